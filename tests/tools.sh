@@ -1,0 +1,115 @@
+# shellcheck shell=bash
+# Finds or installs the programs that the tests need. Source this under `set -euo pipefail`.
+# Nothing here needs root, installs a system package or starts a service.
+
+REPO=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+TOOLS=$REPO/target/tools
+
+say() { echo "tools: $*" >&2; }
+die() { say "$@"; exit 1; }
+have() { command -v "$1" >/dev/null; }
+
+# Tests that hold thousands of connections outgrow the usual soft limit.
+raise_open_file_limit() {
+    ulimit -Sn "$(ulimit -Hn)" || say "keeping the open-file limit at $(ulimit -Sn)"
+}
+
+# need_venv NAME REQUIREMENTS: a Python environment at $TOOLS/NAME.
+need_venv() {
+    local venv=$TOOLS/$1 requirements=$2
+    cmp -s "$requirements" "$venv/requirements.txt" && return
+    say "installing $venv"
+    python3 -m venv --clear "$venv"
+    "$venv/bin/python" -m pip install --quiet --disable-pip-version-check -r "$requirements"
+    # Copied last, so that an interrupted install is redone.
+    cp "$requirements" "$venv/requirements.txt"
+}
+
+need_python() {
+    need_venv python "$REPO/tests/interop/requirements.txt"
+    need_venv python-mcp1 "$REPO/tests/interop/requirements-mcp1.txt"
+}
+
+# unpack_debs PREFIX PACKAGE: unpacks a package and the dependencies that the system lacks.
+unpack_debs() {
+    local prefix=$1 package=$2 state=$1/apt deb
+    mkdir -p "$state/lists/partial" "$state/archives/partial"
+    # Private state needs no root; the hooks are cleared because they act on the system's.
+    cat >"$state/config" <<CONFIG
+Dir::State::Lists "$state/lists";
+Dir::Cache "$state";
+Debug::NoLocking "true";
+#clear APT::Update::Post-Invoke;
+#clear APT::Update::Post-Invoke-Success;
+CONFIG
+    apt-get -qq -c "$state/config" update
+    apt-get -qq -c "$state/config" install --download-only --reinstall --no-install-recommends "$package"
+    for deb in "$state"/archives/*.deb; do dpkg -x "$deb" "$prefix"; done
+    rm -rf "$state"
+}
+
+# wrap_programs PREFIX PROGRAM...: launchers in PREFIX/bin that find the unpacked libraries,
+# which keeps LD_LIBRARY_PATH away from cargo and everything else.
+wrap_programs() {
+    local prefix=$1 libraries program
+    shift
+    libraries=$(printf '%s:' "$prefix"/{usr/,}lib/*-linux-*)$prefix/usr/lib
+    mkdir -p "$prefix/bin"
+    for program; do
+        printf '#!/usr/bin/env bash\nLD_LIBRARY_PATH=%q exec %q "$@"\n' "$libraries" "$program" \
+            >"$prefix/bin/${program##*/}"
+        chmod +x "$prefix/bin/${program##*/}"
+    done
+}
+
+# install_package PREFIX CONDA_NAME DEBIAN_NAME DEBIAN_PROGRAMS: puts programs in PREFIX/bin.
+# DEBIAN_PROGRAMS is a glob relative to the root of the package.
+install_package() (
+    local prefix=$1 conda_name=$2 debian_name=$3 debian_programs=$4
+    [[ -e $prefix/.installed ]] && return
+    have micromamba || have apt-get || die "install $conda_name, or put micromamba on PATH and rerun"
+    say "installing $prefix"
+    umask 022 # Servers started by root run as another user.
+    rm -rf "$prefix"
+    if have micromamba; then
+        micromamba create --yes --quiet --prefix "$prefix" --override-channels -c conda-forge "$conda_name"
+    else
+        unpack_debs "$prefix" "$debian_name"
+        # shellcheck disable=SC2086 # The glob is meant to expand.
+        wrap_programs "$prefix" "$prefix"/$debian_programs
+    fi
+    touch "$prefix/.installed"
+)
+
+# server_can_reach PATH: Postgres refuses to run as root, so root's tests run it as uid 65534.
+server_can_reach() {
+    ((EUID != 0)) || python3 -c '
+import os, sys
+os.setgroups([]); os.setgid(65534); os.setuid(65534)
+sys.exit(not os.access(sys.argv[1], os.X_OK))' "$1"
+}
+
+# Prints the directory of the system's Postgres, or nothing.
+find_postgres() {
+    local initdb
+    initdb=$(command -v initdb || compgen -G '/usr/lib/postgresql/*/bin/initdb' | sort -V | tail -n 1) ||
+        return 0
+    # A link on PATH may not have the other programs beside it.
+    dirname "$(readlink -f "$initdb")"
+}
+
+# Exports PG_BIN, the directory that holds initdb and postgres.
+need_postgres() {
+    PG_BIN=${PG_BIN:-$(find_postgres)}
+    if [[ -z $PG_BIN ]]; then
+        local prefix=$TOOLS/postgres
+        (umask 022 && mkdir -p "$TOOLS")
+        # A checkout in root's home directory is closed to other users.
+        server_can_reach "$TOOLS" || prefix=/var/cache/arrestor-test-postgres
+        install_package "$prefix" postgresql postgresql 'usr/lib/postgresql/*/bin/*'
+        PG_BIN=$prefix/bin
+    fi
+    [[ -x $PG_BIN/initdb && -x $PG_BIN/postgres ]] || die "no initdb and postgres in $PG_BIN; set PG_BIN"
+    server_can_reach "$PG_BIN/postgres" || die "uid 65534 cannot run $PG_BIN/postgres; set PG_BIN"
+    export PG_BIN
+}
