@@ -1,0 +1,111 @@
+//! The loop history of every active session, bounded for each workspace.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use arrestor_rules::call::{Plane, SessionId};
+use arrestor_rules::loops::{Detection, History, Thresholds};
+use hashlink::LinkedHashMap;
+use hashlink::linked_hash_map::Entry;
+
+/// Per workspace, so that a caller who invents session ids evicts only its own workspace's.
+const MAX_SESSIONS: usize = 200_000;
+
+/// One call to judge, with all that the verdict depends on.
+#[derive(Clone, Debug)]
+pub struct Admission {
+    pub workspace_id: Arc<str>,
+    pub session: SessionId,
+    pub plane: Plane,
+    pub generation: u32,
+    pub key: u64,
+    pub now_ms: i64,
+    pub ttl_ms: i64,
+    pub thresholds: Thresholds,
+}
+
+#[derive(Default)]
+struct Session {
+    generation: u32,
+    expires_at_ms: i64,
+    history: History,
+}
+
+/// Each workspace's sessions, least recently used first.
+#[derive(Default)]
+pub struct Histories(HashMap<Arc<str>, LinkedHashMap<(SessionId, Plane), Session>>);
+
+impl Histories {
+    pub fn admit(&mut self, call: &Admission) -> Result<(), Detection> {
+        let sessions = self.0.entry(call.workspace_id.clone()).or_default();
+        let session = match sessions.entry((call.session.clone(), call.plane)) {
+            Entry::Occupied(mut known) => {
+                known.to_back();
+                known.into_mut()
+            }
+            Entry::Vacant(new) => new.insert(Session::default()),
+        };
+        if call.generation > session.generation || call.now_ms >= session.expires_at_ms {
+            *session = Session { generation: call.generation, ..Session::default() };
+        }
+        session.expires_at_ms = call.now_ms + call.ttl_ms;
+        let verdict = session.history.admit(call.key, call.now_ms, &call.thresholds);
+        if sessions.len() > MAX_SESSIONS {
+            sessions.pop_front();
+        }
+        verdict
+    }
+
+    pub fn expire(&mut self, now_ms: i64) {
+        self.0.retain(|_, sessions| {
+            while sessions.front().is_some_and(|(_, oldest)| oldest.expires_at_ms <= now_ms) {
+                sessions.pop_front();
+            }
+            !sessions.is_empty()
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn call(workspace_id: &str, session: &str) -> Admission {
+        Admission {
+            workspace_id: workspace_id.into(),
+            session: SessionId::parse(session).unwrap(),
+            plane: Plane::Mcp,
+            generation: 0,
+            key: 1,
+            now_ms: 0,
+            ttl_ms: 1000,
+            thresholds: Thresholds { repetitions: 2, ..Thresholds::default() },
+        }
+    }
+
+    #[test]
+    fn history_ends_with_a_revival_or_when_idle() {
+        for later in [
+            Admission { generation: 1, ..call("acme", "s") },
+            Admission { now_ms: 1000, ..call("acme", "s") },
+        ] {
+            let mut histories = Histories::default();
+            assert!(histories.admit(&call("acme", "s")).is_ok());
+            assert!(histories.admit(&later).is_ok());
+            assert!(histories.admit(&later).is_err());
+            histories.expire(2000);
+            assert!(histories.0.is_empty());
+        }
+    }
+
+    #[test]
+    fn invented_session_ids_evict_only_their_own_workspace() {
+        let mut histories = Histories::default();
+        assert!(histories.admit(&call("quiet", "s")).is_ok());
+        for number in 0..=MAX_SESSIONS {
+            assert!(histories.admit(&call("noisy", &number.to_string())).is_ok());
+        }
+        assert_eq!(histories.0["noisy"].len(), MAX_SESSIONS);
+        assert!(histories.admit(&call("quiet", "s")).is_err());
+    }
+}

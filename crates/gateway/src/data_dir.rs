@@ -1,0 +1,60 @@
+//! The gateway's directory: held by one process, with its saved state sealed under the fleet token.
+
+use std::fs::{self, File, TryLockError};
+use std::io::{self, Write};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, bail};
+use arrestor_net::seal::KeyRing;
+use arrestor_net::secret::Tokens;
+
+pub struct DataDir {
+    path: PathBuf,
+    pub keys: KeyRing,
+    _lock: File,
+}
+
+impl DataDir {
+    pub fn open(path: &Path, fleet_token: &Tokens) -> anyhow::Result<Self> {
+        let unusable = || format!("cannot use the data directory {} (--data-dir)", path.display());
+        fs::DirBuilder::new().recursive(true).mode(0o700).create(path).with_context(unusable)?;
+        let lock = File::create(path.join("lock")).with_context(unusable)?;
+        match lock.try_lock() {
+            Err(TryLockError::WouldBlock) => {
+                bail!("another gateway uses {}; give each its own --data-dir", path.display())
+            }
+            locked => locked.with_context(unusable)?,
+        }
+        let keys = KeyRing::derived_from(fleet_token.all(), "gateway data directory");
+        Ok(Self { path: path.to_owned(), keys, _lock: lock })
+    }
+
+    pub fn spool(&self) -> PathBuf {
+        self.path.join("spool")
+    }
+
+    pub fn configuration(&self) -> PathBuf {
+        self.path.join("configuration.v1")
+    }
+
+    pub fn revocations(&self) -> PathBuf {
+        self.path.join("revocations.v1")
+    }
+}
+
+/// After a crash, the file holds either its old contents or the new ones.
+pub fn replace(path: &Path, contents: &[u8]) -> io::Result<File> {
+    let draft = path.with_extension("new");
+    let mut file = File::create(&draft)?;
+    file.write_all(contents)?;
+    file.sync_all()?;
+    fs::rename(draft, path)?;
+    sync_parent(path)?;
+    Ok(file)
+}
+
+/// Makes a file's name as durable as its contents.
+pub fn sync_parent(path: &Path) -> io::Result<()> {
+    path.parent().map_or(Ok(()), |parent| File::open(parent)?.sync_all())
+}

@@ -1,0 +1,137 @@
+//! The data plane: it governs calls from its own copy of the configuration and the revocation list.
+
+mod containment;
+mod data_dir;
+mod link;
+mod metrics;
+mod options;
+mod pipeline;
+mod planes;
+mod routes;
+mod server;
+mod snapshot;
+mod spool;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use arc_swap::ArcSwapOption;
+use arrestor_cluster::Cluster;
+use arrestor_net::metrics::Scrape;
+use arrestor_net::outbound::Trust;
+use arrestor_rules::settings::InstallSettings;
+use chrono::Utc;
+use containment::Containment;
+use data_dir::DataDir;
+use link::Link;
+use metrics::Metrics;
+pub use options::Options;
+use pipeline::{Holds, Recorder};
+use prometheus_client::registry::Registry;
+use snapshot::Snapshot;
+use spool::Spool;
+use tokio::net::TcpListener;
+use tokio::task::JoinSet;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+/// What every request and background task shares.
+struct Shared {
+    name: String,
+    snapshot: ArcSwapOption<Snapshot>,
+    containment: Containment,
+    cluster: Cluster,
+    holds: Holds,
+    recorder: Recorder,
+    link: Link,
+    data_dir: DataDir,
+    metrics: Metrics,
+    scrape: Scrape,
+    stopping: CancellationToken,
+    /// Requests being judged and calls in flight, which a shutdown waits for.
+    busy: TaskTracker,
+}
+
+impl Shared {
+    fn settings(&self) -> InstallSettings {
+        self.snapshot.load().as_ref().map(|snapshot| snapshot.settings.clone()).unwrap_or_default()
+    }
+
+    fn is_ready(&self) -> bool {
+        self.snapshot.load().is_some() && self.containment.is_complete()
+    }
+}
+
+pub struct Gateway {
+    shared: Arc<Shared>,
+    listener: TcpListener,
+    trust: Trust,
+}
+
+impl Gateway {
+    /// Takes the port and the data directory, and restores what the last run left there.
+    pub fn start(options: Options, stopping: CancellationToken) -> anyhow::Result<Self> {
+        let link = Link::new(&options)?;
+        let listener = arrestor_net::listen(options.listen, "--listen")?;
+        let address = listener.local_addr()?;
+        let data_dir = DataDir::open(&options.data_dir, &options.fleet_token)?;
+        let spool = Spool::open(&data_dir.spool(), options.spool_size.as_u64())
+            .context("cannot open the audit spool")?;
+        let name = options
+            .name
+            .unwrap_or_else(|| format!("{}-{}", gethostname::gethostname().display(), address.port()));
+        let mut registry = Registry::default();
+        let shared = Shared {
+            snapshot: ArcSwapOption::from_pointee(link::configuration::restore(&data_dir, &link)),
+            containment: Containment::restore(&data_dir).context("cannot open the saved revocation list")?,
+            cluster: Cluster::default(),
+            holds: Holds::default(),
+            recorder: Recorder::new(spool, &name),
+            metrics: Metrics::register(&mut registry),
+            scrape: Scrape { registry, options: options.metrics, listener: address },
+            busy: TaskTracker::new(),
+            name,
+            link,
+            data_dir,
+            stopping,
+        };
+        Ok(Self { shared: Arc::new(shared), listener, trust: Trust::system()? })
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.shared.scrape.listener
+    }
+
+    /// Serves until it is told to stop, then finishes its calls and ships what it has recorded.
+    pub async fn run(self) -> anyhow::Result<()> {
+        let shared = &self.shared;
+        tracing::info!(name = shared.name, address = %self.address(), "gateway listening");
+        let mut tasks = JoinSet::new();
+        tasks.spawn(link::poll::run(shared.clone()));
+        tasks.spawn(link::poll::listen_for_pushes(shared.clone()));
+        tasks.spawn(link::configuration::run(shared.clone()));
+        tasks.spawn(link::ship::run(shared.clone()));
+        tasks.spawn(pipeline::ask_about_holds(shared.clone()));
+        tasks.spawn(tidy(shared.clone()));
+        tokio::select! {
+            served = server::serve(shared, self.listener, &self.trust) => served?,
+            // A gateway that no longer polls would serve on without hearing of kills.
+            Some(Err(panic)) = tasks.join_next() => return Err(panic).context("a background task failed"),
+        }
+        tasks.shutdown().await;
+        shared.recorder.start_minute();
+        link::leave(shared).await;
+        Ok(())
+    }
+}
+
+async fn tidy(shared: Arc<Shared>) {
+    let mut ticks = tokio::time::interval(Duration::from_mins(1));
+    loop {
+        ticks.tick().await;
+        shared.recorder.start_minute();
+        shared.cluster.expire(Utc::now().timestamp_millis());
+    }
+}

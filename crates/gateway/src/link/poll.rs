@@ -1,0 +1,109 @@
+//! Polls the revocation list. The poll alone delivers every kill; a push only makes it early.
+
+use std::sync::Arc;
+
+use anyhow::Context;
+use arrestor_rules::revocations::Page;
+use arrestor_wire::{self as wire, Empty, PollRequest, PollResponse};
+use tokio::time::{Instant, sleep, sleep_until};
+use uuid::Uuid;
+
+use super::{RETRY_PAUSE, TIMEOUT, Trouble};
+use crate::Shared;
+
+pub async fn run(shared: Arc<Shared>) {
+    let mut trouble = Trouble::default();
+    loop {
+        let started = Instant::now();
+        let polled = poll(&shared).await;
+        let polled = if shared.is_ready() {
+            polled
+        } else {
+            polled.context("this gateway is not ready and serves nothing")
+        };
+        let interval = shared.settings().poll_interval;
+        let next = match trouble.note("poll for kills", polled) {
+            // The next poll confirms the new version, and fetches the next page.
+            Some(true) => continue,
+            Some(false) => started + interval,
+            None => Instant::now() + RETRY_PAUSE.min(interval),
+        };
+        tokio::select! {
+            () = sleep_until(next) => {}
+            () = shared.link.poll_now.notified() => {}
+        }
+    }
+}
+
+/// Returns whether the list has moved on.
+async fn poll(shared: &Arc<Shared>) -> anyhow::Result<bool> {
+    let (held, request) = (shared.containment.position(), request(shared, false));
+    let response = send(shared, &request).await?;
+    let signed = response.revocations.unwrap_or_default().into();
+    let page = Page::accept(&signed, &shared.link.verify_keys, held, &request.nonce)
+        .inspect_err(|why| _ = shared.metrics.lists_refused.get_or_create(&[("reason", why.reason())]).inc())
+        .context("the revocation list was refused")?;
+
+    let offered = (page.position.epoch, response.configuration_version);
+    if shared
+        .snapshot
+        .load()
+        .as_ref()
+        .is_none_or(|held| (held.position.epoch, held.position.version) != offered)
+    {
+        shared.link.configure_now.notify_one();
+    }
+    let (moved, shared) = (held != Some(page.position), shared.clone());
+    let saved = tokio::task::spawn_blocking(move || shared.containment.apply(page)).await?;
+    saved.context("the list is in force, but cannot be saved")?;
+    Ok(moved)
+}
+
+pub(super) async fn say_goodbye(shared: &Shared) -> anyhow::Result<()> {
+    send(shared, &request(shared, true)).await.map(drop)
+}
+
+async fn send(shared: &Shared, request: &PollRequest) -> anyhow::Result<PollResponse> {
+    shared.link.ask(TIMEOUT, |mut client| async move { client.poll(request.clone()).await }).await
+}
+
+fn request(shared: &Shared, leaving: bool) -> PollRequest {
+    let (list, spool) = (shared.containment.position(), &shared.recorder.spool);
+    let gateway = wire::Gateway {
+        name: shared.name.clone(),
+        boot: spool.boot.to_string(),
+        release: env!("CARGO_PKG_VERSION").into(),
+        epoch: list.map_or(0, |list| list.epoch),
+        list_version: list.map_or(0, |list| list.version),
+        configuration_version: shared
+            .snapshot
+            .load()
+            .as_ref()
+            .map_or(0, |snapshot| snapshot.position.version),
+        spool_bytes: spool.unshipped_bytes(),
+        poll_interval_ms: shared.settings().poll_interval.as_millis() as u64,
+        leaving,
+    };
+    PollRequest {
+        gateway: Some(gateway),
+        nonce: Uuid::new_v4().to_string(),
+        auto_kills: shared.containment.unreported().into_iter().map(Into::into).collect(),
+        deployment: list.map(|list| list.deployment.to_string()).unwrap_or_default(),
+    }
+}
+
+pub async fn listen_for_pushes(shared: Arc<Shared>) {
+    loop {
+        // Failures need no warning here: the poll meets the same ones.
+        if let Ok(mut pushes) =
+            shared.link.ask(TIMEOUT, |mut client| async move { client.watch(Empty {}).await }).await
+        {
+            while let Ok(Some(Empty {})) = pushes.message().await {
+                if shared.settings().push {
+                    shared.link.poll_now.notify_one();
+                }
+            }
+        }
+        sleep(RETRY_PAUSE).await;
+    }
+}

@@ -1,0 +1,48 @@
+//! Ships the spool to Flightdeck, in order and at least once.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use arrestor_wire::Shipment;
+use tokio::task::spawn_blocking;
+use tokio::time::{sleep, timeout};
+
+use super::{RETRY_PAUSE, Trouble};
+use crate::Shared;
+
+/// Under load, this pause is what makes the batches large.
+const GATHER_PAUSE: Duration = Duration::from_millis(50);
+const STORE_TIMEOUT: Duration = Duration::from_secs(30);
+
+pub async fn run(shared: Arc<Shared>) {
+    let mut trouble = Trouble::default();
+    loop {
+        match trouble.note("ship audit events", next(&shared, false).await) {
+            Some(true) => {}
+            Some(false) => {
+                sleep(GATHER_PAUSE).await;
+                // The timeout retries a backlog that the disk would not take.
+                timeout(Duration::from_secs(5), shared.recorder.spool.written.notified()).await.ok();
+            }
+            None => sleep(RETRY_PAUSE).await,
+        }
+    }
+}
+
+/// Ships one batch, and returns whether another is waiting.
+pub(super) async fn next(shared: &Arc<Shared>, ending: bool) -> anyhow::Result<bool> {
+    let reader = shared.clone();
+    let batch = spawn_blocking(move || reader.recorder.spool.next_batch(ending)).await?;
+    let Some(batch) = batch.context("cannot read the spool")? else { return Ok(false) };
+    let shipment = &Shipment {
+        gateway: shared.name.clone(),
+        boot: batch.boot.to_string(),
+        offset: batch.offset,
+        lines: batch.lines.clone(),
+        last: batch.last,
+    };
+    shared.link.ask(STORE_TIMEOUT, |mut client| async move { client.ship(shipment.clone()).await }).await?;
+    shared.recorder.spool.acknowledge(&batch).context("cannot delete a shipped spool file")?;
+    Ok(batch.more_waiting)
+}

@@ -1,0 +1,48 @@
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use arrestor_net::channel::TlsOptions;
+use arrestor_net::metrics::MetricsOptions;
+use arrestor_net::secret::{self, Tokens};
+use arrestor_rules::signing::VerifyKeys;
+use bytesize::ByteSize;
+
+#[derive(Clone, clap::Args)]
+pub struct Options {
+    /// Address on which agents call
+    #[arg(long, env = "ARRESTOR_LISTEN", default_value = "127.0.0.1:8080", value_parser = arrestor_net::listen_address)]
+    pub listen: SocketAddr,
+    /// Flightdeck's internal address; give several, separated by commas, to fail over
+    #[arg(
+        long,
+        env = "ARRESTOR_FLIGHTDECK",
+        value_name = "URL",
+        value_delimiter = ',',
+        default_value = "http://127.0.0.1:8443"
+    )]
+    pub flightdeck: Vec<String>,
+    /// Where the audit spool and the last configuration and revocation list are kept
+    #[arg(long, env = "ARRESTOR_DATA_DIR", value_name = "DIR", default_value = ".arrestor/gateway")]
+    pub data_dir: PathBuf,
+    /// This gateway's name in the fleet [default: HOSTNAME-PORT]
+    #[arg(long, env = "ARRESTOR_NAME", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    pub name: Option<String>,
+    /// Disk space for audit events that are not shipped yet. At 90%, new calls are refused
+    #[arg(long, env = "ARRESTOR_SPOOL_SIZE", value_name = "SIZE", default_value = "1GiB", value_parser = spool_size)]
+    pub spool_size: ByteSize,
+    /// Flightdeck's public signing key
+    #[arg(long, env = "ARRESTOR_VERIFY_KEY", hide_env_values = true, value_name = "KEY", value_parser = secret::flag::<VerifyKeys>())]
+    pub verify_key: VerifyKeys,
+    /// The secret that Flightdeck and gateways share
+    #[arg(long, env = "ARRESTOR_FLEET_TOKEN", hide_env_values = true, value_name = "TOKEN", value_parser = secret::flag::<Tokens>())]
+    pub fleet_token: Tokens,
+    #[command(flatten)]
+    pub tls: TlsOptions,
+    #[command(flatten)]
+    pub metrics: MetricsOptions,
+}
+
+fn spool_size(text: &str) -> Result<ByteSize, String> {
+    let size = text.parse().ok().filter(|size| *size >= ByteSize::kib(64));
+    size.ok_or_else(|| "expected a size of at least 64KiB, such as 512MiB".into())
+}

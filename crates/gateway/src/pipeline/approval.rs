@@ -1,0 +1,212 @@
+//! Holds one call until its approval is claimed, or can no longer be.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use arrestor_rules::approval::DefaultAction;
+use arrestor_rules::audit::Release;
+use arrestor_rules::digest::Digest;
+use arrestor_rules::refusal::{Cause, Refusal};
+use arrestor_wire::{Hold, HoldState, JoinRequest, OpenRequest};
+use chrono::Utc;
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep_until, timeout};
+use uuid::Uuid;
+
+use super::holds::{Ticket, ask};
+use super::{Proposal, authenticate, screen};
+use crate::Shared;
+use crate::snapshot::Caller;
+
+/// Time for Flightdeck's own verdict on an expiry to arrive, before its silence counts as an outage.
+const EXPIRY_GRACE: Duration = Duration::from_millis(2500);
+
+#[derive(Clone, Copy)]
+pub struct Released {
+    pub by: Release,
+    pub approval_id: Option<Uuid>,
+}
+
+enum Joined {
+    Nothing,
+    Approval(Hold),
+    Outage,
+}
+
+pub struct Approval<'a> {
+    shared: &'a Shared,
+    caller: &'a Caller,
+    proposal: &'a Proposal<'a>,
+    rule: String,
+    binding: Digest,
+    kills: watch::Receiver<()>,
+    ticket: Ticket<'a>,
+    joined: Joined,
+}
+
+impl<'a> Approval<'a> {
+    pub fn new(shared: &'a Shared, caller: &'a Caller, proposal: &'a Proposal<'a>, rule: String) -> Self {
+        let binding = proposal.call.binding(&caller.key);
+        let ticket = shared.holds.enter(proposal.call.id, binding, proposal.cancel_handle);
+        Self {
+            shared,
+            caller,
+            proposal,
+            rule,
+            binding,
+            kills: shared.containment.subscribe(),
+            ticket,
+            joined: Joined::Nothing,
+        }
+    }
+
+    /// Takes over the approval of an identical earlier call, if one is open or granted and unused.
+    pub async fn join(&mut self) -> bool {
+        let request =
+            &JoinRequest { call_id: self.proposal.call.id.to_string(), binding: self.binding.0.to_vec() };
+        let answer =
+            ask(self.shared, |mut client| async move { client.join_approval(request.clone()).await }).await;
+        self.joined =
+            answer.map_or(Joined::Outage, |answer| answer.hold.map_or(Joined::Nothing, Joined::Approval));
+        matches!(self.joined, Joined::Approval(_))
+    }
+
+    /// Returns the caller as the configuration has it after the wait.
+    pub async fn wait(mut self) -> Result<(Arc<Caller>, Released), Refusal> {
+        let hold = match std::mem::replace(&mut self.joined, Joined::Nothing) {
+            Joined::Approval(hold) => hold,
+            // Should opening fail, the approval may exist all the same, and then only a claim may release.
+            Joined::Nothing => self.open().await.ok_or_else(unavailable)?,
+            Joined::Outage => return self.default_action(),
+        };
+        self.ticket.follow(&hold.approval_id);
+        let approval_id = hold.approval_id.parse().map_err(|_| unavailable())?;
+        let (caller, by) =
+            self.claim_when_decided(hold).await.map_err(|refusal| refusal.for_approval(approval_id))?;
+        Ok((caller, Released { by, approval_id: Some(approval_id) }))
+    }
+
+    fn default_action(&self) -> Result<(Arc<Caller>, Released), Refusal> {
+        let approves = self.caller.workspace.settings.approval.default_action == DefaultAction::Approve;
+        if !approves || self.shared.holds.has_approval_for(self.binding) {
+            return Err(unavailable());
+        }
+        Ok((self.recheck()?, Released { by: Release::Outage, approval_id: None }))
+    }
+
+    async fn open(&self) -> Option<Hold> {
+        let (call, rules) = (&self.proposal.call, &self.caller.workspace.settings.approval);
+        let request = || OpenRequest {
+            call_id: call.id.to_string(),
+            binding: self.binding.0.to_vec(),
+            workspace_id: self.caller.workspace.id.to_string(),
+            key_name: self.caller.key_name.to_string(),
+            key_digest: self.caller.key.0.to_vec(),
+            session_id: call.session.as_ref().map(ToString::to_string),
+            plane: call.plane.name().into(),
+            target: call.target.to_string(),
+            operation: call.operation.clone(),
+            arguments: self.proposal.arguments.to_owned(),
+            arguments_digest: call.arguments_digest.0.to_vec(),
+            rule: self.rule.clone(),
+            timeout_seconds: rules.timeout_seconds,
+            approve_on_timeout: rules.default_action == DefaultAction::Approve,
+            trace_id: call.trace_id.to_string(),
+        };
+        let hold =
+            ask(self.shared, |mut client| async move { client.open_approval(request()).await }).await?;
+        if hold.state() == HoldState::Pending && hold.approval_id == hold.call_id {
+            self.shared.metrics.approvals_requested.inc();
+        }
+        Some(hold)
+    }
+
+    async fn claim_when_decided(&mut self, mut hold: Hold) -> Result<(Arc<Caller>, Release), Refusal> {
+        let metrics = &self.shared.metrics;
+        let deadline = Instant::now() + Duration::from_millis(hold.expires_in_ms) + EXPIRY_GRACE;
+        loop {
+            let caller = self.recheck()?;
+            if release(&hold).is_some() {
+                let asked = &hold;
+                if let Some(claim) =
+                    ask(self.shared, |mut client| async move { client.claim(asked.clone()).await }).await
+                {
+                    let Some(by) = release(&claim) else { return Err(self.ended(&claim).await) };
+                    let counter = if by == Release::Granted {
+                        &metrics.approvals_granted
+                    } else {
+                        &metrics.approvals_timed_out
+                    };
+                    counter.inc();
+                    return Ok((caller, by));
+                }
+            } else if hold.state() != HoldState::Pending {
+                return Err(self.ended(&hold).await);
+            }
+            tokio::select! {
+                _ = self.ticket.news.changed() => hold = self.ticket.news.borrow().hold.clone().unwrap_or(hold),
+                _ = self.kills.changed() => {}
+                () = sleep_until(deadline) => return Err(unavailable()),
+                () = self.shared.stopping.cancelled() => return Err(pending("this gateway is stopping")),
+            }
+        }
+    }
+
+    /// Much can change while a call waits.
+    fn recheck(&self) -> Result<Arc<Caller>, Refusal> {
+        if self.ticket.news.borrow().cancelled {
+            return Err(
+                Cause::Cancelled.saying("The caller cancelled this call while it waited for approval")
+            );
+        }
+        let now = Utc::now();
+        let caller = authenticate(self.shared, Some(self.caller.key), now)?;
+        screen(self.shared, &caller, self.proposal.call.session.as_ref(), now)?;
+        Ok(caller)
+    }
+
+    async fn ended(&mut self, hold: &Hold) -> Refusal {
+        let (call, metrics) = (&self.proposal.call, &self.shared.metrics);
+        let tool = format!("'{}::{}'", call.target, call.operation);
+        match (hold.state(), &call.session) {
+            (HoldState::Denied, _) => {
+                metrics.approvals_denied.inc();
+                let separator = if hold.reason.is_empty() { "" } else { ": " };
+                Cause::ApprovalDenied
+                    .saying(format_args!("A reviewer denied the call to {tool}{separator}{}", hold.reason))
+            }
+            (HoldState::TimedOut, _) => {
+                metrics.approvals_timed_out.inc();
+                Cause::ApprovalTimeout.saying(format_args!("Nobody decided on the call to {tool} in time"))
+            }
+            (HoldState::SessionKilled, Some(session)) => {
+                // The kill's source and first refusal are recorded from the list, which may lag.
+                self.shared.link.poll_now.notify_one();
+                timeout(Duration::from_secs(1), self.kills.changed()).await.ok();
+                Refusal::session_killed(session)
+            }
+            (HoldState::KeyRevoked, _) => Refusal::invalid_key(),
+            (HoldState::WorkspaceDisabled, _) => Refusal::workspace_disabled(&self.caller.workspace.id),
+            (HoldState::Superseded, _) => pending("a newer identical call now waits for it"),
+            _ => unavailable(),
+        }
+    }
+}
+
+fn release(hold: &Hold) -> Option<Release> {
+    match hold.state() {
+        HoldState::Granted => Some(Release::Granted),
+        HoldState::ReleasedOnTimeout => Some(Release::Timeout),
+        _ => None,
+    }
+}
+
+fn unavailable() -> Refusal {
+    Cause::ApprovalUnavailable.saying("This call needs approval, and the approval service is unavailable")
+}
+
+fn pending(why: &str) -> Refusal {
+    Cause::ApprovalPending.saying(format_args!(
+        "The approval is still pending, and {why}. Call again with the same arguments to go on waiting"
+    ))
+}

@@ -1,0 +1,65 @@
+//! The `/metrics` route of both servers.
+
+use std::net::SocketAddr;
+
+use bytes::Bytes;
+use http::header::{AUTHORIZATION, CONTENT_TYPE};
+use http::{HeaderMap, HeaderValue, Response, StatusCode};
+use http_body_util::Full;
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::registry::{Metric, Registry};
+
+use crate::secret::bearer;
+use arrestor_rules::digest::Digest;
+
+/// Label values are static, so that no caller can choose one.
+pub type Counters<const LABELS: usize> = Family<[(&'static str, &'static str); LABELS], Counter>;
+
+pub fn register<M: Metric + Default + Clone>(registry: &mut Registry, name: &str, help: &str) -> M {
+    let metric = M::default();
+    registry.register(name, help, metric.clone());
+    metric
+}
+
+#[derive(Clone, Default, clap::Args)]
+pub struct MetricsOptions {
+    /// Bearer token for /metrics. Without one, metrics are served on loopback only
+    #[arg(long, env = "ARRESTOR_METRICS_TOKEN", hide_env_values = true, value_name = "TOKEN")]
+    pub metrics_token: Option<String>,
+}
+
+pub struct Scrape {
+    pub registry: Registry,
+    pub options: MetricsOptions,
+    pub listener: SocketAddr,
+}
+
+impl Scrape {
+    pub fn answer(&self, headers: &HeaderMap) -> Response<Full<Bytes>> {
+        let presented = headers.get(AUTHORIZATION).and_then(|value| bearer(value.as_bytes())).map(Digest::of);
+        let (status, text) = match self.options.metrics_token.as_deref().filter(|token| !token.is_empty()) {
+            Some(tokens) if !tokens.split(',').any(|token| Some(Digest::of(token.trim())) == presented) => {
+                (StatusCode::UNAUTHORIZED, "Metrics need the bearer token in ARRESTOR_METRICS_TOKEN\n")
+            }
+            None if !self.listener.ip().is_loopback() => (
+                StatusCode::NOT_FOUND,
+                "Off loopback, metrics are served only when ARRESTOR_METRICS_TOKEN is set\n",
+            ),
+            _ => return self.exposition(),
+        };
+        let mut response = Response::new(text.into());
+        *response.status_mut() = status;
+        response
+    }
+
+    fn exposition(&self) -> Response<Full<Bytes>> {
+        let mut text = String::new();
+        prometheus_client::encoding::text::encode(&mut text, &self.registry)
+            .expect("a String takes any text");
+        let mut response = Response::new(text.into());
+        let format = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+        response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(format));
+        response
+    }
+}

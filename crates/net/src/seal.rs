@@ -1,0 +1,122 @@
+//! Authenticated encryption under a key ring. A sealed value names its key, so keys can rotate.
+
+use std::str::FromStr;
+use std::sync::Arc;
+
+use arrestor_rules::digest::Digest;
+use arrestor_rules::signing::{InvalidKey, decode_keys};
+use base64::prelude::*;
+use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
+use ring::hmac;
+
+use crate::secret::random;
+
+const KEY_ID_BYTES: usize = 4;
+const SALT_BYTES: usize = 16;
+
+/// The first key seals, and all open.
+#[derive(Clone)]
+pub struct KeyRing(Arc<[[u8; 32]]>);
+
+#[derive(Debug, thiserror::Error)]
+pub enum Unsealable {
+    #[error("it was sealed under a key that is not in the key ring")]
+    UnknownKey,
+    #[error("it is damaged, or was sealed for something else")]
+    Damaged,
+}
+
+impl FromStr for KeyRing {
+    type Err = InvalidKey;
+
+    fn from_str(list: &str) -> Result<Self, InvalidKey> {
+        Ok(Self(decode_keys(list)?.into()))
+    }
+}
+
+fn derive(secret: &[u8], label: &[u8]) -> [u8; 32] {
+    let mut key = [0; 32];
+    key.copy_from_slice(hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, secret), label).as_ref());
+    key
+}
+
+/// Every value gets a key of its own, so no number of values can repeat a nonce under one key.
+fn cipher(key: &[u8; 32], salt: &[u8]) -> (LessSafeKey, Nonce) {
+    let key = UnboundKey::new(&CHACHA20_POLY1305, &derive(key, salt)).expect("the key has 32 bytes");
+    (LessSafeKey::new(key), Nonce::assume_unique_for_key([0; NONCE_LEN]))
+}
+
+impl KeyRing {
+    /// One key for `purpose` from each of the secrets, of which there must be at least one.
+    pub fn derived_from(secrets: impl IntoIterator<Item = impl AsRef<[u8]>>, purpose: &str) -> Self {
+        Self(secrets.into_iter().map(|secret| derive(secret.as_ref(), purpose.as_bytes())).collect())
+    }
+
+    pub fn for_purpose(&self, purpose: &str) -> Self {
+        Self::derived_from(self.keys(), purpose)
+    }
+
+    pub fn keys(&self) -> &[[u8; 32]] {
+        &self.0
+    }
+
+    /// The form that `from_str` reads.
+    pub fn reveal(&self) -> String {
+        self.0.iter().map(|key| BASE64_STANDARD.encode(key)).collect::<Vec<_>>().join(",")
+    }
+
+    /// The value opens only with the same `context`, which binds it to its owner.
+    pub fn seal(&self, context: &[u8], plain: &[u8]) -> Vec<u8> {
+        let (key, salt) = (&self.0[0], random::<SALT_BYTES>());
+        let (cipher, nonce) = cipher(key, &salt);
+        let mut body = plain.to_vec();
+        cipher
+            .seal_in_place_append_tag(nonce, Aad::from(context), &mut body)
+            .expect("the value is under 256 GiB");
+        [&Digest::of(key).0[..KEY_ID_BYTES], &salt, &body].concat()
+    }
+
+    pub fn open(&self, context: &[u8], sealed: &[u8]) -> Result<Vec<u8>, Unsealable> {
+        let (head, body) = sealed.split_at_checked(KEY_ID_BYTES + SALT_BYTES).ok_or(Unsealable::Damaged)?;
+        let (id, salt) = head.split_at(KEY_ID_BYTES);
+        let key =
+            self.0.iter().find(|key| Digest::of(key).0.starts_with(id)).ok_or(Unsealable::UnknownKey)?;
+        let (cipher, nonce) = cipher(key, salt);
+        let mut body = body.to_vec();
+        let length = cipher
+            .open_in_place(nonce, Aad::from(context), &mut body)
+            .map_err(|_| Unsealable::Damaged)?
+            .len();
+        body.truncate(length);
+        Ok(body)
+    }
+
+    /// As `seal`, in characters that suit a header or a line of a file.
+    pub fn seal_text(&self, context: &[u8], plain: &[u8]) -> String {
+        BASE64_URL_SAFE_NO_PAD.encode(self.seal(context, plain))
+    }
+
+    pub fn open_text(&self, context: &[u8], sealed: &[u8]) -> Result<Vec<u8>, Unsealable> {
+        self.open(context, &BASE64_URL_SAFE_NO_PAD.decode(sealed).map_err(|_| Unsealable::Damaged)?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_value_opens_after_rotation_and_only_in_its_own_context() {
+        let sealed = KeyRing::derived_from(["old"], "test").seal(b"acme", b"credential");
+        let rotated = KeyRing::derived_from(["new", "old"], "test");
+        assert_eq!(rotated.open(b"acme", &sealed).unwrap(), b"credential");
+        assert!(matches!(rotated.open(b"globex", &sealed), Err(Unsealable::Damaged)));
+        assert!(matches!(
+            KeyRing::derived_from(["new"], "test").open(b"acme", &sealed),
+            Err(Unsealable::UnknownKey)
+        ));
+        for length in 0..sealed.len() {
+            assert!(rotated.open(b"acme", &sealed[..length]).is_err());
+        }
+    }
+}

@@ -1,0 +1,182 @@
+//! The hash chain, its checkpoints, and the lines of an export.
+
+use std::borrow::Cow;
+use std::fmt;
+
+use base64::prelude::*;
+use ring::hmac;
+use serde::{Deserialize, Serialize};
+use sha2::{Digest as _, Sha256};
+use uuid::Uuid;
+
+use crate::Time;
+use crate::digest::Digest;
+use crate::signing::{Document, Signed};
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ChainId {
+    pub workspace_id: String,
+    pub chain: String,
+}
+
+impl ChainId {
+    pub fn main(workspace_id: &str) -> Self {
+        Self { workspace_id: workspace_id.into(), chain: "main".into() }
+    }
+}
+
+impl fmt::Display for ChainId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.workspace_id, self.chain)
+    }
+}
+
+/// The newest record of a chain. An empty chain is at position 0, with a hash of zeros.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Head {
+    pub position: i64,
+    pub hash: Digest,
+}
+
+/// What ties one event to its place in a chain.
+#[derive(Clone, Copy, Debug)]
+pub struct Link {
+    pub position: i64,
+    pub prev_hash: Digest,
+    pub hmac: Digest,
+    pub hash: Digest,
+}
+
+fn place(workspace_id: &str, chain: &str, position: i64, prev_hash: &Digest) -> String {
+    format!("{workspace_id}\n{chain}\n{position}\n{prev_hash}\n")
+}
+
+/// The hash covers the HMAC too, so that an auditor without the secret still sees it altered.
+fn hash(place: &str, hmac: &Digest, event: &[u8]) -> Digest {
+    let hasher = Sha256::new().chain_update(place).chain_update(hmac.hex().as_str()).chain_update("\n");
+    Digest(hasher.chain_update(event).finalize().into())
+}
+
+/// The HMAC keys. Without one, whoever can write to the database cannot forge a record.
+pub struct ChainKeys(Vec<hmac::Key>);
+
+impl ChainKeys {
+    /// The first key writes, and all are tried when a record is checked.
+    pub fn new(keys: &[[u8; 32]]) -> Self {
+        Self(keys.iter().map(|key| hmac::Key::new(hmac::HMAC_SHA256, key)).collect())
+    }
+
+    fn link(key: &hmac::Key, id: &ChainId, head: Head, event: &[u8]) -> Link {
+        let position = head.position + 1;
+        let place = place(&id.workspace_id, &id.chain, position, &head.hash);
+        let mut context = hmac::Context::with_key(key);
+        context.update(place.as_bytes());
+        context.update(event);
+        let mut hmac = Digest::default();
+        hmac.0.copy_from_slice(context.sign().as_ref());
+        Link { position, prev_hash: head.hash, hmac, hash: hash(&place, &hmac, event) }
+    }
+
+    pub fn append(&self, id: &ChainId, head: &mut Head, event: &[u8]) -> Link {
+        let link = Self::link(&self.0[0], id, *head, event);
+        *head = Head { position: link.position, hash: link.hash };
+        link
+    }
+
+    /// Whether a holder of one of these keys put this event right after `head`.
+    pub fn follows(&self, id: &ChainId, head: Head, stored: &Link, event: &[u8]) -> bool {
+        self.0.iter().map(|key| Self::link(key, id, head, event)).any(|link| {
+            (link.position, link.prev_hash, link.hmac, link.hash)
+                == (stored.position, stored.prev_hash, stored.hmac, stored.hash)
+        })
+    }
+}
+
+/// Flightdeck's word that a chain held these records.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Checkpoint {
+    pub deployment: Uuid,
+    #[serde(flatten)]
+    pub id: ChainId,
+    /// The first position covered, so that a cut head shows as a cut tail does.
+    pub first: i64,
+    pub position: i64,
+    pub hash: Digest,
+    pub issued_at: Time,
+    /// The workspace asked for, if only one was.
+    pub scope: Option<String>,
+    /// How many checkpoints were issued together, so that a whole missing chain shows.
+    pub chains: usize,
+}
+
+impl Document for Checkpoint {
+    const PURPOSE: &'static str = "arrestor.audit-checkpoint.v1";
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct Record<'a> {
+    #[serde(borrow)]
+    pub workspace_id: Cow<'a, str>,
+    #[serde(borrow)]
+    pub chain: Cow<'a, str>,
+    pub position: i64,
+    pub prev_hash: Digest,
+    pub hmac: Digest,
+    pub hash: Digest,
+    /// The stored bytes as a JSON string, so that any JSON reader gets them back exactly.
+    pub event: Cow<'a, str>,
+}
+
+impl<'a> Record<'a> {
+    pub fn new(id: &'a ChainId, link: &Link, event: &'a str) -> Self {
+        let Link { position, prev_hash, hmac, hash } = *link;
+        let (workspace_id, chain) = (id.workspace_id.as_str().into(), id.chain.as_str().into());
+        Self { workspace_id, chain, position, prev_hash, hmac, hash, event: event.into() }
+    }
+
+    pub fn matches_its_hash(&self) -> bool {
+        let place = place(&self.workspace_id, &self.chain, self.position, &self.prev_hash);
+        hash(&place, &self.hmac, self.event.as_bytes()) == self.hash
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct SignedCheckpoint {
+    /// The signed bytes, as a JSON string.
+    pub checkpoint: String,
+    pub signature: String,
+}
+
+impl From<Signed> for SignedCheckpoint {
+    fn from(signed: Signed) -> Self {
+        Self { checkpoint: signed.payload, signature: BASE64_STANDARD.encode(signed.signature) }
+    }
+}
+
+impl From<SignedCheckpoint> for Signed {
+    fn from(line: SignedCheckpoint) -> Self {
+        // A signature that is not base64 verifies no better than an empty one.
+        Self {
+            payload: line.checkpoint,
+            signature: BASE64_STANDARD.decode(line.signature).unwrap_or_default(),
+        }
+    }
+}
+
+/// One line of an export.
+pub enum Line<'a> {
+    Record(Record<'a>),
+    Checkpoint(SignedCheckpoint),
+}
+
+impl<'a> Line<'a> {
+    pub fn parse(line: &'a [u8]) -> Result<Self, serde_json::Error> {
+        serde_json::from_slice(line)
+            .map(Self::Record)
+            .or_else(|error| serde_json::from_slice(line).map(Self::Checkpoint).map_err(|_| error))
+    }
+}

@@ -1,0 +1,150 @@
+//! The JSON of an audit event. It is serialised once, and those bytes are what is chained.
+
+use std::borrow::Cow;
+
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use crate::Time;
+use crate::approval::DefaultAction;
+use crate::call::Plane;
+use crate::digest::Digest;
+use crate::revocations::KillSource;
+
+/// Event types.
+pub mod kind {
+    macro_rules! kinds {
+        ($($name:ident)*) => {
+            $(pub const $name: &str = stringify!($name);)*
+            pub const ALL: &[&str] = &[$($name),*];
+        };
+    }
+
+    kinds! {
+        MCP_TOOL_INTENT MCP_TOOL_RESULT MCP_TOOL_DENIED AGENT_LOOP_DETECTED REFUSALS_COUNTED
+        MCP_SESSION_KILLED AGENT_SESSION_KILLED SESSION_KILL_ENFORCED AGENT_SESSION_REVIVED
+        MCP_APPROVAL_REQUESTED MCP_APPROVAL_GRANTED MCP_APPROVAL_DENIED MCP_APPROVAL_TIMEOUT MCP_APPROVAL_UNAVAILABLE
+        WORKSPACE_CREATED WORKSPACE_DELETED WORKSPACE_DISABLED WORKSPACE_ENABLED WORKSPACE_SETTING_CHANGED
+        API_KEY_CREATED API_KEY_UPDATED API_KEY_REVOKED
+        MCP_SERVER_CREATED MCP_SERVER_UPDATED MCP_SERVER_DELETED
+        INSTALL_SETTINGS_CHANGED AUDIT_RECORD_UNREADABLE AUDIT_GAP
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Event<'a, D> {
+    #[serde(rename = "type", borrow)]
+    pub kind: Cow<'a, str>,
+    pub timestamp: Time,
+    #[serde(borrow)]
+    pub workspace_id: Cow<'a, str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub session_id: Option<Cow<'a, str>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub key_name: Option<Cow<'a, str>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub trace_id: Option<uuid::fmt::Simple>,
+    /// The gateway that saw a call.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gateway: Option<Cow<'a, str>>,
+    /// Who made a change.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub actor: Option<Cow<'a, str>>,
+    pub data: D,
+}
+
+impl<'a, D> Event<'a, D> {
+    pub fn new(kind: &'a str, timestamp: Time, workspace_id: &'a str, data: D) -> Self {
+        Self {
+            kind: kind.into(),
+            timestamp,
+            workspace_id: workspace_id.into(),
+            session_id: None,
+            key_name: None,
+            trace_id: None,
+            gateway: None,
+            actor: None,
+            data,
+        }
+    }
+
+    pub fn in_session(self, session_id: Option<&'a str>) -> Self {
+        Self { session_id: session_id.map(Cow::from), ..self }
+    }
+
+    pub fn by(self, actor: &'a str) -> Self {
+        Self { actor: Some(actor.into()), ..self }
+    }
+}
+
+/// How an admitted call ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Outcome {
+    Success,
+    Error,
+    /// The upstream certainly did not get the call.
+    NotSent,
+    /// The upstream may have run the call.
+    Unknown,
+}
+
+impl Outcome {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Success => "success",
+            Self::Error => "error",
+            Self::NotSent => "not_sent",
+            Self::Unknown => "unknown",
+        }
+    }
+}
+
+/// What let a call that needs approval go ahead.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Release {
+    Granted,
+    Timeout,
+    Outage,
+}
+
+/// The `data` of an event about calls. Each type of event sets the fields that apply to it.
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct CallData<'a> {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub call_id: Option<Uuid>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub plane: Option<Plane>,
+    #[serde(borrow, skip_serializing_if = "str::is_empty")]
+    pub server_id: Cow<'a, str>,
+    #[serde(borrow, skip_serializing_if = "str::is_empty")]
+    pub tool_name: Cow<'a, str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub arguments_digest: Option<Digest>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub approval_id: Option<Uuid>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub released_by: Option<Release>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub default_action: Option<DefaultAction>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub outcome: Option<Outcome>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub status: Option<u16>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub latency_ms: Option<u32>,
+    /// The refusal's code. An event that has one is a refusal.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub code: Option<Cow<'a, str>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<Cow<'a, str>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub loop_type: Option<Cow<'a, str>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub source: Option<KillSource>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub count: Option<u64>,
+}

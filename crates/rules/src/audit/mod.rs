@@ -1,0 +1,14 @@
+//! Audit evidence: events, the hash chain that holds them, and its offline verification.
+
+mod chain;
+mod event;
+mod throttle;
+mod verify;
+
+pub use chain::{ChainId, ChainKeys, Checkpoint, Head, Line, Link, Record, SignedCheckpoint};
+pub use event::{CallData, Event, Outcome, Release, kind};
+pub use throttle::{Counted, RefusalThrottle};
+pub use verify::{Broken, Summary, Verifier};
+
+/// The workspace whose chain holds install-wide changes. No real id starts with an underscore.
+pub const PLATFORM: &str = "_platform";

@@ -1,0 +1,251 @@
+//! Checks an export line by line, keeping only the head of each chain.
+
+use std::collections::BTreeMap;
+
+use super::chain::{ChainId, Checkpoint, Head, Line, Record, SignedCheckpoint};
+use crate::digest::Digest;
+use crate::signing::VerifyKeys;
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Broken(String);
+
+macro_rules! ensure {
+    ($holds:expr, $($message:tt)*) => {
+        if !$holds {
+            return Err(Broken(format!($($message)*)));
+        }
+    };
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Summary {
+    pub records: u64,
+    pub chains: usize,
+    pub held_checkpoints: usize,
+}
+
+struct Progress {
+    first: i64,
+    head: Head,
+    covered: i64,
+}
+
+pub struct Verifier {
+    keys: VerifyKeys,
+    chains: BTreeMap<String, BTreeMap<String, Progress>>,
+    /// Checkpoints kept outside the export, each with whether the export has reached it.
+    held: Vec<(Checkpoint, bool)>,
+    issued: Vec<Checkpoint>,
+    records: u64,
+    line: u64,
+}
+
+impl Verifier {
+    pub fn new(keys: VerifyKeys) -> Self {
+        Self { keys, chains: BTreeMap::new(), held: Vec::new(), issued: Vec::new(), records: 0, line: 0 }
+    }
+
+    /// Requires the export to agree with a checkpoint that was kept elsewhere. Call it before `read`.
+    pub fn hold(&mut self, checkpoint: SignedCheckpoint) -> Result<(), Broken> {
+        let opened = self.keys.open(&checkpoint.into());
+        self.held
+            .push((opened.map_err(|why| Broken(format!("a held checkpoint is not valid: {why}")))?, false));
+        Ok(())
+    }
+
+    pub fn read(&mut self, line: &[u8]) -> Result<(), Broken> {
+        self.line += 1;
+        let line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line).trim_ascii();
+        if line.is_empty() {
+            return Ok(());
+        }
+        let checked = match Line::parse(line) {
+            Ok(Line::Record(record)) => self.record(&record),
+            Ok(Line::Checkpoint(checkpoint)) => self.checkpoint(checkpoint),
+            Err(error) => Err(Broken(format!("neither a record nor a checkpoint ({error})"))),
+        };
+        checked.map_err(|Broken(why)| Broken(format!("line {}: {why}", self.line)))
+    }
+
+    fn progress(&mut self, workspace_id: &str, chain: &str) -> Option<&mut Progress> {
+        self.chains.get_mut(workspace_id)?.get_mut(chain)
+    }
+
+    fn record(&mut self, record: &Record) -> Result<(), Broken> {
+        let Record { workspace_id, chain, position, prev_hash, hash, .. } = record;
+        let name = format_args!("record {position} of {workspace_id}/{chain}");
+        ensure!(*position > 0 && record.matches_its_hash(), "{name} was changed: it does not match its hash");
+        let head = Head { position: *position, hash: *hash };
+        let before = Head { position: position - 1, hash: *prev_hash };
+        if let Some(progress) = self.progress(workspace_id, chain) {
+            let last = progress.head.position;
+            ensure!(
+                before.position == last,
+                "{name} follows record {last}: records were removed or reordered"
+            );
+            ensure!(
+                before == progress.head,
+                "{name} does not continue record {last}: one of them was replaced"
+            );
+            progress.head = head;
+        } else {
+            ensure!(*position > 1 || *prev_hash == Digest::default(), "{name} does not start its chain");
+            let progress = Progress { first: *position, head, covered: 0 };
+            self.chains.entry(workspace_id.to_string()).or_default().insert(chain.to_string(), progress);
+        }
+        for (held, reached) in &mut self.held {
+            let Some(at) = [before, head].into_iter().find(|at| at.position == held.position) else {
+                continue;
+            };
+            if held.id.workspace_id == *workspace_id && held.id.chain == *chain {
+                ensure!(
+                    at.hash == held.hash,
+                    "{name} disagrees with the held checkpoint: the chain was rewritten"
+                );
+                *reached = true;
+            }
+        }
+        self.records += 1;
+        Ok(())
+    }
+
+    fn checkpoint(&mut self, signed: SignedCheckpoint) -> Result<(), Broken> {
+        let opened = self.keys.open(&signed.into());
+        let checkpoint: Checkpoint =
+            opened.map_err(|why| Broken(format!("the checkpoint is not valid: {why}")))?;
+        let Checkpoint { id, first, position, hash, .. } = &checkpoint;
+        let Some(progress) = self.progress(&id.workspace_id, &id.chain) else {
+            return Err(Broken(format!("records {first} to {position} of {id} were removed")));
+        };
+        let (start, end) = (progress.first, progress.head.position);
+        ensure!(
+            (start, end) == (*first, *position),
+            "the checkpoint covers records {first} to {position} of {id}, but the export has {start} to {end}"
+        );
+        ensure!(
+            progress.head.hash == *hash,
+            "record {end} of {id} disagrees with its checkpoint: the chain was rewritten"
+        );
+        progress.covered = end;
+        self.issued.push(checkpoint);
+        Ok(())
+    }
+
+    pub fn finish(mut self) -> Result<Summary, Broken> {
+        let mut chains = 0;
+        for (workspace_id, of_workspace) in &self.chains {
+            for (chain, progress) in of_workspace {
+                let (from, to) = (progress.first.max(progress.covered + 1), progress.head.position);
+                ensure!(
+                    from > to,
+                    "records {from} to {to} of {workspace_id}/{chain} are not covered by a checkpoint"
+                );
+                chains += 1;
+            }
+        }
+        for Checkpoint { chains: expected, issued_at, .. } in &self.issued {
+            let found = self.issued.iter().filter(|other| other.issued_at == *issued_at).count();
+            ensure!(
+                chains == *expected && found == chains,
+                "the export had {expected} chains, but the file has {found} of them"
+            );
+        }
+        let scope = self.issued.first().and_then(|checkpoint| checkpoint.scope.clone());
+        let mut held = std::mem::take(&mut self.held);
+        held.retain(|(checkpoint, _)| {
+            scope.as_ref().is_none_or(|scope| *scope == checkpoint.id.workspace_id)
+        });
+        match held.iter().find(|(_, reached)| !reached) {
+            Some((checkpoint, _)) => Err(self.unreached(&checkpoint.id, checkpoint.position)),
+            None => Ok(Summary { records: self.records, chains, held_checkpoints: held.len() }),
+        }
+    }
+
+    fn unreached(&mut self, id: &ChainId, position: i64) -> Broken {
+        let why = match self.progress(&id.workspace_id, &id.chain) {
+            None => "has no record of that chain".into(),
+            Some(Progress { first, .. }) if position < *first => {
+                format!("starts at record {first}; export from an earlier date")
+            }
+            Some(Progress { head, .. }) => format!("ends at record {}: its tail was cut", head.position),
+        };
+        Broken(format!("a held checkpoint covers record {position} of {id}, but the export {why}"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use uuid::Uuid;
+
+    use super::*;
+    use crate::Time;
+    use crate::audit::ChainKeys;
+    use crate::signing::test_keys;
+
+    /// The record lines of a chain with these events, and its checkpoint.
+    fn chain(workspace_id: &str, events: &[&str], chains: usize) -> (Vec<String>, SignedCheckpoint) {
+        let (id, keys, mut head) = (ChainId::main(workspace_id), ChainKeys::new(&[[7; 32]]), Head::default());
+        let line = |event: &&str| {
+            serde_json::to_string(&Record::new(&id, &keys.append(&id, &mut head, event.as_bytes()), event))
+                .unwrap()
+        };
+        let lines = events.iter().map(line).collect();
+        let (Head { position, hash }, issued_at) = (head, Time::UNIX_EPOCH);
+        let checkpoint = Checkpoint {
+            deployment: Uuid::nil(),
+            id,
+            first: 1,
+            position,
+            hash,
+            issued_at,
+            scope: None,
+            chains,
+        };
+        (lines, test_keys(1).sign(&checkpoint).into())
+    }
+
+    fn export(workspace_id: &str, events: &[&str], chains: usize) -> Vec<String> {
+        let (mut lines, checkpoint) = chain(workspace_id, events, chains);
+        lines.push(serde_json::to_string(&checkpoint).unwrap());
+        lines
+    }
+
+    fn verify(lines: &[String], held: Option<SignedCheckpoint>) -> Result<u64, String> {
+        let mut verifier = Verifier::new(test_keys(1).verify_keys());
+        held.into_iter().try_for_each(|held| verifier.hold(held)).unwrap();
+        let read = lines.iter().try_for_each(|line| verifier.read(line.as_bytes()));
+        read.and_then(|()| verifier.finish()).map(|summary| summary.records).map_err(|broken| broken.0)
+    }
+
+    #[test]
+    fn removing_any_line_or_changing_any_byte_shows() {
+        let lines = export("acme", &["a", "b", "c"], 1);
+        assert_eq!(verify(&lines, None), Ok(3));
+        for index in 0..lines.len() {
+            let mut shorter = lines.clone();
+            shorter.remove(index);
+            assert!(verify(&shorter, None).is_err(), "line {index} removed");
+            for at in 0..lines[index].len() {
+                let mut changed = lines.clone();
+                changed[index].replace_range(at..=at, if &lines[index][at..=at] == "1" { "2" } else { "1" });
+                assert!(verify(&changed, None).is_err(), "{}", changed[index]);
+            }
+        }
+    }
+
+    #[test]
+    fn a_whole_chain_cannot_be_left_out() {
+        let both = [export("acme", &["a"], 2), export("globex", &["b"], 2)];
+        assert_eq!(verify(&both.concat(), None), Ok(2));
+        assert!(verify(&both[0], None).unwrap_err().contains("had 2 chains"));
+    }
+
+    #[test]
+    fn a_held_checkpoint_shows_a_chain_that_was_cut_or_rewritten_and_signed_again() {
+        let held = || Some(chain("acme", &["a", "b"], 1).1);
+        assert_eq!(verify(&export("acme", &["a", "b", "c"], 1), held()), Ok(3));
+        assert!(verify(&export("acme", &["a"], 1), held()).unwrap_err().contains("tail was cut"));
+        assert!(verify(&export("acme", &["a", "x", "c"], 1), held()).unwrap_err().contains("rewritten"));
+    }
+}

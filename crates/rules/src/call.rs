@@ -1,0 +1,105 @@
+//! The neutral form of a call, which every plane decodes into.
+
+use std::fmt;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use crate::Time;
+use crate::digest::Digest;
+
+pub const MAX_SESSION_ID_BYTES: usize = 256;
+pub const MAX_OPERATION_BYTES: usize = 512;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Plane {
+    Mcp,
+}
+
+impl Plane {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Mcp => "mcp",
+        }
+    }
+}
+
+/// A caller's name for one run of an agent. It is a label, not a credential.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct SessionId(Arc<str>);
+
+#[derive(Debug, thiserror::Error)]
+#[error("a session id is 1 to {MAX_SESSION_ID_BYTES} bytes of UTF-8 without control characters")]
+pub struct InvalidSessionId;
+
+impl SessionId {
+    pub fn parse(bytes: impl AsRef<[u8]>) -> Result<Self, InvalidSessionId> {
+        let text = str::from_utf8(bytes.as_ref()).map_err(|_| InvalidSessionId)?.trim();
+        let fits = (1..=MAX_SESSION_ID_BYTES).contains(&text.len());
+        if fits && !text.chars().any(char::is_control) {
+            Ok(Self(text.into()))
+        } else {
+            Err(InvalidSessionId)
+        }
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Display for SessionId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+#[derive(Debug)]
+pub struct Call {
+    pub id: Uuid,
+    pub trace_id: Uuid,
+    pub received_at: Time,
+    pub plane: Plane,
+    pub session: Option<SessionId>,
+    /// The server that the call goes to.
+    pub target: Arc<str>,
+    /// The tool that it asks for.
+    pub operation: String,
+    pub arguments_digest: Digest,
+}
+
+impl Call {
+    /// What loop detection compares.
+    pub fn loop_key(&self) -> u64 {
+        Digest::of_parts(&[self.target.as_bytes(), self.operation.as_bytes()]).short()
+    }
+
+    /// What an approval is granted for. A key belongs to one workspace, so this binds that too.
+    pub fn binding(&self, key: &Digest) -> Digest {
+        Digest::of_parts(&[
+            &key.0,
+            self.session.as_ref().map_or("", SessionId::as_str).as_bytes(),
+            self.plane.name().as_bytes(),
+            self.target.as_bytes(),
+            self.operation.as_bytes(),
+            &self.arguments_digest.0,
+        ])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn session_ids_are_trimmed_and_bounded() {
+        assert_eq!(SessionId::parse("  läufer 1 ").unwrap().as_str(), "läufer 1");
+        assert!(SessionId::parse("x".repeat(256)).is_ok());
+        for bad in [b" ".as_slice(), b"a\tb", b"\xff", "a\u{85}b".as_bytes(), &[b'x'; 257]] {
+            assert!(SessionId::parse(bad).is_err(), "{bad:?}");
+        }
+    }
+}

@@ -1,0 +1,198 @@
+//! Reads a caller's JSON so that what is judged is what the upstream will read.
+//!
+//! Values stay as raw text: a 20-digit integer is never rounded, and unknown fields survive.
+
+use std::borrow::Cow;
+use std::fmt;
+
+use serde::de::{MapAccess, Visitor};
+use serde::{Deserialize, Deserializer};
+use serde_json::value::RawValue;
+use sha2::{Digest as _, Sha256};
+
+use crate::digest::Digest;
+
+pub const MAX_DEPTH: usize = 64;
+
+#[derive(Debug, thiserror::Error)]
+pub enum JsonError {
+    #[error("malformed JSON: {0}")]
+    Malformed(#[from] serde_json::Error),
+    #[error("the JSON key `{0}` appears twice")]
+    DuplicateKey(String),
+    #[error("the JSON key `{found}` differs from `{expected}` only in letter case")]
+    Lookalike { found: String, expected: &'static str },
+    #[error("`{0}` must be a string")]
+    NotText(&'static str),
+    #[error("the JSON is nested more than {MAX_DEPTH} levels deep")]
+    TooDeep,
+}
+
+#[derive(Deserialize)]
+struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
+
+/// One level of a JSON object with distinct keys, in key order.
+#[derive(Default)]
+pub struct Object<'a>(Vec<(Cow<'a, str>, &'a RawValue)>);
+
+impl<'a> Object<'a> {
+    pub fn parse(text: &'a str) -> Result<Self, JsonError> {
+        let mut deserializer = serde_json::Deserializer::from_str(text);
+        let mut members = deserializer.deserialize_map(Members)?;
+        deserializer.end()?;
+        members.sort_unstable_by(|a, b| a.0.cmp(&b.0));
+        match members.windows(2).find(|pair| pair[0].0 == pair[1].0) {
+            Some(pair) => Err(JsonError::DuplicateKey(excerpt(&pair[0].0))),
+            None => Ok(Self(members)),
+        }
+    }
+
+    /// The member's value, unless it is absent or null.
+    ///
+    /// Some decoders (Go's) ignore letter case, so `Name` beside `name` could run another tool.
+    pub fn get(&self, name: &'static str) -> Result<Option<&'a RawValue>, JsonError> {
+        let mut found = None;
+        for (key, value) in &self.0 {
+            if key == name {
+                found = Some(*value).filter(|value| value.get() != "null");
+            } else if folds_to(key, name) {
+                return Err(JsonError::Lookalike { found: excerpt(key), expected: name });
+            }
+        }
+        Ok(found)
+    }
+
+    pub fn text(&self, name: &'static str) -> Result<Option<Cow<'a, str>>, JsonError> {
+        let decode = |raw: &'a RawValue| serde_json::from_str(raw.get()).map(|Text(text)| text);
+        self.get(name)?.map(decode).transpose().map_err(|_| JsonError::NotText(name))
+    }
+
+    pub fn members(&self) -> impl Iterator<Item = (&str, &'a RawValue)> {
+        self.0.iter().map(|(key, value)| (key.as_ref(), *value))
+    }
+}
+
+struct Members;
+
+impl<'de> Visitor<'de> for Members {
+    type Value = Vec<(Cow<'de, str>, &'de RawValue)>;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
+        let mut members = Vec::new();
+        while let Some((Text(key), value)) = map.next_entry()? {
+            members.push((key, value));
+        }
+        Ok(members)
+    }
+}
+
+fn folds_to(key: &str, name: &str) -> bool {
+    if key.is_ascii() {
+        return key.eq_ignore_ascii_case(name);
+    }
+    let folded = key.chars().flat_map(char::to_lowercase).flat_map(char::to_uppercase);
+    folded.eq(name.chars().map(|letter| letter.to_ascii_uppercase()))
+}
+
+/// A caller's text, cut to a length that suits a message.
+pub fn excerpt(text: &str) -> String {
+    match text.char_indices().nth(200) {
+        Some((end, _)) => format!("{}…", &text[..end]),
+        None => text.to_owned(),
+    }
+}
+
+/// The digest of the canonical form: keys sorted, no spaces, shortest escapes, numbers as written.
+pub fn canonical_digest(json: &str) -> Result<Digest, JsonError> {
+    let mut hasher = Sha256::new();
+    walk(json, MAX_DEPTH, &mut |text| hasher.update(text))?;
+    Ok(Digest(hasher.finalize().into()))
+}
+
+/// Refuses duplicate keys and excessive nesting anywhere in a value.
+pub fn check(json: &str) -> Result<(), JsonError> {
+    walk(json, MAX_DEPTH, &mut |_| ())
+}
+
+fn walk(json: &str, depth: usize, emit: &mut impl FnMut(&str)) -> Result<(), JsonError> {
+    match json.as_bytes().first() {
+        Some(b'{' | b'[') if depth == 0 => return Err(JsonError::TooDeep),
+        Some(b'{') => {
+            emit("{");
+            for (index, (key, value)) in Object::parse(json)?.members().enumerate() {
+                emit(if index == 0 { "" } else { "," });
+                emit(&serde_json::to_string(key)?);
+                emit(":");
+                walk(value.get(), depth - 1, emit)?;
+            }
+            emit("}");
+        }
+        Some(b'[') => {
+            emit("[");
+            for (index, value) in serde_json::from_str::<Vec<&RawValue>>(json)?.iter().enumerate() {
+                emit(if index == 0 { "" } else { "," });
+                walk(value.get(), depth - 1, emit)?;
+            }
+            emit("]");
+        }
+        Some(b'"') if memchr::memchr(b'\\', json.as_bytes()).is_some() => {
+            match serde_json::from_str::<String>(json) {
+                Ok(text) => emit(&serde_json::to_string(&text)?),
+                // Half a surrogate pair, as left by JavaScript cutting a string, has no other form.
+                Err(_) => emit(json),
+            }
+        }
+        _ => emit(json),
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn key_order_spacing_and_escapes_do_not_change_the_digest() {
+        let written = r#"{ "b": [1, {"y": null, "x": "\u00e9\n"}], "\u0061": true }"#;
+        let canonical = r#"{"a":true,"b":[1,{"x":"é\n","y":null}]}"#;
+        assert_eq!(canonical_digest(written).unwrap(), Digest::of(canonical));
+    }
+
+    #[test]
+    fn long_integers_that_round_alike_keep_distinct_digests() {
+        let digest =
+            |last| canonical_digest(&format!(r#"{{"account":9999999999999999999999{last}}}"#)).unwrap();
+        assert_ne!(digest(1), digest(2));
+    }
+
+    #[test]
+    fn half_a_surrogate_pair_is_kept_as_written() {
+        let json = r#"{"text":"cut \ud83d"}"#;
+        assert_eq!(canonical_digest(json).unwrap(), Digest::of(json));
+    }
+
+    #[test]
+    fn duplicate_keys_are_refused_at_any_depth_and_in_any_spelling() {
+        let error = check(r#"{"a":[{"amount":1,"\u0061mount":1000}]}"#).unwrap_err();
+        assert_eq!(error.to_string(), "the JSON key `amount` appears twice");
+    }
+
+    #[test]
+    fn keys_that_a_lenient_decoder_would_confuse_are_refused() {
+        for json in [r#"{"params":1,"Params":2}"#, r#"{"paramſ":2}"#] {
+            assert!(matches!(Object::parse(json).unwrap().get("params"), Err(JsonError::Lookalike { .. })));
+        }
+    }
+
+    #[test]
+    fn nesting_is_limited() {
+        let nested = |depth| "[".repeat(depth) + &"]".repeat(depth);
+        assert!(check(&nested(MAX_DEPTH)).is_ok());
+        assert!(matches!(check(&nested(MAX_DEPTH + 1)), Err(JsonError::TooDeep)));
+        assert!(matches!(check(&nested(20_000)), Err(JsonError::TooDeep)));
+    }
+}

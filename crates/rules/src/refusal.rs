@@ -1,0 +1,147 @@
+//! Why a call did not go through: the catalogue of stable codes.
+
+use std::fmt::Display;
+
+use uuid::Uuid;
+
+use crate::call::{Call, InvalidSessionId, SessionId};
+use crate::json::{JsonError, excerpt};
+use crate::loops::Detection;
+
+macro_rules! catalogue {
+    ($($cause:ident => $status:literal, $code:literal, $rpc_code:literal;)*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        pub enum Cause {
+            $($cause,)*
+        }
+
+        impl Cause {
+            pub const ALL: &[Self] = &[$(Self::$cause,)*];
+
+            pub fn status(self) -> u16 {
+                match self { $(Self::$cause => $status,)* }
+            }
+
+            pub fn code(self) -> &'static str {
+                match self { $(Self::$cause => $code,)* }
+            }
+
+            /// The JSON-RPC error code on native MCP.
+            pub fn rpc_code(self) -> i32 {
+                match self { $(Self::$cause => $rpc_code,)* }
+            }
+        }
+    };
+}
+
+catalogue! {
+    InvalidKey => 401, "invalid_api_key", -31001;
+    WorkspaceDisabled => 403, "mcp_workspace_disabled", -31002;
+    SessionKilled => 403, "mcp_session_killed", -31003;
+    Loop => 429, "mcp_agent_loop_detected", -31004;
+    ApprovalDenied => 403, "mcp_approval_denied", -31005;
+    ApprovalTimeout => 408, "mcp_approval_timeout", -31006;
+    ApprovalUnavailable => 403, "mcp_approval_unavailable", -32001;
+    ApprovalPending => 409, "mcp_approval_pending", -31007;
+    Cancelled => 499, "mcp_call_cancelled", -31008;
+    NotReady => 503, "gateway_not_ready", -31009;
+    StaleList => 503, "mcp_revocations_stale", -31010;
+    SpoolFull => 503, "mcp_audit_spool_full", -31011;
+    AuditUnavailable => 503, "mcp_audit_unavailable", -31012;
+    UnknownServer => 404, "mcp_server_not_found", -31013;
+    UnknownTransportSession => 404, "mcp_transport_session_not_found", -31014;
+    UpstreamUnreachable => 502, "mcp_upstream_unreachable", -31015;
+    UpstreamError => 502, "mcp_upstream_error", -31016;
+    OutcomeUnknown => 502, "mcp_upstream_outcome_unknown", -31017;
+    InvalidSessionId => 400, "mcp_invalid_session_id", -31018;
+    TooLarge => 413, "mcp_request_too_large", -31019;
+    SlowRequest => 408, "mcp_request_timeout", -31020;
+    UnknownRoute => 404, "route_not_found", -31021;
+    MethodNotAllowed => 405, "method_not_allowed", -31022;
+    MalformedJson => 400, "mcp_malformed_json", -32700;
+    InvalidRequest => 400, "mcp_invalid_request", -32600;
+    HeaderMismatch => 400, "mcp_header_mismatch", -32020;
+}
+
+#[derive(Clone, Debug)]
+pub struct Refusal {
+    pub cause: Cause,
+    pub message: String,
+    pub detection: Option<Detection>,
+    pub approval_id: Option<Uuid>,
+}
+
+impl Cause {
+    pub fn saying(self, message: impl Display) -> Refusal {
+        Refusal { cause: self, message: message.to_string(), detection: None, approval_id: None }
+    }
+}
+
+impl Refusal {
+    pub fn invalid_key() -> Self {
+        Cause::InvalidKey.saying("The API key is missing, wrong, revoked or expired")
+    }
+
+    pub fn workspace_disabled(workspace: &str) -> Self {
+        Cause::WorkspaceDisabled.saying(format_args!("Workspace is disabled: {workspace}"))
+    }
+
+    pub fn session_killed(session: &SessionId) -> Self {
+        Cause::SessionKilled.saying(format_args!("Agent session has been killed: {session}"))
+    }
+
+    pub fn looping(call: &Call, detection: Detection) -> Self {
+        let tool = format!("Tool '{}::{}'", call.target, call.operation);
+        let message = match detection {
+            Detection::Repetition { count } => format!("{tool} called {count} times consecutively"),
+            Detection::Cycle { length, rounds } => {
+                format!("{tool} completes a cycle of {length} calls repeated {rounds} times")
+            }
+            Detection::Rate { limit, .. } => {
+                format!("{tool} exceeds the session's rate of {limit} calls in 60 seconds")
+            }
+        };
+        Self { cause: Cause::Loop, message, detection: Some(detection), approval_id: None }
+    }
+
+    pub fn for_approval(self, approval_id: Uuid) -> Self {
+        Self { approval_id: Some(approval_id), ..self }
+    }
+
+    pub fn retry_after_seconds(&self) -> Option<u32> {
+        match self.detection {
+            Some(Detection::Rate { retry_after_seconds, .. }) => Some(retry_after_seconds),
+            _ => None,
+        }
+    }
+
+    /// Whether the same call may succeed later, and is safe to send again.
+    pub fn is_transient(&self) -> bool {
+        use Cause::*;
+        let passes = matches!(
+            self.cause,
+            ApprovalPending
+                | NotReady
+                | StaleList
+                | SpoolFull
+                | AuditUnavailable
+                | UpstreamUnreachable
+                | SlowRequest
+        );
+        passes || self.retry_after_seconds().is_some()
+    }
+}
+
+impl From<JsonError> for Refusal {
+    fn from(error: JsonError) -> Self {
+        let malformed = matches!(&error, JsonError::Malformed(inner) if !inner.is_data());
+        let cause = if malformed { Cause::MalformedJson } else { Cause::InvalidRequest };
+        cause.saying(excerpt(&error.to_string()))
+    }
+}
+
+impl From<InvalidSessionId> for Refusal {
+    fn from(error: InvalidSessionId) -> Self {
+        Cause::InvalidSessionId.saying(format_args!("X-Session-Id is invalid: {error}"))
+    }
+}

@@ -1,0 +1,289 @@
+//! The revocation list: session kills and revivals, revoked keys and disabled workspaces.
+
+use std::collections::{HashMap, HashSet};
+
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use crate::Time;
+use crate::call::SessionId;
+use crate::digest::Digest;
+use crate::signing::{Document, Signed, Untrusted, VerifyKeys};
+
+pub const DEFAULT_KILL_TTL: chrono::TimeDelta = chrono::TimeDelta::hours(24);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum KillSource {
+    Operator,
+    Auto,
+}
+
+impl KillSource {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Operator => "operator",
+            Self::Auto => "auto",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Kill {
+    pub source: KillSource,
+    /// Without one, the kill lasts until the session is revived.
+    pub expires_at: Option<Time>,
+}
+
+impl Kill {
+    pub fn is_live(&self, now: Time) -> bool {
+        self.expires_at.is_none_or(|end| now < end)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SessionState {
+    /// Raised by each revival. Kills and loop history of an older generation no longer count.
+    pub generation: u32,
+    pub kill: Option<Kill>,
+}
+
+impl SessionState {
+    /// Whether an auto-kill adds nothing to this state: it was revived since, or is killed for as long.
+    pub fn settles(&self, auto: &AutoKill) -> bool {
+        let outlasts = |kill: Kill| kill.expires_at.is_none_or(|end| end >= auto.expires_at);
+        self.generation > auto.generation || self.kill.is_some_and(outlasts)
+    }
+}
+
+/// The latest state of one session, key or workspace.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "lowercase", rename_all_fields = "camelCase")]
+pub enum Entry {
+    Session {
+        workspace_id: String,
+        session_id: SessionId,
+        #[serde(flatten)]
+        state: SessionState,
+    },
+    Key {
+        workspace_id: String,
+        digest: Digest,
+    },
+    Workspace {
+        workspace_id: String,
+        disabled: bool,
+        changed_at: Time,
+    },
+}
+
+/// How far a copy of the list reaches.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Position {
+    pub deployment: Uuid,
+    pub epoch: i64,
+    pub version: i64,
+}
+
+/// The entries that changed after version `since`, up to `position`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Page {
+    #[serde(flatten)]
+    pub position: Position,
+    pub since: i64,
+    /// Whether later changes wait in a further page.
+    pub more: bool,
+    pub issued_at: Time,
+    pub nonce: String,
+    pub entries: Vec<Entry>,
+}
+
+impl Document for Page {
+    const PURPOSE: &'static str = "arrestor.revocations.v1";
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Rejection {
+    #[error(transparent)]
+    Untrusted(#[from] Untrusted),
+    #[error("it belongs to another deployment; to move this gateway there, empty its data directory")]
+    Foreign,
+    #[error("it answers another poll")]
+    Replayed,
+    #[error("it is older than the list that this gateway holds")]
+    Older,
+}
+
+impl Rejection {
+    pub fn reason(&self) -> &'static str {
+        match self {
+            Self::Untrusted(_) => "untrusted",
+            Self::Foreign => "foreign",
+            Self::Replayed => "replayed",
+            Self::Older => "older",
+        }
+    }
+}
+
+impl Page {
+    /// Accepts only a signed answer to this very poll that continues the list at `held`.
+    pub fn accept(
+        signed: &Signed,
+        keys: &VerifyKeys,
+        held: Option<Position>,
+        nonce: &str,
+    ) -> Result<Self, Rejection> {
+        let page: Self = keys.open(signed)?;
+        let offered = page.position;
+        if page.nonce != nonce || page.since != held.map_or(0, |held| held.version) {
+            return Err(Rejection::Replayed);
+        }
+        match held {
+            Some(held) if offered.deployment != held.deployment => Err(Rejection::Foreign),
+            Some(held) if (offered.epoch, offered.version) < (held.epoch, held.version) => {
+                Err(Rejection::Older)
+            }
+            _ => Ok(page),
+        }
+    }
+}
+
+/// A kill that a gateway decided on, as it reports it to Flightdeck.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct AutoKill {
+    pub workspace_id: String,
+    pub session_id: SessionId,
+    pub generation: u32,
+    pub expires_at: Time,
+    pub reason: String,
+    pub gateway: String,
+}
+
+impl AutoKill {
+    pub fn kill(&self) -> Kill {
+        Kill { source: KillSource::Auto, expires_at: Some(self.expires_at) }
+    }
+}
+
+/// The list, arranged for the check that every call makes.
+#[derive(Default)]
+pub struct RevocationList(HashMap<String, WorkspaceRevocations>);
+
+#[derive(Default)]
+pub struct WorkspaceRevocations {
+    switched: Option<(bool, Time)>,
+    keys: HashSet<Digest>,
+    sessions: HashMap<SessionId, SessionState>,
+}
+
+impl WorkspaceRevocations {
+    pub fn is_disabled(&self) -> bool {
+        self.switched.is_some_and(|(disabled, _)| disabled)
+    }
+
+    pub fn is_revoked(&self, key: &Digest) -> bool {
+        self.keys.contains(key)
+    }
+
+    pub fn session(&self, session: &SessionId) -> SessionState {
+        self.sessions.get(session).copied().unwrap_or_default()
+    }
+}
+
+impl RevocationList {
+    pub fn workspace(&self, workspace_id: &str) -> Option<&WorkspaceRevocations> {
+        self.0.get(workspace_id)
+    }
+
+    pub fn session(&self, workspace_id: &str, session: &SessionId) -> SessionState {
+        self.workspace(workspace_id).map(|workspace| workspace.session(session)).unwrap_or_default()
+    }
+
+    pub fn apply(&mut self, entry: Entry) {
+        match entry {
+            Entry::Session { workspace_id, session_id, state } => {
+                self.0.entry(workspace_id).or_default().sessions.insert(session_id, state);
+            }
+            Entry::Key { workspace_id, digest } => {
+                self.0.entry(workspace_id).or_default().keys.insert(digest);
+            }
+            Entry::Workspace { workspace_id, disabled, changed_at } => {
+                self.0.entry(workspace_id).or_default().switched = Some((disabled, changed_at));
+            }
+        }
+    }
+
+    /// Forgets expired kills. A raised generation is kept, so that a late report stays ignored.
+    pub fn prune(&mut self, now: Time) {
+        for workspace in self.0.values_mut() {
+            workspace
+                .sessions
+                .retain(|_, state| state.generation > 0 || state.kill.is_some_and(|kill| kill.is_live(now)));
+        }
+    }
+
+    pub fn entries(&self) -> impl Iterator<Item = Entry> {
+        self.0.iter().flat_map(|(id, workspace)| {
+            let switched = workspace.switched.map(|(disabled, changed_at)| Entry::Workspace {
+                workspace_id: id.clone(),
+                disabled,
+                changed_at,
+            });
+            let keys = workspace.keys.iter().map(|&digest| Entry::Key { workspace_id: id.clone(), digest });
+            let sessions = workspace.sessions.iter().map(|(session, &state)| Entry::Session {
+                workspace_id: id.clone(),
+                session_id: session.clone(),
+                state,
+            });
+            switched.into_iter().chain(keys).chain(sessions)
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::signing::test_keys;
+
+    const HELD: Position = Position { deployment: Uuid::from_u128(1), epoch: 2, version: 7 };
+
+    fn page(position: Position) -> Page {
+        let entries = vec![Entry::Key { workspace_id: "acme".into(), digest: Digest::of("key") }];
+        Page { position, since: 7, more: false, issued_at: Time::UNIX_EPOCH, nonce: "n1".into(), entries }
+    }
+
+    fn verdict(signed: &Signed) -> &'static str {
+        let accepted = Page::accept(signed, &test_keys(1).verify_keys(), Some(HELD), "n1");
+        accepted.map_or_else(|rejection| rejection.reason(), |_| "accepted")
+    }
+
+    #[test]
+    fn only_a_signed_continuation_of_the_held_list_is_accepted() {
+        let sign = |page: Page| test_keys(1).sign(&page);
+        let next = page(Position { version: 8, ..HELD });
+        let good = sign(next.clone());
+        assert_eq!(verdict(&good), "accepted");
+
+        assert_eq!(verdict(&Signed { signature: Vec::new(), ..good.clone() }), "untrusted");
+        assert_eq!(verdict(&Signed { payload: good.payload.replace("acme", "acmf"), ..good }), "untrusted");
+        assert_eq!(verdict(&test_keys(2).sign(&next)), "untrusted");
+        assert_eq!(verdict(&sign(Page { nonce: "n0".into(), ..next.clone() })), "replayed");
+        assert_eq!(verdict(&sign(Page { since: 8, ..next })), "replayed");
+        assert_eq!(verdict(&sign(page(Position { deployment: Uuid::from_u128(2), ..HELD }))), "foreign");
+        assert_eq!(verdict(&sign(page(Position { version: 6, ..HELD }))), "older");
+        assert_eq!(verdict(&sign(page(Position { epoch: 1, version: 9, ..HELD }))), "older");
+    }
+
+    #[test]
+    fn a_document_signed_for_another_purpose_is_no_list() {
+        #[derive(Serialize, Deserialize)]
+        struct Other(Page);
+        impl Document for Other {
+            const PURPOSE: &'static str = "other";
+        }
+        assert_eq!(verdict(&test_keys(1).sign(&Other(page(HELD)))), "untrusted");
+    }
+}

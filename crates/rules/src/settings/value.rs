@@ -1,0 +1,69 @@
+//! Readers for each kind of value. Each accepts text or the native type, and leaves the canonical form behind.
+
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use serde_json::Value;
+
+fn text(value: &Value) -> String {
+    value.as_str().map_or_else(|| value.to_string(), |text| text.trim().to_owned())
+}
+
+pub fn switch(value: &mut Value) -> Result<bool, String> {
+    let on = text(value).to_lowercase().parse().map_err(|_| format!("must be true or false, not {value}"))?;
+    *value = Value::Bool(on);
+    Ok(on)
+}
+
+pub fn number(value: &mut Value, range: RangeInclusive<u32>) -> Result<u32, String> {
+    let number = text(value).parse().ok().filter(|number| range.contains(number));
+    let number = number.ok_or_else(|| {
+        format!("must be a whole number from {} to {}, not {value}", range.start(), range.end())
+    })?;
+    *value = number.into();
+    Ok(number)
+}
+
+pub fn duration(value: &mut Value, range: RangeInclusive<Duration>) -> Result<Duration, String> {
+    let show = humantime::format_duration;
+    let length =
+        humantime::parse_duration(&text(value).to_lowercase()).ok().filter(|length| range.contains(length));
+    let length = length.ok_or_else(|| {
+        format!(
+            "must be a duration with its unit, from {} to {}, not {value}",
+            show(*range.start()),
+            show(*range.end())
+        )
+    })?;
+    *value = show(length).to_string().into();
+    Ok(length)
+}
+
+pub fn choice<T: Copy>(value: &mut Value, choices: &[(&str, T)]) -> Result<T, String> {
+    let written = text(value);
+    let Some((name, chosen)) = choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(&written)) else {
+        let names: Vec<_> = choices.iter().map(|choice| choice.0).collect();
+        return Err(format!("must be one of {}, not {value}", names.join(", ")));
+    };
+    *value = (*name).into();
+    Ok(*chosen)
+}
+
+/// A list of names. A name that looks like several is refused, since it would silently match nothing.
+pub fn names(value: &mut Value) -> Result<Vec<String>, String> {
+    let parts = value.as_array().map_or(std::slice::from_ref(&*value), Vec::as_slice);
+    if !parts.iter().all(|part| part.is_string() || part.is_number()) {
+        return Err(format!("must be a list of names, not {value}"));
+    }
+    let joined = parts.iter().map(text).collect::<Vec<_>>().join(",");
+    let names: Vec<_> =
+        joined.split([',', '\n']).map(str::trim).filter(|name| !name.is_empty()).map(str::to_owned).collect();
+    let is_stray = |c: char| c.is_whitespace() || c.is_control() || ";|[]{}\"'“”‘’，\u{200b}".contains(c);
+    if let Some(name) = names.iter().find(|name| name.contains(is_stray)) {
+        return Err(format!(
+            "has the entry {name:?}: separate names with commas, without quotes or brackets"
+        ));
+    }
+    *value = names.clone().into();
+    Ok(names)
+}

@@ -1,0 +1,86 @@
+//! A workspace's settings, on top of the install-wide ones.
+
+use serde_json::{Map, Value};
+use wildmatch::WildMatch;
+
+use super::install::{MAX_CALLS_PER_MINUTE, MAX_HISTORY_SIZE};
+use super::value::{choice, names, number, switch};
+use super::{InstallSettings, LoopSettings, Overrides, Setting, SettingError};
+use crate::approval::{ApprovalRules, DefaultAction};
+
+#[derive(Clone, Debug)]
+pub struct WorkspaceSettings {
+    pub loops: LoopSettings,
+    pub approval: ApprovalRules,
+    pub refuse_when_stale: bool,
+    pub fsync_intent: bool,
+}
+
+const CATALOGUE: &[Setting<WorkspaceSettings>] = &[
+    ("agentic.loop-detection.enabled", |s, v| switch(v).map(|on| s.loops.enabled = on)),
+    ("agentic.loop-detection.auto-kill", |s, v| switch(v).map(|on| s.loops.auto_kill = on)),
+    ("agentic.loop-detection.repetition-threshold", |s, v| {
+        number(v, 2..=MAX_HISTORY_SIZE).map(|n| s.loops.thresholds.repetitions = n)
+    }),
+    ("agentic.loop-detection.max-calls-per-minute", |s, v| {
+        number(v, 1..=MAX_CALLS_PER_MINUTE).map(|n| s.loops.thresholds.calls_per_minute = n)
+    }),
+    ("approval.required-tools", |s, v| tool_globs(v).map(|globs| s.approval.tools = globs)),
+    ("approval.required-servers", |s, v| exact_ids(v).map(|ids| s.approval.servers = ids)),
+    ("approval.timeout-seconds", |s, v| number(v, 1..=7 * 24 * 3600).map(|n| s.approval.timeout_seconds = n)),
+    ("approval.default-action", |s, v| {
+        choice(v, &[("deny", DefaultAction::Deny), ("approve", DefaultAction::Approve)])
+            .map(|action| s.approval.default_action = action)
+    }),
+    ("revocations.when-stale", |s, v| {
+        choice(v, &[("keep", false), ("refuse", true)]).map(|refuse| s.refuse_when_stale = refuse)
+    }),
+    ("audit.durability", |s, v| {
+        choice(v, &[("process", false), ("fsync", true)]).map(|fsync| s.fsync_intent = fsync)
+    }),
+];
+
+fn tool_globs(value: &mut Value) -> Result<Vec<WildMatch>, String> {
+    let globs = names(value)?;
+    match globs.iter().find(|glob| glob.contains("::")) {
+        Some(glob) => Err(format!("has the entry {glob:?}: name the tool without its server")),
+        None => Ok(globs.iter().map(|glob| WildMatch::new(glob)).collect()),
+    }
+}
+
+fn exact_ids(value: &mut Value) -> Result<Vec<String>, String> {
+    let ids = names(value)?;
+    match ids.iter().find(|id| id.contains(['*', '?'])) {
+        Some(glob) => Err(format!("takes exact ids, not the pattern {glob:?}")),
+        None => Ok(ids),
+    }
+}
+
+impl WorkspaceSettings {
+    pub fn keys() -> impl Iterator<Item = &'static str> {
+        CATALOGUE.iter().map(|setting| setting.0)
+    }
+
+    fn inheriting(install: &InstallSettings) -> Self {
+        Self {
+            loops: install.loops,
+            approval: ApprovalRules::default(),
+            refuse_when_stale: false,
+            fsync_intent: false,
+        }
+    }
+
+    /// Checks a change of settings and returns it in the form that is stored.
+    pub fn read(document: &Map<String, Value>) -> Result<Overrides, SettingError> {
+        let mut overrides = super::flatten(document, |key| key)?;
+        super::apply(CATALOGUE, &mut Self::inheriting(&InstallSettings::default()), &mut overrides)?;
+        Ok(overrides)
+    }
+
+    pub fn resolve(install: &InstallSettings, stored: &Overrides) -> Result<Self, SettingError> {
+        let mut settings = Self::inheriting(install);
+        super::apply(CATALOGUE, &mut settings, &mut stored.clone())?;
+        settings.loops.check("agentic.loop-detection.")?;
+        Ok(settings)
+    }
+}

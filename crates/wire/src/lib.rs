@@ -1,0 +1,55 @@
+//! The code generated from `proto/`, and its conversions to and from the rules.
+
+use arrestor_rules::call::SessionId;
+use arrestor_rules::{Time, revocations, signing};
+use tonic::Status;
+
+mod generated {
+    tonic::include_proto!("arrestor.flightdeck.v1");
+}
+pub use generated::*;
+
+/// Room for the largest request body, and for the configuration of a large fleet.
+pub const MAX_MESSAGE_BYTES: usize = 128 << 20;
+
+impl From<signing::Signed> for Signed {
+    fn from(signed: signing::Signed) -> Self {
+        Self { payload: signed.payload, signature: signed.signature }
+    }
+}
+
+impl From<Signed> for signing::Signed {
+    fn from(signed: Signed) -> Self {
+        Self { payload: signed.payload, signature: signed.signature }
+    }
+}
+
+impl From<revocations::AutoKill> for AutoKill {
+    fn from(kill: revocations::AutoKill) -> Self {
+        Self {
+            workspace_id: kill.workspace_id,
+            session_id: kill.session_id.to_string(),
+            generation: kill.generation,
+            expires_at_ms: kill.expires_at.timestamp_millis(),
+            reason: kill.reason,
+            gateway: kill.gateway,
+        }
+    }
+}
+
+impl TryFrom<AutoKill> for revocations::AutoKill {
+    type Error = Status;
+
+    fn try_from(kill: AutoKill) -> Result<Self, Status> {
+        Ok(Self {
+            workspace_id: kill.workspace_id,
+            session_id: SessionId::parse(kill.session_id)
+                .map_err(|why| Status::invalid_argument(why.to_string()))?,
+            generation: kill.generation,
+            expires_at: Time::from_timestamp_millis(kill.expires_at_ms)
+                .ok_or_else(|| Status::invalid_argument("the kill's expiry is out of range"))?,
+            reason: kill.reason,
+            gateway: kill.gateway,
+        })
+    }
+}
