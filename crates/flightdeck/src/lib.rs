@@ -1,1 +1,130 @@
+//! The control plane: it keeps workspaces, kills, approvals and audit chains in Postgres.
 
+mod api;
+mod error;
+mod options;
+mod rpc;
+mod store;
+mod tasks;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use arrestor_net::channel::RequireToken;
+use arrestor_net::metrics::{Counters, Scrape, register};
+use arrestor_net::secret::Tokens;
+use arrestor_rules::signing::SigningKeys;
+use axum::serve::ListenerExt;
+pub use options::Options;
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::registry::Registry;
+use store::Store;
+use tasks::SettingsFile;
+use tokio::net::TcpListener;
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tokio_util::sync::CancellationToken;
+use tonic::transport::server::{Router, TcpIncoming};
+
+/// How long a shutdown waits for requests that are under way.
+const DRAIN_TIME: Duration = Duration::from_secs(10);
+
+/// What every request and background task shares.
+struct Shared {
+    store: Store,
+    signing_keys: SigningKeys,
+    owner_tokens: Tokens,
+    fleet_tokens: Tokens,
+    /// Changes whenever a gateway's poll would find something new.
+    news: watch::Sender<()>,
+    sessions_killed: Counters<1>,
+    events_stored: Counter,
+    scrape: Scrape,
+    stopping: CancellationToken,
+}
+
+pub struct Flightdeck {
+    shared: Arc<Shared>,
+    settings_file: SettingsFile,
+    admin: TcpListener,
+    internal: TcpListener,
+    internal_address: SocketAddr,
+    rpc: Router,
+}
+
+impl Flightdeck {
+    /// Checks its settings and takes its ports, and only then migrates the database.
+    pub async fn start(options: Options, stopping: CancellationToken) -> anyhow::Result<Self> {
+        let Options { owner_token: owner_tokens, fleet_token: fleet_tokens, .. } = options;
+        ensure!(
+            !owner_tokens.all().any(|token| fleet_tokens.contains(token)),
+            "the owner token must differ from the fleet token, which every gateway holds"
+        );
+        let settings_file = SettingsFile::open(options.config)?;
+        let mut server = options.tls.server(options.internal_listen)?;
+        let admin = arrestor_net::listen(options.listen, "--listen")?;
+        let internal = arrestor_net::listen(options.internal_listen, "--internal-listen")?;
+
+        let store =
+            Store::open(&options.database_url, options.database_connections, &options.master_key).await?;
+        settings_file.apply(&store).await?;
+
+        let mut registry = Registry::default();
+        let shared = Arc::new(Shared {
+            store,
+            signing_keys: options.signing_key,
+            news: watch::Sender::new(()),
+            sessions_killed: register(&mut registry, "mcp_agent_sessions_killed", "Sessions killed"),
+            events_stored: register(&mut registry, "arrestor_audit_events_stored", "Gateway events stored"),
+            scrape: Scrape { registry, options: options.metrics, listener: admin.local_addr()? },
+            owner_tokens,
+            fleet_tokens,
+            stopping,
+        });
+        let rpc = server.add_service(rpc::service(&shared, RequireToken(shared.fleet_tokens.clone())));
+        Ok(Self { internal_address: internal.local_addr()?, shared, settings_file, admin, internal, rpc })
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.shared.scrape.listener
+    }
+
+    pub fn internal_address(&self) -> SocketAddr {
+        self.internal_address
+    }
+
+    pub async fn run(self) -> anyhow::Result<()> {
+        tracing::info!(address = %self.address(), internal = %self.internal_address, "Flightdeck listening");
+        let shared = &self.shared;
+        let mut tasks = JoinSet::new();
+        tasks.spawn(tasks::announce_changes(shared.clone()));
+        tasks.spawn(tasks::expire_approvals(shared.clone()));
+        tasks.spawn(tasks::close_abandoned_calls(shared.clone()));
+        tasks.spawn(self.settings_file.follow(shared.clone()));
+
+        let admin = self.admin.tap_io(|stream| _ = stream.set_nodelay(true));
+        let admin = axum::serve(admin, api::router(shared))
+            .with_graceful_shutdown(shared.stopping.clone().cancelled_owned());
+        let internal = TcpIncoming::from(self.internal).with_nodelay(Some(true));
+        let internal = self.rpc.serve_with_incoming_shutdown(internal, shared.stopping.cancelled());
+        let serve = async {
+            tokio::try_join!(async { admin.await.context("the admin API failed") }, async {
+                internal.await.context("the internal listener failed")
+            },)
+        };
+        let drained = async {
+            shared.stopping.cancelled().await;
+            tokio::time::sleep(DRAIN_TIME).await;
+        };
+        tokio::select! {
+            served = serve => served.map(drop)?,
+            () = drained => {}
+            Some(Err(panic)) = tasks.join_next() => return Err(panic).context("a background task failed"),
+        }
+        tasks.shutdown().await;
+        shared.store.close().await;
+        Ok(())
+    }
+}

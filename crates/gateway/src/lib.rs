@@ -27,7 +27,7 @@ use containment::Containment;
 use data_dir::DataDir;
 use link::Link;
 use metrics::Metrics;
-pub use options::Options;
+pub use options::{DEFAULT_SPOOL_SIZE, Options};
 use pipeline::{Holds, Recorder};
 use prometheus_client::registry::Registry;
 use snapshot::Snapshot;
@@ -97,7 +97,7 @@ impl Gateway {
             data_dir,
             stopping,
         };
-        Ok(Self { shared: Arc::new(shared), listener, trust: Trust::system()? })
+        Ok(Self { shared: Arc::new(shared), listener, trust: Trust::system() })
     }
 
     pub fn address(&self) -> SocketAddr {

@@ -7,6 +7,8 @@ use arrestor_net::secret::{self, Tokens};
 use arrestor_rules::signing::VerifyKeys;
 use bytesize::ByteSize;
 
+pub const DEFAULT_SPOOL_SIZE: ByteSize = ByteSize::gib(1);
+
 #[derive(Clone, clap::Args)]
 pub struct Options {
     /// Address on which agents call
@@ -28,7 +30,7 @@ pub struct Options {
     #[arg(long, env = "ARRESTOR_NAME", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     pub name: Option<String>,
     /// Disk space for audit events that are not shipped yet. At 90%, new calls are refused
-    #[arg(long, env = "ARRESTOR_SPOOL_SIZE", value_name = "SIZE", default_value = "1GiB", value_parser = spool_size)]
+    #[arg(long, env = "ARRESTOR_SPOOL_SIZE", value_name = "SIZE", default_value_t = DEFAULT_SPOOL_SIZE, value_parser = spool_size)]
     pub spool_size: ByteSize,
     /// Flightdeck's public signing key
     #[arg(long, env = "ARRESTOR_VERIFY_KEY", hide_env_values = true, value_name = "KEY", value_parser = secret::flag::<VerifyKeys>())]

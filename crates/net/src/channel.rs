@@ -1,6 +1,6 @@
 //! The internal gRPC channels: TLS, and the fleet token in both directions.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -11,6 +11,7 @@ use tonic::service::interceptor::InterceptedService;
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity, Server, ServerTlsConfig};
 use tonic::{Request, Status};
 
+use crate::is_loopback;
 use crate::secret::Tokens;
 
 const KEEP_ALIVE: Duration = Duration::from_secs(10);
@@ -33,10 +34,6 @@ pub struct TlsOptions {
 
 fn read(path: &Path, flag: &str) -> anyhow::Result<Vec<u8>> {
     std::fs::read(path).with_context(|| format!("cannot read {} ({flag})", path.display()))
-}
-
-fn is_loopback(host: &str) -> bool {
-    host == "localhost" || host.trim_matches(['[', ']']).parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
 }
 
 impl TlsOptions {

@@ -7,7 +7,7 @@ pub mod seal;
 pub mod secret;
 
 use std::error::Error;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use anyhow::Context;
 use tokio::net::{TcpListener, TcpSocket};
@@ -27,6 +27,10 @@ pub fn listen(address: SocketAddr, flag: &str) -> anyhow::Result<TcpListener> {
         socket.listen(4096)
     };
     bind().with_context(|| format!("cannot listen on {address} ({flag})"))
+}
+
+pub fn is_loopback(host: &str) -> bool {
+    host == "localhost" || host.trim_matches(['[', ']']).parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
 }
 
 /// The innermost cause. Transport errors keep the useful words there.

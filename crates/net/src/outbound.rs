@@ -1,6 +1,5 @@
 //! The client for upstream servers. It follows no redirects and never sends a request twice.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -30,19 +29,17 @@ pub enum SendError {
 
 /// The system's certificate roots, read once.
 #[derive(Clone)]
-pub struct Trust(ClientConfig);
+pub struct Trust(pub ClientConfig);
 
 impl Trust {
-    pub fn system() -> anyhow::Result<Self> {
+    #[expect(
+        deprecated,
+        reason = "rustls favours providers that need cmake; ring builds with only Rust and cc"
+    )]
+    pub fn system() -> Self {
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-        let builder = ClientConfig::builder_with_provider(Arc::new(rustls::crypto::ring::default_provider()));
-        Ok(Self(
-            builder
-                .with_safe_default_protocol_versions()?
-                .with_root_certificates(roots)
-                .with_no_client_auth(),
-        ))
+        Self(ClientConfig::builder().with_root_certificates(roots).with_no_client_auth())
     }
 }
 

@@ -49,6 +49,10 @@ impl Tokens {
         self.0.iter().map(String::as_str)
     }
 
+    pub fn contains(&self, token: &str) -> bool {
+        self.all().any(|own| own == token)
+    }
+
     /// Digests are compared, so that the time taken says nothing about a token.
     pub fn accept(&self, authorization: Option<&[u8]>) -> bool {
         let presented = authorization.and_then(bearer).map(Digest::of);

@@ -68,21 +68,24 @@ pub struct ServerSpec {
     pub headers: Option<BTreeMap<String, String>>,
 }
 
-impl Fleet {
-    /// Every mistake in the file, each with its place.
-    pub fn problems(&self) -> Vec<String> {
+impl WorkspaceSpec {
+    /// A spec that names nothing inside its workspace.
+    pub fn named(id: String) -> Self {
+        Self { id, ..Self::default() }
+    }
+
+    /// Every mistake in these workspaces, each with its place.
+    pub fn problems(workspaces: &[Self]) -> Vec<String> {
         let mut problems =
-            Vec::from_iter(repeated("workspace", self.workspaces.iter().map(|workspace| &workspace.id)));
-        for workspace in &self.workspaces {
+            Vec::from_iter(repeated("workspace", workspaces.iter().map(|workspace| &workspace.id)));
+        for workspace in workspaces {
             let place = |problem| format!("workspace `{}`: {problem}", workspace.id);
-            problems.extend(workspace.problems().map(place));
+            problems.extend(workspace.own_problems().map(place));
         }
         problems
     }
-}
 
-impl WorkspaceSpec {
-    fn problems(&self) -> impl Iterator<Item = String> {
+    fn own_problems(&self) -> impl Iterator<Item = String> {
         let own = [
             check_id(&self.id).err(),
             WorkspaceSettings::read(&self.settings).err().map(|error| error.to_string()),
@@ -155,7 +158,7 @@ pub fn upstream_header(name: &str, value: &str) -> Result<(HeaderName, HeaderVal
     Ok((name, value))
 }
 
-fn check_id(id: &str) -> Result<(), String> {
+pub fn check_id(id: &str) -> Result<(), String> {
     let allowed = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
     let valid =
         id.len() <= 64 && id.starts_with(|c: char| c.is_ascii_alphanumeric()) && id.chars().all(allowed);

@@ -1,0 +1,132 @@
+//! `arrestor audit`: takes evidence out of Flightdeck, and checks it without Flightdeck.
+
+use std::fs::File;
+use std::io::{BufRead, BufReader, Read, Write, stdout};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Context, ensure};
+use arrestor_net::secret;
+use arrestor_rules::audit::{Broken, SignedCheckpoint, Summary, Verifier};
+use arrestor_rules::signing::VerifyKeys;
+use reqwest::Method;
+use serde::Deserialize;
+
+use crate::admin;
+use crate::process::print;
+
+/// Far above any real record. It keeps memory constant whatever the file holds.
+const MAX_LINE_BYTES: u64 = 16 << 20;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Write audit records, and signed checkpoints that cover them, as JSON Lines
+    Export(ExportOptions),
+    /// Check an export offline. Exits 0 if it is verified, 1 if it is broken, 2 if nothing was checked
+    Verify(VerifyOptions),
+}
+
+#[derive(clap::Args)]
+pub struct ExportOptions {
+    /// Only this workspace
+    #[arg(long, env = "ARRESTOR_WORKSPACE", value_name = "ID")]
+    workspace: Option<String>,
+    /// The first day (2026-03-01, in UTC) or moment (2026-03-01T09:00:00Z) to include
+    #[arg(long, value_name = "TIME")]
+    from: Option<String>,
+    /// The last day or moment to include
+    #[arg(long, value_name = "TIME")]
+    to: Option<String>,
+    #[command(flatten)]
+    admin: admin::Options,
+}
+
+#[derive(clap::Args)]
+pub struct VerifyOptions {
+    /// The export
+    file: PathBuf,
+    /// Flightdeck's public signing key
+    #[arg(long, env = "ARRESTOR_VERIFY_KEY", hide_env_values = true, value_name = "KEY", value_parser = secret::flag::<VerifyKeys>())]
+    verify_key: VerifyKeys,
+    /// Checkpoints kept from earlier, which the export must reach and agree with
+    #[arg(long, value_name = "FILE")]
+    checkpoint: Vec<PathBuf>,
+}
+
+pub async fn export(options: ExportOptions) -> anyhow::Result<()> {
+    let admin = options.admin.connect()?;
+    let scope = [("workspace_id", options.workspace), ("from", options.from), ("to", options.to)];
+    let scope: Vec<_> = scope.into_iter().filter_map(|(name, value)| Some((name, value?))).collect();
+    let mut response = admin.send(admin.request(Method::GET, "audit/export").query(&scope)).await?;
+    let mut is_empty = true;
+    while let Some(chunk) = response.chunk().await.context("the export broke off, and is incomplete")? {
+        is_empty &= chunk.is_empty();
+        stdout().write_all(&chunk).context("cannot write the export")?;
+    }
+    if is_empty {
+        eprintln!("No audit record matches, so the export is empty.");
+    }
+    Ok(())
+}
+
+pub fn verify(options: &VerifyOptions) -> ExitCode {
+    match check(options) {
+        Ok(Summary { records, chains, held_checkpoints }) => {
+            print(format_args!(
+                "Verified. Records: {records}, chains: {chains}, held checkpoints: {held_checkpoints}\n"
+            ))
+            .ok();
+            ExitCode::SUCCESS
+        }
+        Err(error) if error.is::<Broken>() => {
+            eprintln!("Not verified: {error:#}");
+            ExitCode::from(1)
+        }
+        Err(error) => {
+            eprintln!("Nothing was checked: {error:#}");
+            ExitCode::from(2)
+        }
+    }
+}
+
+fn check(options: &VerifyOptions) -> anyhow::Result<Summary> {
+    let mut verifier = Verifier::new(options.verify_key.clone());
+    for path in &options.checkpoint {
+        let checkpoints =
+            read_checkpoints(path).with_context(|| format!("{} (--checkpoint)", path.display()))?;
+        checkpoints.into_iter().try_for_each(|checkpoint| verifier.hold(checkpoint))?;
+    }
+    let unreadable = || format!("cannot read {}", options.file.display());
+    let mut export = BufReader::with_capacity(1 << 16, File::open(&options.file).with_context(unreadable)?);
+    let mut line = Vec::new();
+    while export.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line).with_context(unreadable)? > 0 {
+        verifier.read(&line)?;
+        line.clear();
+    }
+    let summary = verifier.finish()?;
+    ensure!(summary.records > 0, "{} holds no records", options.file.display());
+    ensure!(
+        options.checkpoint.is_empty() || summary.held_checkpoints > 0,
+        "the held checkpoints are all for other workspaces than the export's"
+    );
+    Ok(summary)
+}
+
+/// Takes saved answers of `GET audit/checkpoint`, or the checkpoint lines of an export.
+fn read_checkpoints(path: &Path) -> anyhow::Result<Vec<SignedCheckpoint>> {
+    #[derive(Deserialize)]
+    #[serde(untagged, expecting = "it holds something other than checkpoints")]
+    enum Saved {
+        Answer { items: Vec<SignedCheckpoint> },
+        Line(SignedCheckpoint),
+    }
+    let (text, mut checkpoints) = (std::fs::read_to_string(path)?, Vec::new());
+    for saved in serde_json::Deserializer::from_str(text.trim_start_matches('\u{feff}')).into_iter() {
+        match saved? {
+            Saved::Answer { items } => checkpoints.extend(items),
+            Saved::Line(checkpoint) => checkpoints.push(checkpoint),
+        }
+    }
+    ensure!(!checkpoints.is_empty(), "it holds no checkpoint");
+    Ok(checkpoints)
+}

@@ -1,0 +1,54 @@
+//! The data directory of dev mode, and the secrets kept in it.
+
+use std::fmt::Display;
+use std::fs::{self, DirBuilder, File, TryLockError};
+use std::io::Write;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::Path;
+use std::str::FromStr;
+
+use anyhow::{Context, anyhow, bail};
+use arrestor_net::secret::new_token;
+
+use crate::keygen;
+
+pub const DEMO_KEY: &str = "ARRESTOR_DEMO_KEY";
+
+pub struct Home {
+    secrets: String,
+    _lock: File,
+}
+
+impl Home {
+    pub fn open(directory: &Path) -> anyhow::Result<Self> {
+        Self::take(directory).with_context(|| format!("cannot use {} (--data-dir)", directory.display()))
+    }
+
+    fn take(directory: &Path) -> anyhow::Result<Self> {
+        DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
+        let lock = File::create(directory.join("lock"))?;
+        match lock.try_lock() {
+            Err(TryLockError::WouldBlock) => bail!("another `arrestor dev` is running there"),
+            locked => locked?,
+        }
+        let path = directory.join("secrets.env");
+        if !path.exists() {
+            let secrets = format!("{}{DEMO_KEY}={}\n", keygen::lines(), new_token("ark"));
+            File::options()
+                .write(true)
+                .create_new(true)
+                .mode(0o600)
+                .open(&path)?
+                .write_all(secrets.as_bytes())?;
+        }
+        Ok(Self { secrets: fs::read_to_string(path)?, _lock: lock })
+    }
+
+    /// The environment comes first, as it does for the servers themselves.
+    pub fn secret<T: FromStr<Err: Display>>(&self, name: &str) -> anyhow::Result<T> {
+        let saved = || self.secrets.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix('='));
+        let text = std::env::var(name).ok().or_else(|| saved().map(str::to_owned));
+        let text = text.with_context(|| format!("secrets.env in the data directory lacks {name}"))?;
+        text.parse().map_err(|why| anyhow!("{name} is invalid: {why}"))
+    }
+}

@@ -1,0 +1,185 @@
+//! `arrestor dev`: a whole deployment in one process, on loopback.
+
+mod database;
+mod demo;
+mod home;
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::Context;
+use arrestor_flightdeck::Flightdeck;
+use arrestor_gateway::Gateway;
+use arrestor_net::channel::TlsOptions;
+use arrestor_net::listen_address;
+use arrestor_net::metrics::MetricsOptions;
+use arrestor_rules::signing::SigningKeys;
+use database::Database;
+use home::Home;
+use reqwest::Method;
+use serde_json::Value;
+use tokio::task::JoinSet;
+use tokio_util::sync::CancellationToken;
+
+use crate::admin::Admin;
+use crate::apply;
+use crate::process::{self, print};
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Where the database, the keys and the gateways' files are kept
+    #[arg(long, env = "ARRESTOR_DATA_DIR", value_name = "DIR", default_value = ".arrestor/dev")]
+    data_dir: PathBuf,
+    /// How many gateways to run, on consecutive ports
+    #[arg(long, env = "ARRESTOR_GATEWAYS", value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=9))]
+    gateways: u16,
+    /// Address of the first gateway
+    #[arg(long, env = "ARRESTOR_LISTEN", default_value = "127.0.0.1:8080", value_parser = listen_address)]
+    listen: SocketAddr,
+    /// Address of the admin API
+    #[arg(long, env = "ARRESTOR_FLIGHTDECK_LISTEN", default_value = "127.0.0.1:8090", value_parser = listen_address)]
+    flightdeck_listen: SocketAddr,
+    /// A fleet file to apply in place of the demo workspace
+    #[arg(long, env = "ARRESTOR_FLEET", value_name = "FILE")]
+    fleet: Option<PathBuf>,
+    /// Install-wide settings (YAML)
+    #[arg(long, env = "ARRESTOR_CONFIG", value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// A Postgres to use in place of the embedded one
+    #[arg(long, env = "ARRESTOR_DATABASE_URL", hide_env_values = true, value_name = "URL")]
+    database_url: Option<String>,
+    #[command(flatten)]
+    metrics: MetricsOptions,
+}
+
+/// Servers that stop together.
+#[derive(Default)]
+struct Tier {
+    stopping: CancellationToken,
+    running: JoinSet<anyhow::Result<()>>,
+}
+
+impl Tier {
+    /// Resolves only if a server ends unasked.
+    async fn failure(&mut self) -> anyhow::Result<()> {
+        self.running.join_next().await.context("no server is running")??
+    }
+
+    async fn stop(self) -> anyhow::Result<()> {
+        self.stopping.cancel();
+        self.running.join_all().await.into_iter().collect()
+    }
+}
+
+pub async fn run(options: Options) -> anyhow::Result<()> {
+    let interrupted = process::become_server("warn")?;
+    let fleet = options.fleet.as_deref().map(apply::read).transpose()?;
+    let home = Home::open(&options.data_dir)?;
+    let database = Database::start(options.database_url.clone(), &options.data_dir.join("postgres")).await?;
+
+    let (mut control, mut gateways) = (Tier::default(), Tier::default());
+    let served = async {
+        print(start(&options, &home, &database, fleet, &mut control, &mut gateways).await?)?;
+        tokio::select! {
+            () = interrupted.cancelled() => Ok(()),
+            ended = control.failure() => ended,
+            ended = gateways.failure() => ended,
+        }
+    };
+    // Gateways go first, because they ship their last events as they stop.
+    let outcomes = [served.await, gateways.stop().await, control.stop().await, database.stop().await];
+    outcomes.into_iter().collect()
+}
+
+/// Returns what to tell the user, once every gateway serves.
+async fn start(
+    options: &Options,
+    home: &Home,
+    database: &Database,
+    fleet: Option<Value>,
+    control: &mut Tier,
+    gateways: &mut Tier,
+) -> anyhow::Result<String> {
+    let signing_key: SigningKeys = home.secret("ARRESTOR_SIGNING_KEY")?;
+    let flightdeck = arrestor_flightdeck::Options {
+        listen: options.flightdeck_listen,
+        internal_listen: ([127, 0, 0, 1], 0).into(),
+        database_url: database.url.clone(),
+        database_connections: database.connections,
+        config: options.config.clone(),
+        signing_key: signing_key.clone(),
+        master_key: home.secret("ARRESTOR_MASTER_KEY")?,
+        fleet_token: home.secret("ARRESTOR_FLEET_TOKEN")?,
+        owner_token: home.secret("ARRESTOR_OWNER_TOKEN")?,
+        tls: TlsOptions::default(),
+        metrics: options.metrics.clone(),
+    };
+    let (fleet_token, owner_token) = (flightdeck.fleet_token.clone(), flightdeck.owner_token.clone());
+    let flightdeck = Flightdeck::start(flightdeck, control.stopping.clone()).await?;
+    let (admin_url, internal) = (format!("http://{}", flightdeck.address()), flightdeck.internal_address());
+    control.running.spawn(flightdeck.run());
+
+    let admin = Admin::new(&admin_url, owner_token.clone())?;
+    let (crm, key) = (demo::serve_crm()?, home.secret::<String>(home::DEMO_KEY)?);
+    let has_demo = admin.send(admin.request(Method::GET, "workspaces/demo")).await.is_ok();
+    let demo = (has_demo || fleet.is_none()).then(|| demo::fleet(crm, &key, has_demo));
+    let mut notes = String::new();
+    for file in demo.iter().chain(&fleet) {
+        let report = apply::import(&admin, file, apply::Mode::default()).await?;
+        notes.extend(report.notes.iter().map(|note| format!("Note: {note}\n")));
+    }
+
+    let mut urls = Vec::new();
+    for index in 0..options.gateways {
+        let (name, first) = (format!("gateway-{}", index + 1), options.listen.port());
+        let port =
+            if first == 0 { 0 } else { first.checked_add(index).context("--listen leaves too few ports")? };
+        let gateway = arrestor_gateway::Options {
+            listen: SocketAddr::new(options.listen.ip(), port),
+            flightdeck: vec![format!("http://{internal}")],
+            data_dir: options.data_dir.join(&name),
+            name: Some(name),
+            spool_size: arrestor_gateway::DEFAULT_SPOOL_SIZE,
+            verify_key: signing_key.verify_keys(),
+            fleet_token: fleet_token.clone(),
+            tls: TlsOptions::default(),
+            metrics: options.metrics.clone(),
+        };
+        let gateway = Gateway::start(gateway, gateways.stopping.clone())?;
+        urls.push(format!("http://{}", gateway.address()));
+        gateways.running.spawn(gateway.run());
+    }
+    await_gateways(&admin, urls.len()).await?;
+
+    let mut welcome = format!(
+        "Arrestor is running. Ctrl-C stops it, and its data stays in {data_dir}.\n\n  \
+         Gateway     {gateways}\n  Flightdeck  {admin_url}\n\n{notes}In another terminal:\n\n  \
+         export ARRESTOR_URL={admin_url}\n  export ARRESTOR_TOKEN={token}\n  export ARRESTOR_VERIFY_KEY={verify_key}\n",
+        data_dir = options.data_dir.display(),
+        gateways = urls.join("  "),
+        token = owner_token.current(),
+        verify_key = signing_key.verify_keys(),
+    );
+    if fleet.is_none() {
+        welcome += &demo::tour(&urls[0], &key);
+    }
+    Ok(welcome + "\nReady.\n")
+}
+
+async fn await_gateways(admin: &Admin, count: usize) -> anyhow::Result<()> {
+    let is_current = |gateway: &&Value| {
+        gateway["live"] == true && gateway["listLag"] == 0 && gateway["configurationLag"] == 0
+    };
+    let all_current = async {
+        loop {
+            let fleet: Value = admin.send(admin.request(Method::GET, "fleet")).await?.json().await?;
+            if fleet["items"].as_array().is_some_and(|all| all.iter().filter(is_current).count() >= count) {
+                return Ok(());
+            }
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+    };
+    let waited = tokio::time::timeout(Duration::from_secs(20), all_current).await;
+    waited.context("the gateways did not become ready; their warnings above say why")?
+}

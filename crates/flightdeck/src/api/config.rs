@@ -1,0 +1,96 @@
+//! Fleet files in and out, and what the gateways have been given.
+
+use arrestor_rules::configuration::Workspace;
+use arrestor_rules::fleet::{Fleet, KeySpec, ServerSpec, WorkspaceSpec};
+use arrestor_rules::yaml;
+use axum::Json;
+use axum::body::Bytes;
+use axum::extract::State;
+use base64::prelude::*;
+use serde_json::{Value, json};
+
+use super::confirm::{Changed, Wait};
+use super::input::Params;
+use super::{App, By};
+use crate::Shared;
+use crate::error::{Error, Result};
+use crate::store::edit::Report;
+use crate::store::gateways::Gateway;
+use crate::store::listing::List;
+
+const MAX_PROBLEMS_SHOWN: usize = 20;
+
+/// Refuses the workspaces with all of their mistakes at once.
+pub fn check(app: &Shared, workspaces: &[WorkspaceSpec]) -> Result<()> {
+    let mut problems = WorkspaceSpec::problems(workspaces);
+    let is_token = |secret: &str| app.owner_tokens.contains(secret) || app.fleet_tokens.contains(secret);
+    for WorkspaceSpec { id, keys, .. } in workspaces {
+        let reused = keys.iter().filter(|key| key.secret.as_deref().is_some_and(is_token));
+        problems.extend(reused.map(|key| {
+            format!("workspace `{id}`: key `{}`: the secret is the owner token or the fleet token", key.name)
+        }));
+    }
+    if problems.len() > MAX_PROBLEMS_SHOWN {
+        let more = problems.drain(MAX_PROBLEMS_SHOWN..).count();
+        problems.push(format!("and {more} more"));
+    }
+    if problems.is_empty() { Ok(()) } else { Err(Error::Invalid(problems.join("\n"))) }
+}
+
+pub async fn import(
+    State(app): App,
+    by: By,
+    mut params: Params,
+    body: Bytes,
+) -> Result<Json<Changed<Report>>> {
+    let (dry_run, prune) = (params.switch("dry_run")? == Some(true), params.switch("prune")? == Some(true));
+    let wait = Wait::read(params, true)?;
+    let Fleet { workspaces } =
+        yaml::parse(&body).map_err(|why| Error::Invalid(format!("the fleet file is invalid: {why}")))?;
+    check(&app, &workspaces)?;
+
+    let ids: Vec<_> = workspaces.iter().map(|workspace| &workspace.id).collect();
+    let mut edit = app.store.edit(by.0.0, &ids).await?;
+    for workspace in &workspaces {
+        edit.apply(workspace, prune).await?;
+    }
+    if dry_run {
+        return Ok(Json(Changed { result: edit.abandon(), confirmation: None }));
+    }
+    let (report, versions) = edit.commit().await?;
+    wait.answer(&app.store, versions, report).await
+}
+
+pub async fn export(State(app): App, mut params: Params) -> Result<Json<Fleet>> {
+    let only = params.workspace(&app.store).await?;
+    params.finish()?;
+    let all = app.store.configuration().await?.workspaces.into_iter();
+    let chosen = all.filter(|workspace| only.as_ref().is_none_or(|id| *id == workspace.id));
+    Ok(Json(Fleet { workspaces: chosen.map(without_secrets).collect() }))
+}
+
+fn without_secrets(workspace: Workspace) -> WorkspaceSpec {
+    let (keys, servers) = (workspace.keys.into_iter(), workspace.mcp_servers.into_iter());
+    WorkspaceSpec {
+        id: workspace.id,
+        settings: workspace.settings.into_iter().collect(),
+        keys: keys.map(|key| KeySpec { name: key.name, secret: None, expires_at: key.expires_at }).collect(),
+        mcp_servers: servers
+            .map(|server| ServerSpec { id: server.id, url: server.url, headers: None })
+            .collect(),
+    }
+}
+
+pub async fn revocations(State(app): App, mut params: Params) -> Result<Json<Value>> {
+    let nonce = params.text("nonce").unwrap_or_default();
+    params.finish()?;
+    let (whole_list, _) = app.store.revocations(0, i64::MAX, nonce).await?;
+    let signed = app.signing_keys.sign(&whole_list);
+    let (payload, signature) =
+        (BASE64_STANDARD.encode(signed.payload), BASE64_STANDARD.encode(signed.signature));
+    Ok(Json(json!({ "payload": payload, "signature": signature })))
+}
+
+pub async fn fleet(State(app): App, params: Params) -> Result<Json<List<Gateway>>> {
+    app.store.gateways(&params.only_paging()?).await.map(Json)
+}

@@ -1,0 +1,142 @@
+//! The admin API.
+
+mod approvals;
+mod audit;
+mod config;
+mod confirm;
+mod input;
+mod keys;
+mod servers;
+mod sessions;
+mod workspaces;
+
+use std::sync::Arc;
+
+use axum::extract::{DefaultBodyLimit, Request, State};
+use axum::http::header::{AUTHORIZATION, CONTENT_TYPE, WWW_AUTHENTICATE};
+use axum::http::{HeaderMap, HeaderValue, StatusCode};
+use axum::middleware::{Next, from_fn_with_state, map_response};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use axum::{Extension, Json, Router};
+use serde_json::json;
+
+use crate::Shared;
+use crate::error::Error;
+
+const MAX_BODY_BYTES: usize = 4 << 20;
+
+type App = State<Arc<Shared>>;
+
+/// Who asks. Every change is recorded under this name.
+#[derive(Clone)]
+struct Actor(&'static str);
+type By = Extension<Actor>;
+
+pub fn router(shared: &Arc<Shared>) -> Router {
+    let admin = Router::new()
+        .route("/config/import", post(config::import))
+        .route("/config/export", get(config::export))
+        .route("/workspaces", get(workspaces::list).post(workspaces::create))
+        .route(
+            "/workspaces/{id}",
+            get(workspaces::show)
+                .put(workspaces::update)
+                .patch(workspaces::update)
+                .delete(workspaces::delete),
+        )
+        .route("/workspaces/{id}/disable", post(workspaces::disable))
+        .route("/workspaces/{id}/enable", post(workspaces::enable))
+        .route(
+            "/workspaces/{id}/settings",
+            get(workspaces::settings).put(workspaces::merge_settings).patch(workspaces::merge_settings),
+        )
+        .route("/workspaces/{id}/settings/{key}", axum::routing::delete(workspaces::unset_setting))
+        .route("/workspaces/{id}/keys", get(keys::list).post(keys::create))
+        .route("/workspaces/{id}/keys/{name}", get(keys::show).put(keys::update).delete(keys::revoke))
+        .route("/workspaces/{id}/mcp-servers", get(servers::list).post(servers::create))
+        .route(
+            "/workspaces/{id}/mcp-servers/{server}",
+            get(servers::show).put(servers::update).delete(servers::delete),
+        )
+        .route("/sessions", get(sessions::list))
+        .route("/sessions/{id}", get(sessions::show))
+        .route("/sessions/{id}/export", get(sessions::export))
+        .route("/sessions/{id}/kill", post(sessions::kill))
+        .route("/sessions/{id}/revive", post(sessions::revive))
+        .route("/mcp/tool-calls", get(sessions::tool_calls))
+        .route("/approvals", get(approvals::list))
+        .route("/approvals/{id}", get(approvals::show))
+        .route("/approvals/{id}/resolve", post(approvals::resolve))
+        .route("/audit/events", get(audit::events))
+        .route("/audit/export", get(audit::export))
+        .route("/audit/checkpoint", get(audit::checkpoint))
+        .route("/revocations", get(config::revocations))
+        .route("/fleet", get(config::fleet))
+        .layer(from_fn_with_state(shared.clone(), authenticate));
+    Router::new()
+        .nest("/v1/admin", admin)
+        .route("/healthz", get("ok\n"))
+        .route("/readyz", get(async |State(app): App| app.store.versions().await.map(|_| "ready\n")))
+        .route("/metrics", get(async |State(app): App, headers: HeaderMap| app.scrape.answer(&headers)))
+        .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
+        .layer(map_response(explain))
+        .with_state(shared.clone())
+}
+
+async fn authenticate(State(app): App, mut request: Request, next: Next) -> Response {
+    if !app.owner_tokens.accept(request.headers().get(AUTHORIZATION).map(HeaderValue::as_bytes)) {
+        let refusal = failure(StatusCode::UNAUTHORIZED, "the admin token is missing or wrong");
+        return ([(WWW_AUTHENTICATE, "Bearer")], refusal).into_response();
+    }
+    request.extensions_mut().insert(Actor("owner"));
+    next.run(request).await
+}
+
+fn failure(status: StatusCode, message: &str) -> Response {
+    let code = match status.as_u16() {
+        401 => "invalid_token",
+        404 => "not_found",
+        405 => "method_not_allowed",
+        409 => "conflict",
+        413 => "request_too_large",
+        503 => "database_unavailable",
+        500.. => "internal_error",
+        _ => "invalid_request",
+    };
+    (status, Json(json!({ "error": { "message": message, "type": "admin_error", "code": code } })))
+        .into_response()
+}
+
+impl IntoResponse for Error {
+    fn into_response(self) -> Response {
+        let status = match self {
+            Self::Invalid(_) => StatusCode::BAD_REQUEST,
+            Self::NotFound(_) => StatusCode::NOT_FOUND,
+            Self::Conflict(_) => StatusCode::CONFLICT,
+            Self::Unavailable(_) => StatusCode::SERVICE_UNAVAILABLE,
+            Self::Internal(_) => StatusCode::INTERNAL_SERVER_ERROR,
+        };
+        failure(status, &self.to_string())
+    }
+}
+
+/// Gives the framework's own refusals the form of all others.
+async fn explain(response: Response) -> Response {
+    let status = response.status();
+    if !status.is_client_error()
+        || response.headers().get(CONTENT_TYPE).is_some_and(|kind| kind == "application/json")
+    {
+        return response;
+    }
+    let said = axum::body::to_bytes(response.into_body(), 4096).await.unwrap_or_default();
+    let message = match status {
+        StatusCode::PAYLOAD_TOO_LARGE => {
+            format!("the request is larger than {} MiB", MAX_BODY_BYTES >> 20).into()
+        }
+        StatusCode::NOT_FOUND if said.is_empty() => "no such route; the admin API is under /v1/admin".into(),
+        StatusCode::METHOD_NOT_ALLOWED => "this route does not take that method".into(),
+        _ => String::from_utf8_lossy(said.trim_ascii()),
+    };
+    failure(status, &message)
+}

@@ -1,0 +1,149 @@
+//! Sessions and their calls; kill and revive.
+
+use arrestor_rules::call::{Plane, SessionId};
+use arrestor_rules::revocations::{DEFAULT_KILL_TTL, KillSource};
+use axum::Json;
+use axum::body::Bytes;
+use axum::extract::{Path, State};
+use chrono::{NaiveTime, TimeDelta};
+use serde::{Deserialize, Serialize};
+
+use super::confirm::{Changed, Wait};
+use super::input::{self, MAX_LIMIT, Params};
+use super::{App, By};
+use crate::error::{Error, Result};
+use crate::store::Store;
+use crate::store::calls::{self, Call};
+use crate::store::kills::KillOrder;
+use crate::store::listing::{Direction, List, Paging};
+use crate::store::sessions::{Filter, Session, Sort};
+
+const MAX_TIMELINE_CALLS: usize = 100_000;
+const MAX_CANDIDATES_SHOWN: usize = 20;
+
+pub async fn list(State(app): App, mut params: Params) -> Result<Json<List<Session>>> {
+    let filter = Filter {
+        workspace_id: params.workspace(&app.store).await?,
+        active: params.switch("active")?,
+        plane: params.choice("plane", &[("mcp", Plane::Mcp)])?.map(Plane::name),
+        since: params.time("since", NaiveTime::MIN)?,
+    };
+    let sort = params
+        .choice("sort", &[("lastSeen", Sort::LastSeen), ("calls", Sort::Calls), ("errors", Sort::Errors)])?;
+    app.store.sessions(filter, sort.unwrap_or(Sort::LastSeen), &params.only_paging()?).await.map(Json)
+}
+
+fn session_id(text: &str) -> Result<SessionId> {
+    SessionId::parse(text).map_err(|why| Error::Invalid(why.to_string()))
+}
+
+/// The workspace that was named, or else the only one that has the session.
+async fn locate(store: &Store, params: &mut Params, id: &SessionId) -> Result<Option<String>> {
+    match params.workspace(store).await? {
+        Some(named) => Ok(Some(named)),
+        None => sole(store.workspaces_with_session(id.as_str()).await?),
+    }
+}
+
+/// As `locate`, but a session that no gateway has reported belongs to the only workspace.
+async fn locate_or_assume(store: &Store, params: &mut Params, id: &SessionId) -> Result<String> {
+    if let Some(workspace_id) = locate(store, params, id).await? {
+        return Ok(workspace_id);
+    }
+    let all = store.workspaces(&Paging { limit: MAX_LIMIT, cursor: None }).await?.items;
+    let only = sole(all.into_iter().map(|workspace| workspace.id).collect())?;
+    only.ok_or_else(|| Error::NotFound("there is no workspace yet".into()))
+}
+
+fn sole(mut candidates: Vec<String>) -> Result<Option<String>> {
+    if candidates.len() <= 1 {
+        return Ok(candidates.pop());
+    }
+    let more = if candidates.len() > MAX_CANDIDATES_SHOWN { ", …" } else { "" };
+    candidates.truncate(MAX_CANDIDATES_SHOWN);
+    Err(Error::Invalid(format!("say which workspace with `workspace_id`: {}{more}", candidates.join(", "))))
+}
+
+async fn find(store: &Store, params: &mut Params, id: &str) -> Result<Session> {
+    let id = session_id(id)?;
+    let workspace_id = locate(store, params, &id).await?;
+    let workspace_id = workspace_id.ok_or_else(|| Error::NotFound(format!("there is no session `{id}`")))?;
+    store.session(&workspace_id, id.as_str()).await
+}
+
+pub async fn show(State(app): App, Path(id): Path<String>, mut params: Params) -> Result<Json<Session>> {
+    let session = find(&app.store, &mut params, &id).await?;
+    params.finish().map(|()| Json(session))
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Export {
+    #[serde(flatten)]
+    session: Session,
+    timeline: Vec<Call>,
+    next_cursor: Option<String>,
+}
+
+pub async fn export(State(app): App, Path(id): Path<String>, mut params: Params) -> Result<Json<Export>> {
+    let session = find(&app.store, &mut params, &id).await?;
+    let paging = Paging { limit: MAX_TIMELINE_CALLS, cursor: params.text("cursor") };
+    params.finish()?;
+    let filter = calls::Filter {
+        workspace_id: Some(session.workspace_id.clone()),
+        session_id: Some(session.session_id.clone()),
+        ..calls::Filter::default()
+    };
+    let List { items: timeline, next_cursor } =
+        app.store.calls(filter, Direction::Ascending, &paging).await?;
+    Ok(Json(Export { session, timeline, next_cursor }))
+}
+
+pub async fn tool_calls(State(app): App, mut params: Params) -> Result<Json<List<Call>>> {
+    let filter = calls::Filter {
+        workspace_id: params.workspace(&app.store).await?,
+        session_id: params.text("session_id"),
+        server_id: params.text("server_id"),
+        tool_name: params.text("tool_name"),
+    };
+    app.store.calls(filter, Direction::Descending, &params.only_paging()?).await.map(Json)
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+struct KillRequest {
+    reason: Option<String>,
+    ttl_seconds: Option<u32>,
+}
+
+pub async fn kill(
+    State(app): App,
+    by: By,
+    Path(id): Path<String>,
+    mut params: Params,
+    body: Bytes,
+) -> Result<Json<Changed<Session>>> {
+    let (id, request): (_, KillRequest) = (session_id(&id)?, input::json(&body)?);
+    let workspace_id = locate_or_assume(&app.store, &mut params, &id).await?;
+    let wait = Wait::read(params, false)?;
+    let ttl = request.ttl_seconds.map_or(DEFAULT_KILL_TTL, |seconds| TimeDelta::seconds(seconds.into()));
+    let reason = input::reason(request.reason.as_deref())?;
+    let order = KillOrder { actor: by.0.0, reason, ttl: Some(ttl).filter(|ttl| !ttl.is_zero()) };
+
+    let versions = app.store.kill(&workspace_id, &id, order).await?;
+    app.sessions_killed.get_or_create(&[("source", KillSource::Operator.name())]).inc();
+    wait.answer(&app.store, versions, app.store.session(&workspace_id, id.as_str()).await?).await
+}
+
+pub async fn revive(
+    State(app): App,
+    by: By,
+    Path(id): Path<String>,
+    mut params: Params,
+) -> Result<Json<Changed<Session>>> {
+    let id = session_id(&id)?;
+    let workspace_id = locate_or_assume(&app.store, &mut params, &id).await?;
+    let wait = Wait::read(params, false)?;
+    let versions = app.store.revive(&workspace_id, &id, by.0.0).await?;
+    wait.answer(&app.store, versions, app.store.session(&workspace_id, id.as_str()).await?).await
+}

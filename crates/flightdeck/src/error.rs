@@ -1,0 +1,46 @@
+//! Why a request to Flightdeck failed.
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{0}")]
+    Invalid(String),
+    #[error("{0}")]
+    NotFound(String),
+    #[error("{0}")]
+    Conflict(String),
+    #[error("the database is unavailable: {0}")]
+    Unavailable(String),
+    #[error("{0}")]
+    Internal(String),
+}
+
+impl Error {
+    pub fn no_workspace(id: &str) -> Self {
+        Self::NotFound(format!("there is no workspace `{id}`"))
+    }
+
+    pub fn not_in(workspace_id: &str, what: &str, name: &str) -> Self {
+        Self::NotFound(format!("workspace `{workspace_id}` has no {what} `{name}`"))
+    }
+}
+
+impl From<sqlx::Error> for Error {
+    fn from(error: sqlx::Error) -> Self {
+        let Some(refusal) = error.as_database_error() else {
+            return match error {
+                sqlx::Error::ColumnDecode { .. } => {
+                    Self::Internal(format!("a stored value is unreadable: {error}"))
+                }
+                _ => Self::Unavailable(error.to_string()),
+            };
+        };
+        // Class 22 is Postgres's word for a bad value, such as text that holds NUL.
+        if refusal.code().is_some_and(|code| code.starts_with("22")) {
+            Self::Invalid(format!("a value in the request is invalid: {}", refusal.message()))
+        } else {
+            Self::Unavailable(refusal.message().to_owned())
+        }
+    }
+}

@@ -1,0 +1,43 @@
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use arrestor_net::channel::TlsOptions;
+use arrestor_net::metrics::MetricsOptions;
+use arrestor_net::seal::KeyRing;
+use arrestor_net::secret::{self, Tokens};
+use arrestor_rules::signing::SigningKeys;
+
+#[derive(Clone, clap::Args)]
+pub struct Options {
+    /// Address of the admin API
+    #[arg(long, env = "ARRESTOR_LISTEN", default_value = "127.0.0.1:8090", value_parser = arrestor_net::listen_address)]
+    pub listen: SocketAddr,
+    /// Address on which gateways call
+    #[arg(long, env = "ARRESTOR_INTERNAL_LISTEN", default_value = "127.0.0.1:8443", value_parser = arrestor_net::listen_address)]
+    pub internal_listen: SocketAddr,
+    /// Postgres, as postgres://USER:PASSWORD@HOST/DATABASE
+    #[arg(long, env = "ARRESTOR_DATABASE_URL", hide_env_values = true, value_name = "URL")]
+    pub database_url: String,
+    /// The most connections that this replica opens to Postgres
+    #[arg(long, env = "ARRESTOR_DATABASE_CONNECTIONS", value_name = "N", default_value_t = 10, value_parser = clap::value_parser!(u32).range(1..=1000))]
+    pub database_connections: u32,
+    /// Install-wide settings (YAML). Changes to the file take effect without a restart
+    #[arg(long, env = "ARRESTOR_CONFIG", value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    /// Signs revocation lists, configurations and audit checkpoints
+    #[arg(long, env = "ARRESTOR_SIGNING_KEY", hide_env_values = true, value_name = "KEY", value_parser = secret::flag::<SigningKeys>())]
+    pub signing_key: SigningKeys,
+    /// Encrypts upstream credentials and authenticates audit records
+    #[arg(long, env = "ARRESTOR_MASTER_KEY", hide_env_values = true, value_name = "KEY", value_parser = secret::flag::<KeyRing>())]
+    pub master_key: KeyRing,
+    /// The secret that Flightdeck and gateways share
+    #[arg(long, env = "ARRESTOR_FLEET_TOKEN", hide_env_values = true, value_name = "TOKEN", value_parser = secret::flag::<Tokens>())]
+    pub fleet_token: Tokens,
+    /// The owner's bearer token for the admin API
+    #[arg(long, env = "ARRESTOR_OWNER_TOKEN", hide_env_values = true, value_name = "TOKEN", value_parser = secret::flag::<Tokens>())]
+    pub owner_token: Tokens,
+    #[command(flatten)]
+    pub tls: TlsOptions,
+    #[command(flatten)]
+    pub metrics: MetricsOptions,
+}

@@ -1,0 +1,107 @@
+//! What gateways ask, over gRPC.
+
+use std::sync::Arc;
+
+use arrestor_net::channel::RequireToken;
+use arrestor_rules::revocations::AutoKill;
+use arrestor_wire::flightdeck_server::{Flightdeck, FlightdeckServer};
+use arrestor_wire::{
+    Empty, Hold, Holds, JoinRequest, JoinResponse, MAX_MESSAGE_BYTES, OpenRequest, PollRequest, PollResponse,
+    Shipment, Signed,
+};
+use futures_util::stream::BoxStream;
+use tonic::service::interceptor::InterceptedService;
+use tonic::{Request, Response, Status};
+
+use crate::Shared;
+use crate::error::Error;
+
+const PAGE_ENTRIES: i64 = 2000;
+
+type Answer<T> = Result<Response<T>, Status>;
+
+pub struct Rpc(Arc<Shared>);
+
+pub fn service(
+    shared: &Arc<Shared>,
+    guard: RequireToken,
+) -> InterceptedService<FlightdeckServer<Rpc>, RequireToken> {
+    let server = FlightdeckServer::new(Rpc(shared.clone())).max_decoding_message_size(MAX_MESSAGE_BYTES);
+    InterceptedService::new(server, guard)
+}
+
+impl From<Error> for Status {
+    fn from(error: Error) -> Self {
+        let code = match error {
+            Error::Invalid(_) => tonic::Code::InvalidArgument,
+            Error::NotFound(_) => tonic::Code::NotFound,
+            Error::Conflict(_) => tonic::Code::FailedPrecondition,
+            Error::Unavailable(_) => tonic::Code::Unavailable,
+            Error::Internal(_) => tonic::Code::Internal,
+        };
+        Self::new(code, error.to_string())
+    }
+}
+
+#[tonic::async_trait]
+impl Flightdeck for Rpc {
+    async fn poll(&self, request: Request<PollRequest>) -> Answer<PollResponse> {
+        let (Shared { store, signing_keys, .. }, request) = (&*self.0, request.into_inner());
+        let gateway = request.gateway.unwrap_or_default();
+        let (page, versions) = store.revocations(gateway.list_version, PAGE_ENTRIES, request.nonce).await?;
+        // A gateway of another deployment will refuse this list, so nothing that it reports counts here.
+        if request.deployment.is_empty() || request.deployment == page.position.deployment.to_string() {
+            let reports = request.auto_kills.into_iter().map(AutoKill::try_from);
+            let reports = reports.collect::<Result<Vec<_>, _>>()?;
+            // The list matters more than the reports, which come again with the next poll.
+            let noted =
+                [store.note_gateway(&gateway, versions).await, store.store_auto_kills(&reports).await];
+            for error in noted.into_iter().filter_map(Result::err) {
+                tracing::warn!(gateway = gateway.name, "cannot store a gateway's report: {error}");
+            }
+        }
+        Ok(Response::new(PollResponse {
+            revocations: Some(signing_keys.sign(&page).into()),
+            configuration_version: versions.configuration,
+        }))
+    }
+
+    type WatchStream = BoxStream<'static, Result<Empty, Status>>;
+
+    async fn watch(&self, _: Request<Empty>) -> Answer<Self::WatchStream> {
+        let (mut news, stopping) = (self.0.news.subscribe(), self.0.stopping.clone());
+        // Something may have changed while the gateway was not watching.
+        news.mark_changed();
+        Ok(Response::new(Box::pin(async_stream::stream! {
+            while let Some(Ok(())) = stopping.run_until_cancelled(news.changed()).await {
+                yield Ok(Empty {});
+            }
+        })))
+    }
+
+    async fn get_configuration(&self, _: Request<Empty>) -> Answer<Signed> {
+        let configuration = self.0.store.configuration().await?;
+        Ok(Response::new(self.0.signing_keys.sign(&configuration).into()))
+    }
+
+    async fn ship(&self, request: Request<Shipment>) -> Answer<Empty> {
+        self.0.events_stored.inc_by(self.0.store.ingest(request.get_ref()).await?);
+        Ok(Response::new(Empty {}))
+    }
+
+    async fn join_approval(&self, request: Request<JoinRequest>) -> Answer<JoinResponse> {
+        Ok(Response::new(JoinResponse { hold: self.0.store.join_approval(request.get_ref()).await? }))
+    }
+
+    async fn open_approval(&self, request: Request<OpenRequest>) -> Answer<Hold> {
+        Ok(Response::new(self.0.store.open_approval(request.get_ref()).await?))
+    }
+
+    async fn check_holds(&self, request: Request<Holds>) -> Answer<Holds> {
+        Ok(Response::new(Holds { holds: self.0.store.ended_holds(&request.get_ref().holds).await? }))
+    }
+
+    async fn claim(&self, request: Request<Hold>) -> Answer<Hold> {
+        Ok(Response::new(self.0.store.claim(request.get_ref()).await?))
+    }
+}

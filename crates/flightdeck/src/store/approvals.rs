@@ -1,0 +1,246 @@
+//! Approvals as reviewers see them, and the three ways in which one is decided.
+
+use arrestor_rules::Time;
+use arrestor_rules::audit::{Event, kind};
+use arrestor_rules::call::SessionId;
+use arrestor_rules::digest::Digest;
+use arrestor_rules::json::excerpt;
+use serde::Serialize;
+use serde_json::value::RawValue;
+use serde_json::{Value, json};
+use uuid::Uuid;
+
+use super::Store;
+use super::change::{Change, event};
+use super::listing::{Direction, List, Listing, Paging};
+use crate::error::{Error, Result};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, sqlx::Type)]
+#[serde(rename_all = "snake_case")]
+#[sqlx(type_name = "text", rename_all = "snake_case")]
+pub enum Status {
+    Pending,
+    Approved,
+    Denied,
+    TimedOut,
+    Voided,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, sqlx::Type)]
+#[serde(rename_all = "snake_case")]
+#[sqlx(type_name = "text", rename_all = "snake_case")]
+pub enum VoidedBy {
+    SessionKilled,
+    KeyRevoked,
+    WorkspaceDisabled,
+}
+
+/// Which of a workspace's approvals to void.
+pub enum Void<'a> {
+    Session(&'a SessionId),
+    Key(Digest),
+    Workspace,
+}
+
+#[derive(Serialize, sqlx::FromRow)]
+#[serde(rename_all = "camelCase")]
+pub struct Approval {
+    #[serde(flatten)]
+    #[sqlx(flatten)]
+    subject: Subject,
+    status: Status,
+    #[sqlx(try_from = "String")]
+    arguments: Arguments,
+    requested_at: Time,
+    decided_at: Option<Time>,
+    decided_by: Option<String>,
+    reason: Option<String>,
+    voided_by: Option<VoidedBy>,
+    claimed_at: Option<Time>,
+}
+
+/// The agent's own bytes, so that a reviewer sees even a 20-digit number as it will be sent.
+#[derive(Serialize)]
+struct Arguments(Box<RawValue>);
+
+impl TryFrom<String> for Arguments {
+    type Error = serde_json::Error;
+
+    fn try_from(json: String) -> serde_json::Result<Self> {
+        RawValue::from_string(json).map(Self)
+    }
+}
+
+/// What an approval is for. Every event about it says this much.
+#[derive(Serialize, sqlx::FromRow)]
+#[serde(rename_all = "camelCase")]
+pub struct Subject {
+    id: Uuid,
+    workspace_id: String,
+    session_id: Option<String>,
+    key_name: String,
+    plane: String,
+    server_id: String,
+    tool: String,
+    #[sqlx(try_from = "[u8; 32]")]
+    arguments_digest: Digest,
+    rule: String,
+    #[sqlx(try_from = "Uuid")]
+    trace_id: uuid::fmt::Simple,
+    expires_at: Time,
+    default_action: String,
+}
+
+/// Appends the clause that returns a `Subject`.
+macro_rules! returning_subject {
+    ($statement:literal) => {
+        concat!(
+            $statement,
+            " RETURNING id, workspace_id, session_id, key_name, plane, server_id, tool, arguments_digest, rule,
+                  trace_id, expires_at, default_action"
+        )
+    };
+}
+pub(super) use returning_subject;
+
+impl Subject {
+    pub fn event<'a>(&'a self, kind: &'a str, mut data: Value) -> Event<'a, Value> {
+        data["approvalId"] = json!(self.id);
+        data["plane"] = json!(self.plane);
+        data["serverId"] = json!(self.server_id);
+        data["toolName"] = json!(self.tool);
+        data["argumentsDigest"] = json!(self.arguments_digest);
+        data["rule"] = json!(self.rule);
+        data["expiresAt"] = json!(self.expires_at);
+        data["defaultAction"] = json!(self.default_action);
+        Event {
+            key_name: Some((&self.key_name).into()),
+            trace_id: Some(self.trace_id),
+            ..event(kind, &self.workspace_id, data).in_session(self.session_id.as_deref())
+        }
+    }
+}
+
+pub struct Filter {
+    pub workspace_id: Option<String>,
+    pub session_id: Option<String>,
+    pub status: Option<Status>,
+}
+
+pub struct Decision<'a> {
+    pub approve: bool,
+    pub actor: &'a str,
+    pub reason: Option<&'a str>,
+}
+
+fn listing() -> Listing {
+    Listing::new("approvals", &[("requested_at", "timestamptz"), ("id", "uuid")], Direction::Descending)
+}
+
+impl Store {
+    pub async fn approvals(&self, filter: Filter, paging: &Paging) -> Result<List<Approval>> {
+        listing()
+            .filter("workspace_id = ?", filter.workspace_id)
+            .filter("session_id = ?", filter.session_id)
+            .filter("status = ?", filter.status)
+            .page(&self.pool, paging)
+            .await
+    }
+
+    pub async fn approval(&self, workspace_id: Option<&str>, id: &str) -> Result<Approval> {
+        let missing = || Error::NotFound(format!("there is no approval `{}`", excerpt(id)));
+        let id: Uuid = id.parse().map_err(|_| missing())?;
+        let approval = listing().filter("id = ?", Some(id)).filter("workspace_id = ?", workspace_id);
+        approval.first(&self.pool).await?.ok_or_else(missing)
+    }
+
+    /// One conditional UPDATE decides, so of two reviewers, or a reviewer and the clock, one wins.
+    pub async fn decide(
+        &self,
+        workspace_id: Option<&str>,
+        id: &str,
+        decision: Decision<'_>,
+    ) -> Result<Approval> {
+        let subject = self.approval(workspace_id, id).await?.subject;
+        let (status, kind) = match decision.approve {
+            true => (Status::Approved, kind::MCP_APPROVAL_GRANTED),
+            false => (Status::Denied, kind::MCP_APPROVAL_DENIED),
+        };
+        let mut change = self.begin_in(&[&subject.workspace_id]).await?;
+        let decided: Option<Approval> = sqlx::query_as(
+            "UPDATE approvals SET status = $2, decided_at = clock_timestamp(), decided_by = $3, reason = $4,
+                 claimable_until = CASE WHEN $2 = 'approved' THEN clock_timestamp() + (expires_at - requested_at) END
+             WHERE id = $1 AND status = 'pending' AND expires_at > clock_timestamp() RETURNING *",
+        )
+        .bind(subject.id)
+        .bind(status)
+        .bind(decision.actor)
+        .bind(decision.reason)
+        .fetch_optional(&mut *change.sql)
+        .await?;
+        let Some(decided) = decided else {
+            drop(change);
+            let ending = match self.approval(workspace_id, id).await?.status {
+                Status::Approved => "was already approved",
+                Status::Denied => "was already denied",
+                Status::Pending | Status::TimedOut => "has timed out",
+                Status::Voided => "is void: its session, key or workspace was stopped",
+            };
+            return Err(Error::Conflict(format!("approval {id} {ending}")));
+        };
+        change.record(&subject.event(kind, json!({ "reason": decision.reason })).by(decision.actor));
+        change.commit().await?;
+        Ok(decided)
+    }
+
+    pub async fn expire_approvals(&self) -> Result<()> {
+        let workspace_ids: Vec<String> = sqlx::query_scalar(
+            "SELECT DISTINCT workspace_id FROM approvals WHERE status = 'pending' AND expires_at <= now()",
+        )
+        .fetch_all(&self.pool)
+        .await?;
+        if workspace_ids.is_empty() {
+            return Ok(());
+        }
+        let mut change = self.begin_in(&workspace_ids).await?;
+        let expired: Vec<Subject> = sqlx::query_as(returning_subject!(
+            "UPDATE approvals SET status = 'timed_out', decided_at = expires_at,
+                 claimable_until = CASE WHEN default_action = 'approve' THEN expires_at + (expires_at - requested_at) END
+             WHERE status = 'pending' AND expires_at <= now() AND workspace_id = ANY ($1)"
+        ))
+        .bind(&workspace_ids)
+        .fetch_all(&mut *change.sql)
+        .await?;
+        for subject in expired {
+            change.record(&subject.event(kind::MCP_APPROVAL_TIMEOUT, json!({})));
+        }
+        change.commit().await.map(drop)
+    }
+}
+
+impl Change<'_> {
+    /// Ends open approvals and unused grants. A claim needs the same rows, so none commits after this.
+    pub async fn void_approvals(&mut self, workspace_id: &str, void: Void<'_>, actor: &str) -> Result<()> {
+        let (cause, session_id, key) = match void {
+            Void::Session(id) => (VoidedBy::SessionKilled, Some(id.as_str()), None),
+            Void::Key(digest) => (VoidedBy::KeyRevoked, None, Some(digest.0)),
+            Void::Workspace => (VoidedBy::WorkspaceDisabled, None, None),
+        };
+        let voided: Vec<Subject> = sqlx::query_as(returning_subject!(
+            "UPDATE approvals SET status = 'voided', voided_by = $2, claimable_until = NULL,
+                 decided_at = coalesce(decided_at, clock_timestamp())
+             WHERE (status = 'pending' OR claimable_until > now()) AND workspace_id = $1
+                 AND ($3::text IS NULL OR session_id = $3) AND ($4::bytea IS NULL OR key_digest = $4)"
+        ))
+        .bind(workspace_id)
+        .bind(cause)
+        .bind(session_id)
+        .bind(key)
+        .fetch_all(&mut *self.sql)
+        .await?;
+        for subject in voided {
+            self.record(&subject.event(kind::MCP_APPROVAL_DENIED, json!({ "voidedBy": cause })).by(actor));
+        }
+        Ok(())
+    }
+}

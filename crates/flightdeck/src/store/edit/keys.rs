@@ -1,0 +1,118 @@
+use arrestor_rules::Time;
+use arrestor_rules::audit::kind;
+use arrestor_rules::digest::Digest;
+use arrestor_rules::fleet::KeySpec;
+use arrestor_rules::revocations::Entry;
+use chrono::SubsecRound;
+use serde_json::json;
+
+use super::{Edit, invalid};
+use crate::error::{Error, Result};
+use crate::store::approvals::Void;
+
+#[derive(sqlx::FromRow)]
+struct StoredKey {
+    workspace_id: String,
+    name: String,
+    expires_at: Option<Time>,
+    revoked_at: Option<Time>,
+}
+
+impl Edit<'_> {
+    pub async fn key_names(&mut self, workspace_id: &str) -> Result<Vec<String>> {
+        let query = sqlx::query_scalar(
+            "SELECT name FROM api_keys WHERE workspace_id = $1 AND revoked_at IS NULL ORDER BY name",
+        );
+        Ok(query.bind(workspace_id).fetch_all(&mut *self.change.sql).await?)
+    }
+
+    /// A new secret under a known name revokes the old one. A revoked secret is a conflict.
+    pub async fn put_key(&mut self, workspace_id: &str, spec: &KeySpec) -> Result<()> {
+        let (name, digest) = (&spec.name, spec.secret.as_ref().map(|secret| Digest::of(secret).0));
+        let expires_at = spec.expires_at.map(|time| time.trunc_subsecs(6));
+        let stored: Option<StoredKey> = sqlx::query_as(
+            "SELECT * FROM api_keys WHERE digest = $3 OR ($3 IS NULL AND workspace_id = $1 AND name = $2)
+             ORDER BY created_at DESC LIMIT 1",
+        )
+        .bind(workspace_id)
+        .bind(name)
+        .bind(digest)
+        .fetch_optional(&mut *self.change.sql)
+        .await?;
+
+        let data = json!({ "name": name, "expiresAt": expires_at });
+        match (stored, digest) {
+            (Some(StoredKey { revoked_at: Some(_), .. }), _) => {
+                return Err(Error::Conflict(format!(
+                    "key `{name}` was revoked, and stays so; give it a new secret"
+                )));
+            }
+            (Some(other), _) if other.workspace_id != workspace_id || other.name != *name => {
+                let owner = format!("key `{}` of workspace `{}`", other.name, other.workspace_id);
+                return Err(invalid(
+                    workspace_id,
+                    format_args!("key `{name}` has the same secret as {owner}"),
+                ));
+            }
+            (Some(same), _) if same.expires_at == expires_at => {}
+            (Some(_), _) => {
+                sqlx::query(
+                    "UPDATE api_keys SET expires_at = $3 WHERE workspace_id = $1 AND name = $2 AND revoked_at IS NULL",
+                )
+                .bind(workspace_id)
+                .bind(name)
+                .bind(expires_at)
+                .execute(&mut *self.change.sql)
+                .await?;
+                let expiry = expires_at.map_or("never".into(), |time| time.to_string());
+                self.differ(
+                    kind::API_KEY_UPDATED,
+                    workspace_id,
+                    data,
+                    format!("~ key {name}: expires {expiry}"),
+                );
+            }
+            (None, Some(digest)) => {
+                self.revoke_key(workspace_id, name).await?;
+                sqlx::query(
+                    "INSERT INTO api_keys (workspace_id, name, digest, expires_at) VALUES ($1, $2, $3, $4)",
+                )
+                .bind(workspace_id)
+                .bind(name)
+                .bind(digest)
+                .bind(expires_at)
+                .execute(&mut *self.change.sql)
+                .await?;
+                self.differ(kind::API_KEY_CREATED, workspace_id, data, format!("+ key {name}"));
+            }
+            (None, None) => {
+                return Err(invalid(
+                    workspace_id,
+                    format_args!("key `{name}` is new, so it needs a `secret`"),
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    /// Does nothing if no live key has this name.
+    pub async fn revoke_key(&mut self, workspace_id: &str, name: &str) -> Result<()> {
+        let revoked: Option<[u8; 32]> = sqlx::query_scalar(
+            "UPDATE api_keys SET revoked_at = now() WHERE workspace_id = $1 AND name = $2 AND revoked_at IS NULL
+             RETURNING digest",
+        )
+        .bind(workspace_id)
+        .bind(name)
+        .fetch_optional(&mut *self.change.sql)
+        .await?;
+        let Some(digest) = revoked.map(Digest) else { return Ok(()) };
+        self.change.publish(Entry::Key { workspace_id: workspace_id.into(), digest }).await?;
+        self.differ(
+            kind::API_KEY_REVOKED,
+            workspace_id,
+            json!({ "name": name }),
+            format!("- key {name} (revoked)"),
+        );
+        self.change.void_approvals(workspace_id, Void::Key(digest), self.actor).await
+    }
+}

@@ -1,0 +1,123 @@
+//! Changes to the configuration. An import and a single API call go the same way: each step
+//! compares, writes, and records the difference, and all commit together.
+
+mod keys;
+mod servers;
+mod workspaces;
+
+use arrestor_rules::fleet::WorkspaceSpec;
+use serde::Serialize;
+use serde_json::Value;
+
+use super::change::{Change, event};
+use super::{Store, Versions};
+use crate::error::{Error, Result};
+
+/// Dropping it changes nothing.
+pub struct Edit<'a> {
+    change: Change<'a>,
+    actor: &'a str,
+    report: Report,
+}
+
+#[derive(Default, Serialize)]
+pub struct Report {
+    changes: Vec<Difference>,
+    /// What was left as it is, or looks like a mistake.
+    notes: Vec<String>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Difference {
+    /// The audit event that records it.
+    #[serde(rename = "type")]
+    kind: &'static str,
+    workspace_id: String,
+    data: Value,
+    summary: String,
+}
+
+impl Store {
+    pub async fn edit<'a>(&'a self, actor: &'a str, workspace_ids: &[impl AsRef<str>]) -> Result<Edit<'a>> {
+        Ok(Edit { change: self.begin_versioned(workspace_ids).await?, actor, report: Report::default() })
+    }
+
+    /// Begins an edit of a workspace that must exist.
+    pub async fn edit_workspace<'a>(&'a self, actor: &'a str, id: &str) -> Result<Edit<'a>> {
+        let mut edit = self.edit(actor, &[id]).await?;
+        edit.is_disabled(id).await?.map(|_| edit).ok_or_else(|| Error::no_workspace(id))
+    }
+}
+
+impl Edit<'_> {
+    /// Creates or updates what `spec` names. With `prune`, its other keys and servers go.
+    pub async fn apply(&mut self, spec: &WorkspaceSpec, prune: bool) -> Result<()> {
+        let id = &spec.id;
+        match self.is_disabled(id).await? {
+            None => self.create_workspace(id).await?,
+            Some(true) => self.note(id, "it is disabled, and stays so until it is enabled"),
+            Some(false) => {}
+        }
+        let required_servers = self.merge_settings(id, &spec.settings).await?.approval.servers;
+        for key in &spec.keys {
+            match self.put_key(id, key).await {
+                // A file that still lists a revoked key must stay usable.
+                Err(Error::Conflict(revoked)) => self.note(id, &revoked),
+                put => put?,
+            }
+        }
+        for server in &spec.mcp_servers {
+            self.put_server(id, server).await?;
+        }
+        if prune {
+            self.prune(spec).await?;
+        }
+        let servers = self.server_ids(id).await?;
+        for unknown in required_servers.iter().filter(|server| !servers.contains(server)) {
+            self.note(
+                id,
+                &format!("`approval.required-servers` names `{unknown}`, which is not one of its servers"),
+            );
+        }
+        Ok(())
+    }
+
+    async fn prune(&mut self, keep: &WorkspaceSpec) -> Result<()> {
+        for name in self.key_names(&keep.id).await? {
+            if !keep.keys.iter().any(|key| key.name == name) {
+                self.revoke_key(&keep.id, &name).await?;
+            }
+        }
+        for id in self.server_ids(&keep.id).await? {
+            if !keep.mcp_servers.iter().any(|server| server.id == id) {
+                self.delete_server(&keep.id, &id).await?;
+            }
+        }
+        Ok(())
+    }
+
+    fn differ(&mut self, kind: &'static str, workspace_id: &str, data: Value, summary: String) {
+        self.change.record(&event(kind, workspace_id, &data).by(self.actor));
+        self.report.changes.push(Difference { kind, workspace_id: workspace_id.into(), data, summary });
+    }
+
+    fn note(&mut self, workspace_id: &str, note: &str) {
+        self.report.notes.push(format!("workspace `{workspace_id}`: {note}"));
+    }
+
+    pub fn abandon(self) -> Report {
+        self.report
+    }
+
+    pub async fn commit(mut self) -> Result<(Report, Versions)> {
+        if !self.report.changes.is_empty() {
+            self.change.reconfigure().await?;
+        }
+        Ok((self.report, self.change.commit().await?))
+    }
+}
+
+fn invalid(workspace_id: &str, problem: impl std::fmt::Display) -> Error {
+    Error::Invalid(format!("workspace `{workspace_id}`: {problem}"))
+}

@@ -1,0 +1,97 @@
+use arrestor_rules::audit::kind;
+use arrestor_rules::fleet::WorkspaceSpec;
+use arrestor_rules::revocations::Entry;
+use arrestor_rules::settings::{InstallSettings, Overrides, WorkspaceSettings};
+use chrono::Utc;
+use serde_json::{Map, Value, json};
+use sqlx::types::Json;
+
+use super::{Edit, invalid};
+use crate::error::{Error, Result};
+use crate::store::approvals::Void;
+
+impl Edit<'_> {
+    /// `None` if there is no such workspace.
+    pub async fn is_disabled(&mut self, id: &str) -> Result<Option<bool>> {
+        let query = sqlx::query_scalar("SELECT disabled FROM workspaces WHERE id = $1");
+        Ok(query.bind(id).fetch_optional(&mut *self.change.sql).await?)
+    }
+
+    pub(super) async fn create_workspace(&mut self, id: &str) -> Result<()> {
+        sqlx::query("INSERT INTO workspaces (id) VALUES ($1)")
+            .bind(id)
+            .execute(&mut *self.change.sql)
+            .await?;
+        self.differ(kind::WORKSPACE_CREATED, id, json!({}), "+ workspace".into());
+        Ok(())
+    }
+
+    /// Revokes its keys. Its sessions and its audit chain stay.
+    pub async fn delete_workspace(&mut self, id: &str) -> Result<()> {
+        self.prune(&WorkspaceSpec::named(id.into())).await?;
+        if self.is_disabled(id).await? == Some(true) {
+            // The entry must not outlive the workspace and disable its successor.
+            self.publish_switch(id, false).await?;
+        }
+        sqlx::query("DELETE FROM workspaces WHERE id = $1").bind(id).execute(&mut *self.change.sql).await?;
+        self.differ(kind::WORKSPACE_DELETED, id, json!({}), "- workspace".into());
+        Ok(())
+    }
+
+    pub async fn set_disabled(&mut self, id: &str, disabled: bool) -> Result<()> {
+        let update = sqlx::query("UPDATE workspaces SET disabled = $2 WHERE id = $1 AND disabled <> $2");
+        if update.bind(id).bind(disabled).execute(&mut *self.change.sql).await?.rows_affected() == 0 {
+            return Ok(());
+        }
+        self.publish_switch(id, disabled).await?;
+        if !disabled {
+            self.differ(kind::WORKSPACE_ENABLED, id, json!({}), "~ enabled".into());
+            return Ok(());
+        }
+        self.differ(kind::WORKSPACE_DISABLED, id, json!({}), "~ disabled".into());
+        self.change.void_approvals(id, Void::Workspace, self.actor).await
+    }
+
+    async fn publish_switch(&mut self, id: &str, disabled: bool) -> Result<()> {
+        self.change
+            .publish(Entry::Workspace { workspace_id: id.into(), disabled, changed_at: Utc::now() })
+            .await
+    }
+
+    /// Null takes a setting back to its default. Returns what is in force afterwards.
+    pub(super) async fn merge_settings(
+        &mut self,
+        id: &str,
+        document: &Map<String, Value>,
+    ) -> Result<WorkspaceSettings> {
+        let Json::<Overrides>(mut settings) =
+            sqlx::query_scalar("SELECT settings FROM workspaces WHERE id = $1")
+                .bind(id)
+                .fetch_one(&mut *self.change.sql)
+                .await?;
+        for (key, to) in WorkspaceSettings::read(document).map_err(|why| invalid(id, why))? {
+            let from =
+                if to.is_null() { settings.remove(&key) } else { settings.insert(key.clone(), to.clone()) };
+            let summary = match (from.as_ref().unwrap_or(&Value::Null), &to) {
+                (from, to) if from == to => continue,
+                (Value::Null, to) => format!("+ setting {key}: {to}"),
+                (from, Value::Null) => format!("- setting {key}: {from}"),
+                (from, to) => format!("~ setting {key}: {from} -> {to}"),
+            };
+            self.differ(
+                kind::WORKSPACE_SETTING_CHANGED,
+                id,
+                json!({ "setting": key, "from": from, "to": to }),
+                summary,
+            );
+        }
+        sqlx::query("UPDATE workspaces SET settings = $2 WHERE id = $1 AND settings <> $2")
+            .bind(id)
+            .bind(Json(&settings))
+            .execute(&mut *self.change.sql)
+            .await?;
+        let install = InstallSettings::resolve(&self.change.install_settings().await?);
+        let install = install.map_err(|why| Error::Internal(format!("the install-wide settings: {why}")))?;
+        WorkspaceSettings::resolve(&install, &settings).map_err(|why| invalid(id, why))
+    }
+}

@@ -1,0 +1,120 @@
+//! Stretches of the audit chains, with what Flightdeck may sign about them.
+
+use arrestor_rules::Time;
+use arrestor_rules::audit::{ChainId, Checkpoint, Head, Link};
+use arrestor_rules::digest::Digest;
+use uuid::Uuid;
+
+use super::Store;
+use crate::error::{Error, Result};
+
+const PAGE_RECORDS: i64 = 2000;
+
+#[derive(Default)]
+pub struct Scope {
+    pub workspace_id: Option<String>,
+    pub from: Option<Time>,
+    pub to: Option<Time>,
+}
+
+#[derive(sqlx::FromRow)]
+pub struct StoredRecord {
+    position: i64,
+    #[sqlx(try_from = "[u8; 32]")]
+    prev_hash: Digest,
+    #[sqlx(try_from = "[u8; 32]")]
+    hmac: Digest,
+    #[sqlx(try_from = "[u8; 32]")]
+    hash: Digest,
+    pub event: Vec<u8>,
+}
+
+impl StoredRecord {
+    pub fn link(&self) -> Link {
+        Link { position: self.position, prev_hash: self.prev_hash, hmac: self.hmac, hash: self.hash }
+    }
+}
+
+impl Store {
+    /// One checkpoint for each chain that has records in scope.
+    pub async fn checkpoints(&self, scope: &Scope) -> Result<Vec<Checkpoint>> {
+        let (deployment, issued_at): (Uuid, Time) =
+            sqlx::query_as("SELECT id, now() FROM deployment").fetch_one(&self.pool).await?;
+        let chains: Vec<(String, String, Option<Vec<u8>>)> = sqlx::query_as(
+            "SELECT workspace_id, chain, sealed_head FROM audit_chains
+             WHERE $1::text IS NULL OR workspace_id = $1 ORDER BY 1, 2",
+        )
+        .bind(&scope.workspace_id)
+        .fetch_all(&self.pool)
+        .await?;
+
+        let mut stretches = Vec::new();
+        for (workspace_id, chain, sealed) in chains {
+            let id = ChainId { workspace_id, chain };
+            let head = self.open_head(&id, sealed.as_deref())?;
+            let head =
+                head.ok_or_else(|| Error::Conflict(format!("the head of {id} was altered in the database")))?;
+            stretches.extend(self.stretch(&id, head, scope).await?.map(|(first, last)| (id, first, last)));
+        }
+        let (chains, scope) = (stretches.len(), &scope.workspace_id);
+        let checkpoint = |(id, first, Head { position, hash })| Checkpoint {
+            deployment,
+            id,
+            first,
+            position,
+            hash,
+            issued_at,
+            scope: scope.clone(),
+            chains,
+        };
+        Ok(stretches.into_iter().map(checkpoint).collect())
+    }
+
+    /// The unbroken run of records that holds every event in scope: its first position and its end.
+    async fn stretch(&self, id: &ChainId, head: Head, scope: &Scope) -> Result<Option<(i64, Head)>> {
+        if scope.from.is_none() && scope.to.is_none() {
+            return Ok((head.position > 0).then_some((1, head)));
+        }
+        let (first, last): (Option<i64>, Option<i64>) = sqlx::query_as(
+            "SELECT min(position), max(position) FROM audit_records
+             WHERE workspace_id = $1 AND chain = $2 AND position <= $3
+                 AND occurred_at BETWEEN coalesce($4, '-infinity'::timestamptz) AND coalesce($5, 'infinity'::timestamptz)",
+        )
+        .bind(&id.workspace_id)
+        .bind(&id.chain)
+        .bind(head.position)
+        .bind(scope.from)
+        .bind(scope.to)
+        .fetch_one(&self.pool)
+        .await?;
+        let Some((first, last)) = first.zip(last) else { return Ok(None) };
+        // An open end reaches the chain's own end, so that records deleted there show as missing.
+        let first = if scope.from.is_some() { first } else { 1 };
+        let last = if scope.to.is_some() { self.vouch_for(id, last).await? } else { head };
+        Ok(Some((first, last)))
+    }
+
+    /// A record's HMAC covers the hash before it, so it stands for the whole chain up to there.
+    async fn vouch_for(&self, id: &ChainId, position: i64) -> Result<Head> {
+        let record = self.records(id, position, position).await?.pop().filter(|record| {
+            let before = Head { position: position - 1, hash: record.prev_hash };
+            self.chain_keys.follows(id, before, &record.link(), &record.event)
+        });
+        record.map(|record| Head { position, hash: record.hash }).ok_or_else(|| {
+            Error::Conflict(format!(
+                "record {position} of {id} was altered, or written under a master key that was dropped; \
+                 export without an end date, and verify that"
+            ))
+        })
+    }
+
+    /// The first page of the records from `first` to `last`.
+    pub async fn records(&self, id: &ChainId, first: i64, last: i64) -> Result<Vec<StoredRecord>> {
+        let query = sqlx::query_as(
+            "SELECT position, prev_hash, hmac, hash, event FROM audit_records
+             WHERE workspace_id = $1 AND chain = $2 AND position BETWEEN $3 AND $4 ORDER BY position LIMIT $5",
+        );
+        let query = query.bind(&id.workspace_id).bind(&id.chain).bind(first).bind(last).bind(PAGE_RECORDS);
+        Ok(query.fetch_all(&self.pool).await?)
+    }
+}

@@ -1,0 +1,195 @@
+//! Approvals as held calls see them: open, join, ask and claim.
+
+use arrestor_rules::audit::kind;
+use arrestor_wire::{Hold, HoldState, JoinRequest, OpenRequest};
+use serde_json::json;
+use sqlx::PgExecutor;
+use uuid::Uuid;
+
+use super::approvals::{Status, Subject, VoidedBy, returning_subject};
+use super::{Store, indexable, parse_id};
+use crate::error::{Error, Result};
+
+#[derive(sqlx::FromRow)]
+struct Standing {
+    id: Uuid,
+    call_id: Uuid,
+    status: Status,
+    voided_by: Option<VoidedBy>,
+    is_waiter: bool,
+    is_released: bool,
+    expires_in_ms: i64,
+    reason: Option<String>,
+}
+
+/// Puts the columns of a `Standing`, which need a `call_id`, between two halves of a statement.
+macro_rules! standing {
+    ($before:literal, $after:literal) => {
+        concat!(
+            $before,
+            " id, call_id, status, voided_by, reason, waiter = call_id AS is_waiter,
+              claimed_at IS NOT NULL OR coalesce(claimable_until > now(), false) AS is_released,
+              greatest(0, extract(epoch FROM coalesce(claimable_until, expires_at) - now()) * 1000)::bigint AS expires_in_ms ",
+            $after
+        )
+    };
+}
+
+impl From<VoidedBy> for HoldState {
+    fn from(cause: VoidedBy) -> Self {
+        match cause {
+            VoidedBy::SessionKilled => Self::SessionKilled,
+            VoidedBy::KeyRevoked => Self::KeyRevoked,
+            VoidedBy::WorkspaceDisabled => Self::WorkspaceDisabled,
+        }
+    }
+}
+
+impl From<Standing> for Hold {
+    fn from(standing: Standing) -> Self {
+        let state = match (standing.voided_by, standing.status) {
+            (Some(cause), _) => cause.into(),
+            (_, Status::Denied) => HoldState::Denied,
+            _ if !standing.is_waiter => HoldState::Superseded,
+            (_, Status::Pending) => HoldState::Pending,
+            (_, Status::Approved) if standing.is_released => HoldState::Granted,
+            (_, Status::TimedOut) if standing.is_released => HoldState::ReleasedOnTimeout,
+            _ => HoldState::TimedOut,
+        };
+        Self {
+            approval_id: standing.id.to_string(),
+            call_id: standing.call_id.to_string(),
+            state: state.into(),
+            expires_in_ms: standing.expires_in_ms as u64,
+            reason: standing.reason.unwrap_or_default(),
+        }
+    }
+}
+
+async fn join(sql: impl PgExecutor<'_>, call_id: Uuid, binding: &[u8]) -> Result<Option<Hold>> {
+    let query = sqlx::query_as(standing!(
+        "UPDATE approvals SET waiter = call_id FROM (SELECT $1::uuid AS call_id) call
+         WHERE binding = $2 AND (status = 'pending' OR claimable_until > now()) RETURNING",
+        ""
+    ));
+    let standing: Option<Standing> = query.bind(call_id).bind(binding).fetch_optional(sql).await?;
+    Ok(standing.map(Hold::from))
+}
+
+/// How each approval stands for the call that is paired with it.
+async fn look_up(sql: impl PgExecutor<'_>, approval_ids: &[Uuid], call_ids: &[Uuid]) -> Result<Vec<Hold>> {
+    let query = sqlx::query_as(standing!(
+        "SELECT",
+        "FROM unnest($1::uuid[], $2::uuid[]) AS asked (id, call_id) JOIN approvals USING (id)"
+    ));
+    let standings: Vec<Standing> =
+        query.persistent(false).bind(approval_ids).bind(call_ids).fetch_all(sql).await?;
+    Ok(standings.into_iter().map(Hold::from).collect())
+}
+
+impl Store {
+    pub async fn join_approval(&self, request: &JoinRequest) -> Result<Option<Hold>> {
+        join(&self.pool, parse_id(&request.call_id)?, &request.binding).await
+    }
+
+    /// The approval takes its first call's id, so asking twice opens one.
+    pub async fn open_approval(&self, request: &OpenRequest) -> Result<Hold> {
+        let call_id = parse_id(&request.call_id)?;
+        let mut change = self.begin_in(&[&request.workspace_id]).await?;
+        if let Some(hold) = look_up(&mut *change.sql, &[call_id], &[call_id]).await?.pop() {
+            return Ok(hold);
+        }
+        if let Some(hold) = join(&mut *change.sql, call_id, &request.binding).await? {
+            return change.commit().await.map(|_| hold);
+        }
+
+        // A kill holds the same lock, so it either shows here or will void this approval.
+        let stopped: Option<VoidedBy> = sqlx::query_scalar(
+            "SELECT CASE
+                 WHEN NOT EXISTS (SELECT FROM api_keys WHERE digest = $2 AND revoked_at IS NULL) THEN 'key_revoked'
+                 WHEN (SELECT disabled FROM workspaces WHERE id = $1) THEN 'workspace_disabled'
+                 WHEN (SELECT ends_at > now() FROM kills WHERE workspace_id = $1 AND session_id = $3) THEN 'session_killed'
+             END",
+        )
+        .bind(&request.workspace_id)
+        .bind(&request.key_digest)
+        .bind(&request.session_id)
+        .fetch_one(&mut *change.sql)
+        .await?;
+        let mut hold = Hold {
+            approval_id: request.call_id.clone(),
+            call_id: request.call_id.clone(),
+            ..Hold::default()
+        };
+        if let Some(cause) = stopped {
+            hold.set_state(cause.into());
+            return Ok(hold);
+        }
+
+        // The session is listed from now on, so that it can be found and killed while its first call waits.
+        let subject: Subject = sqlx::query_as(returning_subject!(
+            "WITH session AS (
+                 INSERT INTO sessions (workspace_id, session_id, key_names, planes, first_seen, last_seen)
+                 SELECT $3, $6, ARRAY[$4], ARRAY[$7], now(), now() WHERE $6::text IS NOT NULL ON CONFLICT DO NOTHING
+             )
+             INSERT INTO approvals (id, waiter, binding, workspace_id, key_name, key_digest, session_id, plane,
+                 server_id, tool, arguments, arguments_digest, rule, trace_id, default_action, requested_at, expires_at)
+             VALUES ($1, $1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, statement_timestamp(),
+                 statement_timestamp() + $15 * interval '1 second')"
+        ))
+        .bind(call_id)
+        .bind(&request.binding)
+        .bind(&request.workspace_id)
+        .bind(&request.key_name)
+        .bind(&request.key_digest)
+        .bind(&request.session_id)
+        .bind(&request.plane)
+        .bind(&request.target)
+        .bind(indexable(&request.operation))
+        .bind(&request.arguments)
+        .bind(&request.arguments_digest)
+        .bind(&request.rule)
+        .bind(parse_id(&request.trace_id)?)
+        .bind(if request.approve_on_timeout { "approve" } else { "deny" })
+        .bind(i64::from(request.timeout_seconds))
+        .fetch_one(&mut *change.sql)
+        .await?;
+        change.record(&subject.event(kind::MCP_APPROVAL_REQUESTED, json!({})));
+        change.commit().await?;
+        hold.set_state(HoldState::Pending);
+        Ok(Hold { expires_in_ms: u64::from(request.timeout_seconds) * 1000, ..hold })
+    }
+
+    /// Those of the holds that need wait no longer.
+    pub async fn ended_holds(&self, asked: &[Hold]) -> Result<Vec<Hold>> {
+        self.expire_approvals().await?;
+        let ids = asked.iter().map(|hold| Ok((parse_id(&hold.approval_id)?, parse_id(&hold.call_id)?)));
+        let (approval_ids, call_ids): (Vec<_>, Vec<_>) = ids.collect::<Result<_>>()?;
+        let mut holds = look_up(&self.pool, &approval_ids, &call_ids).await?;
+        holds.retain(|hold| hold.state() != HoldState::Pending);
+        Ok(holds)
+    }
+
+    /// Answers with a release only if this call has the claim.
+    pub async fn claim(&self, hold: &Hold) -> Result<Hold> {
+        let (approval_id, call_id) = (parse_id(&hold.approval_id)?, parse_id(&hold.call_id)?);
+        let claimed: Option<Standing> = sqlx::query_as(standing!(
+            "UPDATE approvals SET claimed_at = coalesce(claimed_at, now()), claimable_until = NULL
+             FROM (SELECT $2::uuid AS call_id) call
+             WHERE id = $1 AND waiter = call_id AND (claimable_until > clock_timestamp() OR claimed_at IS NOT NULL)
+             RETURNING",
+            ""
+        ))
+        .bind(approval_id)
+        .bind(call_id)
+        .fetch_optional(&self.pool)
+        .await?;
+        if let Some(claimed) = claimed {
+            return Ok(claimed.into());
+        }
+        let hold = look_up(&self.pool, &[approval_id], &[call_id]).await?.pop();
+        let hold =
+            hold.filter(|hold| !matches!(hold.state(), HoldState::Granted | HoldState::ReleasedOnTimeout));
+        hold.ok_or_else(|| Error::Conflict(format!("approval {approval_id} cannot be claimed")))
+    }
+}

@@ -1,0 +1,149 @@
+//! Stores what gateways ship, exactly once.
+
+use arrestor_rules::audit::{CallData, Event, Outcome, PLATFORM, kind};
+use arrestor_rules::call::Plane;
+use arrestor_rules::fleet::check_id;
+use arrestor_rules::refusal::Cause;
+use arrestor_wire::Shipment;
+use base64::prelude::*;
+use serde_json::json;
+use uuid::Uuid;
+
+use super::change::event;
+use super::tally::Tally;
+use super::{Store, parse_id};
+use crate::error::Result;
+
+#[derive(sqlx::FromRow)]
+struct RunningCall {
+    id: Uuid,
+    workspace_id: String,
+    session_id: Option<String>,
+    key_name: Option<String>,
+    trace_id: Option<Uuid>,
+    gateway: Option<String>,
+    server_id: String,
+    tool_name: String,
+}
+
+fn parse(line: &[u8]) -> Option<Event<'_, CallData<'_>>> {
+    let event: Event<CallData> = serde_json::from_str(str::from_utf8(line).ok()?).ok()?;
+    let fits_postgres = event.timestamp.timestamp() >= 0;
+    (fits_postgres && check_id(&event.workspace_id).is_ok()).then_some(event)
+}
+
+impl Store {
+    /// Returns how many of the shipment's events were new.
+    pub async fn ingest(&self, shipment: &Shipment) -> Result<u64> {
+        let boot = parse_id(&shipment.boot)?;
+        let (start, end) = (shipment.offset as i64, shipment.offset as i64 + shipment.lines.len() as i64);
+        let mut change = self.begin().await?;
+        let stored: i64 = sqlx::query_scalar(
+            "INSERT INTO shipments (boot) VALUES ($1) ON CONFLICT (boot) DO UPDATE SET shipped_at = now()
+             RETURNING stored_bytes",
+        )
+        .bind(boot)
+        .fetch_one(&mut *change.sql)
+        .await?;
+
+        let fresh = &shipment.lines[(stored.clamp(start, end) - start) as usize..];
+        let lines = fresh.split(|byte| *byte == b'\n').filter(|line| !line.is_empty());
+        let lines: Vec<_> = lines.map(|line| (line, parse(line))).collect();
+        let chains =
+            lines.iter().map(|(_, event)| event.as_ref().map_or(PLATFORM, |event| &event.workspace_id));
+        let mut chains: Vec<_> = chains.chain((stored < start).then_some(PLATFORM)).collect();
+        chains.dedup();
+        change.lock_chains(&chains).await?;
+
+        let from_gateway =
+            |kind, data| Event { gateway: Some((&shipment.gateway).into()), ..event(kind, PLATFORM, data) };
+        if stored < start {
+            let gap = json!({ "reason": "spool_bytes_missing", "boot": boot, "bytes": start - stored });
+            change.record(&from_gateway(kind::AUDIT_GAP, gap));
+        }
+        let mut tally = Tally::default();
+        for (line, event) in &lines {
+            if let Some(event) = event {
+                change.chains.append(&self.chain_keys, event, line.to_vec());
+                tally.add(event);
+            } else {
+                let kept = json!({ "boot": boot, "base64": BASE64_STANDARD.encode(line) });
+                change.record(&from_gateway(kind::AUDIT_RECORD_UNREADABLE, kept));
+            }
+        }
+        tally.write(&mut change.sql, boot).await?;
+        sqlx::query("UPDATE shipments SET stored_bytes = greatest(stored_bytes, $2) WHERE boot = $1")
+            .bind(boot)
+            .bind(end)
+            .execute(&mut *change.sql)
+            .await?;
+        change.commit().await?;
+
+        if shipment.last {
+            self.close_calls(boot).await?;
+        }
+        Ok(lines.len() as u64)
+    }
+
+    /// A gateway that died for good, with its disk, never says that its run is over.
+    pub async fn close_calls_of_silent_gateways(&self) -> Result<()> {
+        let silent: Vec<Uuid> = sqlx::query_scalar(
+            "SELECT DISTINCT boot FROM calls JOIN shipments USING (boot)
+             WHERE outcome IS NULL AND shipped_at < now() - interval '15 minutes'
+                 AND boot NOT IN (SELECT boot FROM gateways WHERE live_until > now() - interval '15 minutes')",
+        )
+        .fetch_all(&self.pool)
+        .await?;
+        for boot in silent {
+            self.close_calls(boot).await?;
+        }
+        Ok(())
+    }
+
+    /// Records an unknown outcome for each call that a finished run left without a result.
+    async fn close_calls(&self, boot: Uuid) -> Result<()> {
+        let workspace_ids: Vec<String> =
+            sqlx::query_scalar("SELECT DISTINCT workspace_id FROM calls WHERE boot = $1 AND outcome IS NULL")
+                .bind(boot)
+                .fetch_all(&self.pool)
+                .await?;
+        let mut change = self.begin_in(&workspace_ids).await?;
+        let running: Vec<RunningCall> = sqlx::query_as(
+            "SELECT * FROM calls WHERE boot = $1 AND outcome IS NULL AND workspace_id = ANY ($2) ORDER BY started_at",
+        )
+        .bind(boot)
+        .bind(&workspace_ids)
+        .fetch_all(&mut *change.sql)
+        .await?;
+
+        let results: Vec<_> = running.iter().map(RunningCall::unknown_result).collect();
+        let mut tally = Tally::default();
+        for result in &results {
+            change.record(result);
+            tally.add(result);
+        }
+        tally.write(&mut change.sql, boot).await?;
+        change.commit().await.map(drop)
+    }
+}
+
+impl RunningCall {
+    fn unknown_result(&self) -> Event<'_, CallData<'_>> {
+        let data = CallData {
+            call_id: Some(self.id),
+            plane: Some(Plane::Mcp),
+            server_id: (&self.server_id).into(),
+            tool_name: (&self.tool_name).into(),
+            outcome: Some(Outcome::Unknown),
+            status: Some(Cause::OutcomeUnknown.status()),
+            reason: Some("the gateway stopped before it recorded a result".into()),
+            ..CallData::default()
+        };
+        Event {
+            key_name: self.key_name.as_ref().map(Into::into),
+            trace_id: self.trace_id.map(Uuid::simple),
+            gateway: self.gateway.as_ref().map(Into::into),
+            ..event(kind::MCP_TOOL_RESULT, &self.workspace_id, data).in_session(self.session_id.as_deref())
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! Filtered lists, paged by the sort key of the last item, so that new rows shift no page.
+
+use base64::prelude::*;
+use serde::Serialize;
+use sqlx::postgres::PgRow;
+use sqlx::{Encode, FromRow, PgPool, Postgres, QueryBuilder, Row, Type};
+
+use crate::error::{Error, Result};
+
+pub struct Paging {
+    pub limit: usize,
+    pub cursor: Option<String>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct List<T> {
+    pub items: Vec<T>,
+    pub next_cursor: Option<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Direction {
+    Ascending,
+    Descending,
+}
+
+/// Columns and their SQL types. Together they must tell any two rows apart.
+pub type SortKey = &'static [(&'static str, &'static str)];
+
+pub struct Listing {
+    query: QueryBuilder<Postgres>,
+    key: SortKey,
+    direction: Direction,
+}
+
+impl Listing {
+    /// `source` is a table or a subquery.
+    pub fn new(source: &'static str, key: SortKey, direction: Direction) -> Self {
+        let key_text: Vec<_> = key.iter().map(|(column, _)| format!("{column}::text")).collect();
+        let select =
+            format!("SELECT *, ARRAY[{}] AS sort_key FROM {source} listed WHERE true", key_text.join(", "));
+        Self { query: QueryBuilder::new(select), key, direction }
+    }
+
+    /// Adds a condition with one `?` in it, if there is a value for that.
+    pub fn filter<'t, T>(mut self, condition: &'static str, value: Option<T>) -> Self
+    where
+        T: Encode<'t, Postgres> + Type<Postgres>,
+    {
+        if let Some(value) = value {
+            let (before, after) = condition.split_once('?').expect("a condition has a place for its value");
+            self.query.push(" AND ").push(before).push_bind(value).push(after);
+        }
+        self
+    }
+
+    pub async fn first<T: for<'r> FromRow<'r, PgRow>>(self, pool: &PgPool) -> Result<Option<T>> {
+        Ok(self.page(pool, &Paging { limit: 1, cursor: None }).await?.items.pop())
+    }
+
+    pub async fn page<T: for<'r> FromRow<'r, PgRow>>(
+        mut self,
+        pool: &PgPool,
+        paging: &Paging,
+    ) -> Result<List<T>> {
+        let (beyond, order) =
+            if self.direction == Direction::Ascending { (">", "ASC") } else { ("<", "DESC") };
+        let columns: Vec<_> = self.key.iter().map(|(column, _)| *column).collect();
+        if let Some(cursor) = &paging.cursor {
+            let last = decode(cursor).filter(|last| last.len() == columns.len());
+            let last =
+                last.ok_or_else(|| Error::Invalid("`cursor` is not a nextCursor of this list".into()))?;
+            self.query.push(format_args!(" AND ({}) {beyond} (", columns.join(", ")));
+            let mut values = self.query.separated(", ");
+            for (value, (_, sql_type)) in last.into_iter().zip(self.key) {
+                values.push_bind(value).push_unseparated(format_args!("::{sql_type}"));
+            }
+            self.query.push(")");
+        }
+        let sort = columns.join(&format!(" {order}, "));
+        self.query.push(format_args!(" ORDER BY {sort} {order} LIMIT {}", paging.limit + 1));
+
+        // The best plan depends on the values, so none is cached.
+        let rows = self.query.build().persistent(false).fetch_all(pool).await?;
+        let last = rows.get(paging.limit - 1).filter(|_| rows.len() > paging.limit);
+        let last: Option<Vec<String>> = last.map(|row| row.try_get("sort_key")).transpose()?;
+        Ok(List {
+            items: rows.iter().take(paging.limit).map(T::from_row).collect::<sqlx::Result<_>>()?,
+            next_cursor: last.map(|key| BASE64_URL_SAFE_NO_PAD.encode(serde_json::json!(key).to_string())),
+        })
+    }
+}
+
+fn decode(cursor: &str) -> Option<Vec<String>> {
+    serde_json::from_slice(&BASE64_URL_SAFE_NO_PAD.decode(cursor).ok()?).ok()
+}

@@ -1,0 +1,97 @@
+//! Sessions, as the sum of their calls and their kill.
+
+use arrestor_rules::Time;
+use serde::Serialize;
+
+use super::Store;
+use super::listing::{Direction, List, Listing, Paging, SortKey};
+use crate::error::{Error, Result};
+
+const SESSIONS: &str = "(
+    SELECT sessions.*, workspace_id AS tenant_id, ends_at IS NULL OR ends_at <= now() AS active,
+        CASE WHEN ends_at > now() THEN jsonb_build_object(
+            'source', source, 'reason', reason, 'killedBy', killed_by, 'killedAt', killed_at,
+            'expiresAt', nullif(ends_at, 'infinity')) END AS kill
+    FROM sessions LEFT JOIN kills USING (session_id, workspace_id))";
+
+#[derive(Serialize, sqlx::FromRow)]
+#[serde(rename_all = "camelCase")]
+pub struct Session {
+    pub session_id: String,
+    pub workspace_id: String,
+    tenant_id: String,
+    tool_call_count: i64,
+    error_count: i64,
+    refused_count: i64,
+    total_latency_ms: i64,
+    distinct_servers: Vec<String>,
+    distinct_tools: Vec<String>,
+    key_names: Vec<String>,
+    planes: Vec<String>,
+    first_seen: Time,
+    last_seen: Time,
+    active: bool,
+    #[sqlx(json(nullable))]
+    kill: Option<Kill>,
+}
+
+#[derive(Serialize, serde::Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Kill {
+    source: String,
+    reason: Option<String>,
+    killed_by: String,
+    killed_at: Time,
+    expires_at: Option<Time>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Sort {
+    LastSeen,
+    Calls,
+    Errors,
+}
+
+impl Sort {
+    fn key(self) -> SortKey {
+        match self {
+            Self::LastSeen => {
+                &[("last_seen", "timestamptz"), ("session_id", "text"), ("workspace_id", "text")]
+            }
+            Self::Calls => &[("tool_call_count", "bigint"), ("session_id", "text"), ("workspace_id", "text")],
+            Self::Errors => &[("error_count", "bigint"), ("session_id", "text"), ("workspace_id", "text")],
+        }
+    }
+}
+
+pub struct Filter {
+    pub workspace_id: Option<String>,
+    pub active: Option<bool>,
+    pub plane: Option<&'static str>,
+    pub since: Option<Time>,
+}
+
+impl Store {
+    pub async fn sessions(&self, filter: Filter, sort: Sort, paging: &Paging) -> Result<List<Session>> {
+        Listing::new(SESSIONS, sort.key(), Direction::Descending)
+            .filter("workspace_id = ?", filter.workspace_id)
+            .filter("active = ?", filter.active)
+            .filter("? = ANY (planes)", filter.plane)
+            .filter("last_seen >= ?", filter.since)
+            .page(&self.pool, paging)
+            .await
+    }
+
+    pub async fn session(&self, workspace_id: &str, id: &str) -> Result<Session> {
+        let session = Listing::new(SESSIONS, Sort::LastSeen.key(), Direction::Descending)
+            .filter("workspace_id = ?", Some(workspace_id))
+            .filter("session_id = ?", Some(id));
+        session.first(&self.pool).await?.ok_or_else(|| Error::not_in(workspace_id, "session", id))
+    }
+
+    /// The workspaces that know this session.
+    pub async fn workspaces_with_session(&self, id: &str) -> Result<Vec<String>> {
+        let query = sqlx::query_scalar("SELECT workspace_id FROM sessions WHERE session_id = $1 ORDER BY 1");
+        Ok(query.bind(id).fetch_all(&self.pool).await?)
+    }
+}

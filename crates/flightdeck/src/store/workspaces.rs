@@ -1,0 +1,88 @@
+//! Reads workspaces, their keys and their servers. No secret is among what it returns.
+
+use arrestor_rules::Time;
+use arrestor_rules::settings::Overrides;
+use serde::Serialize;
+
+use super::Store;
+use super::listing::{Direction, List, Listing, Paging};
+use crate::error::{Error, Result};
+
+#[derive(Serialize, sqlx::FromRow)]
+#[serde(rename_all = "camelCase")]
+pub struct Workspace {
+    pub id: String,
+    disabled: bool,
+    #[sqlx(json)]
+    pub settings: Overrides,
+    created_at: Time,
+}
+
+#[derive(Serialize, sqlx::FromRow)]
+#[serde(rename_all = "camelCase")]
+pub struct Key {
+    name: String,
+    workspace_id: String,
+    created_at: Time,
+    expires_at: Option<Time>,
+    revoked_at: Option<Time>,
+}
+
+#[derive(Serialize, sqlx::FromRow)]
+#[serde(rename_all = "camelCase")]
+pub struct Server {
+    id: String,
+    workspace_id: String,
+    url: String,
+    header_names: Vec<String>,
+}
+
+fn by_id(table: &'static str) -> Listing {
+    Listing::new(table, &[("id", "text")], Direction::Ascending)
+}
+
+fn keys(workspace_id: &str) -> Listing {
+    Listing::new("api_keys", &[("created_at", "timestamptz"), ("name", "text")], Direction::Descending)
+        .filter("workspace_id = ?", Some(workspace_id))
+}
+
+fn servers(workspace_id: &str) -> Listing {
+    by_id("mcp_servers").filter("workspace_id = ?", Some(workspace_id))
+}
+
+impl Store {
+    pub async fn workspaces(&self, paging: &Paging) -> Result<List<Workspace>> {
+        by_id("workspaces").page(&self.pool, paging).await
+    }
+
+    pub async fn workspace(&self, id: &str) -> Result<Workspace> {
+        let workspace = by_id("workspaces").filter("id = ?", Some(id)).first(&self.pool).await?;
+        workspace.ok_or_else(|| Error::no_workspace(id))
+    }
+
+    /// Fails unless the workspace exists or has left records behind, so that a misspelt filter is no empty list.
+    pub async fn check_known(&self, workspace_id: &str) -> Result<()> {
+        let query = sqlx::query_scalar("SELECT EXISTS (SELECT FROM audit_chains WHERE workspace_id = $1)");
+        let known: bool = query.bind(workspace_id).fetch_one(&self.pool).await?;
+        if known { Ok(()) } else { Err(Error::no_workspace(workspace_id)) }
+    }
+
+    pub async fn keys(&self, workspace_id: &str, paging: &Paging) -> Result<List<Key>> {
+        keys(workspace_id).page(&self.pool, paging).await
+    }
+
+    /// The newest key of that name, which is the live one if any is.
+    pub async fn key(&self, workspace_id: &str, name: &str) -> Result<Key> {
+        let key = keys(workspace_id).filter("name = ?", Some(name)).first(&self.pool).await?;
+        key.ok_or_else(|| Error::not_in(workspace_id, "key", name))
+    }
+
+    pub async fn servers(&self, workspace_id: &str, paging: &Paging) -> Result<List<Server>> {
+        servers(workspace_id).page(&self.pool, paging).await
+    }
+
+    pub async fn server(&self, workspace_id: &str, id: &str) -> Result<Server> {
+        let server = servers(workspace_id).filter("id = ?", Some(id)).first(&self.pool).await?;
+        server.ok_or_else(|| Error::not_in(workspace_id, "MCP server", id))
+    }
+}
