@@ -31,11 +31,12 @@ CREATE TABLE api_keys (
 CREATE UNIQUE INDEX api_keys_by_name ON api_keys (workspace_id, name) WHERE revoked_at IS NULL;
 
 CREATE TABLE mcp_servers (
-    workspace_id   text COLLATE "C" NOT NULL REFERENCES workspaces,
-    id             text COLLATE "C" NOT NULL,
-    url            text NOT NULL,
-    header_names   text[] NOT NULL,
-    sealed_headers bytea NOT NULL,
+    workspace_id       text COLLATE "C" NOT NULL REFERENCES workspaces,
+    id                 text COLLATE "C" NOT NULL,
+    -- These two are for showing. Gateways get what is sealed.
+    url                text NOT NULL,
+    header_names       text[] NOT NULL,
+    sealed_credentials bytea NOT NULL,
     PRIMARY KEY (workspace_id, id)
 );
 

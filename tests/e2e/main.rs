@@ -1,1 +1,17 @@
+//! Arrestor as its users meet it: real processes, a real Postgres and real SDKs. Run with `tests/run`.
+#![expect(clippy::unwrap_used, reason = "a test's helpers fail by panicking")]
 
+mod admin;
+mod approvals;
+mod audit;
+mod commands;
+mod dev;
+mod docs;
+mod faults;
+mod harness;
+mod interop;
+mod kills;
+mod loops;
+mod mcp;
+mod revocation_list;
+mod secrets;

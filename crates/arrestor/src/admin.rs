@@ -11,6 +11,7 @@ use reqwest::{Client, Method, RequestBuilder, Response, Url};
 use serde_json::Value;
 
 #[derive(clap::Args)]
+#[group(skip)]
 pub struct Options {
     /// Flightdeck's admin address
     #[arg(long, env = "ARRESTOR_URL", default_value = "http://127.0.0.1:8090")]

@@ -150,10 +150,9 @@ pub fn upstream_header(name: &str, value: &str) -> Result<(HeaderName, HeaderVal
     if RESERVED_HEADERS.contains(&name.as_str()) {
         return Err(format!("the gateway sets the header `{name}` itself"));
     }
-    let mut value: HeaderValue = value
-        .trim()
-        .parse()
-        .map_err(|_| format!("the header `{name}` holds a line break or control character"))?;
+    let mut value: HeaderValue = value.trim().parse().map_err(|_| {
+        format!("the header `{name}` holds a line break, or another character outside visible ASCII")
+    })?;
     value.set_sensitive(true);
     Ok((name, value))
 }

@@ -14,6 +14,7 @@ use super::input::Params;
 use super::{App, By};
 use crate::Shared;
 use crate::error::{Error, Result};
+use crate::store::credentials::shown_url;
 use crate::store::edit::Report;
 use crate::store::gateways::Gateway;
 use crate::store::listing::List;
@@ -76,7 +77,7 @@ fn without_secrets(workspace: Workspace) -> WorkspaceSpec {
         settings: workspace.settings.into_iter().collect(),
         keys: keys.map(|key| KeySpec { name: key.name, secret: None, expires_at: key.expires_at }).collect(),
         mcp_servers: servers
-            .map(|server| ServerSpec { id: server.id, url: server.url, headers: None })
+            .map(|server| ServerSpec { id: server.id, url: shown_url(&server.url), headers: None })
             .collect(),
     }
 }

@@ -34,6 +34,11 @@ impl Wait {
         params.finish().map(|()| Self(wait))
     }
 
+    /// A kill is in force even on a gateway that is stuck on an older configuration.
+    pub async fn for_list<T>(self, store: &Store, change: Versions, result: T) -> Result<Json<Changed<T>>> {
+        self.answer(store, Versions { configuration: 0, ..change }, result).await
+    }
+
     /// Commits an edit, and answers with what `result` then reads.
     pub async fn commit<T>(
         self,

@@ -12,6 +12,7 @@ use sqlx::types::Json;
 
 use super::Store;
 use super::change::{Change, event};
+use super::credentials::Credentials;
 use crate::error::{Error, Result};
 
 const WORKSPACE_SETTINGS: &str = "SELECT id, settings FROM workspaces";
@@ -31,8 +32,8 @@ impl Store {
         )
         .fetch_all(&mut *sql)
         .await?;
-        let servers: Vec<(String, String, String, Vec<u8>)> =
-            sqlx::query_as("SELECT workspace_id, id, url, sealed_headers FROM mcp_servers ORDER BY id")
+        let servers: Vec<(String, String, Vec<u8>)> =
+            sqlx::query_as("SELECT workspace_id, id, sealed_credentials FROM mcp_servers ORDER BY id")
                 .fetch_all(&mut *sql)
                 .await?;
         sql.commit().await?;
@@ -45,8 +46,9 @@ impl Store {
             let key = Key { name, digest: Digest(digest), expires_at };
             workspaces.entry(workspace_id).and_modify(|workspace| workspace.keys.push(key));
         }
-        for (workspace_id, id, url, sealed) in servers {
-            let server = Server { headers: self.open_headers(&workspace_id, &id, &sealed)?, id, url };
+        for (workspace_id, id, sealed) in servers {
+            let Credentials { url, headers } = self.open_credentials(&workspace_id, &id, &sealed)?;
+            let server = Server { id, url, headers };
             workspaces.entry(workspace_id).and_modify(|workspace| workspace.mcp_servers.push(server));
         }
         let (sealing_keys, workspaces) = (self.gateway_sealing.reveal(), workspaces.into_values().collect());

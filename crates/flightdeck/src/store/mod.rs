@@ -8,6 +8,7 @@ pub mod calls;
 mod chains;
 mod change;
 mod configuration;
+pub mod credentials;
 pub mod edit;
 pub mod events;
 pub mod export;
@@ -108,7 +109,8 @@ impl Store {
 }
 
 async fn connect(options: PgConnectOptions, connections: u32) -> anyhow::Result<PgPool> {
-    let pool = PgPoolOptions::new().max_connections(connections).acquire_timeout(CONNECT_TIMEOUT);
+    let pool =
+        PgPoolOptions::new().max_connections(connections).acquire_timeout(CONNECT_TIMEOUT).max_lifetime(None);
     let pool = pool.acquire_slow_threshold(CONNECT_TIMEOUT).connect_with(options.clone()).await;
     // A pool retries until its timeout, and then does not say what was wrong.
     if let Err(sqlx::Error::PoolTimedOut) = pool {

@@ -91,8 +91,9 @@ pub async fn leave(shared: &Arc<Shared>) {
         while ship::next(shared, true).await? {}
         anyhow::Ok(())
     };
-    if !matches!(tokio::time::timeout(Duration::from_secs(5), drain).await, Ok(Ok(()))) {
-        let bytes = shared.recorder.spool.unshipped_bytes();
+    tokio::time::timeout(Duration::from_secs(5), drain).await.ok();
+    let bytes = shared.recorder.spool.unshipped_bytes();
+    if bytes > 0 {
         tracing::warn!(
             bytes,
             "stopping before Flightdeck has confirmed the spool; the next start ships the rest"

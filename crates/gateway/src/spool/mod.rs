@@ -169,7 +169,10 @@ impl Spool {
                 queue.shipped = 0;
                 done
             }
-            None => queue.open.clone(),
+            None => {
+                queue.shipped = queue.open.length();
+                queue.open.clone()
+            }
         };
         drop(queue);
         std::fs::remove_file(&done.path)

@@ -1,67 +1,33 @@
-use std::collections::BTreeMap;
-
-use arrestor_net::seal::Unsealable;
 use arrestor_rules::audit::kind;
 use arrestor_rules::fleet::{ServerSpec, upstream_uri};
 use serde_json::json;
 
 use super::{Edit, invalid};
 use crate::error::{Error, Result};
-use crate::store::Store;
-use crate::store::chains::wrong_master_key;
-use crate::store::change::Change;
+use crate::store::credentials::{Credentials, HIDDEN_QUERY, shown_url};
 
-type Headers = BTreeMap<String, String>;
-
-fn owner(workspace_id: &str, id: &str) -> String {
-    format!("MCP server `{id}` of workspace `{workspace_id}`")
-}
-
-impl Store {
-    fn seal_headers(&self, workspace_id: &str, id: &str, headers: &Headers) -> Vec<u8> {
-        self.vault.seal(owner(workspace_id, id).as_bytes(), json!(headers).to_string().as_bytes())
-    }
-
-    pub(in crate::store) fn open_headers(
-        &self,
-        workspace_id: &str,
-        id: &str,
-        sealed: &[u8],
-    ) -> Result<Headers> {
-        let owner = owner(workspace_id, id);
-        let damaged =
-            || Error::Internal(format!("the stored headers of {owner} are damaged; delete that server"));
-        match self.vault.open(owner.as_bytes(), sealed) {
-            Ok(plain) => serde_json::from_slice(&plain).map_err(|_| damaged()),
-            Err(Unsealable::UnknownKey) => Err(wrong_master_key()),
-            Err(Unsealable::Damaged) => Err(damaged()),
+/// Fills in the secrets that `spec` leaves out, so that an export can be applied again.
+fn complete(
+    spec: &ServerSpec,
+    stored: Option<&Credentials>,
+) -> std::result::Result<Credentials, &'static str> {
+    let url = spec.url.trim();
+    let url = match url.split_once('?') {
+        Some((_, HIDDEN_QUERY)) => {
+            let same = stored.filter(|stored| shown_url(&stored.url) == url);
+            &same.ok_or("has a new url, so give its query in place of `***`")?.url
         }
-    }
-}
-
-impl Change<'_> {
-    pub async fn reseal_credentials(&mut self) -> Result<()> {
-        let servers: Vec<(String, String, Vec<u8>)> =
-            sqlx::query_as("SELECT workspace_id, id, sealed_headers FROM mcp_servers")
-                .fetch_all(&mut *self.sql)
-                .await?;
-        for (workspace_id, id, sealed) in servers {
-            // One damaged row must not keep Flightdeck, and with it every kill, from starting.
-            let Ok(headers) = self.store.open_headers(&workspace_id, &id, &sealed) else { continue };
-            sqlx::query("UPDATE mcp_servers SET sealed_headers = $3 WHERE workspace_id = $1 AND id = $2")
-                .bind(&workspace_id)
-                .bind(&id)
-                .bind(self.store.seal_headers(&workspace_id, &id, &headers))
-                .execute(&mut *self.sql)
-                .await?;
-        }
-        Ok(())
-    }
-}
-
-fn same_host(a: &str, b: &str) -> bool {
+        _ => url,
+    };
     let host = |url| upstream_uri(url).ok().and_then(|uri| uri.host().map(str::to_owned));
-    host(a) == host(b)
+    let headers = match (&spec.headers, stored) {
+        // Otherwise whoever may edit a server could have its credentials sent to themselves.
+        (None, Some(stored)) if !stored.headers.is_empty() && host(&stored.url) != host(url) => {
+            return Err("moves to another host, so give its `headers` again, or `{}`");
+        }
+        (given, stored) => given.as_ref().or(stored.map(|stored| &stored.headers)),
+    };
+    Ok(Credentials { url: url.into(), headers: headers.cloned().unwrap_or_default() })
 }
 
 impl Edit<'_> {
@@ -71,48 +37,41 @@ impl Edit<'_> {
     }
 
     pub(super) async fn put_server(&mut self, workspace_id: &str, spec: &ServerSpec) -> Result<()> {
-        let (store, id, url) = (self.change.store, &spec.id, spec.url.trim());
-        let stored: Option<(String, Vec<u8>)> =
-            sqlx::query_as("SELECT url, sealed_headers FROM mcp_servers WHERE workspace_id = $1 AND id = $2")
-                .bind(workspace_id)
-                .bind(id)
-                .fetch_optional(&mut *self.change.sql)
-                .await?;
-        let (kind, sign, headers) = match stored {
-            None => (kind::MCP_SERVER_CREATED, '+', spec.headers.clone().unwrap_or_default()),
-            Some((old_url, sealed)) => {
-                let old_headers = store.open_headers(workspace_id, id, &sealed)?;
-                let headers = spec.headers.as_ref().unwrap_or(&old_headers);
-                if old_url == url && *headers == old_headers {
-                    return Ok(());
-                }
-                // Otherwise whoever may edit a server could have its credentials sent to themselves.
-                if spec.headers.is_none() && !old_headers.is_empty() && !same_host(&old_url, url) {
-                    let problem = format!(
-                        "MCP server `{id}` moves to another host, so give its `headers` again, or `{{}}`"
-                    );
-                    return Err(invalid(workspace_id, problem));
-                }
-                (kind::MCP_SERVER_UPDATED, '~', headers.clone())
-            }
-        };
-        let header_names: Vec<_> = headers.keys().map(String::as_str).collect();
-        sqlx::query(
-            "INSERT INTO mcp_servers (workspace_id, id, url, header_names, sealed_headers) VALUES ($1, $2, $3, $4, $5)
-             ON CONFLICT (workspace_id, id) DO UPDATE SET url = $3, header_names = $4, sealed_headers = $5",
+        let (store, id) = (self.change.store, &spec.id);
+        let sealed: Option<Vec<u8>> = sqlx::query_scalar(
+            "SELECT sealed_credentials FROM mcp_servers WHERE workspace_id = $1 AND id = $2",
         )
         .bind(workspace_id)
         .bind(id)
-        .bind(url)
+        .fetch_optional(&mut *self.change.sql)
+        .await?;
+        let stored = sealed.map(|sealed| store.open_credentials(workspace_id, id, &sealed)).transpose()?;
+        let wanted = complete(spec, stored.as_ref())
+            .map_err(|problem| invalid(workspace_id, format_args!("MCP server `{id}` {problem}")))?;
+        let (kind, sign) = match stored {
+            None => (kind::MCP_SERVER_CREATED, '+'),
+            Some(stored) if stored == wanted => return Ok(()),
+            Some(_) => (kind::MCP_SERVER_UPDATED, '~'),
+        };
+
+        let (url, header_names) = (shown_url(&wanted.url), Vec::from_iter(wanted.headers.keys().cloned()));
+        sqlx::query(
+            "INSERT INTO mcp_servers (workspace_id, id, url, header_names, sealed_credentials)
+             VALUES ($1, $2, $3, $4, $5)
+             ON CONFLICT (workspace_id, id) DO UPDATE SET url = $3, header_names = $4, sealed_credentials = $5",
+        )
+        .bind(workspace_id)
+        .bind(id)
+        .bind(&url)
         .bind(&header_names)
-        .bind(store.seal_headers(workspace_id, id, &headers))
+        .bind(store.seal_credentials(workspace_id, id, &wanted))
         .execute(&mut *self.change.sql)
         .await?;
-
-        // Some servers take a token in the query.
-        let url = url.split_once('?').map_or(url, |(before, _)| before);
-        let with =
-            if headers.is_empty() { String::new() } else { format!(" with {}", header_names.join(", ")) };
+        let with = if header_names.is_empty() {
+            String::new()
+        } else {
+            format!(" with {}", header_names.join(", "))
+        };
         let data = json!({ "id": id, "url": url, "headerNames": header_names });
         self.differ(kind, workspace_id, data, format!("{sign} mcp-server {id}: {url}{with}"));
         Ok(())

@@ -58,7 +58,8 @@ impl Server {
         if let Some(session) = session {
             headers.insert(
                 X_SESSION_ID,
-                session.as_str().parse().expect("session ids have no control characters"),
+                HeaderValue::from_bytes(session.as_str().as_bytes())
+                    .expect("session ids have no control characters"),
             );
         }
         let mut request = Request::new(body);

@@ -1,0 +1,90 @@
+//! `arrestor dev`, driven by the very commands that it prints.
+
+use std::process::Command;
+
+use tempfile::TempDir;
+
+use crate::harness::*;
+
+struct Dev {
+    process: Process,
+    welcome: String,
+    admin: Admin,
+}
+
+impl Dev {
+    async fn start(home: &TempDir, flags: &[&str]) -> Self {
+        let mut command = arrestor();
+        command.args(["dev", "--listen", "0", "--flightdeck-listen", "0"]).args(flags);
+        command.current_dir(home.path()).env("HOME", home.path());
+        let process = Process::spawn(command);
+        process.await_log("Ready.").await;
+        let welcome = process.log();
+        let admin = Admin::new(exported(&welcome, "ARRESTOR_URL"), exported(&welcome, "ARRESTOR_TOKEN"));
+        Self { process, welcome, admin }
+    }
+
+    /// Runs the printed commands that follow `heading`.
+    async fn follow(&self, heading: &str) -> String {
+        let exports: Vec<_> = self.welcome.lines().filter(|line| line.contains("export ")).collect();
+        let commands = self.welcome.split_once(heading).unwrap().1.split("\n\n").nth(1).unwrap();
+        let script = format!("{}\n{commands}\nwait", exports.join("\n"));
+        run(Command::new("bash").args(["-ec", &script]).env("no_proxy", "*")).await.success()
+    }
+
+    async fn interrupt(mut self) {
+        self.process.signal(Signal::INT);
+        assert!(self.process.exit().await.success());
+        assert!(self.process.log().ends_with("Ready.\n"), "{}", self.process.log());
+    }
+}
+
+fn exported<'a>(welcome: &'a str, name: &str) -> &'a str {
+    welcome.lines().find_map(|line| line.strip_prefix(&format!("  export {name}="))).unwrap()
+}
+
+async fn take_the_tour_and_come_back(flags: &[&str]) {
+    let home = TempDir::new().unwrap();
+    let dev = Dev::start(&home, flags).await;
+    let looped = dev.follow("Run into a loop").await;
+    let statuses: Vec<_> = looped.lines().filter_map(|line| line.strip_prefix("HTTP ")).collect();
+    assert_eq!(statuses, ["200", "200", "200", "200", "429"]);
+
+    let approve = async { dev.admin.resolve(&dev.admin.pending().await, "approve").await.ok() };
+    assert_says(&tokio::join!(dev.follow("Ask for a refund"), approve).0, "Refunded 40.00");
+    dev.follow("Kill the session").await;
+    let mut second = arrestor();
+    second.args(["dev", "--listen", "0", "--flightdeck-listen", "0"]).current_dir(home.path());
+    run(&mut second).await.fails(1, "another `arrestor dev`");
+    let key = exported(&dev.welcome, "KEY").to_owned();
+    dev.interrupt().await;
+
+    let dev = Dev::start(&home, flags).await;
+    assert_eq!(exported(&dev.welcome, "KEY"), key);
+    dev.admin.event("AGENT_LOOP_DETECTED").await;
+    assert_says(&dev.follow("Run into a loop").await, "mcp_session_killed");
+    dev.admin.act("sessions/triage-1/revive?wait=true").await.ok();
+    assert_says(&dev.follow("Run into a loop").await, "120.00 USD");
+    dev.interrupt().await;
+}
+
+#[cfg(feature = "embedded-postgres")]
+#[tokio::test]
+async fn the_tour_works_on_the_embedded_database_whose_data_lasts() {
+    take_the_tour_and_come_back(&[]).await;
+}
+
+#[tokio::test]
+async fn the_tour_works_on_a_database_of_the_users_own() {
+    let postgres = Postgres::start().await;
+    take_the_tour_and_come_back(&["--database-url", &postgres.url, "--gateways", "2"]).await;
+}
+
+#[tokio::test]
+async fn a_fleet_file_takes_the_place_of_the_demo() {
+    let (home, postgres) = (TempDir::new().unwrap(), Postgres::start().await);
+    std::fs::write(home.path().join("fleet.yaml"), "workspaces: [{ id: mine }]").unwrap();
+    let dev = Dev::start(&home, &["--database-url", &postgres.url, "--fleet", "fleet.yaml"]).await;
+    let killed = dev.admin.act("sessions/unseen/kill?wait=true").await.ok();
+    assert_has(&killed, json!({ "workspaceId": "mine", "confirmed": ["gateway-1"] }));
+}
