@@ -1,0 +1,36 @@
+-- Goes round the sessions, with the next tool on each round. For one wrk thread.
+-- Arguments: the first call's number, how many calls (0: until time is up), how many sessions,
+-- the request head with a format for the session's number, then one body for each tool.
+local ffi = require("ffi")
+ffi.cdef("int getpid(void); int kill(int pid, int signal);")
+local SIGINT = 2
+
+-- Heads and bodies are built apart, because every pairing would take up to a gigabyte.
+local heads, bodies = {}, {}
+local number, last
+
+function init(args)
+    number = tonumber(args[1])
+    last = args[2] ~= "0" and number + tonumber(args[2])
+    for session = 1, tonumber(args[3]) do
+        heads[session] = args[4]:format(session)
+    end
+    bodies = { unpack(args, 5) }
+end
+
+function request()
+    if number == last then
+        wrk.thread:stop()
+        -- Otherwise wrk's main thread sleeps out the duration.
+        ffi.C.kill(ffi.C.getpid(), SIGINT)
+    end
+    local head, body = heads[number % #heads + 1], bodies[math.floor(number / #heads) % #bodies + 1]
+    number = number + 1
+    return head .. body
+end
+
+function done(summary, latency)
+    local e = summary.errors
+    local errors = e.connect + e.read + e.write + e.status + e.timeout
+    print(summary.requests, errors, summary.duration, latency:percentile(50))
+end

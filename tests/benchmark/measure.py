@@ -1,0 +1,96 @@
+"""Timed runs, and the proof that their calls were admitted and stored."""
+
+import sys
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import astuple, dataclass
+from statistics import median
+
+from .deployment import Deployment
+from .processes import Server, require, wait_for
+from .rig import Rig
+from .traffic import Load, Traffic, send
+
+EVENTS_PER_CALL = 2
+
+
+@dataclass(frozen=True)
+class Sample:
+    """`rate` is in calls a second, `median_us` is a latency, and the others are CPU time per call."""
+
+    rate: float
+    median_us: float
+    cpu_us: float
+    stored_rate: float = 0
+    flightdeck_us: float = 0
+    postgres_us: float = 0
+
+
+def progress(text: str) -> None:
+    print(f"bench: {text}", file=sys.stderr, flush=True)
+
+
+def plain(server: Server, traffic: Traffic, seconds: int) -> Sample:
+    before = server.cpu_seconds()
+    load = send(server.port, traffic, seconds)
+    cpu_us = (server.cpu_seconds() - before) * 1e6 / load.answered
+    return Sample(load.answered / load.seconds, load.median_us, cpu_us)
+
+
+def admitted(deployment: Deployment, traffic: Traffic, seconds: int, calls: int = 0) -> Load:
+    """A native refusal is an HTTP 200, so only the gateway's counters show that calls went through."""
+    before = deployment.successes()
+    load = send(deployment.gateway.port, traffic, seconds, deployment.sent[traffic.sessions], calls)
+    deployment.require_no_refusals()
+    succeeded = deployment.successes() - before
+    # Each connection may have had a call in flight when wrk left.
+    require(
+        load.answered <= succeeded <= load.answered + traffic.connections,
+        f"wrk got {load.answered} answers, but the gateway counts {succeeded} successes",
+    )
+    deployment.sent[traffic.sessions] += load.answered + traffic.connections
+    return load
+
+
+def drain(deployment: Deployment) -> None:
+    """Waits until every call so far has its intent and its result in Postgres."""
+    expected = -1
+    # Asking the gateway all the while would add to its CPU time.
+    while expected != (expected := EVENTS_PER_CALL * deployment.calls()):
+        wait_for("the spool to drain", lambda: deployment.events_stored() >= expected, seconds=180)
+    stored = deployment.events_stored()
+    require(stored == expected, f"{stored} events are stored, not {expected}")
+
+
+def governed(rig: Rig, deployment: Deployment, traffic: Traffic, seconds: int, calls: int = 0) -> Sample:
+    servers = (deployment.gateway, deployment.flightdeck, rig.postgres)
+    before, started = [server.cpu_seconds() for server in servers], time.monotonic()
+    load = admitted(deployment, traffic, seconds, calls)
+    drain(deployment)
+    elapsed = time.monotonic() - started
+    gateway, flightdeck, postgres = (
+        (server.cpu_seconds() - start) * 1e6 / load.answered
+        for server, start in zip(servers, before, strict=True)
+    )
+    rate, stored_rate = load.answered / load.seconds, load.answered / elapsed
+    return Sample(rate, load.median_us, gateway, stored_rate, flightdeck, postgres)
+
+
+def warm(rig: Rig, deployment: Deployment, traffic: Traffic) -> None:
+    """Opens every session, so that no timed run pays for that."""
+    governed(rig, deployment, traffic, seconds=120, calls=traffic.sessions)
+
+
+def interleave(rig: Rig, rounds: int, runs: Mapping[str, Callable[[], Sample]]) -> dict[str, Sample]:
+    """Takes turns, so that a slow spell of the machine falls on all alike, and returns the medians."""
+    samples: dict[str, list[Sample]] = {name: [] for name in runs}
+    for number in range(1, rounds + 1):
+        for name, run in runs.items():
+            rig.settle()
+            sample = run()
+            samples[name].append(sample)
+            figures = (
+                f"{sample.rate:,.0f} calls/s, {sample.cpu_us:.1f} µs CPU, median {sample.median_us:.0f} µs"
+            )
+            progress(f"round {number}, {name}: {figures}")
+    return {name: Sample(*map(median, zip(*map(astuple, s), strict=True))) for name, s in samples.items()}

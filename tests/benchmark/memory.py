@@ -1,0 +1,58 @@
+"""The gateway's resident memory, each time on a new deployment."""
+
+import resource
+import select
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+
+from .deployment import Deployment, deploy, metric
+from .measure import admitted
+from .plan import Bench
+from .processes import memory_mb, require, wait_for
+from .report import Row
+from .traffic import HELD_TOOL, Traffic
+
+CALLS_PER_SESSION = 20
+
+
+def resident(deployment: Deployment, state: str, limit_mb: int) -> Row:
+    now, peak = (memory_mb(deployment.gateway.pid, field) for field in ("VmRSS", "VmHWM"))
+    return Row(f"Gateway memory, {state} (peak: {peak:.0f} MB)", "MB", now, at_most=limit_mb)
+
+
+def with_held_calls(deployment: Deployment, count: int) -> Row:
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    require(limit > count + 100, f"{count} held calls need more open files than the limit of {limit}")
+    traffic, answers = Traffic(sessions=count), select.poll()
+    head, body = traffic.head(), traffic.body(HELD_TOOL)
+
+    def all_are_held() -> bool:
+        deployment.require_no_refusals()
+        return metric(deployment.gateway, "mcp_approval_requests_total") == count
+
+    with ExitStack() as stack:
+        for session in range(count):
+            caller = stack.enter_context(socket.create_connection(("127.0.0.1", deployment.gateway.port), 30))
+            caller.sendall((head % session + body).encode())
+            answers.register(caller, select.POLLIN)
+        wait_for("the approvals to open", all_are_held, seconds=180, pause=0.2)
+        # The gateway asks about its holds every second, and that takes memory too.
+        time.sleep(3)
+        row = resident(deployment, f"{count:,} held 1 KB calls", 250)
+        require(not answers.poll(0), "a held call was answered or dropped")
+        return row
+
+
+def memory(bench: Bench) -> Iterator[Row]:
+    with deploy(bench.rig, "idle") as deployment:
+        time.sleep(2)
+        yield resident(deployment, "idle", 40)
+    with deploy(bench.rig, "held") as deployment:
+        yield with_held_calls(deployment, bench.plan.held_calls)
+    # Storing the rest of this spool would take minutes, so it goes with its deployment.
+    with deploy(bench.rig, "histories") as deployment:
+        sessions = 10 * bench.plan.sessions
+        admitted(deployment, Traffic(sessions=sessions), seconds=480, calls=sessions * CALLS_PER_SESSION)
+        yield resident(deployment, f"{sessions:,} sessions of {CALLS_PER_SESSION} calls", 250)

@@ -1,0 +1,51 @@
+"""How much each section does, and what the sections share."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from .deployment import Deployment, deploy
+from .measure import warm
+from .rig import Rig
+from .traffic import Traffic
+
+
+@dataclass(frozen=True)
+class Plan:
+    rounds: int
+    seconds: int
+    sustained_seconds: int
+    sessions: int
+    kills: int
+    held_calls: int
+    records: int
+
+
+FULL = Plan(
+    rounds=3,
+    seconds=3,
+    sustained_seconds=10,
+    sessions=10_000,
+    kills=100_000,
+    held_calls=10_000,
+    records=300_000,
+)
+QUICK = Plan(
+    rounds=1, seconds=1, sustained_seconds=2, sessions=500, kills=5_000, held_calls=500, records=20_000
+)
+
+
+@dataclass
+class Bench:
+    rig: Rig
+    plan: Plan
+
+    @property
+    def traffic(self) -> Traffic:
+        return Traffic(sessions=self.plan.sessions)
+
+    @cached_property
+    def main(self) -> Deployment:
+        """Outlives a section, so that `audit verify` gets the chain that the timed runs wrote."""
+        deployment = self.rig.stack.enter_context(deploy(self.rig, "main"))
+        warm(self.rig, deployment, self.traffic)
+        return deployment
