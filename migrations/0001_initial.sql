@@ -1,7 +1,7 @@
 -- Ids compare byte by byte (COLLATE "C"): it is faster, and the same on every server.
 
--- One row. Whoever changes the configuration or the revocation list locks it first, so that
--- versions commit in order.
+-- One row. Whoever changes the configuration or the revocation list locks it until its commit, so
+-- that versions commit in order.
 CREATE TABLE deployment (
     only_row              boolean PRIMARY KEY DEFAULT true CHECK (only_row),
     id                    uuid NOT NULL DEFAULT gen_random_uuid(),
@@ -51,13 +51,21 @@ CREATE TABLE revocations (
     PRIMARY KEY (workspace_id, subject)
 );
 
+-- Lets a gateway see that a version which it holds is not this database's version of that number.
+CREATE TABLE list_stamps (
+    version bigint PRIMARY KEY,
+    stamp   uuid NOT NULL DEFAULT gen_random_uuid()
+);
+
 CREATE TABLE gateways (
     name                  text COLLATE "C" PRIMARY KEY,
     boot                  uuid NOT NULL,
     release               text NOT NULL,
+    epoch                 bigint NOT NULL,
     list_version          bigint NOT NULL,
     configuration_version bigint NOT NULL,
     spool_bytes           bigint NOT NULL,
+    cluster_role          text NOT NULL,
     seen_at               timestamptz NOT NULL,
     live_until            timestamptz NOT NULL,
     has_left              boolean NOT NULL
@@ -88,16 +96,15 @@ $$ SELECT ARRAY(SELECT DISTINCT name COLLATE "C" FROM unnest(a || b) AS name ORD
 CREATE FUNCTION merge_names(known text[], seen text[]) RETURNS text[] LANGUAGE sql IMMUTABLE AS
 $$ SELECT CASE WHEN known @> seen OR cardinality(known) >= 200 THEN known ELSE sorted_union(known, seen) END $$;
 
+-- Each session's last kill, until a revival.
 CREATE TABLE kills (
     workspace_id text COLLATE "C" NOT NULL,
     session_id   text COLLATE "C" NOT NULL,
-    generation   integer NOT NULL,
-    -- 'infinity' lasts until a revival, which sets '-infinity'.
     ends_at      timestamptz NOT NULL,
-    source       text,
+    source       text NOT NULL,
     reason       text,
-    killed_by    text,
-    killed_at    timestamptz,
+    killed_by    text NOT NULL,
+    killed_at    timestamptz NOT NULL,
     PRIMARY KEY (session_id, workspace_id)
 );
 

@@ -205,3 +205,36 @@ async fn a_grant_waits_for_the_identical_call_and_is_used_once() {
     needs_its_own(refund(&agent, 10)).await;
     assert_eq!(arrestor.upstream.count(), 1);
 }
+
+#[tokio::test]
+async fn a_workspace_that_is_locked_causes_no_outage_in_another() {
+    let arrestor = requiring_approval(1, json!({ "approval.default-action": "approve" })).await;
+    arrestor.admin.put("workspaces/globex/settings", json!({ "approval.required-tools": "*" })).await.ok();
+    let mut lock = arrestor.postgres.connect().await;
+    let statement = "BEGIN; SELECT FROM audit_chains WHERE workspace_id = 'globex' FOR UPDATE";
+    sqlx::raw_sql(statement).execute(&mut lock).await.unwrap();
+    let stuck: Vec<_> =
+        (0..8).map(|n| refund(&arrestor.gateways[0].agent(GLOBEX_KEY, &n.to_string()), 1)).collect();
+    let waiting = "SELECT count(*) >= 5 FROM pg_stat_activity WHERE wait_event_type = 'Lock'";
+    let mut observer = arrestor.postgres.connect().await;
+    until("the queue", async || sqlx::query_scalar(waiting).fetch_one(&mut observer).await.unwrap()).await;
+
+    let bystander = refund(&arrestor.acme("run"), 1);
+    join_all(stuck).await;
+    arrestor.admin.kill("run").await;
+    assert_eq!(bystander.await.unwrap().status, 403);
+    assert_eq!(arrestor.upstream.count(), 0);
+}
+
+#[tokio::test]
+async fn long_arguments_are_left_out_of_a_list_but_never_out_of_the_approval() {
+    let arrestor = requiring_approval(1, json!({})).await;
+    let arguments = json!({ "text": "x".repeat(100_000) });
+    let _held = arrestor.acme("run").begin("delete_text", arguments.clone());
+    let id = arrestor.admin.pending().await;
+    assert_has(
+        &arrestor.admin.items("approvals", 1).await[0],
+        json!({ "arguments": null, "argumentsBytes": 100_011 }),
+    );
+    assert_eq!(arrestor.admin.get(&format!("approvals/{id}")).await.ok()["arguments"], arguments);
+}

@@ -54,6 +54,11 @@ async fn an_untouched_export_verifies_and_no_touched_one_does() {
         verify(&arrestor, &lines, &[]).await.fails(1, words);
         assert_eq!(verify_in_python(&arrestor).await.code, Some(1), "{words}");
     }
+    let later = arrestor.export("later.jsonl", &[]).await;
+    let spliced = [&export[..13], &later[13..]].concat();
+    verify(&arrestor, &spliced, &[]).await.fails(1, "from another export");
+    assert_eq!(verify_in_python(&arrestor).await.code, Some(1));
+
     let other_key = &keygen().await["ARRESTOR_VERIFY_KEY"];
     verify(&arrestor, &export, &["--verify-key", other_key]).await.fails(1, "matches no verify key");
     verify(&arrestor, &[], &[]).await.fails(2, "no records");
@@ -105,6 +110,20 @@ async fn flightdeck_never_vouches_for_what_was_altered_in_the_database() {
     assert_eq!(arrestor.admin.event("AUDIT_GAP").await["workspaceId"], "globex");
     let globex = arrestor.export("globex.jsonl", &["--workspace", "globex"]).await;
     verify(&arrestor, &globex, &[]).await.fails(1, "record 4 of globex/main does not continue");
+}
+
+#[tokio::test]
+async fn a_head_that_was_put_back_breaks_its_chain_but_blocks_nothing() {
+    let arrestor = with_calls(1).await;
+    arrestor.postgres.execute("CREATE TABLE earlier AS SELECT * FROM audit_chains").await;
+    arrestor.admin.kill("first").await;
+    arrestor
+        .postgres
+        .execute("DELETE FROM audit_chains; INSERT INTO audit_chains SELECT * FROM earlier")
+        .await;
+    arrestor.admin.get("audit/export").await.fails(409, "acme/main was altered");
+    arrestor.admin.kill("second").await;
+    verify(&arrestor, &arrestor.export("broken.jsonl", &[]).await, &[]).await.fails(1, "does not continue");
 }
 
 /// Speaks to Flightdeck as a gateway does.

@@ -141,3 +141,14 @@ async fn an_import_undoes_neither_a_revocation_nor_a_disabling() {
     admin.act("workspaces/globex/enable").await.ok();
     globex.call("lookup").await.ok();
 }
+
+#[tokio::test]
+async fn a_kill_never_lands_in_a_deleted_workspace() {
+    let arrestor = Deployment::start().await;
+    arrestor.gateways[0].agent(GLOBEX_KEY, "nightly").call("lookup").await.ok();
+    arrestor.admin.items("sessions", 1).await;
+    arrestor.admin.delete("workspaces/globex").await.ok();
+    arrestor.admin.act("sessions/nightly/kill?workspace_id=globex").await.fails(404, "no workspace");
+    arrestor.admin.act("sessions/nightly/kill?wait=true").await.ok();
+    arrestor.acme("nightly").call("lookup").await.refused(403, KILLED);
+}

@@ -4,6 +4,7 @@
 mod admin;
 mod approvals;
 mod audit;
+mod cluster;
 mod commands;
 mod dev;
 mod docs;
@@ -13,5 +14,7 @@ mod interop;
 mod kills;
 mod loops;
 mod mcp;
+mod restore;
 mod revocation_list;
 mod secrets;
+mod tls;

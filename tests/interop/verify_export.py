@@ -16,7 +16,7 @@ def require(holds: object, fault: str) -> None:
 
 key = Ed25519PublicKey.from_public_bytes(b64decode(sys.argv[2]))
 read: dict[tuple[str, Any], tuple[int, int, str]] = {}  # chain -> first position, last position, last hash
-signed, chain_counts = {}, set()
+signed, issues = {}, set()
 with open(sys.argv[1], "rb") as file:  # Binary lines end only at \n; events may hold U+2028.
     for line in map(json.loads, file):
         if "checkpoint" in line:
@@ -26,7 +26,7 @@ with open(sys.argv[1], "rb") as file:  # Binary lines end only at \n; events may
             chain = point["workspaceId"], point["chain"]
             signed[chain] = point["first"], point["position"], point["hash"]
             require(signed[chain] == read.get(chain), f"{chain} differs from its checkpoint")
-            chain_counts.add(point["chains"])
+            issues.add((point["issuedAt"], point["chains"]))
         else:
             chain, position = (line["workspaceId"], line["chain"]), line["position"]
             text = "{workspaceId}\n{chain}\n{position}\n{prevHash}\n{hmac}\n{event}".format_map(line)
@@ -35,5 +35,5 @@ with open(sys.argv[1], "rb") as file:  # Binary lines end only at \n; events may
             require((position, line["prevHash"]) == (last + 1, last_hash), f"{chain} broken at {position}")
             read[chain] = first, position, line["hash"]
 require(signed == read, "a chain does not end with a checkpoint")
-require(chain_counts == {len(read)}, "the export is empty or has the wrong number of chains")
+require([chains for _, chains in issues] == [len(read)], "the export is empty, spliced, or lacks a chain")
 print(sum(last - first + 1 for first, last, _ in read.values()), "records verified")

@@ -57,6 +57,18 @@ impl Admin {
             .bearer_auth(self.tokens.current())
     }
 
+    /// The items of every page.
+    pub async fn list(&self, route: &str) -> anyhow::Result<Vec<Value>> {
+        let (mut items, mut cursor) = (Vec::new(), Some(String::new()));
+        while let Some(after) = cursor {
+            let request = self.request(Method::GET, route).query(&[("cursor", after)]);
+            let mut page: Value = self.send(request).await?.json().await?;
+            items.append(page["items"].as_array_mut().context("the answer is not that of Flightdeck")?);
+            cursor = page["nextCursor"].as_str().map(Into::into);
+        }
+        Ok(items)
+    }
+
     /// Turns any answer but a success into an error, in Flightdeck's words.
     pub async fn send(&self, request: RequestBuilder) -> anyhow::Result<Response> {
         let response = request.send().await;

@@ -41,8 +41,15 @@ pub struct Mode {
 pub struct Report {
     changes: Vec<Change>,
     pub notes: Vec<String>,
+    #[serde(flatten)]
+    gateways: Confirmation,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Confirmation {
     confirmed: Vec<String>,
-    unconfirmed: Vec<String>,
+    pub unconfirmed: Vec<String>,
     silent: Vec<String>,
 }
 
@@ -61,9 +68,9 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         return print("Dry run: nothing was changed.\n");
     }
     ensure!(
-        report.unconfirmed.is_empty(),
+        report.gateways.unconfirmed.is_empty(),
         "the change is saved, but these gateways have not confirmed it: {}",
-        report.unconfirmed.join(", ")
+        report.gateways.unconfirmed.join(", ")
     );
     Ok(())
 }
@@ -117,6 +124,12 @@ impl fmt::Display for Report {
             writeln!(f, "No changes.")?;
         }
         self.notes.iter().try_for_each(|note| writeln!(f, "Note: {note}"))?;
+        self.gateways.fmt(f)
+    }
+}
+
+impl fmt::Display for Confirmation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for (heading, names) in [("In force on", &self.confirmed), ("Not heard from lately", &self.silent)] {
             if !names.is_empty() {
                 writeln!(f, "{heading}: {}", names.join(", "))?;

@@ -4,6 +4,7 @@ mod admin;
 mod apply;
 mod audit;
 mod dev;
+mod fleet;
 mod keygen;
 mod process;
 
@@ -30,6 +31,10 @@ enum Command {
     Gateway(arrestor_gateway::Options),
     /// Create or update what a fleet file names
     Apply(apply::Options),
+    /// Show each gateway's list version, lag and cluster role
+    Fleet(fleet::Options),
+    /// Run once after a database restore, to take back the kills and revocations that the backup lacks
+    Restored(admin::Options),
     /// Export and verify audit evidence
     #[command(subcommand)]
     Audit(audit::Command),
@@ -43,6 +48,8 @@ async fn main() -> ExitCode {
         Command::Flightdeck(options) => flightdeck(options).await,
         Command::Gateway(options) => gateway(options).await,
         Command::Apply(options) => apply::run(options).await,
+        Command::Fleet(options) => fleet::show(options).await,
+        Command::Restored(options) => fleet::restored(options).await,
         Command::Audit(audit::Command::Export(options)) => audit::export(options).await,
         Command::Audit(audit::Command::Verify(options)) => return audit::verify(&options),
     };

@@ -11,7 +11,8 @@ use tracing_subscriber::EnvFilter;
 
 /// Returns a token that the first SIGINT or SIGTERM cancels. A second one ends the process at once.
 pub fn become_server(log_level: &str) -> anyhow::Result<CancellationToken> {
-    let filter = std::env::var("ARRESTOR_LOG").unwrap_or_else(|_| format!("warn,arrestor={log_level}"));
+    let filter =
+        std::env::var("ARRESTOR_LOG").unwrap_or_else(|_| format!("warn,openraft=off,arrestor={log_level}"));
     tracing_subscriber::fmt()
         .with_env_filter(EnvFilter::try_new(filter).context("ARRESTOR_LOG is invalid")?)
         .with_target(false)

@@ -7,12 +7,13 @@ use arrestor_rules::call::{Plane, SessionId};
 use arrestor_rules::loops::{Detection, History, Thresholds};
 use hashlink::LinkedHashMap;
 use hashlink::linked_hash_map::Entry;
+use serde::{Deserialize, Serialize};
 
 /// Per workspace, so that a caller who invents session ids evicts only its own workspace's.
 const MAX_SESSIONS: usize = 200_000;
 
 /// One call to judge, with all that the verdict depends on.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Admission {
     pub workspace_id: Arc<str>,
     pub session: SessionId,
@@ -24,7 +25,7 @@ pub struct Admission {
     pub thresholds: Thresholds,
 }
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 struct Session {
     generation: u32,
     expires_at_ms: i64,
@@ -32,7 +33,7 @@ struct Session {
 }
 
 /// Each workspace's sessions, least recently used first.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Histories(HashMap<Arc<str>, LinkedHashMap<(SessionId, Plane), Session>>);
 
 impl Histories {
@@ -67,10 +68,10 @@ impl Histories {
 }
 
 #[cfg(test)]
-mod tests {
+pub mod tests {
     use super::*;
 
-    fn call(workspace_id: &str, session: &str) -> Admission {
+    pub fn call(workspace_id: &str, session: &str) -> Admission {
         Admission {
             workspace_id: workspace_id.into(),
             session: SessionId::parse(session).unwrap(),

@@ -1,27 +1,207 @@
 //! State that gateways share, behind one small handle.
 
 mod histories;
+mod machine;
+mod membership;
+mod peers;
+mod raft;
+mod service;
+mod supervisor;
+#[cfg(test)]
+mod tests;
+mod writer;
 
+use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::time::Duration;
 
-use arrestor_rules::loops::Detection;
+use anyhow::Context;
+use arc_swap::ArcSwapOption;
+use arrestor_net::channel::TlsOptions;
+use arrestor_net::secret::{Tokens, random};
+use arrestor_rules::revocations::AutoKill;
 pub use histories::Admission;
 use histories::Histories;
+use machine::Command;
+pub use machine::Verdict;
 use parking_lot::Mutex;
+use peers::Peers;
+use raft::Node;
+use tokio::sync::{Notify, mpsc};
+use tokio::task::JoinSet;
+use tokio::time::{Instant, timeout};
+use tonic::transport::server::TcpIncoming;
+use writer::Writer;
 
-#[derive(Clone, Default)]
+/// Raise it whenever what is replicated, or how it is judged, changes.
+const FORMAT: u32 = 1;
+/// A gateway that finds no working group for this long serves on its own history.
+const SETTLE_TIME: Duration = Duration::from_secs(8);
+const LEAVE_TIME: Duration = Duration::from_secs(4);
+
+#[derive(Clone, clap::Args)]
+#[group(skip)]
+pub struct Options {
+    /// Address on which other gateways call. It is used only with --cluster-peers
+    #[arg(long, env = "ARRESTOR_CLUSTER_LISTEN", default_value = "127.0.0.1:7946", value_parser = arrestor_net::listen_address)]
+    pub cluster_listen: SocketAddr,
+    /// The gateways to share loop history with, separated by commas. A DNS name may stand for many, this one included
+    #[arg(long, env = "ARRESTOR_CLUSTER_PEERS", value_name = "HOST:PORT", value_delimiter = ',')]
+    pub cluster_peers: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Standalone,
+    /// Has no leader in sight, or has not been let in yet.
+    Joining,
+    Learner,
+    Voter,
+    Leader,
+}
+
+impl Role {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Standalone => "standalone",
+            Self::Joining => "joining",
+            Self::Learner => "learner",
+            Self::Voter => "voter",
+            Self::Leader => "leader",
+        }
+    }
+}
+
+pub enum News {
+    /// Some gateway decided on this kill. The same one may come more than once.
+    Kill(AutoKill),
+    /// This gateway is in another group now, which may not know its kills.
+    Regrouped,
+    RoleChanged,
+}
+
+pub struct Judgement {
+    pub verdict: Verdict,
+    /// The shared history did not answer, so the verdict is from this gateway's own.
+    pub is_fallback: bool,
+}
+
+/// This gateway as a member of a cluster.
+struct Member {
+    /// Tells this process from all others, across the Raft nodes that it runs one after another.
+    process: u64,
+    address: SocketAddr,
+    started_at: Instant,
+    node: ArcSwapOption<Node>,
+    peers: Arc<Peers>,
+    /// The term and id of the leader that probes last showed.
+    probed_leader: Mutex<Option<(u64, u64)>>,
+    writer: Writer,
+    role: Mutex<Role>,
+    has_joined: AtomicBool,
+    is_leaving: AtomicBool,
+    has_left: Notify,
+    news: mpsc::UnboundedSender<News>,
+}
+
 pub struct Cluster {
-    local: Arc<Mutex<Histories>>,
+    own: Mutex<Histories>,
+    member: Option<Arc<Member>>,
+}
+
+fn random_id() -> u64 {
+    u64::from_be_bytes(random())
 }
 
 impl Cluster {
-    /// Counts one call against its session's loop history.
-    pub async fn admit(&self, admission: Admission) -> Result<(), Detection> {
-        self.local.lock().admit(&admission)
+    /// Takes the cluster port, and puts its background work in `tasks`. Without peers there is neither.
+    pub fn start(
+        options: &Options,
+        tls: &TlsOptions,
+        tokens: &Tokens,
+        news: mpsc::UnboundedSender<News>,
+        tasks: &mut JoinSet<()>,
+    ) -> anyhow::Result<Self> {
+        let Some(peers) = Peers::new(&options.cluster_peers, tls, tokens).context("--cluster-peers")? else {
+            return Ok(Self { own: Mutex::default(), member: None });
+        };
+        let mut server = tls.server(options.cluster_listen)?;
+        let listener = arrestor_net::listen(options.cluster_listen, "--cluster-listen")?;
+        let (writer, requests) = Writer::new();
+        let member = Arc::new(Member {
+            process: random_id(),
+            address: listener.local_addr()?,
+            started_at: Instant::now(),
+            node: ArcSwapOption::empty(),
+            peers: Arc::new(peers),
+            probed_leader: Mutex::default(),
+            role: Mutex::new(Role::Joining),
+            has_joined: AtomicBool::new(false),
+            is_leaving: AtomicBool::new(false),
+            has_left: Notify::new(),
+            writer,
+            news,
+        });
+        let serve = server.add_service(service::new(&member, tokens));
+        let serve = serve.serve_with_incoming(TcpIncoming::from(listener).with_nodelay(Some(true)));
+        tasks.spawn(async { serve.await.expect("a listener that is bound keeps serving") });
+        tasks.spawn(peers::resolve(member.peers.clone()));
+        tasks.spawn(peers::probe(member.clone()));
+        tasks.spawn(supervisor::find_group(member.clone()));
+        tasks.spawn(supervisor::manage_members(member.clone()));
+        tasks.spawn(writer::run(member.clone(), requests));
+        Ok(Self { own: Mutex::default(), member: Some(member) })
+    }
+
+    /// Counts one call against its session's loop history. It never fails, and waits at most `patience`.
+    pub async fn admit(&self, admission: Admission, patience: Duration) -> Judgement {
+        let own = Verdict::from(self.own.lock().admit(&admission));
+        let Some(member) = &self.member else { return Judgement { verdict: own, is_fallback: false } };
+        let shared = member.writer.submit(Command::Admit(admission), patience).await;
+        Judgement { is_fallback: shared.is_none(), verdict: shared.unwrap_or(own) }
+    }
+
+    /// Once this returns, no gateway of a working cluster admits another call of the session.
+    pub async fn kill(&self, kill: AutoKill, patience: Duration) {
+        if let Some(member) = &self.member {
+            member.writer.submit(Command::Kill(kill), patience).await;
+        }
+    }
+
+    pub fn propose_again(&self, kills: Vec<AutoKill>) {
+        if let Some(member) = &self.member {
+            kills.into_iter().for_each(|kill| member.writer.send(Command::Kill(kill)));
+        }
     }
 
     /// Frees the history of sessions that have gone idle.
     pub fn expire(&self, now_ms: i64) {
-        self.local.lock().expire(now_ms);
+        self.own.lock().expire(now_ms);
+        if let Some(member) = &self.member {
+            member.writer.send(Command::Expire { now_ms });
+        }
+    }
+
+    pub fn role(&self) -> Role {
+        self.member.as_ref().map_or(Role::Standalone, |member| *member.role.lock())
+    }
+
+    /// Whether calls should come here yet. A cluster that is down keeps no gateway unready for long.
+    pub fn has_settled(&self) -> bool {
+        self.member
+            .as_ref()
+            .is_none_or(|member| member.has_joined() || member.started_at.elapsed() > SETTLE_TIME)
+    }
+
+    /// Hands over this gateway's vote, and its leadership, so that its end costs the others nothing.
+    pub async fn leave(&self) {
+        let Some(member) = &self.member else { return };
+        member.start_leaving();
+        if timeout(LEAVE_TIME, member.has_left.notified()).await.is_err() {
+            tracing::warn!(
+                "stopping before the cluster has confirmed it; the others will notice by themselves"
+            );
+        }
     }
 }

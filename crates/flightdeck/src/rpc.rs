@@ -1,13 +1,14 @@
 //! What gateways ask, over gRPC.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use arrestor_net::channel::RequireToken;
 use arrestor_rules::revocations::AutoKill;
 use arrestor_wire::flightdeck_server::{Flightdeck, FlightdeckServer};
 use arrestor_wire::{
-    Empty, Hold, Holds, JoinRequest, JoinResponse, MAX_MESSAGE_BYTES, OpenRequest, PollRequest, PollResponse,
-    Shipment, Signed,
+    Empty, HandBackRequest, Hold, Holds, JoinRequest, JoinResponse, MAX_MESSAGE_BYTES, OpenRequest,
+    PollRequest, PollResponse, Shipment, Signed,
 };
 use futures_util::stream::BoxStream;
 use tonic::service::interceptor::InterceptedService;
@@ -47,18 +48,32 @@ impl From<Error> for Status {
 impl Flightdeck for Rpc {
     async fn poll(&self, request: Request<PollRequest>) -> Answer<PollResponse> {
         let (Shared { store, signing_keys, .. }, request) = (&*self.0, request.into_inner());
-        let gateway = request.gateway.unwrap_or_default();
+        let mut gateway = request.gateway.unwrap_or_default();
         let (page, versions) = store.revocations(gateway.list_version, PAGE_ENTRIES, request.nonce).await?;
+        // After a restore, a gateway's version numbers say nothing about this database's changes.
+        let stamp = page.since_stamp.map(|stamp| stamp.to_string()).unwrap_or_default();
+        if gateway.epoch != page.position.epoch
+            || stamp != request.stamp
+            || gateway.list_version > versions.list
+        {
+            (gateway.list_version, gateway.configuration_version) = (0, 0);
+        } else if gateway.configuration_version > versions.configuration {
+            gateway.configuration_version = 0;
+        }
         // A gateway of another deployment will refuse this list, so nothing that it reports counts here.
         if request.deployment.is_empty() || request.deployment == page.position.deployment.to_string() {
             let reports = request.auto_kills.into_iter().map(AutoKill::try_from);
             let reports = reports.collect::<Result<Vec<_>, _>>()?;
+            let app = self.0.clone();
+            let noting = tokio::spawn(async move {
+                let noted =
+                    [app.store.note_gateway(&gateway).await, app.store.store_auto_kills(&reports).await];
+                for error in noted.into_iter().filter_map(Result::err) {
+                    tracing::warn!(gateway = gateway.name, "cannot store a gateway's report: {error}");
+                }
+            });
             // The list matters more than the reports, which come again with the next poll.
-            let noted =
-                [store.note_gateway(&gateway, versions).await, store.store_auto_kills(&reports).await];
-            for error in noted.into_iter().filter_map(Result::err) {
-                tracing::warn!(gateway = gateway.name, "cannot store a gateway's report: {error}");
-            }
+            tokio::time::timeout(Duration::from_millis(500), noting).await.ok();
         }
         Ok(Response::new(PollResponse {
             revocations: Some(signing_keys.sign(&page).into()),
@@ -77,6 +92,14 @@ impl Flightdeck for Rpc {
                 yield Ok(Empty {});
             }
         })))
+    }
+
+    async fn hand_back(&self, request: Request<HandBackRequest>) -> Answer<Empty> {
+        let HandBackRequest { gateway, entries } = request.into_inner();
+        let entries =
+            serde_json::from_slice(&entries).map_err(|why| Status::invalid_argument(why.to_string()))?;
+        self.0.store.take_back(&gateway, entries).await?;
+        Ok(Response::new(Empty {}))
     }
 
     async fn get_configuration(&self, _: Request<Empty>) -> Answer<Signed> {

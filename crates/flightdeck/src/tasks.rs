@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use arrestor_rules::settings::{InstallSettings, Overrides};
 use arrestor_rules::yaml;
 use serde_json::{Map, Value};
@@ -94,6 +94,12 @@ impl SettingsFile {
                 let content = self.read()?;
                 let is_steady = std::mem::replace(&mut self.content, content) == self.content;
                 if is_steady && self.content != applied {
+                    // A script that fails while it rewrites the file leaves it empty.
+                    ensure!(
+                        !self.content.trim_ascii().is_empty(),
+                        "{} is empty; write `{{}}` for the defaults",
+                        self.name()
+                    );
                     self.apply(&shared.store).await?;
                     applied.clone_from(&self.content);
                     tracing::info!("applied {}", self.name());

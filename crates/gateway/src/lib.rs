@@ -18,7 +18,8 @@ use std::time::Duration;
 
 use anyhow::Context;
 use arc_swap::ArcSwapOption;
-use arrestor_cluster::Cluster;
+pub use arrestor_cluster::Options as ClusterOptions;
+use arrestor_cluster::{Cluster, News};
 use arrestor_net::metrics::Scrape;
 use arrestor_net::outbound::Trust;
 use arrestor_rules::settings::InstallSettings;
@@ -33,6 +34,7 @@ use prometheus_client::registry::Registry;
 use snapshot::Snapshot;
 use spool::Spool;
 use tokio::net::TcpListener;
+use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -68,6 +70,7 @@ pub struct Gateway {
     shared: Arc<Shared>,
     listener: TcpListener,
     trust: Trust,
+    tasks: JoinSet<()>,
 }
 
 impl Gateway {
@@ -82,33 +85,37 @@ impl Gateway {
         let name = options
             .name
             .unwrap_or_else(|| format!("{}-{}", gethostname::gethostname().display(), address.port()));
+        let (mut tasks, (tell, news)) = (JoinSet::new(), mpsc::unbounded_channel());
+        let cluster = Cluster::start(&options.cluster, &options.tls, &options.fleet_token, tell, &mut tasks)?;
         let mut registry = Registry::default();
         let shared = Shared {
             snapshot: ArcSwapOption::from_pointee(link::configuration::restore(&data_dir, &link)),
             containment: Containment::restore(&data_dir).context("cannot open the saved revocation list")?,
-            cluster: Cluster::default(),
             holds: Holds::default(),
             recorder: Recorder::new(spool, &name),
             metrics: Metrics::register(&mut registry),
             scrape: Scrape { registry, options: options.metrics, listener: address },
             busy: TaskTracker::new(),
             name,
+            cluster,
             link,
             data_dir,
             stopping,
         };
-        Ok(Self { shared: Arc::new(shared), listener, trust: Trust::system() })
+        let shared = Arc::new(shared);
+        tasks.spawn(follow_cluster(shared.clone(), news));
+        Ok(Self { shared, listener, trust: Trust::system(), tasks })
     }
 
     pub fn address(&self) -> SocketAddr {
         self.shared.scrape.listener
     }
 
-    /// Serves until it is told to stop, then finishes its calls and ships what it has recorded.
+    /// Serves until it is told to stop, then finishes its calls, leaves the cluster and ships what it has recorded.
     pub async fn run(self) -> anyhow::Result<()> {
         let shared = &self.shared;
         tracing::info!(name = shared.name, address = %self.address(), "gateway listening");
-        let mut tasks = JoinSet::new();
+        let mut tasks = self.tasks;
         tasks.spawn(link::poll::run(shared.clone()));
         tasks.spawn(link::poll::listen_for_pushes(shared.clone()));
         tasks.spawn(link::configuration::run(shared.clone()));
@@ -120,10 +127,21 @@ impl Gateway {
             // A gateway that no longer polls would serve on without hearing of kills.
             Some(Err(panic)) = tasks.join_next() => return Err(panic).context("a background task failed"),
         }
+        shared.cluster.leave().await;
         tasks.shutdown().await;
         shared.recorder.start_minute();
         link::leave(shared).await;
         Ok(())
+    }
+}
+
+async fn follow_cluster(shared: Arc<Shared>, mut news: mpsc::UnboundedReceiver<News>) {
+    while let Some(news) = news.recv().await {
+        match news {
+            News::Kill(kill) => _ = shared.containment.auto_kill(kill),
+            News::Regrouped => shared.cluster.propose_again(shared.containment.unreported(usize::MAX)),
+            News::RoleChanged => shared.link.poll_now.notify_one(),
+        }
     }
 }
 

@@ -7,6 +7,7 @@ pub struct Metrics {
     pub untracked_calls: Counter,
     pub refusals: Counters<1>,
     pub loops: Counters<1>,
+    pub loop_fallbacks: Counter,
     pub sessions_killed: Counters<1>,
     pub kills_enforced: Counters<2>,
     pub approvals_requested: Counter,
@@ -24,6 +25,11 @@ impl Metrics {
             untracked_calls: register(r, "arrestor_untracked_calls", "Calls that named no session"),
             refusals: register(r, "arrestor_refusals", "Errors that this gateway answered with, by code"),
             loops: register(r, "mcp_agent_loop_detected", "Calls refused by loop detection"),
+            loop_fallbacks: register(
+                r,
+                "dvara_loop_detector_fallback",
+                "Calls judged on this gateway's own history",
+            ),
             sessions_killed: register(r, "mcp_agent_sessions_killed", "Sessions killed by this process"),
             kills_enforced: register(
                 r,

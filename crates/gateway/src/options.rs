@@ -39,6 +39,8 @@ pub struct Options {
     #[arg(long, env = "ARRESTOR_FLEET_TOKEN", hide_env_values = true, value_name = "TOKEN", value_parser = secret::flag::<Tokens>())]
     pub fleet_token: Tokens,
     #[command(flatten)]
+    pub cluster: arrestor_cluster::Options,
+    #[command(flatten)]
     pub tls: TlsOptions,
     #[command(flatten)]
     pub metrics: MetricsOptions,

@@ -40,7 +40,7 @@ impl Snapshot {
     pub fn build(configuration: Configuration, current: Option<&Self>) -> anyhow::Result<Self> {
         let Configuration { deployment, epoch, version, .. } = configuration;
         let mut snapshot = Self {
-            position: Position { deployment, epoch, version },
+            position: Position { deployment, epoch, version, stamp: None },
             settings: InstallSettings::resolve(&configuration.settings)?,
             callers: HashMap::new(),
             workspaces: HashMap::new(),

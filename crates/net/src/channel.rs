@@ -18,7 +18,7 @@ const KEEP_ALIVE: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Default, clap::Args)]
 pub struct TlsOptions {
-    /// Certificate chain (PEM) that this process presents on its internal listener
+    /// Certificate chain (PEM) that this process presents on its internal or cluster listener
     #[arg(long, env = "ARRESTOR_TLS_CERT", value_name = "FILE", requires = "tls_key")]
     pub tls_cert: Option<PathBuf>,
     /// Private key (PEM) of --tls-cert
@@ -52,7 +52,17 @@ impl TlsOptions {
             .context("--tls-cert or --tls-key is not usable")
     }
 
+    /// A peer is reached by address, and its certificate must carry the `host` that led there.
+    pub fn peer_endpoint(&self, address: SocketAddr, host: &str) -> anyhow::Result<Endpoint> {
+        let scheme = if self.tls_cert.is_some() { "https" } else { "http" };
+        self.endpoint_of(&format!("{scheme}://{address}"), Some(host))
+    }
+
     pub fn endpoint(&self, url: &str) -> anyhow::Result<Endpoint> {
+        self.endpoint_of(url, None)
+    }
+
+    fn endpoint_of(&self, url: &str, certified_name: Option<&str>) -> anyhow::Result<Endpoint> {
         let endpoint =
             Endpoint::from_shared(url.to_owned()).with_context(|| format!("`{url}` is not a URL"))?;
         let endpoint = endpoint
@@ -61,7 +71,8 @@ impl TlsOptions {
             .keep_alive_timeout(KEEP_ALIVE);
         match (endpoint.uri().scheme_str(), endpoint.uri().host()) {
             (Some("https"), _) => {
-                endpoint.tls_config(self.client()?).context("the TLS authority is not usable (--tls-ca)")
+                let tls = certified_name.into_iter().fold(self.client()?, ClientTlsConfig::domain_name);
+                endpoint.tls_config(tls).context("the TLS authority is not usable (--tls-ca)")
             }
             (Some("http"), Some(host)) if is_loopback(host) || self.insecure_plaintext => Ok(endpoint),
             (Some("http"), _) => {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 
 use http::{HeaderName, HeaderValue};
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value};
 
 use crate::Time;
@@ -39,11 +39,11 @@ pub struct Fleet {
 #[serde(deny_unknown_fields, rename_all = "kebab-case")]
 pub struct WorkspaceSpec {
     pub id: String,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "or_empty")]
     pub settings: Map<String, Value>,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "or_empty")]
     pub keys: Vec<KeySpec>,
-    #[serde(default, alias = "mcpServers")]
+    #[serde(default, alias = "mcpServers", deserialize_with = "or_empty")]
     pub mcp_servers: Vec<ServerSpec>,
 }
 
@@ -54,7 +54,12 @@ pub struct KeySpec {
     /// Left out, the key keeps its secret, so that an export can be applied again.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub secret: Option<String>,
-    #[serde(default, alias = "expiresAt", skip_serializing_if = "Option::is_none")]
+    #[serde(
+        default,
+        alias = "expiresAt",
+        deserialize_with = "expiry",
+        skip_serializing_if = "Option::is_none"
+    )]
     pub expires_at: Option<Time>,
 }
 
@@ -66,6 +71,17 @@ pub struct ServerSpec {
     /// Left out, the server keeps its headers.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub headers: Option<BTreeMap<String, String>>,
+}
+
+/// A heading whose lines are all commented out reads as null.
+fn or_empty<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(input: D) -> Result<T, D::Error> {
+    Option::deserialize(input).map(Option::unwrap_or_default)
+}
+
+fn expiry<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Time>, D::Error> {
+    let wrong =
+        |_| serde::de::Error::custom("an expiry is a time with its zone, such as 2030-01-01T00:00:00Z");
+    Option::<String>::deserialize(input)?.map(|text| text.trim().parse().map_err(wrong)).transpose()
 }
 
 impl WorkspaceSpec {

@@ -40,16 +40,42 @@ impl Kill {
     pub fn is_live(&self, now: Time) -> bool {
         self.expires_at.is_none_or(|end| now < end)
     }
+
+    /// This kill, lengthened to end no sooner than `other`.
+    pub fn outlasting(self, other: Self) -> Self {
+        Self { expires_at: self.expires_at.zip(other.expires_at).map(|(own, other)| own.max(other)), ..self }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct SessionState {
     /// Raised by each revival. Kills and loop history of an older generation no longer count.
     pub generation: u32,
     pub kill: Option<Kill>,
+    /// Orders two states whose versions cannot be compared, as after a database restore.
+    #[serde(default)]
+    pub changed_at: Time,
 }
 
 impl SessionState {
+    /// The later of two histories' states. A kill is not shortened, and a generation never falls.
+    fn merge(self, other: Self) -> Self {
+        let (earlier, later) = if other.changed_at > self.changed_at { (self, other) } else { (other, self) };
+        let kill = match (earlier.kill, later.kill) {
+            (Some(first), Some(second)) if earlier.generation >= later.generation => {
+                Some(second.outlasting(first))
+            }
+            (_, kill) => kill,
+        };
+        Self { generation: self.generation.max(other.generation), kill, ..later }
+    }
+
+    /// Whether it can be forgotten. A raised generation is kept, so that a late report stays ignored.
+    pub fn has_lapsed(&self, now: Time) -> bool {
+        self.generation == 0 && !self.kill.is_some_and(|kill| kill.is_live(now))
+    }
+
     /// Whether an auto-kill adds nothing to this state: it was revived since, or is killed for as long.
     pub fn settles(&self, auto: &AutoKill) -> bool {
         let outlasts = |kill: Kill| kill.expires_at.is_none_or(|end| end >= auto.expires_at);
@@ -78,12 +104,35 @@ pub enum Entry {
     },
 }
 
+impl Entry {
+    pub fn workspace_id(&self) -> &str {
+        let (Self::Session { workspace_id, .. }
+        | Self::Key { workspace_id, .. }
+        | Self::Workspace { workspace_id, .. }) = self;
+        workspace_id
+    }
+
+    /// What holds of one thing, given its entries in two histories that have parted.
+    pub fn merge(&self, mut other: Self) -> Self {
+        match (self, &mut other) {
+            (Self::Session { state: own, .. }, Self::Session { state, .. }) => *state = own.merge(*state),
+            (Self::Workspace { changed_at: own, .. }, Self::Workspace { changed_at, .. })
+                if *changed_at > *own => {}
+            _ => return self.clone(),
+        }
+        other
+    }
+}
+
 /// How far a copy of the list reaches.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Position {
     pub deployment: Uuid,
     pub epoch: i64,
     pub version: i64,
+    /// Drawn at random for each version. A restored database reuses version numbers, but never a stamp.
+    #[serde(default)]
+    pub stamp: Option<Uuid>,
 }
 
 /// The entries that changed after version `since`, up to `position`.
@@ -93,6 +142,8 @@ pub struct Page {
     #[serde(flatten)]
     pub position: Position,
     pub since: i64,
+    /// The stamp that Flightdeck has for version `since`.
+    pub since_stamp: Option<Uuid>,
     /// Whether later changes wait in a further page.
     pub more: bool,
     pub issued_at: Time,
@@ -112,7 +163,9 @@ pub enum Rejection {
     Foreign,
     #[error("it answers another poll")]
     Replayed,
-    #[error("it is older than the list that this gateway holds")]
+    #[error(
+        "it is older than the list that this gateway holds; if the database was restored, run `arrestor restored`"
+    )]
     Older,
 }
 
@@ -143,6 +196,9 @@ impl Page {
         match held {
             Some(held) if offered.deployment != held.deployment => Err(Rejection::Foreign),
             Some(held) if (offered.epoch, offered.version) < (held.epoch, held.version) => {
+                Err(Rejection::Older)
+            }
+            Some(held) if offered.epoch == held.epoch && page.since_stamp != held.stamp => {
                 Err(Rejection::Older)
             }
             _ => Ok(page),
@@ -216,12 +272,9 @@ impl RevocationList {
         }
     }
 
-    /// Forgets expired kills. A raised generation is kept, so that a late report stays ignored.
     pub fn prune(&mut self, now: Time) {
         for workspace in self.0.values_mut() {
-            workspace
-                .sessions
-                .retain(|_, state| state.generation > 0 || state.kill.is_some_and(|kill| kill.is_live(now)));
+            workspace.sessions.retain(|_, state| !state.has_lapsed(now));
         }
     }
 
@@ -248,11 +301,20 @@ mod tests {
     use super::*;
     use crate::signing::test_keys;
 
-    const HELD: Position = Position { deployment: Uuid::from_u128(1), epoch: 2, version: 7 };
+    const HELD: Position =
+        Position { deployment: Uuid::from_u128(1), epoch: 2, version: 7, stamp: Some(Uuid::max()) };
 
     fn page(position: Position) -> Page {
         let entries = vec![Entry::Key { workspace_id: "acme".into(), digest: Digest::of("key") }];
-        Page { position, since: 7, more: false, issued_at: Time::UNIX_EPOCH, nonce: "n1".into(), entries }
+        Page {
+            position,
+            since: 7,
+            since_stamp: HELD.stamp,
+            more: false,
+            issued_at: Time::UNIX_EPOCH,
+            nonce: "n1".into(),
+            entries,
+        }
     }
 
     fn verdict(signed: &Signed) -> &'static str {
@@ -271,10 +333,28 @@ mod tests {
         assert_eq!(verdict(&Signed { payload: good.payload.replace("acme", "acmf"), ..good }), "untrusted");
         assert_eq!(verdict(&test_keys(2).sign(&next)), "untrusted");
         assert_eq!(verdict(&sign(Page { nonce: "n0".into(), ..next.clone() })), "replayed");
+        assert_eq!(verdict(&sign(Page { since_stamp: Some(Uuid::nil()), ..next.clone() })), "older");
         assert_eq!(verdict(&sign(Page { since: 8, ..next })), "replayed");
         assert_eq!(verdict(&sign(page(Position { deployment: Uuid::from_u128(2), ..HELD }))), "foreign");
         assert_eq!(verdict(&sign(page(Position { version: 6, ..HELD }))), "older");
         assert_eq!(verdict(&sign(page(Position { epoch: 1, version: 9, ..HELD }))), "older");
+    }
+
+    #[test]
+    fn of_two_histories_the_later_word_holds_and_no_kill_is_shortened() {
+        let time = |seconds| Time::from_timestamp(seconds, 0).unwrap();
+        let state = |generation, ends: Option<i64>, changed| {
+            let kill = ends.map(|ends| Kill { source: KillSource::Operator, expires_at: Some(time(ends)) });
+            SessionState { generation, kill, changed_at: time(changed) }
+        };
+        for (earlier, later, merged) in [
+            (state(0, Some(90), 1), state(1, None, 2), state(1, None, 2)),
+            (state(3, None, 1), state(0, Some(90), 2), state(3, Some(90), 2)),
+            (state(0, Some(90), 1), state(0, Some(50), 2), state(0, Some(90), 2)),
+            (state(0, Some(90), 1), state(1, Some(50), 2), state(1, Some(50), 2)),
+        ] {
+            assert_eq!((earlier.merge(later), later.merge(earlier)), (merged, merged));
+        }
     }
 
     #[test]

@@ -9,6 +9,10 @@ mod generated {
 }
 pub use generated::*;
 
+pub mod cluster {
+    tonic::include_proto!("arrestor.cluster.v1");
+}
+
 /// Room for the largest request body, and for the configuration of a large fleet.
 pub const MAX_MESSAGE_BYTES: usize = 128 << 20;
 

@@ -1,5 +1,6 @@
 //! A private deployment for each test.
 
+mod cable;
 mod http;
 mod postgres;
 mod process;
@@ -11,6 +12,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
+pub use cable::Cable;
 pub use http::{Admin, Agent, Reply, client, metric};
 pub use postgres::Postgres;
 pub use process::{Outcome, Process, free_port, run};
@@ -235,16 +237,11 @@ pub fn spawn_flightdeck(
     config: Option<&Path>,
 ) -> (Server, String) {
     let (mut command, port, internal) = (arrestor(), free_port().to_string(), free_port().to_string());
-    command.args([
-        "flightdeck",
-        "--listen",
-        &port,
-        "--internal-listen",
-        &internal,
-        "--database-url",
-        &postgres.url,
-    ]);
-    command.envs(secrets).envs(config.map(|path| ("ARRESTOR_CONFIG", path)));
+    command.args(["flightdeck", "--listen", &port, "--internal-listen", &internal]);
+    command
+        .env("ARRESTOR_DATABASE_URL", &postgres.url)
+        .envs(secrets)
+        .envs(config.map(|path| ("ARRESTOR_CONFIG", path)));
     let server = Server { url: format!("http://127.0.0.1:{port}"), process: Process::spawn(command) };
     (server, format!("http://127.0.0.1:{internal}"))
 }

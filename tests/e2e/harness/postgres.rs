@@ -1,5 +1,7 @@
 //! A private Postgres server.
 
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
@@ -16,15 +18,25 @@ const NOBODY: u32 = 65_534;
 pub struct Postgres {
     pub url: String,
     process: Process,
-    _directory: TempDir,
+    directory: TempDir,
 }
 
-fn program(name: &str, directory: &Path) -> Command {
+fn program(name: &str) -> Command {
     let programs = std::env::var_os("PG_BIN").expect("PG_BIN is not set; run the tests with tests/run");
-    let mut command = Command::new(Path::new(&programs).join(name));
-    command.current_dir(directory).args(["-D", "data"]);
+    Command::new(Path::new(&programs).join(name))
+}
+
+fn give_to_server(path: &Path) {
     if geteuid().is_root() {
-        std::os::unix::fs::chown(directory, Some(NOBODY), Some(NOBODY)).unwrap();
+        std::os::unix::fs::chown(path, Some(NOBODY), Some(NOBODY)).unwrap();
+    }
+}
+
+fn server_program(name: &str, directory: &Path) -> Command {
+    let mut command = program(name);
+    command.current_dir(directory).args(["-D", "data"]);
+    give_to_server(directory);
+    if geteuid().is_root() {
         command.uid(NOBODY).gid(NOBODY);
     }
     command
@@ -34,12 +46,12 @@ impl Postgres {
     pub async fn start() -> Self {
         let (directory, port) = (TempDir::new().unwrap(), free_port());
         let flags = ["--no-sync", "--auth=trust", "--username=arrestor", "--encoding=UTF8", "--locale=C"];
-        run(program("initdb", directory.path()).args(flags)).await.success();
-        let mut server = program("postgres", directory.path());
+        run(server_program("initdb", directory.path()).args(flags)).await.success();
+        let mut server = server_program("postgres", directory.path());
         // No test cuts the power, and a killed process loses nothing that it has written.
         server.args(["-h", "127.0.0.1", "-p", &port.to_string(), "-k", "", "-c", "fsync=off"]);
         let url = format!("postgres://arrestor@127.0.0.1:{port}/postgres");
-        let postgres = Self { url, process: Process::spawn(server), _directory: directory };
+        let postgres = Self { url, process: Process::spawn(server), directory };
         postgres.connect().await;
         postgres
     }
@@ -50,6 +62,32 @@ impl Postgres {
 
     pub async fn execute(&self, statements: &str) {
         sqlx::raw_sql(AssertSqlSafe(statements)).execute(&mut self.connect().await).await.unwrap();
+    }
+
+    pub async fn dump(&self) -> String {
+        run(program("pg_dump").arg(&self.url)).await.success()
+    }
+
+    pub async fn restore(&self, dump: &str) {
+        let file = self.directory.path().join("dump.sql");
+        fs::write(&file, dump).unwrap();
+        self.execute("DROP SCHEMA public CASCADE; CREATE SCHEMA public").await;
+        run(program("psql").args(["-X", "-v", "ON_ERROR_STOP=1", "-d", &self.url, "-f"]).arg(file))
+            .await
+            .success();
+    }
+
+    /// From now on, plain connections are turned away.
+    pub async fn require_tls(&mut self, certificate: &str, key: &str) {
+        let rule = "hostssl all all 127.0.0.1/32 trust\n";
+        for (name, content) in [("server.crt", certificate), ("server.key", key), ("pg_hba.conf", rule)] {
+            let path = self.directory.path().join("data").join(name);
+            fs::write(&path, content).unwrap();
+            fs::set_permissions(&path, Permissions::from_mode(0o600)).unwrap();
+            give_to_server(&path);
+        }
+        self.process.command.args(["-c", "ssl=on"]);
+        self.restart().await;
     }
 
     /// Stops at once, without a checkpoint, so that the next start has to recover.

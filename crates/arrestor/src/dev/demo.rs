@@ -11,6 +11,8 @@ use rmcp::{ServerHandler, schemars, tool, tool_handler, tool_router};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use crate::admin::Admin;
+
 #[derive(Deserialize, schemars::JsonSchema)]
 struct Lookup {
     invoice_id: String,
@@ -46,7 +48,7 @@ impl ServerHandler for Crm {
 }
 
 /// Serves on a free port until the process ends.
-pub fn serve_crm() -> anyhow::Result<SocketAddr> {
+fn serve_crm() -> anyhow::Result<SocketAddr> {
     let listener = arrestor_net::listen(([127, 0, 0, 1], 0).into(), "the demo server")?;
     let address = listener.local_addr()?;
     let config =
@@ -56,15 +58,17 @@ pub fn serve_crm() -> anyhow::Result<SocketAddr> {
     Ok(address)
 }
 
-/// The settings are given only once, so that the user's changes to them last.
-pub fn fleet(crm: SocketAddr, key: &str, exists: bool) -> Value {
+/// Returns the demo's fleet file. Its settings are given only once, so that the user's changes to them last.
+pub async fn start(admin: &Admin, key: &str) -> anyhow::Result<Value> {
+    let crm = serve_crm()?;
+    let exists = admin.list("workspaces").await?.iter().any(|workspace| workspace["id"] == "demo");
     let settings = if exists { json!({}) } else { json!({ "approval.required-tools": "payment_refund" }) };
-    json!({ "workspaces": [{
+    Ok(json!({ "workspaces": [{
         "id": "demo",
         "settings": settings,
         "keys": [{ "name": "demo", "secret": key }],
         "mcp-servers": [{ "id": "crm", "url": format!("http://{crm}/mcp") }],
-    }] })
+    }] }))
 }
 
 pub fn tour(gateway_url: &str, key: &str) -> String {

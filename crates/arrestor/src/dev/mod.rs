@@ -4,20 +4,19 @@ mod database;
 mod demo;
 mod home;
 
-use std::net::SocketAddr;
+use std::net::{SocketAddr, TcpListener};
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Context;
 use arrestor_flightdeck::Flightdeck;
-use arrestor_gateway::Gateway;
+use arrestor_gateway::{ClusterOptions, Gateway};
 use arrestor_net::channel::TlsOptions;
 use arrestor_net::listen_address;
 use arrestor_net::metrics::MetricsOptions;
 use arrestor_rules::signing::SigningKeys;
 use database::Database;
 use home::Home;
-use reqwest::Method;
 use serde_json::Value;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
@@ -31,7 +30,7 @@ pub struct Options {
     /// Where the database, the keys and the gateways' files are kept
     #[arg(long, env = "ARRESTOR_DATA_DIR", value_name = "DIR", default_value = ".arrestor/dev")]
     data_dir: PathBuf,
-    /// How many gateways to run, on consecutive ports
+    /// How many gateways to run, as one cluster on consecutive ports
     #[arg(long, env = "ARRESTOR_GATEWAYS", value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=9))]
     gateways: u16,
     /// Address of the first gateway
@@ -121,18 +120,18 @@ async fn start(
     control.running.spawn(flightdeck.run());
 
     let admin = Admin::new(&admin_url, owner_token.clone())?;
-    let (crm, key) = (demo::serve_crm()?, home.secret::<String>(home::DEMO_KEY)?);
-    let has_demo = admin.send(admin.request(Method::GET, "workspaces/demo")).await.is_ok();
-    let demo = (has_demo || fleet.is_none()).then(|| demo::fleet(crm, &key, has_demo));
-    let mut notes = String::new();
-    for file in demo.iter().chain(&fleet) {
-        let report = apply::import(&admin, file, apply::Mode::default()).await?;
-        notes.extend(report.notes.iter().map(|note| format!("Note: {note}\n")));
-    }
+    let demo_key: String = home.secret(home::DEMO_KEY)?;
+    let fleet = match fleet {
+        Some(own) => own,
+        None => demo::start(&admin, &demo_key).await?,
+    };
+    let report = apply::import(&admin, &fleet, apply::Mode::default()).await?;
+    let notes: String = report.notes.iter().map(|note| format!("Note: {note}\n")).collect();
 
-    let mut urls = Vec::new();
-    for index in 0..options.gateways {
-        let (name, first) = (format!("gateway-{}", index + 1), options.listen.port());
+    let (mut urls, cluster) = (Vec::new(), free_addresses(options.gateways)?);
+    let peers: Vec<_> = cluster.iter().filter(|_| cluster.len() > 1).map(ToString::to_string).collect();
+    for (index, cluster_listen) in (0..).zip(cluster) {
+        let (name, first) = (format!("gateway-{}", index + 1_u16), options.listen.port());
         let port =
             if first == 0 { 0 } else { first.checked_add(index).context("--listen leaves too few ports")? };
         let gateway = arrestor_gateway::Options {
@@ -143,6 +142,7 @@ async fn start(
             spool_size: arrestor_gateway::DEFAULT_SPOOL_SIZE,
             verify_key: signing_key.verify_keys(),
             fleet_token: fleet_token.clone(),
+            cluster: ClusterOptions { cluster_listen, cluster_peers: peers.clone() },
             tls: TlsOptions::default(),
             metrics: options.metrics.clone(),
         };
@@ -161,20 +161,25 @@ async fn start(
         token = owner_token.current(),
         verify_key = signing_key.verify_keys(),
     );
-    if fleet.is_none() {
-        welcome += &demo::tour(&urls[0], &key);
+    if options.fleet.is_none() {
+        welcome += &demo::tour(&urls[0], &demo_key);
     }
     Ok(welcome + "\nReady.\n")
 }
 
+fn free_addresses(count: u16) -> std::io::Result<Vec<SocketAddr>> {
+    let listeners: Vec<_> = (0..count).map(|_| TcpListener::bind("127.0.0.1:0")).collect::<Result<_, _>>()?;
+    listeners.iter().map(TcpListener::local_addr).collect()
+}
+
 async fn await_gateways(admin: &Admin, count: usize) -> anyhow::Result<()> {
     let is_current = |gateway: &&Value| {
-        gateway["live"] == true && gateway["listLag"] == 0 && gateway["configurationLag"] == 0
+        let lags = gateway["listLag"] != 0 || gateway["configurationLag"] != 0;
+        gateway["live"] == true && gateway["clusterRole"] != "joining" && !lags
     };
     let all_current = async {
         loop {
-            let fleet: Value = admin.send(admin.request(Method::GET, "fleet")).await?.json().await?;
-            if fleet["items"].as_array().is_some_and(|all| all.iter().filter(is_current).count() >= count) {
+            if admin.list("fleet").await?.iter().filter(is_current).count() >= count {
                 return Ok(());
             }
             tokio::time::sleep(Duration::from_millis(20)).await;

@@ -3,9 +3,8 @@
 use axum::Json;
 use axum::body::Bytes;
 use axum::extract::{Path, State};
-use serde::Deserialize;
 
-use super::input::{self, Params};
+use super::input::{self, Params, Reasoned};
 use super::{App, By};
 use crate::error::{Error, Result};
 use crate::store::approvals::{Approval, Decision, Filter, Status};
@@ -34,12 +33,6 @@ pub async fn show(State(app): App, Path(id): Path<String>, mut params: Params) -
     app.store.approval(workspace_id.as_deref(), &id).await.map(Json)
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Resolution {
-    reason: Option<String>,
-}
-
 pub async fn resolve(
     State(app): App,
     by: By,
@@ -52,7 +45,7 @@ pub async fn resolve(
     params.finish()?;
     let approve =
         approve.ok_or_else(|| Error::Invalid("add `action=approve` or `action=deny` to the URL".into()))?;
-    let Resolution { reason } = input::json(&body)?;
+    let Reasoned { reason } = input::json(&body)?;
     let decision = Decision { approve, actor: by.0.0, reason: input::reason(reason.as_deref())? };
     app.store.decide(workspace_id.as_deref(), &id, decision).await.map(Json)
 }

@@ -18,6 +18,7 @@ use crate::store::credentials::shown_url;
 use crate::store::edit::Report;
 use crate::store::gateways::Gateway;
 use crate::store::listing::List;
+use crate::store::restore::NewEpoch;
 
 const MAX_PROBLEMS_SHOWN: usize = 20;
 
@@ -50,13 +51,9 @@ pub async fn import(
         yaml::parse(&body).map_err(|why| Error::Invalid(format!("the fleet file is invalid: {why}")))?;
     check(&app, &workspaces)?;
 
-    let ids: Vec<_> = workspaces.iter().map(|workspace| &workspace.id).collect();
-    let mut edit = app.store.edit(by.0.0, &ids).await?;
-    for workspace in &workspaces {
-        edit.apply(workspace, prune).await?;
-    }
+    let edit = app.store.import(by.0.0, &workspaces, prune).await?;
     if dry_run {
-        return Ok(Json(Changed { result: edit.abandon(), confirmation: None }));
+        return Ok(Json(Changed::unconfirmed(edit.abandon())));
     }
     let (report, versions) = edit.commit().await?;
     wait.answer(&app.store, versions, report).await
@@ -92,6 +89,14 @@ pub async fn revocations(State(app): App, mut params: Params) -> Result<Json<Val
     Ok(Json(json!({ "payload": payload, "signature": signature })))
 }
 
-pub async fn fleet(State(app): App, params: Params) -> Result<Json<List<Gateway>>> {
+pub async fn restored(State(app): App, by: By, params: Params) -> Result<Json<Changed<NewEpoch>>> {
+    let wait = Wait::read(params, true)?;
+    let (epoch, versions) = app.store.start_epoch(by.0.0).await?;
+    wait.answer(&app.store, versions, epoch).await
+}
+
+/// Every gateway serves every workspace.
+pub async fn fleet(State(app): App, mut params: Params) -> Result<Json<List<Gateway>>> {
+    params.workspace(&app.store).await?;
     app.store.gateways(&params.only_paging()?).await.map(Json)
 }

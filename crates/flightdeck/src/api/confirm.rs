@@ -20,9 +20,17 @@ const PATIENCE_WITH_SILENT: Duration = Duration::from_secs(2);
 #[derive(Serialize)]
 pub struct Changed<T> {
     #[serde(flatten)]
-    pub result: T,
+    result: T,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    notes: Vec<String>,
     #[serde(flatten)]
-    pub confirmation: Option<Confirmation>,
+    confirmation: Option<Confirmation>,
+}
+
+impl<T> Changed<T> {
+    pub fn unconfirmed(result: T) -> Self {
+        Self { result, notes: Vec::new(), confirmation: None }
+    }
 }
 
 pub struct Wait(bool);
@@ -46,13 +54,14 @@ impl Wait {
         edit: Edit<'_>,
         result: impl Future<Output = Result<T>>,
     ) -> Result<Json<Changed<T>>> {
-        let (_, versions) = edit.commit().await?;
-        self.answer(store, versions, result.await?).await
+        let (report, versions) = edit.commit().await?;
+        let Json(changed) = self.answer(store, versions, result.await?).await?;
+        Ok(Json(Changed { notes: report.notes, ..changed }))
     }
 
     pub async fn answer<T>(self, store: &Store, change: Versions, result: T) -> Result<Json<Changed<T>>> {
         let confirmation = if self.0 { Some(confirmation(store, change).await?) } else { None };
-        Ok(Json(Changed { result, confirmation }))
+        Ok(Json(Changed { confirmation, ..Changed::unconfirmed(result) }))
     }
 }
 

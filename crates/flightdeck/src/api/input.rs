@@ -14,7 +14,7 @@ use crate::store::Store;
 use crate::store::listing::Paging;
 
 const DEFAULT_LIMIT: usize = 100;
-pub const MAX_LIMIT: usize = 1000;
+const MAX_LIMIT: usize = 1000;
 const MAX_REASON_CHARS: usize = 1000;
 
 pub struct Params {
@@ -109,8 +109,23 @@ impl Params {
 /// An empty body reads as an empty object.
 pub fn json<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
     let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body).trim_ascii();
-    serde_json::from_slice(if body.is_empty() { b"{}" } else { body })
-        .map_err(|why| Error::Invalid(format!("the JSON body is invalid: {why}")))
+    let text = if body.is_empty() { "{}" } else { str::from_utf8(body).map_err(invalid_body)? };
+    arrestor_rules::json::check(text).map_err(invalid_body)?;
+    typed(serde_json::from_str(text).map_err(invalid_body)?)
+}
+
+pub fn typed<T: DeserializeOwned>(value: serde_json::Value) -> Result<T> {
+    serde_path_to_error::deserialize(value).map_err(invalid_body)
+}
+
+fn invalid_body(why: impl std::fmt::Display) -> Error {
+    Error::Invalid(format!("the JSON body is invalid: {why}"))
+}
+
+#[derive(serde::Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Reasoned {
+    pub reason: Option<String>,
 }
 
 pub fn reason(given: Option<&str>) -> Result<Option<&str>> {

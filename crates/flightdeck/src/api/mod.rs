@@ -72,6 +72,7 @@ pub fn router(shared: &Arc<Shared>) -> Router {
         .route("/audit/export", get(audit::export))
         .route("/audit/checkpoint", get(audit::checkpoint))
         .route("/revocations", get(config::revocations))
+        .route("/restored", post(config::restored))
         .route("/fleet", get(config::fleet))
         .layer(from_fn_with_state(shared.clone(), authenticate));
     Router::new()

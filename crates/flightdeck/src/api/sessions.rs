@@ -9,7 +9,7 @@ use chrono::{NaiveTime, TimeDelta};
 use serde::{Deserialize, Serialize};
 
 use super::confirm::{Changed, Wait};
-use super::input::{self, MAX_LIMIT, Params};
+use super::input::{self, Params, Reasoned};
 use super::{App, By};
 use crate::error::{Error, Result};
 use crate::store::Store;
@@ -37,21 +37,12 @@ fn session_id(text: &str) -> Result<SessionId> {
     SessionId::parse(text).map_err(|why| Error::Invalid(why.to_string()))
 }
 
-/// The workspace that was named, or else the only one that has the session.
-async fn locate(store: &Store, params: &mut Params, id: &SessionId) -> Result<Option<String>> {
-    match params.workspace(store).await? {
-        Some(named) => Ok(Some(named)),
-        None => sole(store.workspaces_with_session(id.as_str()).await?),
+/// The workspace in which to kill or revive: the one named, the only one with the session, or the only one.
+async fn target(store: &Store, params: &mut Params, id: &SessionId) -> Result<String> {
+    if let Some(named) = params.text("workspace_id") {
+        return Ok(store.workspace(&named).await?.id);
     }
-}
-
-/// As `locate`, but a session that no gateway has reported belongs to the only workspace.
-async fn locate_or_assume(store: &Store, params: &mut Params, id: &SessionId) -> Result<String> {
-    if let Some(workspace_id) = locate(store, params, id).await? {
-        return Ok(workspace_id);
-    }
-    let all = store.workspaces(&Paging { limit: MAX_LIMIT, cursor: None }).await?.items;
-    let only = sole(all.into_iter().map(|workspace| workspace.id).collect())?;
+    let only = sole(store.workspaces_to_act_in(id.as_str()).await?)?;
     only.ok_or_else(|| Error::NotFound("there is no workspace yet".into()))
 }
 
@@ -66,7 +57,10 @@ fn sole(mut candidates: Vec<String>) -> Result<Option<String>> {
 
 async fn find(store: &Store, params: &mut Params, id: &str) -> Result<Session> {
     let id = session_id(id)?;
-    let workspace_id = locate(store, params, &id).await?;
+    let workspace_id = match params.workspace(store).await? {
+        Some(named) => Some(named),
+        None => sole(store.workspaces_with_session(id.as_str()).await?)?,
+    };
     let workspace_id = workspace_id.ok_or_else(|| Error::NotFound(format!("there is no session `{id}`")))?;
     store.session(&workspace_id, id.as_str()).await
 }
@@ -124,7 +118,7 @@ pub async fn kill(
     body: Bytes,
 ) -> Result<Json<Changed<Session>>> {
     let (id, request): (_, KillRequest) = (session_id(&id)?, input::json(&body)?);
-    let workspace_id = locate_or_assume(&app.store, &mut params, &id).await?;
+    let workspace_id = target(&app.store, &mut params, &id).await?;
     let wait = Wait::read(params, false)?;
     let ttl = request.ttl_seconds.map_or(DEFAULT_KILL_TTL, |seconds| TimeDelta::seconds(seconds.into()));
     let reason = input::reason(request.reason.as_deref())?;
@@ -140,10 +134,11 @@ pub async fn revive(
     by: By,
     Path(id): Path<String>,
     mut params: Params,
+    body: Bytes,
 ) -> Result<Json<Changed<Session>>> {
-    let id = session_id(&id)?;
-    let workspace_id = locate_or_assume(&app.store, &mut params, &id).await?;
+    let (id, Reasoned { reason }) = (session_id(&id)?, input::json(&body)?);
+    let workspace_id = target(&app.store, &mut params, &id).await?;
     let wait = Wait::read(params, false)?;
-    let versions = app.store.revive(&workspace_id, &id, by.0.0).await?;
+    let versions = app.store.revive(&workspace_id, &id, by.0.0, input::reason(reason.as_deref())?).await?;
     wait.for_list(&app.store, versions, app.store.session(&workspace_id, id.as_str()).await?).await
 }

@@ -36,12 +36,12 @@ pub fn named<T: DeserializeOwned>(body: &[u8], field: &str, name: &str) -> Resul
     if fields.insert(field.into(), name.into()).is_some_and(|given| given != name) {
         return Err(Error::Invalid(format!("`{field}` cannot change from `{name}`")));
     }
-    serde_json::from_value(fields.into())
-        .map_err(|why| Error::Invalid(format!("the JSON body is invalid: {why}")))
+    input::typed(fields.into())
 }
 
-pub async fn list(State(app): App, params: Params) -> Result<Json<List<Workspace>>> {
-    app.store.workspaces(&params.only_paging()?).await.map(Json)
+pub async fn list(State(app): App, mut params: Params) -> Result<Json<List<Workspace>>> {
+    let only = params.workspace(&app.store).await?;
+    app.store.workspaces(only, &params.only_paging()?).await.map(Json)
 }
 
 pub async fn show(State(app): App, Path(id): Path<String>) -> Result<Json<Workspace>> {

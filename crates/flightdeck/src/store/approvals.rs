@@ -33,6 +33,7 @@ pub enum VoidedBy {
     SessionKilled,
     KeyRevoked,
     WorkspaceDisabled,
+    DatabaseRestored,
 }
 
 /// Which of a workspace's approvals to void.
@@ -40,6 +41,7 @@ pub enum Void<'a> {
     Session(&'a SessionId),
     Key(Digest),
     Workspace,
+    Restore,
 }
 
 #[derive(Serialize, sqlx::FromRow)]
@@ -51,6 +53,7 @@ pub struct Approval {
     status: Status,
     #[sqlx(try_from = "String")]
     arguments: Arguments,
+    arguments_bytes: i32,
     requested_at: Time,
     decided_at: Option<Time>,
     decided_by: Option<String>,
@@ -133,13 +136,29 @@ pub struct Decision<'a> {
     pub reason: Option<&'a str>,
 }
 
-fn listing() -> Listing {
-    Listing::new("approvals", &[("requested_at", "timestamptz"), ("id", "uuid")], Direction::Descending)
+/// Approvals, with this expression for their arguments.
+macro_rules! showing {
+    ($arguments:literal) => {
+        concat!(
+            "(SELECT id, workspace_id, session_id, key_name, plane, server_id, tool, arguments_digest, rule, trace_id,
+                 expires_at, default_action, status, requested_at, decided_at, decided_by, reason, voided_by,
+                 claimed_at, octet_length(arguments) AS arguments_bytes, ",
+            $arguments,
+            " AS arguments FROM approvals)"
+        )
+    };
+}
+const IN_FULL: &str = showing!("arguments");
+/// A page leaves out long arguments, or it could run to gigabytes.
+const IN_BRIEF: &str = showing!("CASE WHEN octet_length(arguments) <= 65536 THEN arguments ELSE 'null' END");
+
+fn listing(source: &'static str) -> Listing {
+    Listing::new(source, &[("requested_at", "timestamptz"), ("id", "uuid")], Direction::Descending)
 }
 
 impl Store {
     pub async fn approvals(&self, filter: Filter, paging: &Paging) -> Result<List<Approval>> {
-        listing()
+        listing(IN_BRIEF)
             .filter("workspace_id = ?", filter.workspace_id)
             .filter("session_id = ?", filter.session_id)
             .filter("status = ?", filter.status)
@@ -150,7 +169,7 @@ impl Store {
     pub async fn approval(&self, workspace_id: Option<&str>, id: &str) -> Result<Approval> {
         let missing = || Error::NotFound(format!("there is no approval `{}`", excerpt(id)));
         let id: Uuid = id.parse().map_err(|_| missing())?;
-        let approval = listing().filter("id = ?", Some(id)).filter("workspace_id = ?", workspace_id);
+        let approval = listing(IN_FULL).filter("id = ?", Some(id)).filter("workspace_id = ?", workspace_id);
         approval.first(&self.pool).await?.ok_or_else(missing)
     }
 
@@ -170,7 +189,7 @@ impl Store {
         let decided: Option<Approval> = sqlx::query_as(
             "UPDATE approvals SET status = $2, decided_at = clock_timestamp(), decided_by = $3, reason = $4,
                  claimable_until = CASE WHEN $2 = 'approved' THEN clock_timestamp() + (expires_at - requested_at) END
-             WHERE id = $1 AND status = 'pending' AND expires_at > clock_timestamp() RETURNING *",
+             WHERE id = $1 AND status = 'pending' AND expires_at > clock_timestamp() RETURNING *, octet_length(arguments) AS arguments_bytes",
         )
         .bind(subject.id)
         .bind(status)
@@ -184,7 +203,7 @@ impl Store {
                 Status::Approved => "was already approved",
                 Status::Denied => "was already denied",
                 Status::Pending | Status::TimedOut => "has timed out",
-                Status::Voided => "is void: its session, key or workspace was stopped",
+                Status::Voided => "is void: see its `voidedBy`",
             };
             return Err(Error::Conflict(format!("approval {id} {ending}")));
         };
@@ -202,7 +221,7 @@ impl Store {
         if workspace_ids.is_empty() {
             return Ok(());
         }
-        let mut change = self.begin_in(&workspace_ids).await?;
+        let mut change = self.begin_routine_in(&workspace_ids).await?;
         let expired: Vec<Subject> = sqlx::query_as(returning_subject!(
             "UPDATE approvals SET status = 'timed_out', decided_at = expires_at,
                  claimable_until = CASE WHEN default_action = 'approve' THEN expires_at + (expires_at - requested_at) END
@@ -224,6 +243,7 @@ impl Change<'_> {
         let (cause, session_id, key) = match void {
             Void::Session(id) => (VoidedBy::SessionKilled, Some(id.as_str()), None),
             Void::Key(digest) => (VoidedBy::KeyRevoked, None, Some(digest.0)),
+            Void::Restore => (VoidedBy::DatabaseRestored, None, None),
             Void::Workspace => (VoidedBy::WorkspaceDisabled, None, None),
         };
         let voided: Vec<Subject> = sqlx::query_as(returning_subject!(

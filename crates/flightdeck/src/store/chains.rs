@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use arrestor_net::seal::Unsealable;
 use arrestor_rules::Time;
-use arrestor_rules::audit::{ChainId, ChainKeys, Event, Head, kind};
+use arrestor_rules::audit::{ChainId, ChainKeys, Event, Head, PLATFORM, kind};
 use arrestor_rules::digest::Digest;
 use serde_json::json;
 
@@ -21,6 +21,14 @@ struct Chain {
     head: Head,
     needs_sealing: bool,
     appended: Vec<Row>,
+}
+
+#[derive(sqlx::FromRow)]
+pub struct StoredHead {
+    workspace_id: String,
+    chain: String,
+    sealed_head: Option<Vec<u8>>,
+    last_record: Option<i64>,
 }
 
 struct Row {
@@ -54,46 +62,57 @@ impl Chains {
 }
 
 impl Store {
+    /// Every workspace that has a chain, and the platform.
+    pub(super) async fn chained_workspaces(&self) -> Result<Vec<String>> {
+        let query = sqlx::query_scalar("SELECT workspace_id FROM audit_chains UNION SELECT $1");
+        Ok(query.bind(PLATFORM).fetch_all(&self.pool).await?)
+    }
+
     fn seal_head(&self, id: &ChainId, head: Head) -> Vec<u8> {
         let plain = [&head.position.to_be_bytes()[..], &head.hash.0].concat();
         self.vault.seal(format!("chain {id}").as_bytes(), &plain)
     }
 
-    /// The head, unless it is missing or was not written by Flightdeck.
-    pub(super) fn open_head(&self, id: &ChainId, sealed: Option<&[u8]>) -> Result<Option<Head>> {
-        let plain = match sealed.map(|sealed| self.vault.open(format!("chain {id}").as_bytes(), sealed)) {
+    /// No head if it is missing, was not written by Flightdeck, or was put back behind its records.
+    pub(super) fn open_head(&self, stored: StoredHead) -> Result<(ChainId, Option<Head>)> {
+        let id = ChainId { workspace_id: stored.workspace_id, chain: stored.chain };
+        let plain = match stored
+            .sealed_head
+            .map(|sealed| self.vault.open(format!("chain {id}").as_bytes(), &sealed))
+        {
             Some(Ok(plain)) => plain,
-            Some(Err(Unsealable::UnknownKey)) => return Err(wrong_master_key()),
-            Some(Err(Unsealable::Damaged)) | None => return Ok(None),
+            Some(Err(Unsealable::UnknownKey)) => return Err(wrong_master_key(&format!("audit chain {id}"))),
+            Some(Err(Unsealable::Damaged)) | None => Vec::new(),
         };
-        Ok(plain.split_first_chunk().and_then(|(position, hash)| {
+        let head = plain.split_first_chunk().and_then(|(position, hash)| {
             Some(Head { position: i64::from_be_bytes(*position), hash: Digest(hash.try_into().ok()?) })
-        }))
+        });
+        Ok((id, head.filter(|head| Some(head.position) >= stored.last_record)))
     }
 }
 
-pub fn wrong_master_key() -> Error {
-    Error::Internal(
-        "the database was written under a master key that this replica lacks; add it to ARRESTOR_MASTER_KEY"
-            .into(),
-    )
+pub fn wrong_master_key(what: &str) -> Error {
+    Error::Internal(format!(
+        "{what} is sealed under a master key that this replica lacks; add it to ARRESTOR_MASTER_KEY"
+    ))
 }
 
 impl Change<'_> {
     /// Call it once: taking all the locks in one sorted statement is what rules out deadlocks.
     pub async fn lock_chains(&mut self, workspace_ids: &[impl AsRef<str>]) -> Result<()> {
-        let locked: Vec<(String, Option<Vec<u8>>)> = sqlx::query_as(
+        let locked: Vec<StoredHead> = sqlx::query_as(
             r#"INSERT INTO audit_chains (workspace_id, chain)
                SELECT DISTINCT id COLLATE "C", 'main' FROM unnest($1::text[]) AS id ORDER BY 1
                ON CONFLICT (workspace_id, chain) DO UPDATE SET sealed_head = audit_chains.sealed_head
-               RETURNING workspace_id, sealed_head"#,
+               RETURNING *, (SELECT max(position) FROM audit_records r
+                   WHERE (r.workspace_id, r.chain) = (audit_chains.workspace_id, audit_chains.chain)) AS last_record"#,
         )
         .bind(workspace_ids.iter().map(AsRef::as_ref).collect::<Vec<_>>())
         .fetch_all(&mut *self.sql)
         .await?;
-        for (workspace_id, sealed) in locked {
-            let id = ChainId::main(&workspace_id);
-            let trusted = self.store.open_head(&id, sealed.as_deref())?;
+        for stored in locked {
+            let (id, trusted) = self.store.open_head(stored)?;
+            let workspace_id = id.workspace_id.clone();
             let head = match trusted {
                 Some(head) => head,
                 None => self.restart(&id).await?,

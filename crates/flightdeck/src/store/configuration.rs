@@ -57,7 +57,7 @@ impl Store {
 
     /// Refuses settings under which some workspace's own could not hold.
     pub async fn set_install_settings(&self, settings: Overrides) -> Result<()> {
-        let mut change = self.begin_versioned(&[PLATFORM]).await?;
+        let mut change = self.begin_in(&self.chained_workspaces().await?).await?;
         let before = change.install_settings().await?;
         if before == settings {
             return Ok(());
@@ -75,7 +75,7 @@ impl Store {
             .await?;
         let data = json!({ "from": before, "to": settings });
         change.record(&event(kind::INSTALL_SETTINGS_CHANGED, PLATFORM, data).by("config-file"));
-        change.reconfigure().await?;
+        change.reconfigures = true;
         change.commit().await.map(drop)
     }
 }

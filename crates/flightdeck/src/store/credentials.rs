@@ -50,7 +50,7 @@ impl Store {
             || Error::Internal(format!("the stored credentials of {owner} are damaged; delete that server"));
         match self.vault.open(owner.as_bytes(), sealed) {
             Ok(plain) => serde_json::from_slice(&plain).map_err(|_| damaged()),
-            Err(Unsealable::UnknownKey) => Err(wrong_master_key()),
+            Err(Unsealable::UnknownKey) => Err(wrong_master_key(&owner)),
             Err(Unsealable::Damaged) => Err(damaged()),
         }
     }

@@ -6,6 +6,7 @@ use arrestor_rules::digest::Digest;
 use uuid::Uuid;
 
 use super::Store;
+use super::chains::StoredHead;
 use crate::error::{Error, Result};
 
 const PAGE_RECORDS: i64 = 2000;
@@ -40,18 +41,18 @@ impl Store {
     pub async fn checkpoints(&self, scope: &Scope) -> Result<Vec<Checkpoint>> {
         let (deployment, issued_at): (Uuid, Time) =
             sqlx::query_as("SELECT id, now() FROM deployment").fetch_one(&self.pool).await?;
-        let chains: Vec<(String, String, Option<Vec<u8>>)> = sqlx::query_as(
-            "SELECT workspace_id, chain, sealed_head FROM audit_chains
-             WHERE $1::text IS NULL OR workspace_id = $1 ORDER BY 1, 2",
+        let chains: Vec<StoredHead> = sqlx::query_as(
+            "SELECT *, (SELECT max(position) FROM audit_records r
+                 WHERE (r.workspace_id, r.chain) = (c.workspace_id, c.chain)) AS last_record
+             FROM audit_chains c WHERE $1::text IS NULL OR workspace_id = $1 ORDER BY 1, 2",
         )
         .bind(&scope.workspace_id)
         .fetch_all(&self.pool)
         .await?;
 
         let mut stretches = Vec::new();
-        for (workspace_id, chain, sealed) in chains {
-            let id = ChainId { workspace_id, chain };
-            let head = self.open_head(&id, sealed.as_deref())?;
+        for stored in chains {
+            let (id, head) = self.open_head(stored)?;
             let head =
                 head.ok_or_else(|| Error::Conflict(format!("the head of {id} was altered in the database")))?;
             stretches.extend(self.stretch(&id, head, scope).await?.map(|(first, last)| (id, first, last)));

@@ -22,6 +22,7 @@ pub struct Gateway {
     list_lag: i64,
     configuration_lag: i64,
     spool_bytes: i64,
+    cluster_role: String,
 }
 
 /// Which gateways have a change.
@@ -34,26 +35,26 @@ pub struct Confirmation {
 }
 
 impl Store {
-    pub async fn note_gateway(&self, gateway: &wire::Gateway, current: Versions) -> Result<()> {
-        // A gateway that is ahead of the database, as after a restore, has none of its changes.
-        let known = |applied: i64, current: i64| if applied <= current { applied } else { 0 };
+    pub async fn note_gateway(&self, gateway: &wire::Gateway) -> Result<()> {
         sqlx::query(
             "INSERT INTO gateways AS known (name, boot, release, list_version, configuration_version, spool_bytes,
-                 seen_at, live_until, has_left)
-             VALUES ($1, $2, $3, $4, $5, $6, now(), now() + greatest(3 * $7, 3000) * interval '1 ms', $8)
+                 seen_at, live_until, has_left, cluster_role, epoch)
+             VALUES ($1, $2, $3, $4, $5, $6, now(), now() + greatest(3 * $7, 3000) * interval '1 ms', $8, $9, $10)
              ON CONFLICT (name) DO UPDATE
              SET boot = $2, release = $3, list_version = $4, configuration_version = $5, spool_bytes = $6,
-                 seen_at = now(), live_until = excluded.live_until, has_left = $8
+                 seen_at = now(), live_until = excluded.live_until, has_left = $8, cluster_role = $9, epoch = $10
              WHERE NOT $8 OR known.boot = $2",
         )
         .bind(indexable(&gateway.name))
         .bind(parse_id(&gateway.boot)?)
         .bind(&gateway.release)
-        .bind(known(gateway.list_version, current.list))
-        .bind(known(gateway.configuration_version, current.configuration))
+        .bind(gateway.list_version)
+        .bind(gateway.configuration_version)
         .bind(gateway.spool_bytes as i64)
         .bind(gateway.poll_interval_ms as i64)
         .bind(gateway.leaving)
+        .bind(&gateway.cluster_role)
+        .bind(gateway.epoch)
         .execute(&self.pool)
         .await?;
         Ok(())
@@ -64,7 +65,8 @@ impl Store {
             "SELECT coalesce(array_agg(name ORDER BY name) FILTER (WHERE has_it AND live), '{}') AS confirmed,
                  coalesce(array_agg(name ORDER BY name) FILTER (WHERE NOT has_it AND live), '{}') AS unconfirmed,
                  coalesce(array_agg(name ORDER BY name) FILTER (WHERE NOT has_it AND NOT live), '{}') AS silent
-             FROM (SELECT name, list_version >= $1 AND configuration_version >= $2 AS has_it, live_until > now() AS live
+             FROM (SELECT name, live_until > now() AS live,
+                       list_version >= $1 AND configuration_version >= $2 AND epoch = (SELECT epoch FROM deployment) AS has_it
                    FROM gateways WHERE NOT has_left AND live_until > now() - interval '1 hour') recent",
         );
         Ok(query.bind(change.list).bind(change.configuration).fetch_one(&self.pool).await?)

@@ -1,9 +1,12 @@
 //! Approvals as held calls see them: open, join, ask and claim.
 
+use std::time::Duration;
+
 use arrestor_rules::audit::kind;
 use arrestor_wire::{Hold, HoldState, JoinRequest, OpenRequest};
 use serde_json::json;
 use sqlx::PgExecutor;
+use tokio::time::timeout;
 use uuid::Uuid;
 
 use super::approvals::{Status, Subject, VoidedBy, returning_subject};
@@ -39,6 +42,7 @@ impl From<VoidedBy> for HoldState {
     fn from(cause: VoidedBy) -> Self {
         match cause {
             VoidedBy::SessionKilled => Self::SessionKilled,
+            VoidedBy::DatabaseRestored => Self::DatabaseRestored,
             VoidedBy::KeyRevoked => Self::KeyRevoked,
             VoidedBy::WorkspaceDisabled => Self::WorkspaceDisabled,
         }
@@ -95,7 +99,7 @@ impl Store {
     /// The approval takes its first call's id, so asking twice opens one.
     pub async fn open_approval(&self, request: &OpenRequest) -> Result<Hold> {
         let call_id = parse_id(&request.call_id)?;
-        let mut change = self.begin_in(&[&request.workspace_id]).await?;
+        let mut change = self.begin_routine_in(&[&request.workspace_id]).await?;
         if let Some(hold) = look_up(&mut *change.sql, &[call_id], &[call_id]).await?.pop() {
             return Ok(hold);
         }
@@ -162,7 +166,8 @@ impl Store {
 
     /// Those of the holds that need wait no longer.
     pub async fn ended_holds(&self, asked: &[Hold]) -> Result<Vec<Hold>> {
-        self.expire_approvals().await?;
+        // An expiry that cannot be stored now must not hold up the decisions that are.
+        timeout(Duration::from_secs(1), self.expire_approvals()).await.ok();
         let ids = asked.iter().map(|hold| Ok((parse_id(&hold.approval_id)?, parse_id(&hold.call_id)?)));
         let (approval_ids, call_ids): (Vec<_>, Vec<_>) = ids.collect::<Result<_>>()?;
         let mut holds = look_up(&self.pool, &approval_ids, &call_ids).await?;

@@ -37,7 +37,7 @@ impl Store {
     pub async fn ingest(&self, shipment: &Shipment) -> Result<u64> {
         let boot = parse_id(&shipment.boot)?;
         let (start, end) = (shipment.offset as i64, shipment.offset as i64 + shipment.lines.len() as i64);
-        let mut change = self.begin().await?;
+        let mut change = self.begin_routine().await?;
         let stored: i64 = sqlx::query_scalar(
             "INSERT INTO shipments (boot) VALUES ($1) ON CONFLICT (boot) DO UPDATE SET shipped_at = now()
              RETURNING stored_bytes",
@@ -107,7 +107,7 @@ impl Store {
                 .bind(boot)
                 .fetch_all(&self.pool)
                 .await?;
-        let mut change = self.begin_in(&workspace_ids).await?;
+        let mut change = self.begin_routine_in(&workspace_ids).await?;
         let running: Vec<RunningCall> = sqlx::query_as(
             "SELECT * FROM calls WHERE boot = $1 AND outcome IS NULL AND workspace_id = ANY ($2) ORDER BY started_at",
         )

@@ -1,6 +1,6 @@
 //! All SQL.
 //!
-//! Locks are taken in one order: the `deployment` row, then chains by name, then anything else.
+//! Locks are taken in one order: chains by name, then rows of their workspaces, and last the `deployment` row.
 //! No method takes a second connection while it holds one, because the embedded database has only one.
 
 pub mod approvals;
@@ -17,6 +17,7 @@ mod holds;
 mod ingest;
 pub mod kills;
 pub mod listing;
+pub mod restore;
 mod revocations;
 pub mod sessions;
 mod tally;
@@ -31,7 +32,7 @@ use arrestor_net::seal::KeyRing;
 use arrestor_rules::audit::ChainKeys;
 use sqlx::postgres::{PgConnectOptions, PgPoolOptions};
 use sqlx::{ConnectOptions, PgPool};
-use tokio::sync::Notify;
+use tokio::sync::{Notify, Semaphore};
 use tokio::time::timeout;
 use uuid::Uuid;
 
@@ -42,6 +43,7 @@ const MAX_INDEXED_CHARS: usize = 512;
 
 pub struct Store {
     pool: PgPool,
+    routine_turns: Semaphore,
     chain_keys: ChainKeys,
     /// Seals what rests in the database: upstream credentials and the heads of chains.
     vault: KeyRing,
@@ -76,6 +78,7 @@ impl Store {
 
         let store = Self {
             pool,
+            routine_turns: Semaphore::new(connections.div_ceil(2) as usize),
             chain_keys: ChainKeys::new(master_key.for_purpose("audit-chain").keys()),
             vault: master_key.for_purpose("database"),
             gateway_sealing: master_key.for_purpose("gateways"),
@@ -87,13 +90,11 @@ impl Store {
 
     /// Seals everything under the first master key, so that the others can be dropped.
     async fn adopt_master_key(&self) -> Result<()> {
-        let chains = sqlx::query_scalar("SELECT DISTINCT workspace_id FROM audit_chains");
-        let workspace_ids: Vec<String> = chains.fetch_all(&self.pool).await?;
-        let mut change = self.begin_versioned(&workspace_ids).await?;
+        let mut change = self.begin_in(&self.chained_workspaces().await?).await?;
         change.reseal_credentials().await?;
         change.reseal_heads();
         // Gateways get the new sealing keys with a new configuration.
-        change.reconfigure().await?;
+        change.reconfigures = true;
         change.commit().await.map(drop)
     }
 

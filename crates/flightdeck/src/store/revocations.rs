@@ -1,45 +1,115 @@
-//! Reads the revocation list.
+//! The published revocation list.
+
+use std::collections::BTreeMap;
 
 use arrestor_rules::Time;
 use arrestor_rules::revocations::{Entry, Page, Position};
 use sqlx::types::Json;
 use uuid::Uuid;
 
+use super::change::Change;
 use super::{Store, Versions};
 use crate::error::Result;
 
+/// A change's entries, by workspace and subject.
+pub type Unpublished = BTreeMap<(String, String), Entry>;
+
 #[derive(sqlx::FromRow)]
 struct Row {
-    id: Uuid,
+    deployment: Uuid,
     epoch: i64,
     #[sqlx(flatten)]
     versions: Versions,
-    now: Time,
+    version: i64,
+    stamp: Option<Uuid>,
+    since_stamp: Option<Uuid>,
+    issued_at: Time,
     entries: Json<Vec<Entry>>,
-    last_version: Option<i64>,
+}
+
+/// What an entry is about, within its workspace.
+fn subject(entry: &Entry) -> String {
+    match entry {
+        Entry::Session { session_id, .. } => format!("session {session_id}"),
+        Entry::Key { digest, .. } => format!("key {digest}"),
+        Entry::Workspace { .. } => "workspace".into(),
+    }
 }
 
 impl Store {
     /// The changes after version `since`. One statement reads them, so they match the version claimed.
     pub async fn revocations(&self, since: i64, limit: i64, nonce: String) -> Result<(Page, Versions)> {
         let row: Row = sqlx::query_as(
-            "SELECT id, epoch, list_version, configuration_version, now(), page.* FROM deployment, (
-                 SELECT coalesce(jsonb_agg(entry ORDER BY version), '[]') AS entries, max(version) AS last_version
-                 FROM (SELECT entry, version FROM revocations
-                       WHERE version > $1 AND (lapses_at IS NULL OR lapses_at > now())
-                       ORDER BY version LIMIT $2) changed
-             ) page",
+            "WITH changed AS (
+                 SELECT entry, version FROM revocations
+                 WHERE version > $1 AND (lapses_at IS NULL OR lapses_at > now()) ORDER BY version LIMIT $2
+             ), page AS (
+                 SELECT coalesce(jsonb_agg(entry ORDER BY version), '[]') AS entries,
+                     CASE WHEN count(*) = $2 THEN max(version) ELSE (SELECT list_version FROM deployment) END AS version
+                 FROM changed
+             )
+             SELECT id AS deployment, epoch, list_version, configuration_version, now() AS issued_at, entries, version,
+                 stamp, (SELECT stamp FROM list_stamps WHERE version = $1) AS since_stamp
+             FROM deployment, page LEFT JOIN list_stamps USING (version)",
         )
         .bind(since)
         .bind(limit)
         .fetch_one(&self.pool)
         .await?;
-        let Row { id: deployment, epoch, versions, entries: Json(entries), .. } = row;
-        let version = row.last_version.filter(|_| entries.len() as i64 == limit).unwrap_or(versions.list);
-        let position = Position { deployment, epoch, version };
-        Ok((
-            Page { position, since, more: version < versions.list, issued_at: row.now, nonce, entries },
+        let Row {
+            deployment,
+            epoch,
             versions,
-        ))
+            version,
+            stamp,
+            since_stamp,
+            issued_at,
+            entries: Json(entries),
+        } = row;
+        let (position, more) = (Position { deployment, epoch, version, stamp }, version < versions.list);
+        Ok((Page { position, since, since_stamp, more, issued_at, nonce, entries }, versions))
+    }
+}
+
+impl Change<'_> {
+    /// The list's entry about the same thing as `like`.
+    pub async fn listed(&mut self, like: &Entry) -> Result<Option<Entry>> {
+        let query =
+            sqlx::query_scalar("SELECT entry FROM revocations WHERE workspace_id = $1 AND subject = $2");
+        let entry =
+            query.bind(like.workspace_id()).bind(subject(like)).fetch_optional(&mut *self.sql).await?;
+        Ok(entry.map(|Json(entry)| entry))
+    }
+
+    /// At the commit, puts an entry on the list in place of the last one about the same thing.
+    pub fn publish(&mut self, entry: Entry) {
+        self.unpublished.insert((entry.workspace_id().into(), subject(&entry)), entry);
+    }
+
+    /// Gives the entries the versions that end with `last`.
+    pub(super) async fn write_revocations(&mut self, last: i64) -> Result<()> {
+        let (keys, entries): (Vec<_>, Vec<_>) = std::mem::take(&mut self.unpublished).into_iter().unzip();
+        let (workspace_ids, subjects): (Vec<_>, Vec<_>) = keys.into_iter().unzip();
+        let lapses_at = |entry: &Entry| match entry {
+            Entry::Session { state, .. } if state.generation == 0 => state.kill?.expires_at,
+            _ => None,
+        };
+        sqlx::query(
+            "WITH stamps AS (INSERT INTO list_stamps (version) SELECT generate_series($1, $2))
+             INSERT INTO revocations (version, workspace_id, subject, entry, lapses_at)
+             SELECT generate_series($1, $2), unnest($3::text[]), unnest($4::text[]), unnest($5::jsonb[]),
+                 unnest($6::timestamptz[])
+             ON CONFLICT (workspace_id, subject) DO UPDATE
+             SET version = excluded.version, entry = excluded.entry, lapses_at = excluded.lapses_at",
+        )
+        .bind(last - entries.len() as i64 + 1)
+        .bind(last)
+        .bind(workspace_ids)
+        .bind(subjects)
+        .bind(Vec::from_iter(entries.iter().map(Json)))
+        .bind(Vec::from_iter(entries.iter().map(lapses_at)))
+        .execute(&mut *self.sql)
+        .await?;
+        Ok(())
     }
 }

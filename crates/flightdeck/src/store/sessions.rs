@@ -89,7 +89,16 @@ impl Store {
         session.first(&self.pool).await?.ok_or_else(|| Error::not_in(workspace_id, "session", id))
     }
 
-    /// The workspaces that know this session.
+    /// The existing workspaces that know this session, or all of them if none does.
+    pub async fn workspaces_to_act_in(&self, id: &str) -> Result<Vec<String>> {
+        let query = sqlx::query_scalar(
+            "WITH knowing AS (SELECT id FROM workspaces JOIN sessions ON workspace_id = id WHERE session_id = $1)
+             SELECT id FROM knowing UNION SELECT id FROM workspaces WHERE NOT EXISTS (SELECT FROM knowing) ORDER BY 1",
+        );
+        Ok(query.bind(id).fetch_all(&self.pool).await?)
+    }
+
+    /// The workspaces that know this session, deleted ones too.
     pub async fn workspaces_with_session(&self, id: &str) -> Result<Vec<String>> {
         let query = sqlx::query_scalar("SELECT workspace_id FROM sessions WHERE session_id = $1 ORDER BY 1");
         Ok(query.bind(id).fetch_all(&self.pool).await?)

@@ -51,8 +51,8 @@ fn servers(workspace_id: &str) -> Listing {
 }
 
 impl Store {
-    pub async fn workspaces(&self, paging: &Paging) -> Result<List<Workspace>> {
-        by_id("workspaces").page(&self.pool, paging).await
+    pub async fn workspaces(&self, only: Option<String>, paging: &Paging) -> Result<List<Workspace>> {
+        by_id("workspaces").filter("id = ?", only).page(&self.pool, paging).await
     }
 
     pub async fn workspace(&self, id: &str) -> Result<Workspace> {

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicI64, Ordering};
 use arrestor_rules::Time;
 use arrestor_rules::call::{Plane, SessionId};
 use arrestor_rules::refusal::Refusal;
-use arrestor_rules::revocations::{AutoKill, Kill, Page, Position};
+use arrestor_rules::revocations::{AutoKill, Entry, Kill, Page, Position};
 use chrono::Utc;
 use journal::Journal;
 use parking_lot::{Mutex, RwLock};
@@ -18,8 +18,6 @@ use tokio::sync::watch;
 
 use crate::data_dir::DataDir;
 use crate::snapshot::Caller;
-
-const AUTO_KILLS_PER_POLL: usize = 200;
 
 pub struct Containment {
     state: RwLock<State>,
@@ -116,7 +114,7 @@ impl Containment {
         let mut journal = self.journal.lock();
         let known =
             self.state.read().session(&kill.workspace_id.as_str().into(), &kill.session_id, Utc::now());
-        let is_news = known.kill.is_none() && !known.settles(&kill);
+        let is_news = known.kill.is_none() && !known.settles(&kill) && Utc::now() < kill.expires_at;
         if is_news {
             self.commit(&mut journal, Change::AutoKill(kill));
             self.changed.send_replace(());
@@ -124,15 +122,13 @@ impl Containment {
         is_news
     }
 
-    pub fn unreported(&self) -> Vec<AutoKill> {
+    pub fn unreported(&self, limit: usize) -> Vec<AutoKill> {
         let (state, now) = (self.state.read(), Utc::now());
-        state
-            .unreported
-            .values()
-            .filter(|kill| now < kill.expires_at)
-            .take(AUTO_KILLS_PER_POLL)
-            .cloned()
-            .collect()
+        state.unreported.values().filter(|kill| now < kill.expires_at).take(limit).cloned().collect()
+    }
+
+    pub fn entries(&self) -> Vec<Entry> {
+        self.state.read().list.entries().collect()
     }
 
     /// Puts a verified page in force at once, then waits for the disk.

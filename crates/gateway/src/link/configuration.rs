@@ -70,7 +70,7 @@ fn accept(shared: &Shared, signed: Signed) -> anyhow::Result<Snapshot> {
         ensure!(offered.deployment == held.deployment, "it belongs to another deployment");
         ensure!(
             (offered.epoch, offered.version) >= (held.epoch, held.version),
-            "it is older than the one in force"
+            "it is older than the one in force; if the database was restored, run `arrestor restored`"
         );
     }
     Snapshot::build(offered, held.as_deref())

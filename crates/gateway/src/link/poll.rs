@@ -3,13 +3,17 @@
 use std::sync::Arc;
 
 use anyhow::Context;
-use arrestor_rules::revocations::Page;
-use arrestor_wire::{self as wire, Empty, PollRequest, PollResponse};
+use arrestor_rules::revocations::{Entry, Page, Position};
+use arrestor_wire::{self as wire, Empty, HandBackRequest, PollRequest, PollResponse};
+use chrono::Utc;
 use tokio::time::{Instant, sleep, sleep_until};
 use uuid::Uuid;
 
 use super::{RETRY_PAUSE, TIMEOUT, Trouble};
 use crate::Shared;
+
+const AUTO_KILLS_PER_POLL: usize = 200;
+const ENTRIES_PER_HAND_BACK: usize = 200;
 
 pub async fn run(shared: Arc<Shared>) {
     let mut trouble = Trouble::default();
@@ -40,9 +44,20 @@ async fn poll(shared: &Arc<Shared>) -> anyhow::Result<bool> {
     let (held, request) = (shared.containment.position(), request(shared, false));
     let response = send(shared, &request).await?;
     let signed = response.revocations.unwrap_or_default().into();
-    let page = Page::accept(&signed, &shared.link.verify_keys, held, &request.nonce)
+    let mut page = Page::accept(&signed, &shared.link.verify_keys, held, &request.nonce)
         .inspect_err(|why| _ = shared.metrics.lists_refused.get_or_create(&[("reason", why.reason())]).inc())
         .context("the revocation list was refused")?;
+
+    if held.is_some_and(|held| held.epoch != page.position.epoch) {
+        hand_back(shared).await.context("cannot hand the list back after a database restore")?;
+        // Versions of two epochs cannot be compared, so the new list is read from its start, on top of this one.
+        page = Page {
+            position: Position { version: 0, stamp: None, ..page.position },
+            more: true,
+            entries: Vec::new(),
+            ..page
+        };
+    }
 
     let offered = (page.position.epoch, response.configuration_version);
     if shared
@@ -57,6 +72,19 @@ async fn poll(shared: &Arc<Shared>) -> anyhow::Result<bool> {
     let saved = tokio::task::spawn_blocking(move || shared.containment.apply(page)).await?;
     saved.context("the list is in force, but cannot be saved")?;
     Ok(moved)
+}
+
+async fn hand_back(shared: &Shared) -> anyhow::Result<()> {
+    let (mut entries, now) = (shared.containment.entries(), Utc::now());
+    entries.retain(|entry| !matches!(entry, Entry::Session { state, .. } if state.has_lapsed(now)));
+    for part in entries.chunks(ENTRIES_PER_HAND_BACK) {
+        let request = &HandBackRequest { gateway: shared.name.clone(), entries: serde_json::to_vec(part)? };
+        shared
+            .link
+            .ask(TIMEOUT * 10, |mut client| async move { client.hand_back(request.clone()).await })
+            .await?;
+    }
+    Ok(())
 }
 
 pub(super) async fn say_goodbye(shared: &Shared) -> anyhow::Result<()> {
@@ -79,15 +107,18 @@ fn request(shared: &Shared, leaving: bool) -> PollRequest {
             .snapshot
             .load()
             .as_ref()
+            .filter(|snapshot| list.is_some_and(|list| list.epoch == snapshot.position.epoch))
             .map_or(0, |snapshot| snapshot.position.version),
         spool_bytes: spool.unshipped_bytes(),
         poll_interval_ms: shared.settings().poll_interval.as_millis() as u64,
+        cluster_role: shared.cluster.role().name().into(),
         leaving,
     };
     PollRequest {
         gateway: Some(gateway),
         nonce: Uuid::new_v4().to_string(),
-        auto_kills: shared.containment.unreported().into_iter().map(Into::into).collect(),
+        auto_kills: shared.containment.unreported(AUTO_KILLS_PER_POLL).into_iter().map(Into::into).collect(),
+        stamp: list.and_then(|list| list.stamp).map(|stamp| stamp.to_string()).unwrap_or_default(),
         deployment: list.map(|list| list.deployment.to_string()).unwrap_or_default(),
     }
 }

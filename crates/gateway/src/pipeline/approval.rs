@@ -64,8 +64,10 @@ impl<'a> Approval<'a> {
     pub async fn join(&mut self) -> bool {
         let request =
             &JoinRequest { call_id: self.proposal.call.id.to_string(), binding: self.binding.0.to_vec() };
-        let answer =
-            ask(self.shared, |mut client| async move { client.join_approval(request.clone()).await }).await;
+        let answer = ask(self.shared, &self.shared.holds.joins, |mut client| async move {
+            client.join_approval(request.clone()).await
+        })
+        .await;
         self.joined =
             answer.map_or(Joined::Outage, |answer| answer.hold.map_or(Joined::Nothing, Joined::Approval));
         matches!(self.joined, Joined::Approval(_))
@@ -113,8 +115,10 @@ impl<'a> Approval<'a> {
             approve_on_timeout: rules.default_action == DefaultAction::Approve,
             trace_id: call.trace_id.to_string(),
         };
-        let hold =
-            ask(self.shared, |mut client| async move { client.open_approval(request()).await }).await?;
+        let hold = ask(self.shared, &self.shared.holds.changes, |mut client| async move {
+            client.open_approval(request()).await
+        })
+        .await?;
         if hold.state() == HoldState::Pending && hold.approval_id == hold.call_id {
             self.shared.metrics.approvals_requested.inc();
         }
@@ -128,8 +132,10 @@ impl<'a> Approval<'a> {
             let caller = self.recheck()?;
             if release(&hold).is_some() {
                 let asked = &hold;
-                if let Some(claim) =
-                    ask(self.shared, |mut client| async move { client.claim(asked.clone()).await }).await
+                if let Some(claim) = ask(self.shared, &self.shared.holds.changes, |mut client| async move {
+                    client.claim(asked.clone()).await
+                })
+                .await
                 {
                     let Some(by) = release(&claim) else { return Err(self.ended(&claim).await) };
                     let counter = if by == Release::Granted {

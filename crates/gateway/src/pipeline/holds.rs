@@ -19,8 +19,15 @@ use crate::link::{self, Client};
 /// A burst of new holds queues here, where waiting cannot be mistaken for an outage.
 const CONCURRENT_RPCS: usize = 8;
 
+#[derive(Default)]
 pub struct Holds {
     waiters: Mutex<HashMap<Uuid, Waiter>>,
+    /// A failed join means an outage, and so the default action. No other RPC may delay or fail one.
+    pub(super) joins: Lane,
+    pub(super) changes: Lane,
+}
+
+pub struct Lane {
     turns: Semaphore,
     failures: AtomicU64,
 }
@@ -45,13 +52,9 @@ pub struct Ticket<'a> {
     pub news: watch::Receiver<News>,
 }
 
-impl Default for Holds {
+impl Default for Lane {
     fn default() -> Self {
-        Self {
-            waiters: Mutex::default(),
-            turns: Semaphore::new(CONCURRENT_RPCS),
-            failures: AtomicU64::new(0),
-        }
+        Self { turns: Semaphore::new(CONCURRENT_RPCS), failures: AtomicU64::new(0) }
     }
 }
 
@@ -90,11 +93,11 @@ impl Drop for Ticket<'_> {
 }
 
 /// Makes one RPC about one approval. `None` means that Flightdeck is unavailable.
-pub(super) async fn ask<T, F>(shared: &Shared, rpc: impl Fn(Client) -> F) -> Option<T>
+pub(super) async fn ask<T, F>(shared: &Shared, lane: &Lane, rpc: impl Fn(Client) -> F) -> Option<T>
 where
     F: Future<Output = Result<Response<T>, Status>>,
 {
-    let Holds { turns, failures, .. } = &shared.holds;
+    let Lane { turns, failures } = lane;
     let failures_before = failures.load(Ordering::Relaxed);
     let _turn = turns.acquire().await;
     // Those who queued behind a failure do not each wait out the timeout.

@@ -8,7 +8,7 @@ mod recorder;
 use std::sync::Arc;
 
 use approval::{Approval, Released};
-use arrestor_cluster::Admission;
+use arrestor_cluster::{Admission, Judgement, Verdict};
 use arrestor_rules::Time;
 use arrestor_rules::call::{Call, SessionId};
 use arrestor_rules::digest::Digest;
@@ -117,11 +117,22 @@ async fn detect_loops(shared: &Shared, caller: &Caller, call: &Call, generation:
         ttl_ms: loops.history_ttl.as_millis() as i64,
         thresholds: loops.thresholds,
     };
-    let Err(detection) = shared.cluster.admit(admission).await else { return Ok(()) };
+    let Judgement { verdict, is_fallback } = shared.cluster.admit(admission, loops.cluster_timeout).await;
+    if is_fallback {
+        shared.metrics.loop_fallbacks.inc();
+    }
+    let detection = match verdict {
+        Verdict::Admitted => return Ok(()),
+        Verdict::Loop(detection) => detection,
+        Verdict::Killed(kill) => {
+            shared.containment.auto_kill(*kill);
+            return Err(Refusal::session_killed(session));
+        }
+    };
 
     shared.metrics.loops.get_or_create(&[("loop_type", detection.loop_type())]).inc();
     let refusal = Refusal::looping(call, detection);
-    let kill = || AutoKill {
+    let kill = AutoKill {
         workspace_id: workspace.id.to_string(),
         session_id: session.clone(),
         generation,
@@ -129,9 +140,10 @@ async fn detect_loops(shared: &Shared, caller: &Caller, call: &Call, generation:
         reason: refusal.message.clone(),
         gateway: shared.name.clone(),
     };
-    if loops.auto_kill && shared.containment.auto_kill(kill()) {
+    if loops.auto_kill && shared.containment.auto_kill(kill.clone()) {
         shared.metrics.sessions_killed.get_or_create(&[("source", "auto")]).inc();
         shared.link.poll_now.notify_one();
+        shared.cluster.kill(kill, loops.cluster_timeout).await;
     }
     Err(refusal)
 }

@@ -127,7 +127,12 @@ impl Verifier {
             progress.head.hash == *hash,
             "record {end} of {id} disagrees with its checkpoint: the chain was rewritten"
         );
+        ensure!(progress.covered == 0, "{id} has two checkpoints: the file is put together from several");
         progress.covered = end;
+        ensure!(
+            self.issued.first().is_none_or(|first| first.issued_at == checkpoint.issued_at),
+            "the checkpoint of {id} is from another export than those before it"
+        );
         self.issued.push(checkpoint);
         Ok(())
     }
@@ -144,11 +149,10 @@ impl Verifier {
                 chains += 1;
             }
         }
-        for Checkpoint { chains: expected, issued_at, .. } in &self.issued {
-            let found = self.issued.iter().filter(|other| other.issued_at == *issued_at).count();
+        if let Some(Checkpoint { chains: expected, .. }) = self.issued.first() {
             ensure!(
-                chains == *expected && found == chains,
-                "the export had {expected} chains, but the file has {found} of them"
+                chains == *expected,
+                "the export had {expected} chains, but the file has {chains} of them"
             );
         }
         let scope = self.issued.first().and_then(|checkpoint| checkpoint.scope.clone());
@@ -164,11 +168,13 @@ impl Verifier {
 
     fn unreached(&mut self, id: &ChainId, position: i64) -> Broken {
         let why = match self.progress(&id.workspace_id, &id.chain) {
-            None => "has no record of that chain".into(),
+            None => "has no record of that chain: it was removed, or left out by the export's dates".into(),
             Some(Progress { first, .. }) if position < *first => {
                 format!("starts at record {first}; export from an earlier date")
             }
-            Some(Progress { head, .. }) => format!("ends at record {}: its tail was cut", head.position),
+            Some(Progress { head, .. }) => {
+                format!("ends at record {}: its tail was cut, or left out by `--to`", head.position)
+            }
         };
         Broken(format!("a held checkpoint covers record {position} of {id}, but the export {why}"))
     }

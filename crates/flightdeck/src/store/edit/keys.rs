@@ -106,7 +106,7 @@ impl Edit<'_> {
         .fetch_optional(&mut *self.change.sql)
         .await?;
         let Some(digest) = revoked.map(Digest) else { return Ok(()) };
-        self.change.publish(Entry::Key { workspace_id: workspace_id.into(), digest }).await?;
+        self.change.publish(Entry::Key { workspace_id: workspace_id.into(), digest });
         self.differ(
             kind::API_KEY_REVOKED,
             workspace_id,

@@ -24,7 +24,7 @@ pub struct Edit<'a> {
 pub struct Report {
     changes: Vec<Difference>,
     /// What was left as it is, or looks like a mistake.
-    notes: Vec<String>,
+    pub notes: Vec<String>,
 }
 
 #[derive(Serialize)]
@@ -40,7 +40,32 @@ struct Difference {
 
 impl Store {
     pub async fn edit<'a>(&'a self, actor: &'a str, workspace_ids: &[impl AsRef<str>]) -> Result<Edit<'a>> {
-        Ok(Edit { change: self.begin_versioned(workspace_ids).await?, actor, report: Report::default() })
+        Ok(Edit { change: self.begin_in(workspace_ids).await?, actor, report: Report::default() })
+    }
+
+    /// Tries each workspace alone first, so that a long file locks only the ones that it changes.
+    pub async fn import<'a>(
+        &'a self,
+        actor: &'a str,
+        specs: &[WorkspaceSpec],
+        prune: bool,
+    ) -> Result<Edit<'a>> {
+        let (mut changed, mut notes) = (Vec::new(), Vec::new());
+        for spec in specs {
+            let mut trial = self.edit(actor, &[&spec.id]).await?;
+            trial.apply(spec, prune).await?;
+            if trial.report.changes.is_empty() {
+                notes.append(&mut trial.report.notes);
+            } else {
+                changed.push(spec);
+            }
+        }
+        let mut edit = self.edit(actor, &Vec::from_iter(changed.iter().map(|spec| &spec.id))).await?;
+        edit.report.notes = notes;
+        for spec in changed {
+            edit.apply(spec, prune).await?;
+        }
+        Ok(edit)
     }
 
     /// Begins an edit of a workspace that must exist.
@@ -69,6 +94,15 @@ impl Edit<'_> {
         }
         for server in &spec.mcp_servers {
             self.put_server(id, server).await?;
+            if server.headers.iter().flatten().any(|(_, value)| value.contains("${")) {
+                self.note(
+                    id,
+                    &format!(
+                        "a header of `{}` holds `${{…}}`, which only `arrestor apply` expands",
+                        server.id
+                    ),
+                );
+            }
         }
         if prune {
             self.prune(spec).await?;
@@ -110,11 +144,12 @@ impl Edit<'_> {
         self.report
     }
 
+    /// Returns the versions as they then are, whether or not anything changed.
     pub async fn commit(mut self) -> Result<(Report, Versions)> {
-        if !self.report.changes.is_empty() {
-            self.change.reconfigure().await?;
-        }
-        Ok((self.report, self.change.commit().await?))
+        self.change.reconfigures = !self.report.changes.is_empty();
+        let store = self.change.store;
+        self.change.commit().await?;
+        Ok((self.report, store.versions().await?))
     }
 }
 

@@ -31,7 +31,7 @@ impl Edit<'_> {
         self.prune(&WorkspaceSpec::named(id.into())).await?;
         if self.is_disabled(id).await? == Some(true) {
             // The entry must not outlive the workspace and disable its successor.
-            self.publish_switch(id, false).await?;
+            self.publish_switch(id, false);
         }
         sqlx::query("DELETE FROM workspaces WHERE id = $1").bind(id).execute(&mut *self.change.sql).await?;
         self.differ(kind::WORKSPACE_DELETED, id, json!({}), "- workspace".into());
@@ -43,7 +43,7 @@ impl Edit<'_> {
         if update.bind(id).bind(disabled).execute(&mut *self.change.sql).await?.rows_affected() == 0 {
             return Ok(());
         }
-        self.publish_switch(id, disabled).await?;
+        self.publish_switch(id, disabled);
         if !disabled {
             self.differ(kind::WORKSPACE_ENABLED, id, json!({}), "~ enabled".into());
             return Ok(());
@@ -52,10 +52,8 @@ impl Edit<'_> {
         self.change.void_approvals(id, Void::Workspace, self.actor).await
     }
 
-    async fn publish_switch(&mut self, id: &str, disabled: bool) -> Result<()> {
-        self.change
-            .publish(Entry::Workspace { workspace_id: id.into(), disabled, changed_at: Utc::now() })
-            .await
+    fn publish_switch(&mut self, id: &str, disabled: bool) {
+        self.change.publish(Entry::Workspace { workspace_id: id.into(), disabled, changed_at: Utc::now() });
     }
 
     /// Null takes a setting back to its default. Returns what is in force afterwards.

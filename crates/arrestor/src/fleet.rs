@@ -1,0 +1,58 @@
+//! `arrestor fleet` and `arrestor restored`: the commands about the gateways as a whole.
+
+use anyhow::ensure;
+use reqwest::Method;
+use serde_json::{Value, json};
+
+use crate::admin;
+use crate::apply::Confirmation;
+use crate::process::print;
+
+const COLUMNS: [(&str, &str); 9] = [
+    ("NAME", "name"),
+    ("VERSION", "version"),
+    ("LIVE", "live"),
+    ("ROLE", "clusterRole"),
+    ("LIST", "listVersion"),
+    ("LIST LAG", "listLag"),
+    ("CONFIG LAG", "configurationLag"),
+    ("SPOOL BYTES", "spoolBytes"),
+    ("LAST SEEN", "lastSeen"),
+];
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Print JSON, for programs
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    admin: admin::Options,
+}
+
+pub async fn show(options: Options) -> anyhow::Result<()> {
+    let gateways = options.admin.connect()?.list("fleet").await?;
+    if options.json {
+        return print(format_args!("{:#}\n", json!({ "items": gateways })));
+    }
+    if gateways.is_empty() {
+        return print("No gateway has polled in the last day.\n");
+    }
+    let cell = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+    let mut table = comfy_table::Table::new();
+    table.load_preset(comfy_table::presets::NOTHING).set_header(COLUMNS.map(|(heading, _)| heading));
+    table.add_rows(gateways.iter().map(|gateway| COLUMNS.map(|(_, field)| cell(&gateway[field]))));
+    print(format_args!("{}\n", table.trim_fmt()))
+}
+
+pub async fn restored(options: admin::Options) -> anyhow::Result<()> {
+    let admin = options.connect()?;
+    let gateways: Confirmation = admin.send(admin.request(Method::POST, "restored")).await?.json().await?;
+    print("A new epoch has begun: unfinished approvals are void, and each audit chain records a gap.\n")?;
+    print(&gateways)?;
+    ensure!(
+        gateways.unconfirmed.is_empty(),
+        "these gateways have not handed back their lists yet, and will by themselves: {}",
+        gateways.unconfirmed.join(", ")
+    );
+    Ok(())
+}

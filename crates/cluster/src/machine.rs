@@ -1,0 +1,163 @@
+//! The replicated state. It has no clock: every time that it uses comes in a command.
+
+use std::sync::Arc;
+
+use arrestor_rules::call::SessionId;
+use arrestor_rules::loops::Detection;
+use arrestor_rules::revocations::AutoKill;
+use hashlink::LinkedHashMap;
+use serde::{Deserialize, Serialize};
+
+use crate::histories::{Admission, Histories};
+
+/// Evicting a kill lifts nothing: each gateway keeps its own copy until Flightdeck has stored it.
+const MAX_KILLS: usize = 100_000;
+/// Only a process that died long ago can be this far from the most recent writers.
+const MAX_WRITERS: usize = 1000;
+
+#[derive(Serialize, Deserialize)]
+pub enum Command {
+    Admit(Admission),
+    Kill(AutoKill),
+    Expire { now_ms: i64 },
+    Ping,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Verdict {
+    Admitted,
+    Loop(Detection),
+    Killed(Box<AutoKill>),
+}
+
+impl From<Result<(), Detection>> for Verdict {
+    fn from(judged: Result<(), Detection>) -> Self {
+        judged.map_or_else(Self::Loop, |()| Self::Admitted)
+    }
+}
+
+/// One entry of the log. A writer has one batch in flight, and numbers them upwards.
+#[derive(Serialize, Deserialize)]
+pub struct Batch {
+    pub writer: u64,
+    pub sequence: u64,
+    pub commands: Vec<Command>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Machine {
+    histories: Histories,
+    kills: LinkedHashMap<(Arc<str>, SessionId), AutoKill>,
+    /// Each writer's last batch and its verdicts, since a write that failed may have committed.
+    answered: LinkedHashMap<u64, (u64, Vec<Verdict>)>,
+}
+
+impl Machine {
+    pub fn apply(&mut self, batch: Batch, mut on_kill: impl FnMut(&AutoKill)) -> Vec<Verdict> {
+        match self.answered.get(&batch.writer) {
+            Some((sequence, verdicts)) if *sequence == batch.sequence => return verdicts.clone(),
+            Some((sequence, _)) if *sequence > batch.sequence => return Vec::new(),
+            _ => {}
+        }
+        let run = |command| {
+            match command {
+                Command::Admit(call) => return self.admit(&call),
+                Command::Kill(kill) => {
+                    on_kill(&kill);
+                    self.kill(kill);
+                }
+                Command::Expire { now_ms } => {
+                    self.histories.expire(now_ms);
+                    self.kills.retain(|_, kill| now_ms < kill.expires_at.timestamp_millis());
+                }
+                Command::Ping => {}
+            }
+            Verdict::Admitted
+        };
+        let verdicts: Vec<_> = batch.commands.into_iter().map(run).collect();
+        self.answered.insert(batch.writer, (batch.sequence, verdicts.clone()));
+        if self.answered.len() > MAX_WRITERS {
+            self.answered.pop_front();
+        }
+        verdicts
+    }
+
+    fn admit(&mut self, call: &Admission) -> Verdict {
+        let session = (call.workspace_id.clone(), call.session.clone());
+        match self.kills.get(&session) {
+            Some(kill) if kill.generation < call.generation => _ = self.kills.remove(&session),
+            Some(kill) if call.now_ms < kill.expires_at.timestamp_millis() => {
+                return Verdict::Killed(Box::new(kill.clone()));
+            }
+            _ => {}
+        }
+        self.histories.admit(call).into()
+    }
+
+    fn kill(&mut self, kill: AutoKill) {
+        let session = (kill.workspace_id.as_str().into(), kill.session_id.clone());
+        let rank = |kill: &AutoKill| (kill.generation, kill.expires_at);
+        if self.kills.get(&session).is_none_or(|known| rank(known) < rank(&kill)) {
+            self.kills.insert(session, kill);
+        }
+        if self.kills.len() > MAX_KILLS {
+            self.kills.pop_front();
+        }
+    }
+
+    pub fn kills(&self) -> impl Iterator<Item = &AutoKill> {
+        self.kills.values()
+    }
+}
+
+#[cfg(test)]
+pub mod tests {
+    use arrestor_rules::Time;
+
+    use super::*;
+    use crate::histories::tests::call;
+
+    pub fn kill(session: &str) -> AutoKill {
+        AutoKill {
+            workspace_id: "acme".into(),
+            session_id: SessionId::parse(session).unwrap(),
+            generation: 0,
+            expires_at: Time::from_timestamp_millis(500).unwrap(),
+            reason: String::new(),
+            gateway: String::new(),
+        }
+    }
+
+    fn apply(machine: &mut Machine, sequence: u64, command: Command) -> Vec<Verdict> {
+        machine.apply(Batch { writer: 1, sequence, commands: vec![command] }, |_| {})
+    }
+
+    #[test]
+    fn a_batch_counts_once_however_often_and_however_late_it_is_written() {
+        let mut machine = Machine::default();
+        assert_eq!(apply(&mut machine, 1, Command::Admit(call("acme", "s"))), [Verdict::Admitted]);
+        let mut machine: Machine = postcard::from_bytes(&postcard::to_stdvec(&machine).unwrap()).unwrap();
+        assert_eq!(apply(&mut machine, 1, Command::Admit(call("acme", "s"))), [Verdict::Admitted]);
+        assert!(matches!(apply(&mut machine, 2, Command::Admit(call("acme", "s")))[..], [Verdict::Loop(_)]));
+
+        apply(&mut machine, 1, Command::Admit(call("acme", "late")));
+        assert_eq!(apply(&mut machine, 3, Command::Admit(call("acme", "late"))), [Verdict::Admitted]);
+    }
+
+    #[test]
+    fn a_kill_holds_until_it_expires_or_the_session_is_revived() {
+        let kill = kill("s");
+        for later in
+            [Admission { generation: 1, ..call("acme", "s") }, Admission { now_ms: 500, ..call("acme", "s") }]
+        {
+            let mut machine = Machine::default();
+            apply(&mut machine, 1, Command::Kill(kill.clone()));
+            assert_eq!(
+                apply(&mut machine, 2, Command::Admit(call("acme", "s"))),
+                [Verdict::Killed(kill.clone().into())]
+            );
+            assert_eq!(apply(&mut machine, 3, Command::Admit(call("globex", "s"))), [Verdict::Admitted]);
+            assert_eq!(apply(&mut machine, 4, Command::Admit(later)), [Verdict::Admitted]);
+        }
+    }
+}

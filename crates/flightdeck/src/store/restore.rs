@@ -1,0 +1,103 @@
+//! Recovery after the database was restored from a backup.
+
+use arrestor_rules::audit::kind;
+use arrestor_rules::digest::Digest;
+use arrestor_rules::revocations::Entry;
+use serde::Serialize;
+use serde_json::json;
+
+use super::approvals::Void;
+use super::change::{Change, event};
+use super::{Store, Versions};
+use crate::error::Result;
+
+#[derive(Serialize)]
+pub struct NewEpoch {
+    epoch: i64,
+    /// How many audit chains got a gap.
+    chains: usize,
+}
+
+impl Store {
+    /// Gateways answer a new epoch by handing back their lists.
+    pub async fn start_epoch(&self, actor: &str) -> Result<(NewEpoch, Versions)> {
+        let workspace_ids = self.chained_workspaces().await?;
+        let mut change = self.begin_in(&workspace_ids).await?;
+        // From the clock, so that restoring the same backup twice does not repeat an epoch.
+        let epoch = sqlx::query_scalar(
+            "UPDATE deployment SET epoch = greatest(epoch + 1, (extract(epoch FROM now()) * 1000)::bigint) RETURNING epoch",
+        )
+        .fetch_one(&mut *change.sql)
+        .await?;
+        for id in &workspace_ids {
+            change.record(
+                &event(kind::AUDIT_GAP, id, json!({ "reason": "database_restored", "epoch": epoch }))
+                    .by(actor),
+            );
+            // The backup may hold a grant that has been used since, or an approval that was denied.
+            change.void_approvals(id, Void::Restore, actor).await?;
+        }
+        change.reconfigures = true;
+        Ok((NewEpoch { epoch, chains: workspace_ids.len() }, change.commit().await?))
+    }
+
+    /// Merges entries of a gateway's list into the database's own. Doing it again changes nothing.
+    pub async fn take_back(&self, gateway: &str, entries: Vec<Entry>) -> Result<()> {
+        let workspace_ids: Vec<_> = entries.iter().map(Entry::workspace_id).collect();
+        let (mut change, actor) =
+            (self.begin_routine_in(&workspace_ids).await?, &format!("gateway:{gateway}"));
+        for entry in entries {
+            let listed = change.listed(&entry).await?;
+            let merged = listed.as_ref().map_or(entry.clone(), |listed| listed.merge(entry));
+            if listed.as_ref() != Some(&merged) {
+                change.record(&event(kind::REVOCATION_RECOVERED, merged.workspace_id(), &merged).by(actor));
+                change.enforce(merged, actor).await?;
+            }
+        }
+        change.commit().await.map(drop)
+    }
+}
+
+impl Change<'_> {
+    /// Publishes an entry, and brings the tables into line with it.
+    async fn enforce(&mut self, entry: Entry, actor: &str) -> Result<()> {
+        match &entry {
+            Entry::Session { workspace_id, session_id, state } => {
+                let reason = Some("recovered after a database restore");
+                return self.put_session(workspace_id, session_id, *state, actor, reason).await;
+            }
+            Entry::Key { workspace_id, digest } => self.bury_key(workspace_id, digest, actor).await?,
+            Entry::Workspace { workspace_id, disabled, .. } => {
+                // A disabled workspace that the backup lacks is made, so that an import finds it disabled.
+                sqlx::query(
+                    "INSERT INTO workspaces (id, disabled) SELECT $1, $2 WHERE $2 OR EXISTS (SELECT FROM workspaces WHERE id = $1)
+                     ON CONFLICT (id) DO UPDATE SET disabled = $2",
+                )
+                .bind(workspace_id)
+                .bind(disabled)
+                .execute(&mut *self.sql)
+                .await?;
+                if *disabled {
+                    self.void_approvals(workspace_id, Void::Workspace, actor).await?;
+                }
+            }
+        }
+        self.publish(entry);
+        Ok(())
+    }
+
+    /// A key that the backup lacks gets a row too, so that its secret can never come back.
+    async fn bury_key(&mut self, workspace_id: &str, digest: &Digest, actor: &str) -> Result<()> {
+        sqlx::query(
+            "INSERT INTO api_keys (digest, workspace_id, name, revoked_at) VALUES ($1, $2, '(lost in a restore)', now())
+             ON CONFLICT (digest) DO UPDATE SET revoked_at = coalesce(api_keys.revoked_at, now())",
+        )
+        .bind(digest.0)
+        .bind(workspace_id)
+        .execute(&mut *self.sql)
+        .await?;
+        self.void_approvals(workspace_id, Void::Key(*digest), actor).await?;
+        self.reconfigures = true;
+        Ok(())
+    }
+}
