@@ -8,6 +8,7 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
+from .cluster import cluster
 from .evidence import verify
 from .measure import progress
 from .memory import memory
@@ -17,7 +18,7 @@ from .report import Row, machine, table
 from .rig import Rig
 from .speed import cost, scaling, sustained
 
-SECTIONS = {section.__name__: section for section in (cost, sustained, verify, scaling, memory)}
+SECTIONS = {section.__name__: section for section in (cost, sustained, verify, scaling, memory, cluster)}
 TIME_LIMIT_SECONDS = 15 * 60
 
 

@@ -5,10 +5,11 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from http.client import HTTPConnection
 from pathlib import Path
+from typing import Any
 
 from .processes import Server, free_port, require, run, serve, wait_for
 from .rig import Rig
@@ -19,11 +20,13 @@ WORKSPACE = "bench"
 KILLED_SESSION = "killed-session-"
 
 
-def ask(server: Server, path: str, body: str | None = None, **headers: str) -> tuple[int, str]:
+def ask(
+    server: Server, path: str, body: str | None = None, verb: str = "POST", **headers: str
+) -> tuple[int, str]:
     with closing(HTTPConnection("127.0.0.1", server.port, timeout=30)) as connection:
         headers = {name.replace("_", "-"): value for name, value in headers.items()}
         connection.request(
-            "POST" if body else "GET", path, body, {"Content-Type": "application/json", **headers}
+            verb if body else "GET", path, body, {"Content-Type": "application/json", **headers}
         )
         response = connection.getresponse()
         return response.status, response.read().decode()
@@ -37,11 +40,44 @@ def metric(server: Server, name: str, label: str = "") -> int:
     return sum(int(value) for labels, value in series if label in labels)
 
 
+def administer(
+    flightdeck: Server, keys: dict[str, str], path: str, document: object = None, verb: str = "POST"
+) -> Any:
+    """Without a document, it is a GET."""
+    body = None if document is None else json.dumps(document)
+    bearer = f"Bearer {keys['ARRESTOR_OWNER_TOKEN']}"
+    status, text = ask(flightdeck, f"/v1/admin/{path}", body, verb, authorization=bearer)
+    require(status == 200, f"{path} was answered {status}: {text}")
+    return json.loads(text)
+
+
+@contextmanager
+def start(role: str, log: Path, keys: dict[str, str], port: int, *flags: str) -> Iterator[Server]:
+    command = (BINARY, role, f"--listen=127.0.0.1:{port}", *flags)
+    with serve(*command, port=port, log=log, variables=keys) as server:
+        wait_for(f"the {role} to be ready", lambda: ask(server, "/readyz")[0] == 200)
+        yield server
+
+
+def start_gateway(
+    data: Path, keys: dict[str, str], internal_port: int, *flags: str
+) -> AbstractContextManager[Server]:
+    return start(
+        *("gateway", data.with_suffix(".log"), keys, free_port()),
+        f"--flightdeck=http://127.0.0.1:{internal_port}",
+        f"--data-dir={data}",
+        # Load at full speed may outrun Postgres, and a full spool refuses calls.
+        "--spool-size=8GiB",
+        *flags,
+    )
+
+
 @dataclass
 class Deployment:
     home: Path
     keys: dict[str, str]
     flightdeck: Server
+    internal_port: int
     gateway: Server
     # By count of sessions. A run takes up the rotation of tools where the last one left it.
     sent: Counter[int] = field(default_factory=Counter)
@@ -78,34 +114,16 @@ def deploy(rig: Rig, name: str, kills: int = 0) -> Iterator[Deployment]:
     keys = dict(line.split("=", 1) for line in run(BINARY, "keygen").splitlines())
     port, internal_port = free_port(), free_port()
 
-    def start(role: str, port: int, *flags: str) -> Server:
-        command = (BINARY, role, f"--listen=127.0.0.1:{port}", *flags)
-        server = stack.enter_context(serve(*command, port=port, log=home / f"{role}.log", variables=keys))
-        wait_for(f"the {role} to be ready", lambda: ask(server, "/readyz")[0] == 200)
-        return server
-
-    def administer(path: str, document: object) -> None:
-        bearer = f"Bearer {keys['ARRESTOR_OWNER_TOKEN']}"
-        status, text = ask(flightdeck, f"/v1/admin/{path}", json.dumps(document), authorization=bearer)
-        require(status == 200, f"{path} was answered {status}: {text}")
-
     rig.sql(f"CREATE DATABASE {name}")
     with ExitStack() as stack:
-        flightdeck = start(
-            *("flightdeck", port, f"--internal-listen=127.0.0.1:{internal_port}"),
-            f"--database-url={rig.database_url(name)}",
-        )
-        administer("config/import", fleet(rig.upstream))
+        flags = (f"--internal-listen=127.0.0.1:{internal_port}", f"--database-url={rig.database_url(name)}")
+        flightdeck = stack.enter_context(start("flightdeck", home / "flightdeck.log", keys, port, *flags))
+        administer(flightdeck, keys, "config/import", fleet(rig.upstream))
         if kills:
-            administer(f"sessions/{KILLED_SESSION}1/kill", {"reason": "benchmark"})
+            administer(flightdeck, keys, f"sessions/{KILLED_SESSION}1/kill", {"reason": "benchmark"})
             rig.sql(copies_of_the_kill(kills), name)
-        gateway = start(
-            *("gateway", free_port(), f"--flightdeck=http://127.0.0.1:{internal_port}"),
-            f"--data-dir={home / 'gateway'}",
-            # Load at full speed may outrun Postgres, and a full spool refuses calls.
-            "--spool-size=8GiB",
-        )
-        yield Deployment(home, keys, flightdeck, gateway)
+        gateway = stack.enter_context(start_gateway(home / "gateway", keys, internal_port))
+        yield Deployment(home, keys, flightdeck, internal_port, gateway)
     # Its vacuums would disturb later sections.
     rig.sql(f"DROP DATABASE {name} WITH (FORCE)")
 

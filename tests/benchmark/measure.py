@@ -52,11 +52,14 @@ def admitted(deployment: Deployment, traffic: Traffic, seconds: int, calls: int 
     return load
 
 
-def drain(deployment: Deployment) -> None:
-    """Waits until every call so far has its intent and its result in Postgres."""
+def drain(deployment: Deployment, *others: Deployment) -> None:
+    """Waits until every call so far has its intent and its result in Postgres.
+
+    `others` are the other gateways that ship to the same Flightdeck.
+    """
     expected = -1
     # Asking the gateway all the while would add to its CPU time.
-    while expected != (expected := EVENTS_PER_CALL * deployment.calls()):
+    while expected != (expected := EVENTS_PER_CALL * sum(d.calls() for d in (deployment, *others))):
         wait_for("the spool to drain", lambda: deployment.events_stored() >= expected, seconds=180)
     stored = deployment.events_stored()
     require(stored == expected, f"{stored} events are stored, not {expected}")

@@ -18,6 +18,9 @@ class Plan:
     kills: int
     held_calls: int
     records: int
+    timed_kills: int
+    leader_crashes: int
+    lost_majorities: int
 
 
 FULL = Plan(
@@ -28,9 +31,21 @@ FULL = Plan(
     kills=100_000,
     held_calls=10_000,
     records=300_000,
+    timed_kills=300,
+    leader_crashes=5,
+    lost_majorities=3,
 )
 QUICK = Plan(
-    rounds=1, seconds=1, sustained_seconds=2, sessions=500, kills=5_000, held_calls=500, records=20_000
+    rounds=1,
+    seconds=1,
+    sustained_seconds=2,
+    sessions=500,
+    kills=5_000,
+    held_calls=500,
+    records=20_000,
+    timed_kills=30,
+    leader_crashes=1,
+    lost_majorities=2,
 )
 
 
