@@ -6,6 +6,7 @@ import signal
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from itertools import cycle, islice
@@ -76,10 +77,15 @@ def await_refusal(pods: Sequence[Server], session: str) -> None:
 
 
 def flightdeck_kill(pods: Pods, _origin: str) -> float:
-    session, started = new_name(), time.monotonic()
-    pods.kill_session(session)
-    await_refusal(list(pods.running.values()), session)
-    return ms_since(started)
+    """The pods are called meanwhile, because Flightdeck answers only after they have confirmed."""
+    with ThreadPoolExecutor(1) as operator:
+        session, started = new_name(), time.monotonic()
+        answer = operator.submit(pods.kill_session, session)
+        try:
+            await_refusal(list(pods.running.values()), session)
+            return ms_since(started)
+        finally:
+            answer.result()
 
 
 def auto_kill(pods: Pods, origin: str, unprompted: bool = False) -> float:

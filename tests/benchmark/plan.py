@@ -31,7 +31,7 @@ FULL = Plan(
     kills=100_000,
     held_calls=10_000,
     records=300_000,
-    timed_kills=300,
+    timed_kills=200,
     leader_crashes=5,
     lost_majorities=3,
 )
