@@ -113,3 +113,31 @@ need_postgres() {
     server_can_reach "$PG_BIN/postgres" || die "uid 65534 cannot run $PG_BIN/postgres; set PG_BIN"
     export PG_BIN
 }
+
+# The MCP conformance suite does not start on anything older.
+is_node_22() { "$1" -e 'process.exit(parseInt(process.versions.node) >= 22 ? 0 : 1)' 2>/dev/null; }
+
+# Node at $TOOLS/node/bin/node, and the pinned packages in tests/interop/node/node_modules.
+need_node() (
+    local prefix=$TOOLS/node
+    if ! is_node_22 "$prefix/bin/node"; then
+        rm -rf "$prefix"
+        if is_node_22 node; then
+            mkdir -p "$prefix/bin"
+            # The program itself, because a version manager's shim fails in an empty environment.
+            ln -s "$(node -p process.execPath)" "$prefix/bin/node"
+        else
+            have micromamba || die "install Node 22 or later, or put micromamba on PATH and rerun"
+            say "installing $prefix"
+            micromamba create --yes --quiet --prefix "$prefix" --override-channels -c conda-forge nodejs=22
+        fi
+    fi
+    cd "$REPO/tests/interop/node" || return
+    cmp -s package-lock.json node_modules/.installed && return
+    PATH=$prefix/bin:$PATH
+    have npm || die "install npm and rerun"
+    say "installing $PWD/node_modules"
+    npm ci --ignore-scripts --no-audit --no-fund --no-update-notifier --loglevel=error
+    # Copied last, so that an interrupted install is redone.
+    cp package-lock.json node_modules/.installed
+)

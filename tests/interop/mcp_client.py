@@ -1,7 +1,8 @@
 """One client on the official MCP SDK (1.x or 2.x), driven by JSON lines.
 
-Prints {"protocolVersion", "tools"}, then answers each {"name", "arguments"} on stdin with
+Prints {"protocolVersion", "tools", "held"}, then answers each {"name", "arguments"} on stdin with
 {"result"} or {"error"}. Any other failure ends the process, as it would end an agent.
+A call with "progress": true also prints each notification as {"progress"} when it arrives.
 """
 
 import argparse
@@ -39,6 +40,24 @@ def emit(**message):
     print(json.dumps(message), flush=True)
 
 
+async def emit_progress(progress, total, message):
+    emit(progress={"progress": progress, "total": total, "message": message})
+
+
+async def list_tools(client):
+    tools, cursor = [], None
+    while True:
+        # Dumped, because the two versions name their attributes differently.
+        page = (await client.list_tools(cursor=cursor)).model_dump(by_alias=True)
+        tools += page["tools"]
+        if (cursor := page["nextCursor"]) is None:  # An empty string is a real cursor.
+            return tools
+
+
+def is_held(tool):
+    return (tool["_meta"] or {}).get("dvara/approval_required") is True
+
+
 async def main(args):
     headers = {"Authorization": f"Bearer {args.key}"}
     if args.session:
@@ -48,12 +67,15 @@ async def main(args):
         AsyncClient(headers=headers, timeout=Timeout(30, read=300), trust_env=False) as http,
         connect(streamable_http_client(args.url, http_client=http), args.era) as (client, protocol),
     ):
-        emit(protocolVersion=protocol, tools=[tool.name for tool in (await client.list_tools()).tools])
+        tools = await list_tools(client)
+        held = [tool["name"] for tool in tools if is_held(tool)]
+        emit(protocolVersion=protocol, tools=[tool["name"] for tool in tools], held=held)
         # Read in a thread, so that the SDK keeps serving its streams between calls.
         while line := await asyncio.to_thread(sys.stdin.buffer.readline):
             call = json.loads(line)
+            report = emit_progress if call.get("progress") else None
             try:
-                result = await client.call_tool(call["name"], call.get("arguments"))
+                result = await client.call_tool(call["name"], call.get("arguments"), progress_callback=report)
             except MCPError as refusal:
                 emit(error=refusal.error.model_dump(mode="json"))
             else:
