@@ -66,6 +66,8 @@ CREATE TABLE gateways (
     configuration_version bigint NOT NULL,
     spool_bytes           bigint NOT NULL,
     cluster_role          text NOT NULL,
+    -- Its list holds changes that this database has lost.
+    is_ahead              boolean NOT NULL,
     seen_at               timestamptz NOT NULL,
     live_until            timestamptz NOT NULL,
     has_left              boolean NOT NULL

@@ -53,6 +53,7 @@ async fn a_restore_lifts_nothing_and_new_kills_arrive_once_it_is_declared() {
         assert_contained(gateway).await;
     }
 
+    assert_says(&run(&mut arrestor.cli(&["fleet"])).await.success(), "Run `arrestor restored`");
     assert_says(&run(&mut arrestor.cli(&["restored"])).await.success(), "In force on: g1, g2");
     assert_eq!(admin.kill("new").await["confirmed"], json!(["g1", "g2"]));
     let newcomer = arrestor.spawn_gateway("newcomer", &[]);
@@ -81,7 +82,8 @@ async fn the_same_dump_can_be_restored_twice_and_a_key_that_it_lacks_stays_revok
     admin.delete("workspaces/acme/keys/late").await.ok();
     for session in ["first", "second"] {
         restore(&mut arrestor, &dump).await;
-        until("the gateway's poll", async || admin.items("fleet", 1).await[0]["listVersion"] == 0).await;
+        until("the gateway's poll", async || admin.items("fleet", 1).await[0]["aheadOfDatabase"] == true)
+            .await;
         assert_eq!(admin.act("restored").await.ok()["confirmed"], json!(["g1"]));
         admin.post("workspaces/acme/keys", key.clone()).await.fails(409, "revoked");
         admin.kill(session).await;

@@ -41,7 +41,20 @@ pub async fn show(options: Options) -> anyhow::Result<()> {
     let mut table = comfy_table::Table::new();
     table.load_preset(comfy_table::presets::NOTHING).set_header(COLUMNS.map(|(heading, _)| heading));
     table.add_rows(gateways.iter().map(|gateway| COLUMNS.map(|(_, field)| cell(&gateway[field]))));
-    print(format_args!("{}\n", table.trim_fmt()))
+    print(format_args!("{}\n", table.trim_fmt()))?;
+
+    let live = || gateways.iter().filter(|gateway| gateway["live"] == true);
+    if live().filter(|gateway| gateway["clusterRole"] == "leader").count() > 1 {
+        print(
+            "Several gateways lead, so they do not all share one loop history. Their logs name the silent peers.\n",
+        )?;
+    }
+    if live().any(|gateway| gateway["aheadOfDatabase"] == true) {
+        print(
+            "Gateways hold changes that the database has lost, and take no new kills. Run `arrestor restored`.\n",
+        )?;
+    }
+    Ok(())
 }
 
 pub async fn restored(options: admin::Options) -> anyhow::Result<()> {

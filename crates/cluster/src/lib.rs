@@ -13,7 +13,7 @@ mod writer;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::Context;
@@ -28,6 +28,7 @@ pub use machine::Verdict;
 use parking_lot::Mutex;
 use peers::Peers;
 use raft::Node;
+use tokio::runtime::Runtime;
 use tokio::sync::{Notify, mpsc};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout};
@@ -108,6 +109,18 @@ struct Member {
 pub struct Cluster {
     own: Mutex<Histories>,
     member: Option<Arc<Member>>,
+    _thread: Option<Thread>,
+}
+
+/// A runtime that may be dropped inside another.
+struct Thread(Option<Runtime>);
+
+impl Drop for Thread {
+    fn drop(&mut self) {
+        if let Some(runtime) = self.0.take() {
+            runtime.shutdown_background();
+        }
+    }
 }
 
 fn random_id() -> u64 {
@@ -124,9 +137,14 @@ impl Cluster {
         tasks: &mut JoinSet<()>,
     ) -> anyhow::Result<Self> {
         let Some(peers) = Peers::new(&options.cluster_peers, tls, tokens).context("--cluster-peers")? else {
-            return Ok(Self { own: Mutex::default(), member: None });
+            return Ok(Self { own: Mutex::default(), member: None, _thread: None });
         };
         let mut server = tls.server(options.cluster_listen)?;
+        // One call crosses many of these tasks. On one thread, none of them has to wake another thread.
+        let mut runtime = tokio::runtime::Builder::new_multi_thread();
+        let runtime = runtime.worker_threads(1).thread_name("cluster").enable_all().build()?;
+        let thread = Thread(Some(runtime));
+        let on_that_thread = thread.0.as_ref().map(Runtime::enter);
         let listener = arrestor_net::listen(options.cluster_listen, "--cluster-listen")?;
         let (writer, requests) = Writer::new();
         let member = Arc::new(Member {
@@ -151,7 +169,8 @@ impl Cluster {
         tasks.spawn(supervisor::find_group(member.clone()));
         tasks.spawn(supervisor::manage_members(member.clone()));
         tasks.spawn(writer::run(member.clone(), requests));
-        Ok(Self { own: Mutex::default(), member: Some(member) })
+        drop(on_that_thread);
+        Ok(Self { own: Mutex::default(), member: Some(member), _thread: Some(thread) })
     }
 
     /// Counts one call against its session's loop history. It never fails, and waits at most `patience`.
@@ -189,15 +208,15 @@ impl Cluster {
 
     /// Whether calls should come here yet. A cluster that is down keeps no gateway unready for long.
     pub fn has_settled(&self) -> bool {
-        self.member
-            .as_ref()
-            .is_none_or(|member| member.has_joined() || member.started_at.elapsed() > SETTLE_TIME)
+        self.member.as_ref().is_none_or(|member| {
+            member.has_joined.load(Ordering::Relaxed) || member.started_at.elapsed() > SETTLE_TIME
+        })
     }
 
     /// Hands over this gateway's vote, and its leadership, so that its end costs the others nothing.
     pub async fn leave(&self) {
         let Some(member) = &self.member else { return };
-        member.start_leaving();
+        member.is_leaving.store(true, Ordering::Relaxed);
         if timeout(LEAVE_TIME, member.has_left.notified()).await.is_err() {
             tracing::warn!(
                 "stopping before the cluster has confirmed it; the others will notice by themselves"

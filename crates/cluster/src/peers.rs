@@ -2,8 +2,9 @@
 
 use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::Context;
@@ -40,6 +41,7 @@ struct Peer {
     report: Option<Report>,
     failing_since: Option<Instant>,
     is_being_probed: bool,
+    is_warned_of: bool,
 }
 
 impl Peer {
@@ -74,7 +76,7 @@ impl Peers {
         let names = names.map(host_and_port).collect::<anyhow::Result<Vec<_>>>()?;
         for (host, port) in &names {
             // Connects to nothing, but shows now whether TLS is set up for this host.
-            tls.peer_endpoint(([127, 0, 0, 1], *port).into(), host)?;
+            tls.peer_endpoint((host.parse().unwrap_or(IpAddr::from([127, 0, 0, 1])), *port).into(), host)?;
         }
         let (tls, tokens) = (tls.clone(), tokens.clone());
         Ok((!names.is_empty()).then(|| Self {
@@ -107,6 +109,7 @@ impl Peers {
             report: None,
             failing_since: None,
             is_being_probed: false,
+            is_warned_of: false,
         }))
     }
 
@@ -165,16 +168,18 @@ impl Peers {
         .collect()
     }
 
-    fn note(&self, address: SocketAddr, outcome: Result<Report, String>) {
+    fn note(&self, address: SocketAddr, outcome: Result<Report, String>, is_leaving: bool) {
         let mut known = self.known.lock();
         let Some(peer) = known.get_mut(&address) else { return };
         peer.is_being_probed = false;
         match outcome {
-            Ok(report) => (peer.report, peer.failing_since) = (Some(report), None),
-            Err(_) if peer.failing_since.is_some() => {}
+            Ok(report) => (peer.report, peer.failing_since, peer.is_warned_of) = (Some(report), None, false),
             Err(why) => {
-                tracing::info!("the peer at {address} does not answer: {why}");
-                peer.failing_since = Some(Instant::now());
+                peer.failing_since.get_or_insert_with(Instant::now);
+                // Gateways that stop together are bound to miss each other.
+                if !is_leaving && peer.is_silent() && !std::mem::replace(&mut peer.is_warned_of, true) {
+                    tracing::warn!("the peer at {address} does not answer: {why}");
+                }
             }
         }
     }
@@ -215,17 +220,16 @@ pub async fn probe(member: Arc<Member>) {
     loop {
         while probes.try_join_next().is_some() {}
         for (address, mut client) in member.peers.due() {
-            let (peers, hello) = (member.peers.clone(), hello.clone());
+            let (member, hello) = (member.clone(), hello.clone());
             probes.spawn(async move {
                 let asked = exchange::<(Report, Vec<Hint>), _>(0, hello, |envelope| client.probe(envelope));
-                match timeout(PROBE_TIMEOUT, asked).await {
-                    Ok(Ok((report, hints))) => {
-                        peers.note(address, Ok(report));
-                        peers.learn(hints);
-                    }
-                    Ok(Err(status)) => peers.note(address, Err(channel::describe(&status))),
-                    Err(_) => peers.note(address, Err(format!("no answer within {PROBE_TIMEOUT:?}"))),
-                }
+                let (outcome, hints) = match timeout(PROBE_TIMEOUT, asked).await {
+                    Ok(Ok((report, hints))) => (Ok(report), hints),
+                    Ok(Err(status)) => (Err(channel::describe(&status)), Vec::new()),
+                    Err(_) => (Err(format!("no answer within {PROBE_TIMEOUT:?}")), Vec::new()),
+                };
+                member.peers.note(address, outcome, member.is_leaving.load(Ordering::Relaxed));
+                member.peers.learn(hints);
             });
         }
         timeout(PROBE_INTERVAL, member.peers.found.notified()).await.ok();

@@ -33,14 +33,6 @@ impl Member {
         known.into_iter().chain(*self.probed_leader.lock()).max().map(|(_, id)| id)
     }
 
-    pub(crate) fn has_joined(&self) -> bool {
-        self.has_joined.load(Ordering::Relaxed)
-    }
-
-    pub(crate) fn start_leaving(&self) {
-        self.is_leaving.store(true, Ordering::Relaxed);
-    }
-
     fn set_role(&self, role: Role) {
         self.has_joined.fetch_or(role != Role::Joining, Ordering::Relaxed);
         if std::mem::replace(&mut *self.role.lock(), role) != role {
@@ -57,6 +49,11 @@ impl Member {
         tracing::info!(founded_at_ms = group.founded_at_ms, is_founder, "entering a cluster group");
         *self.probed_leader.lock() = None;
         if let Some(old) = self.node.swap(Some(Arc::new(node))) {
+            if old.seat().group != group {
+                tracing::warn!(
+                    "this gateway has changed its cluster group, and the old group's loop history is lost"
+                );
+            }
             old.raft.shutdown().await.ok();
         }
         self.news.send(News::Regrouped).ok();
@@ -119,7 +116,12 @@ pub async fn manage_members(member: Arc<Member>) {
     loop {
         let step = async {
             let node = member.node.load_full()?;
-            let (roster, own) = (node.roster()?, member.report());
+            let own = member.report();
+            // The group would die with a successor that has just frozen.
+            let roster = match own.leads.is_some() && own.is_leaving {
+                true => timeout(CHANGE_TIMEOUT, node.roll_call()).await.ok()??,
+                false => node.roster()?,
+            };
             // A leader that has handed over leads on until its successor's first message.
             roster.voters.contains(&node.id).then_some(())?;
             let step = membership::next_step(&own, &member.peers.sightings(member.process), &roster)?;

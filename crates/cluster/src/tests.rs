@@ -31,7 +31,7 @@ async fn a_newcomer_gets_history_and_kills_that_the_log_no_longer_holds() {
     first.leave().await;
     let judged = second.admit(call("acme", "early"), PATIENCE).await;
     assert!(matches!(judged, Judgement { verdict: Verdict::Loop(_), is_fallback: false }));
-    assert!(second.member.unwrap().report().leads.is_some());
+    assert!(second.member.as_ref().unwrap().report().leads.is_some());
 }
 
 #[tokio::test(start_paused = true)]

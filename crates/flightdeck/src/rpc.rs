@@ -52,10 +52,11 @@ impl Flightdeck for Rpc {
         let (page, versions) = store.revocations(gateway.list_version, PAGE_ENTRIES, request.nonce).await?;
         // After a restore, a gateway's version numbers say nothing about this database's changes.
         let stamp = page.since_stamp.map(|stamp| stamp.to_string()).unwrap_or_default();
-        if gateway.epoch != page.position.epoch
+        let has_parted = gateway.epoch != page.position.epoch
             || stamp != request.stamp
-            || gateway.list_version > versions.list
-        {
+            || gateway.list_version > versions.list;
+        let is_ahead = has_parted && gateway.epoch >= page.position.epoch;
+        if has_parted {
             (gateway.list_version, gateway.configuration_version) = (0, 0);
         } else if gateway.configuration_version > versions.configuration {
             gateway.configuration_version = 0;
@@ -66,8 +67,10 @@ impl Flightdeck for Rpc {
             let reports = reports.collect::<Result<Vec<_>, _>>()?;
             let app = self.0.clone();
             let noting = tokio::spawn(async move {
-                let noted =
-                    [app.store.note_gateway(&gateway).await, app.store.store_auto_kills(&reports).await];
+                let noted = [
+                    app.store.note_gateway(&gateway, is_ahead).await,
+                    app.store.store_auto_kills(&reports).await,
+                ];
                 for error in noted.into_iter().filter_map(Result::err) {
                     tracing::warn!(gateway = gateway.name, "cannot store a gateway's report: {error}");
                 }

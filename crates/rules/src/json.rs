@@ -8,7 +8,6 @@ use std::fmt;
 use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
-use sha2::{Digest as _, Sha256};
 
 use crate::digest::Digest;
 
@@ -108,9 +107,9 @@ pub fn excerpt(text: &str) -> String {
 
 /// The digest of the canonical form: keys sorted, no spaces, shortest escapes, numbers as written.
 pub fn canonical_digest(json: &str) -> Result<Digest, JsonError> {
-    let mut hasher = Sha256::new();
-    walk(json, MAX_DEPTH, &mut |text| hasher.update(text))?;
-    Ok(Digest(hasher.finalize().into()))
+    let mut canonical = String::with_capacity(json.len());
+    walk(json, MAX_DEPTH, &mut |text| canonical.push_str(text))?;
+    Ok(Digest::of(canonical))
 }
 
 /// Refuses duplicate keys and excessive nesting anywhere in a value.
@@ -123,9 +122,13 @@ fn walk(json: &str, depth: usize, emit: &mut impl FnMut(&str)) -> Result<(), Jso
         Some(b'{' | b'[') if depth == 0 => return Err(JsonError::TooDeep),
         Some(b'{') => {
             emit("{");
-            for (index, (key, value)) in Object::parse(json)?.members().enumerate() {
+            for (index, (key, value)) in Object::parse(json)?.0.into_iter().enumerate() {
                 emit(if index == 0 { "" } else { "," });
-                emit(&serde_json::to_string(key)?);
+                match key {
+                    // A key is borrowed when it has no escapes.
+                    Cow::Borrowed(plain) => ["\"", plain, "\""].into_iter().for_each(&mut *emit),
+                    Cow::Owned(key) => emit(&serde_json::to_string(&key)?),
+                }
                 emit(":");
                 walk(value.get(), depth - 1, emit)?;
             }

@@ -61,14 +61,22 @@ pub struct SessionState {
 impl SessionState {
     /// The later of two histories' states. A kill is not shortened, and a generation never falls.
     fn merge(self, other: Self) -> Self {
-        let (earlier, later) = if other.changed_at > self.changed_at { (self, other) } else { (other, self) };
-        let kill = match (earlier.kill, later.kill) {
-            (Some(first), Some(second)) if earlier.generation >= later.generation => {
-                Some(second.outlasting(first))
-            }
-            (_, kill) => kill,
+        let (earlier, later) = if (other.changed_at, other.generation) > (self.changed_at, self.generation) {
+            (self, other)
+        } else {
+            (other, self)
         };
-        Self { generation: self.generation.max(other.generation), kill, ..later }
+        let generation = earlier.generation.max(later.generation);
+        match (earlier.kill, later.kill) {
+            // An auto-kill from before a revival is stale, however late it was stored.
+            (_, Some(kill)) if kill.source == KillSource::Auto && later.generation < generation => earlier,
+            (Some(first), Some(second)) if earlier.generation == generation => {
+                Self { generation, kill: Some(second.outlasting(first)), ..later }
+            }
+            // A revival must pass the generation of the kill that it lifts.
+            (Some(_), None) => Self { generation: generation.max(earlier.generation + 1), ..later },
+            _ => Self { generation, ..later },
+        }
     }
 
     /// Whether it can be forgotten. A raised generation is kept, so that a late report stays ignored.
@@ -347,13 +355,17 @@ mod tests {
             let kill = ends.map(|ends| Kill { source: KillSource::Operator, expires_at: Some(time(ends)) });
             SessionState { generation, kill, changed_at: time(changed) }
         };
+        let stale = Kill { source: KillSource::Auto, expires_at: Some(time(90)) };
         for (earlier, later, merged) in [
+            (state(1, None, 1), SessionState { kill: Some(stale), ..state(0, None, 2) }, state(1, None, 1)),
+            (state(1, Some(90), 1), state(1, None, 2), state(2, None, 2)),
             (state(0, Some(90), 1), state(1, None, 2), state(1, None, 2)),
             (state(3, None, 1), state(0, Some(90), 2), state(3, Some(90), 2)),
             (state(0, Some(90), 1), state(0, Some(50), 2), state(0, Some(90), 2)),
             (state(0, Some(90), 1), state(1, Some(50), 2), state(1, Some(50), 2)),
         ] {
             assert_eq!((earlier.merge(later), later.merge(earlier)), (merged, merged));
+            assert_eq!((merged.merge(earlier), merged.merge(later)), (merged, merged));
         }
     }
 

@@ -7,6 +7,7 @@ mod state;
 use std::collections::BTreeSet;
 use std::io::Cursor;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use openraft::{Config, EmptyNode, RaftMetrics, ServerState, SnapshotPolicy};
@@ -27,6 +28,7 @@ type StorageResult<T> = Result<T, openraft::StorageError<u64>>;
 const QUORUM_SILENCE_MS: u64 = 1000;
 /// How many entries a learner may lag, and still be given a vote.
 const CAUGHT_UP_LAG: u64 = 300;
+const ROLL_CALL_TIME: Duration = Duration::from_millis(30);
 
 fn config() -> anyhow::Result<Config> {
     let config = Config {
@@ -97,11 +99,23 @@ impl Node {
 
     /// `None` unless this node leads, and a majority follows.
     pub fn roster(&self) -> Option<Roster> {
+        let end = self.metrics.borrow().last_log_index?;
+        self.roster_at(end.saturating_sub(CAUGHT_UP_LAG))
+    }
+
+    /// Counts as caught up only those who answer right now, by making them replicate a new entry.
+    pub async fn roll_call(&self) -> Option<Roster> {
+        let marker = self.raft.client_write(Bytes::new()).await.ok()?;
+        tokio::time::sleep(ROLL_CALL_TIME).await;
+        self.roster_at(marker.log_id.index)
+    }
+
+    fn roster_at(&self, index: u64) -> Option<Roster> {
         let metrics = self.metrics.borrow();
         metrics.millis_since_quorum_ack.filter(|silence| *silence < QUORUM_SILENCE_MS)?;
-        let (membership, end) = (metrics.membership_config.membership(), metrics.last_log_index?);
+        let membership = metrics.membership_config.membership();
         let progress = metrics.replication.as_ref()?.iter();
-        let caught_up = progress.filter(|(_, at)| at.is_some_and(|at| at.index + CAUGHT_UP_LAG >= end));
+        let caught_up = progress.filter(|(_, at)| at.is_some_and(|at| at.index >= index));
         Some(Roster {
             members: membership.nodes().map(|(id, _)| *id).collect(),
             voters: membership.voter_ids().collect(),

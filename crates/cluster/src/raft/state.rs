@@ -67,7 +67,7 @@ impl RaftStateMachine<Types> for State {
                     self.membership = StoredMembership::new(Some(log_id), membership);
                     Vec::new()
                 }
-                // Every node skips the same unreadable batch, where an error would stop them all.
+                // A roll call is no batch. Every node skips it, where an error would stop them all.
                 EntryPayload::Normal(batch) => postcard::from_bytes(&batch)
                     .map(|batch| {
                         self.machine.apply(batch, |kill| _ = self.news.send(News::Kill(kill.clone())))

@@ -23,6 +23,8 @@ pub struct Gateway {
     configuration_lag: i64,
     spool_bytes: i64,
     cluster_role: String,
+    #[serde(rename = "aheadOfDatabase")]
+    is_ahead: bool,
 }
 
 /// Which gateways have a change.
@@ -35,14 +37,15 @@ pub struct Confirmation {
 }
 
 impl Store {
-    pub async fn note_gateway(&self, gateway: &wire::Gateway) -> Result<()> {
+    pub async fn note_gateway(&self, gateway: &wire::Gateway, is_ahead: bool) -> Result<()> {
         sqlx::query(
             "INSERT INTO gateways AS known (name, boot, release, list_version, configuration_version, spool_bytes,
-                 seen_at, live_until, has_left, cluster_role, epoch)
-             VALUES ($1, $2, $3, $4, $5, $6, now(), now() + greatest(3 * $7, 3000) * interval '1 ms', $8, $9, $10)
+                 seen_at, live_until, has_left, cluster_role, epoch, is_ahead)
+             VALUES ($1, $2, $3, $4, $5, $6, now(), now() + greatest(3 * $7, 3000) * interval '1 ms', $8, $9, $10, $11)
              ON CONFLICT (name) DO UPDATE
              SET boot = $2, release = $3, list_version = $4, configuration_version = $5, spool_bytes = $6,
-                 seen_at = now(), live_until = excluded.live_until, has_left = $8, cluster_role = $9, epoch = $10
+                 seen_at = now(), live_until = excluded.live_until, has_left = $8, cluster_role = $9, epoch = $10,
+                 is_ahead = $11
              WHERE NOT $8 OR known.boot = $2",
         )
         .bind(indexable(&gateway.name))
@@ -55,6 +58,7 @@ impl Store {
         .bind(gateway.leaving)
         .bind(&gateway.cluster_role)
         .bind(gateway.epoch)
+        .bind(is_ahead)
         .execute(&self.pool)
         .await?;
         Ok(())

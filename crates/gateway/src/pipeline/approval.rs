@@ -193,6 +193,8 @@ impl<'a> Approval<'a> {
             }
             (HoldState::KeyRevoked, _) => Refusal::invalid_key(),
             (HoldState::WorkspaceDisabled, _) => Refusal::workspace_disabled(&self.caller.workspace.id),
+            (HoldState::DatabaseRestored, _) => Cause::ApprovalUnavailable
+                .saying("The approval was voided by a database restore; call again for a new one"),
             (HoldState::Superseded, _) => pending("a newer identical call now waits for it"),
             _ => unavailable(),
         }

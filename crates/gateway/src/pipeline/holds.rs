@@ -104,7 +104,8 @@ where
     if failures.load(Ordering::Relaxed) != failures_before {
         return None;
     }
-    let answer = shared.link.ask(link::TIMEOUT, rpc).await.inspect_err(|error| {
+    // Boxed, so that a held call does not keep the space for an RPC all the while that it waits.
+    let answer = Box::pin(shared.link.ask(link::TIMEOUT, rpc)).await.inspect_err(|error| {
         failures.fetch_add(1, Ordering::Relaxed);
         tracing::debug!("approvals are unavailable: {error:#}");
     });
