@@ -30,9 +30,10 @@ need_python() {
     need_venv python-mcp1 "$REPO/tests/interop/requirements-mcp1.txt"
 }
 
-# unpack_debs PREFIX PACKAGE: unpacks a package and the dependencies that the system lacks.
+# unpack_debs PREFIX PACKAGE...: unpacks packages and the dependencies that the system lacks.
 unpack_debs() {
-    local prefix=$1 package=$2 state=$1/apt deb
+    local prefix=$1 state=$1/apt deb
+    shift
     mkdir -p "$state/lists/partial" "$state/archives/partial"
     # Private state needs no root; the hooks are cleared because they act on the system's.
     cat >"$state/config" <<CONFIG
@@ -43,7 +44,7 @@ Debug::NoLocking "true";
 #clear APT::Update::Post-Invoke-Success;
 CONFIG
     apt-get -qq -c "$state/config" update
-    apt-get -qq -c "$state/config" install --download-only --reinstall --no-install-recommends "$package"
+    apt-get -qq -c "$state/config" install --download-only --reinstall --no-install-recommends "$@"
     for deb in "$state"/archives/*.deb; do dpkg -x "$deb" "$prefix"; done
     rm -rf "$state"
 }
@@ -134,10 +135,38 @@ need_node() (
     fi
     cd "$REPO/tests/interop/node" || return
     cmp -s package-lock.json node_modules/.installed && return
-    PATH=$prefix/bin:$PATH
-    have npm || die "install npm and rerun"
+    [[ -x $prefix/bin/npm ]] || have npm || die "install npm and rerun"
     say "installing $PWD/node_modules"
-    npm ci --ignore-scripts --no-audit --no-fund --no-update-notifier --loglevel=error
+    env PATH="$prefix/bin:$PATH" npm ci --ignore-scripts --no-audit --no-fund --no-update-notifier --loglevel=error
     # Copied last, so that an interrupted install is redone.
     cp package-lock.json node_modules/.installed
 )
+
+# A launcher at $TOOLS/chromium/bin/chromium, for the one on PATH or else Debian's: conda-forge has none.
+need_chromium() {
+    local prefix=$TOOLS/chromium launcher=$TOOLS/chromium/bin/chromium launch libraries
+    "$launcher" --version &>/dev/null && return
+    rm -rf "$prefix"
+    mkdir -p "$prefix/bin"
+    if have chromium; then
+        launch=("$(command -v chromium)")
+    else
+        have apt-get || die "put chromium on PATH and rerun"
+        say "installing $prefix"
+        unpack_debs "$prefix" chromium fonts-dejavu-core
+        # The system may have no fonts, and Chromium cannot lay out text without one.
+        cat >"$prefix/fonts.conf" <<CONFIG
+<fontconfig>
+  <dir>$prefix/usr/share/fonts</dir>
+  <cachedir>$prefix/font-cache</cachedir>
+  <alias><family>monospace</family><prefer><family>DejaVu Sans Mono</family></prefer></alias>
+</fontconfig>
+CONFIG
+        # libpulse looks for its private directory at an absolute path.
+        libraries=$(printf '%s:' "$prefix"/{usr/,}lib/*-linux-*{,/pulseaudio})$prefix/usr/lib
+        launch=(env "LD_LIBRARY_PATH=$libraries" "FONTCONFIG_FILE=$prefix/fonts.conf")
+        launch+=("$prefix/usr/lib/chromium/chromium")
+    fi
+    printf '#!/usr/bin/env bash\nexec %s"$@"\n' "$(printf '%q ' "${launch[@]}")" >"$launcher"
+    chmod +x "$launcher"
+}
