@@ -37,6 +37,8 @@ CREATE TABLE mcp_servers (
     url                text NOT NULL,
     header_names       text[] NOT NULL,
     sealed_credentials bytea NOT NULL,
+    -- A workspace role set the URL.
+    confined           boolean NOT NULL DEFAULT false,
     PRIMARY KEY (workspace_id, id)
 );
 
@@ -131,10 +133,15 @@ CREATE TABLE approvals (
     status             text NOT NULL DEFAULT 'pending',
     decided_at         timestamptz,
     decided_by         text,
+    channel            text,
+    waited_ms          bigint GENERATED ALWAYS AS (extract(epoch FROM decided_at - requested_at) * 1000) STORED,
     reason             text,
     voided_by          text,
     -- The newest call that waits. Only it may claim.
     waiter             uuid NOT NULL,
+    -- The name by which the waiter's client can cancel it, and whether it has.
+    cancel_handle      bytea,
+    is_cancelled       boolean NOT NULL DEFAULT false,
     -- Set while a grant is unused.
     claimable_until    timestamptz,
     claimed_at         timestamptz
@@ -142,6 +149,8 @@ CREATE TABLE approvals (
 CREATE INDEX approvals_by_time ON approvals (requested_at);
 CREATE INDEX approvals_due ON approvals (expires_at) WHERE status = 'pending';
 CREATE INDEX approvals_open ON approvals (binding) WHERE status = 'pending' OR claimable_until IS NOT NULL;
+CREATE INDEX approvals_by_handle ON approvals (cancel_handle) WHERE status = 'pending' OR claimable_until IS NOT NULL;
+CREATE INDEX approvals_by_key ON approvals (key_digest) WHERE status = 'pending';
 
 CREATE TABLE calls (
     id               uuid PRIMARY KEY,

@@ -135,6 +135,7 @@ def fleet(upstream: Server) -> object:
             "agentic.loop-detection.enabled": True,
             "agentic.loop-detection.max-calls-per-minute": 100_000,
             "approval.required-tools": HELD_TOOL,
+            "approval.max-open-per-key": 100_000,
         },
         "keys": [{"name": "load", "secret": KEY}],
         "mcp-servers": [{"id": SERVER, "url": f"http://127.0.0.1:{upstream.port}/mcp"}],

@@ -238,3 +238,35 @@ async fn long_arguments_are_left_out_of_a_list_but_never_out_of_the_approval() {
     );
     assert_eq!(arrestor.admin.get(&format!("approvals/{id}")).await.ok()["arguments"], arguments);
 }
+
+#[tokio::test]
+async fn after_the_longest_hold_the_answer_is_pending_and_the_approval_stays_open() {
+    let arrestor = requiring_approval(1, json!({ "approval.max-hold-seconds": 1 })).await;
+    let agent = arrestor.acme("run");
+    let pending = agent.call("payment_refund").await;
+    assert!(!pending.headers.contains_key("x-should-retry"));
+    let id = pending.refused(409, "mcp_approval_pending")["approval_id"].as_str().unwrap();
+    arrestor.admin.resolve(id, "approve").await.ok();
+    agent.call("payment_refund").await.ok();
+    assert_eq!(arrestor.upstream.count(), 1);
+}
+
+#[tokio::test]
+async fn a_cancellation_on_another_gateway_ends_the_wait_and_nothing_is_sent_for_nobody() {
+    let arrestor = requiring_approval(2, json!({})).await;
+    let rpc = arrestor.gateways[0].rpc("/mcp").initialize().await;
+    let mut held = rpc.begin("tools/call", json!({ "name": "crm__payment_refund" })).await;
+    let id = arrestor.admin.pending().await;
+    let other = arrestor.gateways[0].rpc("/mcp").initialize().await;
+    let mut bystander = other.begin("tools/call", json!({ "name": "crm__delete_user" })).await;
+
+    rpc.via(&arrestor.gateways[1]).notify("notifications/cancelled", json!({ "requestId": 1 })).await;
+    assert_eq!(held.last().await["error"]["data"]["code"], "mcp_call_cancelled");
+    arrestor.admin.resolve(&id, "approve").await.ok();
+    arrestor.admin.resolve(&arrestor.admin.pending().await, "approve").await.ok();
+    assert!(bystander.last().await["result"].is_object());
+    assert_eq!(
+        Vec::from_iter(arrestor.upstream.calls().iter().map(|call| &call.params["name"])),
+        ["delete_user"]
+    );
+}

@@ -1,119 +1,126 @@
-//! The official Python SDK on both sides of the gateway, in both eras of the protocol.
-
-use std::process::Stdio;
+//! The official SDKs, the reference server and the conformance suite, in both eras of the protocol.
 
 use reqwest::Method;
-use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
-use tokio::process::{Child, ChildStdout};
 
 use crate::harness::*;
 
-struct SdkClient {
-    process: Child,
-    answers: Lines<BufReader<ChildStdout>>,
-}
+const CURRENT: &str = "2026-07-28";
+const HANDSHAKE: &str = "2025-11-25";
+const RECORD: &str = "executed.jsonl";
 
-impl SdkClient {
-    fn connect(environment: &str, era: &str, gateway: &Server, session: &str) -> Self {
-        let mut command = tokio::process::Command::from(python(environment, "mcp_client.py"));
-        command.args([
-            &format!("{}/mcp/crm", gateway.url),
-            "--key",
-            ACME_KEY,
-            "--session",
-            session,
-            "--era",
-            era,
-        ]);
-        let mut process =
-            command.stdin(Stdio::piped()).stdout(Stdio::piped()).kill_on_drop(true).spawn().unwrap();
-        Self { answers: BufReader::new(process.stdout.take().unwrap()).lines(), process }
-    }
-
-    async fn send(&mut self, tool: &str, arguments: Value) {
-        let line = format!("{}\n", json!({ "name": tool, "arguments": arguments }));
-        self.process.stdin.as_mut().unwrap().write_all(line.as_bytes()).await.unwrap();
-    }
-
-    async fn answer(&mut self) -> Value {
-        let line = tokio::time::timeout(PATIENCE, self.answers.next_line()).await.unwrap().unwrap();
-        serde_json::from_str(&line.expect("the client ended")).unwrap()
-    }
-}
-
-/// Registers a server of the SDK as `crm`.
-async fn sdk_server(arrestor: &Deployment, environment: &str) -> Process {
-    let (mut command, port) = (python(environment, "mcp_server.py"), free_port());
-    command.args(["--port", &port.to_string(), "--record"]).arg(arrestor.path("executed.jsonl"));
-    let server = Process::spawn(command);
-    await_port(port).await;
-    let url = format!("http://127.0.0.1:{port}/mcp");
-    arrestor.admin.put("workspaces/acme/mcp-servers/crm", json!({ "url": url })).await.ok();
+/// Registers a server of the Python SDK as `crm`.
+pub async fn sdk_server(arrestor: &Deployment, environment: &str) -> Fixture {
+    let server = Fixture::sdk_server(environment, &arrestor.path(RECORD)).await;
+    arrestor.register("crm", &server.url).await;
     server
 }
 
-async fn await_port(port: u16) {
-    until("the Python server", async || std::net::TcpStream::connect(("127.0.0.1", port)).is_ok()).await;
+pub fn executed(arrestor: &Deployment, tool: &str) -> usize {
+    std::fs::read_to_string(arrestor.path(RECORD)).unwrap().lines().filter(|line| line.contains(tool)).count()
 }
 
-fn executed(arrestor: &Deployment, tool: &str) -> usize {
-    std::fs::read_to_string(arrestor.path("executed.jsonl"))
-        .unwrap()
-        .lines()
-        .filter(|line| line.contains(tool))
-        .count()
+/// One client meets progress, a grant and each refusal, and is still usable after every one.
+async fn govern_client(arrestor: &Deployment, url: &str, sdk: Sdk, revision: &str) {
+    let (admin, session) = (&arrestor.admin, uuid::Uuid::new_v4().to_string());
+    let named = |tool: &str| format!("{}{tool}", if url.ends_with("/mcp") { "crm__" } else { "" });
+    let (mut client, greeting) = sdk.connect(url, Some(&session)).await;
+    assert_has(&greeting, json!({ "protocolVersion": revision, "held": [named("payment_refund")] }));
+    assert_says(&greeting["tools"].to_string(), &named("lookup_invoice"));
+
+    client.send(json!({ "name": named("count"), "arguments": { "to": 3 }, "progress": true })).await;
+    let (progress, answer) = client.follow().await;
+    assert_eq!(Vec::from_iter(progress.iter().map(|step| step["progress"].as_f64().unwrap())), [1., 2., 3.]);
+    assert_says(&answer["result"].to_string(), "counted to 3");
+    assert_eq!(client.call(&named("fail"), json!({})).await["result"]["isError"], true);
+
+    let refunds = executed(arrestor, "payment_refund");
+    let refund = json!({ "name": named("payment_refund"), "arguments": { "invoice_id": "INV-2", "amount": 40 }, "progress": true });
+    for (action, expected) in [("deny", "mcp_approval_denied"), ("approve", "refunded 40")] {
+        let notice = client.ask(refund.clone()).await;
+        let approval = admin.pending().await;
+        assert_says(notice["progress"]["message"].as_str().unwrap(), &approval);
+        assert_eq!(executed(arrestor, "payment_refund"), refunds);
+        admin.resolve(&approval, action).await.ok();
+        assert_says(&client.follow().await.1.to_string(), expected);
+    }
+    assert_eq!(executed(arrestor, "payment_refund"), refunds + 1);
+
+    let mut lookup = async || client.call(&named("lookup_invoice"), json!({ "invoice_id": "INV-1" })).await;
+    let refusal =
+        |code: &str, status: u16| json!({ "error": { "data": { "code": code, "http_status": status } } });
+    for _ in 0..4 {
+        assert_says(&lookup().await["result"].to_string(), "INV-1");
+    }
+    assert_has(&lookup().await, refusal("mcp_agent_loop_detected", 429));
+    admin.kill(&session).await;
+    assert_has(&lookup().await, refusal("mcp_session_killed", 403));
+    admin.act(&format!("sessions/{session}/revive?workspace_id=acme&wait=true")).await.ok();
+    admin.act("workspaces/acme/disable?wait=true").await.ok();
+    assert_has(&lookup().await, refusal("mcp_workspace_disabled", 403));
+    admin.act("workspaces/acme/enable?wait=true").await.ok();
+    assert_says(&lookup().await["result"].to_string(), "INV-1");
 }
 
-/// `clients` are each an environment, an era, and the revision that it should settle on.
-async fn governs_sdk_clients(server_environment: &str, clients: &[(&str, &str, &str)]) {
-    let arrestor =
-        Deployment::with(Setup::settings(json!({ "approval.required-tools": "payment_refund" }))).await;
+/// Each client comes with the revision that it should settle on with that server. `/mcp` offers it the newest.
+async fn govern_clients(server_environment: &str, clients: &[(Sdk, &str)]) {
+    let settings = json!({ "approval.required-tools": "payment_refund" });
+    let arrestor = pods::plain_cluster(Setup { settings, ..pods::patient() }).await;
     let _server = sdk_server(&arrestor, server_environment).await;
-    for (done, (environment, era, revision)) in clients.iter().enumerate() {
-        let session = format!("run-{done}");
-        let mut client = SdkClient::connect(environment, era, &arrestor.gateways[0], &session);
-        let greeting = client.answer().await;
-        assert_eq!(greeting["protocolVersion"], *revision);
-        assert_says(&greeting["tools"].to_string(), "payment_refund");
-        client.send("lookup_invoice", json!({ "invoice_id": "INV-1" })).await;
-        assert_says(&client.answer().await["result"].to_string(), "INV-1");
-
-        client.send("payment_refund", json!({ "invoice_id": "INV-2", "amount": 40 })).await;
-        let approval = arrestor.admin.pending().await;
-        assert_eq!(executed(&arrestor, "payment_refund"), done);
-        arrestor.admin.resolve(&approval, "approve").await.ok();
-        assert_says(&client.answer().await["result"].to_string(), "INV-2");
-        assert_eq!(executed(&arrestor, "payment_refund"), done + 1);
-
-        client.send("fail", json!({})).await;
-        assert_eq!(client.answer().await["result"]["isError"], true);
-        arrestor.admin.kill(&session).await;
-        client.send("lookup_invoice", json!({ "invoice_id": "INV-3" })).await;
-        assert_eq!(client.answer().await["error"]["data"]["code"], "mcp_session_killed");
-
-        let calls = arrestor.admin.items(&format!("mcp/tool-calls?session_id={session}"), 4).await;
-        let outcomes: Vec<_> = calls.iter().rev().map(|call| &call["outcome"]).collect();
-        assert_eq!(outcomes, ["success", "success", "error", "refused"]);
+    let balancer = Balancer::over(&arrestor.gateways).await;
+    for (sdk, revision) in clients {
+        eprintln!("{sdk:?}");
+        govern_client(&arrestor, &format!("{}/mcp/crm", balancer.url), *sdk, revision).await;
+        let newest =
+            if matches!(sdk, Sdk::Python2("auto") | Sdk::TypeScript2("auto")) { CURRENT } else { HANDSHAKE };
+        govern_client(&arrestor, &format!("{}/mcp", balancer.url), *sdk, newest).await;
     }
 }
 
 #[tokio::test]
-async fn sdk_clients_are_held_approved_and_killed_on_a_current_server() {
+async fn every_sdk_is_governed_on_both_routes_to_a_current_server() {
     let clients = [
-        ("python", "auto", "2026-07-28"),
-        ("python", "handshake", "2025-11-25"),
-        ("python-mcp1", "handshake", "2025-11-25"),
+        (Sdk::Python1, HANDSHAKE),
+        (Sdk::Python2("auto"), CURRENT),
+        (Sdk::TypeScript1, HANDSHAKE),
+        (Sdk::TypeScript2("auto"), CURRENT),
     ];
-    governs_sdk_clients("python", &clients).await;
+    govern_clients("python", &clients).await;
 }
 
 #[tokio::test]
-async fn sdk_clients_are_held_approved_and_killed_on_a_handshake_era_server() {
-    governs_sdk_clients(
-        "python-mcp1",
-        &[("python", "auto", "2025-11-25"), ("python-mcp1", "handshake", "2025-11-25")],
-    )
-    .await;
+async fn every_sdk_is_governed_on_both_routes_to_a_handshake_era_server() {
+    let sdks = [Sdk::Python1, Sdk::Python2("auto"), Sdk::TypeScript1, Sdk::TypeScript2("auto")];
+    govern_clients("python-mcp1", &sdks.map(|sdk| (sdk, HANDSHAKE))).await;
+}
+
+#[tokio::test]
+async fn every_sdk_reads_pending_and_then_a_timeout() {
+    let settings = json!({ "approval.required-tools": "job_status", "approval.timeout-seconds": 2 });
+    let arrestor = Deployment::with(Setup::settings(settings)).await;
+    for sdk in [Sdk::Python1, Sdk::Python2("auto"), Sdk::TypeScript1, Sdk::TypeScript2("auto")] {
+        let url = &arrestor.gateways[0].url;
+        let (mut merged, _) = sdk.connect(&format!("{url}/mcp"), None).await;
+        let (mut native, _) = sdk.connect(&format!("{url}/mcp/crm"), None).await;
+        let arguments = json!({ "sdk": format!("{sdk:?}") });
+        let mut both = async |attempt: u8| {
+            let [first, second] =
+                ["merged", "native"].map(|route| json!({ "of": [arguments, route, attempt] }));
+            <[Value; 2]>::from(tokio::join!(
+                merged.call("crm__job_status", first),
+                native.call("job_status", second)
+            ))
+        };
+        arrestor.configure(json!({ "approval.max-hold-seconds": 1, "approval.timeout-seconds": 60 })).await;
+        for pending in both(1).await {
+            assert_eq!(pending["result"]["isError"], true, "{pending}");
+            assert_says(pending["result"]["content"][0]["text"].as_str().unwrap(), "Call again");
+        }
+        arrestor.configure(json!({ "approval.max-hold-seconds": 60, "approval.timeout-seconds": 1 })).await;
+        for timeout in both(2).await {
+            assert_eq!(timeout["error"]["data"]["code"], "mcp_approval_timeout", "{timeout}");
+        }
+    }
+    assert_eq!(arrestor.upstream.count(), 0);
 }
 
 #[tokio::test]
@@ -127,10 +134,62 @@ async fn the_rest_route_speaks_to_both_eras_and_outlasts_a_forgotten_session() {
             async || Reply::to(agent.tool_request("lookup_invoice", json!({ "invoice_id": "INV-1" }))).await;
         assert_says(&lookup().await.ok()["content"].to_string(), "INV-1");
 
-        server.restart();
-        let url = arrestor.admin.get("workspaces/acme/mcp-servers/crm").await.ok()["url"].take();
-        await_port(reqwest::Url::parse(url.as_str().unwrap()).unwrap().port().unwrap()).await;
+        server.restart().await;
         lookup().await.ok();
         assert_eq!(executed(&arrestor, "lookup_invoice"), 2);
     }
+}
+
+#[tokio::test]
+async fn the_conformance_suite_passes_with_its_requests_spread_over_two_gateways() {
+    // A rule for a tool that the suite never calls, so that the gateway rewrites each list of tools.
+    let settings = json!({ "approval.required-tools": "payment_refund" });
+    let arrestor = Deployment::with(Setup { gateways: 2, ..Setup::settings(settings) }).await;
+    for revision in [HANDSHAKE, CURRENT] {
+        let server = Fixture::python("python", "conformance_server", &[]).await;
+        arrestor.register("crm", &server.url).await;
+        let balancer = Balancer::over(&arrestor.gateways).await;
+        let mut suite = node("node_modules/@modelcontextprotocol/conformance/dist/index.js");
+        suite.args(["server", "--url", &format!("{}/mcp/crm", balancer.url), "--requirements", revision]);
+        let outcome = run(suite.current_dir(arrestor.directory.path())).await;
+        assert_eq!(outcome.code, Some(0), "{}{}", outcome.stdout, outcome.stderr);
+        assert!(balancer.requests() > 50);
+    }
+}
+
+pub async fn use_everything(arrestor: &Deployment) {
+    for (route, prefix, sdk) in [
+        ("/mcp/crm", "", Sdk::TypeScript1),
+        ("/mcp/crm", "", Sdk::Python2("auto")),
+        ("/mcp", "crm__", Sdk::TypeScript2("auto")),
+    ] {
+        let (mut client, _) = sdk.connect(&format!("{}{route}", arrestor.gateways[0].url), None).await;
+        let sum = client.call(&format!("{prefix}get-sum"), json!({ "a": 2, "b": 40 })).await;
+        assert_says(&sum["result"].to_string(), "42");
+        let (name, arguments) =
+            (format!("{prefix}trigger-long-running-operation"), json!({ "duration": 0.3, "steps": 3 }));
+        client.send(json!({ "name": name, "arguments": arguments, "progress": true })).await;
+        let (progress, answer) = client.follow().await;
+        assert_eq!(progress[0]["total"].as_f64(), Some(3.));
+        assert_says(&answer["result"].to_string(), "completed");
+    }
+    let rpc = arrestor.gateways[0].rpc("/mcp/crm").initialize().await;
+    let uri = rpc.ask("resources/list", json!({})).await["result"]["resources"][0]["uri"].take();
+    assert!(uri.is_string());
+    assert_eq!(rpc.ask("resources/read", json!({ "uri": uri })).await["result"]["contents"][0]["uri"], uri);
+    let prompt = rpc.ask("prompts/get", json!({ "name": "simple-prompt" })).await;
+    assert_eq!(prompt["result"]["messages"][0]["role"], "user");
+}
+
+#[tokio::test]
+async fn the_reference_server_works_over_http() {
+    let arrestor = Deployment::start().await;
+    let server = Fixture::start(|port| {
+        let mut command = everything("streamableHttp");
+        command.env("PORT", port);
+        command
+    })
+    .await;
+    arrestor.register("crm", &server.url).await;
+    use_everything(&arrestor).await;
 }

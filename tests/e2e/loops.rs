@@ -144,3 +144,32 @@ async fn an_auto_kill_outlasts_an_outage_and_a_restart_but_cannot_undo_a_revival
     until("the revival", async || arrestor.acme("revived").call("other").await.status == 200).await;
     assert_eq!(arrestor.admin.get("sessions/revived").await.ok()["active"], true);
 }
+
+#[tokio::test]
+async fn matching_by_progress_lets_work_through_and_stops_what_repeats() {
+    let arrestor =
+        Deployment::with(Setup::settings(json!({ "agentic.loop-detection.match": "progress" }))).await;
+    let call = async |session: &str, tool: &str, arguments: Value| {
+        arrestor.acme(session).begin(tool, arguments).await.unwrap().status
+    };
+    for number in 0..20 {
+        assert_eq!(call("paging", "lookup_invoice", json!({ "page": number })).await, 200);
+        assert_eq!(call("polling", "job_status", json!({})).await, 200);
+        assert_eq!(call("spamming", "send_message", json!({})).await, if number < 4 { 200 } else { 429 });
+        assert_eq!(call("failing", "fail", json!({})).await, if number < 2 { 200 } else { 429 });
+        for tool in ["search", "move", "edit"] {
+            assert_eq!(call("editing", tool, json!({ "file": number })).await, 200);
+        }
+    }
+}
+
+#[tokio::test]
+async fn observing_records_a_loop_and_refuses_nothing() {
+    let settings = json!({ "agentic.loop-detection": { "mode": "observe", "auto-kill": true } });
+    let arrestor = Deployment::with(Setup::settings(settings)).await;
+    for _ in 0..5 {
+        arrestor.acme("run").call("lookup").await.ok();
+    }
+    arrestor.acme("run").call("search").await.ok();
+    assert_eq!(arrestor.admin.event("AGENT_LOOP_DETECTED").await["data"]["observed"], true);
+}

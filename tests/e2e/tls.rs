@@ -1,8 +1,15 @@
-//! Every internal channel over TLS.
+//! Every channel over TLS.
 
 use std::fs;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+use tokio::net::{TcpListener, TcpStream};
+use tokio_rustls::TlsAcceptor;
+use tokio_rustls::rustls::ServerConfig;
+use tokio_rustls::rustls::crypto::ring;
+use tokio_rustls::rustls::pki_types::pem::PemObject;
 
 use crate::harness::*;
 
@@ -62,4 +69,41 @@ async fn postgres_flightdeck_and_the_cluster_all_work_over_tls() {
     first.acme("run").call("lookup").await.refused(429, "mcp_agent_loop_detected");
     doubter.process.await_log("does not answer: invalid peer certificate").await;
     doubter.await_status("/readyz", 503).await;
+}
+
+#[tokio::test]
+async fn an_upstream_over_tls_is_reached_only_with_its_authority_and_its_connections_are_reused() {
+    let mut arrestor = Deployment::start().await;
+    let [ca, cert, key] = issue();
+    let (cert, key) = (PemObject::from_pem_slice(cert.as_bytes()), PemObject::from_pem_slice(key.as_bytes()));
+    let identity =
+        ServerConfig::builder().with_no_client_auth().with_single_cert(vec![cert.unwrap()], key.unwrap());
+    let (acceptor, handshakes) =
+        (TlsAcceptor::from(Arc::new(identity.unwrap())), Arc::new(AtomicUsize::new(0)));
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    arrestor
+        .register("crm", &format!("https://localhost:{}/mcp", listener.local_addr().unwrap().port()))
+        .await;
+    let (plain, counter) =
+        (arrestor.upstream.url.replace("http://", "").replace("/mcp", ""), handshakes.clone());
+    tokio::spawn(async move {
+        while let Ok((near, _)) = listener.accept().await {
+            let Ok(mut near) = acceptor.accept(near).await else { continue };
+            counter.fetch_add(1, Ordering::Relaxed);
+            let mut far = TcpStream::connect(&plain).await.unwrap();
+            tokio::spawn(async move { tokio::io::copy_bidirectional(&mut near, &mut far).await });
+        }
+    });
+    arrestor.acme("run").call("lookup").await.fails(502, "certificate");
+
+    let ca_file = arrestor.path("ca");
+    fs::write(&ca_file, ca).unwrap();
+    arrestor.gateways[0].process.command.env("ARRESTOR_UPSTREAM_CA", ca_file);
+    arrestor.gateways[0].restart().await;
+    // Each of the gateway's threads has its own pool.
+    let calls = 10 * std::thread::available_parallelism().unwrap().get();
+    for number in 0..calls {
+        arrestor.acme(&number.to_string()).call("lookup").await.ok();
+    }
+    assert!(handshakes.load(Ordering::Relaxed) < calls / 2, "{handshakes:?}");
 }

@@ -1,6 +1,6 @@
-"""Check webhooks with the Standard Webhooks project's own library: verify_webhook.py SECRET
+"""Check webhooks with the Standard Webhooks project's own library: verify_webhook.py SECRET FILE
 
-Reads one delivery per line of stdin, as {"headers": {...}, "body": "text"}.
+The file has one delivery per line, as {"headers": {...}, "body": "text"}.
 """
 
 import json
@@ -9,7 +9,8 @@ import sys
 from standardwebhooks import Webhook, WebhookVerificationError
 
 webhook = Webhook(sys.argv[1])
-deliveries = [json.loads(line) for line in sys.stdin.buffer]
+with open(sys.argv[2], "rb") as file:
+    deliveries = [json.loads(line) for line in file]
 if not deliveries:
     sys.exit("not verified: no deliveries")
 for number, delivery in enumerate(deliveries, 1):

@@ -112,19 +112,20 @@ fn check(options: &VerifyOptions) -> anyhow::Result<Summary> {
     Ok(summary)
 }
 
-/// Takes saved answers of `GET audit/checkpoint`, or the checkpoint lines of an export.
+/// Takes saved answers of `GET audit/checkpoint`, bodies of webhooks, or the checkpoint lines of an export.
 fn read_checkpoints(path: &Path) -> anyhow::Result<Vec<SignedCheckpoint>> {
     #[derive(Deserialize)]
     #[serde(untagged, expecting = "it holds something other than checkpoints")]
     enum Saved {
         Answer { items: Vec<SignedCheckpoint> },
+        Webhook { data: SignedCheckpoint },
         Line(SignedCheckpoint),
     }
     let (text, mut checkpoints) = (std::fs::read_to_string(path)?, Vec::new());
     for saved in serde_json::Deserializer::from_str(text.trim_start_matches('\u{feff}')).into_iter() {
         match saved? {
             Saved::Answer { items } => checkpoints.extend(items),
-            Saved::Line(checkpoint) => checkpoints.push(checkpoint),
+            Saved::Webhook { data: checkpoint } | Saved::Line(checkpoint) => checkpoints.push(checkpoint),
         }
     }
     ensure!(!checkpoints.is_empty(), "it holds no checkpoint");

@@ -3,6 +3,7 @@
 mod admin;
 mod apply;
 mod audit;
+mod bridge;
 mod dev;
 mod fleet;
 mod keygen;
@@ -29,6 +30,8 @@ enum Command {
     Flightdeck(arrestor_flightdeck::Options),
     /// Run a gateway
     Gateway(arrestor_gateway::Options),
+    /// Serve a stdio MCP server over HTTP, so that a gateway can reach it
+    Bridge(bridge::Options),
     /// Create or update what a fleet file names
     Apply(apply::Options),
     /// Show each gateway's list version, lag and cluster role
@@ -47,6 +50,7 @@ async fn main() -> ExitCode {
         Command::Keygen => process::print(keygen::lines()),
         Command::Flightdeck(options) => flightdeck(options).await,
         Command::Gateway(options) => gateway(options).await,
+        Command::Bridge(options) => bridge::run(options).await,
         Command::Apply(options) => apply::run(options).await,
         Command::Fleet(options) => fleet::show(options).await,
         Command::Restored(options) => fleet::restored(options).await,

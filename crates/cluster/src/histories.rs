@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use arrestor_rules::call::{Plane, SessionId};
-use arrestor_rules::loops::{Detection, History, Thresholds};
+use arrestor_rules::loops::{Answer, Detection, History, Step, Thresholds};
 use hashlink::LinkedHashMap;
 use hashlink::linked_hash_map::Entry;
 use serde::{Deserialize, Serialize};
@@ -19,10 +19,20 @@ pub struct Admission {
     pub session: SessionId,
     pub plane: Plane,
     pub generation: u32,
-    pub key: u64,
+    pub step: Step,
     pub now_ms: i64,
     pub ttl_ms: i64,
     pub thresholds: Thresholds,
+}
+
+/// The answer to a call that was admitted.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Finish {
+    pub workspace_id: Arc<str>,
+    pub session: SessionId,
+    pub plane: Plane,
+    pub key: u64,
+    pub answer: Answer,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -50,11 +60,20 @@ impl Histories {
             *session = Session { generation: call.generation, ..Session::default() };
         }
         session.expires_at_ms = call.now_ms + call.ttl_ms;
-        let verdict = session.history.admit(call.key, call.now_ms, &call.thresholds);
+        let verdict = session.history.admit(call.step, call.now_ms, &call.thresholds);
         if sessions.len() > MAX_SESSIONS {
             sessions.pop_front();
         }
         verdict
+    }
+
+    pub fn finish(&mut self, call: &Finish) {
+        let sessions = self.0.get_mut(&call.workspace_id);
+        if let Some(session) =
+            sessions.and_then(|sessions| sessions.get_mut(&(call.session.clone(), call.plane)))
+        {
+            session.history.finish(call.key, call.answer);
+        }
     }
 
     pub fn expire(&mut self, now_ms: i64) {
@@ -69,6 +88,8 @@ impl Histories {
 
 #[cfg(test)]
 pub mod tests {
+    use arrestor_rules::loops::Rule;
+
     use super::*;
 
     pub fn call(workspace_id: &str, session: &str) -> Admission {
@@ -77,7 +98,7 @@ pub mod tests {
             session: SessionId::parse(session).unwrap(),
             plane: Plane::Mcp,
             generation: 0,
-            key: 1,
+            step: Step { key: 1, rule: Rule::Tool { arguments: 0 } },
             now_ms: 0,
             ttl_ms: 1000,
             thresholds: Thresholds { repetitions: 2, ..Thresholds::default() },

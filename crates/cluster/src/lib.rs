@@ -3,6 +3,7 @@
 mod histories;
 mod machine;
 mod membership;
+mod notes;
 mod peers;
 mod raft;
 mod service;
@@ -21,10 +22,12 @@ use arc_swap::ArcSwapOption;
 use arrestor_net::channel::TlsOptions;
 use arrestor_net::secret::{Tokens, random};
 use arrestor_rules::revocations::AutoKill;
-pub use histories::Admission;
 use histories::Histories;
-use machine::Command;
+pub use histories::{Admission, Finish};
 pub use machine::Verdict;
+use machine::{Command, Reply};
+use notes::Notes;
+pub use notes::Swap;
 use parking_lot::Mutex;
 use peers::Peers;
 use raft::Node;
@@ -108,6 +111,7 @@ struct Member {
 
 pub struct Cluster {
     own: Mutex<Histories>,
+    own_notes: Mutex<Notes>,
     member: Option<Arc<Member>>,
     _thread: Option<Thread>,
 }
@@ -137,7 +141,12 @@ impl Cluster {
         tasks: &mut JoinSet<()>,
     ) -> anyhow::Result<Self> {
         let Some(peers) = Peers::new(&options.cluster_peers, tls, tokens).context("--cluster-peers")? else {
-            return Ok(Self { own: Mutex::default(), member: None, _thread: None });
+            return Ok(Self {
+                own: Mutex::default(),
+                own_notes: Mutex::default(),
+                member: None,
+                _thread: None,
+            });
         };
         let mut server = tls.server(options.cluster_listen)?;
         // One call crosses many of these tasks. On one thread, none of them has to wake another thread.
@@ -170,15 +179,38 @@ impl Cluster {
         tasks.spawn(supervisor::manage_members(member.clone()));
         tasks.spawn(writer::run(member.clone(), requests));
         drop(on_that_thread);
-        Ok(Self { own: Mutex::default(), member: Some(member), _thread: Some(thread) })
+        Ok(Self {
+            own: Mutex::default(),
+            own_notes: Mutex::default(),
+            member: Some(member),
+            _thread: Some(thread),
+        })
     }
 
     /// Counts one call against its session's loop history. It never fails, and waits at most `patience`.
     pub async fn admit(&self, admission: Admission, patience: Duration) -> Judgement {
         let own = Verdict::from(self.own.lock().admit(&admission));
         let Some(member) = &self.member else { return Judgement { verdict: own, is_fallback: false } };
-        let shared = member.writer.submit(Command::Admit(admission), patience).await;
+        let shared = member.writer.submit(Command::Admit(admission), patience).await.and_then(Reply::verdict);
         Judgement { is_fallback: shared.is_none(), verdict: shared.unwrap_or(own) }
+    }
+
+    /// Once this returns, every gateway of a working cluster judges the session's next call by this answer.
+    pub async fn finish(&self, call: Finish, patience: Duration) {
+        self.own.lock().finish(&call);
+        if let Some(member) = &self.member {
+            member.writer.submit(Command::Finish(call), patience).await;
+        }
+    }
+
+    /// Returns what the note reads afterwards: in the cluster or, if that does not answer, on this gateway.
+    pub async fn swap(&self, swap: Swap, patience: Duration) -> Option<Arc<str>> {
+        let own = self.own_notes.lock().swap(&swap);
+        let Some(member) = &self.member else { return own };
+        match member.writer.submit(Command::Swap(swap), patience).await {
+            Some(Reply::Note(shared)) => shared,
+            _ => own,
+        }
     }
 
     /// Once this returns, no gateway of a working cluster admits another call of the session.
@@ -197,6 +229,7 @@ impl Cluster {
     /// Frees the history of sessions that have gone idle.
     pub fn expire(&self, now_ms: i64) {
         self.own.lock().expire(now_ms);
+        self.own_notes.lock().expire(now_ms);
         if let Some(member) = &self.member {
             member.writer.send(Command::Expire { now_ms });
         }

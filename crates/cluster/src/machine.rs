@@ -8,7 +8,8 @@ use arrestor_rules::revocations::AutoKill;
 use hashlink::LinkedHashMap;
 use serde::{Deserialize, Serialize};
 
-use crate::histories::{Admission, Histories};
+use crate::histories::{Admission, Finish, Histories};
+use crate::notes::{Notes, Swap};
 
 /// Evicting a kill lifts nothing: each gateway keeps its own copy until Flightdeck has stored it.
 const MAX_KILLS: usize = 100_000;
@@ -18,9 +19,18 @@ const MAX_WRITERS: usize = 1000;
 #[derive(Serialize, Deserialize)]
 pub enum Command {
     Admit(Admission),
+    Finish(Finish),
+    Swap(Swap),
     Kill(AutoKill),
     Expire { now_ms: i64 },
     Ping,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Reply {
+    Done,
+    Verdict(Verdict),
+    Note(Option<Arc<str>>),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -28,6 +38,15 @@ pub enum Verdict {
     Admitted,
     Loop(Detection),
     Killed(Box<AutoKill>),
+}
+
+impl Reply {
+    pub fn verdict(self) -> Option<Verdict> {
+        match self {
+            Self::Verdict(verdict) => Some(verdict),
+            _ => None,
+        }
+    }
 }
 
 impl From<Result<(), Detection>> for Verdict {
@@ -47,39 +66,43 @@ pub struct Batch {
 #[derive(Default, Serialize, Deserialize)]
 pub struct Machine {
     histories: Histories,
+    notes: Notes,
     kills: LinkedHashMap<(Arc<str>, SessionId), AutoKill>,
-    /// Each writer's last batch and its verdicts, since a write that failed may have committed.
-    answered: LinkedHashMap<u64, (u64, Vec<Verdict>)>,
+    /// Each writer's last batch and its replies, since a write that failed may have committed.
+    answered: LinkedHashMap<u64, (u64, Vec<Reply>)>,
 }
 
 impl Machine {
-    pub fn apply(&mut self, batch: Batch, mut on_kill: impl FnMut(&AutoKill)) -> Vec<Verdict> {
+    pub fn apply(&mut self, batch: Batch, mut on_kill: impl FnMut(&AutoKill)) -> Vec<Reply> {
         match self.answered.get(&batch.writer) {
-            Some((sequence, verdicts)) if *sequence == batch.sequence => return verdicts.clone(),
+            Some((sequence, replies)) if *sequence == batch.sequence => return replies.clone(),
             Some((sequence, _)) if *sequence > batch.sequence => return Vec::new(),
             _ => {}
         }
         let run = |command| {
             match command {
-                Command::Admit(call) => return self.admit(&call),
+                Command::Admit(call) => return Reply::Verdict(self.admit(&call)),
+                Command::Swap(swap) => return Reply::Note(self.notes.swap(&swap)),
+                Command::Finish(call) => self.histories.finish(&call),
                 Command::Kill(kill) => {
                     on_kill(&kill);
                     self.kill(kill);
                 }
                 Command::Expire { now_ms } => {
                     self.histories.expire(now_ms);
+                    self.notes.expire(now_ms);
                     self.kills.retain(|_, kill| now_ms < kill.expires_at.timestamp_millis());
                 }
                 Command::Ping => {}
             }
-            Verdict::Admitted
+            Reply::Done
         };
-        let verdicts: Vec<_> = batch.commands.into_iter().map(run).collect();
-        self.answered.insert(batch.writer, (batch.sequence, verdicts.clone()));
+        let replies: Vec<_> = batch.commands.into_iter().map(run).collect();
+        self.answered.insert(batch.writer, (batch.sequence, replies.clone()));
         if self.answered.len() > MAX_WRITERS {
             self.answered.pop_front();
         }
-        verdicts
+        replies
     }
 
     fn admit(&mut self, call: &Admission) -> Verdict {
@@ -129,7 +152,8 @@ pub mod tests {
     }
 
     fn apply(machine: &mut Machine, sequence: u64, command: Command) -> Vec<Verdict> {
-        machine.apply(Batch { writer: 1, sequence, commands: vec![command] }, |_| {})
+        let replies = machine.apply(Batch { writer: 1, sequence, commands: vec![command] }, |_| {});
+        replies.into_iter().filter_map(Reply::verdict).collect()
     }
 
     #[test]

@@ -9,7 +9,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::{sleep, timeout};
 
 use crate::Member;
-use crate::machine::{Batch, Command, Verdict};
+use crate::machine::{Batch, Command, Reply};
 use crate::service::{encode, exchange};
 
 const MAX_BATCH_COMMANDS: usize = 256;
@@ -18,7 +18,7 @@ const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(1);
 pub struct Request {
     command: Command,
     /// Without one, the command is sent however long that takes.
-    waiter: Option<oneshot::Sender<Verdict>>,
+    waiter: Option<oneshot::Sender<Reply>>,
 }
 
 pub struct Writer {
@@ -38,17 +38,17 @@ impl Writer {
     }
 
     /// `None` if the cluster did not answer in time, or is known to be down.
-    pub async fn submit(&self, command: Command, patience: Duration) -> Option<Verdict> {
+    pub async fn submit(&self, command: Command, patience: Duration) -> Option<Reply> {
         if self.is_down.load(Ordering::Relaxed) {
-            // A call is judged elsewhere now, but a kill must still arrive.
+            // Calls are judged elsewhere now, but a kill must still arrive.
             if matches!(command, Command::Kill(_)) {
                 self.send(command);
             }
             return None;
         }
-        let (waiter, verdict) = oneshot::channel();
+        let (waiter, reply) = oneshot::channel();
         self.requests.send(Request { command, waiter: Some(waiter) }).ok()?;
-        let answer = timeout(patience, verdict).await;
+        let answer = timeout(patience, reply).await;
         // The write that follows is what finds out when the cluster is back.
         if answer.is_err() && !self.is_down.swap(true, Ordering::Relaxed) {
             self.send(Command::Ping);
@@ -66,22 +66,22 @@ pub async fn run(member: Arc<Member>, mut inbox: mpsc::UnboundedReceiver<Request
         let batch = encode(&Batch { writer: member.process, sequence, commands });
 
         let mut pause = Duration::from_millis(1);
-        let verdicts = loop {
-            if let Ok(Some(verdicts)) = timeout(ATTEMPT_TIMEOUT, attempt(&member, &batch)).await {
-                break verdicts;
+        let replies = loop {
+            if let Ok(Some(replies)) = timeout(ATTEMPT_TIMEOUT, attempt(&member, &batch)).await {
+                break replies;
             }
             sleep(pause).await;
             pause = (pause * 2).min(Duration::from_millis(20));
         };
         member.writer.is_down.store(false, Ordering::Relaxed);
-        for (waiter, verdict) in waiters.into_iter().zip(verdicts) {
-            waiter.map(|waiter| waiter.send(verdict));
+        for (waiter, reply) in waiters.into_iter().zip(replies) {
+            waiter.map(|waiter| waiter.send(reply));
         }
     }
 }
 
 /// Gives up as soon as another node leads, because a frozen leader never answers.
-async fn attempt(member: &Member, batch: &Bytes) -> Option<Vec<Verdict>> {
+async fn attempt(member: &Member, batch: &Bytes) -> Option<Vec<Reply>> {
     let (node, leader) = (member.node.load_full()?, member.leader()?);
     let write = async {
         if leader == node.id {
@@ -96,7 +96,7 @@ async fn attempt(member: &Member, batch: &Bytes) -> Option<Vec<Verdict>> {
         }
     };
     tokio::select! {
-        verdicts = write => verdicts,
+        replies = write => replies,
         () = replaced => None,
     }
 }

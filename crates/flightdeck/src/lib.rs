@@ -2,10 +2,12 @@
 
 mod api;
 mod error;
+mod links;
 mod options;
 mod rpc;
 mod store;
 mod tasks;
+mod webhooks;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -14,7 +16,10 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use arrestor_net::channel::RequireToken;
 use arrestor_net::metrics::{Counters, Scrape, register};
+use arrestor_net::outbound::Outbound;
+use arrestor_net::seal::KeyRing;
 use arrestor_net::secret::Tokens;
+use arrestor_net::site::PublicUrl;
 use arrestor_rules::signing::SigningKeys;
 use axum::serve::ListenerExt;
 pub use options::Options;
@@ -35,12 +40,16 @@ const DRAIN_TIME: Duration = Duration::from_secs(10);
 struct Shared {
     store: Store,
     signing_keys: SigningKeys,
+    link_keys: KeyRing,
+    public_url: PublicUrl,
+    outbound: Outbound,
     owner_tokens: Tokens,
     fleet_tokens: Tokens,
     /// Changes whenever a gateway's poll would find something new.
     news: watch::Sender<()>,
     sessions_killed: Counters<1>,
     events_stored: Counter,
+    webhook_attempts: Counters<2>,
     scrape: Scrape,
     stopping: CancellationToken,
 }
@@ -62,7 +71,7 @@ impl Flightdeck {
             !owner_tokens.all().any(|token| fleet_tokens.contains(token)),
             "the owner token must differ from the fleet token, which every gateway holds"
         );
-        let settings_file = SettingsFile::open(options.config)?;
+        let (settings_file, trust) = (SettingsFile::open(options.config)?, options.trust.load()?);
         let mut server = options.tls.server(options.internal_listen)?;
         let admin = arrestor_net::listen(options.listen, "--listen")?;
         let internal = arrestor_net::listen(options.internal_listen, "--internal-listen")?;
@@ -75,9 +84,13 @@ impl Flightdeck {
         let shared = Arc::new(Shared {
             store,
             signing_keys: options.signing_key,
+            link_keys: options.master_key.for_purpose("approval-links"),
+            public_url: options.public_url.unwrap_or(admin.local_addr()?.into()),
+            outbound: Outbound::new(&trust),
             news: watch::Sender::new(()),
             sessions_killed: register(&mut registry, "mcp_agent_sessions_killed", "Sessions killed"),
             events_stored: register(&mut registry, "arrestor_audit_events_stored", "Gateway events stored"),
+            webhook_attempts: register(&mut registry, "arrestor_webhook_attempts", "Webhook requests"),
             scrape: Scrape { registry, options: options.metrics, listener: admin.local_addr()? },
             owner_tokens,
             fleet_tokens,
@@ -102,6 +115,9 @@ impl Flightdeck {
         tasks.spawn(tasks::announce_changes(shared.clone()));
         tasks.spawn(tasks::expire_approvals(shared.clone()));
         tasks.spawn(tasks::close_abandoned_calls(shared.clone()));
+        tasks.spawn(tasks::queue_checkpoints(shared.clone()));
+        tasks.spawn(tasks::forget_old_deliveries(shared.clone()));
+        tasks.spawn(webhooks::run(shared.clone()));
         tasks.spawn(self.settings_file.follow(shared.clone()));
 
         let admin = self.admin.tap_io(|stream| _ = stream.set_nodelay(true));

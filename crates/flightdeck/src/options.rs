@@ -3,8 +3,10 @@ use std::path::PathBuf;
 
 use arrestor_net::channel::TlsOptions;
 use arrestor_net::metrics::MetricsOptions;
+use arrestor_net::outbound::TrustOptions;
 use arrestor_net::seal::KeyRing;
 use arrestor_net::secret::{self, Tokens};
+use arrestor_net::site::PublicUrl;
 use arrestor_rules::signing::SigningKeys;
 
 #[derive(Clone, clap::Args)]
@@ -12,6 +14,9 @@ pub struct Options {
     /// Address of the admin API
     #[arg(long, env = "ARRESTOR_LISTEN", default_value = "127.0.0.1:8090", value_parser = arrestor_net::listen_address)]
     pub listen: SocketAddr,
+    /// The URL under which people reach that address, for approve and deny links [default: http://LISTEN]
+    #[arg(long, env = "ARRESTOR_PUBLIC_URL", value_name = "URL")]
+    pub public_url: Option<PublicUrl>,
     /// Address on which gateways call
     #[arg(long, env = "ARRESTOR_INTERNAL_LISTEN", default_value = "127.0.0.1:8443", value_parser = arrestor_net::listen_address)]
     pub internal_listen: SocketAddr,
@@ -38,6 +43,8 @@ pub struct Options {
     pub owner_token: Tokens,
     #[command(flatten)]
     pub tls: TlsOptions,
+    #[command(flatten)]
+    pub trust: TrustOptions,
     #[command(flatten)]
     pub metrics: MetricsOptions,
 }

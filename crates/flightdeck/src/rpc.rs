@@ -7,8 +7,8 @@ use arrestor_net::channel::RequireToken;
 use arrestor_rules::revocations::AutoKill;
 use arrestor_wire::flightdeck_server::{Flightdeck, FlightdeckServer};
 use arrestor_wire::{
-    Empty, HandBackRequest, Hold, Holds, JoinRequest, JoinResponse, MAX_MESSAGE_BYTES, OpenRequest,
-    PollRequest, PollResponse, Shipment, Signed,
+    CancelRequest, ContinueRequest, ContinueResponse, Empty, HandBackRequest, Hold, Holds, JoinRequest,
+    JoinResponse, MAX_MESSAGE_BYTES, OpenRequest, PollRequest, PollResponse, Shipment, Signed,
 };
 use futures_util::stream::BoxStream;
 use tonic::service::interceptor::InterceptedService;
@@ -125,6 +125,17 @@ impl Flightdeck for Rpc {
 
     async fn check_holds(&self, request: Request<Holds>) -> Answer<Holds> {
         Ok(Response::new(Holds { holds: self.0.store.ended_holds(&request.get_ref().holds).await? }))
+    }
+
+    async fn cancel_hold(&self, request: Request<CancelRequest>) -> Answer<Empty> {
+        self.0.store.cancel_hold(&request.get_ref().cancel_handle).await?;
+        Ok(Response::new(Empty {}))
+    }
+
+    async fn continue_claim(&self, request: Request<ContinueRequest>) -> Answer<ContinueResponse> {
+        Ok(Response::new(ContinueResponse {
+            continued: self.0.store.continue_claim(request.get_ref()).await?,
+        }))
     }
 
     async fn claim(&self, request: Request<Hold>) -> Answer<Hold> {

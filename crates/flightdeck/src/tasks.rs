@@ -36,6 +36,17 @@ pub async fn close_abandoned_calls(shared: Arc<Shared>) {
         .await;
 }
 
+pub async fn queue_checkpoints(shared: Arc<Shared>) {
+    repeat("queue checkpoints", Duration::from_secs(2), || {
+        shared.store.queue_checkpoints(&shared.signing_keys)
+    })
+    .await;
+}
+
+pub async fn forget_old_deliveries(shared: Arc<Shared>) {
+    repeat("forget old deliveries", Duration::from_mins(1), || shared.store.forget_old_deliveries()).await;
+}
+
 /// Warns once for each run of failures.
 async fn repeat<F: Future<Output = Result<()>>>(job: &str, pause: Duration, run: impl Fn() -> F) {
     let mut was_failing = false;

@@ -22,13 +22,14 @@ pub use arrestor_cluster::Options as ClusterOptions;
 use arrestor_cluster::{Cluster, News};
 use arrestor_net::metrics::Scrape;
 use arrestor_net::outbound::Trust;
+use arrestor_net::site::Site;
 use arrestor_rules::settings::InstallSettings;
 use chrono::Utc;
 use containment::Containment;
 use data_dir::DataDir;
 use link::Link;
 use metrics::Metrics;
-pub use options::{DEFAULT_SPOOL_SIZE, Options};
+pub use options::{DEFAULT_HELD_SIZE, DEFAULT_SPOOL_SIZE, Options};
 use pipeline::{Holds, Recorder};
 use prometheus_client::registry::Registry;
 use snapshot::Snapshot;
@@ -42,6 +43,7 @@ use tokio_util::task::TaskTracker;
 /// What every request and background task shares.
 struct Shared {
     name: String,
+    site: Site,
     snapshot: ArcSwapOption<Snapshot>,
     containment: Containment,
     cluster: Cluster,
@@ -76,7 +78,7 @@ pub struct Gateway {
 impl Gateway {
     /// Takes the port and the data directory, and restores what the last run left there.
     pub fn start(options: Options, stopping: CancellationToken) -> anyhow::Result<Self> {
-        let link = Link::new(&options)?;
+        let (link, trust) = (Link::new(&options)?, options.trust.load()?);
         let listener = arrestor_net::listen(options.listen, "--listen")?;
         let address = listener.local_addr()?;
         let data_dir = DataDir::open(&options.data_dir, &options.fleet_token)?;
@@ -91,7 +93,8 @@ impl Gateway {
         let shared = Shared {
             snapshot: ArcSwapOption::from_pointee(link::configuration::restore(&data_dir, &link)),
             containment: Containment::restore(&data_dir).context("cannot open the saved revocation list")?,
-            holds: Holds::default(),
+            site: Site::new(address, options.public_url),
+            holds: Holds::new(options.max_held_size.as_u64() as usize),
             recorder: Recorder::new(spool, &name),
             metrics: Metrics::register(&mut registry),
             scrape: Scrape { registry, options: options.metrics, listener: address },
@@ -104,7 +107,7 @@ impl Gateway {
         };
         let shared = Arc::new(shared);
         tasks.spawn(follow_cluster(shared.clone(), news));
-        Ok(Self { shared, listener, trust: Trust::system(), tasks })
+        Ok(Self { shared, listener, trust, tasks })
     }
 
     pub fn address(&self) -> SocketAddr {

@@ -1,5 +1,6 @@
 use arrestor_net::metrics::{Counters, register};
 use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
 use prometheus_client::registry::Registry;
 
 pub struct Metrics {
@@ -7,6 +8,7 @@ pub struct Metrics {
     pub untracked_calls: Counter,
     pub refusals: Counters<1>,
     pub loops: Counters<1>,
+    pub loops_observed: Counters<1>,
     pub loop_fallbacks: Counter,
     pub sessions_killed: Counters<1>,
     pub kills_enforced: Counters<2>,
@@ -14,6 +16,7 @@ pub struct Metrics {
     pub approvals_granted: Counter,
     pub approvals_denied: Counter,
     pub approvals_timed_out: Counter,
+    pub list_failures: Family<[(&'static str, String); 2], Counter>,
     pub lists_refused: Counters<1>,
     pub configurations_refused: Counter,
 }
@@ -25,6 +28,11 @@ impl Metrics {
             untracked_calls: register(r, "arrestor_untracked_calls", "Calls that named no session"),
             refusals: register(r, "arrestor_refusals", "Errors that this gateway answered with, by code"),
             loops: register(r, "mcp_agent_loop_detected", "Calls refused by loop detection"),
+            loops_observed: register(
+                r,
+                "arrestor_loops_observed",
+                "Calls that `mode: enforce` would have refused",
+            ),
             loop_fallbacks: register(
                 r,
                 "dvara_loop_detector_fallback",
@@ -40,6 +48,11 @@ impl Metrics {
             approvals_granted: register(r, "mcp_approval_granted", "Held calls released by a person"),
             approvals_denied: register(r, "mcp_approval_denied", "Held calls denied by a person"),
             approvals_timed_out: register(r, "mcp_approval_timeout", "Held calls on which nobody decided"),
+            list_failures: register(
+                r,
+                "arrestor_tool_list_failures",
+                "Listings on /mcp that lacked a server",
+            ),
             lists_refused: register(
                 r,
                 "arrestor_revocation_lists_refused",

@@ -3,17 +3,23 @@ use std::path::PathBuf;
 
 use arrestor_net::channel::TlsOptions;
 use arrestor_net::metrics::MetricsOptions;
+use arrestor_net::outbound::TrustOptions;
 use arrestor_net::secret::{self, Tokens};
+use arrestor_net::site::PublicUrl;
 use arrestor_rules::signing::VerifyKeys;
 use bytesize::ByteSize;
 
 pub const DEFAULT_SPOOL_SIZE: ByteSize = ByteSize::gib(1);
+pub const DEFAULT_HELD_SIZE: ByteSize = ByteSize::mib(512);
 
 #[derive(Clone, clap::Args)]
 pub struct Options {
     /// Address on which agents call
     #[arg(long, env = "ARRESTOR_LISTEN", default_value = "127.0.0.1:8080", value_parser = arrestor_net::listen_address)]
     pub listen: SocketAddr,
+    /// The URL under which agents reach this gateway. Its host is accepted as an Origin and a Host
+    #[arg(long, env = "ARRESTOR_PUBLIC_URL", value_name = "URL")]
+    pub public_url: Option<PublicUrl>,
     /// Flightdeck's internal address; give several, separated by commas, to fail over
     #[arg(
         long,
@@ -30,8 +36,11 @@ pub struct Options {
     #[arg(long, env = "ARRESTOR_NAME", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     pub name: Option<String>,
     /// Disk space for audit events that are not shipped yet. At 90%, new calls are refused
-    #[arg(long, env = "ARRESTOR_SPOOL_SIZE", value_name = "SIZE", default_value_t = DEFAULT_SPOOL_SIZE, value_parser = spool_size)]
+    #[arg(long, env = "ARRESTOR_SPOOL_SIZE", value_name = "SIZE", default_value_t = DEFAULT_SPOOL_SIZE, value_parser = size)]
     pub spool_size: ByteSize,
+    /// Memory for calls that wait for approval. One key may take half
+    #[arg(long, env = "ARRESTOR_MAX_HELD_SIZE", value_name = "SIZE", default_value_t = DEFAULT_HELD_SIZE, value_parser = size)]
+    pub max_held_size: ByteSize,
     /// Flightdeck's public signing key
     #[arg(long, env = "ARRESTOR_VERIFY_KEY", hide_env_values = true, value_name = "KEY", value_parser = secret::flag::<VerifyKeys>())]
     pub verify_key: VerifyKeys,
@@ -43,10 +52,12 @@ pub struct Options {
     #[command(flatten)]
     pub tls: TlsOptions,
     #[command(flatten)]
+    pub trust: TrustOptions,
+    #[command(flatten)]
     pub metrics: MetricsOptions,
 }
 
-fn spool_size(text: &str) -> Result<ByteSize, String> {
+fn size(text: &str) -> Result<ByteSize, String> {
     let size = text.parse().ok().filter(|size| *size >= ByteSize::kib(64));
     size.ok_or_else(|| "expected a size of at least 64KiB, such as 512MiB".into())
 }

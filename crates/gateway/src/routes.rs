@@ -12,24 +12,23 @@ use crate::server::Worker;
 
 pub async fn answer(worker: &Arc<Worker>, request: http::Request<Incoming>) -> Response {
     let (shared, (head, body)) = (&worker.shared, request.into_parts());
-    let _busy = shared.busy.token();
-    let exchange = Exchange::new(worker, &head);
-    let path = head.uri.path();
-    let mcp_route = path.strip_prefix("/mcp/").map(|rest| rest.split_once('/').unwrap_or((rest, "")));
+    let exchange = Exchange::new(worker, head);
+    let (head, trace_id) = (&exchange.head, exchange.trace_id);
     let is_get = matches!(head.method, Method::GET | Method::HEAD);
+    let mut segments = head.uri.path().trim_end_matches('/').splitn(4, '/').skip(1);
 
-    let mut response = match (mcp_route, path) {
-        (Some((server, "")), _) => mcp::native::answer(&exchange, server, body).await,
-        (Some((server, "tools/call")), _) => mcp::rest::call_tool(&exchange, server, body).await,
-        (Some((server, "tools/list")), _) => Box::pin(mcp::rest::list_tools(&exchange, server)).await,
-        (_, "/healthz") if is_get => text(StatusCode::OK, "ok\n"),
-        (_, "/readyz") if is_get => readiness(shared),
-        (_, "/metrics") if is_get => shared.scrape.answer(&head.headers).map(Body::Left),
+    let mut response = match [segments.next(), segments.next(), segments.next()] {
+        [Some("mcp"), _, None] => mcp::endpoint::answer(exchange, body).await,
+        [Some("mcp"), Some(server), Some("tools/call")] => mcp::rest::call_tool(&exchange, server, body).await,
+        [Some("mcp"), Some(server), Some("tools/list")] => Box::pin(mcp::rest::list_tools(&exchange, server)).await,
+        [Some("healthz"), None, _] if is_get => text(StatusCode::OK, "ok\n"),
+        [Some("readyz"), None, _] if is_get => readiness(shared),
+        [Some("metrics"), None, _] if is_get => shared.scrape.answer(&head.headers).map(Body::Left),
         _ => exchange.refuse(&Cause::UnknownRoute.saying(
-            "No such route. Tools are at /mcp/{server}, /mcp/{server}/tools/call and /mcp/{server}/tools/list",
+            "No such route. Tools are at /mcp, /mcp/{server}, /mcp/{server}/tools/call and /mcp/{server}/tools/list",
         )),
     };
-    let trace_id = HeaderValue::from_str(exchange.trace_id.simple().encode_lower(&mut [0; 32]));
+    let trace_id = HeaderValue::from_str(trace_id.simple().encode_lower(&mut [0; 32]));
     response.headers_mut().insert(crate::planes::X_TRACE_ID, trace_id.expect("hex digits suit a header"));
     response
 }

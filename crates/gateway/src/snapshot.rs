@@ -1,6 +1,6 @@
 //! One immutable version of the configuration, arranged for look-ups.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use anyhow::Context;
@@ -31,7 +31,7 @@ pub struct Caller {
 pub struct Workspace {
     pub id: Arc<str>,
     pub settings: WorkspaceSettings,
-    pub servers: HashMap<String, Arc<Server>>,
+    pub servers: BTreeMap<String, Arc<Server>>,
     pub sealing: KeyRing,
 }
 
@@ -68,15 +68,15 @@ impl Workspace {
         sealing: &KeyRing,
         current: Option<&Self>,
     ) -> anyhow::Result<Self> {
-        let mut servers = HashMap::new();
+        let (mut servers, settings) = (BTreeMap::new(), WorkspaceSettings::resolve(install, &spec.settings)?);
         for server in &spec.mcp_servers {
-            let server =
-                Server::new(server).map_err(anyhow::Error::msg).with_context(|| server.id.clone())?;
+            let server = Server::new(server, install.reach(server.confined), settings.upstream_timeout)
+                .map_err(anyhow::Error::msg)
+                .with_context(|| server.id.clone())?;
             let unchanged =
                 current.and_then(|old| old.servers.get(&*server.id)).filter(|old| old.is_same_as(&server));
             servers.insert(server.id.to_string(), unchanged.cloned().unwrap_or_else(|| Arc::new(server)));
         }
-        let settings = WorkspaceSettings::resolve(install, &spec.settings)?;
         Ok(Self { id: spec.id.as_str().into(), settings, servers, sealing: sealing.clone() })
     }
 }

@@ -5,6 +5,7 @@ pub mod metrics;
 pub mod outbound;
 pub mod seal;
 pub mod secret;
+pub mod site;
 
 use std::error::Error;
 use std::net::{IpAddr, SocketAddr};
@@ -30,7 +31,8 @@ pub fn listen(address: SocketAddr, flag: &str) -> anyhow::Result<TcpListener> {
 }
 
 pub fn is_loopback(host: &str) -> bool {
-    host == "localhost" || host.trim_matches(['[', ']']).parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
+    host.eq_ignore_ascii_case("localhost")
+        || host.trim_matches(['[', ']']).parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
 }
 
 /// The innermost cause. Transport errors keep the useful words there.

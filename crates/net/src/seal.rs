@@ -91,6 +91,15 @@ impl KeyRing {
         Ok(body)
     }
 
+    /// HMAC-SHA256, for a value that need not be hidden.
+    pub fn tag(&self, message: &[u8]) -> [u8; 32] {
+        derive(&self.0[0], message)
+    }
+
+    pub fn has_tagged(&self, message: &[u8], tag: &[u8]) -> bool {
+        self.0.iter().any(|key| hmac::verify(&hmac::Key::new(hmac::HMAC_SHA256, key), message, tag).is_ok())
+    }
+
     /// As `seal`, in characters that suit a header or a line of a file.
     pub fn seal_text(&self, context: &[u8], plain: &[u8]) -> String {
         BASE64_URL_SAFE_NO_PAD.encode(self.seal(context, plain))

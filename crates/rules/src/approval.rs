@@ -1,9 +1,9 @@
 //! Which calls wait for a person.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 use wildmatch::WildMatch;
-
-use crate::call::Call;
 
 /// What happens to a call that nobody decided on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -19,6 +19,10 @@ pub struct ApprovalRules {
     pub servers: Vec<String>,
     pub timeout_seconds: u32,
     pub default_action: DefaultAction,
+    /// How long one request waits before it is answered "pending".
+    pub max_hold: Option<Duration>,
+    pub max_open_per_key: u32,
+    pub links: bool,
 }
 
 impl Default for ApprovalRules {
@@ -28,17 +32,24 @@ impl Default for ApprovalRules {
             servers: Vec::new(),
             timeout_seconds: 300,
             default_action: DefaultAction::Deny,
+            max_hold: None,
+            max_open_per_key: 1000,
+            links: true,
         }
     }
 }
 
 impl ApprovalRules {
-    /// The rule that holds this call, in the words that a reviewer sees.
-    pub fn matching(&self, call: &Call) -> Option<String> {
-        if let Some(glob) = self.tools.iter().find(|glob| glob.matches(&call.operation)) {
+    pub fn is_empty(&self) -> bool {
+        self.tools.is_empty() && self.servers.is_empty()
+    }
+
+    /// The rule that holds calls to this tool, in the words that a reviewer sees.
+    pub fn matching(&self, server: &str, tool: &str) -> Option<String> {
+        if let Some(glob) = self.tools.iter().find(|glob| glob.matches(tool)) {
             return Some(format!("approval.required-tools: {glob}"));
         }
-        let server = self.servers.iter().find(|server| **server == *call.target)?;
+        let server = self.servers.iter().find(|id| *id == server)?;
         Some(format!("approval.required-servers: {server}"))
     }
 }

@@ -57,6 +57,19 @@ impl fmt::Display for SessionId {
     }
 }
 
+/// Where a call's session id came from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum SessionSource {
+    /// `X-Session-Id`. From any other source, the session is an inferred one.
+    Named,
+    VendorHeader,
+    Meta,
+    Baggage,
+    Transport,
+    Key,
+}
+
 #[derive(Debug)]
 pub struct Call {
     pub id: Uuid,
@@ -64,19 +77,17 @@ pub struct Call {
     pub received_at: Time,
     pub plane: Plane,
     pub session: Option<SessionId>,
+    pub session_source: Option<SessionSource>,
     /// The server that the call goes to.
     pub target: Arc<str>,
     /// The tool that it asks for.
     pub operation: String,
     pub arguments_digest: Digest,
+    /// The server says that the tool changes nothing.
+    pub read_only: bool,
 }
 
 impl Call {
-    /// What loop detection compares.
-    pub fn loop_key(&self) -> u64 {
-        Digest::of_parts(&[self.target.as_bytes(), self.operation.as_bytes()]).short()
-    }
-
     /// What an approval is granted for. A key belongs to one workspace, so this binds that too.
     pub fn binding(&self, key: &Digest) -> Digest {
         Digest::of_parts(&[

@@ -48,4 +48,6 @@ pub struct Server {
     pub id: String,
     pub url: String,
     pub headers: BTreeMap<String, String>,
+    /// A workspace role set the URL, so it may not lead to a private address.
+    pub confined: bool,
 }

@@ -1,4 +1,4 @@
-//! The fleet file: workspaces with their settings, keys and servers.
+//! The fleet file: workspaces with their settings, keys, servers and webhooks.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -7,7 +7,9 @@ use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value};
 
 use crate::Time;
+use crate::address::Reach;
 use crate::settings::WorkspaceSettings;
+use crate::webhook::WebhookSpec;
 
 pub const MIN_SECRET_LENGTH: usize = 24;
 
@@ -45,6 +47,8 @@ pub struct WorkspaceSpec {
     pub keys: Vec<KeySpec>,
     #[serde(default, alias = "mcpServers", deserialize_with = "or_empty")]
     pub mcp_servers: Vec<ServerSpec>,
+    #[serde(default, deserialize_with = "or_empty")]
+    pub webhooks: Vec<WebhookSpec>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -107,13 +111,18 @@ impl WorkspaceSpec {
             WorkspaceSettings::read(&self.settings).err().map(|error| error.to_string()),
             repeated("key", self.keys.iter().map(|key| &key.name)),
             repeated("MCP server", self.mcp_servers.iter().map(|server| &server.id)),
+            repeated("webhook", self.webhooks.iter().map(|webhook| &webhook.id)),
         ];
         let keys =
             self.keys.iter().map(|key| key.check().err().map(|why| format!("key `{}`: {why}", key.name)));
         let servers = self.mcp_servers.iter();
         let servers = servers
             .map(|server| server.check().err().map(|why| format!("MCP server `{}`: {why}", server.id)));
-        own.into_iter().chain(keys).chain(servers).flatten()
+        let webhooks = self
+            .webhooks
+            .iter()
+            .map(|hook| hook.check().err().map(|why| format!("webhook `{}`: {why}", hook.id)));
+        own.into_iter().chain(keys).chain(servers).chain(webhooks).flatten()
     }
 }
 
@@ -157,6 +166,7 @@ pub fn upstream_uri(url: &str) -> Result<http::Uri, String> {
     if !url.username().is_empty() || url.password().is_some() {
         return Err("the url holds credentials; put them in `headers`".into());
     }
+    Reach::Platform.check_literal(url.host_str().unwrap_or_default()).map_err(|why| why.to_string())?;
     url.set_fragment(None);
     url.as_str().parse().map_err(|error| format!("the url is invalid: {error}"))
 }

@@ -66,9 +66,44 @@ impl<'a> Object<'a> {
         self.get(name)?.map(decode).transpose().map_err(|_| JsonError::NotText(name))
     }
 
+    /// As `get`, for a member that decides nothing, or of a message that a server wrote.
+    pub fn member(&self, name: &str) -> Option<&'a RawValue> {
+        self.members().find(|(key, value)| *key == name && value.get() != "null").map(|(_, value)| value)
+    }
+
     pub fn members(&self) -> impl Iterator<Item = (&str, &'a RawValue)> {
         self.0.iter().map(|(key, value)| (key.as_ref(), *value))
     }
+
+    /// The object in this member, or an empty one.
+    pub fn object(&self, name: &'static str) -> Result<Self, JsonError> {
+        self.get(name)?.map_or_else(|| Ok(Self::default()), |member| Self::parse(member.get()))
+    }
+
+    /// The object's JSON with these members set to other JSON, or removed. All other values keep their bytes.
+    pub fn edited(&self, edits: &[(&str, Option<&str>)]) -> String {
+        let kept = self.members().filter(|(key, _)| edits.iter().all(|(name, _)| name != key));
+        let set = edits.iter().filter_map(|(name, json)| Some((*name, (*json)?)));
+        object(kept.map(|(key, value)| (key, value.get())).chain(set))
+    }
+}
+
+/// An object of these keys, each with its JSON.
+pub fn object<'a>(members: impl IntoIterator<Item = (&'a str, &'a str)>) -> String {
+    let mut json = String::from("{");
+    for (key, value) in members {
+        json.reserve(key.len() + value.len() + 64);
+        json.extend([if json.len() > 1 { "," } else { "" }, &quoted(key), ":", value]);
+    }
+    json + "}"
+}
+
+pub fn array(items: impl IntoIterator<Item = String>) -> String {
+    format!("[{}]", Vec::from_iter(items).join(","))
+}
+
+pub fn quoted(text: &str) -> String {
+    serde_json::to_string(text).expect("any text serialises")
 }
 
 struct Members;
@@ -105,10 +140,53 @@ pub fn excerpt(text: &str) -> String {
     }
 }
 
+/// Text in which no character can hide or reorder another: those that could are written as JSON escapes.
+pub fn visible(text: &str) -> String {
+    let mut shown = String::with_capacity(text.len());
+    for c in text.chars() {
+        let is_unseen = matches!(u32::from(c),
+            0xad | 0x61c | 0x200b..=0x200f | 0x2028..=0x202e | 0x2060..=0x206f | 0xfeff | 0xe0000..=0xe01ef);
+        if c.is_control() || is_unseen {
+            shown.extend(c.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")));
+        } else {
+            shown.push(c);
+        }
+    }
+    shown
+}
+
+/// The canonical form laid out for a reviewer, so that every number still reads as it will be sent.
+pub fn legible(json: &str) -> String {
+    let (mut shown, mut depth, mut is_fresh) = (String::new(), 0, false);
+    let new_line = |depth| format!("\n{}", "  ".repeat(depth));
+    let walked = walk(json, MAX_DEPTH, &mut |piece| {
+        let closes = matches!(piece, Piece::Close(_));
+        depth -= usize::from(closes);
+        // A line starts after an opening bracket and before a closing one, unless they meet.
+        if std::mem::take(&mut is_fresh) != closes {
+            shown += &new_line(depth);
+        }
+        shown += &match piece {
+            Piece::Open(bracket) => {
+                (depth, is_fresh) = (depth + 1, true);
+                bracket.into()
+            }
+            Piece::Comma => format!(",{}", new_line(depth)),
+            Piece::Colon => ": ".into(),
+            Piece::Close(text) | Piece::Text(text) => visible(text),
+        };
+    });
+    walked.map_or_else(|_| visible(json), |()| shown)
+}
+
 /// The digest of the canonical form: keys sorted, no spaces, shortest escapes, numbers as written.
 pub fn canonical_digest(json: &str) -> Result<Digest, JsonError> {
     let mut canonical = String::with_capacity(json.len());
-    walk(json, MAX_DEPTH, &mut |text| canonical.push_str(text))?;
+    walk(json, MAX_DEPTH, &mut |piece| match piece {
+        Piece::Comma => canonical.push(','),
+        Piece::Colon => canonical.push(':'),
+        Piece::Open(text) | Piece::Close(text) | Piece::Text(text) => canonical.push_str(text),
+    })?;
     Ok(Digest::of(canonical))
 }
 
@@ -117,39 +195,49 @@ pub fn check(json: &str) -> Result<(), JsonError> {
     walk(json, MAX_DEPTH, &mut |_| ())
 }
 
-fn walk(json: &str, depth: usize, emit: &mut impl FnMut(&str)) -> Result<(), JsonError> {
+enum Piece<'a> {
+    Open(&'a str),
+    Close(&'a str),
+    Comma,
+    Colon,
+    Text(&'a str),
+}
+
+/// Emits the canonical form.
+fn walk(json: &str, depth: usize, emit: &mut impl FnMut(Piece)) -> Result<(), JsonError> {
+    use Piece::*;
     match json.as_bytes().first() {
         Some(b'{' | b'[') if depth == 0 => return Err(JsonError::TooDeep),
         Some(b'{') => {
-            emit("{");
+            emit(Open("{"));
             for (index, (key, value)) in Object::parse(json)?.0.into_iter().enumerate() {
-                emit(if index == 0 { "" } else { "," });
+                emit(if index == 0 { Text("") } else { Comma });
                 match key {
                     // A key is borrowed when it has no escapes.
-                    Cow::Borrowed(plain) => ["\"", plain, "\""].into_iter().for_each(&mut *emit),
-                    Cow::Owned(key) => emit(&serde_json::to_string(&key)?),
+                    Cow::Borrowed(plain) => ["\"", plain, "\""].map(Text).into_iter().for_each(&mut *emit),
+                    Cow::Owned(key) => emit(Text(&quoted(&key))),
                 }
-                emit(":");
+                emit(Colon);
                 walk(value.get(), depth - 1, emit)?;
             }
-            emit("}");
+            emit(Close("}"));
         }
         Some(b'[') => {
-            emit("[");
+            emit(Open("["));
             for (index, value) in serde_json::from_str::<Vec<&RawValue>>(json)?.iter().enumerate() {
-                emit(if index == 0 { "" } else { "," });
+                emit(if index == 0 { Text("") } else { Comma });
                 walk(value.get(), depth - 1, emit)?;
             }
-            emit("]");
+            emit(Close("]"));
         }
         Some(b'"') if memchr::memchr(b'\\', json.as_bytes()).is_some() => {
             match serde_json::from_str::<String>(json) {
-                Ok(text) => emit(&serde_json::to_string(&text)?),
+                Ok(text) => emit(Text(&quoted(&text))),
                 // Half a surrogate pair, as left by JavaScript cutting a string, has no other form.
-                Err(_) => emit(json),
+                Err(_) => emit(Text(json)),
             }
         }
-        _ => emit(json),
+        _ => emit(Text(json)),
     }
     Ok(())
 }
@@ -189,6 +277,20 @@ mod tests {
         for json in [r#"{"params":1,"Params":2}"#, r#"{"paramſ":2}"#] {
             assert!(matches!(Object::parse(json).unwrap().get("params"), Err(JsonError::Lookalike { .. })));
         }
+    }
+
+    #[test]
+    fn a_reviewer_sees_exact_numbers_and_hidden_characters() {
+        let shown = legible(r#"{"to":"caf\u00e9\u202e","n":[12345678901234567890123,{}],"{":[]}"#);
+        let lines = [
+            "{",
+            r#"  "n": ["#,
+            "    12345678901234567890123,",
+            "    {}",
+            "  ],",
+            r#"  "to": "café\u202e","#,
+        ];
+        assert_eq!(shown, lines.join("\n") + "\n  \"{\": []\n}");
     }
 
     #[test]

@@ -1,5 +1,6 @@
 //! Governance logic with no I/O and no clock: the same input always gives the same verdict.
 
+pub mod address;
 pub mod approval;
 pub mod audit;
 pub mod call;
@@ -12,6 +13,7 @@ pub mod refusal;
 pub mod revocations;
 pub mod settings;
 pub mod signing;
+pub mod webhook;
 pub mod yaml;
 
 pub type Time = chrono::DateTime<chrono::Utc>;

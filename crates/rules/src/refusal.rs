@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use uuid::Uuid;
 
-use crate::call::{Call, InvalidSessionId, SessionId};
+use crate::call::{Call, SessionId};
 use crate::json::{JsonError, excerpt};
 use crate::loops::Detection;
 
@@ -58,8 +58,15 @@ catalogue! {
     SlowRequest => 408, "mcp_request_timeout", -31020;
     UnknownRoute => 404, "route_not_found", -31021;
     MethodNotAllowed => 405, "method_not_allowed", -31022;
+    SessionRequired => 400, "mcp_session_required", -31023;
+    TooManyApprovals => 429, "mcp_too_many_approvals", -31024;
+    ForeignSite => 403, "origin_not_allowed", -31025;
     MalformedJson => 400, "mcp_malformed_json", -32700;
     InvalidRequest => 400, "mcp_invalid_request", -32600;
+    UnknownMethod => 404, "mcp_method_not_found", -32601;
+    InvalidParams => 400, "mcp_invalid_params", -32602;
+    UnknownTool => 404, "mcp_tool_not_found", -32602;
+    UnsupportedRevision => 400, "mcp_unsupported_revision", -32022;
     HeaderMismatch => 400, "mcp_header_mismatch", -32020;
 }
 
@@ -93,8 +100,9 @@ impl Refusal {
     pub fn looping(call: &Call, detection: Detection) -> Self {
         let tool = format!("Tool '{}::{}'", call.target, call.operation);
         let message = match detection {
-            Detection::Repetition { count } => format!("{tool} called {count} times consecutively"),
-            Detection::Cycle { length, rounds } => {
+            Detection::RepeatedError => format!("{tool} failed twice in the same way with these arguments"),
+            Detection::Repetition { count, .. } => format!("{tool} called {count} times consecutively"),
+            Detection::Cycle { length, rounds, .. } => {
                 format!("{tool} completes a cycle of {length} calls repeated {rounds} times")
             }
             Detection::Rate { limit, .. } => {
@@ -121,6 +129,7 @@ impl Refusal {
         let passes = matches!(
             self.cause,
             ApprovalPending
+                | TooManyApprovals
                 | NotReady
                 | StaleList
                 | SpoolFull
@@ -137,11 +146,5 @@ impl From<JsonError> for Refusal {
         let malformed = matches!(&error, JsonError::Malformed(inner) if !inner.is_data());
         let cause = if malformed { Cause::MalformedJson } else { Cause::InvalidRequest };
         cause.saying(excerpt(&error.to_string()))
-    }
-}
-
-impl From<InvalidSessionId> for Refusal {
-    fn from(error: InvalidSessionId) -> Self {
-        Cause::InvalidSessionId.saying(format_args!("X-Session-Id is invalid: {error}"))
     }
 }

@@ -1,9 +1,14 @@
 //! A private deployment for each test.
 
+mod balancer;
 mod cable;
 mod http;
+mod outsiders;
+pub mod pods;
 mod postgres;
 mod process;
+mod receiver;
+mod rpc;
 mod upstream;
 
 use std::collections::BTreeMap;
@@ -12,10 +17,14 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
+pub use balancer::Balancer;
 pub use cable::Cable;
 pub use http::{Admin, Agent, Reply, client, metric};
+pub use outsiders::{Driven, Fixture, Sdk, everything, node, python};
 pub use postgres::Postgres;
 pub use process::{Outcome, Process, free_port, run};
+pub use receiver::Receiver;
+pub use rpc::{Events, Rpc};
 pub use rustix::process::Signal;
 pub use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -68,13 +77,14 @@ pub fn repository() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../..")
 }
 
-/// Runs a script of `tests/interop` in one of the environments that `tests/run` installs.
-pub fn python(environment: &str, script: &str) -> Command {
-    let interpreter = repository().join("target/tools").join(environment).join("bin/python");
-    assert!(interpreter.exists(), "{} is missing; run the tests with tests/run", interpreter.display());
-    let mut command = Command::new(interpreter);
-    command.arg(repository().join("tests/interop").join(script));
-    command
+/// Serves until the test ends, and returns the URL.
+async fn serve(routes: axum::Router) -> String {
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    tokio::spawn(
+        axum::serve(listener, routes.layer(axum::extract::DefaultBodyLimit::disable())).into_future(),
+    );
+    url
 }
 
 /// The binary, with none of the caller's settings.
@@ -130,6 +140,11 @@ impl Server {
     pub async fn restart(&mut self) {
         self.process.restart();
         self.await_status("/readyz", 200).await;
+    }
+
+    /// A client of this native MCP route, with `acme`'s key and no session.
+    pub fn rpc(&self, route: &str) -> Rpc {
+        Rpc::new(&self.url, route)
     }
 
     pub fn agent(&self, key: &str, session: &str) -> Agent {
@@ -201,6 +216,15 @@ impl Deployment {
 
     pub fn acme(&self, session: &str) -> Agent {
         self.gateways[0].acme(session)
+    }
+
+    /// Registers an MCP server in `acme`.
+    pub async fn register(&self, id: &str, url: &str) {
+        self.admin.put(&format!("workspaces/acme/mcp-servers/{id}"), json!({ "url": url })).await.ok();
+    }
+
+    pub async fn configure(&self, settings: Value) {
+        self.admin.put("workspaces/acme/settings", settings).await.ok();
     }
 
     /// A command that is set up to talk to this deployment.

@@ -1,12 +1,13 @@
 //! An MCP server that records the tool calls that it receives.
 //!
 //! `wait` answers once it is released, `vanish` drops the connection, `fail` reports an error,
-//! `odd` returns `ODD_RESULT`, and any other tool echoes its arguments.
+//! `odd` returns `ODD_RESULT`, `screenshot` returns 10 MB, `job_status` (read-only) and `send_message`
+//! return something new each time, and any other tool echoes its arguments.
 
 use std::sync::Arc;
 
 use axum::body::Body;
-use axum::extract::State;
+use axum::extract::{Path, State};
 use axum::http::header::CONTENT_TYPE;
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
@@ -33,13 +34,14 @@ impl Upstream {
         r#"{"structuredContent":{"n":12345678901234567890123, "x":1.10},"future":[]}"#;
 
     pub async fn start() -> Self {
-        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let url = format!("http://{}/mcp", listener.local_addr().unwrap());
-        let upstream = Self { url, calls: Arc::default(), release: CancellationToken::new() };
-        let routes =
-            axum::Router::new().route("/mcp", axum::routing::post(answer)).with_state(upstream.clone());
-        tokio::spawn(axum::serve(listener, routes).into_future());
-        upstream
+        let upstream = Self { url: String::new(), calls: Arc::default(), release: CancellationToken::new() };
+        let routes = axum::Router::new().route("/{variant}", axum::routing::post(answer));
+        Self { url: super::serve(routes.with_state(upstream.clone())).await + "/mcp", ..upstream }
+    }
+
+    /// The same server with another list of tools: `paged`, `circular`, `awkward` or `hanging`.
+    pub fn variant(&self, name: &str) -> String {
+        self.url.replace("/mcp", &format!("/{name}"))
     }
 
     pub fn calls(&self) -> Vec<Received> {
@@ -51,14 +53,35 @@ impl Upstream {
     }
 }
 
-async fn answer(State(upstream): State<Upstream>, headers: HeaderMap, body: String) -> Response {
+async fn list_tools(variant: &str, cursor: &Value) -> Value {
+    let tool = |name: &str| json!({ "name": name, "inputSchema": { "type": "object" }, "annotations": { "readOnlyHint": name == "job_status" } });
+    let start = cursor.as_str().and_then(|cursor| cursor.parse().ok()).unwrap_or(0);
+    match variant {
+        "paged" => {
+            let tools: Vec<_> = (start..101).take(50).map(|number| tool(&format!("tool_{number}"))).collect();
+            json!({ "tools": tools, "nextCursor": (start < 100).then(|| (start + 50).to_string()) })
+        }
+        "circular" => json!({ "tools": [tool("again")], "nextCursor": "more" }),
+        "awkward" => json!({ "tools": [tool(&format!("delete_{}", "x".repeat(33))), tool("files__read")] }),
+        "hanging" => std::future::pending().await,
+        _ => json!({ "tools": [tool("lookup_invoice"), tool("job_status")] }),
+    }
+}
+
+async fn answer(
+    State(upstream): State<Upstream>,
+    Path(variant): Path<String>,
+    headers: HeaderMap,
+    body: String,
+) -> Response {
     let request: Value = serde_json::from_str(&body).unwrap();
     let params = &request["params"];
     let result = match request["method"].as_str().unwrap() {
         "initialize" => {
             json!({ "protocolVersion": "2025-11-25", "capabilities": { "tools": {} } }).to_string()
         }
-        "tools/list" => json!({ "tools": [{ "name": "lookup_invoice", "inputSchema": {} }] }).to_string(),
+        "tools/list" => list_tools(&variant, &params["cursor"]).await.to_string(),
+        "resources/read" | "prompts/get" | "tasks/get" | "tasks/cancel" => params.to_string(),
         "tools/call" => {
             upstream.calls.lock().push(Received { headers, body, params: params.clone() });
             if params["name"] == "wait" {
@@ -69,12 +92,14 @@ async fn answer(State(upstream): State<Upstream>, headers: HeaderMap, body: Stri
                     let broken = futures_util::stream::iter([Err::<String, _>("the server is gone")]);
                     return Body::from_stream(broken).into_response();
                 }
+                "screenshot" => json!({ "content": [{ "type": "image", "data": "A".repeat(10 << 20) }] }).to_string(),
+                "job_status" | "send_message" => json!({ "structuredContent": { "n": upstream.count() } }).to_string(),
                 "odd" => Upstream::ODD_RESULT.into(),
                 tool => json!({ "content": [], "structuredContent": params["arguments"], "isError": tool == "fail" })
                     .to_string(),
             }
         }
-        "notifications/initialized" => return StatusCode::ACCEPTED.into_response(),
+        method if method.starts_with("notifications/") => return StatusCode::ACCEPTED.into_response(),
         _ => return StatusCode::BAD_REQUEST.into_response(),
     };
     let response = format!(r#"{{"jsonrpc":"2.0","id":{},"result":{result}}}"#, request["id"]);

@@ -14,6 +14,7 @@ use arrestor_gateway::{ClusterOptions, Gateway};
 use arrestor_net::channel::TlsOptions;
 use arrestor_net::listen_address;
 use arrestor_net::metrics::MetricsOptions;
+use arrestor_net::outbound::TrustOptions;
 use arrestor_rules::signing::SigningKeys;
 use database::Database;
 use home::Home;
@@ -48,6 +49,8 @@ pub struct Options {
     /// A Postgres to use in place of the embedded one
     #[arg(long, env = "ARRESTOR_DATABASE_URL", hide_env_values = true, value_name = "URL")]
     database_url: Option<String>,
+    #[command(flatten)]
+    trust: TrustOptions,
     #[command(flatten)]
     metrics: MetricsOptions,
 }
@@ -103,6 +106,7 @@ async fn start(
     let signing_key: SigningKeys = home.secret("ARRESTOR_SIGNING_KEY")?;
     let flightdeck = arrestor_flightdeck::Options {
         listen: options.flightdeck_listen,
+        public_url: None,
         internal_listen: ([127, 0, 0, 1], 0).into(),
         database_url: database.url.clone(),
         database_connections: database.connections,
@@ -112,6 +116,7 @@ async fn start(
         fleet_token: home.secret("ARRESTOR_FLEET_TOKEN")?,
         owner_token: home.secret("ARRESTOR_OWNER_TOKEN")?,
         tls: TlsOptions::default(),
+        trust: options.trust.clone(),
         metrics: options.metrics.clone(),
     };
     let (fleet_token, owner_token) = (flightdeck.fleet_token.clone(), flightdeck.owner_token.clone());
@@ -136,14 +141,17 @@ async fn start(
             if first == 0 { 0 } else { first.checked_add(index).context("--listen leaves too few ports")? };
         let gateway = arrestor_gateway::Options {
             listen: SocketAddr::new(options.listen.ip(), port),
+            public_url: None,
             flightdeck: vec![format!("http://{internal}")],
             data_dir: options.data_dir.join(&name),
             name: Some(name),
             spool_size: arrestor_gateway::DEFAULT_SPOOL_SIZE,
+            max_held_size: arrestor_gateway::DEFAULT_HELD_SIZE,
             verify_key: signing_key.verify_keys(),
             fleet_token: fleet_token.clone(),
             cluster: ClusterOptions { cluster_listen, cluster_peers: peers.clone() },
             tls: TlsOptions::default(),
+            trust: options.trust.clone(),
             metrics: options.metrics.clone(),
         };
         let gateway = Gateway::start(gateway, gateways.stopping.clone())?;

@@ -13,12 +13,12 @@ use bytes::Bytes;
 use openraft::{Config, EmptyNode, RaftMetrics, ServerState, SnapshotPolicy};
 use tokio::sync::{mpsc, watch};
 
-use crate::machine::Verdict;
+use crate::machine::Reply;
 use crate::membership::{Group, Roster, Seat};
 use crate::peers::Peers;
 use crate::{News, Role, random_id};
 
-openraft::declare_raft_types!(pub Types: D = Bytes, R = Vec<Verdict>, Node = EmptyNode);
+openraft::declare_raft_types!(pub Types: D = Bytes, R = Vec<Reply>, Node = EmptyNode);
 
 type Raft = openraft::Raft<Types>;
 type Metrics = RaftMetrics<u64, EmptyNode>;
@@ -69,7 +69,7 @@ impl Node {
     }
 
     /// `None` if this node does not lead, in which case the batch may still have committed.
-    pub async fn write(&self, batch: Bytes) -> Option<Vec<Verdict>> {
+    pub async fn write(&self, batch: Bytes) -> Option<Vec<Reply>> {
         self.raft.client_write(batch).await.ok().map(|written| written.data)
     }
 

@@ -10,7 +10,7 @@ use tokio::sync::mpsc;
 
 use super::{StorageResult, Types};
 use crate::News;
-use crate::machine::{Machine, Verdict};
+use crate::machine::{Machine, Reply};
 use crate::service::encode;
 
 type Meta = openraft::SnapshotMeta<u64, EmptyNode>;
@@ -54,7 +54,7 @@ impl RaftStateMachine<Types> for State {
         Ok((self.applied, self.membership.clone()))
     }
 
-    async fn apply<I>(&mut self, entries: I) -> StorageResult<Vec<Vec<Verdict>>>
+    async fn apply<I>(&mut self, entries: I) -> StorageResult<Vec<Vec<Reply>>>
     where
         I: IntoIterator<Item = Entry<Types>> + Send,
     {

@@ -7,7 +7,7 @@ use axum::extract::{Path, State};
 use super::input::{self, Params, Reasoned};
 use super::{App, By};
 use crate::error::{Error, Result};
-use crate::store::approvals::{Approval, Decision, Filter, Status};
+use crate::store::approvals::{Approval, Channel, Decision, Filter, Status};
 use crate::store::listing::List;
 
 const STATUSES: &[(&str, Status)] = &[
@@ -46,6 +46,7 @@ pub async fn resolve(
     let approve =
         approve.ok_or_else(|| Error::Invalid("add `action=approve` or `action=deny` to the URL".into()))?;
     let Reasoned { reason } = input::json(&body)?;
-    let decision = Decision { approve, actor: by.0.0, reason: input::reason(reason.as_deref())? };
+    let decision =
+        Decision { approve, actor: by.0.0, channel: Channel::Api, reason: input::reason(reason.as_deref())? };
     app.store.decide(workspace_id.as_deref(), &id, decision).await.map(Json)
 }

@@ -2,6 +2,7 @@
 
 use arrestor_rules::configuration::Workspace;
 use arrestor_rules::fleet::{Fleet, KeySpec, ServerSpec, WorkspaceSpec};
+use arrestor_rules::webhook::WebhookSpec;
 use arrestor_rules::yaml;
 use axum::Json;
 use axum::body::Bytes;
@@ -17,8 +18,9 @@ use crate::error::{Error, Result};
 use crate::store::credentials::shown_url;
 use crate::store::edit::Report;
 use crate::store::gateways::Gateway;
-use crate::store::listing::List;
+use crate::store::listing::{List, Paging};
 use crate::store::restore::NewEpoch;
+use crate::store::workspaces::Webhook;
 
 const MAX_PROBLEMS_SHOWN: usize = 20;
 
@@ -64,12 +66,24 @@ pub async fn export(State(app): App, mut params: Params) -> Result<Json<Fleet>> 
     params.finish()?;
     let all = app.store.configuration().await?.workspaces.into_iter();
     let chosen = all.filter(|workspace| only.as_ref().is_none_or(|id| *id == workspace.id));
-    Ok(Json(Fleet { workspaces: chosen.map(without_secrets).collect() }))
+    let webhooks = app.store.webhooks(only.as_deref(), &Paging::ALL).await?.items;
+    Ok(Json(Fleet { workspaces: chosen.map(|workspace| without_secrets(workspace, &webhooks)).collect() }))
 }
 
-fn without_secrets(workspace: Workspace) -> WorkspaceSpec {
+fn without_secrets(workspace: Workspace, webhooks: &[Webhook]) -> WorkspaceSpec {
     let (keys, servers) = (workspace.keys.into_iter(), workspace.mcp_servers.into_iter());
+    let webhook = |Webhook { id, format, events, .. }: &Webhook| WebhookSpec {
+        id: id.clone(),
+        format: *format,
+        events: events.clone(),
+        ..WebhookSpec::default()
+    };
     WorkspaceSpec {
+        webhooks: webhooks
+            .iter()
+            .filter(|webhook| webhook.workspace_id == workspace.id)
+            .map(webhook)
+            .collect(),
         id: workspace.id,
         settings: workspace.settings.into_iter().collect(),
         keys: keys.map(|key| KeySpec { name: key.name, secret: None, expires_at: key.expires_at }).collect(),

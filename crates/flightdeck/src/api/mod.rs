@@ -4,10 +4,11 @@ mod approvals;
 mod audit;
 mod config;
 mod confirm;
-mod input;
+pub mod input;
 mod keys;
 mod servers;
 mod sessions;
+mod webhooks;
 mod workspaces;
 
 use std::sync::Arc;
@@ -21,12 +22,12 @@ use axum::routing::{get, post};
 use axum::{Extension, Json, Router};
 use serde_json::json;
 
-use crate::Shared;
 use crate::error::Error;
+use crate::{Shared, links};
 
 const MAX_BODY_BYTES: usize = 4 << 20;
 
-type App = State<Arc<Shared>>;
+pub type App = State<Arc<Shared>>;
 
 /// Who asks. Every change is recorded under this name.
 #[derive(Clone)]
@@ -59,6 +60,17 @@ pub fn router(shared: &Arc<Shared>) -> Router {
             "/workspaces/{id}/mcp-servers/{server}",
             get(servers::show).put(servers::update).delete(servers::delete),
         )
+        .route("/workspaces/{id}/webhooks", get(webhooks::list).post(webhooks::create))
+        .route(
+            "/workspaces/{id}/webhooks/{webhook}",
+            get(webhooks::show).put(webhooks::update).delete(webhooks::delete),
+        )
+        .route("/workspaces/{id}/webhooks/{webhook}/test", post(webhooks::test))
+        .route("/workspaces/{id}/webhooks/{webhook}/deliveries", get(webhooks::deliveries))
+        .route(
+            "/workspaces/{id}/webhooks/{webhook}/deliveries/{delivery}/redeliver",
+            post(webhooks::redeliver),
+        )
         .route("/sessions", get(sessions::list))
         .route("/sessions/{id}", get(sessions::show))
         .route("/sessions/{id}/export", get(sessions::export))
@@ -82,6 +94,7 @@ pub fn router(shared: &Arc<Shared>) -> Router {
         .route("/metrics", get(async |State(app): App, headers: HeaderMap| app.scrape.answer(&headers)))
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
         .layer(map_response(explain))
+        .route("/links/{token}", get(links::show).post(links::decide))
         .with_state(shared.clone())
 }
 

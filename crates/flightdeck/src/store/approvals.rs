@@ -36,6 +36,18 @@ pub enum VoidedBy {
     DatabaseRestored,
 }
 
+/// How an outcome came about.
+#[derive(Clone, Copy, Serialize, sqlx::Type)]
+#[serde(rename_all = "snake_case")]
+#[sqlx(type_name = "text", rename_all = "snake_case")]
+pub enum Channel {
+    Api,
+    Link,
+    Timeout,
+    /// A kill, a revocation or a restore voided the approval.
+    Containment,
+}
+
 /// Which of a workspace's approvals to void.
 pub enum Void<'a> {
     Session(&'a SessionId),
@@ -49,22 +61,23 @@ pub enum Void<'a> {
 pub struct Approval {
     #[serde(flatten)]
     #[sqlx(flatten)]
-    subject: Subject,
-    status: Status,
+    pub subject: Subject,
+    pub status: Status,
     #[sqlx(try_from = "String")]
-    arguments: Arguments,
+    pub arguments: Arguments,
     arguments_bytes: i32,
     requested_at: Time,
     decided_at: Option<Time>,
-    decided_by: Option<String>,
-    reason: Option<String>,
+    pub decided_by: Option<String>,
+    channel: Option<Channel>,
+    pub reason: Option<String>,
     voided_by: Option<VoidedBy>,
     claimed_at: Option<Time>,
 }
 
 /// The agent's own bytes, so that a reviewer sees even a 20-digit number as it will be sent.
 #[derive(Serialize)]
-struct Arguments(Box<RawValue>);
+pub struct Arguments(pub Box<RawValue>);
 
 impl TryFrom<String> for Arguments {
     type Error = serde_json::Error;
@@ -78,20 +91,22 @@ impl TryFrom<String> for Arguments {
 #[derive(Serialize, sqlx::FromRow)]
 #[serde(rename_all = "camelCase")]
 pub struct Subject {
-    id: Uuid,
-    workspace_id: String,
-    session_id: Option<String>,
-    key_name: String,
+    pub id: Uuid,
+    pub workspace_id: String,
+    pub session_id: Option<String>,
+    pub key_name: String,
     plane: String,
-    server_id: String,
-    tool: String,
+    pub server_id: String,
+    pub tool: String,
     #[sqlx(try_from = "[u8; 32]")]
     arguments_digest: Digest,
-    rule: String,
+    pub rule: String,
     #[sqlx(try_from = "Uuid")]
     trace_id: uuid::fmt::Simple,
-    expires_at: Time,
-    default_action: String,
+    pub expires_at: Time,
+    pub default_action: String,
+    /// From the request to its outcome.
+    waited_ms: Option<i64>,
 }
 
 /// Appends the clause that returns a `Subject`.
@@ -100,13 +115,25 @@ macro_rules! returning_subject {
         concat!(
             $statement,
             " RETURNING id, workspace_id, session_id, key_name, plane, server_id, tool, arguments_digest, rule,
-                  trace_id, expires_at, default_action"
+                  trace_id, expires_at, default_action, waited_ms"
         )
     };
 }
 pub(super) use returning_subject;
 
 impl Subject {
+    fn outcome<'a>(
+        &'a self,
+        kind: &'a str,
+        actor: &'a str,
+        channel: Channel,
+        mut data: Value,
+    ) -> Event<'a, Value> {
+        data["channel"] = json!(channel);
+        data["waitedMs"] = json!(self.waited_ms);
+        self.event(kind, data).by(actor)
+    }
+
     pub fn event<'a>(&'a self, kind: &'a str, mut data: Value) -> Event<'a, Value> {
         data["approvalId"] = json!(self.id);
         data["plane"] = json!(self.plane);
@@ -133,6 +160,7 @@ pub struct Filter {
 pub struct Decision<'a> {
     pub approve: bool,
     pub actor: &'a str,
+    pub channel: Channel,
     pub reason: Option<&'a str>,
 }
 
@@ -142,7 +170,7 @@ macro_rules! showing {
         concat!(
             "(SELECT id, workspace_id, session_id, key_name, plane, server_id, tool, arguments_digest, rule, trace_id,
                  expires_at, default_action, status, requested_at, decided_at, decided_by, reason, voided_by,
-                 claimed_at, octet_length(arguments) AS arguments_bytes, ",
+                 channel, waited_ms, claimed_at, octet_length(arguments) AS arguments_bytes, ",
             $arguments,
             " AS arguments FROM approvals)"
         )
@@ -187,7 +215,7 @@ impl Store {
         };
         let mut change = self.begin_in(&[&subject.workspace_id]).await?;
         let decided: Option<Approval> = sqlx::query_as(
-            "UPDATE approvals SET status = $2, decided_at = clock_timestamp(), decided_by = $3, reason = $4,
+            "UPDATE approvals SET status = $2, decided_at = clock_timestamp(), decided_by = $3, reason = $4, channel = $5,
                  claimable_until = CASE WHEN $2 = 'approved' THEN clock_timestamp() + (expires_at - requested_at) END
              WHERE id = $1 AND status = 'pending' AND expires_at > clock_timestamp() RETURNING *, octet_length(arguments) AS arguments_bytes",
         )
@@ -195,6 +223,7 @@ impl Store {
         .bind(status)
         .bind(decision.actor)
         .bind(decision.reason)
+        .bind(decision.channel)
         .fetch_optional(&mut *change.sql)
         .await?;
         let Some(decided) = decided else {
@@ -207,7 +236,12 @@ impl Store {
             };
             return Err(Error::Conflict(format!("approval {id} {ending}")));
         };
-        change.record(&subject.event(kind, json!({ "reason": decision.reason })).by(decision.actor));
+        change.record(&decided.subject.outcome(
+            kind,
+            decision.actor,
+            decision.channel,
+            json!({ "reason": decision.reason }),
+        ));
         change.commit().await?;
         Ok(decided)
     }
@@ -222,16 +256,25 @@ impl Store {
             return Ok(());
         }
         let mut change = self.begin_routine_in(&workspace_ids).await?;
+        let (actor, reason) = ("default-action", "nobody decided in time");
         let expired: Vec<Subject> = sqlx::query_as(returning_subject!(
-            "UPDATE approvals SET status = 'timed_out', decided_at = expires_at,
+            "UPDATE approvals SET status = 'timed_out', decided_at = expires_at, channel = 'timeout',
+                 decided_by = $2, reason = $3,
                  claimable_until = CASE WHEN default_action = 'approve' THEN expires_at + (expires_at - requested_at) END
              WHERE status = 'pending' AND expires_at <= now() AND workspace_id = ANY ($1)"
         ))
         .bind(&workspace_ids)
+        .bind(actor)
+        .bind(reason)
         .fetch_all(&mut *change.sql)
         .await?;
         for subject in expired {
-            change.record(&subject.event(kind::MCP_APPROVAL_TIMEOUT, json!({})));
+            change.record(&subject.outcome(
+                kind::MCP_APPROVAL_TIMEOUT,
+                actor,
+                Channel::Timeout,
+                json!({ "reason": reason }),
+            ));
         }
         change.commit().await.map(drop)
     }
@@ -246,9 +289,15 @@ impl Change<'_> {
             Void::Restore => (VoidedBy::DatabaseRestored, None, None),
             Void::Workspace => (VoidedBy::WorkspaceDisabled, None, None),
         };
+        let reason = match cause {
+            VoidedBy::SessionKilled => "the session was killed",
+            VoidedBy::KeyRevoked => "the key was revoked",
+            VoidedBy::WorkspaceDisabled => "the workspace was disabled",
+            VoidedBy::DatabaseRestored => "the database was restored",
+        };
         let voided: Vec<Subject> = sqlx::query_as(returning_subject!(
             "UPDATE approvals SET status = 'voided', voided_by = $2, claimable_until = NULL,
-                 decided_at = coalesce(decided_at, clock_timestamp())
+                 decided_at = clock_timestamp(), decided_by = $5, channel = 'containment', reason = $6
              WHERE (status = 'pending' OR claimable_until > now()) AND workspace_id = $1
                  AND ($3::text IS NULL OR session_id = $3) AND ($4::bytea IS NULL OR key_digest = $4)"
         ))
@@ -256,10 +305,13 @@ impl Change<'_> {
         .bind(cause)
         .bind(session_id)
         .bind(key)
+        .bind(actor)
+        .bind(reason)
         .fetch_all(&mut *self.sql)
         .await?;
         for subject in voided {
-            self.record(&subject.event(kind::MCP_APPROVAL_DENIED, json!({ "voidedBy": cause })).by(actor));
+            let data = json!({ "voidedBy": cause, "reason": reason });
+            self.record(&subject.outcome(kind::MCP_APPROVAL_DENIED, actor, Channel::Containment, data));
         }
         Ok(())
     }

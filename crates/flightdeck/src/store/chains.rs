@@ -9,7 +9,8 @@ use arrestor_rules::digest::Digest;
 use serde_json::json;
 
 use super::change::{Change, event};
-use super::{Store, bind_columns, indexable};
+use super::workspaces::Webhook;
+use super::{Store, bind_columns, indexable, outbox};
 use crate::error::{Error, Result};
 
 /// The chains that a change has locked, by workspace.
@@ -31,15 +32,15 @@ pub struct StoredHead {
     last_record: Option<i64>,
 }
 
-struct Row {
-    position: i64,
+pub struct Row {
+    pub position: i64,
     occurred_at: Time,
-    kind: String,
-    session_id: Option<String>,
+    pub kind: String,
+    pub session_id: Option<String>,
     prev_hash: [u8; 32],
     hmac: [u8; 32],
     hash: [u8; 32],
-    bytes: Vec<u8>,
+    pub bytes: Vec<u8>,
 }
 
 impl Chains {
@@ -141,6 +142,21 @@ impl Change<'_> {
 
     pub fn reseal_heads(&mut self) {
         self.chains.0.values_mut().for_each(|chain| chain.needs_sealing = true);
+    }
+
+    /// Returns whether any webhook is to get one of the new records.
+    pub(super) async fn queue_webhooks(&mut self) -> Result<bool> {
+        let grown = self.chains.0.iter().filter(|(_, chain)| !chain.appended.is_empty());
+        let webhooks: Vec<Webhook> = sqlx::query_as("SELECT * FROM webhooks WHERE workspace_id = ANY ($1)")
+            .bind(Vec::from_iter(grown.map(|(workspace_id, _)| workspace_id)))
+            .fetch_all(&mut *self.sql)
+            .await?;
+        let mut has_queued = false;
+        for webhook in &webhooks {
+            let Chain { id, appended, .. } = &self.chains.0[&webhook.workspace_id];
+            has_queued |= outbox::queue(&mut self.sql, webhook, id, appended).await?;
+        }
+        Ok(has_queued)
     }
 
     pub(super) async fn write_chains(&mut self) -> Result<()> {

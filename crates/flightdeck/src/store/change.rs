@@ -77,11 +77,21 @@ impl Change<'_> {
     /// Returns the versions that a gateway must reach to have seen this change.
     pub async fn commit(mut self) -> Result<Versions> {
         self.write_chains().await?;
-        if self.unpublished.is_empty() && !self.reconfigures {
-            self.sql.commit().await?;
-            return Ok(Versions::default());
+        let has_queued = self.queue_webhooks().await?;
+        let is_news = !self.unpublished.is_empty() || self.reconfigures;
+        let versions = if is_news { self.advance_versions().await? } else { Versions::default() };
+        self.sql.commit().await?;
+        if is_news {
+            self.store.changed.notify_one();
         }
-        // The counters' lock makes versions commit in order. Taken this late, it delays no other kill.
+        if has_queued {
+            self.store.queued.notify_one();
+        }
+        Ok(versions)
+    }
+
+    /// The counters' lock makes versions commit in order. Taken last, it delays no other kill.
+    async fn advance_versions(&mut self) -> Result<Versions> {
         let versions: Versions = sqlx::query_as(
             "UPDATE deployment SET list_version = list_version + $1, configuration_version = configuration_version + $2
              RETURNING list_version, configuration_version",
@@ -91,8 +101,6 @@ impl Change<'_> {
         .fetch_one(&mut *self.sql)
         .await?;
         self.write_revocations(versions.list).await?;
-        self.sql.commit().await?;
-        self.store.changed.notify_one();
         Ok(versions)
     }
 }

@@ -12,7 +12,7 @@ use sqlx::types::Json;
 
 use super::Store;
 use super::change::{Change, event};
-use super::credentials::Credentials;
+use super::credentials::{Credentials, Owner, SERVER};
 use crate::error::{Error, Result};
 
 const WORKSPACE_SETTINGS: &str = "SELECT id, settings FROM workspaces";
@@ -32,10 +32,11 @@ impl Store {
         )
         .fetch_all(&mut *sql)
         .await?;
-        let servers: Vec<(String, String, Vec<u8>)> =
-            sqlx::query_as("SELECT workspace_id, id, sealed_credentials FROM mcp_servers ORDER BY id")
-                .fetch_all(&mut *sql)
-                .await?;
+        let servers: Vec<(String, String, Vec<u8>, bool)> = sqlx::query_as(
+            "SELECT workspace_id, id, sealed_credentials, confined FROM mcp_servers ORDER BY id",
+        )
+        .fetch_all(&mut *sql)
+        .await?;
         sql.commit().await?;
 
         let empty = |(id, Json(settings)): (String, _)| {
@@ -46,13 +47,25 @@ impl Store {
             let key = Key { name, digest: Digest(digest), expires_at };
             workspaces.entry(workspace_id).and_modify(|workspace| workspace.keys.push(key));
         }
-        for (workspace_id, id, sealed) in servers {
-            let Credentials { url, headers } = self.open_credentials(&workspace_id, &id, &sealed)?;
-            let server = Server { id, url, headers };
+        for (workspace_id, id, sealed, confined) in servers {
+            let Credentials { url, headers } =
+                self.open_credentials(Owner(SERVER, &workspace_id, &id), &sealed)?;
+            let server = Server { id, url, headers, confined };
             workspaces.entry(workspace_id).and_modify(|workspace| workspace.mcp_servers.push(server));
         }
         let (sealing_keys, workspaces) = (self.gateway_sealing.reveal(), workspaces.into_values().collect());
         Ok(Configuration { deployment, epoch, version, settings, sealing_keys, workspaces })
+    }
+
+    pub async fn workspace_settings(&self, id: &str) -> Result<WorkspaceSettings> {
+        let query =
+            sqlx::query_as("SELECT d.settings, w.settings FROM deployment d, workspaces w WHERE w.id = $1");
+        let stored: Option<(Json<Overrides>, Json<Overrides>)> =
+            query.bind(id).fetch_optional(&self.pool).await?;
+        let (install, own) = stored.ok_or_else(|| Error::no_workspace(id))?;
+        let settings =
+            InstallSettings::resolve(&install).and_then(|install| WorkspaceSettings::resolve(&install, &own));
+        settings.map_err(|why| Error::Internal(format!("the settings of workspace `{id}`: {why}")))
     }
 
     /// Refuses settings under which some workspace's own could not hold.

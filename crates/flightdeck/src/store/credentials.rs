@@ -1,9 +1,12 @@
-//! What an upstream server takes as proof, which rests only in sealed form.
+//! What an upstream server or a webhook takes as proof, which rests only in sealed form.
 
 use std::collections::BTreeMap;
+use std::fmt;
 
 use arrestor_net::seal::Unsealable;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use super::Store;
 use super::chains::wrong_master_key;
@@ -24,33 +27,38 @@ pub struct Credentials {
     pub headers: BTreeMap<String, String>,
 }
 
-fn owner(workspace_id: &str, id: &str) -> String {
-    format!("MCP server `{id}` of workspace `{workspace_id}`")
+/// A kind of thing that has `sealed_credentials`.
+#[derive(Clone, Copy)]
+pub struct Kind {
+    noun: &'static str,
+    table: &'static str,
+}
+
+pub const SERVER: Kind = Kind { noun: "MCP server", table: "mcp_servers" };
+pub const WEBHOOK: Kind = Kind { noun: "webhook", table: "webhooks" };
+
+/// Whose credentials they are, by workspace and id. They open for nobody else.
+#[derive(Clone, Copy)]
+pub struct Owner<'a>(pub Kind, pub &'a str, pub &'a str);
+
+impl fmt::Display for Owner<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self(Kind { noun, .. }, workspace_id, id) = self;
+        write!(f, "{noun} `{id}` of workspace `{workspace_id}`")
+    }
 }
 
 impl Store {
-    pub(super) fn seal_credentials(
-        &self,
-        workspace_id: &str,
-        id: &str,
-        credentials: &Credentials,
-    ) -> Vec<u8> {
+    pub(super) fn seal_credentials(&self, owner: Owner, credentials: &impl Serialize) -> Vec<u8> {
         let plain = serde_json::to_vec(credentials).expect("credentials are text");
-        self.vault.seal(owner(workspace_id, id).as_bytes(), &plain)
+        self.vault.seal(owner.to_string().as_bytes(), &plain)
     }
 
-    pub(super) fn open_credentials(
-        &self,
-        workspace_id: &str,
-        id: &str,
-        sealed: &[u8],
-    ) -> Result<Credentials> {
-        let owner = owner(workspace_id, id);
-        let damaged =
-            || Error::Internal(format!("the stored credentials of {owner} are damaged; delete that server"));
-        match self.vault.open(owner.as_bytes(), sealed) {
+    pub(super) fn open_credentials<T: DeserializeOwned>(&self, owner: Owner, sealed: &[u8]) -> Result<T> {
+        let damaged = || Error::Internal(format!("the stored credentials of {owner} are damaged; delete it"));
+        match self.vault.open(owner.to_string().as_bytes(), sealed) {
             Ok(plain) => serde_json::from_slice(&plain).map_err(|_| damaged()),
-            Err(Unsealable::UnknownKey) => Err(wrong_master_key(&owner)),
+            Err(Unsealable::UnknownKey) => Err(wrong_master_key(&owner.to_string())),
             Err(Unsealable::Damaged) => Err(damaged()),
         }
     }
@@ -58,19 +66,23 @@ impl Store {
 
 impl Change<'_> {
     pub async fn reseal_credentials(&mut self) -> Result<()> {
-        let servers: Vec<(String, String, Vec<u8>)> =
-            sqlx::query_as("SELECT workspace_id, id, sealed_credentials FROM mcp_servers")
-                .fetch_all(&mut *self.sql)
-                .await?;
-        for (workspace_id, id, sealed) in servers {
-            // One damaged row must not keep Flightdeck, and with it every kill, from starting.
-            let Ok(credentials) = self.store.open_credentials(&workspace_id, &id, &sealed) else { continue };
-            sqlx::query("UPDATE mcp_servers SET sealed_credentials = $3 WHERE workspace_id = $1 AND id = $2")
-                .bind(&workspace_id)
-                .bind(&id)
-                .bind(self.store.seal_credentials(&workspace_id, &id, &credentials))
-                .execute(&mut *self.sql)
-                .await?;
+        for kind @ Kind { table, .. } in [SERVER, WEBHOOK] {
+            let select = format!("SELECT workspace_id, id, sealed_credentials FROM {table}");
+            let rows: Vec<(String, String, Vec<u8>)> =
+                sqlx::query_as(sqlx::AssertSqlSafe(select)).fetch_all(&mut *self.sql).await?;
+            for (workspace_id, id, sealed) in &rows {
+                let owner = Owner(kind, workspace_id, id);
+                // One damaged row must not keep Flightdeck, and with it every kill, from starting.
+                let Ok(credentials) = self.store.open_credentials::<Value>(owner, sealed) else { continue };
+                let update =
+                    format!("UPDATE {table} SET sealed_credentials = $3 WHERE workspace_id = $1 AND id = $2");
+                sqlx::query(sqlx::AssertSqlSafe(update))
+                    .bind(workspace_id)
+                    .bind(id)
+                    .bind(self.store.seal_credentials(owner, &credentials))
+                    .execute(&mut *self.sql)
+                    .await?;
+            }
         }
         Ok(())
     }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use arrestor_rules::audit::kind;
-use arrestor_wire::{Hold, HoldState, JoinRequest, OpenRequest};
+use arrestor_wire::{ContinueRequest, Hold, HoldState, JoinRequest, OpenRequest};
 use serde_json::json;
 use sqlx::PgExecutor;
 use tokio::time::timeout;
@@ -20,6 +20,7 @@ struct Standing {
     status: Status,
     voided_by: Option<VoidedBy>,
     is_waiter: bool,
+    is_cancelled: bool,
     is_released: bool,
     expires_in_ms: i64,
     reason: Option<String>,
@@ -30,7 +31,7 @@ macro_rules! standing {
     ($before:literal, $after:literal) => {
         concat!(
             $before,
-            " id, call_id, status, voided_by, reason, waiter = call_id AS is_waiter,
+            " id, call_id, status, voided_by, reason, is_cancelled, waiter = call_id AS is_waiter,
               claimed_at IS NOT NULL OR coalesce(claimable_until > now(), false) AS is_released,
               greatest(0, extract(epoch FROM coalesce(claimable_until, expires_at) - now()) * 1000)::bigint AS expires_in_ms ",
             $after
@@ -55,6 +56,7 @@ impl From<Standing> for Hold {
             (Some(cause), _) => cause.into(),
             (_, Status::Denied) => HoldState::Denied,
             _ if !standing.is_waiter => HoldState::Superseded,
+            _ if standing.is_cancelled => HoldState::Cancelled,
             (_, Status::Pending) => HoldState::Pending,
             (_, Status::Approved) if standing.is_released => HoldState::Granted,
             (_, Status::TimedOut) if standing.is_released => HoldState::ReleasedOnTimeout,
@@ -70,13 +72,20 @@ impl From<Standing> for Hold {
     }
 }
 
-async fn join(sql: impl PgExecutor<'_>, call_id: Uuid, binding: &[u8]) -> Result<Option<Hold>> {
+async fn join(
+    sql: impl PgExecutor<'_>,
+    call_id: Uuid,
+    binding: &[u8],
+    cancel_handle: Option<&[u8]>,
+) -> Result<Option<Hold>> {
     let query = sqlx::query_as(standing!(
-        "UPDATE approvals SET waiter = call_id FROM (SELECT $1::uuid AS call_id) call
+        "UPDATE approvals SET waiter = call_id, cancel_handle = $3, is_cancelled = false
+         FROM (SELECT $1::uuid AS call_id) call
          WHERE binding = $2 AND (status = 'pending' OR claimable_until > now()) RETURNING",
         ""
     ));
-    let standing: Option<Standing> = query.bind(call_id).bind(binding).fetch_optional(sql).await?;
+    let standing: Option<Standing> =
+        query.bind(call_id).bind(binding).bind(cancel_handle).fetch_optional(sql).await?;
     Ok(standing.map(Hold::from))
 }
 
@@ -93,7 +102,8 @@ async fn look_up(sql: impl PgExecutor<'_>, approval_ids: &[Uuid], call_ids: &[Uu
 
 impl Store {
     pub async fn join_approval(&self, request: &JoinRequest) -> Result<Option<Hold>> {
-        join(&self.pool, parse_id(&request.call_id)?, &request.binding).await
+        join(&self.pool, parse_id(&request.call_id)?, &request.binding, request.cancel_handle.as_deref())
+            .await
     }
 
     /// The approval takes its first call's id, so asking twice opens one.
@@ -103,7 +113,9 @@ impl Store {
         if let Some(hold) = look_up(&mut *change.sql, &[call_id], &[call_id]).await?.pop() {
             return Ok(hold);
         }
-        if let Some(hold) = join(&mut *change.sql, call_id, &request.binding).await? {
+        if let Some(hold) =
+            join(&mut *change.sql, call_id, &request.binding, request.cancel_handle.as_deref()).await?
+        {
             return change.commit().await.map(|_| hold);
         }
 
@@ -130,6 +142,14 @@ impl Store {
             return Ok(hold);
         }
 
+        let open =
+            sqlx::query_scalar("SELECT count(*) FROM approvals WHERE key_digest = $1 AND status = 'pending'");
+        let open: i64 = open.bind(&request.key_digest).fetch_one(&mut *change.sql).await?;
+        if open >= request.max_open_per_key.into() {
+            hold.set_state(HoldState::TooMany);
+            return Ok(hold);
+        }
+
         // The session is listed from now on, so that it can be found and killed while its first call waits.
         let subject: Subject = sqlx::query_as(returning_subject!(
             "WITH session AS (
@@ -137,9 +157,10 @@ impl Store {
                  SELECT $3, $6, ARRAY[$4], ARRAY[$7], now(), now() WHERE $6::text IS NOT NULL ON CONFLICT DO NOTHING
              )
              INSERT INTO approvals (id, waiter, binding, workspace_id, key_name, key_digest, session_id, plane,
-                 server_id, tool, arguments, arguments_digest, rule, trace_id, default_action, requested_at, expires_at)
+                 server_id, tool, arguments, arguments_digest, rule, trace_id, default_action, requested_at, expires_at,
+                 cancel_handle)
              VALUES ($1, $1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, statement_timestamp(),
-                 statement_timestamp() + $15 * interval '1 second')"
+                 statement_timestamp() + $15 * interval '1 second', $16)"
         ))
         .bind(call_id)
         .bind(&request.binding)
@@ -156,6 +177,7 @@ impl Store {
         .bind(parse_id(&request.trace_id)?)
         .bind(if request.approve_on_timeout { "approve" } else { "deny" })
         .bind(i64::from(request.timeout_seconds))
+        .bind(&request.cancel_handle)
         .fetch_one(&mut *change.sql)
         .await?;
         change.record(&subject.event(kind::MCP_APPROVAL_REQUESTED, json!({})));
@@ -175,13 +197,33 @@ impl Store {
         Ok(holds)
     }
 
+    pub async fn cancel_hold(&self, handle: &[u8]) -> Result<()> {
+        let update = sqlx::query(
+            "UPDATE approvals SET is_cancelled = true
+             WHERE cancel_handle = $1 AND (status = 'pending' OR claimable_until IS NOT NULL)",
+        );
+        Ok(update.bind(handle).execute(&self.pool).await.map(drop)?)
+    }
+
+    /// Only the round that has the claim can pass it on, so each round is continued once.
+    pub async fn continue_claim(&self, request: &ContinueRequest) -> Result<bool> {
+        let update = sqlx::query(
+            "UPDATE approvals SET waiter = $3 WHERE id = $1 AND claimed_at IS NOT NULL AND waiter IN ($2, $3)",
+        )
+        .bind(parse_id(&request.approval_id)?)
+        .bind(parse_id(&request.previous_call_id)?)
+        .bind(parse_id(&request.call_id)?);
+        Ok(update.execute(&self.pool).await?.rows_affected() == 1)
+    }
+
     /// Answers with a release only if this call has the claim.
     pub async fn claim(&self, hold: &Hold) -> Result<Hold> {
         let (approval_id, call_id) = (parse_id(&hold.approval_id)?, parse_id(&hold.call_id)?);
         let claimed: Option<Standing> = sqlx::query_as(standing!(
             "UPDATE approvals SET claimed_at = coalesce(claimed_at, now()), claimable_until = NULL
              FROM (SELECT $2::uuid AS call_id) call
-             WHERE id = $1 AND waiter = call_id AND (claimable_until > clock_timestamp() OR claimed_at IS NOT NULL)
+             WHERE id = $1 AND waiter = call_id AND NOT is_cancelled
+                 AND (claimable_until > clock_timestamp() OR claimed_at IS NOT NULL)
              RETURNING",
             ""
         ))

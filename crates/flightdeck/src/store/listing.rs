@@ -12,6 +12,10 @@ pub struct Paging {
     pub cursor: Option<String>,
 }
 
+impl Paging {
+    pub const ALL: Self = Self { limit: i32::MAX as usize, cursor: None };
+}
+
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct List<T> {

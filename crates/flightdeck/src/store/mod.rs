@@ -6,9 +6,11 @@
 pub mod approvals;
 pub mod calls;
 mod chains;
-mod change;
+pub mod change;
+mod checkpoints;
 mod configuration;
 pub mod credentials;
+pub mod deliveries;
 pub mod edit;
 pub mod events;
 pub mod export;
@@ -17,6 +19,7 @@ mod holds;
 mod ingest;
 pub mod kills;
 pub mod listing;
+mod outbox;
 pub mod restore;
 mod revocations;
 pub mod sessions;
@@ -50,6 +53,8 @@ pub struct Store {
     gateway_sealing: KeyRing,
     /// Signalled when this replica has committed a new version.
     pub changed: Notify,
+    /// Signalled when it has committed a webhook delivery.
+    pub queued: Notify,
 }
 
 /// How far the revocation list and the configuration have come.
@@ -83,6 +88,7 @@ impl Store {
             vault: master_key.for_purpose("database"),
             gateway_sealing: master_key.for_purpose("gateways"),
             changed: Notify::new(),
+            queued: Notify::new(),
         };
         store.adopt_master_key().await?;
         Ok(store)

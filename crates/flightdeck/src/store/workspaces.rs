@@ -1,7 +1,8 @@
-//! Reads workspaces, their keys and their servers. No secret is among what it returns.
+//! Reads workspaces, their keys, servers and webhooks. No secret is among what it returns.
 
 use arrestor_rules::Time;
 use arrestor_rules::settings::Overrides;
+use arrestor_rules::webhook::Format;
 use serde::Serialize;
 
 use super::Store;
@@ -35,6 +36,22 @@ pub struct Server {
     workspace_id: String,
     url: String,
     header_names: Vec<String>,
+}
+
+#[derive(Serialize, sqlx::FromRow)]
+#[serde(rename_all = "camelCase")]
+pub struct Webhook {
+    pub id: String,
+    pub workspace_id: String,
+    #[sqlx(try_from = "String")]
+    pub format: Format,
+    pub events: Vec<String>,
+    host: String,
+}
+
+fn webhooks(workspace_id: Option<&str>) -> Listing {
+    Listing::new("webhooks", &[("workspace_id", "text"), ("id", "text")], Direction::Ascending)
+        .filter("workspace_id = ?", workspace_id)
 }
 
 fn by_id(table: &'static str) -> Listing {
@@ -75,6 +92,15 @@ impl Store {
     pub async fn key(&self, workspace_id: &str, name: &str) -> Result<Key> {
         let key = keys(workspace_id).filter("name = ?", Some(name)).first(&self.pool).await?;
         key.ok_or_else(|| Error::not_in(workspace_id, "key", name))
+    }
+
+    pub async fn webhooks(&self, workspace_id: Option<&str>, paging: &Paging) -> Result<List<Webhook>> {
+        webhooks(workspace_id).page(&self.pool, paging).await
+    }
+
+    pub async fn webhook(&self, workspace_id: &str, id: &str) -> Result<Webhook> {
+        let webhook = webhooks(Some(workspace_id)).filter("id = ?", Some(id)).first(&self.pool).await?;
+        webhook.ok_or_else(|| Error::not_in(workspace_id, "webhook", id))
     }
 
     pub async fn servers(&self, workspace_id: &str, paging: &Paging) -> Result<List<Server>> {

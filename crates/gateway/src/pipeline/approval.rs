@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use arrestor_rules::Time;
 use arrestor_rules::approval::DefaultAction;
 use arrestor_rules::audit::Release;
 use arrestor_rules::digest::Digest;
@@ -14,12 +15,21 @@ use tokio::time::{Instant, sleep_until, timeout};
 use uuid::Uuid;
 
 use super::holds::{Ticket, ask};
-use super::{Proposal, authenticate, screen};
+use super::{Note, Proposal, authenticate, screen};
 use crate::Shared;
 use crate::snapshot::Caller;
 
 /// Time for Flightdeck's own verdict on an expiry to arrive, before its silence counts as an outage.
 const EXPIRY_GRACE: Duration = Duration::from_millis(2500);
+const NOTICE_INTERVAL: Duration = Duration::from_secs(5);
+const NOTED: Option<&str> = Some("open");
+
+/// What the caller of a held call is told.
+#[derive(Clone, Copy)]
+pub struct Waiting {
+    pub approval_id: Uuid,
+    pub expires_at: Time,
+}
 
 #[derive(Clone, Copy)]
 pub struct Released {
@@ -45,25 +55,25 @@ pub struct Approval<'a> {
 }
 
 impl<'a> Approval<'a> {
-    pub fn new(shared: &'a Shared, caller: &'a Caller, proposal: &'a Proposal<'a>, rule: String) -> Self {
-        let binding = proposal.call.binding(&caller.key);
-        let ticket = shared.holds.enter(proposal.call.id, binding, proposal.cancel_handle);
-        Self {
-            shared,
-            caller,
-            proposal,
-            rule,
-            binding,
-            kills: shared.containment.subscribe(),
-            ticket,
-            joined: Joined::Nothing,
-        }
+    pub fn new(
+        shared: &'a Shared,
+        caller: &'a Caller,
+        proposal: &'a Proposal<'a>,
+        rule: String,
+        kills: watch::Receiver<()>,
+    ) -> Result<Self, Refusal> {
+        let (binding, ticket) =
+            (proposal.call.binding(&caller.key), shared.holds.enter(caller.key, proposal)?);
+        Ok(Self { shared, caller, proposal, rule, binding, kills, ticket, joined: Joined::Nothing })
     }
 
     /// Takes over the approval of an identical earlier call, if one is open or granted and unused.
     pub async fn join(&mut self) -> bool {
-        let request =
-            &JoinRequest { call_id: self.proposal.call.id.to_string(), binding: self.binding.0.to_vec() };
+        let request = &JoinRequest {
+            call_id: self.proposal.call.id.to_string(),
+            binding: self.binding.0.to_vec(),
+            cancel_handle: self.proposal.cancel_handle.map(|handle| handle.0.to_vec()),
+        };
         let answer = ask(self.shared, &self.shared.holds.joins, |mut client| async move {
             client.join_approval(request.clone()).await
         })
@@ -74,26 +84,52 @@ impl<'a> Approval<'a> {
     }
 
     /// Returns the caller as the configuration has it after the wait.
-    pub async fn wait(mut self) -> Result<(Arc<Caller>, Released), Refusal> {
-        let hold = match std::mem::replace(&mut self.joined, Joined::Nothing) {
+    pub async fn wait(&mut self) -> Result<(Arc<Caller>, Released), Refusal> {
+        let joined = std::mem::replace(&mut self.joined, Joined::Nothing);
+        if matches!(joined, Joined::Outage) {
+            return self.default_action().await;
+        }
+        // Before opening: should that fail, the approval may exist all the same, and then only a claim may release.
+        let note = self.note();
+        if let Some(note) = &note {
+            note.swap(None, NOTED).await;
+            note.swap(NOTED, NOTED).await;
+        }
+        let hold = match joined {
             Joined::Approval(hold) => hold,
-            // Should opening fail, the approval may exist all the same, and then only a claim may release.
-            Joined::Nothing => self.open().await.ok_or_else(unavailable)?,
-            Joined::Outage => return self.default_action(),
+            _ => Box::pin(self.open()).await.ok_or_else(unavailable)?,
         };
+        if hold.state() == HoldState::TooMany {
+            let limit = self.caller.workspace.settings.approval.max_open_per_key;
+            return Err(Cause::TooManyApprovals.saying(format_args!(
+                "This key already has {limit} approvals open (`approval.max-open-per-key`)"
+            )));
+        }
         self.ticket.follow(&hold.approval_id);
         let approval_id = hold.approval_id.parse().map_err(|_| unavailable())?;
-        let (caller, by) =
-            self.claim_when_decided(hold).await.map_err(|refusal| refusal.for_approval(approval_id))?;
+        let claimed = self.claim_when_decided(hold, approval_id).await;
+        let (caller, by) = claimed.map_err(|refusal| refusal.for_approval(approval_id))?;
+        if let Some(note) = note {
+            note.swap(NOTED, None).await;
+        }
         Ok((caller, Released { by, approval_id: Some(approval_id) }))
     }
 
-    fn default_action(&self) -> Result<(Arc<Caller>, Released), Refusal> {
-        let approves = self.caller.workspace.settings.approval.default_action == DefaultAction::Approve;
-        if !approves || self.shared.holds.has_approval_for(self.binding) {
-            return Err(unavailable());
+    /// Where an outage releases calls, this tells every gateway that such a call has an approval already.
+    fn note(&self) -> Option<Note<'a>> {
+        let rules = &self.caller.workspace.settings.approval;
+        let until_unclaimable = 2 * Duration::from_secs(rules.timeout_seconds.into());
+        (rules.default_action == DefaultAction::Approve)
+            .then(|| Note::new(self.shared, self.caller, "approval", &self.binding.0, until_unclaimable))
+    }
+
+    async fn default_action(&self) -> Result<(Arc<Caller>, Released), Refusal> {
+        match self.note() {
+            Some(note) if note.read().await.is_none() => {
+                Ok((self.recheck()?, Released { by: Release::Outage, approval_id: None }))
+            }
+            _ => Err(unavailable()),
         }
-        Ok((self.recheck()?, Released { by: Release::Outage, approval_id: None }))
     }
 
     async fn open(&self) -> Option<Hold> {
@@ -114,6 +150,8 @@ impl<'a> Approval<'a> {
             timeout_seconds: rules.timeout_seconds,
             approve_on_timeout: rules.default_action == DefaultAction::Approve,
             trace_id: call.trace_id.to_string(),
+            cancel_handle: self.proposal.cancel_handle.map(|handle| handle.0.to_vec()),
+            max_open_per_key: rules.max_open_per_key,
         };
         let hold = ask(self.shared, &self.shared.holds.changes, |mut client| async move {
             client.open_approval(request()).await
@@ -125,9 +163,17 @@ impl<'a> Approval<'a> {
         Some(hold)
     }
 
-    async fn claim_when_decided(&mut self, mut hold: Hold) -> Result<(Arc<Caller>, Release), Refusal> {
+    async fn claim_when_decided(
+        &mut self,
+        mut hold: Hold,
+        approval_id: Uuid,
+    ) -> Result<(Arc<Caller>, Release), Refusal> {
         let metrics = &self.shared.metrics;
-        let deadline = Instant::now() + Duration::from_millis(hold.expires_in_ms) + EXPIRY_GRACE;
+        let (mut next_notice, time_left) = (Instant::now(), Duration::from_millis(hold.expires_in_ms));
+        let waiting = Waiting { approval_id, expires_at: Utc::now() + time_left };
+        let deadline = next_notice + time_left + EXPIRY_GRACE;
+        let max_hold = self.caller.workspace.settings.approval.max_hold;
+        let answer_by = max_hold.map(|max_hold| next_notice + max_hold).filter(|end| *end < deadline);
         loop {
             let caller = self.recheck()?;
             if release(&hold).is_some() {
@@ -152,7 +198,14 @@ impl<'a> Approval<'a> {
             tokio::select! {
                 _ = self.ticket.news.changed() => hold = self.ticket.news.borrow().hold.clone().unwrap_or(hold),
                 _ = self.kills.changed() => {}
-                () = sleep_until(deadline) => return Err(unavailable()),
+                () = sleep_until(next_notice.min(answer_by.unwrap_or(deadline))) => match Instant::now() {
+                    now if answer_by.is_some_and(|end| end <= now) => return Err(pending("nobody has decided yet")),
+                    now if deadline <= now => return Err(unavailable()),
+                    now => {
+                        (self.proposal.on_hold)(waiting);
+                        next_notice = now + NOTICE_INTERVAL;
+                    }
+                },
                 () = self.shared.stopping.cancelled() => return Err(pending("this gateway is stopping")),
             }
         }
@@ -161,9 +214,7 @@ impl<'a> Approval<'a> {
     /// Much can change while a call waits.
     fn recheck(&self) -> Result<Arc<Caller>, Refusal> {
         if self.ticket.news.borrow().cancelled {
-            return Err(
-                Cause::Cancelled.saying("The caller cancelled this call while it waited for approval")
-            );
+            return Err(cancelled());
         }
         let now = Utc::now();
         let caller = authenticate(self.shared, Some(self.caller.key), now)?;
@@ -196,6 +247,7 @@ impl<'a> Approval<'a> {
             (HoldState::DatabaseRestored, _) => Cause::ApprovalUnavailable
                 .saying("The approval was voided by a database restore; call again for a new one"),
             (HoldState::Superseded, _) => pending("a newer identical call now waits for it"),
+            (HoldState::Cancelled, _) => cancelled(),
             _ => unavailable(),
         }
     }
@@ -207,6 +259,10 @@ fn release(hold: &Hold) -> Option<Release> {
         HoldState::ReleasedOnTimeout => Some(Release::Timeout),
         _ => None,
     }
+}
+
+fn cancelled() -> Refusal {
+    Cause::Cancelled.saying("The caller cancelled this call while it waited for approval")
 }
 
 fn unavailable() -> Refusal {

@@ -1,27 +1,34 @@
 //! The calls that this gateway holds, and the one question a second that it asks about them all.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use arrestor_rules::digest::Digest;
-use arrestor_wire::{self as wire, Hold};
+use arrestor_rules::refusal::{Cause, Refusal};
+use arrestor_wire::{self as wire, CancelRequest, Hold};
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, watch};
 use tokio::time::MissedTickBehavior;
 use tonic::{Response, Status};
 use uuid::Uuid;
 
+use super::Proposal;
 use crate::Shared;
 use crate::link::{self, Client};
+use crate::snapshot::Caller;
 
 /// A burst of new holds queues here, where waiting cannot be mistaken for an outage.
 const CONCURRENT_RPCS: usize = 8;
+/// What a held call takes beside its body: its connection's buffers, and its task.
+const OVERHEAD_BYTES: usize = 16 << 10;
 
-#[derive(Default)]
 pub struct Holds {
     waiters: Mutex<HashMap<Uuid, Waiter>>,
+    max_bytes: usize,
+    bytes_by_key: Mutex<HashMap<Digest, usize>>,
     /// A failed join means an outage, and so the default action. No other RPC may delay or fail one.
     pub(super) joins: Lane,
     pub(super) changes: Lane,
@@ -33,7 +40,6 @@ pub struct Lane {
 }
 
 struct Waiter {
-    binding: Digest,
     cancel_handle: Option<Digest>,
     approval_id: Option<String>,
     news: watch::Sender<News>,
@@ -49,6 +55,8 @@ pub struct News {
 pub struct Ticket<'a> {
     holds: &'a Holds,
     call_id: Uuid,
+    key: Digest,
+    bytes: usize,
     pub news: watch::Receiver<News>,
 }
 
@@ -59,22 +67,41 @@ impl Default for Lane {
 }
 
 impl Holds {
-    pub(super) fn enter(&self, call_id: Uuid, binding: Digest, cancel_handle: Option<Digest>) -> Ticket<'_> {
-        let (sender, news) = watch::channel(News::default());
-        self.waiters
-            .lock()
-            .insert(call_id, Waiter { binding, cancel_handle, approval_id: None, news: sender });
-        Ticket { holds: self, call_id, news }
+    pub fn new(max_bytes: usize) -> Self {
+        let (joins, changes) = (Lane::default(), Lane::default());
+        Self { waiters: Mutex::default(), max_bytes, bytes_by_key: Mutex::default(), joins, changes }
     }
 
-    pub fn cancel(&self, handle: Digest) {
-        for waiter in self.waiters.lock().values().filter(|waiter| waiter.cancel_handle == Some(handle)) {
-            waiter.news.send_modify(|news| news.cancelled = true);
+    pub(super) fn enter(&self, key: Digest, proposal: &Proposal) -> Result<Ticket<'_>, Refusal> {
+        let (call_id, bytes) = (proposal.call.id, proposal.size + OVERHEAD_BYTES);
+        let mut by_key = self.bytes_by_key.lock();
+        let (own, all) = (by_key.get(&key).unwrap_or(&0) + bytes, by_key.values().sum::<usize>() + bytes);
+        if own > self.max_bytes / 2 || all > self.max_bytes {
+            return Err(Cause::TooManyApprovals
+                .saying("This gateway has no room to hold another call for approval (--max-held-size)"));
         }
+        by_key.insert(key, own);
+        drop(by_key);
+        let (sender, news) = watch::channel(News::default());
+        let waiter = Waiter { cancel_handle: proposal.cancel_handle, approval_id: None, news: sender };
+        self.waiters.lock().insert(call_id, waiter);
+        Ok(Ticket { holds: self, call_id, key, bytes, news })
     }
+}
 
-    pub(super) fn has_approval_for(&self, binding: Digest) -> bool {
-        self.waiters.lock().values().any(|waiter| waiter.binding == binding && waiter.approval_id.is_some())
+/// Ends the wait of a held call, on whichever gateway. Its approval stays open for a retry.
+pub async fn cancel_hold(shared: &Shared, caller: &Caller, handle: Digest) {
+    for waiter in shared.holds.waiters.lock().values().filter(|waiter| waiter.cancel_handle == Some(handle)) {
+        waiter.news.send_modify(|news| news.cancelled = true);
+    }
+    if !caller.workspace.settings.approval.is_empty() {
+        let request = &CancelRequest { cancel_handle: handle.0.to_vec() };
+        ask(
+            shared,
+            &shared.holds.changes,
+            |mut client| async move { client.cancel_hold(request.clone()).await },
+        )
+        .await;
     }
 }
 
@@ -89,6 +116,12 @@ impl Ticket<'_> {
 impl Drop for Ticket<'_> {
     fn drop(&mut self) {
         self.holds.waiters.lock().remove(&self.call_id);
+        if let Entry::Occupied(mut held) = self.holds.bytes_by_key.lock().entry(self.key) {
+            *held.get_mut() -= self.bytes;
+            if *held.get() == 0 {
+                held.remove();
+            }
+        }
     }
 }
 

@@ -2,22 +2,28 @@
 
 mod approval;
 mod holds;
+mod loops;
+mod note;
 mod permit;
 mod recorder;
+mod round;
 
 use std::sync::Arc;
 
+pub use approval::Waiting;
 use approval::{Approval, Released};
-use arrestor_cluster::{Admission, Judgement, Verdict};
 use arrestor_rules::Time;
+use arrestor_rules::audit::Release;
 use arrestor_rules::call::{Call, SessionId};
 use arrestor_rules::digest::Digest;
+use arrestor_rules::loops::Step;
 use arrestor_rules::refusal::{Cause, Refusal};
-use arrestor_rules::revocations::{AutoKill, DEFAULT_KILL_TTL};
-use chrono::{SubsecRound, Utc};
-pub use holds::{Holds, ask_about_holds};
+use chrono::Utc;
+pub use holds::{Holds, ask_about_holds, cancel_hold};
+pub use note::Note;
 pub use permit::{Flight, Permit};
 pub use recorder::Recorder;
+pub use round::Round;
 
 use crate::Shared;
 use crate::snapshot::Caller;
@@ -27,8 +33,28 @@ pub struct Proposal<'a> {
     pub call: Call,
     /// The JSON that `call.arguments_digest` stands for, which a reviewer sees.
     pub arguments: &'a str,
+    /// The bytes that stay in memory while the call is held.
+    pub size: usize,
     /// The name by which the caller can cancel the call while it is held.
     pub cancel_handle: Option<Digest>,
+    pub continues: Option<Round>,
+    /// Called when the call is held, and every few seconds from then on.
+    pub on_hold: &'a (dyn Fn(Waiting) + Sync),
+}
+
+impl<'a> Proposal<'a> {
+    pub fn new(call: Call, arguments: &'a str, size: usize) -> Self {
+        Self { call, arguments, size, cancel_handle: None, continues: None, on_hold: &drop }
+    }
+}
+
+/// Why a call may go.
+#[derive(Clone, Copy, Default)]
+struct Grounds {
+    /// The call's entry in the loop history, which awaits its answer.
+    step: Option<Step>,
+    released: Option<Released>,
+    continues: Option<Round>,
 }
 
 pub fn authenticate(shared: &Shared, key: Option<Digest>, now: Time) -> Result<Arc<Caller>, Refusal> {
@@ -61,6 +87,20 @@ pub fn screen(
     Ok(generation)
 }
 
+/// Screens a request that needs no permit.
+pub fn screen_on_record(shared: &Shared, caller: &Caller, call: &Call) -> Result<(), Refusal> {
+    let screened = screen(shared, caller, call.session.as_ref(), call.received_at);
+    screened.map(drop).inspect_err(|refusal| recorder::refused(shared, caller, call, refusal))
+}
+
+/// Resolves once the key is revoked or its workspace is disabled.
+pub async fn shut_out(shared: Arc<Shared>, key: Digest) {
+    let mut changes = shared.containment.subscribe();
+    let is_welcome =
+        |now| authenticate(&shared, Some(key), now).and_then(|it| screen(&shared, &it, None, now));
+    while is_welcome(Utc::now()).is_ok() && changes.changed().await.is_ok() {}
+}
+
 /// Yields a permit, or a refusal that is on record.
 pub async fn govern(
     shared: &Arc<Shared>,
@@ -68,82 +108,45 @@ pub async fn govern(
     proposal: Proposal<'_>,
 ) -> Result<Permit, Refusal> {
     let judged = judge(shared, &caller, &proposal).await;
-    let (caller, released) =
+    let (caller, grounds) =
         judged.inspect_err(|refusal| recorder::refused(shared, &caller, &proposal.call, refusal))?;
-    Permit::issue(shared, caller, proposal.call, released).await
+    Permit::issue(shared, caller, proposal.call, grounds).await
 }
 
+/// Returns the caller as the configuration has it after any wait.
 async fn judge(
-    shared: &Arc<Shared>,
+    shared: &Shared,
     caller: &Arc<Caller>,
     proposal: &Proposal<'_>,
-) -> Result<(Arc<Caller>, Option<Released>), Refusal> {
+) -> Result<(Arc<Caller>, Grounds), Refusal> {
     let call = &proposal.call;
-    let rule = caller.workspace.settings.approval.matching(call);
+    let rule = caller.workspace.settings.approval.matching(&call.target, &call.operation);
 
     // A call that may be held subscribes to kills before it checks them, so that none falls in between.
-    let approval = rule.map(|rule| Approval::new(shared, caller, proposal, rule));
+    let held = rule.map(|rule| (rule, shared.containment.subscribe()));
     let generation = screen(shared, caller, call.session.as_ref(), call.received_at)?;
 
-    let Some(mut approval) = approval else {
-        detect_loops(shared, caller, call, generation).await?;
-        return Ok((caller.clone(), None));
+    // The boxed futures are large, and most calls need none of them.
+    if let Some(round) = proposal.continues
+        && Box::pin(round.claim(shared, caller, call, held.is_some())).await
+    {
+        let released = held.map(|_| Released { by: Release::Continuation, approval_id: round.approval_id });
+        return Ok((
+            caller.clone(),
+            Grounds { step: loops::step(caller, call), released, continues: Some(round) },
+        ));
+    }
+    let Some((rule, kills)) = held else {
+        let step = loops::count(shared, caller, call, generation).await?;
+        return Ok((caller.clone(), Grounds { step, ..Grounds::default() }));
     };
 
-    // A retry that joins its approval is no loop. These futures are large, and most calls need neither.
-    if !Box::pin(approval.join()).await {
-        detect_loops(shared, caller, call, generation).await?;
-    }
+    // A retry that joins its approval is no loop.
+    let mut approval = Box::new(Approval::new(shared, caller, proposal, rule, kills)?);
+    let step = match Box::pin(approval.join()).await {
+        true => loops::step(caller, call),
+        false => loops::count(shared, caller, call, generation).await?,
+    };
     let (caller, released) = Box::pin(approval.wait()).await?;
-    Ok((caller, Some(released)))
-}
-
-async fn detect_loops(shared: &Shared, caller: &Caller, call: &Call, generation: u32) -> Result<(), Refusal> {
-    let (workspace, loops) = (&caller.workspace, &caller.workspace.settings.loops);
-    let Some(session) = &call.session else {
-        shared.metrics.untracked_calls.inc();
-        return Ok(());
-    };
-    if !loops.enabled {
-        return Ok(());
-    }
-    let admission = Admission {
-        workspace_id: workspace.id.clone(),
-        session: session.clone(),
-        plane: call.plane,
-        generation,
-        key: call.loop_key(),
-        now_ms: call.received_at.timestamp_millis(),
-        ttl_ms: loops.history_ttl.as_millis() as i64,
-        thresholds: loops.thresholds,
-    };
-    let Judgement { verdict, is_fallback } = shared.cluster.admit(admission, loops.cluster_timeout).await;
-    if is_fallback {
-        shared.metrics.loop_fallbacks.inc();
-    }
-    let detection = match verdict {
-        Verdict::Admitted => return Ok(()),
-        Verdict::Loop(detection) => detection,
-        Verdict::Killed(kill) => {
-            shared.containment.auto_kill(*kill);
-            return Err(Refusal::session_killed(session));
-        }
-    };
-
-    shared.metrics.loops.get_or_create(&[("loop_type", detection.loop_type())]).inc();
-    let refusal = Refusal::looping(call, detection);
-    let kill = AutoKill {
-        workspace_id: workspace.id.to_string(),
-        session_id: session.clone(),
-        generation,
-        expires_at: (Utc::now() + DEFAULT_KILL_TTL).trunc_subsecs(3),
-        reason: refusal.message.clone(),
-        gateway: shared.name.clone(),
-    };
-    if loops.auto_kill && shared.containment.auto_kill(kill.clone()) {
-        shared.metrics.sessions_killed.get_or_create(&[("source", "auto")]).inc();
-        shared.link.poll_now.notify_one();
-        shared.cluster.kill(kill, loops.cluster_timeout).await;
-    }
-    Err(refusal)
+    Ok((caller, Grounds { step, released: Some(released), continues: None }))
 }

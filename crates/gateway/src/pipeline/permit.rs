@@ -2,13 +2,15 @@
 
 use std::sync::Arc;
 
+use arrestor_cluster::Finish;
 use arrestor_rules::audit::Outcome;
 use arrestor_rules::call::Call;
+use arrestor_rules::digest::Digest;
 use arrestor_rules::refusal::{Cause, Refusal};
 use chrono::Utc;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
-use super::{Released, recorder};
+use super::{Grounds, Round, recorder};
 use crate::Shared;
 use crate::snapshot::Caller;
 use crate::spool::SpoolError;
@@ -21,23 +23,24 @@ impl Permit {
         shared: &Arc<Shared>,
         caller: Arc<Caller>,
         call: Call,
-        released: Option<Released>,
+        grounds: Grounds,
     ) -> Result<Self, Refusal> {
-        let now = if released.is_some() { Utc::now() } else { call.received_at };
-        let record = |_| shared.recorder.intent(&caller, &call, released).map_err(unrecordable);
+        let now = if grounds.released.is_some() { Utc::now() } else { call.received_at };
+        let record = |_| shared.recorder.intent(&caller, &call, &grounds).map_err(unrecordable);
         // Intent is recorded under the last check, so that none follows a kill that was confirmed.
         let recorded =
             shared.containment.unless_stopped(&caller, call.session.as_ref(), now, record).flatten();
         let segment = recorded.inspect_err(|refusal| recorder::refused(shared, &caller, &call, refusal))?;
 
-        let needs_disk = released.is_some() || caller.workspace.settings.fsync_intent;
+        let needs_disk = grounds.released.is_some() || caller.workspace.settings.fsync_intent;
         let ending = (Outcome::NotSent, Cause::Cancelled.status());
-        let mut flight = Flight { _busy: shared.busy.token(), shared: shared.clone(), caller, call, ending };
+        let (shared, _busy) = (shared.clone(), shared.busy.token());
+        let mut flight = Flight { shared, caller, call, grounds, ending, result_digest: None, _busy };
         if needs_disk {
             let synced =
                 tokio::task::spawn_blocking(move || segment.sync()).await.map_err(Into::into).flatten();
             synced.map_err(|error| flight.fail(unrecordable(error.into())))?;
-            let stopped = shared.containment.unless_stopped(
+            let stopped = flight.shared.containment.unless_stopped(
                 &flight.caller,
                 flight.call.session.as_ref(),
                 Utc::now(),
@@ -71,12 +74,23 @@ pub struct Flight {
     shared: Arc<Shared>,
     pub caller: Arc<Caller>,
     pub call: Call,
+    grounds: Grounds,
     /// What is known so far, and the status that goes with it.
     ending: (Outcome, u16),
+    result_digest: Option<Digest>,
     _busy: TaskTrackerToken,
 }
 
 impl Flight {
+    pub fn was_held(&self) -> bool {
+        self.grounds.released.is_some()
+    }
+
+    pub fn next_round(&self) -> Round {
+        let approval_id = self.grounds.released.and_then(|released| released.approval_id);
+        Round::following(&self.call, self.grounds.continues, approval_id)
+    }
+
     /// From here on, only an answer can make the outcome anything but unknown.
     pub fn departs(&mut self) {
         self.ending = (Outcome::Unknown, Cause::OutcomeUnknown.status());
@@ -84,6 +98,20 @@ impl Flight {
 
     pub fn settle(&mut self, outcome: Outcome, status: u16) {
         self.ending = (outcome, status);
+    }
+
+    /// Settles with the upstream's own answer. Await it before the caller gets that, since the verdict on its
+    /// next call may depend on it.
+    pub async fn conclude(&mut self, outcome: Outcome, answer: &str) {
+        self.settle(outcome, 200);
+        let (digest, workspace) = (self.result_digest.insert(Digest::of(answer)), &self.caller.workspace);
+        if let Some((step, session)) = self.grounds.step.zip(self.call.session.as_ref())
+            && let Some(answer) = step.answer(outcome == Outcome::Error, digest)
+        {
+            let (workspace_id, session, plane) = (workspace.id.clone(), session.clone(), self.call.plane);
+            let finish = Finish { workspace_id, session, plane, key: step.key, answer };
+            Box::pin(self.shared.cluster.finish(finish, workspace.settings.loops.cluster_timeout)).await;
+        }
     }
 
     pub fn fail(&mut self, refusal: Refusal) -> Refusal {
@@ -102,7 +130,7 @@ impl Flight {
 impl Drop for Flight {
     fn drop(&mut self) {
         let (outcome, status) = self.ending;
-        self.shared.recorder.result(&self.caller, &self.call, outcome, status);
+        self.shared.recorder.result(&self.caller, &self.call, outcome, status, self.result_digest);
         self.shared
             .metrics
             .calls

@@ -5,13 +5,14 @@ use std::sync::Arc;
 use arrestor_rules::Time;
 use arrestor_rules::approval::DefaultAction;
 use arrestor_rules::audit::{CallData, Counted, Event, Outcome, RefusalThrottle, Release, kind};
-use arrestor_rules::call::{Call, SessionId};
+use arrestor_rules::call::{Call, SessionId, SessionSource};
+use arrestor_rules::digest::Digest;
 use arrestor_rules::refusal::{Cause, Refusal};
 use arrestor_rules::revocations::KillSource;
 use chrono::{SubsecRound, Utc};
 use parking_lot::Mutex;
 
-use super::Released;
+use super::Grounds;
 use crate::Shared;
 use crate::snapshot::Caller;
 use crate::spool::{Segment, Spool, SpoolError};
@@ -20,6 +21,8 @@ pub struct Recorder {
     pub spool: Spool,
     gateway: String,
     throttle: Mutex<RefusalThrottle>,
+    /// Apart, because what it holds back are no refusals to count.
+    observed: Mutex<RefusalThrottle>,
 }
 
 fn about(call: &Call) -> CallData<'_> {
@@ -29,6 +32,25 @@ fn about(call: &Call) -> CallData<'_> {
         server_id: (*call.target).into(),
         tool_name: call.operation.as_str().into(),
         ..CallData::default()
+    }
+}
+
+/// With all that the loop rules judged it by.
+fn in_full(call: &Call) -> CallData<'_> {
+    CallData {
+        arguments_digest: Some(call.arguments_digest),
+        session_source: call.session_source.filter(|source| *source != SessionSource::Named),
+        read_only: call.read_only,
+        ..about(call)
+    }
+}
+
+fn verdict<'a>(call: &'a Call, refusal: &'a Refusal) -> CallData<'a> {
+    CallData {
+        reason: Some(refusal.message.as_str().into()),
+        loop_type: refusal.detection.map(|detection| detection.loop_type().into()),
+        arguments_differed: refusal.detection.is_some_and(|detection| detection.arguments_differed()),
+        ..in_full(call)
     }
 }
 
@@ -45,7 +67,7 @@ fn latency_ms(call: &Call, now: Time) -> Option<u32> {
 
 impl Recorder {
     pub fn new(spool: Spool, gateway: &str) -> Self {
-        Self { spool, gateway: gateway.to_owned(), throttle: Mutex::default() }
+        Self { spool, gateway: gateway.to_owned(), throttle: Mutex::default(), observed: Mutex::default() }
     }
 
     fn line(&self, kind: &str, at: Time, caller: &Caller, call: &Call, data: CallData) -> Vec<u8> {
@@ -62,13 +84,14 @@ impl Recorder {
         &self,
         caller: &Caller,
         call: &Call,
-        released: Option<Released>,
+        grounds: &Grounds,
     ) -> Result<Arc<Segment>, SpoolError> {
+        let released = grounds.released;
         let data = CallData {
-            arguments_digest: Some(call.arguments_digest),
+            continues: grounds.continues.map(|round| round.after),
             approval_id: released.and_then(|released| released.approval_id),
             released_by: released.map(|released| released.by),
-            ..about(call)
+            ..in_full(call)
         };
         let at = if released.is_some() { Utc::now() } else { call.received_at };
         let mut lines = self.line(kind::MCP_TOOL_INTENT, at, caller, call, data);
@@ -79,10 +102,18 @@ impl Recorder {
         self.spool.admit(&lines)
     }
 
-    pub(super) fn result(&self, caller: &Caller, call: &Call, outcome: Outcome, status: u16) {
+    pub(super) fn result(
+        &self,
+        caller: &Caller,
+        call: &Call,
+        outcome: Outcome,
+        status: u16,
+        result_digest: Option<Digest>,
+    ) {
         let now = Utc::now();
         let data = CallData {
             outcome: Some(outcome),
+            result_digest,
             status: Some(status),
             latency_ms: latency_ms(call, now),
             ..about(call)
@@ -92,6 +123,7 @@ impl Recorder {
 
     /// Records the refusals that were only counted, and gives every session its allowance again.
     pub fn start_minute(&self) {
+        *self.observed.lock() = RefusalThrottle::default();
         let counts = std::mem::take(&mut *self.throttle.lock()).into_counts();
         for Counted { workspace_id, key_name, session, cause, count } in counts {
             let data = CallData {
@@ -136,15 +168,21 @@ pub(super) fn refused(shared: &Shared, caller: &Caller, call: &Call, refusal: &R
     }
     let now = Utc::now();
     let data = CallData {
-        arguments_digest: Some(call.arguments_digest),
         approval_id: refusal.approval_id,
         status: Some(cause.status()),
         latency_ms: latency_ms(call, now),
         code: Some(cause.code().into()),
-        reason: Some(refusal.message.as_str().into()),
-        loop_type: refusal.detection.map(|detection| detection.loop_type().into()),
         source,
-        ..about(call)
+        ..verdict(call, refusal)
     };
     recorder.spool.append(&recorder.line(kind, now, caller, call, data));
+}
+
+/// Records what would have been a refusal, had the rule been enforced.
+pub(super) fn observed(shared: &Shared, caller: &Caller, call: &Call, refusal: &Refusal) {
+    let (recorder, key) = (&shared.recorder, (&caller.workspace.id, &caller.key_name));
+    if recorder.observed.lock().admit(key, call.session.as_ref(), refusal.cause, recorder.spool.has_room()) {
+        let data = CallData { observed: true, ..verdict(call, refusal) };
+        recorder.spool.append(&recorder.line(kind::AGENT_LOOP_DETECTED, Utc::now(), caller, call, data));
+    }
 }

@@ -1,14 +1,15 @@
 //! A plane only translates: a request into a `Call`, and an answer or a refusal back into its protocol.
 
+mod interim;
 pub mod mcp;
+mod request;
+mod session;
 mod sse;
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use arrestor_net::secret::bearer;
 use arrestor_rules::Time;
-use arrestor_rules::call::SessionId;
 use arrestor_rules::digest::Digest;
 use arrestor_rules::refusal::{Cause, Refusal};
 use bytes::Bytes;
@@ -17,9 +18,9 @@ use http::header::{AUTHORIZATION, CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
 use http::request::Parts;
 use http::{HeaderName, HeaderValue, StatusCode};
 use http_body_util::combinators::UnsyncBoxBody;
-use http_body_util::{BodyExt, Either, Full, LengthLimitError, Limited};
-use hyper::body::{Body as _, Incoming};
+use http_body_util::{Either, Full};
 use serde_json::{Value, json};
+use tokio_util::task::task_tracker::TaskTrackerToken;
 use uuid::Uuid;
 
 use crate::pipeline;
@@ -27,42 +28,34 @@ use crate::server::Worker;
 use crate::snapshot::Caller;
 
 pub const X_TRACE_ID: HeaderName = HeaderName::from_static("x-trace-id");
-const X_SESSION_ID: HeaderName = HeaderName::from_static("x-session-id");
 const X_API_KEY: HeaderName = HeaderName::from_static("x-api-key");
+const X_ACCEL_BUFFERING: HeaderName = HeaderName::from_static("x-accel-buffering");
 const JSON: HeaderValue = HeaderValue::from_static("application/json");
-
-const MAX_REQUEST_BYTES: usize = 16 << 20;
-const REQUEST_TIMEOUT: Duration = Duration::from_mins(1);
 
 pub type Body = Either<Full<Bytes>, UnsyncBoxBody<Bytes, hyper::Error>>;
 pub type Response = http::Response<Body>;
 
 /// One request, as every plane sees it.
-pub struct Exchange<'a> {
-    worker: &'a Arc<Worker>,
-    head: &'a Parts,
+pub struct Exchange {
+    worker: Arc<Worker>,
+    pub head: Parts,
     received_at: Time,
     pub trace_id: Uuid,
+    _busy: TaskTrackerToken,
 }
 
-impl<'a> Exchange<'a> {
-    pub fn new(worker: &'a Arc<Worker>, head: &'a Parts) -> Self {
-        Self { worker, head, received_at: Utc::now(), trace_id: Uuid::new_v4() }
+impl Exchange {
+    pub fn new(worker: &Arc<Worker>, head: Parts) -> Self {
+        let (worker, _busy) = (worker.clone(), worker.shared.busy.token());
+        Self { worker, head, received_at: Utc::now(), trace_id: Uuid::new_v4(), _busy }
     }
 
     fn authenticate(&self) -> Result<Arc<Caller>, Refusal> {
-        let header = |name| self.head.headers.get(name).map(HeaderValue::as_bytes);
+        let (shared, headers) = (&self.worker.shared, &self.head.headers);
+        shared.site.check(headers).map_err(|why| Cause::ForeignSite.saying(why))?;
+        let header = |name| headers.get(name).map(HeaderValue::as_bytes);
         let key = header(AUTHORIZATION).and_then(bearer).or_else(|| header(X_API_KEY));
-        pipeline::authenticate(&self.worker.shared, key.map(Digest::of), self.received_at)
-    }
-
-    fn session(&self) -> Result<Option<SessionId>, Refusal> {
-        let mut values = self.head.headers.get_all(X_SESSION_ID).into_iter();
-        let Some(first) = values.next() else { return Ok(None) };
-        if values.any(|other| other != first) {
-            return Err(Cause::InvalidSessionId.saying("X-Session-Id was sent twice, with different values"));
-        }
-        Ok(Some(SessionId::parse(first)?))
+        pipeline::authenticate(shared, key.map(Digest::of), self.received_at)
     }
 
     /// The refusal in the form that the REST routes use.
@@ -107,27 +100,4 @@ fn json_response(json: Bytes) -> Response {
     let mut response = Response::new(Body::Left(Full::new(json)));
     response.headers_mut().insert(CONTENT_TYPE, JSON);
     response
-}
-
-async fn read_request(body: Incoming) -> Result<Bytes, Refusal> {
-    let too_large =
-        || Cause::TooLarge.saying(format_args!("The request is larger than {} MiB", MAX_REQUEST_BYTES >> 20));
-    if body.size_hint().lower() > MAX_REQUEST_BYTES as u64 {
-        return Err(too_large());
-    }
-    match tokio::time::timeout(REQUEST_TIMEOUT, Limited::new(body, MAX_REQUEST_BYTES).collect()).await {
-        Ok(Ok(collected)) => Ok(collected.to_bytes()),
-        Ok(Err(error)) if error.is::<LengthLimitError>() => Err(too_large()),
-        Ok(Err(error)) => {
-            Err(Cause::InvalidRequest.saying(format_args!("The request body broke off: {error}")))
-        }
-        Err(_) => Err(Cause::SlowRequest
-            .saying(format_args!("The request body took over {REQUEST_TIMEOUT:?} to arrive"))),
-    }
-}
-
-fn json_text(body: &[u8]) -> Result<&str, Refusal> {
-    let text = str::from_utf8(body)
-        .map_err(|why| Cause::MalformedJson.saying(format_args!("The body is not UTF-8: {why}")))?;
-    Ok(text.trim_start_matches('\u{feff}'))
 }

@@ -1,50 +1,120 @@
-//! Finds the data of server-sent events in a stream that arrives in arbitrary pieces.
+//! Server-sent events: found in a stream that arrives in arbitrary pieces, and written out again.
+
+use std::collections::VecDeque;
+use std::mem::take;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::header::{ACCEPT, CONTENT_TYPE};
+use http::{HeaderMap, HeaderValue};
+
+pub const MEDIA_TYPE: &str = "text/event-stream";
+
+pub fn is_stream(headers: &HeaderMap) -> bool {
+    let media_type = headers.get(CONTENT_TYPE).and_then(|value| value.as_bytes().get(..MEDIA_TYPE.len()));
+    media_type.is_some_and(|media_type| media_type.eq_ignore_ascii_case(MEDIA_TYPE.as_bytes()))
+}
+
+pub fn is_accepted(headers: &HeaderMap) -> bool {
+    headers.get_all(ACCEPT).iter().any(|value| value.to_str().is_ok_and(|types| types.contains(MEDIA_TYPE)))
+}
+
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Event {
+    /// Every line but the data, each with its line feed.
+    fields: Vec<u8>,
+    pub data: Option<Bytes>,
+}
+
+impl Event {
+    pub fn message(data: impl Into<Bytes>) -> Self {
+        Self { fields: Vec::new(), data: Some(data.into()) }
+    }
+
+    pub fn comment(line: &str) -> Self {
+        Self { fields: format!(": {line}\n").into(), data: None }
+    }
+
+    pub fn data(&self) -> &[u8] {
+        self.data.as_deref().unwrap_or_default()
+    }
+
+    pub fn encode(self) -> Bytes {
+        let mut encoded = self.fields;
+        for line in self.data.iter().flat_map(|data| data.split(|byte| matches!(byte, b'\r' | b'\n'))) {
+            encoded.extend_from_slice(b"data: ");
+            encoded.extend_from_slice(line);
+            encoded.push(b'\n');
+        }
+        encoded.push(b'\n');
+        encoded.into()
+    }
+}
 
 #[derive(Default)]
 pub struct Decoder {
     line: Vec<u8>,
+    fields: Vec<u8>,
     data: Vec<u8>,
     /// A piece ended in CR, so an LF that starts the next one ends no further line.
     after_cr: bool,
-    /// Whether an event had an id, from which the client can resume.
-    pub resumable: bool,
+    pub complete: VecDeque<Event>,
+    /// From where a client can resume, and how long it should wait first.
+    pub last_id: Option<HeaderValue>,
+    pub retry: Option<Duration>,
 }
 
 impl Decoder {
-    /// The data of each event that this piece completes.
-    pub fn feed(&mut self, mut piece: &[u8]) -> Vec<Vec<u8>> {
-        let mut events = Vec::new();
+    pub fn feed(&mut self, mut piece: &[u8]) {
         while !piece.is_empty() {
-            if std::mem::take(&mut self.after_cr) {
+            if take(&mut self.after_cr) {
                 piece = piece.strip_prefix(b"\n").unwrap_or(piece);
             }
             let Some(end) = memchr::memchr2(b'\r', b'\n', piece) else { break };
             self.line.extend_from_slice(&piece[..end]);
             self.after_cr = piece[end] == b'\r';
             piece = &piece[end + 1..];
-            events.extend(self.end_line());
+            self.end_line();
         }
         self.line.extend_from_slice(piece);
-        events
     }
 
-    fn end_line(&mut self) -> Option<Vec<u8>> {
-        if self.line.is_empty() {
-            return self.data.pop().map(|_| std::mem::take(&mut self.data));
-        }
-        if let Some(data) = self.line.strip_prefix(b"data:") {
-            self.data.extend_from_slice(data.strip_prefix(b" ").unwrap_or(data));
+    fn end_line(&mut self) {
+        let line = take(&mut self.line);
+        // A keep-alive need not be followed by an empty line, and must not wait for one.
+        let ends_event = line.is_empty() || (line.starts_with(b":") && self.buffered() == 0);
+        if let Some(data) = value(&line, b"data:") {
+            self.data.extend_from_slice(data);
             self.data.push(b'\n');
+        } else if !line.is_empty() {
+            self.fields.extend_from_slice(&line);
+            self.fields.push(b'\n');
         }
-        self.resumable |= self.line.starts_with(b"id:");
-        self.line.clear();
-        None
+        if ends_event && self.buffered() > 0 {
+            self.end_event();
+        }
+    }
+
+    fn end_event(&mut self) {
+        for line in self.fields.split(|byte| *byte == b'\n') {
+            if let Some(id) = value(line, b"id:") {
+                self.last_id = HeaderValue::from_bytes(id).ok().filter(|id| !id.is_empty());
+            } else if let Some(milliseconds) = value(line, b"retry:") {
+                self.retry = serde_json::from_slice(milliseconds).ok().map(Duration::from_millis);
+            }
+        }
+        let data = self.data.pop().map(|_| take(&mut self.data).into());
+        self.complete.push_back(Event { fields: take(&mut self.fields), data });
     }
 
     /// How much of an unfinished event is held.
     pub fn buffered(&self) -> usize {
-        self.line.len() + self.data.len()
+        self.line.len() + self.fields.len() + self.data.len()
     }
+}
+
+fn value<'a>(line: &'a [u8], field: &[u8]) -> Option<&'a [u8]> {
+    line.strip_prefix(field).map(|value| value.strip_prefix(b" ").unwrap_or(value))
 }
 
 #[cfg(test)]
@@ -53,13 +123,19 @@ mod tests {
 
     #[test]
     fn events_are_the_same_however_the_stream_is_cut() {
-        let stream =
-            b": keep-alive\n\nevent: message\r\ndata: one\r\ndata:two\r\n\r\nid: 7\rdata: three\r\rdata: cut";
+        let stream = b": alive\nevent: message\r\ndata: one\r\ndata:two\r\n\r\nid: 7\rretry: 50\rdata:\r\rid: 8\ndata: cut";
         for size in 1..stream.len() {
             let mut decoder = Decoder::default();
-            let events: Vec<_> = stream.chunks(size).flat_map(|piece| decoder.feed(piece)).collect();
-            assert_eq!(events, [b"one\ntwo".to_vec(), b"three".to_vec()], "pieces of {size}");
-            assert!(decoder.resumable);
+            stream.chunks(size).for_each(|piece| decoder.feed(piece));
+            assert_eq!(decoder.complete[1].data(), b"one\ntwo", "pieces of {size}");
+            assert_eq!(
+                (decoder.last_id.unwrap(), decoder.retry),
+                (7.into(), Some(Duration::from_millis(50)))
+            );
+            assert_eq!(
+                decoder.complete.into_iter().map(Event::encode).collect::<Vec<_>>(),
+                [": alive\n\n", "event: message\ndata: one\ndata: two\n\n", "id: 7\nretry: 50\ndata: \n\n"]
+            );
         }
     }
 }

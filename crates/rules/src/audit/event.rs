@@ -7,7 +7,7 @@ use uuid::Uuid;
 
 use crate::Time;
 use crate::approval::DefaultAction;
-use crate::call::Plane;
+use crate::call::{Plane, SessionSource};
 use crate::digest::Digest;
 use crate::revocations::KillSource;
 
@@ -26,7 +26,7 @@ pub mod kind {
         MCP_APPROVAL_REQUESTED MCP_APPROVAL_GRANTED MCP_APPROVAL_DENIED MCP_APPROVAL_TIMEOUT MCP_APPROVAL_UNAVAILABLE
         WORKSPACE_CREATED WORKSPACE_DELETED WORKSPACE_DISABLED WORKSPACE_ENABLED WORKSPACE_SETTING_CHANGED
         API_KEY_CREATED API_KEY_UPDATED API_KEY_REVOKED
-        MCP_SERVER_CREATED MCP_SERVER_UPDATED MCP_SERVER_DELETED
+        MCP_SERVER_CREATED MCP_SERVER_UPDATED MCP_SERVER_DELETED WEBHOOK_CREATED WEBHOOK_UPDATED WEBHOOK_DELETED
         INSTALL_SETTINGS_CHANGED AUDIT_RECORD_UNREADABLE AUDIT_GAP REVOCATION_RECOVERED
     }
 }
@@ -108,6 +108,8 @@ pub enum Release {
     Granted,
     Timeout,
     Outage,
+    /// It is a further round of a call that was released.
+    Continuation,
 }
 
 /// The `data` of an event about calls. Each type of event sets the fields that apply to it.
@@ -124,6 +126,14 @@ pub struct CallData<'a> {
     pub tool_name: Cow<'a, str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub arguments_digest: Option<Digest>,
+    /// Set only for a session that was inferred.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub session_source: Option<SessionSource>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub read_only: bool,
+    /// The call whose request for input this one answers.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub continues: Option<Uuid>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub approval_id: Option<Uuid>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -132,6 +142,8 @@ pub struct CallData<'a> {
     pub default_action: Option<DefaultAction>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub outcome: Option<Outcome>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub result_digest: Option<Digest>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub status: Option<u16>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -143,6 +155,12 @@ pub struct CallData<'a> {
     pub reason: Option<Cow<'a, str>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub loop_type: Option<Cow<'a, str>>,
+    /// No two calls of the loop had the same arguments.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub arguments_differed: bool,
+    /// The rule only observes, so the call went on.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub observed: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub source: Option<KillSource>,
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -1,11 +1,14 @@
 //! Install-wide settings: Flightdeck's `--config` file.
 
+use std::sync::Arc;
 use std::time::Duration;
 
+use ipnet::IpNet;
 use serde_json::{Map, Value};
 
-use super::value::{duration, number, switch};
+use super::value::{duration, names, number, switch};
 use super::{Overrides, Setting, SettingError};
+use crate::address::Reach;
 use crate::loops::Thresholds;
 
 pub(super) const MAX_HISTORY_SIZE: u32 = 10_000;
@@ -29,6 +32,8 @@ pub struct InstallSettings {
     pub poll_interval: Duration,
     pub push: bool,
     pub stale_after: Duration,
+    /// The private ranges that a URL set by a workspace role may lead to.
+    pub allow_cidrs: Arc<[IpNet]>,
 }
 
 impl Default for InstallSettings {
@@ -44,6 +49,7 @@ impl Default for InstallSettings {
             poll_interval: Duration::from_secs(5),
             push: true,
             stale_after: Duration::from_mins(5),
+            allow_cidrs: Arc::default(),
         }
     }
 }
@@ -79,11 +85,22 @@ const CATALOGUE: &[Setting<InstallSettings>] = &[
     ("gateway.revocations.stale-after", |s, v| {
         duration(v, Duration::from_millis(100)..=Duration::from_hours(24 * 30)).map(|d| s.stale_after = d)
     }),
+    ("outbound.allow-cidrs", |s, v| ranges(v).map(|ranges| s.allow_cidrs = ranges)),
 ];
+
+fn ranges(value: &mut Value) -> Result<Arc<[IpNet]>, String> {
+    let range =
+        |text: &String| text.parse().map_err(|_| format!("has {text:?}, not a range such as 10.0.0.0/8"));
+    names(value)?.iter().map(range).collect()
+}
 
 impl InstallSettings {
     pub fn keys() -> impl Iterator<Item = &'static str> {
         CATALOGUE.iter().map(|setting| setting.0)
+    }
+
+    pub fn reach(&self, confined: bool) -> Reach {
+        if confined { Reach::Workspace(self.allow_cidrs.clone()) } else { Reach::Platform }
     }
 
     /// Checks a document and returns it in the form that is stored.

@@ -1,14 +1,14 @@
 //! Settings as people write them, checked against a catalogue and stored in one canonical form.
 
 mod install;
-mod value;
+pub(crate) mod value;
 mod workspace;
 
 use std::collections::BTreeMap;
 
 pub use install::{InstallSettings, LoopSettings};
 use serde_json::{Map, Value};
-pub use workspace::WorkspaceSettings;
+pub use workspace::{WhenMissing, WorkspaceSettings};
 
 /// Settings by dotted key. In a change, null removes the key.
 pub type Overrides = BTreeMap<String, Value>;

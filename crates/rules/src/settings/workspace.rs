@@ -1,5 +1,7 @@
 //! A workspace's settings, on top of the install-wide ones.
 
+use std::time::Duration;
+
 use serde_json::{Map, Value};
 use wildmatch::WildMatch;
 
@@ -7,11 +9,28 @@ use super::install::{MAX_CALLS_PER_MINUTE, MAX_HISTORY_SIZE};
 use super::value::{choice, names, number, switch};
 use super::{InstallSettings, LoopSettings, Overrides, Setting, SettingError};
 use crate::approval::{ApprovalRules, DefaultAction};
+use crate::loops::Matching;
+
+const MAX_APPROVAL_SECONDS: u32 = 7 * 24 * 3600;
+
+/// What becomes of a call that names no session.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WhenMissing {
+    Transport,
+    Key,
+    Untracked,
+    Refuse,
+}
 
 #[derive(Clone, Debug)]
 pub struct WorkspaceSettings {
     pub loops: LoopSettings,
+    pub matching: Matching,
+    pub observes_loops: bool,
     pub approval: ApprovalRules,
+    pub when_missing: WhenMissing,
+    /// How long an upstream may say nothing before a call's outcome counts as unknown.
+    pub upstream_timeout: Duration,
     pub refuse_when_stale: bool,
     pub fsync_intent: bool,
 }
@@ -25,12 +44,39 @@ const CATALOGUE: &[Setting<WorkspaceSettings>] = &[
     ("agentic.loop-detection.max-calls-per-minute", |s, v| {
         number(v, 1..=MAX_CALLS_PER_MINUTE).map(|n| s.loops.thresholds.calls_per_minute = n)
     }),
+    ("agentic.loop-detection.match", |s, v| {
+        choice(v, &[("tool", false), ("progress", true)])
+            .map(|progress| s.matching.by_progress = Some(progress))
+    }),
+    ("agentic.loop-detection.mode", |s, v| {
+        choice(v, &[("enforce", false), ("observe", true)]).map(|observe| s.observes_loops = observe)
+    }),
+    ("agentic.loop-detection.polling-tools", |s, v| {
+        tool_globs(v).map(|globs| s.matching.polling_tools = globs)
+    }),
     ("approval.required-tools", |s, v| tool_globs(v).map(|globs| s.approval.tools = globs)),
     ("approval.required-servers", |s, v| exact_ids(v).map(|ids| s.approval.servers = ids)),
-    ("approval.timeout-seconds", |s, v| number(v, 1..=7 * 24 * 3600).map(|n| s.approval.timeout_seconds = n)),
+    ("approval.timeout-seconds", |s, v| {
+        number(v, 1..=MAX_APPROVAL_SECONDS).map(|n| s.approval.timeout_seconds = n)
+    }),
     ("approval.default-action", |s, v| {
         choice(v, &[("deny", DefaultAction::Deny), ("approve", DefaultAction::Approve)])
             .map(|action| s.approval.default_action = action)
+    }),
+    ("approval.max-hold-seconds", |s, v| {
+        number(v, 0..=MAX_APPROVAL_SECONDS).map(|n| s.approval.max_hold = Some(Duration::from_secs(n.into())))
+    }),
+    ("approval.max-open-per-key", |s, v| number(v, 1..=100_000).map(|n| s.approval.max_open_per_key = n)),
+    ("approval.links", |s, v| {
+        choice(v, &[("anonymous", true), ("off", false)]).map(|on| s.approval.links = on)
+    }),
+    ("session.when-missing", |s, v| {
+        use WhenMissing::*;
+        choice(v, &[("transport", Transport), ("key", Key), ("untracked", Untracked), ("refuse", Refuse)])
+            .map(|choice| s.when_missing = choice)
+    }),
+    ("upstream.timeout-seconds", |s, v| {
+        number(v, 1..=24 * 3600).map(|n| s.upstream_timeout = Duration::from_secs(n.into()))
     }),
     ("revocations.when-stale", |s, v| {
         choice(v, &[("keep", false), ("refuse", true)]).map(|refuse| s.refuse_when_stale = refuse)
@@ -64,7 +110,11 @@ impl WorkspaceSettings {
     fn inheriting(install: &InstallSettings) -> Self {
         Self {
             loops: install.loops,
+            matching: Matching::default(),
+            observes_loops: false,
             approval: ApprovalRules::default(),
+            when_missing: WhenMissing::Transport,
+            upstream_timeout: Duration::from_mins(15),
             refuse_when_stale: false,
             fsync_intent: false,
         }

@@ -3,6 +3,7 @@
 
 mod keys;
 mod servers;
+mod webhooks;
 mod workspaces;
 
 use arrestor_rules::fleet::WorkspaceSpec;
@@ -76,7 +77,7 @@ impl Store {
 }
 
 impl Edit<'_> {
-    /// Creates or updates what `spec` names. With `prune`, its other keys and servers go.
+    /// Creates or updates what `spec` names. With `prune`, its other keys, servers and webhooks go.
     pub async fn apply(&mut self, spec: &WorkspaceSpec, prune: bool) -> Result<()> {
         let id = &spec.id;
         match self.is_disabled(id).await? {
@@ -104,6 +105,9 @@ impl Edit<'_> {
                 );
             }
         }
+        for webhook in &spec.webhooks {
+            self.put_webhook(id, webhook).await?;
+        }
         if prune {
             self.prune(spec).await?;
         }
@@ -126,6 +130,11 @@ impl Edit<'_> {
         for id in self.server_ids(&keep.id).await? {
             if !keep.mcp_servers.iter().any(|server| server.id == id) {
                 self.delete_server(&keep.id, &id).await?;
+            }
+        }
+        for id in self.webhook_ids(&keep.id).await? {
+            if !keep.webhooks.iter().any(|webhook| webhook.id == id) {
+                self.delete_webhook(&keep.id, &id).await?;
             }
         }
         Ok(())

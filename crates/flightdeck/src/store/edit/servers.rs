@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::{Edit, invalid};
 use crate::error::{Error, Result};
-use crate::store::credentials::{Credentials, HIDDEN_QUERY, shown_url};
+use crate::store::credentials::{Credentials, HIDDEN_QUERY, Owner, SERVER, shown_url};
 
 /// Fills in the secrets that `spec` leaves out, so that an export can be applied again.
 fn complete(
@@ -45,7 +45,9 @@ impl Edit<'_> {
         .bind(id)
         .fetch_optional(&mut *self.change.sql)
         .await?;
-        let stored = sealed.map(|sealed| store.open_credentials(workspace_id, id, &sealed)).transpose()?;
+        let owner = Owner(SERVER, workspace_id, id);
+        let stored: Option<Credentials> =
+            sealed.map(|sealed| store.open_credentials(owner, &sealed)).transpose()?;
         let wanted = complete(spec, stored.as_ref())
             .map_err(|problem| invalid(workspace_id, format_args!("MCP server `{id}` {problem}")))?;
         let (kind, sign) = match stored {
@@ -64,7 +66,7 @@ impl Edit<'_> {
         .bind(id)
         .bind(&url)
         .bind(&header_names)
-        .bind(store.seal_credentials(workspace_id, id, &wanted))
+        .bind(store.seal_credentials(owner, &wanted))
         .execute(&mut *self.change.sql)
         .await?;
         let with = if header_names.is_empty() {

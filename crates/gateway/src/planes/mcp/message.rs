@@ -10,7 +10,7 @@ use base64::prelude::*;
 use http::{HeaderMap, HeaderName, HeaderValue};
 use serde_json::value::RawValue;
 
-use super::{METHOD_HEADER, NAME_HEADER};
+use super::{METHOD_HEADER, NAME_HEADER, VERSION_HEADER, VERSION_KEY, rpc};
 
 pub struct ToolCall<'a> {
     pub name: Cow<'a, str>,
@@ -42,9 +42,12 @@ fn check_except(object: &Object, read_later: &str) -> Result<(), Refusal> {
 
 /// A JSON-RPC request, notification or response.
 pub struct Message<'a> {
+    pub size: usize,
+    pub envelope: Object<'a>,
     pub id: Option<&'a RawValue>,
     pub method: Option<Cow<'a, str>>,
     pub params: Object<'a>,
+    pub meta: Object<'a>,
 }
 
 impl<'a> Message<'a> {
@@ -61,12 +64,12 @@ impl<'a> Message<'a> {
             );
         }
         check_except(&envelope, "params")?;
-        let params = envelope
-            .get("params")?
-            .map(|params| Object::parse(params.get()))
-            .transpose()?
-            .unwrap_or_default();
-        Ok(Self { id, method, params })
+        let params = envelope.object("params")?;
+        Ok(Self { size: text.len(), meta: params.object("_meta")?, envelope, id, method, params })
+    }
+
+    pub fn request_id(&self) -> Option<&'a RawValue> {
+        self.id.filter(|_| self.method.is_some())
     }
 
     /// The tool call in this message, if it is one. Either way, all of the message has then been checked.
@@ -92,17 +95,31 @@ impl<'a> Message<'a> {
     }
 
     /// An upstream may route by these headers, so they must say what the judged body says.
-    pub fn check_headers(&self, headers: &HeaderMap, tool: Option<&ToolCall>) -> Result<(), Refusal> {
+    pub fn check_headers(&self, headers: &HeaderMap) -> Result<(), Refusal> {
+        let revision: Option<String> =
+            self.meta.member(VERSION_KEY).and_then(|it| serde_json::from_str(it.get()).ok());
+        let are_required = self.request_id().is_some() && (revision.is_some() || rpc::is_stateless(headers));
         let agrees = |header: HeaderName, body: Option<&str>| {
             let same =
                 |value| decode_header(value).is_some_and(|text| Some(&*text) == body.map(str::as_bytes));
-            if headers.get_all(&header).iter().all(same) {
-                return Ok(());
-            }
-            Err(Cause::HeaderMismatch.saying(format_args!("The header `{header}` differs from the body")))
+            let fault = match headers.get_all(&header).iter().all(same) {
+                false => "differs from the body",
+                true if are_required && body.is_some() && !headers.contains_key(&header) => "is missing",
+                true => return Ok(()),
+            };
+            Err(Cause::HeaderMismatch.saying(format_args!("The header `{header}` {fault}")))
         };
+        if revision.is_some() {
+            agrees(VERSION_HEADER, revision.as_deref())?;
+        }
         agrees(METHOD_HEADER, self.method.as_deref())?;
-        tool.map_or(Ok(()), |tool| agrees(NAME_HEADER, Some(&tool.name)))
+        let named_by = match self.method.as_deref() {
+            Some("tools/call" | "prompts/get") => "name",
+            Some("resources/read") => "uri",
+            Some("tasks/get" | "tasks/update" | "tasks/cancel") => "taskId",
+            _ => return Ok(()),
+        };
+        agrees(NAME_HEADER, self.params.text(named_by)?.as_deref())
     }
 }
 

@@ -1,97 +1,141 @@
-//! Reads a server's answer, whether it comes as one JSON object or in an event stream.
+//! Reads a server's reply, whether it comes as one JSON object or as an event stream.
+
+use std::borrow::Cow;
+use std::time::Duration;
 
 use arrestor_net::root_cause;
 use arrestor_rules::audit::Outcome;
+use arrestor_rules::json::Object;
 use arrestor_rules::refusal::Refusal;
 use bytes::{Bytes, BytesMut};
-use http::header::CONTENT_TYPE;
-use http::{HeaderMap, Response, StatusCode};
+use http::response::Parts;
+use http::{Response, StatusCode};
 use http_body_util::BodyExt;
-use hyper::body::Incoming;
+use hyper::body::{Body, Incoming};
 use serde::Deserialize;
-use serde::de::IgnoredAny;
+use serde_json::value::RawValue;
+use tokio::time::timeout;
 
-use super::server::{SILENCE_LIMIT, Server};
-use crate::planes::sse;
+use super::Server;
+use crate::planes::sse::{self, Decoder, Event};
 
-const MAX_REPLY_BYTES: usize = 64 << 20;
+const MAX_MESSAGE_BYTES: usize = 64 << 20;
 
-pub fn is_event_stream(headers: &HeaderMap) -> bool {
-    let media_type =
-        headers.get(CONTENT_TYPE).and_then(|value| value.as_bytes().get(.."text/event-stream".len()));
-    media_type.is_some_and(|media_type| media_type.eq_ignore_ascii_case(b"text/event-stream"))
+pub struct Reply<'a> {
+    server: &'a Server,
+    pub head: Parts,
+    body: Incoming,
+    pub events: Decoder,
 }
 
-#[derive(Deserialize)]
-struct ToolResult {
-    #[serde(rename = "isError")]
-    is_error: Option<bool>,
-}
+impl<'a> Reply<'a> {
+    pub fn new(server: &'a Server, response: Response<Incoming>) -> Self {
+        let (head, body) = response.into_parts();
+        Self { server, head, body, events: Decoder::default() }
+    }
 
-impl ToolResult {
-    fn outcome(self) -> Outcome {
-        if self.is_error == Some(true) { Outcome::Error } else { Outcome::Success }
+    pub fn is_stream(&self) -> bool {
+        self.head.status.is_success() && sse::is_stream(&self.head.headers)
+    }
+
+    pub async fn next_event(&mut self) -> Result<Option<Event>, Refusal> {
+        while self.events.complete.is_empty()
+            && let Some(piece) = self.next_piece(self.events.buffered()).await?
+        {
+            self.events.feed(&piece);
+        }
+        Ok(self.events.complete.pop_front())
+    }
+
+    pub async fn whole(&mut self) -> Result<Bytes, Refusal> {
+        let mut all = BytesMut::new();
+        while let Some(piece) = self.next_piece(all.len()).await? {
+            // Most replies come in one piece, which needs no copy.
+            if all.is_empty() && self.body.is_end_stream() {
+                return Ok(piece);
+            }
+            all.extend_from_slice(&piece);
+        }
+        Ok(all.freeze())
+    }
+
+    /// Reading on to a stream's end lets its connection be used again.
+    pub fn release(self) {
+        let mut body = self.body;
+        tokio::spawn(timeout(Duration::from_secs(1), async move { body.frame().await }));
+    }
+
+    async fn next_piece(&mut self, held: usize) -> Result<Option<Bytes>, Refusal> {
+        let server = self.server;
+        if held > MAX_MESSAGE_BYTES {
+            return Err(server.lost(format_args!("its reply is larger than {} MiB", MAX_MESSAGE_BYTES >> 20)));
+        }
+        let frame = timeout(server.patience, self.body.frame()).await.map_err(|_| server.silent())?;
+        let frame = frame.transpose().map_err(|error| server.lost(root_cause(&error)))?;
+        Ok(frame.and_then(|frame| frame.into_data().ok()))
     }
 }
 
-pub fn outcome_of_result(result: &[u8]) -> Outcome {
-    serde_json::from_slice(result).map_or(Outcome::Error, ToolResult::outcome)
+/// One JSON-RPC message from a server. Anything else reads as a message with no members.
+#[derive(Default, Deserialize)]
+pub struct Said<'a> {
+    #[serde(borrow)]
+    pub id: Option<&'a RawValue>,
+    pub method: Option<Cow<'a, str>>,
+    params: Option<&'a RawValue>,
+    result: Option<&'a RawValue>,
+    error: Option<&'a RawValue>,
 }
 
-/// How a call ended, if this JSON-RPC message is a response.
-pub fn outcome(message: &[u8]) -> Option<Outcome> {
-    #[derive(Deserialize)]
-    struct Response {
-        result: Option<ToolResult>,
-        error: Option<IgnoredAny>,
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    Success,
+    /// A result with `isError`.
+    ToolError,
+    NeedsInput,
+    /// A JSON-RPC error.
+    Error,
+}
+
+impl Kind {
+    pub fn outcome(self) -> Outcome {
+        if matches!(self, Self::Success | Self::NeedsInput) { Outcome::Success } else { Outcome::Error }
     }
-    let Response { result, error } = serde_json::from_slice(message).ok()?;
-    error.map(|_| Outcome::Error).or(result.map(ToolResult::outcome))
+}
+
+impl<'a> Said<'a> {
+    pub fn read(message: &'a [u8]) -> Self {
+        serde_json::from_slice(message).unwrap_or_default()
+    }
+
+    /// The result or the error, if this is a response.
+    pub fn answer(&self) -> Option<(Kind, &'a str)> {
+        #[derive(Deserialize)]
+        #[serde(rename_all = "camelCase")]
+        struct Facts {
+            is_error: Option<bool>,
+            result_type: Option<String>,
+        }
+        if let Some(error) = self.error {
+            return Some((Kind::Error, error.get()));
+        }
+        let result = self.result?.get();
+        let kind = match serde_json::from_str(result) {
+            Ok(Facts { result_type: Some(kind), .. }) if kind == "input_required" => Kind::NeedsInput,
+            Ok(Facts { is_error: None | Some(false), .. }) => Kind::Success,
+            _ => Kind::ToolError,
+        };
+        Some((kind, result))
+    }
+
+    /// The parameters, if this is a progress notification.
+    pub fn progress(&self) -> Option<Object<'a>> {
+        let params = self.params.filter(|_| self.method.as_deref() == Some("notifications/progress"))?;
+        Object::parse(params.get()).ok()
+    }
 }
 
 /// What an HTTP status says about a call when no JSON-RPC response came with it.
 pub fn outcome_of_status(status: StatusCode) -> Outcome {
     if status.is_client_error() { Outcome::Error } else { Outcome::Unknown }
-}
-
-/// The next piece of a body, of which `held` bytes are in memory already.
-pub async fn next_piece(server: &Server, body: &mut Incoming, held: usize) -> Result<Option<Bytes>, Refusal> {
-    if held > MAX_REPLY_BYTES {
-        return Err(server.lost(format_args!("its reply is larger than {} MiB", MAX_REPLY_BYTES >> 20)));
-    }
-    let frame =
-        tokio::time::timeout(SILENCE_LIMIT, body.frame()).await.map_err(|silence| server.lost(silence))?;
-    let frame = frame.transpose().map_err(|error| server.lost(root_cause(&error)))?;
-    Ok(frame.and_then(|frame| frame.into_data().ok()))
-}
-
-pub async fn whole(server: &Server, mut body: Incoming) -> Result<Bytes, Refusal> {
-    let Some(first) = next_piece(server, &mut body, 0).await? else { return Ok(Bytes::new()) };
-    // Most replies come in one piece, which needs no copy.
-    if hyper::body::Body::is_end_stream(&body) {
-        return Ok(first);
-    }
-    let mut all = BytesMut::from(&first[..]);
-    while let Some(piece) = next_piece(server, &mut body, all.len()).await? {
-        all.extend_from_slice(&piece);
-    }
-    Ok(all.freeze())
-}
-
-/// The response message alone, without the notifications that may come before it.
-pub async fn response(server: &Server, reply: Response<Incoming>) -> Result<Bytes, Refusal> {
-    if !is_event_stream(reply.headers()) {
-        return whole(server, reply.into_body()).await;
-    }
-    let (mut body, mut events) = (reply.into_body(), sse::Decoder::default());
-    while let Some(piece) = next_piece(server, &mut body, events.buffered()).await? {
-        if let Some(message) = events.feed(&piece).into_iter().find(|data| outcome(data).is_some()) {
-            // Reading on to the stream's end lets the connection be used again.
-            tokio::spawn(tokio::time::timeout(std::time::Duration::from_secs(1), async move {
-                body.frame().await
-            }));
-            return Ok(message.into());
-        }
-    }
-    Err(server.lost("its stream ended early"))
 }

@@ -1,17 +1,15 @@
 //! The REST routes: `{name, arguments}` in, and the MCP result object out.
 
-use arrestor_rules::json::Object;
+use arrestor_rules::json::{self, Object, excerpt};
 use arrestor_rules::refusal::{Cause, Refusal};
 use http::Method;
 use hyper::body::Incoming;
-use serde::Serialize;
-use serde_json::value::RawValue;
 
-use super::client::Client;
+use super::find_server;
+use super::hop::Hop;
 use super::message::ToolCall;
-use super::{find_server, govern};
-use crate::pipeline;
-use crate::planes::{Exchange, Response, json_response, json_text, read_request};
+use crate::pipeline::{self, Proposal};
+use crate::planes::{Exchange, Response, json_response, request};
 
 fn require(exchange: &Exchange, method: Method) -> Result<(), Refusal> {
     if exchange.head.method == method {
@@ -20,53 +18,39 @@ fn require(exchange: &Exchange, method: Method) -> Result<(), Refusal> {
     Err(Cause::MethodNotAllowed.saying(format_args!("This route takes {method}")))
 }
 
-pub async fn call_tool(exchange: &Exchange<'_>, server: &str, body: Incoming) -> Response {
+pub async fn call_tool(exchange: &Exchange, server: &str, body: Incoming) -> Response {
     let called = async {
         require(exchange, Method::POST)?;
-        let (caller, session) = (exchange.authenticate()?, exchange.session()?);
-        let body = read_request(body).await?;
-        let request = Object::parse(json_text(&body)?)?;
+        let caller = exchange.authenticate()?;
+        let body = request::read(body).await?;
+        let request = Object::parse(request::json_text(&body)?)?;
         // Ignoring `args` for `arguments` would run the tool with none.
         if let Some((key, _)) =
             request.members().find(|(key, _)| !matches!(*key, "name" | "arguments" | "_meta"))
         {
-            let key = arrestor_rules::json::excerpt(key);
+            let key = excerpt(key);
             return Err(Cause::InvalidRequest
                 .saying(format_args!("Unknown field `{key}`; send `name` and `arguments`")));
         }
-        let tool = ToolCall::read(&request)?;
-        let permit = govern(exchange, caller, server, session, &tool, None).await?;
-
-        let worker = exchange.worker.clone();
-        let arguments = tool.arguments.to_owned();
-        let result = permit.dispatch(|mut flight| async move {
-            let (caller, session) = (flight.caller.clone(), flight.call.session.clone());
-            let server = find_server(&caller, &flight.call.target).map_err(|gone| flight.fail(gone))?;
-            let client = Client { server, outbound: &worker.outbound, key: caller.key, session };
-            client.call_tool(&mut flight, &arguments).await.map_err(|refusal| flight.fail(refusal))
-        });
-        result.await
+        let (tool, meta) = (ToolCall::read(&request)?, request.object("_meta")?);
+        let hop = Hop::new(exchange, caller, server, &meta)?;
+        let server = find_server(&hop.caller, server)?;
+        let proposal = Proposal::new(hop.tool_call(server, &tool).await?, tool.arguments, body.len());
+        let permit = pipeline::govern(&exchange.worker.shared, hop.caller.clone(), proposal).await?;
+        hop.client(server).dispatch(permit, tool.arguments, &meta, None).await?.into_result(server)
     };
     called.await.map_or_else(|refusal| exchange.refuse(&refusal), json_response)
 }
 
-pub async fn list_tools(exchange: &Exchange<'_>, server: &str) -> Response {
-    #[derive(Serialize)]
-    struct Listing {
-        tools: Vec<Box<RawValue>>,
-    }
+pub async fn list_tools(exchange: &Exchange, server: &str) -> Response {
     let listed = async {
         require(exchange, Method::GET)?;
-        let (worker, caller, session) = (exchange.worker, exchange.authenticate()?, exchange.session()?);
-        pipeline::screen(&worker.shared, &caller, None, exchange.received_at)?;
-        let client = Client {
-            server: find_server(&caller, server)?,
-            outbound: &worker.outbound,
-            key: caller.key,
-            session,
-        };
-        let listing = Listing { tools: client.list_tools().await? };
-        Ok(serde_json::to_vec(&listing).expect("raw JSON serialises").into())
+        let hop = Hop::new(exchange, exchange.authenticate()?, server, &Object::default())?;
+        hop.screen_caller()?;
+        let tools = hop.client(find_server(&hop.caller, server)?).list_tools().await?;
+        let shown =
+            tools.iter().map(|tool| tool.shown(&tool.name, server, &hop.caller.workspace.settings.approval));
+        Ok(json::object([("tools", &*json::array(shown))]).into())
     };
     listed.await.map_or_else(|refusal| exchange.refuse(&refusal), json_response)
 }

@@ -2,6 +2,8 @@
 //!
 //! A call, its dispatch and its upstream connection then share a thread, and never wait on a hand-over.
 
+mod pace;
+
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,6 +12,7 @@ use arrestor_net::outbound::{Outbound, Trust};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
+use pace::Pace;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
@@ -75,16 +78,23 @@ async fn work(worker: Arc<Worker>, mut inbox: mpsc::UnboundedReceiver<std::net::
     timeout(Duration::from_secs(1), connections.wait()).await.ok();
 }
 
-async fn converse(worker: Arc<Worker>, stream: TcpStream) {
+async fn converse(worker: Arc<Worker>, mut stream: TcpStream) {
     let stopping = worker.shared.stopping.child_token();
+    let (pace, (reader, writer)) = (Pace::default(), stream.split());
     let service = service_fn(|request| {
-        let worker = &worker;
+        let (worker, pace) = (&worker, &pace);
+        pace.set_answering(true);
         // Boxed, so that an idle connection does not keep the space for a whole request.
-        Box::pin(async move { Ok::<_, Infallible>(routes::answer(worker, request).await) })
+        Box::pin(async move {
+            let response = routes::answer(worker, request).await;
+            pace.set_answering(false);
+            Ok::<_, Infallible>(response)
+        })
     });
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT).max_buf_size(MAX_HEAD_BYTES);
-    let mut connection = std::pin::pin!(http.serve_connection(TokioIo::new(stream), service));
+    let stream = TokioIo::new(tokio::io::join(pace.watch(reader), writer));
+    let mut connection = std::pin::pin!(http.serve_connection(stream, service));
     // A broken connection is the caller's business, and nothing to log.
     if stopping.run_until_cancelled(connection.as_mut()).await.is_none() {
         connection.as_mut().graceful_shutdown();

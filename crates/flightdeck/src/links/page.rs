@@ -1,0 +1,153 @@
+//! What a link opens. GET only shows the call, because chat and mail scanners open every link.
+
+use arrestor_rules::json::{legible, visible};
+use askama::Template;
+use axum::body::Bytes;
+use axum::extract::{Path, State};
+use axum::http::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, REFERRER_POLICY, X_CONTENT_TYPE_OPTIONS};
+use axum::http::{HeaderName, StatusCode};
+use axum::response::{Html, IntoResponse, Response};
+use chrono::Utc;
+
+use super::Link;
+use crate::Shared;
+use crate::api::{App, input};
+use crate::error::Error;
+use crate::store::approvals::{Approval, Channel, Decision, Status};
+
+const HEADERS: [(HeaderName, &str); 5] = [
+    (CACHE_CONTROL, "no-store"),
+    (
+        CONTENT_SECURITY_POLICY,
+        "default-src 'none'; style-src 'unsafe-inline'; form-action 'self'; frame-ancestors 'none'",
+    ),
+    (REFERRER_POLICY, "no-referrer"),
+    (X_CONTENT_TYPE_OPTIONS, "nosniff"),
+    (HeaderName::from_static("x-robots-tag"), "noindex"),
+];
+
+#[derive(Template)]
+#[template(path = "link.html")]
+struct Page {
+    status: StatusCode,
+    title: &'static str,
+    text: String,
+    facts: Vec<(&'static str, String)>,
+    arguments: Option<String>,
+    /// The button, if there is still something to decide.
+    action: Option<&'static str>,
+}
+
+impl Page {
+    fn plain(status: StatusCode, title: &'static str, text: impl Into<String>) -> Self {
+        Self { status, title, text: text.into(), facts: Vec::new(), arguments: None, action: None }
+    }
+
+    fn about(approval: &Approval, link: &Link) -> Self {
+        let call = &approval.subject;
+        let (title, text) = match approval.status {
+            Status::Pending if link.approve => {
+                ("Approve this call?", "It will be sent once, with exactly these arguments.")
+            }
+            Status::Pending => ("Deny this call?", "It will not be sent. The agent is told your reason."),
+            Status::Approved => ("Approved", "The call runs once, if the agent is waiting or asks again."),
+            Status::Denied => ("Denied", "The call will not be sent."),
+            Status::TimedOut => ("Timed out", "Nobody decided in time."),
+            Status::Voided => ("No longer needed", "The agent was stopped, so the call will not be sent."),
+        };
+        let is_pending = approval.status == Status::Pending;
+        let minutes = (call.expires_at - Utc::now()).num_minutes();
+        let left = if minutes == 0 { "under a minute".into() } else { format!("{minutes} min") };
+        let facts = [
+            ("Tool", Some(call.tool.clone())),
+            ("Server", Some(call.server_id.clone())),
+            ("Workspace", Some(call.workspace_id.clone())),
+            ("Key", Some(call.key_name.clone())),
+            ("Session", call.session_id.clone()),
+            ("Held by", Some(call.rule.clone())),
+            ("Expires", is_pending.then(|| format!("in {left}, at {}", call.expires_at.format("%F %T UTC")))),
+            ("If nobody decides", is_pending.then(|| call.default_action.clone())),
+            ("Decided by", approval.decided_by.clone()),
+            ("Reason", approval.reason.clone()),
+        ];
+        Self {
+            facts: facts.into_iter().filter_map(|(label, text)| Some((label, visible(&text?)))).collect(),
+            arguments: Some(legible(approval.arguments.0.get())),
+            action: is_pending.then_some(if link.approve { "Approve" } else { "Deny" }),
+            ..Self::plain(StatusCode::OK, title, text)
+        }
+    }
+}
+
+impl From<Error> for Page {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Invalid(why) => Self::plain(StatusCode::BAD_REQUEST, "Nothing was decided", why),
+            Error::NotFound(_) => Self::plain(
+                StatusCode::NOT_FOUND,
+                "This link is not valid",
+                "Check that all of it was copied.",
+            ),
+            _ => Self::plain(
+                StatusCode::SERVICE_UNAVAILABLE,
+                "Something went wrong",
+                "Open the link again in a moment.",
+            ),
+        }
+    }
+}
+
+impl IntoResponse for Page {
+    fn into_response(self) -> Response {
+        (self.status, HEADERS, Html(self.render().expect("text can always be written"))).into_response()
+    }
+}
+
+async fn open(shared: &Shared, token: &str) -> Result<(Link, Approval), Page> {
+    let link = Link::open(shared, token).ok_or(Error::NotFound(String::new()))?;
+    if link.expires_at <= Utc::now() {
+        return Err(Page::plain(
+            StatusCode::GONE,
+            "This link has expired",
+            "The time for a decision is over.",
+        ));
+    }
+    let approval = shared.store.approval(None, &link.approval_id.to_string()).await?;
+    if !shared.store.workspace_settings(&approval.subject.workspace_id).await?.approval.links {
+        return Err(Page::plain(
+            StatusCode::FORBIDDEN,
+            "Links are off",
+            "This workspace takes no decisions by link.",
+        ));
+    }
+    Ok((link, approval))
+}
+
+pub async fn show(State(shared): App, Path(token): Path<String>) -> Response {
+    open(&shared, &token).await.map(|(link, approval)| Page::about(&approval, &link)).into_response()
+}
+
+/// Takes the page's form, `{"reason"}` from a program, or no body.
+pub async fn decide(State(shared): App, Path(token): Path<String>, body: Bytes) -> Response {
+    let decided = async {
+        let (link, _) = open(&shared, &token).await?;
+        let reason = match body.trim_ascii().starts_with(b"{") {
+            true => input::json::<input::Reasoned>(&body)?.reason,
+            false => url::form_urlencoded::parse(&body)
+                .find(|(name, _)| name == "reason")
+                .map(|(_, text)| text.into()),
+        };
+        let (id, actor) = (link.approval_id.to_string(), format!("link:{}", link.webhook_id));
+        let reason = input::reason(reason.as_deref())?;
+        let decision = Decision { approve: link.approve, actor: &actor, channel: Channel::Link, reason };
+        match shared.store.decide(None, &id, decision).await {
+            Err(Error::Conflict(_)) => {
+                let earlier = Page::about(&shared.store.approval(None, &id).await?, &link);
+                let text = "That was settled already, so nothing has changed.".into();
+                Err(Page { status: StatusCode::CONFLICT, text, action: None, ..earlier })
+            }
+            decided => Ok(Page::about(&decided?, &link)),
+        }
+    };
+    decided.await.into_response()
+}

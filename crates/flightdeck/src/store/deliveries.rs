@@ -1,0 +1,194 @@
+//! Webhook deliveries: taking them from the outbox, and their log.
+
+use std::time::Duration;
+
+use arrestor_rules::Time;
+use arrestor_rules::address::Reach;
+use arrestor_rules::audit::Event;
+use arrestor_rules::json::excerpt;
+use arrestor_rules::settings::{InstallSettings, Overrides};
+use arrestor_rules::webhook::{Destination, Format};
+use serde::Serialize;
+use sqlx::PgExecutor;
+use uuid::Uuid;
+
+use super::Store;
+use super::credentials::{Owner, WEBHOOK};
+use super::listing::{Direction, List, Listing, Paging};
+use crate::error::{Error, Result};
+
+#[derive(Clone, PartialEq, Eq, Hash, sqlx::FromRow)]
+pub struct WebhookId {
+    pub workspace_id: String,
+    pub id: String,
+}
+
+/// A line of the delivery log.
+#[derive(Serialize, sqlx::FromRow)]
+#[serde(rename_all = "camelCase")]
+pub struct Delivery {
+    id: Uuid,
+    r#type: String,
+    chain: Option<String>,
+    positions: Vec<i64>,
+    repeats: i64,
+    created_at: Time,
+    status: String,
+    attempts: i32,
+    next_attempt_at: Option<Time>,
+    last_attempt_at: Option<Time>,
+    last_status: Option<i32>,
+    last_error: Option<String>,
+}
+
+/// A delivery that this replica may send now.
+#[derive(sqlx::FromRow)]
+pub struct Due {
+    pub id: Uuid,
+    pub attempts: i32,
+    #[sqlx(try_from = "String")]
+    pub format: Format,
+    pub chain: Option<String>,
+    positions: Vec<i64>,
+    event: Option<Vec<u8>>,
+    sealed_credentials: Vec<u8>,
+    confined: bool,
+    #[sqlx(json)]
+    install_settings: Overrides,
+}
+
+/// An event to deliver. One that is in no chain has neither position nor hash.
+#[derive(sqlx::FromRow)]
+pub struct Cargo {
+    pub event: Vec<u8>,
+    pub position: Option<i64>,
+    pub hash: Option<[u8; 32]>,
+}
+
+#[derive(Default)]
+pub struct Attempt {
+    pub status: Option<u16>,
+    /// `None` if it was delivered.
+    pub error: Option<String>,
+    pub retry_in: Option<Duration>,
+}
+
+fn log(webhook: &WebhookId) -> Listing {
+    Listing::new("webhook_deliveries", &[("sequence", "bigint")], Direction::Descending)
+        .filter("workspace_id = ?", Some(&webhook.workspace_id))
+        .filter("webhook_id = ?", Some(&webhook.id))
+}
+
+/// Queues an event that is in no chain, to be taken once `delay` has passed.
+pub(super) async fn queue_event(
+    sql: impl PgExecutor<'_>,
+    webhook: &WebhookId,
+    event: &Event<'_, impl Serialize>,
+    delay: Duration,
+) -> Result<Uuid> {
+    let insert = sqlx::query_scalar(
+        "INSERT INTO webhook_deliveries (workspace_id, webhook_id, type, event, next_attempt_at)
+         VALUES ($1, $2, $3, $4, now() + $5) RETURNING id",
+    );
+    let bytes = serde_json::to_vec(event).expect("events are structs with text keys");
+    let insert =
+        insert.bind(&webhook.workspace_id).bind(&webhook.id).bind(&*event.kind).bind(bytes).bind(delay);
+    Ok(insert.fetch_one(sql).await?)
+}
+
+impl Store {
+    pub async fn deliveries(
+        &self,
+        webhook: &WebhookId,
+        status: Option<&str>,
+        paging: &Paging,
+    ) -> Result<List<Delivery>> {
+        log(webhook).filter("status = ?", status).page(&self.pool, paging).await
+    }
+
+    pub async fn delivery(&self, webhook: &WebhookId, id: &str) -> Result<Delivery> {
+        let missing =
+            || Error::NotFound(format!("webhook `{}` has no delivery `{}`", webhook.id, excerpt(id)));
+        let id: Uuid = id.parse().map_err(|_| missing())?;
+        log(webhook).filter("id = ?", Some(id)).first(&self.pool).await?.ok_or_else(missing)
+    }
+
+    /// The delivery is left to the caller for a while.
+    pub async fn queue_test(&self, webhook: &WebhookId, event: &Event<'_, impl Serialize>) -> Result<Uuid> {
+        queue_event(&self.pool, webhook, event, Duration::from_secs(30)).await
+    }
+
+    /// Gives a delivery a fresh day of attempts, the first of them at once.
+    pub async fn redeliver(&self, webhook: &WebhookId, id: &str) -> Result<Delivery> {
+        let update = sqlx::query_as(
+            "UPDATE webhook_deliveries SET status = 'pending', next_attempt_at = DEFAULT, gives_up_at = DEFAULT
+             WHERE id = $1 RETURNING *",
+        );
+        let delivery = update.bind(self.delivery(webhook, id).await?.id).fetch_one(&self.pool).await?;
+        self.queued.notify_one();
+        Ok(delivery)
+    }
+
+    pub async fn webhooks_with_work(&self) -> Result<Vec<WebhookId>> {
+        let query = sqlx::query_as(
+            "SELECT workspace_id, id FROM webhooks w WHERE (SELECT min(next_attempt_at) FROM webhook_deliveries
+                 WHERE workspace_id = w.workspace_id AND webhook_id = w.id AND status = 'pending') <= now()",
+        );
+        Ok(query.fetch_all(&self.pool).await?)
+    }
+
+    /// Takes that one delivery, or else the next that is due. If its attempt is never noted, it is due again in 30 s.
+    pub async fn take_delivery(&self, webhook: &WebhookId, only: Option<Uuid>) -> Result<Option<Due>> {
+        let _turn = self.routine_turns.acquire().await;
+        let update = sqlx::query_as(
+            "UPDATE webhook_deliveries d SET attempts = attempts + 1, next_attempt_at = now() + interval '30 seconds'
+             FROM webhooks w WHERE (w.workspace_id, w.id) = ($1, $2) AND d.id = coalesce($3, (
+                 SELECT id FROM webhook_deliveries
+                 WHERE workspace_id = $1 AND webhook_id = $2 AND status = 'pending' AND next_attempt_at <= now()
+                 ORDER BY next_attempt_at, sequence LIMIT 1 FOR UPDATE SKIP LOCKED))
+             RETURNING d.id, attempts, format, chain, positions, event, sealed_credentials, confined,
+                 (SELECT settings FROM deployment) AS install_settings",
+        );
+        Ok(update.bind(&webhook.workspace_id).bind(&webhook.id).bind(only).fetch_optional(&self.pool).await?)
+    }
+
+    pub fn destination(&self, webhook: &WebhookId, due: &Due) -> Result<(Destination, Reach)> {
+        let install = InstallSettings::resolve(&due.install_settings)
+            .map_err(|why| Error::Internal(why.to_string()))?;
+        let owner = Owner(WEBHOOK, &webhook.workspace_id, &webhook.id);
+        Ok((self.open_credentials(owner, &due.sealed_credentials)?, install.reach(due.confined)))
+    }
+
+    pub async fn cargo(&self, webhook: &WebhookId, due: &Due) -> Result<Vec<Cargo>> {
+        if let Some(event) = due.event.clone() {
+            return Ok(vec![Cargo { event, position: None, hash: None }]);
+        }
+        let _turn = self.routine_turns.acquire().await;
+        let query = sqlx::query_as(
+            "SELECT event, position, hash FROM audit_records
+             WHERE workspace_id = $1 AND chain = $2 AND position = ANY ($3) ORDER BY position",
+        );
+        let query = query.persistent(false).bind(&webhook.workspace_id).bind(&due.chain).bind(&due.positions);
+        Ok(query.fetch_all(&self.pool).await?)
+    }
+
+    pub async fn note_attempt(&self, delivery_id: Uuid, attempt: &Attempt) -> Result<()> {
+        let _turn = self.routine_turns.acquire().await;
+        let update = sqlx::query(
+            "UPDATE webhook_deliveries SET last_attempt_at = now(), last_status = $2, last_error = $3,
+                 next_attempt_at = CASE WHEN now() + $4 < gives_up_at THEN now() + $4 END,
+                 status = CASE WHEN $3 IS NULL THEN 'delivered' WHEN now() + $4 < gives_up_at THEN 'pending' ELSE 'failed' END
+             WHERE id = $1",
+        );
+        let (status, error) = (attempt.status.map(i32::from), attempt.error.as_deref().map(super::indexable));
+        update.bind(delivery_id).bind(status).bind(error).bind(attempt.retry_in).execute(&self.pool).await?;
+        Ok(())
+    }
+
+    pub async fn forget_old_deliveries(&self) -> Result<()> {
+        sqlx::query("DELETE FROM webhook_deliveries WHERE status <> 'pending' AND last_attempt_at < now() - interval '7 days'")
+            .execute(&self.pool)
+            .await?;
+        Ok(())
+    }
+}

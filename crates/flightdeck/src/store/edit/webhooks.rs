@@ -1,0 +1,76 @@
+use arrestor_rules::audit::kind;
+use arrestor_rules::fleet::upstream_uri;
+use arrestor_rules::webhook::{CHECKPOINT, Destination, WebhookSpec, chosen_types};
+use serde_json::json;
+
+use super::{Edit, invalid};
+use crate::error::{Error, Result};
+use crate::store::credentials::{Owner, WEBHOOK};
+
+impl Edit<'_> {
+    pub async fn webhook_ids(&mut self, workspace_id: &str) -> Result<Vec<String>> {
+        let query = sqlx::query_scalar("SELECT id FROM webhooks WHERE workspace_id = $1 ORDER BY id");
+        Ok(query.bind(workspace_id).fetch_all(&mut *self.change.sql).await?)
+    }
+
+    pub(super) async fn put_webhook(&mut self, workspace_id: &str, spec: &WebhookSpec) -> Result<()> {
+        let (store, WebhookSpec { id, events, .. }, format) = (self.change.store, spec, spec.format.name());
+        let owner = Owner(WEBHOOK, workspace_id, id);
+        let stored: Option<(String, Vec<String>, Vec<u8>)> = sqlx::query_as(
+            "SELECT format, events, sealed_credentials FROM webhooks WHERE workspace_id = $1 AND id = $2",
+        )
+        .bind(workspace_id)
+        .bind(id)
+        .fetch_optional(&mut *self.change.sql)
+        .await?;
+        let kept = stored.as_ref().filter(|(stored_format, ..)| stored_format == format);
+        let kept: Option<Destination> =
+            kept.map(|(.., sealed)| store.open_credentials(owner, sealed)).transpose()?;
+        let wanted = spec.destination(kept.as_ref()).map_err(|problem| {
+            invalid(workspace_id, format_args!("the {format} webhook `{id}` {problem}"))
+        })?;
+        let (kind, sign) = match stored {
+            None => (kind::WEBHOOK_CREATED, '+'),
+            Some((_, stored_events, _)) if stored_events == *events && kept.as_ref() == Some(&wanted) => {
+                return Ok(());
+            }
+            Some(_) => (kind::WEBHOOK_UPDATED, '~'),
+        };
+
+        let uri = upstream_uri(&wanted.url).map_err(|problem| invalid(workspace_id, problem))?;
+        let host = uri.host().unwrap_or_default();
+        sqlx::query(
+            "INSERT INTO webhooks (workspace_id, id, format, events, host, sealed_credentials, checkpoint_due_at)
+             VALUES ($1, $2, $3, $4, $5, $6, CASE WHEN $7 THEN now() END)
+             ON CONFLICT (workspace_id, id) DO UPDATE SET format = $3, events = $4, host = $5, sealed_credentials = $6,
+                 checkpoint_due_at = excluded.checkpoint_due_at",
+        )
+        .bind(workspace_id)
+        .bind(id)
+        .bind(format)
+        .bind(events)
+        .bind(host)
+        .bind(store.seal_credentials(owner, &wanted))
+        .bind(chosen_types(events, spec.format).contains(&CHECKPOINT))
+        .execute(&mut *self.change.sql)
+        .await?;
+        let data = json!({ "id": id, "format": format, "host": host, "events": events });
+        self.differ(
+            kind,
+            workspace_id,
+            data,
+            format!("{sign} webhook {id}: {format} to {host} for {}", events.join(", ")),
+        );
+        Ok(())
+    }
+
+    /// Its delivery log goes with it.
+    pub async fn delete_webhook(&mut self, workspace_id: &str, id: &str) -> Result<()> {
+        let delete = sqlx::query("DELETE FROM webhooks WHERE workspace_id = $1 AND id = $2");
+        if delete.bind(workspace_id).bind(id).execute(&mut *self.change.sql).await?.rows_affected() == 0 {
+            return Err(Error::not_in(workspace_id, "webhook", id));
+        }
+        self.differ(kind::WEBHOOK_DELETED, workspace_id, json!({ "id": id }), format!("- webhook {id}"));
+        Ok(())
+    }
+}

@@ -1,0 +1,27 @@
+//! A message for a Slack incoming webhook.
+
+use serde_json::{Value, json};
+
+use super::notice::Notice;
+
+/// Slack reads no mention, link or markup in `plain_text`, so all that an agent may have written goes there.
+fn plain(text: String) -> Value {
+    json!({ "type": "plain_text", "text": text, "emoji": false })
+}
+
+pub fn message(notice: &Notice) -> Value {
+    let mut blocks = vec![json!({ "type": "header", "text": plain(notice.headline()) })];
+    let fields: Vec<_> =
+        notice.facts().into_iter().map(|(label, text)| plain(format!("{label}: {text}"))).collect();
+    if !fields.is_empty() {
+        blocks.push(json!({ "type": "section", "fields": fields }));
+    }
+    if let Some((approve, deny)) = notice.text("approveUrl").zip(notice.text("denyUrl")) {
+        let links = format!("<{approve}|Review and approve>   <{deny}|Review and deny>");
+        blocks.push(
+            json!({ "type": "section", "text": { "type": "mrkdwn", "text": links, "verbatim": true } }),
+        );
+    }
+    // An unfurled link would show the call's arguments to the whole channel.
+    json!({ "text": notice.headline(), "mrkdwn": false, "blocks": blocks, "unfurl_links": false, "unfurl_media": false })
+}

@@ -1,0 +1,42 @@
+//! One small fact that the gateways of a cluster share.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use arrestor_cluster::Swap;
+use arrestor_rules::digest::Digest;
+use chrono::Utc;
+
+use crate::Shared;
+use crate::snapshot::Caller;
+
+pub struct Note<'a> {
+    shared: &'a Shared,
+    caller: &'a Caller,
+    subject: Digest,
+    lifetime: Duration,
+}
+
+impl<'a> Note<'a> {
+    pub fn new(shared: &'a Shared, caller: &'a Caller, kind: &str, about: &[u8], lifetime: Duration) -> Self {
+        Self { shared, caller, subject: Digest::of_parts(&[kind.as_bytes(), about]), lifetime }
+    }
+
+    pub async fn read(&self) -> Option<Arc<str>> {
+        self.swap(None, None).await
+    }
+
+    /// Replaces the note if it reads `expected`, and returns what it reads afterwards.
+    pub async fn swap(&self, expected: Option<&str>, new: Option<&str>) -> Option<Arc<str>> {
+        let workspace = &self.caller.workspace;
+        let swap = Swap {
+            workspace_id: workspace.id.clone(),
+            subject: self.subject,
+            expected: expected.map(Into::into),
+            new: new.map(Into::into),
+            now_ms: Utc::now().timestamp_millis(),
+            ttl_ms: self.lifetime.as_millis() as i64,
+        };
+        Box::pin(self.shared.cluster.swap(swap, workspace.settings.loops.cluster_timeout)).await
+    }
+}

@@ -1,0 +1,70 @@
+//! Tells a caller that its call is held, and keeps the server's own progress rising after that.
+
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use arrestor_rules::json::{self, Object};
+use chrono::SecondsFormat;
+use http::HeaderMap;
+use serde_json::value::RawValue;
+
+use super::message::Message;
+use crate::pipeline::Waiting;
+use crate::planes::interim::Interim;
+use crate::planes::sse::{self, Event};
+
+pub struct Progress {
+    pub interim: Interim,
+    token: Option<Box<RawValue>>,
+    takes_events: bool,
+    /// How many notices the gateway has sent, numbered from 0.
+    notices: AtomicU32,
+}
+
+fn notification(params: &str) -> String {
+    json::object([("jsonrpc", r#""2.0""#), ("method", r#""notifications/progress""#), ("params", params)])
+}
+
+impl Progress {
+    pub fn new(message: &Message, headers: &HeaderMap, interim: Interim) -> Self {
+        let token = message.meta.member("progressToken").map(ToOwned::to_owned);
+        Self { interim, token, takes_events: sse::is_accepted(headers), notices: AtomicU32::new(0) }
+    }
+
+    pub fn is_wanted(&self) -> bool {
+        self.takes_events && self.token.is_some()
+    }
+
+    /// Whether the response is an event stream by now, so that its status can say nothing more.
+    pub fn has_begun(&self) -> bool {
+        self.notices.load(Ordering::Relaxed) > 0
+    }
+
+    pub fn held(&self, Waiting { approval_id, expires_at }: Waiting) {
+        if !self.takes_events {
+            return;
+        }
+        let expires_at = expires_at.to_rfc3339_opts(SecondsFormat::Secs, true);
+        let text = format!("Waiting for approval {approval_id}, which expires at {expires_at}");
+        let number = self.notices.fetch_add(1, Ordering::Relaxed).to_string();
+        self.interim.offer(match &self.token {
+            Some(token) => Event::message(notification(&json::object([
+                ("progressToken", token.get()),
+                ("progress", &number),
+                ("message", &json::quoted(&text)),
+            ]))),
+            None => Event::comment(&text),
+        });
+    }
+
+    /// A server's progress, under the caller's token and counted on from the gateway's notices.
+    pub fn continued(&self, params: &Object) -> Option<String> {
+        let offset = f64::from(self.notices.load(Ordering::Relaxed));
+        let shifted = |name| Some((params.member(name)?.get().parse::<f64>().ok()? + offset).to_string());
+        let (progress, total) = (shifted("progress"), shifted("total"));
+        Some(notification(&params.edited(&[
+            ("progressToken", Some(self.token.as_ref()?.get())),
+            ("progress", progress.as_deref()),
+            ("total", total.as_deref()),
+        ])))
+    }
+}
