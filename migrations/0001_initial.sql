@@ -144,11 +144,14 @@ CREATE TABLE approvals (
     is_cancelled       boolean NOT NULL DEFAULT false,
     -- Set while a grant is unused.
     claimable_until    timestamptz,
-    claimed_at         timestamptz
+    claimed_at         timestamptz,
+    -- Set while no caller has been told of a denial.
+    unheard_until      timestamptz
 );
 CREATE INDEX approvals_by_time ON approvals (requested_at);
 CREATE INDEX approvals_due ON approvals (expires_at) WHERE status = 'pending';
-CREATE INDEX approvals_open ON approvals (binding) WHERE status = 'pending' OR claimable_until IS NOT NULL;
+CREATE INDEX approvals_open ON approvals (binding)
+    WHERE status = 'pending' OR claimable_until IS NOT NULL OR unheard_until IS NOT NULL;
 CREATE INDEX approvals_by_handle ON approvals (cancel_handle) WHERE status = 'pending' OR claimable_until IS NOT NULL;
 CREATE INDEX approvals_by_key ON approvals (key_digest) WHERE status = 'pending';
 

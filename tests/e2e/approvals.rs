@@ -270,3 +270,16 @@ async fn a_cancellation_on_another_gateway_ends_the_wait_and_nothing_is_sent_for
         ["delete_user"]
     );
 }
+
+#[tokio::test]
+async fn a_denial_between_two_retries_answers_the_next_one() {
+    let settings = json!({ "approval.max-hold-seconds": 0, "approval.default-action": "approve" });
+    let arrestor = requiring_approval(1, settings).await;
+    let agent = arrestor.acme("run");
+    agent.call("payment_refund").await.refused(409, "mcp_approval_pending");
+    arrestor.admin.resolve(&arrestor.admin.pending().await, "deny").await.ok();
+    agent.call("payment_refund").await.refused(403, "mcp_approval_denied");
+    // Having heard, the agent may ask anew.
+    agent.call("payment_refund").await.refused(409, "mcp_approval_pending");
+    arrestor.admin.items("approvals", 2).await;
+}

@@ -55,18 +55,22 @@ async fn a_server_that_dies_is_started_again_and_its_call_is_not_repeated() {
     let arrestor = Deployment::start().await;
     let pids = arrestor.path("pids");
     let _bridge = bridge(&arrestor, &pids, &["--max-sessions", "1"]).await;
+    let abandoned = arrestor.gateways[0].rpc("/mcp/crm").initialize().await;
     let rpc = arrestor.gateways[0].rpc("/mcp/crm").initialize().await;
-    let second = Reply::to(arrestor.gateways[0].rpc("/mcp/crm").request("initialize", json!({}))).await;
-    assert_eq!((second.status, second.text.trim()), (503, "Too many sessions (--max-sessions)"));
+    assert_eq!(Reply::to(abandoned.request("ping", json!({}))).await.status, 404);
 
     let slow = json!({ "name": "trigger-long-running-operation", "arguments": { "duration": 50, "steps": 500 }, "_meta": { "progressToken": 1 } });
     let mut running = rpc.begin("tools/call", slow).await;
     running.next().await.unwrap();
+    let second = Reply::to(arrestor.gateways[0].rpc("/mcp/crm").request("initialize", json!({}))).await;
+    assert_eq!((second.status, second.text.trim()), (503, "Too many sessions (--max-sessions)"));
     kill_process(children(&pids).pop().unwrap(), Signal::KILL).unwrap();
     assert_eq!(running.last().await["error"]["data"]["code"], "mcp_upstream_outcome_unknown");
 
     assert_says(&rpc.call("echo", json!({ "message": "back" })).await["result"].to_string(), "back");
-    let [_shared, _killed, restarted] = children(&pids)[..] else { panic!("{:?}", children(&pids)) };
+    let [_shared, _abandoned, _killed, restarted] = children(&pids)[..] else {
+        panic!("{:?}", children(&pids))
+    };
     Reply::to(rpc.http(Method::DELETE)).await.ok();
     await_end(restarted).await;
     assert_eq!(Reply::to(rpc.request("ping", json!({}))).await.status, 404);

@@ -94,3 +94,11 @@ async fn an_older_client_reaches_what_only_a_current_server_does() {
     assert!(rpc.call("crm__confirm_delete", json!({ "path": "/a" })).await["error"].is_object());
     assert_eq!(crate::interop::executed(&arrestor, "confirm_delete"), 0);
 }
+
+#[tokio::test]
+async fn an_error_that_only_sounds_like_a_lost_session_is_not_sent_again() {
+    let arrestor = Deployment::start().await;
+    arrestor.register("crm", &arrestor.upstream.variant("stateful")).await;
+    let answer = arrestor.gateways[0].rpc("/mcp").call("crm__blame", json!({})).await;
+    assert_eq!((&answer["error"]["code"], arrestor.upstream.count()), (&json!(-32602), 1));
+}

@@ -184,3 +184,23 @@ async fn the_session_comes_from_the_first_source_that_has_one() {
     arrestor.configure(json!({ "session.when-missing": "refuse" })).await;
     assert_eq!(code(&bare.call("crm__lookup_invoice", json!({})).await), "mcp_session_required");
 }
+
+#[tokio::test]
+async fn a_slow_call_shows_signs_of_life_and_a_bare_5xx_becomes_a_typed_error() {
+    let arrestor = Deployment::start().await;
+    let slow = ROUTES.map(async |(route, prefix)| {
+        let rpc = arrestor.gateways[0].rpc(route);
+        assert_eq!(
+            code(&rpc.call(&format!("{prefix}crash"), json!({})).await),
+            "mcp_upstream_outcome_unknown"
+        );
+        let mut running = rpc.begin("tools/call", json!({ "name": format!("{prefix}wait") })).await;
+        assert_eq!(running.next().await.unwrap(), ": running");
+        running
+    });
+    let slow = futures_util::future::join_all(slow).await;
+    arrestor.upstream.release.cancel();
+    for mut running in slow {
+        assert_eq!(running.last().await["result"]["isError"], false);
+    }
+}

@@ -76,8 +76,13 @@ async fn an_upstream_over_tls_is_reached_only_with_its_authority_and_its_connect
     let mut arrestor = Deployment::start().await;
     let [ca, cert, key] = issue();
     let (cert, key) = (PemObject::from_pem_slice(cert.as_bytes()), PemObject::from_pem_slice(key.as_bytes()));
-    let identity =
-        ServerConfig::builder().with_no_client_auth().with_single_cert(vec![cert.unwrap()], key.unwrap());
+    #[expect(deprecated, reason = "the other providers need cmake")]
+    let server = ServerConfig::builder_with_provider(ring::default_provider().into());
+    let identity = server
+        .with_safe_default_protocol_versions()
+        .unwrap()
+        .with_no_client_auth()
+        .with_single_cert(vec![cert.unwrap()], key.unwrap());
     let (acceptor, handshakes) =
         (TlsAcceptor::from(Arc::new(identity.unwrap())), Arc::new(AtomicUsize::new(0)));
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();

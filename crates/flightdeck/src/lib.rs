@@ -80,6 +80,10 @@ impl Flightdeck {
             Store::open(&options.database_url, options.database_connections, &options.master_key).await?;
         settings_file.apply(&store).await?;
 
+        if options.public_url.is_none() && !admin.local_addr()?.ip().is_loopback() {
+            tracing::warn!("without --public-url, links in webhooks name the listening address");
+        }
+
         let mut registry = Registry::default();
         let shared = Arc::new(Shared {
             store,

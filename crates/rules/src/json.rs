@@ -145,7 +145,9 @@ pub fn visible(text: &str) -> String {
     let mut shown = String::with_capacity(text.len());
     for c in text.chars() {
         let is_unseen = matches!(u32::from(c),
-            0xad | 0x61c | 0x200b..=0x200f | 0x2028..=0x202e | 0x2060..=0x206f | 0xfeff | 0xe0000..=0xe01ef);
+            0xad | 0x34f | 0x61c | 0x115f | 0x1160 | 0x17b4 | 0x17b5 | 0x180b..=0x180f | 0x200b..=0x200f
+            | 0x2028..=0x202e | 0x2060..=0x206f | 0x3164 | 0xfe00..=0xfe0f | 0xfeff | 0xffa0 | 0xfff0..=0xfff8
+            | 0x1bca0..=0x1bca3 | 0x1d173..=0x1d17a | 0xe0000..=0xe0fff);
         if c.is_control() || is_unseen {
             shown.extend(c.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")));
         } else {
@@ -157,6 +159,10 @@ pub fn visible(text: &str) -> String {
 
 /// The canonical form laid out for a reviewer, so that every number still reads as it will be sent.
 pub fn legible(json: &str) -> String {
+    // Indenting can make a text a hundred times as long.
+    if json.len() > 64 << 10 {
+        return visible(json);
+    }
     let (mut shown, mut depth, mut is_fresh) = (String::new(), 0, false);
     let new_line = |depth| format!("\n{}", "  ".repeat(depth));
     let walked = walk(json, MAX_DEPTH, &mut |piece| {

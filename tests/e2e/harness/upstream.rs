@@ -1,6 +1,7 @@
 //! An MCP server that records the tool calls that it receives.
 //!
 //! `wait` answers once it is released, `vanish` drops the connection, `fail` reports an error,
+//! `crash` is a bare 502, `blame` is an error that sounds like a lost session,
 //! `odd` returns `ODD_RESULT`, `screenshot` returns 10 MB, `job_status` (read-only) and `send_message`
 //! return something new each time, and any other tool echoes its arguments.
 
@@ -39,7 +40,7 @@ impl Upstream {
         Self { url: super::serve(routes.with_state(upstream.clone())).await + "/mcp", ..upstream }
     }
 
-    /// The same server with another list of tools: `paged`, `circular`, `awkward` or `hanging`.
+    /// The same server with another list of tools: `paged`, `circular`, `awkward` or `hanging`; or `stateful`.
     pub fn variant(&self, name: &str) -> String {
         self.url.replace("/mcp", &format!("/{name}"))
     }
@@ -78,10 +79,10 @@ async fn answer(
     let params = &request["params"];
     let result = match request["method"].as_str().unwrap() {
         "initialize" => {
-            json!({ "protocolVersion": "2025-11-25", "capabilities": { "tools": {} } }).to_string()
+            json!({ "protocolVersion": "2025-11-25", "capabilities": { "tools": {} }, "serverInfo": { "name": "recorder", "version": "1" } }).to_string()
         }
         "tools/list" => list_tools(&variant, &params["cursor"]).await.to_string(),
-        "resources/read" | "prompts/get" | "tasks/get" | "tasks/cancel" => params.to_string(),
+        "ping" | "resources/read" | "prompts/get" | "tasks/get" | "tasks/cancel" => params.to_string(),
         "tools/call" => {
             upstream.calls.lock().push(Received { headers, body, params: params.clone() });
             if params["name"] == "wait" {
@@ -94,6 +95,11 @@ async fn answer(
                 }
                 "screenshot" => json!({ "content": [{ "type": "image", "data": "A".repeat(10 << 20) }] }).to_string(),
                 "job_status" | "send_message" => json!({ "structuredContent": { "n": upstream.count() } }).to_string(),
+                "crash" => return StatusCode::BAD_GATEWAY.into_response(),
+                "blame" => {
+                    let error = json!({ "code": -32602, "message": "charged, but the session stayed open" });
+                    return (StatusCode::BAD_REQUEST, json!({ "id": request["id"], "error": error }).to_string()).into_response();
+                }
                 "odd" => Upstream::ODD_RESULT.into(),
                 tool => json!({ "content": [], "structuredContent": params["arguments"], "isError": tool == "fail" })
                     .to_string(),
@@ -103,5 +109,6 @@ async fn answer(
         _ => return StatusCode::BAD_REQUEST.into_response(),
     };
     let response = format!(r#"{{"jsonrpc":"2.0","id":{},"result":{result}}}"#, request["id"]);
-    ([(CONTENT_TYPE, "application/json")], response).into_response()
+    let session = (variant == "stateful").then_some([("mcp-session-id", "only")]);
+    (session, [(CONTENT_TYPE, "application/json")], response).into_response()
 }

@@ -19,7 +19,6 @@ use serde_json::{Value, json};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
-use super::session::Session;
 use super::switchboard::Call;
 use super::{Bridge, Entry};
 
@@ -142,14 +141,8 @@ async fn response(call: &mut Call) -> Result<String, Fault> {
 }
 
 async fn initialize(bridge: &Bridge, message: &Object<'_>) -> Result<Response, Fault> {
-    bridge.end_idle_sessions();
-    let (id, session) = (new_token("session"), {
-        let _one_at_a_time = bridge.sessions.lock();
-        if bridge.launcher.running.len() > bridge.max_sessions {
-            return Err(Fault(StatusCode::SERVICE_UNAVAILABLE, "Too many sessions (--max-sessions)".into()));
-        }
-        Session::start(&bridge.launcher, false)?
-    });
+    let full = || Fault(StatusCode::SERVICE_UNAVAILABLE, "Too many sessions (--max-sessions)".into());
+    let (id, session) = (new_token("session"), bridge.open_session()?.ok_or_else(full)?);
     let answer = response(&mut session.switchboard(&bridge.launcher).await?.request(message).await).await?;
     if error_code(&answer).is_some() {
         return Ok(json_response(StatusCode::OK, answer));

@@ -67,6 +67,23 @@ impl Entry {
 }
 
 impl Bridge {
+    /// Few clients end their sessions, so at the limit the one that has been idle longest makes room.
+    fn open_session(&self) -> anyhow::Result<Option<Arc<Session>>> {
+        let mut sessions = self.sessions.lock();
+        let children_of_sessions = self.launcher.running.len().saturating_sub(1);
+        if children_of_sessions >= self.max_sessions {
+            let idle = sessions.iter().filter(|(_, entry)| Arc::strong_count(&entry.session) == 1);
+            let Some(id) =
+                idle.min_by_key(|(_, entry)| *entry.session.used_at.lock()).map(|(id, _)| id.clone())
+            else {
+                tracing::warn!("refusing a session: all {} are in use (--max-sessions)", self.max_sessions);
+                return Ok(None);
+            };
+            sessions.remove(&id);
+        }
+        Session::start(&self.launcher, false).map(Some)
+    }
+
     /// A session with an open request or stream is in use.
     fn end_idle_sessions(&self) {
         let is_in_use =

@@ -66,8 +66,11 @@ impl Switchboard {
         let meta = params.object("_meta").unwrap_or_default();
         let progress_token = meta.member("progressToken").map(|token| token.get().to_owned());
         let mut edits = vec![("id", Some(own_id.as_str()))];
-        let with_own_token =
-            progress_token.as_ref().map(|_| with(&params, "_meta", &with(&meta, "progressToken", &own_id)));
+        // A session's tokens are all one client's, and a task's outlives its request.
+        let with_own_token = progress_token
+            .as_ref()
+            .filter(|_| self.is_shared)
+            .map(|_| with(&params, "_meta", &with(&meta, "progressToken", &own_id)));
         edits.extend(with_own_token.as_deref().map(|params| ("params", Some(params))));
 
         let ((events, event_receiver), (response, response_receiver)) =
@@ -129,31 +132,12 @@ impl Router {
                 excerpt(&text)
             );
         };
-        let own_id = |id: Option<&RawValue>| id?.get().parse::<u64>().ok();
         let mut requests = self.requests.lock();
-        let Ok(Some(method)) = message.text("method") else {
+        if message.member("method").is_none() {
             if let Some(pending) = own_id(message.member("id")).and_then(|id| requests.remove(&id)) {
                 pending.response.send(with(&message, "id", &pending.id)).ok();
             }
-            return;
-        };
-
-        let params = message.object("params").unwrap_or_default();
-        let meta = params.object("_meta").unwrap_or_default();
-        let pending = |id| requests.get(&own_id(id)?);
-        let (client, params) = if let Some(pending) = pending(meta.member(SUBSCRIPTION_ID)) {
-            (Some(&pending.events), Some(with(&params, "_meta", &with(&meta, SUBSCRIPTION_ID, &pending.id))))
-        } else if let Some(Pending { events, progress_token: Some(token), .. }) =
-            pending(params.member("progressToken"))
-        {
-            (Some(events), Some(with(&params, "progressToken", token)))
-        } else {
-            // Stdio does not say which request caused a question or a log line. The newest is the best guess.
-            let has_cause = message.member("id").is_some() || method == "notifications/message";
-            let newest = requests.values().next_back().filter(|_| has_cause).map(|pending| &pending.events);
-            (self.listener.as_ref().map(|listener| newest.unwrap_or(listener)), None)
-        };
-        if let Some(client) = client {
+        } else if let Some((client, params)) = self.addressee(&requests, &message) {
             client
                 .try_send(params.map_or_else(|| text.to_string(), |params| with(&message, "params", &params)))
                 .ok();
@@ -164,6 +148,39 @@ impl Router {
                 .ok();
         }
     }
+
+    /// Who gets the server's request or notification, and its parameters if they must be in the client's terms.
+    fn addressee<'a>(
+        &'a self,
+        requests: &'a BTreeMap<u64, Pending>,
+        message: &Object,
+    ) -> Option<(&'a mpsc::Sender<String>, Option<String>)> {
+        let params = message.object("params").unwrap_or_default();
+        let (meta, token) = (params.object("_meta").unwrap_or_default(), params.member("progressToken"));
+        if let Some(pending) = own_id(meta.member(SUBSCRIPTION_ID)).and_then(|id| requests.get(&id)) {
+            let meta = with(&meta, SUBSCRIPTION_ID, &pending.id);
+            return Some((&pending.events, Some(with(&params, "_meta", &meta))));
+        }
+        let Some(listener) = &self.listener else {
+            let pending = requests.get(&own_id(token)?)?;
+            return Some((
+                &pending.events,
+                Some(with(&params, "progressToken", pending.progress_token.as_ref()?)),
+            ));
+        };
+        // Stdio does not say which request caused a question or a log line. The newest is the best guess.
+        let is_log =
+            message.member("method").is_some_and(|method| method.get() == r#""notifications/message""#);
+        let is_cause = |pending: &&Pending| match token {
+            Some(token) => pending.progress_token.as_deref() == Some(token.get()),
+            None => is_log || message.member("id").is_some(),
+        };
+        Some((requests.values().rfind(is_cause).map_or(listener, |pending| &pending.events), None))
+    }
+}
+
+fn own_id(id: Option<&RawValue>) -> Option<u64> {
+    id?.get().parse().ok()
 }
 
 impl Drop for Router {

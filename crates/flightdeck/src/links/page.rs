@@ -50,6 +50,7 @@ impl Page {
                 ("Approve this call?", "It will be sent once, with exactly these arguments.")
             }
             Status::Pending => ("Deny this call?", "It will not be sent. The agent is told your reason."),
+            Status::Approved if approval.claimed_at.is_some() => ("Approved", "The call has been released."),
             Status::Approved => ("Approved", "The call runs once, if the agent is waiting or asks again."),
             Status::Denied => ("Denied", "The call will not be sent."),
             Status::TimedOut => ("Timed out", "Nobody decided in time."),
@@ -68,7 +69,7 @@ impl Page {
             ("Expires", is_pending.then(|| format!("in {left}, at {}", call.expires_at.format("%F %T UTC")))),
             ("If nobody decides", is_pending.then(|| call.default_action.clone())),
             ("Decided by", approval.decided_by.clone()),
-            ("Reason", approval.reason.clone()),
+            ("Reason", approval.reason.as_ref().map(|text| Vec::from_iter(text.lines()).join(" "))),
         ];
         Self {
             facts: facts.into_iter().filter_map(|(label, text)| Some((label, visible(&text?)))).collect(),
@@ -109,10 +110,12 @@ async fn open(shared: &Shared, token: &str) -> Result<(Link, Approval), Page> {
         return Err(Page::plain(
             StatusCode::GONE,
             "This link has expired",
-            "The time for a decision is over.",
+            "If nobody decided in time, the workspace's default action was taken, which may be to send the call.",
         ));
     }
     let approval = shared.store.approval(None, &link.approval_id.to_string()).await?;
+    // Deleting a webhook is the remedy for a channel that leaks.
+    shared.store.webhook(&approval.subject.workspace_id, &link.webhook_id).await?;
     if !shared.store.workspace_settings(&approval.subject.workspace_id).await?.approval.links {
         return Err(Page::plain(
             StatusCode::FORBIDDEN,
@@ -124,7 +127,10 @@ async fn open(shared: &Shared, token: &str) -> Result<(Link, Approval), Page> {
 }
 
 pub async fn show(State(shared): App, Path(token): Path<String>) -> Response {
-    open(&shared, &token).await.map(|(link, approval)| Page::about(&approval, &link)).into_response()
+    let opened = open(&shared, &token).await;
+    // Megabytes of arguments must not hold up the threads that answer gateways.
+    let render = move || opened.map(|(link, approval)| Page::about(&approval, &link)).into_response();
+    tokio::task::spawn_blocking(render).await.expect("rendering does not panic")
 }
 
 /// Takes the page's form, `{"reason"}` from a program, or no body.

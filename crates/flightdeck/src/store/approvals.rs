@@ -72,7 +72,7 @@ pub struct Approval {
     channel: Option<Channel>,
     pub reason: Option<String>,
     voided_by: Option<VoidedBy>,
-    claimed_at: Option<Time>,
+    pub claimed_at: Option<Time>,
 }
 
 /// The agent's own bytes, so that a reviewer sees even a 20-digit number as it will be sent.
@@ -216,7 +216,8 @@ impl Store {
         let mut change = self.begin_in(&[&subject.workspace_id]).await?;
         let decided: Option<Approval> = sqlx::query_as(
             "UPDATE approvals SET status = $2, decided_at = clock_timestamp(), decided_by = $3, reason = $4, channel = $5,
-                 claimable_until = CASE WHEN $2 = 'approved' THEN clock_timestamp() + (expires_at - requested_at) END
+                 claimable_until = CASE WHEN $2 = 'approved' THEN clock_timestamp() + (expires_at - requested_at) END,
+                 unheard_until = CASE WHEN $2 = 'denied' THEN clock_timestamp() + (expires_at - requested_at) END
              WHERE id = $1 AND status = 'pending' AND expires_at > clock_timestamp() RETURNING *, octet_length(arguments) AS arguments_bytes",
         )
         .bind(subject.id)

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use arrestor_rules::Time;
 use arrestor_rules::address::Reach;
-use arrestor_rules::audit::Event;
+use arrestor_rules::audit::{Event, kind};
 use arrestor_rules::json::excerpt;
 use arrestor_rules::settings::{InstallSettings, Overrides};
 use arrestor_rules::webhook::{Destination, Format};
@@ -170,6 +170,15 @@ impl Store {
         );
         let query = query.persistent(false).bind(&webhook.workspace_id).bind(&due.chain).bind(&due.positions);
         Ok(query.fetch_all(&self.pool).await?)
+    }
+
+    pub async fn was_revived_since(&self, workspace_id: &str, session_id: &str, since: Time) -> Result<bool> {
+        let query = sqlx::query_scalar(
+            "SELECT EXISTS (SELECT FROM audit_records
+                 WHERE workspace_id = $1 AND session_id = $2 AND type = $3 AND occurred_at > $4)",
+        );
+        let query = query.bind(workspace_id).bind(session_id).bind(kind::AGENT_SESSION_REVIVED).bind(since);
+        Ok(query.fetch_one(&self.pool).await?)
     }
 
     pub async fn note_attempt(&self, delivery_id: Uuid, attempt: &Attempt) -> Result<()> {

@@ -81,7 +81,7 @@ async fn join(
     let query = sqlx::query_as(standing!(
         "UPDATE approvals SET waiter = call_id, cancel_handle = $3, is_cancelled = false
          FROM (SELECT $1::uuid AS call_id) call
-         WHERE binding = $2 AND (status = 'pending' OR claimable_until > now()) RETURNING",
+         WHERE binding = $2 AND (status = 'pending' OR claimable_until > now() OR unheard_until > now()) RETURNING",
         ""
     ));
     let standing: Option<Standing> =
@@ -216,7 +216,7 @@ impl Store {
         Ok(update.execute(&self.pool).await?.rows_affected() == 1)
     }
 
-    /// Answers with a release only if this call has the claim.
+    /// Answers with a release only if this call has the claim. A denial is used up in the same way.
     pub async fn claim(&self, hold: &Hold) -> Result<Hold> {
         let (approval_id, call_id) = (parse_id(&hold.approval_id)?, parse_id(&hold.call_id)?);
         let claimed: Option<Standing> = sqlx::query_as(standing!(
@@ -234,6 +234,9 @@ impl Store {
         if let Some(claimed) = claimed {
             return Ok(claimed.into());
         }
+        let heard =
+            sqlx::query("UPDATE approvals SET unheard_until = NULL WHERE id = $1 AND status = 'denied'");
+        heard.bind(approval_id).execute(&self.pool).await?;
         let hold = look_up(&self.pool, &[approval_id], &[call_id]).await?.pop();
         let hold =
             hold.filter(|hold| !matches!(hold.state(), HoldState::Granted | HoldState::ReleasedOnTimeout));

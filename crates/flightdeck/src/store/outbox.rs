@@ -1,6 +1,7 @@
 //! Queues webhook deliveries, in the transaction of the audit records that they carry.
 
 use arrestor_rules::audit::{CallData, ChainId, Event, kind};
+use arrestor_rules::revocations::KillSource;
 use arrestor_rules::webhook::{Format, chosen_types};
 use sqlx::PgConnection;
 use uuid::Uuid;
@@ -44,9 +45,15 @@ impl Queued {
 }
 
 /// What a record has in common with its repeats, if it is a refusal, and how many it stands for.
-fn refusal(record: &Row) -> Option<(String, i64)> {
+fn refusal(record: &Row, format: Format) -> Option<(String, i64)> {
     let Event::<CallData> { key_name, data, .. } = serde_json::from_slice(&record.bytes).ok()?;
-    let code = data.code.as_deref().or(data.observed.then_some("observed"))?;
+    // A program wants to hear of each kill. A person does not.
+    let is_auto_kill = data.source == Some(KillSource::Auto) && format != Format::Json;
+    let code = data
+        .code
+        .as_deref()
+        .or(data.observed.then_some("observed"))
+        .or(is_auto_kill.then_some("auto_kill"))?;
     let subject = format!("{code} {}", key_name.unwrap_or_default());
     Some((indexable(&subject).into(), data.count.unwrap_or(1).min(u32::MAX.into()) as i64))
 }
@@ -77,15 +84,7 @@ pub(super) async fn queue(
         return Ok(false);
     }
     let queued = match webhook.format {
-        Format::Splunk => {
-            let mut bytes = 0;
-            let batches = records.chunk_by(|record, next| {
-                bytes += record.bytes.len();
-                bytes *= usize::from(bytes + next.bytes.len() <= BATCH_BYTES);
-                bytes > 0
-            });
-            batches.map(|batch| Queued::of(batch, None)).collect()
-        }
+        Format::Splunk => batches(&records),
         _ => without_repeats(sql, webhook, &records).await?,
     };
     let upsert = sqlx::query(
@@ -100,15 +99,29 @@ pub(super) async fn queue(
     Ok(true)
 }
 
+fn batches(records: &[&Row]) -> Vec<Queued> {
+    let (mut batches, mut start, mut bytes) = (Vec::new(), 0, 0);
+    for (end, record) in records.iter().enumerate() {
+        if end > start && bytes + record.bytes.len() > BATCH_BYTES {
+            batches.push(Queued::of(&records[start..end], None));
+            (start, bytes) = (end, 0);
+        }
+        bytes += record.bytes.len();
+    }
+    batches.push(Queued::of(&records[start..], None));
+    batches
+}
+
 /// New deliveries, and those of the last hour whose `repeats` must rise.
 async fn without_repeats(sql: &mut PgConnection, webhook: &Webhook, records: &[&Row]) -> Result<Vec<Queued>> {
-    let records: Vec<_> = records.iter().map(|record| (record, refusal(record))).collect();
+    let records: Vec<_> = records.iter().map(|record| (record, refusal(record, webhook.format))).collect();
     let mut queued: Vec<Queued> = Vec::new();
     if records.iter().any(|(_, refusal)| refusal.is_some()) {
         let recent = sqlx::query_as(
             "SELECT id, type AS kind, positions::text, refusal, session_id, 0::bigint AS repeats, false AS is_new
              FROM webhook_deliveries WHERE workspace_id = $1 AND webhook_id = $2
-                 AND refusal IS NOT NULL AND created_at > now() - interval '1 hour' ORDER BY sequence",
+                 AND refusal IS NOT NULL AND created_at > now() - interval '1 hour' AND status <> 'failed'
+             ORDER BY sequence",
         );
         queued = recent.bind(&webhook.workspace_id).bind(&webhook.id).fetch_all(sql).await?;
     }
@@ -121,12 +134,10 @@ async fn without_repeats(sql: &mut PgConnection, webhook: &Webhook, records: &[&
             it.refusal.as_ref() == Some(&refusal)
                 && [&it.kind, kind::REFUSALS_COUNTED].contains(&&*record.kind)
         };
-        let alike: Vec<_> = queued.iter_mut().filter(is_repeat_of).collect();
-        let is_same = |(place, it): &(_, &mut Queued)| {
-            it.session_id == record.session_id || place + 1 == SESSIONS_PER_REFUSAL
-        };
-        match alike.into_iter().enumerate().find(is_same) {
-            Some((_, earlier)) => earlier.repeats += count,
+        let mut alike: Vec<_> = queued.iter_mut().filter(is_repeat_of).collect();
+        let same_session = alike.iter().position(|it| it.session_id == record.session_id);
+        match alike.get_mut(same_session.unwrap_or(SESSIONS_PER_REFUSAL - 1)) {
+            Some(earlier) => earlier.repeats += count,
             None => queued.push(Queued::of(&[record], Some(refusal))),
         }
     }

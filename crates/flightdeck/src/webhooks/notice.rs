@@ -32,7 +32,7 @@ pub struct Notice {
     /// The event's other members, which move into `data`.
     #[serde(flatten, skip_serializing)]
     others: Map<String, Value>,
-    /// It requests an approval that has been decided since.
+    /// Its approval has been decided since, or its session revived.
     #[serde(skip)]
     pub is_moot: bool,
 }
@@ -91,6 +91,7 @@ impl Notice {
     /// It holds nothing that an agent wrote.
     pub fn headline(&self) -> String {
         let what = match &*self.kind {
+            kind::MCP_APPROVAL_REQUESTED if self.is_moot => "A call waited for approval".into(),
             kind::MCP_APPROVAL_REQUESTED => "A call waits for approval".into(),
             kind::MCP_APPROVAL_GRANTED => "A call was approved".into(),
             kind::MCP_APPROVAL_DENIED => "A call was denied".into(),

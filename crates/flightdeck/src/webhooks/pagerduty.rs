@@ -40,7 +40,9 @@ pub fn event(notice: &Notice, routing_key: &str) -> Value {
         links.iter().filter_map(|(member, text)| Some(json!({ "href": notice.text(member)?, "text": text })));
     event["event_action"] = "trigger".into();
     event["client"] = "Arrestor".into();
-    event["links"] = links.collect();
+    if notice.text("approveUrl").is_some() {
+        event["links"] = links.collect();
+    }
     event["payload"] = json!({
         "summary": notice.headline(),
         "source": "arrestor",

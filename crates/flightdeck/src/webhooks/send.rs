@@ -6,10 +6,10 @@ use arrestor_rules::fleet::upstream_uri;
 use arrestor_rules::json::excerpt;
 use arrestor_rules::webhook::{Destination, Format, signing_keys};
 use axum::body::{Body, Bytes, to_bytes};
-use axum::http::Request;
 use axum::http::header::{AUTHORIZATION, CONTENT_TYPE, RETRY_AFTER, USER_AGENT};
+use axum::http::{HeaderMap, Request};
 use base64::prelude::*;
-use chrono::Utc;
+use chrono::{DateTime, Utc};
 use ring::hmac;
 use serde_json::json;
 use tokio::time::timeout;
@@ -41,26 +41,49 @@ async fn send(shared: &Shared, webhook: &WebhookId, due: &Due, backoff: Duration
     // A SIEM keeps what it gets, and shows it to many.
     for notice in notices.iter_mut().filter(|_| due.format != Format::Splunk) {
         notice.add_links(shared, &webhook.id).await?;
+        // A retry must not reopen an incident that a revival has resolved since.
+        if let Some(session_id) = notice.session_id.as_deref().filter(|_| due.attempts > 1) {
+            notice.is_moot |=
+                shared.store.was_revived_since(&webhook.workspace_id, session_id, notice.timestamp).await?;
+        }
     }
     let request = request(due.format, &destination, &notices).map_err(Error::Internal)?;
     let response =
         shared.outbound.send(request, &reach).await.map_err(|why| Error::Internal(why.to_string()))?;
 
     let (head, body) = response.into_parts();
-    let (status, said) = (head.status.as_u16(), to_bytes(Body::new(body), 4096).await.unwrap_or_default());
+    let status = head.status.as_u16();
+    // Reading on lets the connection be used again, but the status has said all that counts.
+    let said = timeout(Duration::from_secs(1), to_bytes(Body::new(body), 4096)).await;
     if head.status.is_success() {
         return Ok(Attempt { status: Some(status), ..Attempt::default() });
     }
-    // An answer may repeat the request, with its links and its token. Vendors say what is wrong before that.
-    let said = String::from_utf8_lossy(&said);
-    let said = said.split(&shared.public_url.to_string()).next().unwrap_or_default();
-    let is_safe = due.format != Format::Json
-        && (destination.credential.is_empty() || !said.contains(&destination.credential));
-    let error = format!("HTTP {} {}", head.status, if is_safe { excerpt(said) } else { String::new() });
-    let asked = head.headers.get(RETRY_AFTER).and_then(|seconds| seconds.to_str().ok()?.parse::<u64>().ok());
-    let wait = asked.map_or(backoff, |seconds| Duration::from_secs(seconds.clamp(1, MAX_BACKOFF_SECONDS)));
+    let said = said
+        .ok()
+        .and_then(std::result::Result::ok)
+        .filter(|_| due.format != Format::Json)
+        .unwrap_or_default();
+    let said = without_secrets(&String::from_utf8_lossy(&said), shared, &destination);
+    let error = format!("HTTP {} {said}", head.status);
+    let wait = retry_after(&head.headers).unwrap_or(backoff);
     let retry_in = (!is_final(due.format, status)).then_some(wait);
     Ok(Attempt { status: Some(status), error: Some(error.trim().into()), retry_in })
+}
+
+/// An answer may repeat the request, with its links, URL and token. Vendors say what is wrong before that.
+fn without_secrets(said: &str, shared: &Shared, to: &Destination) -> String {
+    let (links, url) = (shared.public_url.to_string(), upstream_uri(&to.url).unwrap_or_default());
+    let parts = url.path_and_query().into_iter().flat_map(|rest| rest.as_str().split(['/', '?', '&', '=']));
+    let secrets = parts.filter(|part| part.len() >= 8).chain([url.path(), &links, &to.credential]);
+    let first = secrets.filter(|secret| secret.len() > 1).filter_map(|secret| said.find(secret)).min();
+    excerpt(&said[..first.unwrap_or(said.len())])
+}
+
+fn retry_after(headers: &HeaderMap) -> Option<Duration> {
+    let asked = headers.get(RETRY_AFTER)?.to_str().ok()?;
+    let until = || Some((DateTime::parse_from_rfc2822(asked).ok()?.to_utc() - Utc::now()).num_seconds());
+    let seconds: i64 = asked.parse().ok().or_else(until)?;
+    Some(Duration::from_secs(seconds.clamp(1, MAX_BACKOFF_SECONDS as i64) as u64))
 }
 
 /// Whether the receiver has said that the same request will never do.

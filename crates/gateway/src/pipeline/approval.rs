@@ -17,6 +17,7 @@ use uuid::Uuid;
 use super::holds::{Ticket, ask};
 use super::{Note, Proposal, authenticate, screen};
 use crate::Shared;
+use crate::link::Client;
 use crate::snapshot::Caller;
 
 /// Time for Flightdeck's own verdict on an expiry to arrive, before its silence counts as an outage.
@@ -93,6 +94,7 @@ impl<'a> Approval<'a> {
         let note = self.note();
         if let Some(note) = &note {
             note.swap(None, NOTED).await;
+            // One that was there already gets a full lifetime again.
             note.swap(NOTED, NOTED).await;
         }
         let hold = match joined {
@@ -177,12 +179,7 @@ impl<'a> Approval<'a> {
         loop {
             let caller = self.recheck()?;
             if release(&hold).is_some() {
-                let asked = &hold;
-                if let Some(claim) = ask(self.shared, &self.shared.holds.changes, |mut client| async move {
-                    client.claim(asked.clone()).await
-                })
-                .await
-                {
+                if let Some(claim) = self.claim(&hold).await {
                     let Some(by) = release(&claim) else { return Err(self.ended(&claim).await) };
                     let counter = if by == Release::Granted {
                         &metrics.approvals_granted
@@ -211,6 +208,11 @@ impl<'a> Approval<'a> {
         }
     }
 
+    async fn claim(&self, hold: &Hold) -> Option<Hold> {
+        let claim = |mut client: Client| async move { client.claim(hold.clone()).await };
+        ask(self.shared, &self.shared.holds.changes, claim).await
+    }
+
     /// Much can change while a call waits.
     fn recheck(&self) -> Result<Arc<Caller>, Refusal> {
         if self.ticket.news.borrow().cancelled {
@@ -227,6 +229,8 @@ impl<'a> Approval<'a> {
         let tool = format!("'{}::{}'", call.target, call.operation);
         match (hold.state(), &call.session) {
             (HoldState::Denied, _) => {
+                // Until some caller has heard it, a denial answers every retry.
+                self.claim(hold).await;
                 metrics.approvals_denied.inc();
                 let separator = if hold.reason.is_empty() { "" } else { ": " };
                 Cause::ApprovalDenied

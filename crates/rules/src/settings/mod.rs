@@ -46,8 +46,8 @@ fn flatten(document: &Map<String, Value>, respell: fn(String) -> String) -> Resu
 fn apply<T>(catalogue: &[Setting<T>], target: &mut T, overrides: &mut Overrides) -> Result<(), SettingError> {
     for (key, value) in overrides {
         let Some((_, set)) = catalogue.iter().find(|(known, _)| known == key) else {
-            let distance =
-                |known: &&str| strsim::levenshtein(known, &crate::json::excerpt(key).to_lowercase());
+            let typed = crate::json::excerpt(key).to_lowercase();
+            let distance = |known: &&str| (!known.starts_with(&typed), strsim::levenshtein(known, &typed));
             let nearest = catalogue.iter().map(|setting| setting.0).min_by_key(distance).unwrap_or_default();
             return Err(SettingError::Unknown { key: key.clone(), nearest });
         };

@@ -34,6 +34,15 @@ impl Tool {
         Some(Self { name, json })
     }
 
+    /// Before the stateless era only an object could be an output, and clients reject a list that says otherwise.
+    pub fn for_older_clients(self) -> Self {
+        let tool = Object::parse(self.json.get()).unwrap_or_default();
+        let schema = tool.member("outputSchema").and_then(|it| serde_json::from_str::<Value>(it.get()).ok());
+        let unfit = schema.filter(|schema| schema["type"] != "object");
+        let json = unfit.and_then(|_| RawValue::from_string(tool.edited(&[("outputSchema", None)])).ok());
+        Self { json: json.unwrap_or(self.json), ..self }
+    }
+
     /// Its JSON under this name, marked if calls to it wait for a person.
     pub fn shown(&self, name: &str, server: &str, rules: &ApprovalRules) -> String {
         let (tool, name) = (Object::parse(self.json.get()).unwrap_or_default(), json::quoted(name));

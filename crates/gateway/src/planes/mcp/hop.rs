@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use arrestor_rules::call::{Call, Plane, SessionId, SessionSource};
+use arrestor_rules::call::{Call, Plane, SessionId};
 use arrestor_rules::digest::Digest;
 use arrestor_rules::json::{Object, excerpt};
 use arrestor_rules::refusal::{Cause, Refusal};
@@ -74,11 +74,9 @@ impl<'a> Hop<'a> {
         self.session.as_ref().map(|session| &session.id)
     }
 
-    /// A cancellation shares only its headers with the call that it names.
+    /// Request ids are a client's own, so a cancellation must come from the session of the call that it names.
     pub fn cancel_handle(&self, request_id: &RawValue) -> Digest {
-        let in_header =
-            |it: &&Session| matches!(it.source, SessionSource::Named | SessionSource::VendorHeader);
-        let session = self.session.as_ref().filter(in_header).map(|session| session.id.as_str().as_bytes());
+        let session = self.session_id().map(|id| id.as_str().as_bytes());
         let client = self.transport.as_ref().map(|transport| transport.inner.as_bytes()).or(session);
         let request_id = request_id.get().as_bytes();
         Digest::of_parts(&[&self.caller.key.0, self.route.as_bytes(), client.unwrap_or_default(), request_id])

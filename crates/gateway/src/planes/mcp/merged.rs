@@ -83,7 +83,7 @@ pub async fn answer(
             ]))
         }
         ("tools/list", _) => {
-            let (tools, unavailable) = list_tools(hop).await;
+            let (tools, unavailable) = list_tools(hop, is_stateless).await;
             let meta = json!({ "arrestor/unavailable": unavailable }).to_string();
             Ok(respond(&[("tools", &tools), ("_meta", &meta)]))
         }
@@ -111,7 +111,7 @@ fn check_revision(hop: &Hop, message: &Message) -> Result<bool, Refusal> {
 }
 
 /// Every tool that can be listed in time, as a JSON array, and the servers that could not be.
-async fn list_tools<'a>(hop: &'a Hop<'_>) -> (String, Vec<&'a str>) {
+async fn list_tools<'a>(hop: &'a Hop<'_>, is_stateless: bool) -> (String, Vec<&'a str>) {
     let workspace = &hop.caller.workspace;
     let listings = workspace.servers.values().map(|server| {
         let client = hop.client(server);
@@ -123,9 +123,9 @@ async fn list_tools<'a>(hop: &'a Hop<'_>) -> (String, Vec<&'a str>) {
         let why = match listing {
             Ok(Ok(Ok(tools))) => {
                 let rules = &workspace.settings.approval;
-                shown.extend(
-                    tools.iter().map(|tool| tool.shown(&names::merged(server, &tool.name), server, rules)),
-                );
+                let tools =
+                    tools.into_iter().map(|tool| if is_stateless { tool } else { tool.for_older_clients() });
+                shown.extend(tools.map(|tool| tool.shown(&names::merged(server, &tool.name), server, rules)));
                 continue;
             }
             Ok(Ok(Err(refusal))) => refusal.message,
@@ -182,10 +182,15 @@ async fn call_tool(
     let (member, mut json) =
         (if answer.kind == Kind::Error { "error" } else { "result" }, answer.json().to_owned());
     if answer.kind != Kind::Error
-        && rpc::is_stateless(&hop.exchange.head.headers)
         && let Ok(result) = Object::parse(answer.json())
     {
-        json = result.edited(&[(COMPLETE.0, Some(COMPLETE.1))]);
+        if rpc::is_stateless(&hop.exchange.head.headers) {
+            json = result.edited(&[(COMPLETE.0, Some(COMPLETE.1))]);
+        } else if let Some(output) =
+            result.member("structuredContent").filter(|it| !it.get().starts_with('{'))
+        {
+            json = result.edited(&[("structuredContent", Some(&json::object([("result", output.get())])))]);
+        }
     }
     Ok(json_response(rpc::response(message.id, member, &json).into()))
 }

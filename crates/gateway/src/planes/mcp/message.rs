@@ -58,7 +58,7 @@ impl<'a> Message<'a> {
         }
         let envelope = Object::parse(text)?;
         let (id, method) = (envelope.get("id")?, envelope.text("method")?);
-        if method.is_none() && envelope.get("result")?.or(envelope.get("error")?).is_none() {
+        if method.is_none() && !envelope.members().any(|(key, _)| matches!(key, "result" | "error")) {
             return Err(
                 Cause::InvalidRequest.saying("A JSON-RPC message needs a `method`, a `result` or an `error`")
             );

@@ -1,6 +1,7 @@
 //! Tells a caller that its call is held, and keeps the server's own progress rising after that.
 
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::time::Duration;
 
 use arrestor_rules::json::{self, Object};
 use chrono::SecondsFormat;
@@ -12,12 +13,16 @@ use crate::pipeline::Waiting;
 use crate::planes::interim::Interim;
 use crate::planes::sse::{self, Event};
 
+/// Some clients give up on a response whose head takes a minute, and some proxies on a quiet one.
+const KEEP_ALIVE: Duration = Duration::from_secs(15);
+
 pub struct Progress {
     pub interim: Interim,
     token: Option<Box<RawValue>>,
     takes_events: bool,
     /// How many notices the gateway has sent, numbered from 0.
     notices: AtomicU32,
+    has_begun: AtomicBool,
 }
 
 fn notification(params: &str) -> String {
@@ -27,7 +32,13 @@ fn notification(params: &str) -> String {
 impl Progress {
     pub fn new(message: &Message, headers: &HeaderMap, interim: Interim) -> Self {
         let token = message.meta.member("progressToken").map(ToOwned::to_owned);
-        Self { interim, token, takes_events: sse::is_accepted(headers), notices: AtomicU32::new(0) }
+        Self {
+            interim,
+            token,
+            takes_events: sse::is_accepted(headers),
+            notices: 0.into(),
+            has_begun: false.into(),
+        }
     }
 
     pub fn is_wanted(&self) -> bool {
@@ -36,7 +47,28 @@ impl Progress {
 
     /// Whether the response is an event stream by now, so that its status can say nothing more.
     pub fn has_begun(&self) -> bool {
+        self.has_begun.load(Ordering::Relaxed)
+    }
+
+    pub fn is_shifted(&self) -> bool {
         self.notices.load(Ordering::Relaxed) > 0
+    }
+
+    /// Runs `call`, and meanwhile shows the caller that it is still running.
+    pub async fn keep_alive<T>(&self, call: impl Future<Output = T>) -> T {
+        let mut call = std::pin::pin!(call);
+        loop {
+            match tokio::time::timeout(KEEP_ALIVE, &mut call).await {
+                Ok(ended) => return ended,
+                Err(_) if self.takes_events => self.offer(Event::comment("running")),
+                Err(_) => {}
+            }
+        }
+    }
+
+    fn offer(&self, event: Event) {
+        self.has_begun.store(true, Ordering::Relaxed);
+        self.interim.offer(event);
     }
 
     pub fn held(&self, Waiting { approval_id, expires_at }: Waiting) {
@@ -46,7 +78,7 @@ impl Progress {
         let expires_at = expires_at.to_rfc3339_opts(SecondsFormat::Secs, true);
         let text = format!("Waiting for approval {approval_id}, which expires at {expires_at}");
         let number = self.notices.fetch_add(1, Ordering::Relaxed).to_string();
-        self.interim.offer(match &self.token {
+        self.offer(match &self.token {
             Some(token) => Event::message(notification(&json::object([
                 ("progressToken", token.get()),
                 ("progress", &number),

@@ -19,6 +19,8 @@ use super::catalogue::Catalogue;
 use super::client::Connections;
 use crate::planes::session::X_SESSION_ID;
 
+pub const MAY_HAVE_ACTED: &str = ". It may have acted on the request, which was not sent again";
+
 pub struct Server {
     pub id: Arc<str>,
     /// Changes with the address, where sessions with the old one mean nothing.
@@ -107,7 +109,7 @@ impl Server {
 
     pub(super) fn lost(&self, why: impl std::fmt::Display) -> Refusal {
         let id = &self.id;
-        Cause::OutcomeUnknown.saying(format_args!("MCP server '{id}' gave no answer ({why}). It may have acted on the request, which was not sent again"))
+        Cause::OutcomeUnknown.saying(format_args!("MCP server '{id}' gave no answer ({why}){MAY_HAVE_ACTED}"))
     }
 
     pub(super) fn silent(&self) -> Refusal {

@@ -165,8 +165,13 @@ impl Client {
         connection: &Connection,
         request: Request<'_>,
     ) -> Result<Replied, Refusal> {
-        let reply = self.post(connection, request).await?;
-        if reply.lost_session(connection) {
+        let mut reply = self.post(connection, request).await?;
+        // A tool's own error can look the same, and that call has run.
+        if reply.blames_session(connection) {
+            let ping = Box::pin(self.post(connection, Request::new("ping", &[]))).await;
+            reply.has_lost_session = ping.is_ok_and(|ping| ping.blames_session(connection));
+        }
+        if reply.has_lost_session {
             Box::pin(self.forget(connection)).await;
         } else if reply.status.is_client_error() && connection.session.is_none() {
             self.server.connections.common.store(None);

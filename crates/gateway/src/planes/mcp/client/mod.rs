@@ -24,6 +24,7 @@ use super::catalogue::Tool;
 use super::message::encode_header;
 use super::progress::Progress;
 use super::reply::Kind;
+use super::server::MAY_HAVE_ACTED;
 use super::{NAME_HEADER, Server, find_server};
 use crate::pipeline::{Flight, Permit};
 use crate::server::Worker;
@@ -78,8 +79,16 @@ impl Client {
                 if flight.was_held() {
                     self.server = find_server(&flight.caller, &flight.call.target)?.clone();
                 }
-                self.call_tool(&mut flight, &arguments, &meta, progress.as_ref().filter(|it| it.is_wanted()))
-                    .await
+                let call = self.call_tool(
+                    &mut flight,
+                    &arguments,
+                    &meta,
+                    progress.as_ref().filter(|it| it.is_wanted()),
+                );
+                match &progress {
+                    Some(progress) => progress.keep_alive(call).await,
+                    None => call.await,
+                }
             };
             called.await.map_err(|refusal| flight.fail(refusal))
         });
@@ -108,7 +117,7 @@ impl Client {
             let reply = self.ask(&connection, request).await?;
 
             // Only a request that the server turned away without running it is ever sent again.
-            if (reply.lost_session(&connection) || reply.wants_other_headers()) && !retried {
+            if (reply.has_lost_session || reply.wants_other_headers()) && !retried {
                 retried = true;
                 flight.settle(Outcome::NotSent, reply.status.as_u16());
                 if reply.wants_other_headers() {
@@ -157,7 +166,7 @@ impl Client {
             let params = Vec::from_iter(cursor.as_deref().map(|cursor| ("cursor", cursor)));
             let connection = self.connect().await?;
             let mut reply = self.ask(&connection, Request::new("tools/list", &params)).await?;
-            if reply.lost_session(&connection) {
+            if reply.has_lost_session {
                 reply = self.ask(&*self.connect().await?, Request::new("tools/list", &params)).await?;
             }
             // A server of resources or prompts alone has no such method.
@@ -188,6 +197,9 @@ impl Client {
 pub fn not_sent(refusal: Refusal) -> Refusal {
     match refusal.cause {
         Cause::UpstreamUnreachable => refusal,
-        _ => Cause::UpstreamUnreachable.saying(format_args!("No tool was called: {}", refusal.message)),
+        _ => {
+            let why = refusal.message.trim_end_matches(MAY_HAVE_ACTED);
+            Cause::UpstreamUnreachable.saying(format_args!("No tool was called: {why}"))
+        }
     }
 }

@@ -96,6 +96,8 @@ pub struct Replied {
     pub status: StatusCode,
     pub session: Option<HeaderValue>,
     pub answer: Option<Answer>,
+    /// The server turned the request away unread, because it has forgotten the session.
+    pub has_lost_session: bool,
 }
 
 impl Replied {
@@ -103,12 +105,11 @@ impl Replied {
         Some(self.answer.as_ref()?.error()?.code)
     }
 
-    /// Whether the server turned the request away unread, because it has forgotten the session.
-    pub fn lost_session(&self, connection: &Connection) -> bool {
+    pub fn blames_session(&self, connection: &Connection) -> bool {
         let error = || self.answer.as_ref().and_then(Answer::error);
-        let blames_session = || error().is_some_and(|error| error.message.to_lowercase().contains("session"));
+        let names_session = || error().is_some_and(|error| error.message.to_lowercase().contains("session"));
         let turned_away = self.status == StatusCode::NOT_FOUND
-            || (self.status == StatusCode::BAD_REQUEST && blames_session());
+            || (self.status == StatusCode::BAD_REQUEST && names_session());
         connection.session.is_some() && turned_away
     }
 
@@ -146,7 +147,7 @@ impl Client {
             let message = reply.whole().await?;
             Answer::of(&message, &Said::read(&message))
         };
-        Ok(Replied { status, session, answer })
+        Ok(Replied { status, session, answer, has_lost_session: false })
     }
 
     async fn send(&self, method: Method, mut headers: HeaderMap, body: String) -> Result<Reply<'_>, Refusal> {

@@ -18,13 +18,12 @@ use crate::planes::interim::Interim;
 use crate::planes::{JSON, Response};
 
 /// The requests that a killed session may still make: enough to connect, learn of its kill and wind down.
-const HARMLESS: [&str; 8] = [
+const HARMLESS: [&str; 7] = [
     "initialize",
     "server/discover",
     "ping",
     "tools/list",
     "logging/setLevel",
-    "subscriptions/listen",
     "resources/unsubscribe",
     "tasks/cancel",
 ];
@@ -89,7 +88,7 @@ pub async fn call_tool(
         };
         let ended = tokio::select! {
             biased;
-            relayed = relayed => relayed,
+            relayed = progress.keep_alive(relayed) => relayed,
             () = progress.interim.caller_left(), if may_cancel => Err(Cause::Cancelled.saying("The caller left")),
         };
         ended.map_err(|refusal| flight.fail(refusal))

@@ -44,6 +44,11 @@ pub fn untouched(upstream: http::Response<Incoming>, until: impl Future + Send +
     response
 }
 
+/// The answer of a handler that has said all in events.
+fn streamed() -> Response {
+    json_response(Bytes::new())
+}
+
 /// The message with another result, or as it is if there is none.
 fn with_result(message: Bytes, result: Option<String>) -> Bytes {
     let edit = |result: String| {
@@ -71,7 +76,7 @@ pub async fn tool_list(
         event.data = event.data.map(mark);
         interim.send(event).await;
     }
-    Ok(json_response(Bytes::new()))
+    Ok(streamed())
 }
 
 /// Reads on to the result even when the client has gone, so that the outcome is known.
@@ -91,7 +96,10 @@ pub async fn tool_result(
         flight.settle(answer.map_or(outcome_of_status(status), |(kind, _)| kind.outcome()), status.as_u16());
         // In a stream that has begun, the client would wait on past anything but the response to its request.
         let value = |id: &RawValue| serde_json::from_str::<Value>(id.get()).ok();
-        if progress.has_begun() && (answer.is_none() || said.id.and_then(value) != value(request_id)) {
+        let is_unfit =
+            progress.has_begun() && (answer.is_none() || said.id.and_then(value) != value(request_id));
+        // A bare 5xx ends some clients for good.
+        if is_unfit || (answer.is_none() && status.is_server_error()) {
             return Err(match status {
                 StatusCode::NOT_FOUND => Cause::UnknownTransportSession.saying(format_args!(
                     "MCP server '{}' has ended this session; initialize again",
@@ -119,17 +127,17 @@ pub async fn tool_result(
             event.data = event.data.map(|message| with_result(message, sealed));
             progress.interim.send(event).await;
             reply.release();
-            return Ok(json_response(Bytes::new()));
+            return Ok(streamed());
         }
         if let Some(shifted) =
-            said.progress().filter(|_| progress.has_begun()).and_then(|it| progress.continued(&it))
+            said.progress().filter(|_| progress.is_shifted()).and_then(|it| progress.continued(&it))
         {
             event.data = Some(shifted.into());
         }
         progress.interim.send(event).await;
     };
     // A client that can resume will ask for the rest by itself.
-    if reply.events.last_id.is_some() { Ok(json_response(Bytes::new())) } else { Err(lost) }
+    if reply.events.last_id.is_some() { Ok(streamed()) } else { Err(lost) }
 }
 
 /// Returns the result to send in place of the server's, if that asks for another round.
