@@ -1,0 +1,5 @@
+apiVersion: 1
+providers:
+  - name: arrestor
+    type: file
+    options: { path: /monitoring }
