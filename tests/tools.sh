@@ -170,3 +170,42 @@ CONFIG
     printf '#!/usr/bin/env bash\nexec %s"$@"\n' "$(printf '%q ' "${launch[@]}")" >"$launcher"
     chmod +x "$launcher"
 }
+
+# need_conda NAME PACKAGE...: programs that Debian lacks, in $TOOLS/NAME/bin.
+need_conda() {
+    local prefix=$TOOLS/$1
+    shift
+    [[ -e $prefix/.installed && $(<"$prefix/.installed") == "$*" ]] && return
+    have micromamba || die "put micromamba on PATH and rerun, to install $*"
+    say "installing $prefix"
+    rm -rf "$prefix"
+    micromamba create --yes --quiet --prefix "$prefix" --override-channels -c conda-forge "$@"
+    echo "$*" >"$prefix/.installed"
+}
+
+# Helm, and an API server to install into. No node joins it.
+need_kubernetes() { need_conda kubernetes kubernetes-helm=4 kubernetes-server=1.34 etcd; }
+
+# Compose, which resolves its file without a container engine, and the file's load balancer.
+need_compose() { need_conda compose docker-compose nginx; }
+
+# promtool and prometheus in $TOOLS/prometheus/bin, from PATH or else Debian: conda-forge has no promtool.
+need_prometheus() {
+    local prefix=$TOOLS/prometheus
+    "$prefix/bin/promtool" --version &>/dev/null && return
+    rm -rf "$prefix"
+    if have promtool && have prometheus; then
+        wrap_programs "$prefix" "$(command -v prometheus)" "$(command -v promtool)"
+    else
+        have apt-get || die "put prometheus and promtool on PATH and rerun"
+        say "installing $prefix"
+        unpack_debs "$prefix" prometheus
+        wrap_programs "$prefix" "$prefix"/usr/bin/{prometheus,promtool}
+    fi
+}
+
+# $TOOLS/redis/bin/redis-server.
+need_redis() { install_package "$TOOLS/redis" redis-server redis-server 'usr/bin/redis-*'; }
+
+# A library that gives a process a hosts file of its own.
+need_nss_wrapper() { need_conda nss-wrapper nss_wrapper; }
