@@ -67,14 +67,14 @@ async fn an_import_with_a_mistake_changes_nothing_and_names_the_place() {
     let key = |secret: &str| json!({ "id": "acme", "keys": [{ "name": "bot", "secret": secret }] });
     let mistakes = [
         (json!({ "id": "acme", "settings": { "approval.timeout": 5 } }), "`approval.timeout-seconds`"),
-        (json!({ "id": "acme", "settings": { "pii.action": "block" } }), "`pii.action` is not a setting"),
+        (json!({ "id": "acme", "settings": { "pii.colour": "red" } }), "`pii.colour` is not a setting"),
         (
             json!({ "id": "acme", "settings": { "agentic.loop-detection.repetition-threshold": 500 } }),
             "history-size",
         ),
         (json!({ "id": "acme", "mcp-servers": [{ "id": "erp", "url": "ftp://erp" }] }), "MCP server `erp`"),
         (json!({ "id": "acme", "keys": [{ "name": "bot" }] }), "needs a `secret`"),
-        (json!({ "id": "acme", "policies": [] }), "policies"),
+        (json!({ "id": "acme", "rules": [] }), "rules"),
         (json!({ "id": "_platform" }), "starts with a letter"),
         (key("short"), "24 or more"),
         (key("${NEVER_EXPANDED_BY_THE_SERVER}"), "unexpanded"),

@@ -56,7 +56,7 @@ async fn a_server_that_dies_is_started_again_and_its_call_is_not_repeated() {
     let pids = arrestor.path("pids");
     let _bridge = bridge(&arrestor, &pids, &["--max-sessions", "1"]).await;
     let abandoned = arrestor.gateways[0].rpc("/mcp/crm").initialize().await;
-    let rpc = arrestor.gateways[0].rpc("/mcp/crm").initialize().await;
+    let rpc = arrestor.gateways[0].rpc("/mcp/crm").with("x-session-id", "run").initialize().await;
     assert_eq!(Reply::to(abandoned.request("ping", json!({}))).await.status, 404);
 
     let slow = json!({ "name": "trigger-long-running-operation", "arguments": { "duration": 50, "steps": 500 }, "_meta": { "progressToken": 1 } });

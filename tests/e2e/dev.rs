@@ -52,6 +52,7 @@ async fn take_the_tour_and_come_back(flags: &[&str]) {
 
     let approve = async { dev.admin.resolve(&dev.admin.pending().await, "approve").await.ok() };
     assert_says(&tokio::join!(dev.follow("Ask for a refund"), approve).0, "Refunded 40.00");
+    assert_eq!(dev.follow("Call the demo model").await.matches("This is a demo, not a real").count(), 2);
     dev.follow("Kill the session").await;
     let mut second = arrestor();
     second.args(["dev", "--listen", "0", "--flightdeck-listen", "0"]).current_dir(home.path());

@@ -10,14 +10,8 @@ use crate::harness::*;
 const RACES: u64 = 96;
 
 async fn approvals_of(admin: &Admin, session: &str) -> Vec<Value> {
-    let listed = admin.get("approvals?limit=1000").await.ok();
-    listed["items"]
-        .as_array()
-        .unwrap()
-        .iter()
-        .filter(|approval| approval["sessionId"] == session)
-        .cloned()
-        .collect()
+    let listed = admin.get(&format!("approvals?session_id={session}")).await.ok();
+    listed["items"].as_array().unwrap().clone()
 }
 
 async fn claimed_by(admin: &Admin, session: &str) -> Vec<Value> {

@@ -108,7 +108,7 @@ async fn slack_pagerduty_and_splunk_take_every_event_and_an_agents_text_stays_te
     let (admin, record) = (&arrestor.admin, arrestor.path("vendors.jsonl"));
     let flags = ["--record", record.to_str().unwrap(), "--token", VENDOR_TOKEN];
     let vendors = Fixture::python("python", "webhook_vendors.py", &flags).await;
-    let url = |path| vendors.url.replace("/mcp", path);
+    let url = |path| vendors.at(path);
     let webhooks = json!([
         { "id": "slack", "format": "slack", "events": "*", "url": url("/slack") },
         { "id": "pager", "format": "pagerduty", "events": "*", "url": url("/v2/enqueue"), "token": VENDOR_TOKEN },

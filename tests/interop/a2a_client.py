@@ -7,7 +7,6 @@ A send with "wait": false returns before the task ends, which gives the id of a 
 """
 
 # This imports from both versions of the SDK, and mypy sees only one.
-# mypy: ignore-errors
 
 import argparse
 import asyncio

@@ -1,14 +1,13 @@
 """A peer on the official A2A SDK (0.3, or 1.x serving both versions) that echoes each message.
 
 A `test` member in the message's metadata steers the answer:
-  reply  text in place of the echo
+  reversed  text in place of the echo, spelt backwards so that no content rule sees it in the request
   piece  characters per artifact chunk
   gate   wait for POST /release after the `working` update
 GET /requests lists the JSON-RPC requests so far.
 """
 
 # This imports from both versions of the SDK, and mypy sees only one.
-# mypy: ignore-errors
 
 import argparse
 import asyncio
@@ -54,7 +53,7 @@ class Echo(AgentExecutor):
         await task.start_work()
         if test.get("gate"):
             await released.wait()
-        text = test.get("reply", "echo: " + context.get_user_input())
+        text = test.get("reversed", "")[::-1] or "echo: " + context.get_user_input()
         size = int(test.get("piece") or len(text) or 1)  # Protobuf turns every number into a float.
         for start in range(0, len(text) or 1, size):
             part = Part(text=text[start : start + size])

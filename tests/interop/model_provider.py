@@ -1,7 +1,7 @@
 """A stand-in for OpenAI and Anthropic that echoes the last user text, always with the same usage.
 
 A `test` member in the body steers the answer:
-  reply    text in place of the echo
+  reversed text in place of the echo, spelt backwards so that no content rule sees it in the request
   piece    characters per stream delta
   gate     wait for POST /release: after a stream's first text delta, or else before answering
   cut      end a stream cleanly after its first text delta
@@ -64,7 +64,7 @@ class Call:
         self.body = body
         self.model = body.get("model")
         self.test = body.get("test") or {}
-        self.text = self.test.get("reply", "echo: " + last_user_text(body))
+        self.text = self.test.get("reversed", "")[::-1] or "echo: " + last_user_text(body)
         self.tool_id = self.test.get("toolUse")
         self.arguments = json.dumps({"q": self.text}, ensure_ascii=False)
 

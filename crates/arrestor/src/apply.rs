@@ -29,7 +29,7 @@ pub struct Mode {
     /// Show the difference, and change nothing
     #[arg(long)]
     dry_run: bool,
-    /// Also revoke the keys and delete the servers that the file's workspaces no longer list
+    /// Also revoke the keys and delete all else that the file's workspaces no longer list
     #[arg(long)]
     prune: bool,
     #[arg(skip = true)]

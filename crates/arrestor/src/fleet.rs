@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::admin;
 use crate::apply::Confirmation;
-use crate::process::print;
+use crate::process::{print, table};
 
 const COLUMNS: [(&str, &str); 9] = [
     ("NAME", "name"),
@@ -38,10 +38,8 @@ pub async fn show(options: Options) -> anyhow::Result<()> {
         return print("No gateway has polled in the last day.\n");
     }
     let cell = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
-    let mut table = comfy_table::Table::new();
-    table.load_preset(comfy_table::presets::NOTHING).set_header(COLUMNS.map(|(heading, _)| heading));
-    table.add_rows(gateways.iter().map(|gateway| COLUMNS.map(|(_, field)| cell(&gateway[field]))));
-    print(format_args!("{}\n", table.trim_fmt()))?;
+    let rows = gateways.iter().map(|gateway| COLUMNS.map(|(_, field)| cell(&gateway[field])));
+    print(table(COLUMNS.map(|(heading, _)| heading), rows))?;
 
     let live = || gateways.iter().filter(|gateway| gateway["live"] == true);
     if live().filter(|gateway| gateway["clusterRole"] == "leader").count() > 1 {

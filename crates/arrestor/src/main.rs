@@ -8,6 +8,7 @@ mod dev;
 mod fleet;
 mod keygen;
 mod process;
+mod replay;
 
 use std::process::ExitCode;
 
@@ -38,6 +39,8 @@ enum Command {
     Fleet(fleet::Options),
     /// Run once after a database restore, to take back the kills and revocations that the backup lacks
     Restored(admin::Options),
+    /// Show what proposed settings would have done to recorded calls
+    Replay(replay::Options),
     /// Export and verify audit evidence
     #[command(subcommand)]
     Audit(audit::Command),
@@ -53,6 +56,7 @@ async fn main() -> ExitCode {
         Command::Bridge(options) => bridge::run(options).await,
         Command::Apply(options) => apply::run(options).await,
         Command::Fleet(options) => fleet::show(options).await,
+        Command::Replay(options) => replay::run(options).await,
         Command::Restored(options) => fleet::restored(options).await,
         Command::Audit(audit::Command::Export(options)) => audit::export(options).await,
         Command::Audit(audit::Command::Verify(options)) => return audit::verify(&options),

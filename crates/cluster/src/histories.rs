@@ -31,7 +31,7 @@ pub struct Finish {
     pub workspace_id: Arc<str>,
     pub session: SessionId,
     pub plane: Plane,
-    pub key: u64,
+    pub step: Step,
     pub answer: Answer,
 }
 
@@ -72,7 +72,7 @@ impl Histories {
         if let Some(session) =
             sessions.and_then(|sessions| sessions.get_mut(&(call.session.clone(), call.plane)))
         {
-            session.history.finish(call.key, call.answer);
+            session.history.finish(call.step, call.answer);
         }
     }
 

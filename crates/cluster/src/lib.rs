@@ -1,5 +1,6 @@
 //! State that gateways share, behind one small handle.
 
+mod accounts;
 mod histories;
 mod machine;
 mod membership;
@@ -17,6 +18,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use accounts::Accounts;
+pub use accounts::{Claim, Mark, Reservation, Settlement, Shortfall};
 use anyhow::Context;
 use arc_swap::ArcSwapOption;
 use arrestor_net::channel::TlsOptions;
@@ -109,9 +112,11 @@ struct Member {
     news: mpsc::UnboundedSender<News>,
 }
 
+#[derive(Default)]
 pub struct Cluster {
     own: Mutex<Histories>,
     own_notes: Mutex<Notes>,
+    own_accounts: Mutex<Accounts>,
     member: Option<Arc<Member>>,
     _thread: Option<Thread>,
 }
@@ -141,12 +146,7 @@ impl Cluster {
         tasks: &mut JoinSet<()>,
     ) -> anyhow::Result<Self> {
         let Some(peers) = Peers::new(&options.cluster_peers, tls, tokens).context("--cluster-peers")? else {
-            return Ok(Self {
-                own: Mutex::default(),
-                own_notes: Mutex::default(),
-                member: None,
-                _thread: None,
-            });
+            return Ok(Self::default());
         };
         let mut server = tls.server(options.cluster_listen)?;
         // One call crosses many of these tasks. On one thread, none of them has to wake another thread.
@@ -179,12 +179,7 @@ impl Cluster {
         tasks.spawn(supervisor::manage_members(member.clone()));
         tasks.spawn(writer::run(member.clone(), requests));
         drop(on_that_thread);
-        Ok(Self {
-            own: Mutex::default(),
-            own_notes: Mutex::default(),
-            member: Some(member),
-            _thread: Some(thread),
-        })
+        Ok(Self { member: Some(member), _thread: Some(thread), ..Self::default() })
     }
 
     /// Counts one call against its session's loop history. It never fails, and waits at most `patience`.
@@ -213,6 +208,23 @@ impl Cluster {
         }
     }
 
+    /// Judged in the cluster or, if that does not answer, on this gateway. Settle it whatever the answer.
+    pub async fn reserve(&self, call: Reservation, patience: Duration) -> Result<(), Shortfall> {
+        let own = self.own_accounts.lock().reserve(&call);
+        let Some(member) = &self.member else { return own };
+        match member.writer.submit(Command::Reserve(call), patience).await {
+            Some(Reply::Reserved(shared)) => shared,
+            _ => own,
+        }
+    }
+
+    pub async fn settle(&self, call: Settlement, patience: Duration) {
+        self.own_accounts.lock().settle(&call);
+        if let Some(member) = &self.member {
+            member.writer.submit(Command::Settle(call), patience).await;
+        }
+    }
+
     /// Once this returns, no gateway of a working cluster admits another call of the session.
     pub async fn kill(&self, kill: AutoKill, patience: Duration) {
         if let Some(member) = &self.member {
@@ -230,6 +242,7 @@ impl Cluster {
     pub fn expire(&self, now_ms: i64) {
         self.own.lock().expire(now_ms);
         self.own_notes.lock().expire(now_ms);
+        self.own_accounts.lock().expire(now_ms);
         if let Some(member) = &self.member {
             member.writer.send(Command::Expire { now_ms });
         }

@@ -8,6 +8,7 @@ use arrestor_rules::revocations::AutoKill;
 use hashlink::LinkedHashMap;
 use serde::{Deserialize, Serialize};
 
+use crate::accounts::{Accounts, Reservation, Settlement, Shortfall};
 use crate::histories::{Admission, Finish, Histories};
 use crate::notes::{Notes, Swap};
 
@@ -21,6 +22,8 @@ pub enum Command {
     Admit(Admission),
     Finish(Finish),
     Swap(Swap),
+    Reserve(Reservation),
+    Settle(Settlement),
     Kill(AutoKill),
     Expire { now_ms: i64 },
     Ping,
@@ -31,6 +34,7 @@ pub enum Reply {
     Done,
     Verdict(Verdict),
     Note(Option<Arc<str>>),
+    Reserved(Result<(), Shortfall>),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -67,6 +71,7 @@ pub struct Batch {
 pub struct Machine {
     histories: Histories,
     notes: Notes,
+    accounts: Accounts,
     kills: LinkedHashMap<(Arc<str>, SessionId), AutoKill>,
     /// Each writer's last batch and its replies, since a write that failed may have committed.
     answered: LinkedHashMap<u64, (u64, Vec<Reply>)>,
@@ -83,6 +88,8 @@ impl Machine {
             match command {
                 Command::Admit(call) => return Reply::Verdict(self.admit(&call)),
                 Command::Swap(swap) => return Reply::Note(self.notes.swap(&swap)),
+                Command::Reserve(call) => return Reply::Reserved(self.accounts.reserve(&call)),
+                Command::Settle(call) => self.accounts.settle(&call),
                 Command::Finish(call) => self.histories.finish(&call),
                 Command::Kill(kill) => {
                     on_kill(&kill);
@@ -91,6 +98,7 @@ impl Machine {
                 Command::Expire { now_ms } => {
                     self.histories.expire(now_ms);
                     self.notes.expire(now_ms);
+                    self.accounts.expire(now_ms);
                     self.kills.retain(|_, kill| now_ms < kill.expires_at.timestamp_millis());
                 }
                 Command::Ping => {}

@@ -8,7 +8,8 @@ use arrestor_rules::revocations::AutoKill;
 use arrestor_wire::flightdeck_server::{Flightdeck, FlightdeckServer};
 use arrestor_wire::{
     CancelRequest, ContinueRequest, ContinueResponse, Empty, HandBackRequest, Hold, Holds, JoinRequest,
-    JoinResponse, MAX_MESSAGE_BYTES, OpenRequest, PollRequest, PollResponse, Shipment, Signed,
+    JoinResponse, MAX_MESSAGE_BYTES, OpenRequest, PollRequest, PollResponse, Shipment, Signed, Spend,
+    SpendRequest,
 };
 use futures_util::stream::BoxStream;
 use tonic::service::interceptor::InterceptedService;
@@ -113,6 +114,10 @@ impl Flightdeck for Rpc {
     async fn ship(&self, request: Request<Shipment>) -> Answer<Empty> {
         self.0.events_stored.inc_by(self.0.store.ingest(request.get_ref()).await?);
         Ok(Response::new(Empty {}))
+    }
+
+    async fn get_spend(&self, request: Request<SpendRequest>) -> Answer<Spend> {
+        Ok(Response::new(self.0.store.spend(request.get_ref()).await?))
     }
 
     async fn join_approval(&self, request: Request<JoinRequest>) -> Answer<JoinResponse> {

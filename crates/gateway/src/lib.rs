@@ -30,7 +30,7 @@ use data_dir::DataDir;
 use link::Link;
 use metrics::Metrics;
 pub use options::{DEFAULT_HELD_SIZE, DEFAULT_SPOOL_SIZE, Options};
-use pipeline::{Holds, Recorder};
+use pipeline::{Holds, Ledgers, Recorder};
 use prometheus_client::registry::Registry;
 use snapshot::Snapshot;
 use spool::Spool;
@@ -48,6 +48,7 @@ struct Shared {
     containment: Containment,
     cluster: Cluster,
     holds: Holds,
+    ledgers: Ledgers,
     recorder: Recorder,
     link: Link,
     data_dir: DataDir,
@@ -95,6 +96,7 @@ impl Gateway {
             containment: Containment::restore(&data_dir).context("cannot open the saved revocation list")?,
             site: Site::new(address, options.public_url),
             holds: Holds::new(options.max_held_size.as_u64() as usize),
+            ledgers: Ledgers::default(),
             recorder: Recorder::new(spool, &name),
             metrics: Metrics::register(&mut registry),
             scrape: Scrape { registry, options: options.metrics, listener: address },

@@ -8,6 +8,9 @@ pub struct Metrics {
     pub untracked_calls: Counter,
     pub refusals: Counters<1>,
     pub loops: Counters<1>,
+    pub hop_loops: Counters<1>,
+    pub findings: Counters<2>,
+    pub tokens: Counters<1>,
     pub loops_observed: Counters<1>,
     pub loop_fallbacks: Counter,
     pub sessions_killed: Counters<1>,
@@ -28,6 +31,13 @@ impl Metrics {
             untracked_calls: register(r, "arrestor_untracked_calls", "Calls that named no session"),
             refusals: register(r, "arrestor_refusals", "Errors that this gateway answered with, by code"),
             loops: register(r, "mcp_agent_loop_detected", "Calls refused by loop detection"),
+            hop_loops: register(r, "arrestor_a2a_loop_detected", "Hops refused by loop detection"),
+            findings: register(
+                r,
+                "arrestor_content_findings",
+                "Requests and responses that a content rule matched",
+            ),
+            tokens: register(r, "arrestor_model_tokens", "Tokens of model calls"),
             loops_observed: register(
                 r,
                 "arrestor_loops_observed",

@@ -7,7 +7,7 @@ use http::{HeaderValue, Method, StatusCode};
 use hyper::body::Incoming;
 
 use crate::Shared;
-use crate::planes::{Body, Exchange, Response, mcp};
+use crate::planes::{Body, Exchange, Response, a2a, llm, mcp};
 use crate::server::Worker;
 
 pub async fn answer(worker: &Arc<Worker>, request: http::Request<Incoming>) -> Response {
@@ -21,11 +21,16 @@ pub async fn answer(worker: &Arc<Worker>, request: http::Request<Incoming>) -> R
         [Some("mcp"), _, None] => mcp::endpoint::answer(exchange, body).await,
         [Some("mcp"), Some(server), Some("tools/call")] => mcp::rest::call_tool(&exchange, server, body).await,
         [Some("mcp"), Some(server), Some("tools/list")] => Box::pin(mcp::rest::list_tools(&exchange, server)).await,
+        [Some("v1"), ..] => Box::pin(llm::answer(&exchange, body)).await,
+        [Some("a2a"), Some(_), None] => Box::pin(a2a::answer(exchange, body)).await,
+        [Some("a2a"), Some(agent), Some(".well-known/agent-card.json" | ".well-known/agent.json")] => {
+            Box::pin(a2a::show_card(&exchange, agent)).await
+        }
         [Some("healthz"), None, _] if is_get => text(StatusCode::OK, "ok\n"),
         [Some("readyz"), None, _] if is_get => readiness(shared),
         [Some("metrics"), None, _] if is_get => shared.scrape.answer(&head.headers).map(Body::Left),
         _ => exchange.refuse(&Cause::UnknownRoute.saying(
-            "No such route. Tools are at /mcp, /mcp/{server}, /mcp/{server}/tools/call and /mcp/{server}/tools/list",
+            "No such route. Tools are at /mcp and /mcp/{server}, models under /v1, and agents at /a2a/{agent}",
         )),
     };
     let trace_id = HeaderValue::from_str(trace_id.simple().encode_lower(&mut [0; 32]));

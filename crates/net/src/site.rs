@@ -45,14 +45,29 @@ impl fmt::Display for PublicUrl {
 }
 
 pub struct Site {
-    pub url: PublicUrl,
+    url: PublicUrl,
+    is_named: bool,
     /// Off loopback a server goes by many names, and callers can reach it without rebinding.
     checks_host: bool,
 }
 
 impl Site {
     pub fn new(listener: SocketAddr, public_url: Option<PublicUrl>) -> Self {
-        Self { url: public_url.unwrap_or_else(|| listener.into()), checks_host: listener.ip().is_loopback() }
+        Self {
+            is_named: public_url.is_some(),
+            url: public_url.unwrap_or_else(|| listener.into()),
+            checks_host: listener.ip().is_loopback(),
+        }
+    }
+
+    /// The public URL or, without one, the address under which this request came.
+    pub fn url_for(&self, headers: &HeaderMap) -> String {
+        let is_secure = headers.get("x-forwarded-proto").is_some_and(|scheme| scheme == "https");
+        let host = headers.get(HOST).and_then(|host| host.to_str().ok()).filter(|_| !self.is_named);
+        host.map_or_else(
+            || self.url.to_string(),
+            |host| format!("{}://{host}", if is_secure { "https" } else { "http" }),
+        )
     }
 
     pub fn check(&self, headers: &HeaderMap) -> Result<(), String> {

@@ -5,6 +5,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use wildmatch::WildMatch;
 
+use crate::call::{Call, Plane};
+
 /// What happens to a call that nobody decided on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -17,6 +19,8 @@ pub enum DefaultAction {
 pub struct ApprovalRules {
     pub tools: Vec<WildMatch>,
     pub servers: Vec<String>,
+    pub skills: Vec<WildMatch>,
+    pub agents: Vec<String>,
     pub timeout_seconds: u32,
     pub default_action: DefaultAction,
     /// How long one request waits before it is answered "pending".
@@ -30,6 +34,8 @@ impl Default for ApprovalRules {
         Self {
             tools: Vec::new(),
             servers: Vec::new(),
+            skills: Vec::new(),
+            agents: Vec::new(),
             timeout_seconds: 300,
             default_action: DefaultAction::Deny,
             max_hold: None,
@@ -40,12 +46,28 @@ impl Default for ApprovalRules {
 }
 
 impl ApprovalRules {
-    pub fn is_empty(&self) -> bool {
-        self.tools.is_empty() && self.servers.is_empty()
+    pub fn holds_tools(&self) -> bool {
+        !self.tools.is_empty() || !self.servers.is_empty()
     }
 
-    /// The rule that holds calls to this tool, in the words that a reviewer sees.
-    pub fn matching(&self, server: &str, tool: &str) -> Option<String> {
+    /// The rule that holds this call, in the words that a reviewer sees.
+    pub fn matching(&self, call: &Call) -> Option<String> {
+        match call.plane {
+            Plane::Mcp => self.for_tool(&call.target, &call.operation),
+            Plane::A2a => self.for_hop(&call.target, call.operations()),
+            Plane::Llm => None,
+        }
+    }
+
+    fn for_hop(&self, agent: &str, skills: &[String]) -> Option<String> {
+        if let Some(glob) = self.skills.iter().find(|glob| skills.iter().any(|skill| glob.matches(skill))) {
+            return Some(format!("approval.required-skills: {glob}"));
+        }
+        let agent = self.agents.iter().find(|id| *id == agent)?;
+        Some(format!("approval.required-agents: {agent}"))
+    }
+
+    pub fn for_tool(&self, server: &str, tool: &str) -> Option<String> {
         if let Some(glob) = self.tools.iter().find(|glob| glob.matches(tool)) {
             return Some(format!("approval.required-tools: {glob}"));
         }

@@ -7,22 +7,51 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::Time;
+use crate::delegation::Hop;
 use crate::digest::Digest;
 
 pub const MAX_SESSION_ID_BYTES: usize = 256;
 pub const MAX_OPERATION_BYTES: usize = 512;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Plane {
     Mcp,
+    Llm,
+    A2a,
 }
 
 impl Plane {
+    pub const ALL: [Self; 3] = [Self::Mcp, Self::Llm, Self::A2a];
+
+    pub fn named(name: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|plane| plane.name() == name)
+    }
+
+    /// What a call on this plane goes to.
+    pub fn noun(self) -> &'static str {
+        match self {
+            Self::Mcp => "MCP server",
+            Self::Llm => "provider",
+            Self::A2a => "agent",
+        }
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Mcp => "mcp",
+            Self::Llm => "llm",
+            Self::A2a => "a2a",
         }
+    }
+}
+
+impl TryFrom<String> for Plane {
+    type Error = String;
+
+    fn try_from(name: String) -> Result<Self, String> {
+        Self::named(&name.to_lowercase())
+            .ok_or_else(|| format!("`{name}` is no plane: choose from mcp, llm, a2a"))
     }
 }
 
@@ -66,11 +95,15 @@ pub enum SessionSource {
     VendorHeader,
     Meta,
     Baggage,
+    /// The model call that asked for this tool call.
+    ToolUse,
+    /// The hop that this one was delegated by.
+    Chain,
     Transport,
     Key,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Call {
     pub id: Uuid,
     pub trace_id: Uuid,
@@ -78,16 +111,48 @@ pub struct Call {
     pub plane: Plane,
     pub session: Option<SessionId>,
     pub session_source: Option<SessionSource>,
-    /// The server that the call goes to.
+    /// The server, provider or agent that the call goes to.
     pub target: Arc<str>,
-    /// The tool that it asks for.
+    /// The tool, model or skill that it asks for. A hop need not name one.
     pub operation: String,
     pub arguments_digest: Digest,
     /// The server says that the tool changes nothing.
     pub read_only: bool,
+    pub hop: Option<Box<Hop>>,
 }
 
 impl Call {
+    /// A call that nothing more is known of.
+    pub fn new(plane: Plane, target: Arc<str>, operation: String, arguments_digest: Digest) -> Self {
+        let (id, trace_id, received_at) = Default::default();
+        let (session, session_source, read_only, hop) = Default::default();
+        Self {
+            id,
+            trace_id,
+            received_at,
+            plane,
+            session,
+            session_source,
+            target,
+            operation,
+            arguments_digest,
+            read_only,
+            hop,
+        }
+    }
+
+    /// What rules judge it as. A hop that names no skill could be for any.
+    pub fn operations(&self) -> &[String] {
+        let skills = self.hop.as_ref().map(|hop| &*hop.card_skills).filter(|skills| !skills.is_empty());
+        skills.unwrap_or(std::slice::from_ref(&self.operation))
+    }
+
+    /// As messages name it.
+    pub fn label(&self) -> String {
+        let separator = if self.operation.is_empty() { "" } else { "::" };
+        format!("'{}{separator}{}'", self.target, self.operation)
+    }
+
     /// What an approval is granted for. A key belongs to one workspace, so this binds that too.
     pub fn binding(&self, key: &Digest) -> Digest {
         Digest::of_parts(&[

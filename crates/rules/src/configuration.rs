@@ -6,9 +6,12 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::Time;
+use crate::call::Plane;
 use crate::digest::Digest;
+use crate::policy::PolicySpec;
 use crate::settings::Overrides;
 use crate::signing::Document;
+use crate::upstream::Offer;
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -32,7 +35,9 @@ pub struct Workspace {
     pub id: String,
     pub settings: Overrides,
     pub keys: Vec<Key>,
-    pub mcp_servers: Vec<Server>,
+    /// Providers are in the order in which they are tried.
+    pub upstreams: Vec<Upstream>,
+    pub policies: Vec<PolicySpec>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -41,13 +46,18 @@ pub struct Key {
     pub name: String,
     pub digest: Digest,
     pub expires_at: Option<Time>,
+    pub agent: Option<String>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Server {
+#[serde(rename_all = "camelCase")]
+pub struct Upstream {
+    pub plane: Plane,
     pub id: String,
     pub url: String,
     pub headers: BTreeMap<String, String>,
+    pub api_key: Option<String>,
+    pub offer: Option<Offer>,
     /// A workspace role set the URL, so it may not lead to a private address.
     pub confined: bool,
 }

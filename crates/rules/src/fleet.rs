@@ -1,35 +1,18 @@
-//! The fleet file: workspaces with their settings, keys, servers and webhooks.
+//! The fleet file: workspaces with their settings, keys, upstreams, policies and webhooks.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::HashSet;
 
-use http::{HeaderName, HeaderValue};
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value};
 
 use crate::Time;
-use crate::address::Reach;
+use crate::call::Plane;
+use crate::policy::{Policy, PolicySpec};
 use crate::settings::WorkspaceSettings;
+use crate::upstream::UpstreamSpec;
 use crate::webhook::WebhookSpec;
 
 pub const MIN_SECRET_LENGTH: usize = 24;
-
-/// Headers that frame a request, or that the gateway sets itself.
-const RESERVED_HEADERS: &[&str] = &[
-    "accept",
-    "accept-encoding",
-    "connection",
-    "content-encoding",
-    "content-length",
-    "content-type",
-    "host",
-    "mcp-method",
-    "mcp-name",
-    "mcp-protocol-version",
-    "mcp-session-id",
-    "transfer-encoding",
-    "upgrade",
-    "x-session-id",
-];
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -46,7 +29,14 @@ pub struct WorkspaceSpec {
     #[serde(default, deserialize_with = "or_empty")]
     pub keys: Vec<KeySpec>,
     #[serde(default, alias = "mcpServers", deserialize_with = "or_empty")]
-    pub mcp_servers: Vec<ServerSpec>,
+    pub mcp_servers: Vec<UpstreamSpec>,
+    #[serde(default, deserialize_with = "or_empty")]
+    pub agents: Vec<UpstreamSpec>,
+    #[serde(default, deserialize_with = "or_empty")]
+    pub providers: Vec<UpstreamSpec>,
+    /// A list replaces the old one. Left out, that stays.
+    #[serde(default, deserialize_with = "given", skip_serializing_if = "Option::is_none")]
+    pub policies: Option<Vec<PolicySpec>>,
     #[serde(default, deserialize_with = "or_empty")]
     pub webhooks: Vec<WebhookSpec>,
 }
@@ -65,21 +55,20 @@ pub struct KeySpec {
         skip_serializing_if = "Option::is_none"
     )]
     pub expires_at: Option<Time>,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct ServerSpec {
-    pub id: String,
-    pub url: String,
-    /// Left out, the server keeps its headers.
+    /// The A2A agent that calls with this key.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub headers: Option<BTreeMap<String, String>>,
+    pub agent: Option<String>,
 }
 
 /// A heading whose lines are all commented out reads as null.
-fn or_empty<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(input: D) -> Result<T, D::Error> {
+pub(crate) fn or_empty<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
+    input: D,
+) -> Result<T, D::Error> {
     Option::deserialize(input).map(Option::unwrap_or_default)
+}
+
+fn given<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(input: D) -> Result<Option<T>, D::Error> {
+    or_empty(input).map(Some)
 }
 
 fn expiry<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Time>, D::Error> {
@@ -92,6 +81,22 @@ impl WorkspaceSpec {
     /// A spec that names nothing inside its workspace.
     pub fn named(id: String) -> Self {
         Self { id, ..Self::default() }
+    }
+
+    pub fn upstreams(&self, plane: Plane) -> &[UpstreamSpec] {
+        match plane {
+            Plane::Mcp => &self.mcp_servers,
+            Plane::Llm => &self.providers,
+            Plane::A2a => &self.agents,
+        }
+    }
+
+    pub fn upstreams_mut(&mut self, plane: Plane) -> &mut Vec<UpstreamSpec> {
+        match plane {
+            Plane::Mcp => &mut self.mcp_servers,
+            Plane::Llm => &mut self.providers,
+            Plane::A2a => &mut self.agents,
+        }
     }
 
     /// Every mistake in these workspaces, each with its place.
@@ -110,19 +115,26 @@ impl WorkspaceSpec {
             check_id(&self.id).err(),
             WorkspaceSettings::read(&self.settings).err().map(|error| error.to_string()),
             repeated("key", self.keys.iter().map(|key| &key.name)),
-            repeated("MCP server", self.mcp_servers.iter().map(|server| &server.id)),
+            repeated("policy", self.policies.iter().flatten().map(|policy| &policy.id)),
             repeated("webhook", self.webhooks.iter().map(|webhook| &webhook.id)),
         ];
         let keys =
             self.keys.iter().map(|key| key.check().err().map(|why| format!("key `{}`: {why}", key.name)));
-        let servers = self.mcp_servers.iter();
-        let servers = servers
-            .map(|server| server.check().err().map(|why| format!("MCP server `{}`: {why}", server.id)));
+        let upstreams = Plane::ALL.into_iter().flat_map(|plane| {
+            let (noun, specs) = (plane.noun(), self.upstreams(plane).iter());
+            let check = move |spec: &UpstreamSpec| {
+                spec.check(plane).err().map(|why| format!("{noun} `{}`: {why}", spec.id))
+            };
+            specs.clone().map(check).chain([repeated(noun, specs.map(|spec| &spec.id))])
+        });
+        let policies = self.policies.iter().flatten().zip(1..).map(|(spec, number)| {
+            Policy::check(spec).err().map(|why| format!("policy {number}, `{}`: {why}", spec.id))
+        });
         let webhooks = self
             .webhooks
             .iter()
             .map(|hook| hook.check().err().map(|why| format!("webhook `{}`: {why}", hook.id)));
-        own.into_iter().chain(keys).chain(servers).chain(webhooks).flatten()
+        own.into_iter().chain(keys).chain(upstreams).chain(policies).chain(webhooks).flatten()
     }
 }
 
@@ -131,6 +143,7 @@ impl KeySpec {
         if !(1..=128).contains(&self.name.len()) || self.name.contains(char::is_control) {
             return Err("a name is 1 to 128 bytes without control characters".into());
         }
+        self.agent.as_deref().map(check_id).transpose().map_err(|why| format!("`agent`: {why}"))?;
         self.secret.as_deref().map_or(Ok(()), check_secret)
     }
 }
@@ -147,42 +160,6 @@ pub fn check_secret(secret: &str) -> Result<(), String> {
     }
 }
 
-impl ServerSpec {
-    fn check(&self) -> Result<(), String> {
-        check_id(&self.id)?;
-        upstream_uri(&self.url)?;
-        let headers = self.headers.iter().flatten();
-        let names: Vec<_> = headers.clone().map(|(name, _)| name.to_lowercase()).collect();
-        repeated("header", names.iter()).map_or(Ok(()), Err)?;
-        headers.into_iter().try_for_each(|(name, value)| upstream_header(name, value).map(drop))
-    }
-}
-
-pub fn upstream_uri(url: &str) -> Result<http::Uri, String> {
-    let mut url = url::Url::parse(url).map_err(|error| format!("the url is invalid: {error}"))?;
-    if !matches!(url.scheme(), "http" | "https") {
-        return Err("the url must start with http:// or https://".into());
-    }
-    if !url.username().is_empty() || url.password().is_some() {
-        return Err("the url holds credentials; put them in `headers`".into());
-    }
-    Reach::Platform.check_literal(url.host_str().unwrap_or_default()).map_err(|why| why.to_string())?;
-    url.set_fragment(None);
-    url.as_str().parse().map_err(|error| format!("the url is invalid: {error}"))
-}
-
-pub fn upstream_header(name: &str, value: &str) -> Result<(HeaderName, HeaderValue), String> {
-    let name: HeaderName = name.parse().map_err(|_| format!("{name:?} is not a header name"))?;
-    if RESERVED_HEADERS.contains(&name.as_str()) {
-        return Err(format!("the gateway sets the header `{name}` itself"));
-    }
-    let mut value: HeaderValue = value.trim().parse().map_err(|_| {
-        format!("the header `{name}` holds a line break, or another character outside visible ASCII")
-    })?;
-    value.set_sensitive(true);
-    Ok((name, value))
-}
-
 pub fn check_id(id: &str) -> Result<(), String> {
     let allowed = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
     let valid =
@@ -191,7 +168,7 @@ pub fn check_id(id: &str) -> Result<(), String> {
     if valid { Ok(()) } else { Err(rule.into()) }
 }
 
-fn repeated<'a>(what: &str, mut names: impl Iterator<Item = &'a String>) -> Option<String> {
+pub(crate) fn repeated<'a>(what: &str, mut names: impl Iterator<Item = &'a String>) -> Option<String> {
     let mut seen = HashSet::new();
     names.find(|name| !seen.insert(*name)).map(|name| format!("the {what} `{name}` is listed twice"))
 }

@@ -4,6 +4,7 @@
 
 use std::borrow::Cow;
 use std::fmt;
+use std::ops::Range;
 
 use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
@@ -88,6 +89,58 @@ impl<'a> Object<'a> {
     }
 }
 
+/// The JSON with another value at this path of keys and indexes. All other values keep their bytes.
+pub fn replaced(json: &str, path: &[&str], value: &str) -> Option<String> {
+    let Some((step, rest)) = path.split_first() else { return Some(value.into()) };
+    if let Ok(items) = serde_json::from_str::<Vec<&RawValue>>(json) {
+        let mut items = Vec::from_iter(items.iter().map(|item| item.get().to_owned()));
+        let item = items.get_mut(step.parse::<usize>().ok()?)?;
+        *item = replaced(item, rest, value)?;
+        return Some(array(items));
+    }
+    let object = Object::parse(json).ok()?;
+    let member = replaced(object.member(step).map_or("{}", RawValue::get), rest, value)?;
+    Some(object.edited(&[(step, Some(&member))]))
+}
+
+/// The text of a string literal. Half a surrogate pair, which JavaScript can leave, reads as U+FFFD.
+pub fn unquoted(literal: &str) -> Cow<'_, str> {
+    if memchr::memchr(b'\\', literal.as_bytes()).is_none() {
+        return literal.trim_matches('"').into();
+    }
+    let bytes: serde_bytes::ByteBuf = serde_json::from_str(literal).unwrap_or_default();
+    String::from_utf8_lossy(&bytes).into_owned().into()
+}
+
+/// Where each string, keys too, and each number stands in a JSON text. It takes one pass at any depth.
+pub fn literals(json: &str) -> impl Iterator<Item = Range<usize>> {
+    let (bytes, mut end) = (json.as_bytes(), 0);
+    std::iter::from_fn(move || {
+        let start = end + bytes[end..].iter().position(|byte| matches!(byte, b'"' | b'-' | b'0'..=b'9'))?;
+        end = start + 1;
+        if bytes[start] != b'"' {
+            end += bytes[end..].iter().take_while(|byte| b"0123456789+-.eE".contains(byte)).count();
+            return Some(start..end);
+        }
+        loop {
+            end += memchr::memchr2(b'"', b'\\', bytes.get(end..)?)? + 1;
+            if bytes[end - 1] == b'"' {
+                return Some(start..end);
+            }
+            end += 1;
+        }
+    })
+}
+
+/// Whether a string is a file in base64, which holds no text to read or to count.
+pub fn is_blob(text: &str) -> bool {
+    let data =
+        text.strip_prefix("data:").and_then(|url| url.split_once(";base64,")).map_or(text, |(_, data)| data);
+    data.len() >= 1024
+        && text.len() - data.len() < 128
+        && data.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"+/=".contains(&byte))
+}
+
 /// An object of these keys, each with its JSON.
 pub fn object<'a>(members: impl IntoIterator<Item = (&'a str, &'a str)>) -> String {
     let mut json = String::from("{");
@@ -124,7 +177,7 @@ impl<'de> Visitor<'de> for Members {
     }
 }
 
-fn folds_to(key: &str, name: &str) -> bool {
+pub(crate) fn folds_to(key: &str, name: &str) -> bool {
     if key.is_ascii() {
         return key.eq_ignore_ascii_case(name);
     }

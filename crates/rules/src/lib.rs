@@ -3,16 +3,23 @@
 pub mod address;
 pub mod approval;
 pub mod audit;
+pub mod budget;
 pub mod call;
 pub mod configuration;
+pub mod content;
+pub mod delegation;
 pub mod digest;
 pub mod fleet;
 pub mod json;
 pub mod loops;
+pub mod policy;
 pub mod refusal;
+pub mod replay;
 pub mod revocations;
 pub mod settings;
 pub mod signing;
+pub mod upstream;
+pub mod usage;
 pub mod webhook;
 pub mod yaml;
 

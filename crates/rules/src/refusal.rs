@@ -1,10 +1,11 @@
 //! Why a call did not go through: the catalogue of stable codes.
 
 use std::fmt::Display;
+use std::sync::LazyLock;
 
 use uuid::Uuid;
 
-use crate::call::{Call, SessionId};
+use crate::call::{Call, Plane, SessionId};
 use crate::json::{JsonError, excerpt};
 use crate::loops::Detection;
 
@@ -39,6 +40,7 @@ catalogue! {
     WorkspaceDisabled => 403, "mcp_workspace_disabled", -31002;
     SessionKilled => 403, "mcp_session_killed", -31003;
     Loop => 429, "mcp_agent_loop_detected", -31004;
+    Rate => 429, "mcp_agent_loop_detected", -31004;
     ApprovalDenied => 403, "mcp_approval_denied", -31005;
     ApprovalTimeout => 408, "mcp_approval_timeout", -31006;
     ApprovalUnavailable => 403, "mcp_approval_unavailable", -32001;
@@ -61,6 +63,16 @@ catalogue! {
     SessionRequired => 400, "mcp_session_required", -31023;
     TooManyApprovals => 429, "mcp_too_many_approvals", -31024;
     ForeignSite => 403, "origin_not_allowed", -31025;
+    PolicyDenied => 403, "mcp_policy_denied", -31026;
+    BudgetExceeded => 402, "mcp_budget_exceeded", -31027;
+    PiiBlocked => 403, "mcp_pii_blocked", -31028;
+    GuardrailBlocked => 403, "mcp_guardrail_blocked", -31029;
+    UnknownModel => 404, "model_not_found", -31030;
+    UnknownAgent => 404, "A2A_AGENT_NOT_FOUND", -31031;
+    DelegationCycle => 403, "A2A_DELEGATION_CYCLE", -31032;
+    DelegationTooDeep => 403, "A2A_DELEGATION_TOO_DEEP", -31033;
+    InvalidChain => 403, "A2A_DELEGATION_CHAIN_INVALID", -31034;
+    PushRefused => 400, "A2A_PUSH_NOT_SUPPORTED", -32003;
     MalformedJson => 400, "mcp_malformed_json", -32700;
     InvalidRequest => 400, "mcp_invalid_request", -32600;
     UnknownMethod => 404, "mcp_method_not_found", -32601;
@@ -79,6 +91,21 @@ pub struct Refusal {
 }
 
 impl Cause {
+    /// Each plane spells the same causes in its own way.
+    pub fn code_on(self, plane: Plane) -> &'static str {
+        static ON_A2A: LazyLock<Vec<String>> = LazyLock::new(|| {
+            let spell = |cause: &Cause| cause.code().replace("mcp_", "a2a_").to_uppercase();
+            Cause::ALL.iter().map(spell).collect()
+        });
+        match (plane, self) {
+            (Plane::Mcp, _) => self.code(),
+            (Plane::Llm, _) => self.code().trim_start_matches("mcp_"),
+            (Plane::A2a, Self::Loop) => "A2A_LOOP_DETECTED",
+            (Plane::A2a, Self::Rate) => "A2A_SESSION_RATE_LIMITED",
+            (Plane::A2a, _) => &ON_A2A[self as usize],
+        }
+    }
+
     pub fn saying(self, message: impl Display) -> Refusal {
         Refusal { cause: self, message: message.to_string(), detection: None, approval_id: None }
     }
@@ -98,7 +125,7 @@ impl Refusal {
     }
 
     pub fn looping(call: &Call, detection: Detection) -> Self {
-        let tool = format!("Tool '{}::{}'", call.target, call.operation);
+        let tool = format!("{} {}", if call.plane == Plane::A2a { "Agent" } else { "Tool" }, call.label());
         let message = match detection {
             Detection::RepeatedError => format!("{tool} failed twice in the same way with these arguments"),
             Detection::Repetition { count, .. } => format!("{tool} called {count} times consecutively"),
@@ -109,7 +136,8 @@ impl Refusal {
                 format!("{tool} exceeds the session's rate of {limit} calls in 60 seconds")
             }
         };
-        Self { cause: Cause::Loop, message, detection: Some(detection), approval_id: None }
+        let cause = if matches!(detection, Detection::Rate { .. }) { Cause::Rate } else { Cause::Loop };
+        Self { cause, message, detection: Some(detection), approval_id: None }
     }
 
     pub fn for_approval(self, approval_id: Uuid) -> Self {

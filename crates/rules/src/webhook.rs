@@ -6,8 +6,9 @@ use serde_json::Value;
 use wildmatch::WildMatch;
 
 use crate::audit::kind;
-use crate::fleet::{check_id, upstream_header, upstream_uri};
+use crate::fleet::check_id;
 use crate::settings::value::{choice, names};
+use crate::upstream::{upstream_header, upstream_uri};
 
 /// Sent by webhook, but in no chain.
 pub const CHECKPOINT: &str = "AUDIT_CHECKPOINT";

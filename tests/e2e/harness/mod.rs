@@ -4,6 +4,7 @@ mod balancer;
 mod cable;
 mod http;
 mod outsiders;
+mod planes;
 pub mod pods;
 mod postgres;
 mod process;
@@ -21,6 +22,7 @@ pub use balancer::Balancer;
 pub use cable::Cable;
 pub use http::{Admin, Agent, Reply, client, metric};
 pub use outsiders::{Driven, Fixture, Sdk, everything, node, python};
+pub use planes::{CALL_USD, PROVIDER_KEY};
 pub use postgres::Postgres;
 pub use process::{Outcome, Process, free_port, run};
 pub use receiver::Receiver;
@@ -78,7 +80,7 @@ pub fn repository() -> PathBuf {
 }
 
 /// Serves until the test ends, and returns the URL.
-async fn serve(routes: axum::Router) -> String {
+pub async fn serve(routes: axum::Router) -> String {
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
     let url = format!("http://{}", listener.local_addr().unwrap());
     tokio::spawn(

@@ -2,7 +2,7 @@
 //!
 //! `wait` answers once it is released, `vanish` drops the connection, `fail` reports an error,
 //! `crash` is a bare 502, `blame` is an error that sounds like a lost session,
-//! `odd` returns `ODD_RESULT`, `screenshot` returns 10 MB, `job_status` (read-only) and `send_message`
+//! `reverse` spells its `reversed` backwards, `odd` returns `ODD_RESULT`, `screenshot` returns 10 MB, `job_status` (read-only) and `send_message`
 //! return something new each time, and any other tool echoes its arguments.
 
 use std::sync::Arc;
@@ -69,6 +69,10 @@ async fn list_tools(variant: &str, cursor: &Value) -> Value {
     }
 }
 
+fn unreversed(asked: &Value) -> String {
+    json!({ "content": [{ "type": "text", "text": String::from_iter(asked["reversed"].as_str().unwrap().chars().rev()) }] }).to_string()
+}
+
 async fn answer(
     State(upstream): State<Upstream>,
     Path(variant): Path<String>,
@@ -78,6 +82,7 @@ async fn answer(
     let request: Value = serde_json::from_str(&body).unwrap();
     let params = &request["params"];
     let result = match request["method"].as_str().unwrap() {
+        _ if params["reversed"].is_string() => unreversed(params),
         "initialize" => {
             json!({ "protocolVersion": "2025-11-25", "capabilities": { "tools": {} }, "serverInfo": { "name": "recorder", "version": "1" } }).to_string()
         }
@@ -100,6 +105,7 @@ async fn answer(
                     let error = json!({ "code": -32602, "message": "charged, but the session stayed open" });
                     return (StatusCode::BAD_REQUEST, json!({ "id": request["id"], "error": error }).to_string()).into_response();
                 }
+                "reverse" => unreversed(&params["arguments"]),
                 "odd" => Upstream::ODD_RESULT.into(),
                 tool => json!({ "content": [], "structuredContent": params["arguments"], "isError": tool == "fail" })
                     .to_string(),

@@ -1,7 +1,8 @@
 //! Fleet files in and out, and what the gateways have been given.
 
-use arrestor_rules::configuration::Workspace;
-use arrestor_rules::fleet::{Fleet, KeySpec, ServerSpec, WorkspaceSpec};
+use arrestor_rules::configuration::{Key, Upstream, Workspace};
+use arrestor_rules::fleet::{Fleet, KeySpec, WorkspaceSpec};
+use arrestor_rules::upstream::UpstreamSpec;
 use arrestor_rules::webhook::WebhookSpec;
 use arrestor_rules::yaml;
 use axum::Json;
@@ -71,26 +72,37 @@ pub async fn export(State(app): App, mut params: Params) -> Result<Json<Fleet>> 
 }
 
 fn without_secrets(workspace: Workspace, webhooks: &[Webhook]) -> WorkspaceSpec {
-    let (keys, servers) = (workspace.keys.into_iter(), workspace.mcp_servers.into_iter());
     let webhook = |Webhook { id, format, events, .. }: &Webhook| WebhookSpec {
         id: id.clone(),
         format: *format,
         events: events.clone(),
         ..WebhookSpec::default()
     };
-    WorkspaceSpec {
+    let key = |Key { name, expires_at, agent, .. }| KeySpec { name, secret: None, expires_at, agent };
+    let mut spec = WorkspaceSpec {
         webhooks: webhooks
             .iter()
             .filter(|webhook| webhook.workspace_id == workspace.id)
             .map(webhook)
             .collect(),
-        id: workspace.id,
         settings: workspace.settings.into_iter().collect(),
-        keys: keys.map(|key| KeySpec { name: key.name, secret: None, expires_at: key.expires_at }).collect(),
-        mcp_servers: servers
-            .map(|server| ServerSpec { id: server.id, url: shown_url(&server.url), headers: None })
-            .collect(),
+        keys: workspace.keys.into_iter().map(key).collect(),
+        policies: Some(workspace.policies),
+        ..WorkspaceSpec::named(workspace.id)
+    };
+    for Upstream { plane, id, url, offer, .. } in workspace.upstreams {
+        let (api, models, prices) = offer.map(|it| (Some(it.api), it.models, it.prices)).unwrap_or_default();
+        spec.upstreams_mut(plane).push(UpstreamSpec {
+            id,
+            url: shown_url(&url),
+            headers: None,
+            api_key: None,
+            api,
+            models,
+            prices,
+        });
     }
+    spec
 }
 
 pub async fn revocations(State(app): App, mut params: Params) -> Result<Json<Value>> {

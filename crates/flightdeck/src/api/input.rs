@@ -66,6 +66,15 @@ impl Params {
         })
     }
 
+    /// Several, separated by commas.
+    pub fn choices<T: Copy>(&mut self, name: &'static str, choices: &[(&str, T)]) -> Result<Option<Vec<T>>> {
+        let names: Vec<_> = choices.iter().map(|(name, _)| *name).collect();
+        let find = |text: &str| {
+            choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(text.trim())).map(|it| it.1)
+        };
+        self.read(name, &format!("any of {}", names.join(", ")), |text| text.split(',').map(find).collect())
+    }
+
     pub fn switch(&mut self, name: &'static str) -> Result<Option<bool>> {
         self.choice(name, &[("true", true), ("false", false), ("1", true), ("0", false)])
     }

@@ -5,14 +5,17 @@ mod audit;
 mod config;
 mod confirm;
 pub mod input;
+mod insight;
 mod keys;
-mod servers;
+mod policies;
 mod sessions;
+mod upstreams;
 mod webhooks;
 mod workspaces;
 
 use std::sync::Arc;
 
+use arrestor_rules::call::Plane;
 use axum::extract::{DefaultBodyLimit, Request, State};
 use axum::http::header::{AUTHORIZATION, CONTENT_TYPE, WWW_AUTHENTICATE};
 use axum::http::{HeaderMap, HeaderValue, StatusCode};
@@ -33,6 +36,7 @@ pub type App = State<Arc<Shared>>;
 #[derive(Clone)]
 struct Actor(&'static str);
 type By = Extension<Actor>;
+type On = Extension<Plane>;
 
 pub fn router(shared: &Arc<Shared>) -> Router {
     let admin = Router::new()
@@ -55,10 +59,13 @@ pub fn router(shared: &Arc<Shared>) -> Router {
         .route("/workspaces/{id}/settings/{key}", axum::routing::delete(workspaces::unset_setting))
         .route("/workspaces/{id}/keys", get(keys::list).post(keys::create))
         .route("/workspaces/{id}/keys/{name}", get(keys::show).put(keys::update).delete(keys::revoke))
-        .route("/workspaces/{id}/mcp-servers", get(servers::list).post(servers::create))
+        .merge(plane_routes(Plane::Mcp, "mcp-servers", "/mcp/tool-calls"))
+        .merge(plane_routes(Plane::Llm, "providers", "/llm/calls"))
+        .merge(plane_routes(Plane::A2a, "agents", "/a2a/hops"))
+        .route("/workspaces/{id}/policies", get(policies::list).post(policies::create).put(policies::replace))
         .route(
-            "/workspaces/{id}/mcp-servers/{server}",
-            get(servers::show).put(servers::update).delete(servers::delete),
+            "/workspaces/{id}/policies/{name}",
+            get(policies::show).put(policies::update).delete(policies::delete),
         )
         .route("/workspaces/{id}/webhooks", get(webhooks::list).post(webhooks::create))
         .route(
@@ -76,7 +83,8 @@ pub fn router(shared: &Arc<Shared>) -> Router {
         .route("/sessions/{id}/export", get(sessions::export))
         .route("/sessions/{id}/kill", post(sessions::kill))
         .route("/sessions/{id}/revive", post(sessions::revive))
-        .route("/mcp/tool-calls", get(sessions::tool_calls))
+        .route("/usage", get(insight::usage))
+        .route("/replay", post(insight::replay))
         .route("/approvals", get(approvals::list))
         .route("/approvals/{id}", get(approvals::show))
         .route("/approvals/{id}/resolve", post(approvals::resolve))
@@ -96,6 +104,17 @@ pub fn router(shared: &Arc<Shared>) -> Router {
         .layer(map_response(explain))
         .route("/links/{token}", get(links::show).post(links::decide))
         .with_state(shared.clone())
+}
+
+fn plane_routes(plane: Plane, upstreams: &str, calls: &str) -> Router<Arc<Shared>> {
+    Router::new()
+        .route(&format!("/workspaces/{{id}}/{upstreams}"), get(upstreams::list).post(upstreams::create))
+        .route(
+            &format!("/workspaces/{{id}}/{upstreams}/{{name}}"),
+            get(upstreams::show).put(upstreams::update).delete(upstreams::delete),
+        )
+        .route(calls, get(sessions::calls))
+        .layer(Extension(plane))
 }
 
 async fn authenticate(State(app): App, mut request: Request, next: Next) -> Response {

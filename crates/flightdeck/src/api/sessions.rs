@@ -2,15 +2,15 @@
 
 use arrestor_rules::call::{Plane, SessionId};
 use arrestor_rules::revocations::{DEFAULT_KILL_TTL, KillSource};
-use axum::Json;
 use axum::body::Bytes;
 use axum::extract::{Path, State};
+use axum::{Extension, Json};
 use chrono::{NaiveTime, TimeDelta};
 use serde::{Deserialize, Serialize};
 
 use super::confirm::{Changed, Wait};
 use super::input::{self, Params, Reasoned};
-use super::{App, By};
+use super::{App, By, On};
 use crate::error::{Error, Result};
 use crate::store::Store;
 use crate::store::calls::{self, Call};
@@ -25,11 +25,18 @@ pub async fn list(State(app): App, mut params: Params) -> Result<Json<List<Sessi
     let filter = Filter {
         workspace_id: params.workspace(&app.store).await?,
         active: params.switch("active")?,
-        plane: params.choice("plane", &[("mcp", Plane::Mcp)])?.map(Plane::name),
+        plane: params.choice("plane", &Plane::ALL.map(|plane| (plane.name(), plane)))?.map(Plane::name),
         since: params.time("since", NaiveTime::MIN)?,
     };
-    let sort = params
-        .choice("sort", &[("lastSeen", Sort::LastSeen), ("calls", Sort::Calls), ("errors", Sort::Errors)])?;
+    let sort = params.choice(
+        "sort",
+        &[
+            ("lastSeen", Sort::LastSeen),
+            ("calls", Sort::Calls),
+            ("errors", Sort::Errors),
+            ("cost", Sort::Cost),
+        ],
+    )?;
     app.store.sessions(filter, sort.unwrap_or(Sort::LastSeen), &params.only_paging()?).await.map(Json)
 }
 
@@ -46,7 +53,7 @@ async fn target(store: &Store, params: &mut Params, id: &SessionId) -> Result<St
     only.ok_or_else(|| Error::NotFound("there is no workspace yet".into()))
 }
 
-fn sole(mut candidates: Vec<String>) -> Result<Option<String>> {
+pub fn sole(mut candidates: Vec<String>) -> Result<Option<String>> {
     if candidates.len() <= 1 {
         return Ok(candidates.pop());
     }
@@ -93,10 +100,11 @@ pub async fn export(State(app): App, Path(id): Path<String>, mut params: Params)
     Ok(Json(Export { session, timeline, next_cursor }))
 }
 
-pub async fn tool_calls(State(app): App, mut params: Params) -> Result<Json<List<Call>>> {
+pub async fn calls(State(app): App, Extension(plane): On, mut params: Params) -> Result<Json<List<Call>>> {
     let filter = calls::Filter {
         workspace_id: params.workspace(&app.store).await?,
         session_id: params.text("session_id"),
+        plane: Some(plane),
         server_id: params.text("server_id"),
         tool_name: params.text("tool_name"),
     };

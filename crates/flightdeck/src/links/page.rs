@@ -1,5 +1,6 @@
 //! What a link opens. GET only shows the call, because chat and mail scanners open every link.
 
+use arrestor_rules::call::Plane;
 use arrestor_rules::json::{legible, visible};
 use askama::Template;
 use axum::body::Bytes;
@@ -59,9 +60,14 @@ impl Page {
         let is_pending = approval.status == Status::Pending;
         let minutes = (call.expires_at - Utc::now()).num_minutes();
         let left = if minutes == 0 { "under a minute".into() } else { format!("{minutes} min") };
+        let (operation, target) = match call.plane {
+            Plane::Mcp => ("Tool", "Server"),
+            Plane::Llm => ("Model", "Provider"),
+            Plane::A2a => ("Skill", "Agent"),
+        };
         let facts = [
-            ("Tool", Some(call.tool.clone())),
-            ("Server", Some(call.server_id.clone())),
+            (operation, Some(call.tool.clone()).filter(|name| !name.is_empty())),
+            (target, Some(call.server_id.clone())),
             ("Workspace", Some(call.workspace_id.clone())),
             ("Key", Some(call.key_name.clone())),
             ("Session", call.session_id.clone()),

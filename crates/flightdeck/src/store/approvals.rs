@@ -1,7 +1,9 @@
 //! Approvals as reviewers see them, and the three ways in which one is decided.
 
 use arrestor_rules::Time;
+use arrestor_rules::audit::kind::Step;
 use arrestor_rules::audit::{Event, kind};
+use arrestor_rules::call::Plane;
 use arrestor_rules::call::SessionId;
 use arrestor_rules::digest::Digest;
 use arrestor_rules::json::excerpt;
@@ -95,7 +97,8 @@ pub struct Subject {
     pub workspace_id: String,
     pub session_id: Option<String>,
     pub key_name: String,
-    plane: String,
+    #[sqlx(try_from = "String")]
+    pub plane: Plane,
     pub server_id: String,
     pub tool: String,
     #[sqlx(try_from = "[u8; 32]")]
@@ -124,7 +127,7 @@ pub(super) use returning_subject;
 impl Subject {
     fn outcome<'a>(
         &'a self,
-        kind: &'a str,
+        kind: Step,
         actor: &'a str,
         channel: Channel,
         mut data: Value,
@@ -134,7 +137,7 @@ impl Subject {
         self.event(kind, data).by(actor)
     }
 
-    pub fn event<'a>(&'a self, kind: &'a str, mut data: Value) -> Event<'a, Value> {
+    pub fn event<'a>(&'a self, kind: Step, mut data: Value) -> Event<'a, Value> {
         data["approvalId"] = json!(self.id);
         data["plane"] = json!(self.plane);
         data["serverId"] = json!(self.server_id);
@@ -146,7 +149,7 @@ impl Subject {
         Event {
             key_name: Some((&self.key_name).into()),
             trace_id: Some(self.trace_id),
-            ..event(kind, &self.workspace_id, data).in_session(self.session_id.as_deref())
+            ..event(kind.on(self.plane), &self.workspace_id, data).in_session(self.session_id.as_deref())
         }
     }
 }
@@ -210,8 +213,8 @@ impl Store {
     ) -> Result<Approval> {
         let subject = self.approval(workspace_id, id).await?.subject;
         let (status, kind) = match decision.approve {
-            true => (Status::Approved, kind::MCP_APPROVAL_GRANTED),
-            false => (Status::Denied, kind::MCP_APPROVAL_DENIED),
+            true => (Status::Approved, kind::APPROVAL_GRANTED),
+            false => (Status::Denied, kind::APPROVAL_DENIED),
         };
         let mut change = self.begin_in(&[&subject.workspace_id]).await?;
         let decided: Option<Approval> = sqlx::query_as(
@@ -271,7 +274,7 @@ impl Store {
         .await?;
         for subject in expired {
             change.record(&subject.outcome(
-                kind::MCP_APPROVAL_TIMEOUT,
+                kind::APPROVAL_TIMEOUT,
                 actor,
                 Channel::Timeout,
                 json!({ "reason": reason }),
@@ -312,7 +315,7 @@ impl Change<'_> {
         .await?;
         for subject in voided {
             let data = json!({ "voidedBy": cause, "reason": reason });
-            self.record(&subject.outcome(kind::MCP_APPROVAL_DENIED, actor, Channel::Containment, data));
+            self.record(&subject.outcome(kind::APPROVAL_DENIED, actor, Channel::Containment, data));
         }
         Ok(())
     }

@@ -1,7 +1,9 @@
-//! Tool calls, admitted and refused.
+//! Calls of every plane, admitted and refused.
 
 use arrestor_rules::Time;
+use arrestor_rules::call::Plane;
 use arrestor_rules::digest::Digest;
+use arrestor_rules::usage::Usage;
 use serde::Serialize;
 use uuid::Uuid;
 
@@ -10,7 +12,10 @@ use super::{Store, indexable};
 use crate::error::Result;
 
 const CALLS: &str = "(SELECT *, CASE WHEN code IS NULL THEN 'ALLOW' ELSE 'DENY' END AS decision,
-    replace(trace_id::text, '-', '') AS trace FROM calls)";
+    replace(trace_id::text, '-', '') AS trace,
+    CASE plane WHEN 'a2a' THEN server_id END AS agent_id, CASE plane WHEN 'a2a' THEN tool_name END AS skill,
+    CASE plane WHEN 'llm' THEN server_id END AS provider_id, CASE plane WHEN 'llm' THEN tool_name END AS model
+    FROM calls)";
 
 #[derive(Serialize, sqlx::FromRow)]
 #[serde(rename_all = "camelCase")]
@@ -24,8 +29,18 @@ pub struct Call {
     #[serde(rename = "traceId")]
     trace: Option<String>,
     gateway: Option<String>,
+    plane: String,
     server_id: String,
     tool_name: String,
+    /// These four repeat those two in the words of their planes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    agent_id: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    skill: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    provider_id: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    model: Option<String>,
     #[sqlx(try_from = "[u8; 32]")]
     arguments_digest: Digest,
     approval_id: Option<Uuid>,
@@ -34,12 +49,16 @@ pub struct Call {
     outcome: Option<String>,
     status: Option<i32>,
     latency_ms: Option<i64>,
+    #[serde(flatten)]
+    #[sqlx(json(nullable))]
+    usage: Option<Usage>,
 }
 
 #[derive(Default)]
 pub struct Filter {
     pub workspace_id: Option<String>,
     pub session_id: Option<String>,
+    pub plane: Option<Plane>,
     pub server_id: Option<String>,
     pub tool_name: Option<String>,
 }
@@ -49,6 +68,7 @@ impl Store {
         Listing::new(CALLS, &[("started_at", "timestamptz"), ("id", "uuid")], direction)
             .filter("workspace_id = ?", filter.workspace_id)
             .filter("session_id = ?", filter.session_id)
+            .filter("plane = ?", filter.plane.map(Plane::name))
             .filter("server_id = ?", filter.server_id)
             .filter("tool_name = ?", filter.tool_name.as_deref().map(indexable))
             .page(&self.pool, paging)

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use arrestor_net::seal::Unsealable;
 use arrestor_rules::Time;
-use arrestor_rules::audit::{ChainId, ChainKeys, Event, Head, PLATFORM, kind};
+use arrestor_rules::audit::kind::{A2A, MAIN};
+use arrestor_rules::audit::{ChainId, ChainKeys, Event, Head, Link, PLATFORM, kind};
 use arrestor_rules::digest::Digest;
 use serde_json::json;
 
@@ -13,9 +14,13 @@ use super::workspaces::Webhook;
 use super::{Store, bind_columns, indexable, outbox};
 use crate::error::{Error, Result};
 
-/// The chains that a change has locked, by workspace.
 #[derive(Default)]
-pub struct Chains(BTreeMap<String, Chain>);
+pub struct Chains {
+    /// By workspace.
+    locked: BTreeMap<String, Vec<Chain>>,
+    /// Records for A2A chains. Few changes have any, so those chains are locked only at the commit.
+    hops: Vec<(String, Row)>,
+}
 
 struct Chain {
     id: ChainId,
@@ -32,6 +37,7 @@ pub struct StoredHead {
     last_record: Option<i64>,
 }
 
+#[derive(Default)]
 pub struct Row {
     pub position: i64,
     occurred_at: Time,
@@ -46,19 +52,28 @@ pub struct Row {
 impl Chains {
     /// `bytes` are what is chained; `event` only says how to index them.
     pub fn append<D>(&mut self, keys: &ChainKeys, event: &Event<D>, bytes: Vec<u8>) {
-        let chain = self.0.get_mut(&*event.workspace_id).expect("a change locks the chains that it writes");
-        let link = keys.append(&chain.id, &mut chain.head, &bytes);
-        chain.needs_sealing = true;
-        chain.appended.push(Row {
-            position: link.position,
+        let row = Row {
             occurred_at: event.timestamp,
             kind: indexable(&event.kind).into(),
             session_id: event.session_id.as_deref().map(|id| indexable(id).into()),
-            prev_hash: link.prev_hash.0,
-            hmac: link.hmac.0,
-            hash: link.hash.0,
             bytes,
-        });
+            ..Row::default()
+        };
+        match kind::chain(&event.kind) {
+            MAIN => self.link(keys, &event.workspace_id, MAIN, row),
+            _ => self.hops.push((event.workspace_id.to_string(), row)),
+        }
+    }
+
+    fn link(&mut self, keys: &ChainKeys, workspace_id: &str, name: &str, row: Row) {
+        let chain = self
+            .locked
+            .get_mut(workspace_id)
+            .and_then(|chains| chains.iter_mut().find(|it| it.id.chain == name));
+        let chain = chain.expect("a change locks the chains that it writes");
+        let Link { position, prev_hash, hmac, hash } = keys.append(&chain.id, &mut chain.head, &row.bytes);
+        chain.needs_sealing = true;
+        chain.appended.push(Row { position, prev_hash: prev_hash.0, hmac: hmac.0, hash: hash.0, ..row });
     }
 }
 
@@ -101,14 +116,19 @@ pub fn wrong_master_key(what: &str) -> Error {
 impl Change<'_> {
     /// Call it once: taking all the locks in one sorted statement is what rules out deadlocks.
     pub async fn lock_chains(&mut self, workspace_ids: &[impl AsRef<str>]) -> Result<()> {
+        self.lock(workspace_ids, MAIN).await
+    }
+
+    async fn lock(&mut self, workspace_ids: &[impl AsRef<str>], name: &str) -> Result<()> {
         let locked: Vec<StoredHead> = sqlx::query_as(
             r#"INSERT INTO audit_chains (workspace_id, chain)
-               SELECT DISTINCT id COLLATE "C", 'main' FROM unnest($1::text[]) AS id ORDER BY 1
+               SELECT DISTINCT id COLLATE "C", $2 FROM unnest($1::text[]) AS id ORDER BY 1
                ON CONFLICT (workspace_id, chain) DO UPDATE SET sealed_head = audit_chains.sealed_head
                RETURNING *, (SELECT max(position) FROM audit_records r
                    WHERE (r.workspace_id, r.chain) = (audit_chains.workspace_id, audit_chains.chain)) AS last_record"#,
         )
         .bind(workspace_ids.iter().map(AsRef::as_ref).collect::<Vec<_>>())
+        .bind(name)
         .fetch_all(&mut *self.sql)
         .await?;
         for stored in locked {
@@ -119,7 +139,7 @@ impl Change<'_> {
                 None => self.restart(&id).await?,
             };
             let chain = Chain { id, head, needs_sealing: trusted.is_none(), appended: Vec::new() };
-            self.chains.0.insert(workspace_id.clone(), chain);
+            self.chains.locked.entry(workspace_id.clone()).or_default().push(chain);
             if trusted.is_none() && head.position > 0 {
                 tracing::error!(workspace_id, "the head of an audit chain was altered in the database");
                 self.record(&event(kind::AUDIT_GAP, &workspace_id, json!({ "reason": "head_altered" })));
@@ -140,27 +160,49 @@ impl Change<'_> {
         Ok(Head { position, hash: Digest::default() })
     }
 
-    pub fn reseal_heads(&mut self) {
-        self.chains.0.values_mut().for_each(|chain| chain.needs_sealing = true);
+    pub async fn reseal_heads(&mut self) -> Result<()> {
+        let query = sqlx::query_scalar(
+            "SELECT workspace_id FROM audit_chains WHERE chain = $1 AND workspace_id = ANY ($2)",
+        );
+        let with_hops: Vec<String> =
+            query.bind(A2A).bind(Vec::from_iter(self.chains.locked.keys())).fetch_all(&mut *self.sql).await?;
+        self.lock(&with_hops, A2A).await?;
+        self.chains.locked.values_mut().flatten().for_each(|chain| chain.needs_sealing = true);
+        Ok(())
     }
 
     /// Returns whether any webhook is to get one of the new records.
     pub(super) async fn queue_webhooks(&mut self) -> Result<bool> {
-        let grown = self.chains.0.iter().filter(|(_, chain)| !chain.appended.is_empty());
+        let grown = self
+            .chains
+            .locked
+            .iter()
+            .filter(|(_, chains)| chains.iter().any(|chain| !chain.appended.is_empty()));
         let webhooks: Vec<Webhook> = sqlx::query_as("SELECT * FROM webhooks WHERE workspace_id = ANY ($1)")
             .bind(Vec::from_iter(grown.map(|(workspace_id, _)| workspace_id)))
             .fetch_all(&mut *self.sql)
             .await?;
         let mut has_queued = false;
         for webhook in &webhooks {
-            let Chain { id, appended, .. } = &self.chains.0[&webhook.workspace_id];
-            has_queued |= outbox::queue(&mut self.sql, webhook, id, appended).await?;
+            for Chain { id, appended, .. } in &self.chains.locked[&webhook.workspace_id] {
+                has_queued |= outbox::queue(&mut self.sql, webhook, id, appended).await?;
+            }
         }
         Ok(has_queued)
     }
 
     pub(super) async fn write_chains(&mut self) -> Result<()> {
-        for Chain { id, head, appended, .. } in self.chains.0.values().filter(|chain| chain.needs_sealing) {
+        let hops = std::mem::take(&mut self.chains.hops);
+        if !hops.is_empty() {
+            // Their workspaces' main chains are locked, so nobody else can be waiting for these.
+            self.lock(&Vec::from_iter(hops.iter().map(|(workspace_id, _)| workspace_id)), A2A).await?;
+        }
+        for (workspace_id, row) in hops {
+            self.chains.link(&self.store.chain_keys, &workspace_id, A2A, row);
+        }
+        for Chain { id, head, appended, .. } in
+            self.chains.locked.values().flatten().filter(|chain| chain.needs_sealing)
+        {
             let query = sqlx::query(
                 "WITH head AS (UPDATE audit_chains SET sealed_head = $3 WHERE workspace_id = $1 AND chain = $2)
                  INSERT INTO audit_records

@@ -1,9 +1,10 @@
-//! What an upstream server or a webhook takes as proof, which rests only in sealed form.
+//! What an upstream or a webhook takes as proof, which rests only in sealed form.
 
 use std::collections::BTreeMap;
 use std::fmt;
 
 use arrestor_net::seal::Unsealable;
+use arrestor_rules::call::Plane;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -25,17 +26,15 @@ pub struct Credentials {
     /// With its query.
     pub url: String,
     pub headers: BTreeMap<String, String>,
+    pub api_key: Option<String>,
 }
 
 /// A kind of thing that has `sealed_credentials`.
 #[derive(Clone, Copy)]
-pub struct Kind {
-    noun: &'static str,
-    table: &'static str,
+pub enum Kind {
+    Upstream(Plane),
+    Webhook,
 }
-
-pub const SERVER: Kind = Kind { noun: "MCP server", table: "mcp_servers" };
-pub const WEBHOOK: Kind = Kind { noun: "webhook", table: "webhooks" };
 
 /// Whose credentials they are, by workspace and id. They open for nobody else.
 #[derive(Clone, Copy)]
@@ -43,7 +42,8 @@ pub struct Owner<'a>(pub Kind, pub &'a str, pub &'a str);
 
 impl fmt::Display for Owner<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self(Kind { noun, .. }, workspace_id, id) = self;
+        let Self(kind, workspace_id, id) = self;
+        let noun = if let Kind::Upstream(plane) = kind { plane.noun() } else { "webhook" };
         write!(f, "{noun} `{id}` of workspace `{workspace_id}`")
     }
 }
@@ -66,16 +66,21 @@ impl Store {
 
 impl Change<'_> {
     pub async fn reseal_credentials(&mut self) -> Result<()> {
-        for kind @ Kind { table, .. } in [SERVER, WEBHOOK] {
-            let select = format!("SELECT workspace_id, id, sealed_credentials FROM {table}");
+        let upstreams = Plane::ALL
+            .map(|plane| (Kind::Upstream(plane), "upstreams", format!("plane = '{}'", plane.name())));
+        for (kind, table, of_kind) in
+            upstreams.into_iter().chain([(Kind::Webhook, "webhooks", "true".into())])
+        {
+            let select = format!("SELECT workspace_id, id, sealed_credentials FROM {table} WHERE {of_kind}");
             let rows: Vec<(String, String, Vec<u8>)> =
                 sqlx::query_as(sqlx::AssertSqlSafe(select)).fetch_all(&mut *self.sql).await?;
             for (workspace_id, id, sealed) in &rows {
                 let owner = Owner(kind, workspace_id, id);
                 // One damaged row must not keep Flightdeck, and with it every kill, from starting.
                 let Ok(credentials) = self.store.open_credentials::<Value>(owner, sealed) else { continue };
-                let update =
-                    format!("UPDATE {table} SET sealed_credentials = $3 WHERE workspace_id = $1 AND id = $2");
+                let update = format!(
+                    "UPDATE {table} SET sealed_credentials = $3 WHERE workspace_id = $1 AND id = $2 AND {of_kind}"
+                );
                 sqlx::query(sqlx::AssertSqlSafe(update))
                     .bind(workspace_id)
                     .bind(id)

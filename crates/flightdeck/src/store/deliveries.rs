@@ -13,7 +13,7 @@ use sqlx::PgExecutor;
 use uuid::Uuid;
 
 use super::Store;
-use super::credentials::{Owner, WEBHOOK};
+use super::credentials::{Kind, Owner};
 use super::listing::{Direction, List, Listing, Paging};
 use crate::error::{Error, Result};
 
@@ -155,7 +155,7 @@ impl Store {
     pub fn destination(&self, webhook: &WebhookId, due: &Due) -> Result<(Destination, Reach)> {
         let install = InstallSettings::resolve(&due.install_settings)
             .map_err(|why| Error::Internal(why.to_string()))?;
-        let owner = Owner(WEBHOOK, &webhook.workspace_id, &webhook.id);
+        let owner = Owner(Kind::Webhook, &webhook.workspace_id, &webhook.id);
         Ok((self.open_credentials(owner, &due.sealed_credentials)?, install.reach(due.confined)))
     }
 

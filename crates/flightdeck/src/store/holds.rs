@@ -180,7 +180,7 @@ impl Store {
         .bind(&request.cancel_handle)
         .fetch_one(&mut *change.sql)
         .await?;
-        change.record(&subject.event(kind::MCP_APPROVAL_REQUESTED, json!({})));
+        change.record(&subject.event(kind::APPROVAL_REQUESTED, json!({})));
         change.commit().await?;
         hold.set_state(HoldState::Pending);
         Ok(Hold { expires_in_ms: u64::from(request.timeout_seconds) * 1000, ..hold })

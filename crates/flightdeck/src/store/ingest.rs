@@ -22,6 +22,8 @@ struct RunningCall {
     key_name: Option<String>,
     trace_id: Option<Uuid>,
     gateway: Option<String>,
+    #[sqlx(try_from = "String")]
+    plane: Plane,
     server_id: String,
     tool_name: String,
 }
@@ -71,7 +73,7 @@ impl Store {
                 change.record(&from_gateway(kind::AUDIT_RECORD_UNREADABLE, kept));
             }
         }
-        tally.write(&mut change.sql, boot).await?;
+        tally.write(&mut change, boot).await?;
         sqlx::query("UPDATE shipments SET stored_bytes = greatest(stored_bytes, $2) WHERE boot = $1")
             .bind(boot)
             .bind(end)
@@ -122,7 +124,7 @@ impl Store {
             change.record(result);
             tally.add(result);
         }
-        tally.write(&mut change.sql, boot).await?;
+        tally.write(&mut change, boot).await?;
         change.commit().await.map(drop)
     }
 }
@@ -131,7 +133,7 @@ impl RunningCall {
     fn unknown_result(&self) -> Event<'_, CallData<'_>> {
         let data = CallData {
             call_id: Some(self.id),
-            plane: Some(Plane::Mcp),
+            plane: Some(self.plane),
             server_id: (&self.server_id).into(),
             tool_name: (&self.tool_name).into(),
             outcome: Some(Outcome::Unknown),
@@ -143,7 +145,8 @@ impl RunningCall {
             key_name: self.key_name.as_ref().map(Into::into),
             trace_id: self.trace_id.map(Uuid::simple),
             gateway: self.gateway.as_ref().map(Into::into),
-            ..event(kind::MCP_TOOL_RESULT, &self.workspace_id, data).in_session(self.session_id.as_deref())
+            ..event(kind::RESULT.on(self.plane), &self.workspace_id, data)
+                .in_session(self.session_id.as_deref())
         }
     }
 }

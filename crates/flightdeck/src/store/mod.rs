@@ -20,10 +20,14 @@ mod ingest;
 pub mod kills;
 pub mod listing;
 mod outbox;
+mod replay;
 pub mod restore;
 mod revocations;
 pub mod sessions;
+mod spend;
 mod tally;
+mod totals;
+pub mod usage;
 pub mod workspaces;
 
 use std::borrow::Cow;
@@ -98,7 +102,7 @@ impl Store {
     async fn adopt_master_key(&self) -> Result<()> {
         let mut change = self.begin_in(&self.chained_workspaces().await?).await?;
         change.reseal_credentials().await?;
-        change.reseal_heads();
+        change.reseal_heads().await?;
         // Gateways get the new sealing keys with a new configuration.
         change.reconfigures = true;
         change.commit().await.map(drop)

@@ -9,6 +9,8 @@ use crate::error::{Error, Result};
 
 const SESSIONS: &str = "(
     SELECT sessions.*, workspace_id AS tenant_id, ends_at IS NULL OR ends_at <= now() AS active,
+        tool_call_count + model_call_count + hop_count AS call_count,
+        CASE WHEN cost > 0 OR unpriced_count = 0 THEN cost::float8 / 1e9 END AS cost_usd,
         CASE WHEN ends_at > now() THEN jsonb_build_object(
             'source', source, 'reason', reason, 'killedBy', killed_by, 'killedAt', killed_at,
             'expiresAt', nullif(ends_at, 'infinity')) END AS kill
@@ -20,7 +22,15 @@ pub struct Session {
     pub session_id: String,
     pub workspace_id: String,
     tenant_id: String,
+    call_count: i64,
     tool_call_count: i64,
+    model_call_count: i64,
+    hop_count: i64,
+    input_tokens: i64,
+    output_tokens: i64,
+    /// Of the model calls that have a price. Null if there are some, and none has.
+    cost_usd: Option<f64>,
+    unpriced_count: i64,
     error_count: i64,
     refused_count: i64,
     total_latency_ms: i64,
@@ -50,6 +60,7 @@ pub enum Sort {
     LastSeen,
     Calls,
     Errors,
+    Cost,
 }
 
 impl Sort {
@@ -58,7 +69,8 @@ impl Sort {
             Self::LastSeen => {
                 &[("last_seen", "timestamptz"), ("session_id", "text"), ("workspace_id", "text")]
             }
-            Self::Calls => &[("tool_call_count", "bigint"), ("session_id", "text"), ("workspace_id", "text")],
+            Self::Calls => &[("call_count", "bigint"), ("session_id", "text"), ("workspace_id", "text")],
+            Self::Cost => &[("cost", "bigint"), ("session_id", "text"), ("workspace_id", "text")],
             Self::Errors => &[("error_count", "bigint"), ("session_id", "text"), ("workspace_id", "text")],
         }
     }

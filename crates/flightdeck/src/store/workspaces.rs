@@ -1,7 +1,10 @@
-//! Reads workspaces, their keys, servers and webhooks. No secret is among what it returns.
+//! Reads workspaces, their keys, upstreams and webhooks. No secret is among what it returns.
 
 use arrestor_rules::Time;
+use arrestor_rules::call::Plane;
+use arrestor_rules::policy::PolicySpec;
 use arrestor_rules::settings::Overrides;
+use arrestor_rules::upstream::Offer;
 use arrestor_rules::webhook::Format;
 use serde::Serialize;
 
@@ -16,6 +19,8 @@ pub struct Workspace {
     disabled: bool,
     #[sqlx(json)]
     pub settings: Overrides,
+    #[sqlx(json)]
+    pub policies: Vec<PolicySpec>,
     created_at: Time,
 }
 
@@ -27,15 +32,19 @@ pub struct Key {
     created_at: Time,
     expires_at: Option<Time>,
     revoked_at: Option<Time>,
+    agent: Option<String>,
 }
 
 #[derive(Serialize, sqlx::FromRow)]
 #[serde(rename_all = "camelCase")]
-pub struct Server {
+pub struct Upstream {
     id: String,
     workspace_id: String,
     url: String,
     header_names: Vec<String>,
+    #[serde(flatten)]
+    #[sqlx(json(nullable))]
+    offer: Option<Offer>,
 }
 
 #[derive(Serialize, sqlx::FromRow)]
@@ -63,8 +72,12 @@ fn keys(workspace_id: &str) -> Listing {
         .filter("workspace_id = ?", Some(workspace_id))
 }
 
-fn servers(workspace_id: &str) -> Listing {
-    by_id("mcp_servers").filter("workspace_id = ?", Some(workspace_id))
+fn upstreams(workspace_id: &str, plane: Plane) -> Listing {
+    let listing = match plane {
+        Plane::Llm => Listing::new("upstreams", &[("position", "bigint")], Direction::Ascending),
+        _ => by_id("upstreams"),
+    };
+    listing.filter("workspace_id = ?", Some(workspace_id)).filter("plane = ?", Some(plane.name()))
 }
 
 impl Store {
@@ -103,12 +116,17 @@ impl Store {
         webhook.ok_or_else(|| Error::not_in(workspace_id, "webhook", id))
     }
 
-    pub async fn servers(&self, workspace_id: &str, paging: &Paging) -> Result<List<Server>> {
-        servers(workspace_id).page(&self.pool, paging).await
+    pub async fn upstreams(
+        &self,
+        workspace_id: &str,
+        plane: Plane,
+        paging: &Paging,
+    ) -> Result<List<Upstream>> {
+        upstreams(workspace_id, plane).page(&self.pool, paging).await
     }
 
-    pub async fn server(&self, workspace_id: &str, id: &str) -> Result<Server> {
-        let server = servers(workspace_id).filter("id = ?", Some(id)).first(&self.pool).await?;
-        server.ok_or_else(|| Error::not_in(workspace_id, "MCP server", id))
+    pub async fn upstream(&self, workspace_id: &str, plane: Plane, id: &str) -> Result<Upstream> {
+        let upstream = upstreams(workspace_id, plane).filter("id = ?", Some(id)).first(&self.pool).await?;
+        upstream.ok_or_else(|| Error::not_in(workspace_id, plane.noun(), id))
     }
 }

@@ -38,8 +38,8 @@ pub struct Notice {
 }
 
 const FACTS: [(&str, &str); 8] = [
-    ("Server", "serverId"),
-    ("Tool", "toolName"),
+    ("Target", "serverId"),
+    ("Call", "toolName"),
     ("Rule", "rule"),
     ("Reason", "reason"),
     ("Code", "code"),
@@ -73,7 +73,7 @@ impl Notice {
 
     /// Gives an approval request its links. They are made for each attempt, and never stored.
     pub async fn add_links(&mut self, shared: &Shared, webhook_id: &str) -> Result<()> {
-        let Some(id) = self.text("approvalId").filter(|_| self.kind == kind::MCP_APPROVAL_REQUESTED) else {
+        let Some(id) = self.text("approvalId").filter(|_| kind::APPROVAL_REQUESTED.is(&self.kind)) else {
             return Ok(());
         };
         let approval = shared.store.approval(None, id).await?;
@@ -91,12 +91,13 @@ impl Notice {
     /// It holds nothing that an agent wrote.
     pub fn headline(&self) -> String {
         let what = match &*self.kind {
-            kind::MCP_APPROVAL_REQUESTED if self.is_moot => "A call waited for approval".into(),
-            kind::MCP_APPROVAL_REQUESTED => "A call waits for approval".into(),
-            kind::MCP_APPROVAL_GRANTED => "A call was approved".into(),
-            kind::MCP_APPROVAL_DENIED => "A call was denied".into(),
-            kind::MCP_APPROVAL_TIMEOUT => "Nobody decided on a call in time".into(),
-            kind::AGENT_LOOP_DETECTED => "An agent is looping".into(),
+            it if kind::APPROVAL_REQUESTED.is(it) && self.is_moot => "A call waited for approval".into(),
+            it if kind::APPROVAL_REQUESTED.is(it) => "A call waits for approval".into(),
+            it if kind::APPROVAL_GRANTED.is(it) => "A call was approved".into(),
+            it if kind::APPROVAL_DENIED.is(it) => "A call was denied".into(),
+            it if kind::APPROVAL_TIMEOUT.is(it) => "Nobody decided on a call in time".into(),
+            it if kind::LOOP.is(it) => "An agent is looping".into(),
+            kind::BUDGET_WARNING => "A budget is 80% used".into(),
             kind::MCP_SESSION_KILLED | kind::AGENT_SESSION_KILLED => "A session was killed".into(),
             other => other.to_owned(),
         };

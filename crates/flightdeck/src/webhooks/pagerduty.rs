@@ -7,12 +7,7 @@ use serde_json::{Map, Value, json};
 
 use super::notice::Notice;
 
-const RESOLVING: [&str; 4] = [
-    kind::MCP_APPROVAL_GRANTED,
-    kind::MCP_APPROVAL_DENIED,
-    kind::MCP_APPROVAL_TIMEOUT,
-    kind::AGENT_SESSION_REVIVED,
-];
+const DECIDED: [kind::Step; 3] = [kind::APPROVAL_GRANTED, kind::APPROVAL_DENIED, kind::APPROVAL_TIMEOUT];
 
 /// Events with the same key are one incident: those of an approval, or else all of a session.
 fn dedup_key(notice: &Notice) -> String {
@@ -29,7 +24,10 @@ fn dedup_key(notice: &Notice) -> String {
 pub fn event(notice: &Notice, routing_key: &str) -> Value {
     let mut event =
         json!({ "routing_key": routing_key, "dedup_key": dedup_key(notice), "event_action": "resolve" });
-    if notice.is_moot || RESOLVING.contains(&notice.kind.as_str()) {
+    if notice.is_moot
+        || notice.kind == kind::AGENT_SESSION_REVIVED
+        || DECIDED.iter().any(|step| step.is(&notice.kind))
+    {
         return event;
     }
     // PagerDuty makes a link of any URL in the details.

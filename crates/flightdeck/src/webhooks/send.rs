@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use arrestor_rules::fleet::upstream_uri;
 use arrestor_rules::json::excerpt;
+use arrestor_rules::upstream::upstream_uri;
 use arrestor_rules::webhook::{Destination, Format, signing_keys};
 use axum::body::{Body, Bytes, to_bytes};
 use axum::http::header::{AUTHORIZATION, CONTENT_TYPE, RETRY_AFTER, USER_AGENT};
@@ -42,7 +42,9 @@ async fn send(shared: &Shared, webhook: &WebhookId, due: &Due, backoff: Duration
     for notice in notices.iter_mut().filter(|_| due.format != Format::Splunk) {
         notice.add_links(shared, &webhook.id).await?;
         // A retry must not reopen an incident that a revival has resolved since.
-        if let Some(session_id) = notice.session_id.as_deref().filter(|_| due.attempts > 1) {
+        if let Some(session_id) =
+            notice.session_id.as_deref().filter(|_| due.attempts > 1 && notice.text("approvalId").is_none())
+        {
             notice.is_moot |=
                 shared.store.was_revived_since(&webhook.workspace_id, session_id, notice.timestamp).await?;
         }

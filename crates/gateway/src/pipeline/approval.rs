@@ -9,20 +9,19 @@ use arrestor_rules::audit::Release;
 use arrestor_rules::digest::Digest;
 use arrestor_rules::refusal::{Cause, Refusal};
 use arrestor_wire::{Hold, HoldState, JoinRequest, OpenRequest};
-use chrono::Utc;
+use chrono::{SecondsFormat, Utc};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until, timeout};
 use uuid::Uuid;
 
 use super::holds::{Ticket, ask};
-use super::{Note, Proposal, authenticate, screen};
+use super::{Note, Proposal, authenticate, policy, screen};
 use crate::Shared;
 use crate::link::Client;
 use crate::snapshot::Caller;
 
 /// Time for Flightdeck's own verdict on an expiry to arrive, before its silence counts as an outage.
 const EXPIRY_GRACE: Duration = Duration::from_millis(2500);
-const NOTICE_INTERVAL: Duration = Duration::from_secs(5);
 const NOTED: Option<&str> = Some("open");
 
 /// What the caller of a held call is told.
@@ -30,6 +29,13 @@ const NOTED: Option<&str> = Some("open");
 pub struct Waiting {
     pub approval_id: Uuid,
     pub expires_at: Time,
+}
+
+impl std::fmt::Display for Waiting {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let expires_at = self.expires_at.to_rfc3339_opts(SecondsFormat::Secs, true);
+        write!(f, "Waiting for approval {}, which expires at {expires_at}", self.approval_id)
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -61,10 +67,11 @@ impl<'a> Approval<'a> {
         caller: &'a Caller,
         proposal: &'a Proposal<'a>,
         rule: String,
-        kills: watch::Receiver<()>,
     ) -> Result<Self, Refusal> {
         let (binding, ticket) =
             (proposal.call.binding(&caller.key), shared.holds.enter(caller.key, proposal)?);
+        // Each wait begins with a check of its own, so no kill falls between that and this subscription.
+        let kills = shared.containment.subscribe();
         Ok(Self { shared, caller, proposal, rule, binding, kills, ticket, joined: Joined::Nothing })
     }
 
@@ -146,7 +153,7 @@ impl<'a> Approval<'a> {
             plane: call.plane.name().into(),
             target: call.target.to_string(),
             operation: call.operation.clone(),
-            arguments: self.proposal.arguments.to_owned(),
+            arguments: self.proposal.redacted.as_deref().unwrap_or(self.proposal.arguments).to_owned(),
             arguments_digest: call.arguments_digest.0.to_vec(),
             rule: self.rule.clone(),
             timeout_seconds: rules.timeout_seconds,
@@ -179,6 +186,7 @@ impl<'a> Approval<'a> {
         loop {
             let caller = self.recheck()?;
             if release(&hold).is_some() {
+                policy(&caller, self.proposal, Utc::now()).denial.map_or(Ok(()), Err)?;
                 if let Some(claim) = self.claim(&hold).await {
                     let Some(by) = release(&claim) else { return Err(self.ended(&claim).await) };
                     let counter = if by == Release::Granted {
@@ -200,7 +208,7 @@ impl<'a> Approval<'a> {
                     now if deadline <= now => return Err(unavailable()),
                     now => {
                         (self.proposal.on_hold)(waiting);
-                        next_notice = now + NOTICE_INTERVAL;
+                        next_notice = now + self.proposal.notice_interval;
                     }
                 },
                 () = self.shared.stopping.cancelled() => return Err(pending("this gateway is stopping")),
@@ -226,7 +234,7 @@ impl<'a> Approval<'a> {
 
     async fn ended(&mut self, hold: &Hold) -> Refusal {
         let (call, metrics) = (&self.proposal.call, &self.shared.metrics);
-        let tool = format!("'{}::{}'", call.target, call.operation);
+        let tool = call.label();
         match (hold.state(), &call.session) {
             (HoldState::Denied, _) => {
                 // Until some caller has heard it, a denial answers every retry.

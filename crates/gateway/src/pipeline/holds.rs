@@ -94,7 +94,7 @@ pub async fn cancel_hold(shared: &Shared, caller: &Caller, handle: Digest) {
     for waiter in shared.holds.waiters.lock().values().filter(|waiter| waiter.cancel_handle == Some(handle)) {
         waiter.news.send_modify(|news| news.cancelled = true);
     }
-    if !caller.workspace.settings.approval.is_empty() {
+    if caller.workspace.settings.approval.holds_tools() || !caller.workspace.policy.is_empty() {
         let request = &CancelRequest { cancel_handle: handle.0.to_vec() };
         ask(
             shared,

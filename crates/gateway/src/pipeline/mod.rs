@@ -1,6 +1,8 @@
 //! The one pipeline that governs every call, whichever plane it came from.
 
 mod approval;
+mod budget;
+mod content;
 mod holds;
 mod loops;
 mod note;
@@ -9,6 +11,7 @@ mod recorder;
 mod round;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 pub use approval::Waiting;
 use approval::{Approval, Released};
@@ -16,13 +19,18 @@ use arrestor_rules::Time;
 use arrestor_rules::audit::Release;
 use arrestor_rules::call::{Call, SessionId};
 use arrestor_rules::digest::Digest;
-use arrestor_rules::loops::Step;
+use arrestor_rules::json::canonical_digest;
+use arrestor_rules::policy::{Facts, Ruling};
 use arrestor_rules::refusal::{Cause, Refusal};
+use arrestor_rules::settings::WhenMissing;
+use arrestor_rules::usage::Usd;
+pub use budget::Ledgers;
 use chrono::Utc;
+pub use content::{Inspector, Side};
 pub use holds::{Holds, ask_about_holds, cancel_hold};
 pub use note::Note;
 pub use permit::{Flight, Permit};
-pub use recorder::Recorder;
+pub use recorder::{Recorder, note_cut};
 pub use round::Round;
 
 use crate::Shared;
@@ -31,28 +39,49 @@ use crate::snapshot::Caller;
 /// What a plane asks the pipeline to let through.
 pub struct Proposal<'a> {
     pub call: Call,
-    /// The JSON that `call.arguments_digest` stands for, which a reviewer sees.
+    /// The JSON that `call.arguments_digest` stands for.
     pub arguments: &'a str,
+    /// Its members that the content rules must leave whole.
+    pub opaque: &'static [&'static str],
+    /// What those rules made of it, if they changed it.
+    pub redacted: Option<String>,
+    /// The most that it should cost. `None` if that has no price.
+    pub estimate: Option<Usd>,
     /// The bytes that stay in memory while the call is held.
     pub size: usize,
     /// The name by which the caller can cancel the call while it is held.
     pub cancel_handle: Option<Digest>,
     pub continues: Option<Round>,
-    /// Called when the call is held, and every few seconds from then on.
+    /// Called when the call is held, and again at each interval.
     pub on_hold: &'a (dyn Fn(Waiting) + Sync),
+    pub notice_interval: Duration,
 }
 
 impl<'a> Proposal<'a> {
     pub fn new(call: Call, arguments: &'a str, size: usize) -> Self {
-        Self { call, arguments, size, cancel_handle: None, continues: None, on_hold: &drop }
+        Self {
+            call,
+            arguments,
+            size,
+            opaque: &[],
+            redacted: None,
+            estimate: Some(Usd(0)),
+            notice_interval: Duration::from_secs(5),
+            cancel_handle: None,
+            continues: None,
+            on_hold: &drop,
+        }
     }
 }
 
 /// Why a call may go.
-#[derive(Clone, Copy, Default)]
+#[derive(Default)]
 struct Grounds {
-    /// The call's entry in the loop history, which awaits its answer.
-    step: Option<Step>,
+    entry: Option<loops::Entry>,
+    reserved: Option<Box<budget::Reserved>>,
+    /// What the content rules found in the request, and its digest before they changed it.
+    inspector: Option<Inspector>,
+    asked_digest: Digest,
     released: Option<Released>,
     continues: Option<Round>,
 }
@@ -93,60 +122,99 @@ pub fn screen_on_record(shared: &Shared, caller: &Caller, call: &Call) -> Result
     screened.map(drop).inspect_err(|refusal| recorder::refused(shared, caller, call, refusal))
 }
 
-/// Resolves once the key is revoked or its workspace is disabled.
-pub async fn shut_out(shared: Arc<Shared>, key: Digest) {
+/// Resolves once the key is revoked, its workspace is disabled or the session is killed.
+pub async fn stopped(shared: Arc<Shared>, key: Digest, session: Option<SessionId>) -> Refusal {
     let mut changes = shared.containment.subscribe();
-    let is_welcome =
-        |now| authenticate(&shared, Some(key), now).and_then(|it| screen(&shared, &it, None, now));
-    while is_welcome(Utc::now()).is_ok() && changes.changed().await.is_ok() {}
+    loop {
+        let now = Utc::now();
+        if let Err(refusal) =
+            authenticate(&shared, Some(key), now).and_then(|it| screen(&shared, &it, session.as_ref(), now))
+        {
+            return refusal;
+        }
+        changes.changed().await.ok();
+    }
 }
 
 /// Yields a permit, or a refusal that is on record.
 pub async fn govern(
     shared: &Arc<Shared>,
     caller: Arc<Caller>,
-    proposal: Proposal<'_>,
+    mut proposal: Proposal<'_>,
 ) -> Result<Permit, Refusal> {
-    let judged = judge(shared, &caller, &proposal).await;
+    let judged = judge(shared, &caller, &mut proposal).await;
     let (caller, grounds) =
         judged.inspect_err(|refusal| recorder::refused(shared, &caller, &proposal.call, refusal))?;
-    Permit::issue(shared, caller, proposal.call, grounds).await
+    Permit::issue(shared, caller, proposal.call, grounds, proposal.redacted).await
 }
 
-/// Returns the caller as the configuration has it after any wait.
+/// Returns the caller as the configuration has it after any wait. The boxed futures are large, and seldom needed.
 async fn judge(
-    shared: &Shared,
+    shared: &Arc<Shared>,
     caller: &Arc<Caller>,
-    proposal: &Proposal<'_>,
+    proposal: &mut Proposal<'_>,
 ) -> Result<(Arc<Caller>, Grounds), Refusal> {
-    let call = &proposal.call;
-    let rule = caller.workspace.settings.approval.matching(&call.target, &call.operation);
-
-    // A call that may be held subscribes to kills before it checks them, so that none falls in between.
-    let held = rule.map(|rule| (rule, shared.containment.subscribe()));
-    let generation = screen(shared, caller, call.session.as_ref(), call.received_at)?;
-
-    // The boxed futures are large, and most calls need none of them.
-    if let Some(round) = proposal.continues
-        && Box::pin(round.claim(shared, caller, call, held.is_some())).await
-    {
-        let released = held.map(|_| Released { by: Release::Continuation, approval_id: round.approval_id });
-        return Ok((
-            caller.clone(),
-            Grounds { step: loops::step(caller, call), released, continues: Some(round) },
-        ));
+    let (call, settings) = (&proposal.call, &caller.workspace.settings);
+    if call.session.is_none() && settings.when_missing == WhenMissing::Refuse {
+        return Err(Cause::SessionRequired
+            .saying("This workspace takes no call without a session; send X-Session-Id"));
     }
-    let Some((rule, kills)) = held else {
-        let step = loops::count(shared, caller, call, generation).await?;
-        return Ok((caller.clone(), Grounds { step, ..Grounds::default() }));
-    };
+    let generation = screen(shared, caller, call.session.as_ref(), call.received_at)?;
+    if let Some(hop) = &call.hop {
+        hop.chain.guard(&call.target, settings.max_delegation_depth)?;
+    }
+    let Ruling { denial, hold, observed } = policy(caller, proposal, call.received_at);
+    observed.iter().for_each(|reason| recorder::policy_observed(shared, caller, call, reason));
+    denial.map_or(Ok(()), Err)?;
 
-    // A retry that joins its approval is no loop.
-    let mut approval = Box::new(Approval::new(shared, caller, proposal, rule, kills)?);
-    let step = match Box::pin(approval.join()).await {
-        true => loops::step(caller, call),
-        false => loops::count(shared, caller, call, generation).await?,
-    };
-    let (caller, released) = Box::pin(approval.wait()).await?;
-    Ok((caller, Grounds { step, released: Some(released), continues: None }))
+    // From here on, the digest is that of what will be sent.
+    let mut grounds = Grounds { asked_digest: call.arguments_digest, ..Grounds::default() };
+    if let Some(mut inspector) = Inspector::new(shared, caller, call, Side::Request) {
+        proposal.redacted = inspector.json(proposal.arguments, proposal.opaque)?;
+        proposal.call.arguments_digest =
+            proposal.redacted.as_deref().map_or(Ok(grounds.asked_digest), canonical_digest)?;
+        grounds.inspector = Some(inspector);
+    }
+
+    let (call, mut caller) = (&proposal.call, caller.clone());
+    let rule = settings.approval.matching(call).or(hold);
+    if let Some(round) = proposal.continues
+        && Box::pin(round.claim(shared, &caller, call, rule.is_some())).await
+    {
+        grounds.released =
+            rule.map(|_| Released { by: Release::Continuation, approval_id: round.approval_id });
+        (grounds.entry, grounds.continues) = (loops::entry(shared, &caller, call), Some(round));
+    } else if let Some(rule) = rule {
+        let asker = caller.clone();
+        let mut approval = Box::new(Approval::new(shared, &asker, proposal, rule)?);
+        // A retry that joins its approval is no loop.
+        grounds.entry = match Box::pin(approval.join()).await {
+            true => loops::entry(shared, &caller, call),
+            false => loops::count(shared, &caller, call, generation).await?,
+        };
+        let (current, released) = Box::pin(approval.wait()).await?;
+        (caller, grounds.released) = (current, Some(released));
+    } else {
+        grounds.entry = loops::count(shared, &caller, call, generation).await?;
+    }
+
+    if caller.workspace.settings.budget.caps().next().is_some() {
+        grounds.reserved =
+            Box::pin(budget::reserve(shared, &caller, call, proposal.estimate)).await?.map(Box::new);
+    }
+    Ok((caller, grounds))
+}
+
+/// A policy sees the arguments as they were sent, before any redaction.
+fn policy(caller: &Caller, Proposal { call, arguments, .. }: &Proposal, now: Time) -> Ruling {
+    let agent = call.hop.as_ref().and_then(|hop| hop.chain.agents.last()).or(caller.agent.as_ref());
+    let facts = Facts { call, key_name: &caller.key_name, caller: agent.map_or("", |id| id), arguments, now };
+    caller.workspace.policy.judge(facts)
+}
+
+/// For what a guard must still do as it is dropped. With no runtime left, the gateway is stopping anyway.
+fn in_background(work: impl Future<Output = ()> + Send + 'static) {
+    if let Ok(runtime) = tokio::runtime::Handle::try_current() {
+        runtime.spawn(work);
+    }
 }

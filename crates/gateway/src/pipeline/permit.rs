@@ -2,28 +2,32 @@
 
 use std::sync::Arc;
 
-use arrestor_cluster::Finish;
 use arrestor_rules::audit::Outcome;
 use arrestor_rules::call::Call;
 use arrestor_rules::digest::Digest;
 use arrestor_rules::refusal::{Cause, Refusal};
+use arrestor_rules::usage::Usage;
 use chrono::Utc;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
-use super::{Grounds, Round, recorder};
+use super::{Grounds, Inspector, Round, Side, recorder};
 use crate::Shared;
 use crate::snapshot::Caller;
 use crate::spool::SpoolError;
 
 /// Only the pipeline makes one, and dispatch consumes it.
-pub struct Permit(Flight);
+pub struct Permit {
+    flight: Flight,
+    redacted: Option<String>,
+}
 
 impl Permit {
     pub(super) async fn issue(
         shared: &Arc<Shared>,
         caller: Arc<Caller>,
         call: Call,
-        grounds: Grounds,
+        mut grounds: Grounds,
+        redacted: Option<String>,
     ) -> Result<Self, Refusal> {
         let now = if grounds.released.is_some() { Utc::now() } else { call.received_at };
         let record = |_| shared.recorder.intent(&caller, &call, &grounds).map_err(unrecordable);
@@ -32,10 +36,22 @@ impl Permit {
             shared.containment.unless_stopped(&caller, call.session.as_ref(), now, record).flatten();
         let segment = recorded.inspect_err(|refusal| recorder::refused(shared, &caller, &call, refusal))?;
 
+        drop(grounds.inspector.take().map(Inspector::admitted));
+
         let needs_disk = grounds.released.is_some() || caller.workspace.settings.fsync_intent;
         let ending = (Outcome::NotSent, Cause::Cancelled.status());
         let (shared, _busy) = (shared.clone(), shared.busy.token());
-        let mut flight = Flight { shared, caller, call, grounds, ending, result_digest: None, _busy };
+        let mut flight = Flight {
+            shared,
+            caller,
+            call,
+            grounds,
+            ending,
+            result_digest: None,
+            usage: None,
+            is_recorded: false,
+            _busy,
+        };
         if needs_disk {
             let synced =
                 tokio::task::spawn_blocking(move || segment.sync()).await.map_err(Into::into).flatten();
@@ -48,7 +64,12 @@ impl Permit {
             );
             stopped.map_err(|refusal| flight.fail(refusal))?;
         }
-        Ok(Self(flight))
+        Ok(Self { flight, redacted })
+    }
+
+    /// The arguments to send in place of the caller's, if the content rules changed them.
+    pub fn take_redacted(&mut self) -> Option<String> {
+        self.redacted.take()
     }
 
     /// Runs `send` in a task of its own, so that a caller who disconnects does not cancel it.
@@ -57,7 +78,7 @@ impl Permit {
         T: Send + 'static,
         F: Future<Output = Result<T, Refusal>> + Send + 'static,
     {
-        let sent = tokio::spawn(send(self.0)).await;
+        let sent = tokio::spawn(send(self.flight)).await;
         sent.unwrap_or_else(|_| {
             Err(Cause::OutcomeUnknown.saying("The gateway lost track of this call; it may have run"))
         })
@@ -78,12 +99,25 @@ pub struct Flight {
     /// What is known so far, and the status that goes with it.
     ending: (Outcome, u16),
     result_digest: Option<Digest>,
+    /// What a model call has used so far.
+    pub usage: Option<Usage>,
+    is_recorded: bool,
     _busy: TaskTrackerToken,
 }
 
 impl Flight {
     pub fn was_held(&self) -> bool {
         self.grounds.released.is_some()
+    }
+
+    /// For the response. `None` if the workspace has no content rule.
+    pub fn inspector(&self) -> Option<Inspector> {
+        Inspector::new(&self.shared, &self.caller, &self.call, Side::Response).map(Inspector::admitted)
+    }
+
+    /// The binding that the caller's next round will have, before any redaction.
+    pub fn binding_as_asked(&self) -> Digest {
+        Call { arguments_digest: self.grounds.asked_digest, ..self.call.clone() }.binding(&self.caller.key)
     }
 
     pub fn next_round(&self) -> Round {
@@ -104,13 +138,20 @@ impl Flight {
     /// next call may depend on it.
     pub async fn conclude(&mut self, outcome: Outcome, answer: &str) {
         self.settle(outcome, 200);
-        let (digest, workspace) = (self.result_digest.insert(Digest::of(answer)), &self.caller.workspace);
-        if let Some((step, session)) = self.grounds.step.zip(self.call.session.as_ref())
-            && let Some(answer) = step.answer(outcome == Outcome::Error, digest)
-        {
-            let (workspace_id, session, plane) = (workspace.id.clone(), session.clone(), self.call.plane);
-            let finish = Finish { workspace_id, session, plane, key: step.key, answer };
-            Box::pin(self.shared.cluster.finish(finish, workspace.settings.loops.cluster_timeout)).await;
+        let digest = self.result_digest.insert(Digest::of(answer));
+        if let Some(entry) = self.grounds.entry.take() {
+            entry.finish(outcome == Outcome::Error, digest).await;
+        }
+    }
+
+    /// Records the result now, and tells the cluster. Await it before the caller gets its last byte.
+    pub async fn land(&mut self) {
+        self.record();
+        if let Some(entry) = self.grounds.entry.take() {
+            entry.finish(false, &Digest::default()).await;
+        }
+        if let Some(reserved) = self.grounds.reserved.take() {
+            reserved.settle().await;
         }
     }
 
@@ -125,16 +166,34 @@ impl Flight {
         self.settle(outcome, refusal.cause.status());
         refusal
     }
+
+    fn record(&mut self) {
+        if std::mem::replace(&mut self.is_recorded, true) {
+            return;
+        }
+        let ((outcome, status), metrics) = (self.ending, &self.shared.metrics);
+        let offset = self.shared.recorder.result(
+            &self.caller,
+            &self.call,
+            (outcome, status),
+            self.result_digest,
+            self.usage,
+        );
+        if let Some(reserved) = &mut self.grounds.reserved {
+            let cost = self.usage.and_then(|usage| usage.cost_usd).unwrap_or_default();
+            reserved.charge((outcome != Outcome::NotSent).into(), cost, offset);
+        }
+        metrics.calls.get_or_create(&[("plane", self.call.plane.name()), ("outcome", outcome.name())]).inc();
+        for (side, tokens) in
+            self.usage.into_iter().flat_map(|it| [("input", it.input_tokens), ("output", it.output_tokens)])
+        {
+            metrics.tokens.get_or_create(&[("type", side)]).inc_by(tokens);
+        }
+    }
 }
 
 impl Drop for Flight {
     fn drop(&mut self) {
-        let (outcome, status) = self.ending;
-        self.shared.recorder.result(&self.caller, &self.call, outcome, status, self.result_digest);
-        self.shared
-            .metrics
-            .calls
-            .get_or_create(&[("plane", self.call.plane.name()), ("outcome", outcome.name())])
-            .inc();
+        self.record();
     }
 }

@@ -5,14 +5,16 @@ use std::sync::Arc;
 use arrestor_rules::Time;
 use arrestor_rules::approval::DefaultAction;
 use arrestor_rules::audit::{CallData, Counted, Event, Outcome, RefusalThrottle, Release, kind};
-use arrestor_rules::call::{Call, SessionId, SessionSource};
+use arrestor_rules::call::{Call, Plane, SessionId, SessionSource};
+use arrestor_rules::content::{Concern, Report};
 use arrestor_rules::digest::Digest;
 use arrestor_rules::refusal::{Cause, Refusal};
 use arrestor_rules::revocations::KillSource;
+use arrestor_rules::usage::Usage;
 use chrono::{SubsecRound, Utc};
 use parking_lot::Mutex;
 
-use super::Grounds;
+use super::{Grounds, Side};
 use crate::Shared;
 use crate::snapshot::Caller;
 use crate::spool::{Segment, Spool, SpoolError};
@@ -41,6 +43,7 @@ fn in_full(call: &Call) -> CallData<'_> {
         arguments_digest: Some(call.arguments_digest),
         session_source: call.session_source.filter(|source| *source != SessionSource::Named),
         read_only: call.read_only,
+        delegated_by: call.hop.as_ref().map(|hop| hop.chain.agents.clone()).unwrap_or_default(),
         ..about(call)
     }
 }
@@ -80,6 +83,21 @@ impl Recorder {
         })
     }
 
+    fn append(&self, kind: &str, caller: &Caller, call: &Call, data: CallData) {
+        self.spool.append(&self.line(kind, Utc::now(), caller, call, data));
+    }
+
+    fn has_allowance(
+        &self,
+        throttle: &Mutex<RefusalThrottle>,
+        caller: &Caller,
+        call: &Call,
+        cause: Cause,
+    ) -> bool {
+        let (key, room) = ((&caller.workspace.id, &caller.key_name), self.spool.has_room());
+        throttle.lock().admit(key, call.session.as_ref(), (call.plane, cause), room)
+    }
+
     pub(super) fn intent(
         &self,
         caller: &Caller,
@@ -94,40 +112,43 @@ impl Recorder {
             ..in_full(call)
         };
         let at = if released.is_some() { Utc::now() } else { call.received_at };
-        let mut lines = self.line(kind::MCP_TOOL_INTENT, at, caller, call, data);
+        let mut lines = self.line(kind::INTENT.on(call.plane), at, caller, call, data);
         if released.is_some_and(|released| released.by == Release::Outage) {
             let data = CallData { default_action: Some(DefaultAction::Approve), ..about(call) };
-            lines.splice(..0, self.line(kind::MCP_APPROVAL_UNAVAILABLE, at, caller, call, data));
+            lines.splice(..0, self.line(kind::APPROVAL_UNAVAILABLE.on(call.plane), at, caller, call, data));
         }
         self.spool.admit(&lines)
     }
 
+    /// Returns where the record ends in the spool.
     pub(super) fn result(
         &self,
         caller: &Caller,
         call: &Call,
-        outcome: Outcome,
-        status: u16,
+        (outcome, status): (Outcome, u16),
         result_digest: Option<Digest>,
-    ) {
+        usage: Option<Usage>,
+    ) -> u64 {
         let now = Utc::now();
         let data = CallData {
             outcome: Some(outcome),
             result_digest,
+            usage,
             status: Some(status),
             latency_ms: latency_ms(call, now),
             ..about(call)
         };
-        self.spool.append(&self.line(kind::MCP_TOOL_RESULT, now, caller, call, data));
+        self.spool.append(&self.line(kind::RESULT.on(call.plane), now, caller, call, data))
     }
 
     /// Records the refusals that were only counted, and gives every session its allowance again.
     pub fn start_minute(&self) {
         *self.observed.lock() = RefusalThrottle::default();
         let counts = std::mem::take(&mut *self.throttle.lock()).into_counts();
-        for Counted { workspace_id, key_name, session, cause, count } in counts {
+        for Counted { workspace_id, key_name, session, plane, cause, count } in counts {
             let data = CallData {
-                code: Some(cause.code().into()),
+                plane: Some(plane),
+                code: Some(cause.code_on(plane).into()),
                 status: Some(cause.status()),
                 count: Some(count),
                 ..CallData::default()
@@ -140,49 +161,93 @@ impl Recorder {
     }
 }
 
-pub(super) fn refused(shared: &Shared, caller: &Caller, call: &Call, refusal: &Refusal) {
-    let (recorder, cause) = (&shared.recorder, refusal.cause);
-    let (source, first_enforcement) = match call.session.as_ref().filter(|_| cause == Cause::SessionKilled) {
-        Some(session) => {
-            let enforced = shared.containment.enforce(caller, session, call.plane);
-            let (source, first) =
-                enforced.map_or((KillSource::Operator, false), |(kill, first)| (kill.source, first));
-            shared
-                .metrics
-                .kills_enforced
-                .get_or_create(&[("plane", call.plane.name()), ("source", source.name())])
-                .inc();
-            (Some(source), first)
-        }
-        None => (None, false),
-    };
-    let kind = match cause {
-        _ if first_enforcement => kind::SESSION_KILL_ENFORCED,
-        Cause::Loop => kind::AGENT_LOOP_DETECTED,
-        Cause::ApprovalUnavailable => kind::MCP_APPROVAL_UNAVAILABLE,
-        _ => kind::MCP_TOOL_DENIED,
-    };
-    let (key, room) = ((&caller.workspace.id, &caller.key_name), recorder.spool.has_room());
-    if !first_enforcement && !recorder.throttle.lock().admit(key, call.session.as_ref(), cause, room) {
-        return;
+/// If the refusal is for a kill: its source, and whether it has stopped nothing here on this plane before.
+fn enforcement(
+    shared: &Shared,
+    caller: &Caller,
+    call: &Call,
+    refusal: &Refusal,
+) -> Option<(KillSource, bool)> {
+    let session = call.session.as_ref().filter(|_| refusal.cause == Cause::SessionKilled)?;
+    let enforced = shared.containment.enforce(caller, session, call.plane);
+    let (source, is_first) =
+        enforced.map_or((KillSource::Operator, false), |(kill, first)| (kill.source, first));
+    shared
+        .metrics
+        .kills_enforced
+        .get_or_create(&[("plane", call.plane.name()), ("source", source.name())])
+        .inc();
+    Some((source, is_first))
+}
+
+/// For a stream that was ended. Its call has a result of its own, so this is no second refusal.
+pub fn note_cut(shared: &Shared, caller: &Caller, call: &Call, refusal: &Refusal) {
+    if let Some((source, true)) = enforcement(shared, caller, call, refusal) {
+        let data = CallData { source: Some(source), ..verdict(call, refusal) };
+        shared.recorder.append(kind::SESSION_KILL_ENFORCED, caller, call, data);
     }
-    let now = Utc::now();
-    let data = CallData {
-        approval_id: refusal.approval_id,
-        status: Some(cause.status()),
-        latency_ms: latency_ms(call, now),
-        code: Some(cause.code().into()),
-        source,
-        ..verdict(call, refusal)
+}
+
+pub(super) fn refused(shared: &Shared, caller: &Caller, call: &Call, refusal: &Refusal) {
+    let (recorder, cause, plane) = (&shared.recorder, refusal.cause, call.plane);
+    let (source, is_first) = enforcement(shared, caller, call, refusal).unzip();
+    let kind = match cause {
+        _ if is_first == Some(true) => kind::SESSION_KILL_ENFORCED,
+        Cause::Rate if plane == Plane::A2a => kind::A2A_HOP_DENIED,
+        Cause::Loop | Cause::Rate => kind::LOOP.on(plane),
+        Cause::ApprovalUnavailable => kind::APPROVAL_UNAVAILABLE.on(plane),
+        _ => kind::DENIED.on(plane),
     };
-    recorder.spool.append(&recorder.line(kind, now, caller, call, data));
+    if is_first == Some(true) || recorder.has_allowance(&recorder.throttle, caller, call, cause) {
+        let data = CallData {
+            approval_id: refusal.approval_id,
+            status: Some(cause.status()),
+            latency_ms: latency_ms(call, Utc::now()),
+            code: Some(cause.code_on(plane).into()),
+            source,
+            ..verdict(call, refusal)
+        };
+        recorder.append(kind, caller, call, data);
+    }
 }
 
 /// Records what would have been a refusal, had the rule been enforced.
-pub(super) fn observed(shared: &Shared, caller: &Caller, call: &Call, refusal: &Refusal) {
-    let (recorder, key) = (&shared.recorder, (&caller.workspace.id, &caller.key_name));
-    if recorder.observed.lock().admit(key, call.session.as_ref(), refusal.cause, recorder.spool.has_room()) {
-        let data = CallData { observed: true, ..verdict(call, refusal) };
-        recorder.spool.append(&recorder.line(kind::AGENT_LOOP_DETECTED, Utc::now(), caller, call, data));
+pub(super) fn loop_observed(shared: &Shared, caller: &Caller, call: &Call, refusal: &Refusal) {
+    observed(&shared.recorder, kind::LOOP.on(call.plane), caller, call, refusal);
+}
+
+pub(super) fn policy_observed(shared: &Shared, caller: &Caller, call: &Call, reason: &str) {
+    observed(&shared.recorder, kind::POLICY_OBSERVED, caller, call, &Cause::PolicyDenied.saying(reason));
+}
+
+fn observed(recorder: &Recorder, kind: &str, caller: &Caller, call: &Call, refusal: &Refusal) {
+    if recorder.has_allowance(&recorder.observed, caller, call, refusal.cause) {
+        recorder.append(kind, caller, call, CallData { observed: true, ..verdict(call, refusal) });
+    }
+}
+
+/// Records types and counts, never values.
+pub(super) fn found(
+    shared: &Shared,
+    caller: &Caller,
+    call: &Call,
+    report: Report,
+    side: Side,
+    is_admitted: bool,
+) {
+    let (recorder, action) = (&shared.recorder, report.action.name());
+    let (rule, kind, cause) = match report.concern {
+        Concern::Pii => ("pii", kind::PII_DETECTED, Cause::PiiBlocked),
+        Concern::Guardrail => ("guardrail", kind::GUARDRAIL_TRIGGERED, Cause::GuardrailBlocked),
+    };
+    shared.metrics.findings.get_or_create(&[("rule", rule), ("action", action)]).inc();
+    if is_admitted || recorder.has_allowance(&recorder.observed, caller, call, cause) {
+        let data = CallData {
+            findings: report.counts,
+            found_in: Some(side.name().into()),
+            action: Some(action.into()),
+            ..about(call)
+        };
+        recorder.append(kind, caller, call, data);
     }
 }

@@ -31,6 +31,11 @@ impl Interim {
     }
 }
 
+/// The answer of a handler that has said all in events.
+pub fn streamed() -> Response {
+    Response::new(Body::Left(Default::default()))
+}
+
 /// Once a stream has begun, the body of the handler's response, if it has one, becomes the last event.
 ///
 /// The stream owns the handler, so a caller who leaves ends it, and a held call is never sent for nobody.

@@ -1,27 +1,35 @@
 //! A plane only translates: a request into a `Call`, and an answer or a refusal back into its protocol.
 
+pub mod a2a;
+mod filter;
 mod interim;
+pub mod llm;
 pub mod mcp;
+mod reply;
 mod request;
 mod session;
 mod sse;
+mod upstream;
 
 use std::sync::Arc;
 
 use arrestor_net::secret::bearer;
 use arrestor_rules::Time;
+use arrestor_rules::call::{Call, Plane};
 use arrestor_rules::digest::Digest;
 use arrestor_rules::refusal::{Cause, Refusal};
 use bytes::Bytes;
 use chrono::Utc;
 use http::header::{AUTHORIZATION, CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
 use http::request::Parts;
-use http::{HeaderName, HeaderValue, StatusCode};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{Either, Full};
 use serde_json::{Value, json};
+use session::Session;
 use tokio_util::task::task_tracker::TaskTrackerToken;
-use uuid::Uuid;
+pub use upstream::Upstream;
+use uuid::{NoContext, Timestamp, Uuid};
 
 use crate::pipeline;
 use crate::server::Worker;
@@ -38,6 +46,7 @@ pub type Response = http::Response<Body>;
 /// One request, as every plane sees it.
 pub struct Exchange {
     worker: Arc<Worker>,
+    plane: Plane,
     pub head: Parts,
     received_at: Time,
     pub trace_id: Uuid,
@@ -47,7 +56,12 @@ pub struct Exchange {
 impl Exchange {
     pub fn new(worker: &Arc<Worker>, head: Parts) -> Self {
         let (worker, _busy) = (worker.clone(), worker.shared.busy.token());
-        Self { worker, head, received_at: Utc::now(), trace_id: Uuid::new_v4(), _busy }
+        let plane = match head.uri.path().split('/').nth(1) {
+            Some("v1") => Plane::Llm,
+            Some("a2a") => Plane::A2a,
+            _ => Plane::Mcp,
+        };
+        Self { worker, plane, head, received_at: Utc::now(), trace_id: Uuid::new_v4(), _busy }
     }
 
     fn authenticate(&self) -> Result<Arc<Caller>, Refusal> {
@@ -58,16 +72,71 @@ impl Exchange {
         pipeline::authenticate(shared, key.map(Digest::of), self.received_at)
     }
 
+    fn require(&self, method: Method) -> Result<(), Refusal> {
+        if self.head.method == method {
+            return Ok(());
+        }
+        Err(Cause::MethodNotAllowed.saying(format_args!("This route takes {method}")))
+    }
+
+    fn call(
+        &self,
+        session: Option<&Session>,
+        target: Arc<str>,
+        operation: String,
+        arguments_digest: Digest,
+    ) -> Call {
+        let at = self.received_at;
+        Call {
+            id: Uuid::new_v7(Timestamp::from_unix(
+                NoContext,
+                at.timestamp() as u64,
+                at.timestamp_subsec_nanos(),
+            )),
+            trace_id: self.trace_id,
+            received_at: at,
+            session: session.map(|session| session.id.clone()),
+            session_source: session.map(|session| session.source),
+            ..Call::new(self.plane, target, operation, arguments_digest)
+        }
+    }
+
+    /// The caller's headers that an upstream may see: those that any can use, and the plane's own.
+    fn passed_headers(&self, is_planes_own: impl Fn(&str) -> bool) -> HeaderMap {
+        let mut headers = HeaderMap::with_capacity(12);
+        for (name, value) in &self.head.headers {
+            let is_common =
+                matches!(name.as_str(), "accept" | "user-agent" | "traceparent" | "tracestate" | "baggage");
+            if is_common || is_planes_own(name.as_str()) {
+                headers.append(name, value.clone());
+            }
+        }
+        // The caller's own content type could name a charset in which the body reads differently.
+        if self.head.method == Method::POST {
+            headers.insert(CONTENT_TYPE, JSON);
+        }
+        headers
+    }
+
+    fn describe(&self, refusal: &Refusal) -> Value {
+        describe(refusal, self.plane, self.trace_id)
+    }
+
     /// The refusal in the form that the REST routes use.
     pub fn refuse(&self, refusal: &Refusal) -> Response {
-        let mut error = describe(refusal, self.trace_id);
+        let mut error = self.describe(refusal);
         error["message"] = refusal.message.as_str().into();
         error["type"] = "mcp_error".into();
         self.refusal_response(refusal, refusal.cause.status(), json!({ "error": error }).to_string())
     }
 
     fn refusal_response(&self, refusal: &Refusal, status: u16, body: String) -> Response {
-        self.worker.shared.metrics.refusals.get_or_create(&[("code", refusal.cause.code())]).inc();
+        self.worker
+            .shared
+            .metrics
+            .refusals
+            .get_or_create(&[("code", refusal.cause.code_on(self.plane))])
+            .inc();
         let mut response = json_response(body.into());
         *response.status_mut() = StatusCode::from_u16(status).expect("the catalogue holds valid statuses");
         let headers = response.headers_mut();
@@ -85,8 +154,8 @@ impl Exchange {
 }
 
 /// The fields that every form of a refusal has.
-fn describe(refusal: &Refusal, trace_id: Uuid) -> Value {
-    let mut fields = json!({ "code": refusal.cause.code(), "trace_id": trace_id.simple() });
+fn describe(refusal: &Refusal, plane: Plane, trace_id: Uuid) -> Value {
+    let mut fields = json!({ "code": refusal.cause.code_on(plane), "trace_id": trace_id.simple() });
     if let Some(detection) = refusal.detection {
         fields["loop_type"] = detection.loop_type().into();
     }

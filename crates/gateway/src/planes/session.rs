@@ -1,15 +1,17 @@
 //! Finds the session that a request belongs to.
 
 use std::borrow::Cow;
+use std::time::Duration;
 
 use arrestor_rules::call::{SessionId, SessionSource};
-use arrestor_rules::digest::Digest;
 use arrestor_rules::json::Object;
 use arrestor_rules::refusal::{Cause, Refusal};
 use arrestor_rules::settings::WhenMissing;
 use http::{HeaderMap, HeaderName};
 use percent_encoding::percent_decode_str;
 
+use crate::Shared;
+use crate::pipeline::Note;
 use crate::snapshot::Caller;
 
 pub const X_SESSION_ID: HeaderName = HeaderName::from_static("x-session-id");
@@ -26,12 +28,12 @@ pub struct Session {
 }
 
 impl Session {
-    /// `transport` stands for the protocol's own session, if the request is in one.
+    /// `transport` names the protocol's own session, if the request is in one.
     pub fn find(
         headers: &HeaderMap,
         meta: &Object,
         caller: &Caller,
-        transport: Option<Digest>,
+        transport: Option<String>,
     ) -> Result<Option<Self>, Refusal> {
         if let Some(given) = Self::in_headers(headers)? {
             return Ok(Some(given));
@@ -47,13 +49,16 @@ impl Session {
             return Self::parse("The baggage entry `session.id`", id, SessionSource::Baggage).map(Some);
         }
         let (id, source) = match (caller.workspace.settings.when_missing, transport) {
-            (WhenMissing::Transport, Some(it)) => {
-                (format!("mcp-{:016x}", it.short()), SessionSource::Transport)
-            }
+            (WhenMissing::Transport, Some(id)) => (id, SessionSource::Transport),
             (WhenMissing::Key, _) => (format!("key:{}", caller.key_name), SessionSource::Key),
             _ => return Ok(None),
         };
         Self::parse("The inferred session", id, source).map(Some)
+    }
+
+    /// Whether the request itself named no session.
+    pub fn is_unnamed(session: Option<&Self>) -> bool {
+        session.is_none_or(|it| matches!(it.source, SessionSource::Transport | SessionSource::Key))
     }
 
     fn in_headers(headers: &HeaderMap) -> Result<Option<Self>, Refusal> {
@@ -70,6 +75,11 @@ impl Session {
         let invalid = |rule| Cause::InvalidSessionId.saying(format_args!("{place} is invalid: {rule}"));
         Ok(Self { id: SessionId::parse(id).map_err(invalid)?, source })
     }
+}
+
+/// The session in which a model asked for this use of a tool.
+pub fn tool_use<'a>(shared: &'a Shared, caller: &'a Caller, id: &str) -> Note<'a> {
+    Note::new(shared, caller, "tool use", id.as_bytes(), Duration::from_hours(24))
 }
 
 /// W3C baggage is `key=value;property,…`, with values percent-encoded.

@@ -31,6 +31,10 @@ impl Event {
         Self { fields: Vec::new(), data: Some(data.into()) }
     }
 
+    pub fn named(name: &str, data: impl Into<Bytes>) -> Self {
+        Self { fields: format!("event: {name}\n").into(), data: Some(data.into()) }
+    }
+
     pub fn comment(line: &str) -> Self {
         Self { fields: format!(": {line}\n").into(), data: None }
     }

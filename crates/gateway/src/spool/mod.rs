@@ -96,7 +96,9 @@ impl Spool {
     }
 
     /// Writes a line about something that has already happened, whatever the spool's size.
-    pub fn append(&self, line: &[u8]) {
+    ///
+    /// Returns how many bytes this run has written with it.
+    pub fn append(&self, line: &[u8]) -> u64 {
         let mut queue = self.queue.lock();
         if !queue.backlog.is_empty() {
             queue.backlog.extend_from_slice(line);
@@ -104,6 +106,7 @@ impl Spool {
             tracing::error!("cannot write the audit spool, so no new call is admitted: {error}");
             queue.backlog.extend_from_slice(line);
         }
+        queue.open.start + queue.open.length() + queue.backlog.len() as u64
     }
 
     fn write_backlog(&self, queue: &mut Queue) -> io::Result<()> {

@@ -1,6 +1,8 @@
 //! The JSON of an audit event. It is serialised once, and those bytes are what is chained.
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
@@ -10,26 +12,7 @@ use crate::approval::DefaultAction;
 use crate::call::{Plane, SessionSource};
 use crate::digest::Digest;
 use crate::revocations::KillSource;
-
-/// Event types.
-pub mod kind {
-    macro_rules! kinds {
-        ($($name:ident)*) => {
-            $(pub const $name: &str = stringify!($name);)*
-            pub const ALL: &[&str] = &[$($name),*];
-        };
-    }
-
-    kinds! {
-        MCP_TOOL_INTENT MCP_TOOL_RESULT MCP_TOOL_DENIED AGENT_LOOP_DETECTED REFUSALS_COUNTED
-        MCP_SESSION_KILLED AGENT_SESSION_KILLED SESSION_KILL_ENFORCED AGENT_SESSION_REVIVED
-        MCP_APPROVAL_REQUESTED MCP_APPROVAL_GRANTED MCP_APPROVAL_DENIED MCP_APPROVAL_TIMEOUT MCP_APPROVAL_UNAVAILABLE
-        WORKSPACE_CREATED WORKSPACE_DELETED WORKSPACE_DISABLED WORKSPACE_ENABLED WORKSPACE_SETTING_CHANGED
-        API_KEY_CREATED API_KEY_UPDATED API_KEY_REVOKED
-        MCP_SERVER_CREATED MCP_SERVER_UPDATED MCP_SERVER_DELETED WEBHOOK_CREATED WEBHOOK_UPDATED WEBHOOK_DELETED
-        INSTALL_SETTINGS_CHANGED AUDIT_RECORD_UNREADABLE AUDIT_GAP REVOCATION_RECOVERED
-    }
-}
+use crate::usage::Usage;
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -165,4 +148,17 @@ pub struct CallData<'a> {
     pub source: Option<KillSource>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub count: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub usage: Option<Usage>,
+    /// The agents that a hop has come through.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub delegated_by: Vec<Arc<str>>,
+    /// How many different values of each type a content rule found.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub findings: BTreeMap<Cow<'a, str>, usize>,
+    /// `request` or `response`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub found_in: Option<Cow<'a, str>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub action: Option<Cow<'a, str>>,
 }

@@ -2,11 +2,12 @@
 
 mod chain;
 mod event;
+pub mod kind;
 mod throttle;
 mod verify;
 
 pub use chain::{ChainId, ChainKeys, Checkpoint, Head, Line, Link, Record, SignedCheckpoint};
-pub use event::{CallData, Event, Outcome, Release, kind};
+pub use event::{CallData, Event, Outcome, Release};
 pub use throttle::{Counted, RefusalThrottle};
 pub use verify::{Broken, Summary, Verifier};
 

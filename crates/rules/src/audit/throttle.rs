@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use crate::call::SessionId;
+use crate::call::{Plane, SessionId};
 use crate::refusal::Cause;
 
 const RECORDS_PER_SESSION: u32 = 10;
@@ -16,6 +16,7 @@ pub struct Counted {
     pub workspace_id: Arc<str>,
     pub key_name: Arc<str>,
     pub session: Option<SessionId>,
+    pub plane: Plane,
     pub cause: Cause,
     pub count: u64,
 }
@@ -34,7 +35,7 @@ struct KeyTally {
 
 /// One minute's refusals, by workspace, key name and cause.
 #[derive(Default)]
-pub struct RefusalThrottle(HashMap<(Arc<str>, Arc<str>, Cause), KeyTally>);
+pub struct RefusalThrottle(HashMap<(Arc<str>, Arc<str>, (Plane, Cause)), KeyTally>);
 
 impl RefusalThrottle {
     /// Whether this refusal gets a record. If not, or if there is no `room` for one, it is counted.
@@ -42,7 +43,7 @@ impl RefusalThrottle {
         &mut self,
         (workspace_id, key_name): (&Arc<str>, &Arc<str>),
         session: Option<&SessionId>,
-        cause: Cause,
+        cause: (Plane, Cause),
         room: bool,
     ) -> bool {
         let key = self.0.entry((workspace_id.clone(), key_name.clone(), cause)).or_default();
@@ -62,10 +63,10 @@ impl RefusalThrottle {
 
     pub fn into_counts(self) -> Vec<Counted> {
         let mut counts = Vec::new();
-        for ((workspace_id, key_name, cause), key) in self.0 {
+        for ((workspace_id, key_name, (plane, cause)), key) in self.0 {
             for (session, tally) in key.sessions.into_iter().filter(|(_, tally)| tally.counted > 0) {
                 let (workspace_id, key_name) = (workspace_id.clone(), key_name.clone());
-                counts.push(Counted { workspace_id, key_name, session, cause, count: tally.counted });
+                counts.push(Counted { workspace_id, key_name, session, plane, cause, count: tally.counted });
             }
         }
         counts
@@ -83,7 +84,14 @@ mod tests {
     ) -> usize {
         let session = |number: usize| SessionId::parse(number.to_string()).unwrap();
         sessions
-            .filter(|n| throttle.admit((&"acme".into(), &"triage".into()), Some(&session(*n)), cause, true))
+            .filter(|n| {
+                throttle.admit(
+                    (&"acme".into(), &"triage".into()),
+                    Some(&session(*n)),
+                    (Plane::Mcp, cause),
+                    true,
+                )
+            })
             .count()
     }
 

@@ -4,11 +4,12 @@ use std::collections::{HashSet, VecDeque};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Answer, Detection, Rule, Step, Thresholds};
+use super::{Answer, Detection, HopMark, Rule, Step, Thresholds};
 
 const RATE_WINDOW_MS: i64 = 60_000;
 /// Reads that are this far apart are patience, not a loop.
 const PATIENT_MS: i64 = 30_000;
+const LONGEST_HOP_MS: i64 = 15 * 60_000;
 /// Doubling would leave a quarter of a large fleet's history memory unused.
 const GROWTH: usize = 8;
 
@@ -37,15 +38,49 @@ pub struct History {
     ends_refused: bool,
     /// When each call of the last minute was admitted, in milliseconds.
     admitted_at: VecDeque<i64>,
+    /// The hop that was last admitted, if the newest entry stands for it.
+    last_hop: Option<Box<LastHop>>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct LastHop {
+    mark: HopMark,
+    /// A gateway that dies never says that its hop has ended.
+    runs_until_ms: i64,
 }
 
 impl History {
     /// Judges one call, and records it unless the rules say otherwise.
     pub fn admit(&mut self, step: Step, now_ms: i64, limits: &Thresholds) -> Result<(), Detection> {
+        let Rule::Hop(mark) = step.rule else { return self.count(step, now_ms, limits) };
+        if !self.fans_out(step.key, mark, now_ms) {
+            self.last_hop = None;
+            self.count(step, now_ms, limits)?;
+        } else if let Some(rate) = self.rate(now_ms, limits) {
+            return Err(rate);
+        } else {
+            self.admitted_at.push_back(now_ms);
+        }
+        self.last_hop = Some(Box::new(LastHop { mark, runs_until_ms: now_ms + LONGEST_HOP_MS }));
+        Ok(())
+    }
+
+    /// Whether the hop is parallel to the one before it, or other work of the same delegation.
+    fn fans_out(&self, key: u64, mark: HopMark, now_ms: i64) -> bool {
+        let is_alike = |last: &&LastHop| {
+            last.mark.chain == mark.chain && self.entries.back().is_some_and(|it| it.key == key)
+        };
+        let last = self.last_hop.as_deref().filter(is_alike);
+        last.is_some_and(|last| {
+            now_ms < last.runs_until_ms || (mark.chain.is_some() && mark.message != last.mark.message)
+        })
+    }
+
+    fn count(&mut self, step: Step, now_ms: i64, limits: &Thresholds) -> Result<(), Detection> {
         let same_refusal = self.entries.pop_back_if(|last| self.ends_refused && last.key == step.key);
         let mark = match step.rule {
             Rule::Tool { arguments } => Mark::Arguments(arguments),
-            Rule::Progress { .. } => Mark::Open,
+            Rule::Progress { .. } | Rule::Hop(_) => Mark::Open,
         };
         if self.entries.len() == self.entries.capacity() {
             self.entries.reserve_exact(GROWTH);
@@ -73,8 +108,12 @@ impl History {
     }
 
     /// Notes the answer to an admitted call. Identical calls that overlap may swap answers, to no effect.
-    pub fn finish(&mut self, key: u64, answer: Answer) {
-        if let Some(call) =
+    pub fn finish(&mut self, Step { key, rule }: Step, answer: Answer) {
+        if let Some(hop) = &mut self.last_hop {
+            if rule == Rule::Hop(hop.mark) {
+                hop.runs_until_ms = i64::MIN;
+            }
+        } else if let Some(call) =
             self.entries.iter_mut().rfind(|entry| entry.key == key && entry.mark == Mark::Open)
         {
             call.mark = Mark::Answered(answer);

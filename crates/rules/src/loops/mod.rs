@@ -4,6 +4,8 @@ mod history;
 #[cfg(test)]
 mod tests;
 
+use std::num::NonZeroU32;
+
 pub use history::History;
 use serde::{Deserialize, Serialize};
 use wildmatch::WildMatch;
@@ -77,6 +79,15 @@ pub struct Step {
 pub enum Rule {
     Tool { arguments: u32 },
     Progress { read_only: bool },
+    Hop(HopMark),
+}
+
+/// What tells whether a hop belongs with the one before it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct HopMark {
+    id: u32,
+    chain: Option<NonZeroU32>,
+    message: u32,
 }
 
 /// What an upstream answered, in brief.
@@ -93,6 +104,13 @@ impl Matching {
 
     pub fn step(&self, call: &Call) -> Step {
         let (target, tool) = (call.target.as_bytes(), call.operation.as_bytes());
+        if let Some(hop) = &call.hop {
+            // The end of a call's id is random.
+            let short = |id: uuid::Uuid| id.as_u128() as u32;
+            let chain = hop.chain.hop_id.map(|id| NonZeroU32::new(short(id)).unwrap_or(NonZeroU32::MIN));
+            let mark = HopMark { id: short(call.id), chain, message: call.arguments_digest.short() as u32 };
+            return Step { key: Digest::of_parts(&[target, tool]).short(), rule: Rule::Hop(mark) };
+        }
         if !self.is_by_progress(call.session_source) {
             let rule = Rule::Tool { arguments: call.arguments_digest.short() as u32 };
             return Step { key: Digest::of_parts(&[target, tool]).short(), rule };
@@ -106,7 +124,11 @@ impl Matching {
 impl Step {
     /// The answer as the history must learn it, if a later verdict can depend on it.
     pub fn answer(&self, is_error: bool, result: &Digest) -> Option<Answer> {
-        let matters = matches!(self.rule, Rule::Progress { read_only } if read_only || is_error);
+        let matters = match self.rule {
+            Rule::Tool { .. } => false,
+            Rule::Progress { read_only } => read_only || is_error,
+            Rule::Hop(_) => true,
+        };
         matters.then(|| Answer { is_error, digest: result.short() as u32 })
     }
 }

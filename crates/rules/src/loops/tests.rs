@@ -10,7 +10,7 @@ fn run(history: &mut History, step: Step, answer: u8, now: i64, limits: &Thresho
     match history.admit(step, now, limits) {
         Ok(()) => {
             if let Some(answer) = step.answer(answer % 2 == 1, &Digest::of([answer])) {
-                history.finish(step.key, answer);
+                history.finish(step, answer);
             }
             '.'
         }
@@ -97,6 +97,27 @@ fn backing_off_recovers_from_the_rate_limit_whatever_the_history_size() {
         assert_eq!(admit(60, 10_500), Err(Detection::Rate { limit: 60, retry_after_seconds: 50 }));
     }
     assert_eq!(admit(60, 60_000), Ok(()));
+}
+
+#[test]
+fn hops_count_as_one_while_they_overlap_or_do_other_work_for_one_chain() {
+    let admitted = |chain: u32, messages: &[u32], overlap: bool| {
+        let mut history = History::default();
+        let verdicts = messages.iter().zip(0..).map(|(&message, id)| {
+            let step =
+                Step { key: 1, rule: Rule::Hop(HopMark { id, chain: NonZeroU32::new(chain), message }) };
+            match overlap {
+                true => history.admit(step, 0, &Thresholds::default()).is_ok(),
+                false => run(&mut history, step, 0, 0, &Thresholds::default()) == '.',
+            }
+        });
+        verdicts.filter(|is_admitted| *is_admitted).count()
+    };
+    let (same, different) = ([7; 70], Vec::from_iter(0..70));
+    // What counts as one still meets the rate limit.
+    assert_eq!([admitted(0, &same, true), admitted(1, &same, true), admitted(1, &different, false)], [60; 3]);
+    assert_eq!([admitted(1, &same, false), admitted(0, &different, false)], [4; 2]);
+    assert_eq!(admitted(1, &[1, 2, 2, 2, 2, 2, 2], false), 5);
 }
 
 /// A call in the model's log. One that was refused has no answer.

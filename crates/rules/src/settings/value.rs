@@ -3,7 +3,10 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use serde::{Deserialize, Deserializer};
 use serde_json::Value;
+
+use crate::usage::Usd;
 
 fn text(value: &Value) -> String {
     value.as_str().map_or_else(|| value.to_string(), |text| text.trim().to_owned())
@@ -66,4 +69,33 @@ pub fn names(value: &mut Value) -> Result<Vec<String>, String> {
     }
     *value = names.clone().into();
     Ok(names)
+}
+
+/// `names`, for a field of a fleet file.
+pub fn list<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<String>, D::Error> {
+    let listed = Option::<Value>::deserialize(input)?.map(|mut value| names(&mut value)).transpose();
+    listed.map(Option::unwrap_or_default).map_err(|why| serde::de::Error::custom(format!("this field {why}")))
+}
+
+/// Regular expressions: an array, or one to a line, since they may hold commas.
+pub fn patterns(value: &mut Value) -> Result<Vec<String>, String> {
+    let parts = value.as_array().map_or(std::slice::from_ref(&*value), Vec::as_slice);
+    let texts: Option<Vec<_>> = parts.iter().map(Value::as_str).collect();
+    let texts =
+        texts.ok_or_else(|| format!("must be a list of regular expressions in quotes, not {value}"))?;
+    let patterns: Vec<_> = texts
+        .into_iter()
+        .flat_map(str::lines)
+        .filter(|line| !line.trim().is_empty())
+        .map(str::to_owned)
+        .collect();
+    crate::content::check_patterns(&patterns)?;
+    *value = patterns.clone().into();
+    Ok(patterns)
+}
+
+pub fn dollars(value: &mut Value) -> Result<u64, String> {
+    let amount = Usd::read(value)?;
+    *value = amount.dollars().into();
+    Ok(amount.0)
 }

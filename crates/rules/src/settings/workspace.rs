@@ -6,9 +6,11 @@ use serde_json::{Map, Value};
 use wildmatch::WildMatch;
 
 use super::install::{MAX_CALLS_PER_MINUTE, MAX_HISTORY_SIZE};
-use super::value::{choice, names, number, switch};
+use super::value::{choice, dollars, names, number, patterns, switch};
 use super::{InstallSettings, LoopSettings, Overrides, Setting, SettingError};
 use crate::approval::{ApprovalRules, DefaultAction};
+use crate::budget::{Budget, Meter};
+use crate::content::{self, ContentRules};
 use crate::loops::Matching;
 
 const MAX_APPROVAL_SECONDS: u32 = 7 * 24 * 3600;
@@ -29,6 +31,11 @@ pub struct WorkspaceSettings {
     pub observes_loops: bool,
     pub approval: ApprovalRules,
     pub when_missing: WhenMissing,
+    pub max_delegation_depth: u32,
+    pub budget: Budget,
+    /// What is reserved for a model call that sets no limit of its own.
+    pub default_output_tokens: u32,
+    pub content: ContentRules,
     /// How long an upstream may say nothing before a call's outcome counts as unknown.
     pub upstream_timeout: Duration,
     pub refuse_when_stale: bool,
@@ -56,6 +63,8 @@ const CATALOGUE: &[Setting<WorkspaceSettings>] = &[
     }),
     ("approval.required-tools", |s, v| tool_globs(v).map(|globs| s.approval.tools = globs)),
     ("approval.required-servers", |s, v| exact_ids(v).map(|ids| s.approval.servers = ids)),
+    ("approval.required-agents", |s, v| exact_ids(v).map(|ids| s.approval.agents = ids)),
+    ("approval.required-skills", |s, v| tool_globs(v).map(|globs| s.approval.skills = globs)),
     ("approval.timeout-seconds", |s, v| {
         number(v, 1..=MAX_APPROVAL_SECONDS).map(|n| s.approval.timeout_seconds = n)
     }),
@@ -75,6 +84,21 @@ const CATALOGUE: &[Setting<WorkspaceSettings>] = &[
         choice(v, &[("transport", Transport), ("key", Key), ("untracked", Untracked), ("refuse", Refuse)])
             .map(|choice| s.when_missing = choice)
     }),
+    ("a2a.max-delegation-depth", |s, v| number(v, 1..=50).map(|n| s.max_delegation_depth = n)),
+    ("budget.session-calls", |s, v| {
+        number(v, 0..=u32::MAX).map(|n| s.budget.set(Meter::SessionCalls, n.into()))
+    }),
+    ("budget.session-usd", |s, v| dollars(v).map(|cap| s.budget.set(Meter::SessionUsd, cap))),
+    ("budget.daily-usd", |s, v| dollars(v).map(|cap| s.budget.set(Meter::DailyUsd, cap))),
+    ("budget.monthly-usd", |s, v| dollars(v).map(|cap| s.budget.set(Meter::MonthlyUsd, cap))),
+    ("budget.default-output-tokens", |s, v| number(v, 1..=10_000_000).map(|n| s.default_output_tokens = n)),
+    ("pii.action", |s, v| choice(v, &content::ACTIONS).map(|action| s.content.pii = action)),
+    ("pii.types", |s, v| {
+        names(v).and_then(content::pii_types).map(|types| s.content.pii_types = Some(types))
+    }),
+    ("pii.patterns", |s, v| patterns(v).map(|own| s.content.pii_patterns = own)),
+    ("guardrail.action", |s, v| choice(v, &content::ACTIONS[..3]).map(|action| s.content.guardrail = action)),
+    ("guardrail.patterns", |s, v| patterns(v).map(|own| s.content.guardrail_patterns = own)),
     ("upstream.timeout-seconds", |s, v| {
         number(v, 1..=24 * 3600).map(|n| s.upstream_timeout = Duration::from_secs(n.into()))
     }),
@@ -89,7 +113,7 @@ const CATALOGUE: &[Setting<WorkspaceSettings>] = &[
 fn tool_globs(value: &mut Value) -> Result<Vec<WildMatch>, String> {
     let globs = names(value)?;
     match globs.iter().find(|glob| glob.contains("::")) {
-        Some(glob) => Err(format!("has the entry {glob:?}: name the tool without its server")),
+        Some(glob) => Err(format!("has the entry {glob:?}: give the bare name, without its server or agent")),
         None => Ok(globs.iter().map(|glob| WildMatch::new(glob)).collect()),
     }
 }
@@ -114,6 +138,10 @@ impl WorkspaceSettings {
             observes_loops: false,
             approval: ApprovalRules::default(),
             when_missing: WhenMissing::Transport,
+            max_delegation_depth: 5,
+            budget: Budget::default(),
+            default_output_tokens: 4096,
+            content: ContentRules::default(),
             upstream_timeout: Duration::from_mins(15),
             refuse_when_stale: false,
             fsync_intent: false,

@@ -15,6 +15,7 @@ struct StoredKey {
     workspace_id: String,
     name: String,
     expires_at: Option<Time>,
+    agent: Option<String>,
     revoked_at: Option<Time>,
 }
 
@@ -40,7 +41,7 @@ impl Edit<'_> {
         .fetch_optional(&mut *self.change.sql)
         .await?;
 
-        let data = json!({ "name": name, "expiresAt": expires_at });
+        let data = json!({ "name": name, "expiresAt": expires_at, "agent": spec.agent });
         match (stored, digest) {
             (Some(StoredKey { revoked_at: Some(_), .. }), _) => {
                 return Err(Error::Conflict(format!(
@@ -54,14 +55,14 @@ impl Edit<'_> {
                     format_args!("key `{name}` has the same secret as {owner}"),
                 ));
             }
-            (Some(same), _) if same.expires_at == expires_at => {}
+            (Some(same), _) if same.expires_at == expires_at && same.agent == spec.agent => {}
             (Some(_), _) => {
                 sqlx::query(
-                    "UPDATE api_keys SET expires_at = $3 WHERE workspace_id = $1 AND name = $2 AND revoked_at IS NULL",
+                    "UPDATE api_keys SET expires_at = $3, agent = $4 WHERE workspace_id = $1 AND name = $2 AND revoked_at IS NULL",
                 )
                 .bind(workspace_id)
                 .bind(name)
-                .bind(expires_at)
+                .bind(expires_at).bind(&spec.agent)
                 .execute(&mut *self.change.sql)
                 .await?;
                 let expiry = expires_at.map_or("never".into(), |time| time.to_string());
@@ -69,18 +70,21 @@ impl Edit<'_> {
                     kind::API_KEY_UPDATED,
                     workspace_id,
                     data,
-                    format!("~ key {name}: expires {expiry}"),
+                    format!(
+                        "~ key {name}: expires {expiry}{}",
+                        spec.agent.as_ref().map_or(String::new(), |id| format!(", agent {id}"))
+                    ),
                 );
             }
             (None, Some(digest)) => {
                 self.revoke_key(workspace_id, name).await?;
                 sqlx::query(
-                    "INSERT INTO api_keys (workspace_id, name, digest, expires_at) VALUES ($1, $2, $3, $4)",
+                    "INSERT INTO api_keys (workspace_id, name, digest, expires_at, agent) VALUES ($1, $2, $3, $4, $5)",
                 )
                 .bind(workspace_id)
                 .bind(name)
                 .bind(digest)
-                .bind(expires_at)
+                .bind(expires_at).bind(&spec.agent)
                 .execute(&mut *self.change.sql)
                 .await?;
                 self.differ(kind::API_KEY_CREATED, workspace_id, data, format!("+ key {name}"));

@@ -2,10 +2,12 @@
 //! compares, writes, and records the difference, and all commit together.
 
 mod keys;
-mod servers;
+mod policies;
+mod upstreams;
 mod webhooks;
 mod workspaces;
 
+use arrestor_rules::call::Plane;
 use arrestor_rules::fleet::WorkspaceSpec;
 use serde::Serialize;
 use serde_json::Value;
@@ -77,7 +79,7 @@ impl Store {
 }
 
 impl Edit<'_> {
-    /// Creates or updates what `spec` names. With `prune`, its other keys, servers and webhooks go.
+    /// Creates or updates what `spec` names. With `prune`, all else in its workspace goes, but for settings.
     pub async fn apply(&mut self, spec: &WorkspaceSpec, prune: bool) -> Result<()> {
         let id = &spec.id;
         match self.is_disabled(id).await? {
@@ -85,7 +87,7 @@ impl Edit<'_> {
             Some(true) => self.note(id, "it is disabled, and stays so until it is enabled"),
             Some(false) => {}
         }
-        let required_servers = self.merge_settings(id, &spec.settings).await?.approval.servers;
+        let approval = self.merge_settings(id, &spec.settings).await?.approval;
         for key in &spec.keys {
             match self.put_key(id, key).await {
                 // A file that still lists a revoked key must stay usable.
@@ -93,17 +95,11 @@ impl Edit<'_> {
                 put => put?,
             }
         }
-        for server in &spec.mcp_servers {
-            self.put_server(id, server).await?;
-            if server.headers.iter().flatten().any(|(_, value)| value.contains("${")) {
-                self.note(
-                    id,
-                    &format!(
-                        "a header of `{}` holds `${{…}}`, which only `arrestor apply` expands",
-                        server.id
-                    ),
-                );
-            }
+        for plane in Plane::ALL {
+            self.put_upstreams(id, plane, spec.upstreams(plane)).await?;
+        }
+        if let Some(policies) = &spec.policies {
+            self.replace_policies(id, policies).await?;
         }
         for webhook in &spec.webhooks {
             self.put_webhook(id, webhook).await?;
@@ -111,12 +107,17 @@ impl Edit<'_> {
         if prune {
             self.prune(spec).await?;
         }
-        let servers = self.server_ids(id).await?;
-        for unknown in required_servers.iter().filter(|server| !servers.contains(server)) {
-            self.note(
-                id,
-                &format!("`approval.required-servers` names `{unknown}`, which is not one of its servers"),
-            );
+        let key_agents = Vec::from_iter(spec.keys.iter().filter_map(|key| key.agent.clone()));
+        for (plane, place, named) in [
+            (Plane::Mcp, "`approval.required-servers`", approval.servers),
+            (Plane::A2a, "`approval.required-agents`", approval.agents),
+            (Plane::A2a, "a key", key_agents),
+        ] {
+            let (known, what) =
+                (self.upstream_ids(id, plane).await?, if plane == Plane::Mcp { "servers" } else { "agents" });
+            for unknown in named.iter().filter(|name| !known.contains(name)) {
+                self.note(id, &format!("{place} names `{unknown}`, which is not one of its {what}"));
+            }
         }
         Ok(())
     }
@@ -127,11 +128,14 @@ impl Edit<'_> {
                 self.revoke_key(&keep.id, &name).await?;
             }
         }
-        for id in self.server_ids(&keep.id).await? {
-            if !keep.mcp_servers.iter().any(|server| server.id == id) {
-                self.delete_server(&keep.id, &id).await?;
+        for plane in Plane::ALL {
+            for id in self.upstream_ids(&keep.id, plane).await? {
+                if !keep.upstreams(plane).iter().any(|upstream| upstream.id == id) {
+                    self.delete_upstream(&keep.id, plane, &id).await?;
+                }
             }
         }
+        self.replace_policies(&keep.id, keep.policies.as_deref().unwrap_or_default()).await?;
         for id in self.webhook_ids(&keep.id).await? {
             if !keep.webhooks.iter().any(|webhook| webhook.id == id) {
                 self.delete_webhook(&keep.id, &id).await?;

@@ -1,11 +1,11 @@
 use arrestor_rules::audit::kind;
-use arrestor_rules::fleet::upstream_uri;
+use arrestor_rules::upstream::upstream_uri;
 use arrestor_rules::webhook::{CHECKPOINT, Destination, WebhookSpec, chosen_types};
 use serde_json::json;
 
 use super::{Edit, invalid};
 use crate::error::{Error, Result};
-use crate::store::credentials::{Owner, WEBHOOK};
+use crate::store::credentials::{Kind, Owner};
 
 impl Edit<'_> {
     pub async fn webhook_ids(&mut self, workspace_id: &str) -> Result<Vec<String>> {
@@ -15,7 +15,7 @@ impl Edit<'_> {
 
     pub(super) async fn put_webhook(&mut self, workspace_id: &str, spec: &WebhookSpec) -> Result<()> {
         let (store, WebhookSpec { id, events, .. }, format) = (self.change.store, spec, spec.format.name());
-        let owner = Owner(WEBHOOK, workspace_id, id);
+        let owner = Owner(Kind::Webhook, workspace_id, id);
         let stored: Option<(String, Vec<String>, Vec<u8>)> = sqlx::query_as(
             "SELECT format, events, sealed_credentials FROM webhooks WHERE workspace_id = $1 AND id = $2",
         )

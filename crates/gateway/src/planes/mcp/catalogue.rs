@@ -46,7 +46,7 @@ impl Tool {
     /// Its JSON under this name, marked if calls to it wait for a person.
     pub fn shown(&self, name: &str, server: &str, rules: &ApprovalRules) -> String {
         let (tool, name) = (Object::parse(self.json.get()).unwrap_or_default(), json::quoted(name));
-        let meta = rules.matching(server, &self.name).map(|_| {
+        let meta = rules.for_tool(server, &self.name).map(|_| {
             tool.object("_meta").unwrap_or_default().edited(&[("dvara/approval_required", Some("true"))])
         });
         tool.edited(&[

@@ -23,7 +23,7 @@ pub fn seal(flight: &Flight, result: &str) -> Option<String> {
     let (result, caller) = (Object::parse(result).ok()?, &flight.caller);
     let plain =
         serde_json::to_vec(&Sealed { round: flight.next_round(), state: result.member(STATE) }).ok()?;
-    let sealed = caller.workspace.sealing.seal_text(&flight.call.binding(&caller.key).0, &plain);
+    let sealed = caller.workspace.sealing.seal_text(&flight.binding_as_asked().0, &plain);
     Some(result.edited(&[(STATE, Some(&json::quoted(&sealed)))]))
 }
 

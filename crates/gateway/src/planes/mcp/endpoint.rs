@@ -50,7 +50,8 @@ async fn handle(
     let tool = message.tool_call()?;
     message.check_headers(&head.headers)?;
 
-    let hop = Hop::new(exchange, caller, server, &message.meta)?;
+    let mut hop = Hop::new(exchange, caller, server, &message.meta)?;
+    hop.join_model_session(&message.meta).await;
     if message.method.as_deref() == Some("notifications/cancelled")
         && let Some(id) = message.params.get("requestId")?
     {

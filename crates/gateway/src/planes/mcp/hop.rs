@@ -2,21 +2,19 @@
 
 use std::sync::Arc;
 
-use arrestor_rules::call::{Call, Plane, SessionId};
+use arrestor_rules::call::{Call, SessionId, SessionSource};
 use arrestor_rules::digest::Digest;
-use arrestor_rules::json::{Object, excerpt};
+use arrestor_rules::json::{self, Object, excerpt};
 use arrestor_rules::refusal::{Cause, Refusal};
-use arrestor_rules::settings::WhenMissing;
 use http::HeaderValue;
 use serde_json::value::RawValue;
-use uuid::{NoContext, Timestamp, Uuid};
 
 use super::client::Client;
 use super::message::ToolCall;
 use super::{SESSION_HEADER, Server, catalogue, rpc};
-use crate::pipeline;
+use crate::pipeline::{self, Inspector, Side};
 use crate::planes::Exchange;
-use crate::planes::session::Session;
+use crate::planes::session::{self, Session};
 use crate::snapshot::Caller;
 
 pub struct Hop<'a> {
@@ -51,9 +49,30 @@ impl<'a> Hop<'a> {
             })?;
             hop.transport = Some(Transport { sealed, inner });
         }
-        let transport = hop.transport.as_ref().map(|transport| Digest::of(transport.sealed));
+        let transport =
+            hop.transport.as_ref().map(|it| format!("mcp-{:016x}", Digest::of(it.sealed).short()));
         hop.session = Session::find(headers, meta, &hop.caller, transport)?;
         Ok(hop)
+    }
+
+    /// Claude Code names its run only on model calls, and on a tool call only the model's request for it.
+    pub async fn join_model_session(&mut self, meta: &Object<'_>) {
+        if let Some(id) =
+            meta.member("claudecode/toolUseId").filter(|_| Session::is_unnamed(self.session.as_ref()))
+            && let Some(id) =
+                session::tool_use(&self.exchange.worker.shared, &self.caller, &json::unquoted(id.get()))
+                    .read()
+                    .await
+            && let Ok(id) = SessionId::parse(&*id)
+        {
+            self.session = Some(Session { id, source: SessionSource::ToolUse });
+        }
+    }
+
+    pub fn inspector(&self, server: &Server, method: &str, side: Side) -> Option<Inspector> {
+        self.caller.workspace.scanner.as_ref()?;
+        let call = self.describe(server, excerpt(method), Digest::of("{}"));
+        Inspector::new(&self.exchange.worker.shared, &self.caller, &call, side)
     }
 
     /// A transport session is good only for the key and route that it was opened with.
@@ -103,10 +122,6 @@ impl<'a> Hop<'a> {
     pub async fn tool_call(&self, server: &Arc<Server>, tool: &ToolCall<'_>) -> Result<Call, Refusal> {
         let settings = &self.caller.workspace.settings;
         let mut call = self.describe(server, tool.name.to_string(), tool.arguments_digest);
-        if call.session.is_none() && settings.when_missing == WhenMissing::Refuse {
-            return Err(Cause::SessionRequired
-                .saying("This workspace takes no call without a session; send X-Session-Id"));
-        }
         if call.session.is_some()
             && settings.loops.enabled
             && settings.matching.is_by_progress(call.session_source)
@@ -117,22 +132,6 @@ impl<'a> Hop<'a> {
     }
 
     fn describe(&self, server: &Server, operation: String, arguments_digest: Digest) -> Call {
-        let at = self.exchange.received_at;
-        Call {
-            id: Uuid::new_v7(Timestamp::from_unix(
-                NoContext,
-                at.timestamp() as u64,
-                at.timestamp_subsec_nanos(),
-            )),
-            trace_id: self.exchange.trace_id,
-            received_at: at,
-            plane: Plane::Mcp,
-            session: self.session_id().cloned(),
-            session_source: self.session.as_ref().map(|session| session.source),
-            target: server.id.clone(),
-            operation,
-            arguments_digest,
-            read_only: false,
-        }
+        self.exchange.call(self.session.as_ref(), server.id.clone(), operation, arguments_digest)
     }
 }

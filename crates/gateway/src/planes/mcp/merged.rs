@@ -14,7 +14,7 @@ use uuid::Uuid;
 use super::hop::Hop;
 use super::message::{Message, ToolCall};
 use super::progress::Progress;
-use super::reply::Kind;
+use super::said::Kind;
 use super::{
     CAPABILITIES_KEY, HANDSHAKE_REVISION, IMPLEMENTATION, REVISIONS, SESSION_HEADER, Server, VERSION_HEADER,
     VERSION_KEY, client, names, rpc,

@@ -125,7 +125,7 @@ impl<'a> Message<'a> {
 
 const ENCODED: (&str, &str) = ("=?base64?", "?=");
 
-fn decode_header(value: &HeaderValue) -> Option<Cow<'_, [u8]>> {
+pub fn decode_header(value: &HeaderValue) -> Option<Cow<'_, [u8]>> {
     let bytes = value.as_bytes();
     match bytes.strip_prefix(ENCODED.0.as_bytes()).and_then(|rest| rest.strip_suffix(ENCODED.1.as_bytes())) {
         Some(encoded) => BASE64_STANDARD.decode(encoded).ok().map(Cow::from),

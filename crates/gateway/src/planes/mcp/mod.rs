@@ -10,9 +10,9 @@ mod message;
 mod names;
 mod native;
 mod progress;
-mod reply;
 pub mod rest;
 mod rpc;
+mod said;
 mod server;
 
 use std::sync::Arc;
@@ -31,6 +31,9 @@ const NAME_HEADER: HeaderName = HeaderName::from_static("mcp-name");
 
 const VERSION_KEY: &str = "io.modelcontextprotocol/protocolVersion";
 const CAPABILITIES_KEY: &str = "io.modelcontextprotocol/clientCapabilities";
+
+/// Members that hold tokens, which the content rules must leave whole.
+const OPAQUE: [&str; 6] = ["requestState", "cursor", "nextCursor", "taskId", "progressToken", "uri"];
 
 /// The first revision without a handshake. Revisions are dates, so they compare as text.
 const STATELESS_REVISION: &str = "2026-07-28";

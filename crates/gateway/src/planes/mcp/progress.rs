@@ -4,7 +4,6 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::time::Duration;
 
 use arrestor_rules::json::{self, Object};
-use chrono::SecondsFormat;
 use http::HeaderMap;
 use serde_json::value::RawValue;
 
@@ -71,12 +70,11 @@ impl Progress {
         self.interim.offer(event);
     }
 
-    pub fn held(&self, Waiting { approval_id, expires_at }: Waiting) {
+    pub fn held(&self, waiting: Waiting) {
         if !self.takes_events {
             return;
         }
-        let expires_at = expires_at.to_rfc3339_opts(SecondsFormat::Secs, true);
-        let text = format!("Waiting for approval {approval_id}, which expires at {expires_at}");
+        let text = waiting.to_string();
         let number = self.notices.fetch_add(1, Ordering::Relaxed).to_string();
         self.offer(match &self.token {
             Some(token) => Event::message(notification(&json::object([

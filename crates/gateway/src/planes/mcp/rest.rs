@@ -1,7 +1,7 @@
 //! The REST routes: `{name, arguments}` in, and the MCP result object out.
 
 use arrestor_rules::json::{self, Object, excerpt};
-use arrestor_rules::refusal::{Cause, Refusal};
+use arrestor_rules::refusal::Cause;
 use http::Method;
 use hyper::body::Incoming;
 
@@ -11,16 +11,9 @@ use super::message::ToolCall;
 use crate::pipeline::{self, Proposal};
 use crate::planes::{Exchange, Response, json_response, request};
 
-fn require(exchange: &Exchange, method: Method) -> Result<(), Refusal> {
-    if exchange.head.method == method {
-        return Ok(());
-    }
-    Err(Cause::MethodNotAllowed.saying(format_args!("This route takes {method}")))
-}
-
 pub async fn call_tool(exchange: &Exchange, server: &str, body: Incoming) -> Response {
     let called = async {
-        require(exchange, Method::POST)?;
+        exchange.require(Method::POST)?;
         let caller = exchange.authenticate()?;
         let body = request::read(body).await?;
         let request = Object::parse(request::json_text(&body)?)?;
@@ -33,7 +26,8 @@ pub async fn call_tool(exchange: &Exchange, server: &str, body: Incoming) -> Res
                 .saying(format_args!("Unknown field `{key}`; send `name` and `arguments`")));
         }
         let (tool, meta) = (ToolCall::read(&request)?, request.object("_meta")?);
-        let hop = Hop::new(exchange, caller, server, &meta)?;
+        let mut hop = Hop::new(exchange, caller, server, &meta)?;
+        hop.join_model_session(&meta).await;
         let server = find_server(&hop.caller, server)?;
         let proposal = Proposal::new(hop.tool_call(server, &tool).await?, tool.arguments, body.len());
         let permit = pipeline::govern(&exchange.worker.shared, hop.caller.clone(), proposal).await?;
@@ -44,7 +38,7 @@ pub async fn call_tool(exchange: &Exchange, server: &str, body: Incoming) -> Res
 
 pub async fn list_tools(exchange: &Exchange, server: &str) -> Response {
     let listed = async {
-        require(exchange, Method::GET)?;
+        exchange.require(Method::GET)?;
         let hop = Hop::new(exchange, exchange.authenticate()?, server, &Object::default())?;
         hop.screen_caller()?;
         let tools = hop.client(find_server(&hop.caller, server)?).list_tools().await?;

@@ -7,7 +7,7 @@ use serde_json::json;
 use serde_json::value::RawValue;
 
 use super::{REVISIONS, STATELESS_REVISION, VERSION_HEADER};
-use crate::planes::{Exchange, Response, describe};
+use crate::planes::{Exchange, Response};
 
 pub fn is_stateless(headers: &HeaderMap) -> bool {
     headers.get(VERSION_HEADER).is_some_and(|version| version.as_bytes() >= STATELESS_REVISION.as_bytes())
@@ -31,7 +31,7 @@ pub fn refuse(exchange: &Exchange, refusal: &Refusal, id: Option<&RawValue>) -> 
     };
     let status = if id.is_none() || is_transport_fault { cause.status() } else { 200 };
 
-    let mut details = describe(refusal, exchange.trace_id);
+    let mut details = exchange.describe(refusal);
     details["http_status"] = cause.status().into();
     if cause == UnsupportedRevision {
         details["supported"] = json!(REVISIONS);

@@ -23,10 +23,10 @@ use tokio::time::{sleep, timeout};
 use super::catalogue::Tool;
 use super::message::encode_header;
 use super::progress::Progress;
-use super::reply::Kind;
-use super::server::MAY_HAVE_ACTED;
+use super::said::Kind;
 use super::{NAME_HEADER, Server, find_server};
-use crate::pipeline::{Flight, Permit};
+use crate::pipeline::{Flight, Inspector, Permit};
+use crate::planes::upstream::MAY_HAVE_ACTED;
 use crate::server::Worker;
 use crate::snapshot::Caller;
 
@@ -46,6 +46,8 @@ pub struct Client {
     transport: Option<HeaderValue>,
     /// The connection of an agent that nothing identifies. It ends with this client.
     single_use: parking_lot::Mutex<Option<Slot>>,
+    /// For what the server says during a tool call.
+    inspector: parking_lot::Mutex<Option<Inspector>>,
 }
 
 impl Client {
@@ -57,12 +59,20 @@ impl Client {
         transport: Option<HeaderValue>,
     ) -> Self {
         let (worker, caller, server) = (worker.clone(), caller.clone(), server.clone());
-        Self { worker, caller, server, session, transport, single_use: Default::default() }
+        Self {
+            worker,
+            caller,
+            server,
+            session,
+            transport,
+            single_use: Default::default(),
+            inspector: Default::default(),
+        }
     }
 
     pub async fn dispatch(
         mut self,
-        permit: Permit,
+        mut permit: Permit,
         arguments: &str,
         meta: &Object<'_>,
         progress: Option<Progress>,
@@ -72,8 +82,9 @@ impl Client {
             |key: &str| key != "progressToken" && !key.starts_with("io.modelcontextprotocol/");
         let meta = meta.members().filter(|(key, _)| is_for_server(key));
         let meta: Vec<_> = meta.map(|(key, value)| (key.to_owned(), value.get().to_owned())).collect();
-        let arguments = arguments.to_owned();
+        let arguments = permit.take_redacted().unwrap_or_else(|| arguments.to_owned());
         let answer = permit.dispatch(|mut flight| async move {
+            *self.inspector.get_mut() = flight.inspector();
             let called = async {
                 // The server may have been changed while the call was held.
                 if flight.was_held() {
@@ -128,7 +139,7 @@ impl Client {
             let answer = reply.into_answer(&self.server)?;
             if answer.kind != Kind::NeedsInput {
                 flight.conclude(answer.kind.outcome(), answer.json()).await;
-                return Ok(answer);
+                return answer.inspected(&mut self.inspector.lock());
             }
             // A server may ask for another round with no question, only to be given its state back.
             let result = Object::parse(answer.json()).unwrap_or_default();

@@ -13,13 +13,15 @@ use uuid::Uuid;
 
 use super::Client;
 use super::connection::Connection;
-use crate::planes::JSON;
+use crate::pipeline::Inspector;
 use crate::planes::mcp::progress::Progress;
-use crate::planes::mcp::reply::{Kind, Reply, Said};
+use crate::planes::mcp::said::{Kind, Said};
 use crate::planes::mcp::{
-    CAPABILITIES_KEY, METHOD_HEADER, SESSION_HEADER, STATELESS_REVISION, Server, VERSION_KEY, rpc,
+    CAPABILITIES_KEY, METHOD_HEADER, OPAQUE, SESSION_HEADER, STATELESS_REVISION, Server, VERSION_KEY, rpc,
 };
+use crate::planes::reply::Reply;
 use crate::planes::sse::Event;
+use crate::planes::{JSON, filter};
 
 const RESUME_PAUSE: Duration = Duration::from_secs(1);
 
@@ -74,6 +76,11 @@ struct RpcError {
 impl Answer {
     fn of(message: &Bytes, said: &Said) -> Option<Self> {
         said.answer().map(|(kind, json)| Self { kind, json: message.slice_ref(json.as_bytes()) })
+    }
+
+    pub fn inspected(self, inspector: &mut Option<Inspector>) -> Result<Self, Refusal> {
+        let masked = inspector.as_mut().map(|inspector| inspector.json(self.json(), &OPAQUE)).transpose()?;
+        Ok(Self { json: masked.flatten().map_or(self.json, Into::into), ..self })
     }
 
     pub fn json(&self) -> &str {
@@ -185,7 +192,11 @@ impl Client {
             }
             if let Some((caller, params)) = progress.zip(said.progress()) {
                 if let Some(notification) = caller.continued(&params) {
-                    caller.interim.send(Event::message(notification)).await;
+                    let shown = filter::message(&mut self.inspector.lock(), notification.into(), &OPAQUE);
+                    // A notification that is blocked blocks the result too, once that is on record.
+                    if let Ok(shown) = shown {
+                        caller.interim.send(Event::message(shown)).await;
+                    }
                 }
             } else if let Some((id, method)) = said.id.zip(said.method) {
                 // The server waits for an answer, so it gets one even for what was never offered.

@@ -2,20 +2,21 @@
 
 mod relay;
 
+use arrestor_rules::content::Inspection;
+use arrestor_rules::json;
 use arrestor_rules::refusal::{Cause, Refusal};
 use bytes::Bytes;
-use http::header::CONTENT_TYPE;
 use http::{HeaderMap, Method};
 use serde_json::value::RawValue;
 
 use super::hop::Hop;
-use super::message::{Message, ToolCall};
+use super::message::{Message, ToolCall, decode_header, encode_header};
 use super::progress::Progress;
-use super::reply::Reply;
-use super::{SESSION_HEADER, continuation, find_server, rpc};
-use crate::pipeline::{self, Proposal};
+use super::{OPAQUE, SESSION_HEADER, continuation, find_server, rpc};
+use crate::pipeline::{self, Inspector, Proposal, Side};
 use crate::planes::interim::Interim;
-use crate::planes::{JSON, Response};
+use crate::planes::reply::Reply;
+use crate::planes::{Response, filter};
 
 /// The requests that a killed session may still make: enough to connect, learn of its kill and wind down.
 const HARMLESS: [&str; 7] = [
@@ -42,14 +43,29 @@ pub async fn pass(
         Some(method) => hop.screen_session(server, method)?,
         None => hop.screen_caller()?,
     }
+    let inspector = |side| {
+        let method = method.unwrap_or("message");
+        if HARMLESS.contains(&method) { None } else { hop.inspector(server, method, side) }
+    };
+    let body = filter::message(&mut inspector(Side::Request), body, &OPAQUE)?;
     let request =
         server.request(hop.exchange.head.method.clone(), upstream_headers(hop), hop.session_id(), body);
     let upstream = server.send(&worker.outbound, request).await?;
-    let rules = &hop.caller.workspace.settings.approval;
-    let response = if method == Some("tools/list") && !rules.is_empty() {
-        relay::tool_list(Reply::new(server, upstream), &server.id, rules, interim).await?
+    let (rules, shut_out) = (
+        &hop.caller.workspace.settings.approval,
+        pipeline::stopped(worker.shared.clone(), hop.caller.key, None),
+    );
+    let response = if method == Some("tools/list") && rules.holds_tools() {
+        let mark = |message| Ok(relay::with_marks(message, &server.id, rules));
+        relay::rewritten(Reply::new(server, upstream), interim, mark).await?
+    } else if let mut inspector @ Some(_) = inspector(Side::Response) {
+        let inspect = |message| filter::message(&mut inspector, message, &OPAQUE);
+        tokio::select! {
+            relayed = relay::rewritten(Reply::new(server, upstream), interim, inspect) => relayed?,
+            refusal = shut_out => return Err(refusal),
+        }
     } else {
-        relay::untouched(upstream, pipeline::shut_out(worker.shared.clone(), hop.caller.key))
+        relay::untouched(upstream, shut_out)
     };
     Ok(seal_transport_session(hop, response))
 }
@@ -62,10 +78,17 @@ pub async fn call_tool(
     progress: Progress,
 ) -> Result<Response, Refusal> {
     let call = hop.tool_call(find_server(&hop.caller, server)?, &tool).await?;
-    let (continues, body) = match continuation::open(&hop.caller, &call, message) {
+    let (continues, mut body) = match continuation::open(&hop.caller, &call, message) {
         Some((round, unsealed)) => (Some(round), unsealed.into()),
         None => (None, body),
     };
+    // The answers to a server's questions are sent too, though no approval covers them.
+    if let Some(answers) = message.params.get("inputResponses")?
+        && let Some(mut inspector) =
+            Inspector::new(&hop.exchange.worker.shared, &hop.caller, &call, Side::Request)
+    {
+        body = with_param(body, "inputResponses", inspector.json(answers.get(), &[])?);
+    }
     let proposal = Proposal {
         cancel_handle: Some(hop.cancel_handle(id)),
         continues,
@@ -73,9 +96,13 @@ pub async fn call_tool(
         ..Proposal::new(call, tool.arguments, body.len())
     };
     let worker = hop.exchange.worker.clone();
-    let permit = pipeline::govern(&worker.shared, hop.caller.clone(), proposal).await?;
+    let mut permit = pipeline::govern(&worker.shared, hop.caller.clone(), proposal).await?;
 
-    let (headers, id) = (upstream_headers(hop), id.to_owned());
+    let (mut headers, id, redacted) = (upstream_headers(hop), id.to_owned(), permit.take_redacted());
+    if let Some(scanner) = redacted.as_ref().and(hop.caller.workspace.scanner.as_ref()) {
+        redact_param_headers(&mut headers, Inspection::new(scanner.clone()));
+    }
+    let body = with_param(body, "arguments", redacted);
     let response = permit.dispatch(|mut flight| async move {
         // Leaving is how this era cancels. What a person released runs to its end, so that its outcome is known.
         let may_cancel = rpc::is_stateless(&headers) && !flight.was_held();
@@ -96,22 +123,24 @@ pub async fn call_tool(
     Ok(seal_transport_session(hop, response.await?))
 }
 
-fn upstream_headers(hop: &Hop) -> HeaderMap {
-    let mut headers = HeaderMap::with_capacity(12);
-    for (name, value) in &hop.exchange.head.headers {
-        let text = name.as_str();
-        let is_passed_on = matches!(
-            text,
-            "accept" | "last-event-id" | "user-agent" | "traceparent" | "tracestate" | "baggage"
-        );
-        if is_passed_on || (text.starts_with("mcp-") && name != SESSION_HEADER) {
-            headers.append(name, value.clone());
+fn with_param(message: Bytes, name: &str, value: Option<String>) -> Bytes {
+    let edit = |value: String| json::replaced(str::from_utf8(&message).ok()?, &["params", name], &value);
+    value.map_or(message.clone(), |value| edit(value).expect("the message has been parsed").into())
+}
+
+/// These repeat arguments, and must go on agreeing with them.
+fn redact_param_headers(headers: &mut HeaderMap, mut inspection: Inspection) {
+    for (_, value) in headers.iter_mut().filter(|(name, _)| name.as_str().starts_with("mcp-param-")) {
+        let masked = decode_header(value).and_then(|text| inspection.text(&String::from_utf8_lossy(&text)));
+        if let Some(masked) = masked {
+            *value = encode_header(&masked);
         }
     }
-    // The caller's own content type could name a charset in which the body reads differently.
-    if hop.exchange.head.method == Method::POST {
-        headers.insert(CONTENT_TYPE, JSON);
-    }
+}
+
+fn upstream_headers(hop: &Hop) -> HeaderMap {
+    let is_own = |name: &str| name == "last-event-id" || (name.starts_with("mcp-") && name != SESSION_HEADER);
+    let mut headers = hop.exchange.passed_headers(is_own);
     headers.extend(hop.transport.as_ref().map(|transport| (SESSION_HEADER, transport.inner.clone())));
     headers
 }

@@ -14,11 +14,13 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 
 use crate::pipeline::Flight;
-use crate::planes::interim::Interim;
+use crate::planes::interim::{Interim, streamed};
 use crate::planes::mcp::progress::Progress;
-use crate::planes::mcp::reply::{Kind, Reply, Said, outcome_of_status};
-use crate::planes::mcp::{SESSION_HEADER, Server, VERSION_HEADER, catalogue, continuation};
-use crate::planes::{Body, Response, X_ACCEL_BUFFERING, json_response, sse};
+use crate::planes::mcp::said::{Kind, Said};
+use crate::planes::mcp::{OPAQUE, SESSION_HEADER, Server, VERSION_HEADER, catalogue, continuation};
+use crate::planes::reply::{Reply, outcome_of_status};
+use crate::planes::sse::Event;
+use crate::planes::{Body, Response, X_ACCEL_BUFFERING, filter, sse};
 
 fn with_head(upstream: &Parts, body: Body) -> Response {
     let mut response = Response::new(body);
@@ -44,11 +46,6 @@ pub fn untouched(upstream: http::Response<Incoming>, until: impl Future + Send +
     response
 }
 
-/// The answer of a handler that has said all in events.
-fn streamed() -> Response {
-    json_response(Bytes::new())
-}
-
 /// The message with another result, or as it is if there is none.
 fn with_result(message: Bytes, result: Option<String>) -> Bytes {
     let edit = |result: String| {
@@ -57,23 +54,25 @@ fn with_result(message: Bytes, result: Option<String>) -> Bytes {
     result.and_then(edit).map_or(message, Into::into)
 }
 
-pub async fn tool_list(
+pub fn with_marks(message: Bytes, server: &str, rules: &ApprovalRules) -> Bytes {
+    let page = Said::read(&message).answer().filter(|(kind, _)| *kind == Kind::Success);
+    let marked = page.and_then(|(_, page)| catalogue::marked_page(page, server, rules));
+    with_result(message, marked)
+}
+
+pub async fn rewritten(
     mut reply: Reply<'_>,
-    server: &str,
-    rules: &ApprovalRules,
     interim: &Interim,
+    mut rewrite: impl FnMut(Bytes) -> Result<Bytes, Refusal>,
 ) -> Result<Response, Refusal> {
-    let mark = |message: Bytes| {
-        let page = Said::read(&message).answer().filter(|(kind, _)| *kind == Kind::Success);
-        let marked = page.and_then(|(_, page)| catalogue::marked_page(page, server, rules));
-        with_result(message, marked)
-    };
     if !reply.is_stream() {
-        let message = mark(reply.whole().await?);
+        let message = rewrite(reply.whole().await?)?;
         return Ok(with_head(&reply.head, Body::Left(message.into())));
     }
+    // A listening stream may be quiet for long, and its client waits for the head.
+    interim.send(Event::comment("open")).await;
     while let Some(mut event) = reply.next_event().await? {
-        event.data = event.data.map(mark);
+        event.data = event.data.map(&mut rewrite).transpose()?;
         interim.send(event).await;
     }
     Ok(streamed())
@@ -88,7 +87,8 @@ pub async fn tool_result(
     progress: &Progress,
 ) -> Result<Response, Refusal> {
     let mut reply = Reply::new(server, upstream);
-    let status = reply.head.status;
+    let (status, mut inspector) = (reply.head.status, flight.inspector());
+    let mut inspect = |message| filter::message(&mut inspector, message, &OPAQUE);
     if !reply.is_stream() {
         let message = reply.whole().await?;
         let said = Said::read(&message);
@@ -112,7 +112,7 @@ pub async fn tool_result(
             Some(answer) => conclude(flight, answer).await,
             None => None,
         };
-        return Ok(with_head(&reply.head, Body::Left(with_result(message, sealed).into())));
+        return Ok(with_head(&reply.head, Body::Left(inspect(with_result(message, sealed))?.into())));
     }
 
     let lost = loop {
@@ -124,7 +124,7 @@ pub async fn tool_result(
         let said = Said::read(event.data());
         if let Some(answer) = said.answer() {
             let sealed = conclude(flight, answer).await;
-            event.data = event.data.map(|message| with_result(message, sealed));
+            event.data = event.data.map(|message| inspect(with_result(message, sealed))).transpose()?;
             progress.interim.send(event).await;
             reply.release();
             return Ok(streamed());
@@ -134,7 +134,11 @@ pub async fn tool_result(
         {
             event.data = Some(shifted.into());
         }
-        progress.interim.send(event).await;
+        // A message that is blocked blocks the result too, once that is on record.
+        if let Ok(shown) = event.data.take().map(&mut inspect).transpose() {
+            event.data = shown;
+            progress.interim.send(event).await;
+        }
     };
     // A client that can resume will ask for the rest by itself.
     if reply.events.last_id.is_some() { Ok(streamed()) } else { Err(lost) }

@@ -1,6 +1,5 @@
-//! The demo workspace, its `crm` MCP server, and the tour that tries them.
+//! The demo MCP server.
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 
 use rmcp::handler::server::wrapper::Parameters;
@@ -9,9 +8,6 @@ use rmcp::transport::streamable_http_server::session::local::LocalSessionManager
 use rmcp::transport::streamable_http_server::{StreamableHttpServerConfig, StreamableHttpService};
 use rmcp::{ServerHandler, schemars, tool, tool_handler, tool_router};
 use serde::Deserialize;
-use serde_json::{Value, json};
-
-use crate::admin::Admin;
 
 #[derive(Deserialize, schemars::JsonSchema)]
 struct Lookup {
@@ -47,30 +43,9 @@ impl ServerHandler for Crm {
     }
 }
 
-/// Serves on a free port until the process ends.
-fn serve_crm() -> anyhow::Result<SocketAddr> {
-    let listener = arrestor_net::listen(([127, 0, 0, 1], 0).into(), "the demo server")?;
-    let address = listener.local_addr()?;
+pub fn routes() -> axum::Router {
     let config =
         StreamableHttpServerConfig::default().with_legacy_session_mode(false).with_json_response(true);
     let service = StreamableHttpService::new(|| Ok(Crm), Arc::new(LocalSessionManager::default()), config);
-    tokio::spawn(axum::serve(listener, axum::Router::new().nest_service("/mcp", service)).into_future());
-    Ok(address)
-}
-
-/// Returns the demo's fleet file. Its settings are given only once, so that the user's changes to them last.
-pub async fn start(admin: &Admin, key: &str) -> anyhow::Result<Value> {
-    let crm = serve_crm()?;
-    let exists = admin.list("workspaces").await?.iter().any(|workspace| workspace["id"] == "demo");
-    let settings = if exists { json!({}) } else { json!({ "approval.required-tools": "payment_refund" }) };
-    Ok(json!({ "workspaces": [{
-        "id": "demo",
-        "settings": settings,
-        "keys": [{ "name": "demo", "secret": key }],
-        "mcp-servers": [{ "id": "crm", "url": format!("http://{crm}/mcp") }],
-    }] }))
-}
-
-pub fn tour(gateway_url: &str, key: &str) -> String {
-    include_str!("tour.txt").replace("GATEWAY", gateway_url).replace("SECRET", key)
+    axum::Router::new().nest_service("/mcp", service)
 }

@@ -1,0 +1,192 @@
+//! Budget counters. Postgres owns spend; these add what it has not been sent yet, and what is reserved.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+
+use hashlink::LinkedHashMap;
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+/// Per workspace, as for loop histories. An account that is evicted starts again from Postgres.
+const MAX_ACCOUNTS: usize = 200_000;
+const MAX_CHARGES: usize = 1000;
+const IDLE_MS: i64 = 24 * 3_600_000;
+
+/// A place in one gateway run's audit spool.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Mark {
+    pub boot: Uuid,
+    pub offset: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Claim {
+    pub account: u64,
+    pub amount: u64,
+    pub cap: u64,
+    /// The account's total in Postgres, as last read.
+    pub stored: u64,
+}
+
+/// Takes all of its claims or none. Repeating it takes nothing more, and extends its lease.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Reservation {
+    pub workspace_id: Arc<str>,
+    pub call_id: Uuid,
+    pub claims: Vec<Claim>,
+    /// How far each spool had been stored when the totals were read.
+    pub shipped: Vec<Mark>,
+    pub now_ms: i64,
+    pub lease_ms: i64,
+}
+
+/// Ends a reservation.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Settlement {
+    pub workspace_id: Arc<str>,
+    pub call_id: Uuid,
+    /// Each account, with what the call really took from it.
+    pub amounts: Vec<(u64, u64)>,
+    /// The end of the record that takes those amounts to Postgres.
+    pub recorded_at: Mark,
+}
+
+/// The claim that does not fit, and how much of its account is taken.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Shortfall {
+    pub claim: usize,
+    pub used: u64,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+struct Account {
+    stored: u64,
+    /// By gateway run, oldest first: an offset in its spool, and an amount.
+    unshipped: HashMap<Uuid, VecDeque<(u64, u64)>>,
+    unshipped_total: u64,
+    /// By call: an amount, and when its lease ends.
+    reserved: HashMap<Uuid, (u64, i64)>,
+    used_at_ms: i64,
+}
+
+impl Account {
+    /// Each charge is counted once: here until its record is stored, and in the stored total from then on.
+    fn catch_up(&mut self, stored: u64, shipped: &[Mark]) {
+        self.stored = self.stored.max(stored);
+        for mark in shipped {
+            let Some(charges) = self.unshipped.get_mut(&mark.boot) else { continue };
+            while let Some((_, amount)) = charges.pop_front_if(|(offset, _)| *offset <= mark.offset) {
+                self.unshipped_total -= amount;
+            }
+        }
+        self.unshipped.retain(|_, charges| !charges.is_empty());
+    }
+
+    fn charge(&mut self, amount: u64, Mark { boot, offset }: Mark) {
+        self.unshipped_total += amount;
+        let charges = self.unshipped.entry(boot).or_default();
+        let is_full = charges.len() >= MAX_CHARGES;
+        // While Flightdeck is down, charges merge, and so count until the last of them is stored.
+        match charges.back_mut().filter(|_| is_full) {
+            Some(last) => *last = (offset.max(last.0), last.1 + amount),
+            None => charges.push_back((offset, amount)),
+        }
+    }
+}
+
+/// Each workspace's accounts, least recently used first.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Accounts(HashMap<Arc<str>, LinkedHashMap<u64, Account>>);
+
+impl Accounts {
+    pub fn reserve(&mut self, call: &Reservation) -> Result<(), Shortfall> {
+        let (accounts, mut verdict) = (self.0.entry(call.workspace_id.clone()).or_default(), Ok(()));
+        for (index, claim) in call.claims.iter().enumerate() {
+            let mut account = accounts.remove(&claim.account).unwrap_or_default();
+            account.used_at_ms = call.now_ms;
+            account.catch_up(claim.stored, &call.shipped);
+            account.reserved.retain(|id, (_, until_ms)| *id != call.call_id && call.now_ms < *until_ms);
+            let reserved: u64 = account.reserved.values().map(|(amount, _)| amount).sum();
+            let used = account.stored + account.unshipped_total + reserved;
+            if used.saturating_add(claim.amount) > claim.cap {
+                verdict = verdict.and(Err(Shortfall { claim: index, used }));
+            }
+            accounts.insert(claim.account, account);
+        }
+        for claim in call.claims.iter().filter(|_| verdict.is_ok()) {
+            accounts[&claim.account]
+                .reserved
+                .insert(call.call_id, (claim.amount, call.now_ms + call.lease_ms));
+        }
+        while accounts.len() > MAX_ACCOUNTS {
+            accounts.pop_front();
+        }
+        verdict
+    }
+
+    pub fn settle(&mut self, call: &Settlement) {
+        let Some(accounts) = self.0.get_mut(&call.workspace_id) else { return };
+        for (account, amount) in &call.amounts {
+            let Some(account) = accounts.get_mut(account) else { continue };
+            account.reserved.remove(&call.call_id);
+            if *amount > 0 {
+                account.charge(*amount, call.recorded_at);
+            }
+        }
+    }
+
+    pub fn expire(&mut self, now_ms: i64) {
+        self.0.retain(|_, accounts| {
+            while accounts.front().is_some_and(|(_, oldest)| oldest.used_at_ms + IDLE_MS <= now_ms) {
+                accounts.pop_front();
+            }
+            !accounts.is_empty()
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const BOOT: Uuid = Uuid::from_u128(9);
+
+    fn reservation(call: u128, amount: u64, (stored, offset): (u64, u64), now_ms: i64) -> Reservation {
+        let (claims, shipped) =
+            (vec![Claim { account: 1, amount, cap: 100, stored }], vec![Mark { boot: BOOT, offset }]);
+        Reservation {
+            workspace_id: "w".into(),
+            call_id: Uuid::from_u128(call),
+            claims,
+            shipped,
+            now_ms,
+            lease_ms: 30,
+        }
+    }
+
+    #[test]
+    fn a_charge_counts_once_on_its_way_to_postgres_and_a_lease_ends() {
+        let mut accounts = Accounts::default();
+        let used = |accounts: &mut Accounts, ledger, now| {
+            accounts.reserve(&reservation(0, 999, ledger, now)).unwrap_err().used
+        };
+        for call in [1, 1, 2] {
+            accounts.reserve(&reservation(call, 40, (10, 0), 0)).unwrap();
+        }
+        assert_eq!(used(&mut accounts, (10, 0), 0), 90);
+
+        let recorded_at = Mark { boot: BOOT, offset: 500 };
+        let call_id = Uuid::from_u128(1);
+        accounts.settle(&Settlement {
+            workspace_id: "w".into(),
+            call_id,
+            amounts: vec![(1, 5)],
+            recorded_at,
+        });
+        // Before the record is stored, after that, and by a gateway that has not heard of it.
+        for ledger in [(10, 499), (15, 500), (10, 0)] {
+            assert_eq!(used(&mut accounts, ledger, 0), 55);
+        }
+        assert_eq!(used(&mut accounts, (15, 500), 30), 15);
+    }
+}

@@ -1,0 +1,176 @@
+use arrestor_rules::audit::kind;
+use arrestor_rules::call::Plane;
+use arrestor_rules::upstream::{Offer, UpstreamSpec, upstream_uri};
+use serde_json::json;
+use sqlx::types::Json;
+
+use super::{Edit, invalid};
+use crate::error::{Error, Result};
+use crate::store::credentials::{Credentials, HIDDEN_QUERY, Kind, Owner, shown_url};
+
+/// Its name in a fleet file, and the events for its creation, update and deletion.
+fn vocabulary(plane: Plane) -> (&'static str, [&'static str; 3]) {
+    match plane {
+        Plane::Mcp => {
+            ("mcp-server", [kind::MCP_SERVER_CREATED, kind::MCP_SERVER_UPDATED, kind::MCP_SERVER_DELETED])
+        }
+        Plane::Llm => ("provider", [kind::PROVIDER_CREATED, kind::PROVIDER_UPDATED, kind::PROVIDER_DELETED]),
+        Plane::A2a => ("agent", [kind::AGENT_CREATED, kind::AGENT_UPDATED, kind::AGENT_DELETED]),
+    }
+}
+
+/// Fills in the secrets that `spec` leaves out, so that an export can be applied again.
+fn complete(
+    spec: &UpstreamSpec,
+    stored: Option<&Credentials>,
+) -> std::result::Result<Credentials, &'static str> {
+    let url = spec.url.trim();
+    let url = match url.split_once('?') {
+        Some((_, HIDDEN_QUERY)) => {
+            let same = stored.filter(|stored| shown_url(&stored.url) == url);
+            &same.ok_or("has a new url, so give its query in place of `***`")?.url
+        }
+        _ => url,
+    };
+    let host = |url| upstream_uri(url).ok().and_then(|uri| uri.host().map(str::to_owned));
+    // Otherwise whoever may edit an upstream could have its credentials sent to themselves.
+    match stored.filter(|stored| host(&stored.url) != host(url)) {
+        Some(moved) if spec.headers.is_none() && !moved.headers.is_empty() => {
+            return Err("moves to another host, so give its `headers` again, or `{}`");
+        }
+        Some(moved) if spec.api_key.is_none() && moved.api_key.is_some() => {
+            return Err("moves to another host, so give its `api-key` again, or `\"\"`");
+        }
+        _ => {}
+    }
+    let headers = spec.headers.as_ref().or(stored.map(|stored| &stored.headers));
+    let api_key =
+        spec.api_key.as_deref().or(stored.and_then(|stored| stored.api_key.as_deref())).map(str::trim);
+    Ok(Credentials {
+        url: url.into(),
+        headers: headers.cloned().unwrap_or_default(),
+        api_key: api_key.filter(|key| !key.is_empty()).map(Into::into),
+    })
+}
+
+impl Edit<'_> {
+    pub async fn upstream_ids(&mut self, workspace_id: &str, plane: Plane) -> Result<Vec<String>> {
+        let query = sqlx::query_scalar(
+            "SELECT id FROM upstreams WHERE workspace_id = $1 AND plane = $2 ORDER BY position",
+        );
+        Ok(query.bind(workspace_id).bind(plane.name()).fetch_all(&mut *self.change.sql).await?)
+    }
+
+    pub(super) async fn put_upstreams(
+        &mut self,
+        workspace_id: &str,
+        plane: Plane,
+        specs: &[UpstreamSpec],
+    ) -> Result<()> {
+        for spec in specs {
+            self.put_upstream(workspace_id, plane, spec).await?;
+            if spec.headers.iter().flatten().any(|(_, value)| value.contains("${")) {
+                let id = &spec.id;
+                self.note(
+                    workspace_id,
+                    &format!("a header of `{id}` holds `${{…}}`, which only `arrestor apply` expands"),
+                );
+            }
+        }
+        if plane == Plane::Llm && specs.len() > 1 {
+            self.order_providers(workspace_id, &Vec::from_iter(specs.iter().map(|spec| spec.id.as_str())))
+                .await?;
+        }
+        Ok(())
+    }
+
+    /// Puts these in this order, in the places that they have among the others.
+    async fn order_providers(&mut self, workspace_id: &str, ids: &[&str]) -> Result<()> {
+        let update = sqlx::query(
+            "UPDATE upstreams SET position = wanted.position FROM unnest($2::text[], ARRAY(
+                 SELECT position FROM upstreams WHERE workspace_id = $1 AND plane = 'llm' AND id = ANY ($2) ORDER BY 1
+             )) AS wanted (id, position)
+             WHERE workspace_id = $1 AND plane = 'llm' AND upstreams.id = wanted.id AND upstreams.position <> wanted.position",
+        );
+        if update.bind(workspace_id).bind(ids).execute(&mut *self.change.sql).await?.rows_affected() > 0 {
+            self.differ(
+                kind::PROVIDER_UPDATED,
+                workspace_id,
+                json!({ "order": ids }),
+                format!("~ order of providers: {}", ids.join(", ")),
+            );
+        }
+        Ok(())
+    }
+
+    async fn put_upstream(&mut self, workspace_id: &str, plane: Plane, spec: &UpstreamSpec) -> Result<()> {
+        let (store, id, offer) = (self.change.store, &spec.id, spec.offer().map(Json));
+        let query = sqlx::query_as(
+            "SELECT sealed_credentials, offer FROM upstreams WHERE workspace_id = $1 AND plane = $2 AND id = $3",
+        );
+        let stored: Option<(Vec<u8>, Option<Json<Offer>>)> = query
+            .bind(workspace_id)
+            .bind(plane.name())
+            .bind(id)
+            .fetch_optional(&mut *self.change.sql)
+            .await?;
+        let (owner, (sealed, stored_offer)) =
+            (Owner(Kind::Upstream(plane), workspace_id, id), stored.unzip());
+        let stored: Option<Credentials> =
+            sealed.map(|sealed| store.open_credentials(owner, &sealed)).transpose()?;
+        let wanted = complete(spec, stored.as_ref())
+            .map_err(|problem| invalid(workspace_id, format_args!("{} `{id}` {problem}", plane.noun())))?;
+        let (name, [created, updated, _]) = vocabulary(plane);
+        let (kind, sign) = match stored {
+            None => (created, '+'),
+            Some(stored) if stored == wanted && stored_offer.flatten() == offer => return Ok(()),
+            Some(_) => (updated, '~'),
+        };
+
+        let (url, header_names) = (shown_url(&wanted.url), Vec::from_iter(wanted.headers.keys().cloned()));
+        sqlx::query(
+            "INSERT INTO upstreams (workspace_id, plane, id, url, header_names, sealed_credentials, offer)
+             VALUES ($1, $2, $3, $4, $5, $6, $7)
+             ON CONFLICT (workspace_id, plane, id) DO UPDATE SET url = $4, header_names = $5, sealed_credentials = $6, offer = $7",
+        )
+        .bind(workspace_id)
+        .bind(plane.name())
+        .bind(id)
+        .bind(&url)
+        .bind(&header_names)
+        .bind(store.seal_credentials(owner, &wanted))
+        .bind(&offer)
+        .execute(&mut *self.change.sql)
+        .await?;
+        let listed = |word, names: &[String]| {
+            if names.is_empty() { String::new() } else { format!(" {word} {}", names.join(", ")) }
+        };
+        let summary = format!(
+            "{sign} {name} {id}: {url}{}{}",
+            listed("for", &spec.models),
+            listed("with", &header_names)
+        );
+        let mut data = json!(offer);
+        (data["id"], data["url"], data["headerNames"]) = (json!(id), json!(url), json!(header_names));
+        self.differ(kind, workspace_id, data, summary);
+        Ok(())
+    }
+
+    pub async fn delete_upstream(&mut self, workspace_id: &str, plane: Plane, id: &str) -> Result<()> {
+        let delete = sqlx::query("DELETE FROM upstreams WHERE workspace_id = $1 AND plane = $2 AND id = $3");
+        if delete
+            .bind(workspace_id)
+            .bind(plane.name())
+            .bind(id)
+            .execute(&mut *self.change.sql)
+            .await?
+            .rows_affected()
+            == 0
+        {
+            return Err(Error::not_in(workspace_id, plane.noun(), id));
+        }
+        let (name, [.., deleted]) = vocabulary(plane);
+        self.differ(deleted, workspace_id, json!({ "id": id }), format!("- {name} {id}"));
+        Ok(())
+    }
+}

@@ -1,0 +1,238 @@
+//! Adds a batch of events to the totals of sessions, usage and spend.
+
+use std::borrow::Cow;
+use std::collections::{BTreeSet, HashMap};
+
+use arrestor_rules::Time;
+use arrestor_rules::audit::{CallData, Event, Outcome, kind};
+use arrestor_rules::call::Plane;
+use arrestor_rules::usage::Usage;
+use chrono::NaiveDate;
+use sqlx::PgConnection;
+
+use super::change::Change;
+use super::spend::Growth;
+use super::{bind_columns, indexable};
+use crate::error::Result;
+
+type Text<'a> = Cow<'a, str>;
+
+#[derive(Default)]
+pub struct Totals<'a> {
+    sessions: HashMap<(&'a str, Text<'a>), Session<'a>>,
+    usage: HashMap<Spender<'a>, Tokens>,
+}
+
+#[derive(Default)]
+struct Session<'a> {
+    tool_calls: i64,
+    model_calls: i64,
+    hops: i64,
+    sent: i64,
+    errors: i64,
+    refused: i64,
+    latency_ms: i64,
+    tokens: Tokens,
+    servers: BTreeSet<Text<'a>>,
+    tools: BTreeSet<Text<'a>>,
+    keys: BTreeSet<Text<'a>>,
+    planes: BTreeSet<Text<'a>>,
+    seen: Option<(Time, Time)>,
+}
+
+#[derive(PartialEq, Eq, Hash)]
+struct Spender<'a> {
+    workspace_id: &'a str,
+    day: NaiveDate,
+    session_id: Text<'a>,
+    key_name: Text<'a>,
+    provider_id: Text<'a>,
+    model: Text<'a>,
+}
+
+#[derive(Default)]
+struct Tokens {
+    calls: i64,
+    unpriced: i64,
+    estimated: i64,
+    input: i64,
+    output: i64,
+    cache_read: i64,
+    cache_write: i64,
+    cost: i64,
+}
+
+impl Tokens {
+    fn add(&mut self, usage: Usage) {
+        self.calls += 1;
+        self.unpriced += i64::from(usage.cost_usd.is_none());
+        self.estimated += i64::from(usage.estimated);
+        self.input += usage.input_tokens as i64;
+        self.output += usage.output_tokens as i64;
+        self.cache_read += usage.cache_read_tokens as i64;
+        self.cache_write += usage.cache_write_tokens as i64;
+        self.cost += usage.cost_usd.unwrap_or_default().0 as i64;
+    }
+}
+
+impl<'a> Session<'a> {
+    fn add(&mut self, event: &'a Event<CallData>) {
+        let (data, at) = (&event.data, event.timestamp);
+        let refused =
+            if data.code.is_some() { data.count.unwrap_or(1).min(u32::MAX.into()) as i64 } else { 0 };
+        let (calls, named) = (refused + i64::from(kind::INTENT.is(&event.kind)), |name: &'a str| {
+            (!name.is_empty()).then(|| indexable(name))
+        });
+        match data.plane {
+            Some(Plane::Llm) => self.model_calls += calls,
+            Some(Plane::A2a) => self.hops += calls,
+            _ => {
+                self.tool_calls += calls;
+                self.servers.extend(named(&data.server_id));
+                self.tools.extend(named(&data.tool_name));
+            }
+        }
+        self.sent += i64::from(data.outcome.is_some_and(|outcome| outcome != Outcome::NotSent));
+        self.errors += refused + i64::from(data.outcome.is_some_and(|outcome| outcome != Outcome::Success));
+        self.refused += refused;
+        self.latency_ms += data.latency_ms.map_or(0, i64::from);
+        data.usage.into_iter().for_each(|usage| self.tokens.add(usage));
+        self.keys.extend(event.key_name.as_deref().and_then(named));
+        self.planes.extend(data.plane.map(Plane::name).and_then(named));
+        self.seen = Some(self.seen.map_or((at, at), |(first, last)| (first.min(at), last.max(at))));
+    }
+}
+
+impl<'a> Totals<'a> {
+    pub fn add(&mut self, event: &'a Event<CallData>) {
+        let (workspace_id, session_id, data) =
+            (&*event.workspace_id, event.session_id.as_deref().map(indexable), &event.data);
+        if let Some(session_id) = session_id.clone() {
+            self.sessions.entry((workspace_id, session_id)).or_default().add(event);
+        }
+        let Some(usage) = data.usage else { return };
+        // A call is charged to the day on which it was reserved, which its id tells.
+        let began =
+            data.call_id.and_then(|id| Time::from_timestamp(id.get_timestamp()?.to_unix().0 as i64, 0));
+        let spender = Spender {
+            workspace_id,
+            day: began.unwrap_or(event.timestamp).date_naive(),
+            session_id: session_id.unwrap_or_default(),
+            key_name: indexable(event.key_name.as_deref().unwrap_or_default()),
+            provider_id: indexable(&data.server_id),
+            model: indexable(&data.tool_name),
+        };
+        self.usage.entry(spender).or_default().add(usage);
+    }
+
+    pub async fn write(&self, change: &mut Change<'_>) -> Result<()> {
+        self.write_sessions(&mut change.sql).await?;
+        if !self.usage.is_empty() {
+            self.write_usage(&mut change.sql).await?;
+        }
+        let mut growth = HashMap::<_, Growth>::new();
+        for ((workspace_id, id), session) in self.sessions.iter().filter(|(_, session)| session.sent > 0) {
+            growth.entry(*workspace_id).or_default().sessions.insert(id, (session.sent, session.tokens.cost));
+        }
+        for (spender, tokens) in &self.usage {
+            *growth.entry(spender.workspace_id).or_default().days.entry(spender.day).or_default() +=
+                tokens.cost;
+        }
+        change.warn_of_budgets(&growth).await
+    }
+
+    async fn write_usage(&self, sql: &mut PgConnection) -> Result<()> {
+        let (spenders, tokens): (Vec<_>, Vec<_>) = self.usage.iter().unzip();
+        let upsert = sqlx::query(
+            "WITH by_day AS (
+                 INSERT INTO spend AS known
+                 SELECT id, day, sum(cost) FROM unnest($1::text[], $2::date[], $14::bigint[]) AS added (id, day, cost) GROUP BY 1, 2
+                 ON CONFLICT (workspace_id, day) DO UPDATE SET cost = known.cost + excluded.cost
+             )
+             INSERT INTO usage AS known
+             SELECT * FROM unnest($1::text[], $2::date[], $3::text[], $4::text[], $5::text[], $6::text[], $7::bigint[],
+                 $8::bigint[], $9::bigint[], $10::bigint[], $11::bigint[], $12::bigint[], $13::bigint[], $14::bigint[])
+             ON CONFLICT (workspace_id, day, session_id, key_name, provider_id, model) DO UPDATE SET
+                 calls = known.calls + excluded.calls,
+                 unpriced_calls = known.unpriced_calls + excluded.unpriced_calls,
+                 estimated_calls = known.estimated_calls + excluded.estimated_calls,
+                 input_tokens = known.input_tokens + excluded.input_tokens,
+                 output_tokens = known.output_tokens + excluded.output_tokens,
+                 cache_read_tokens = known.cache_read_tokens + excluded.cache_read_tokens,
+                 cache_write_tokens = known.cache_write_tokens + excluded.cache_write_tokens,
+                 cost = known.cost + excluded.cost",
+        );
+        let upsert =
+            bind_columns!(upsert, spenders, workspace_id, day, session_id, key_name, provider_id, model);
+        bind_columns!(
+            upsert,
+            tokens,
+            calls,
+            unpriced,
+            estimated,
+            input,
+            output,
+            cache_read,
+            cache_write,
+            cost
+        )
+        .execute(sql)
+        .await?;
+        Ok(())
+    }
+
+    async fn write_sessions(&self, sql: &mut PgConnection) -> Result<()> {
+        let (ids, sessions): (Vec<_>, Vec<_>) = self.sessions.iter().unzip();
+        // Arrays cannot nest unevenly, so each set travels as lines. Indexable text has no line breaks.
+        let lines = |set: for<'t> fn(&'t Session<'a>) -> &'t BTreeSet<Text<'a>>| -> Vec<String> {
+            sessions
+                .iter()
+                .map(|session| Vec::from_iter(set(session).iter().map(AsRef::as_ref)).join("\n"))
+                .collect()
+        };
+        let (first_seen, last_seen): (Vec<_>, Vec<_>) =
+            sessions.iter().map(|session| session.seen.unzip()).unzip();
+        let upsert = sqlx::query(
+            r"INSERT INTO sessions AS known (workspace_id, session_id, first_seen, last_seen, distinct_servers,
+                  distinct_tools, key_names, planes, tool_call_count, model_call_count, hop_count, sent_count, error_count,
+                  refused_count, total_latency_ms, input_tokens, output_tokens, cost, unpriced_count)
+              SELECT unnest($1::text[]), unnest($2::text[]), unnest($3::timestamptz[]), unnest($4::timestamptz[]),
+                  string_to_array(unnest($5::text[]), E'\n'), string_to_array(unnest($6::text[]), E'\n'),
+                  string_to_array(unnest($7::text[]), E'\n'), string_to_array(unnest($8::text[]), E'\n'),
+                  unnest($9::bigint[]), unnest($10::bigint[]), unnest($11::bigint[]), unnest($12::bigint[]),
+                  unnest($13::bigint[]), unnest($14::bigint[]), unnest($15::bigint[]), unnest($16::bigint[]),
+                  unnest($17::bigint[]), unnest($18::bigint[]), unnest($19::bigint[])
+              ON CONFLICT (session_id, workspace_id) DO UPDATE SET
+                  first_seen = least(known.first_seen, excluded.first_seen),
+                  last_seen = greatest(known.last_seen, excluded.last_seen),
+                  distinct_servers = merge_names(known.distinct_servers, excluded.distinct_servers),
+                  distinct_tools = merge_names(known.distinct_tools, excluded.distinct_tools),
+                  key_names = merge_names(known.key_names, excluded.key_names),
+                  planes = merge_names(known.planes, excluded.planes),
+                  tool_call_count = known.tool_call_count + excluded.tool_call_count,
+                  model_call_count = known.model_call_count + excluded.model_call_count,
+                  hop_count = known.hop_count + excluded.hop_count,
+                  sent_count = known.sent_count + excluded.sent_count,
+                  error_count = known.error_count + excluded.error_count,
+                  refused_count = known.refused_count + excluded.refused_count,
+                  total_latency_ms = known.total_latency_ms + excluded.total_latency_ms,
+                  input_tokens = known.input_tokens + excluded.input_tokens,
+                  output_tokens = known.output_tokens + excluded.output_tokens,
+                  cost = known.cost + excluded.cost,
+                  unpriced_count = known.unpriced_count + excluded.unpriced_count",
+        )
+        .bind(Vec::from_iter(ids.iter().map(|(workspace_id, _)| workspace_id)))
+        .bind(Vec::from_iter(ids.iter().map(|(_, session_id)| session_id)))
+        .bind(first_seen)
+        .bind(last_seen)
+        .bind(lines(|session| &session.servers))
+        .bind(lines(|session| &session.tools))
+        .bind(lines(|session| &session.keys))
+        .bind(lines(|session| &session.planes));
+        let upsert =
+            bind_columns!(upsert, sessions, tool_calls, model_calls, hops, sent, errors, refused, latency_ms);
+        let tokens = Vec::from_iter(sessions.iter().map(|session| &session.tokens));
+        bind_columns!(upsert, tokens, input, output, cost, unpriced).execute(sql).await?;
+        Ok(())
+    }
+}

@@ -1,0 +1,132 @@
+//! An MCP server, a model provider or an A2A agent, as a fleet file gives it.
+
+use std::collections::BTreeMap;
+
+use http::{HeaderName, HeaderValue};
+use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::Value;
+
+use crate::address::Reach;
+use crate::call::Plane;
+use crate::fleet::{check_id, or_empty, repeated};
+use crate::settings::value::{choice, list};
+use crate::usage::Price;
+
+/// Headers that frame a request, or that the gateway sets itself.
+const RESERVED_HEADERS: &[&str] = &[
+    "accept",
+    "accept-encoding",
+    "connection",
+    "content-encoding",
+    "content-length",
+    "content-type",
+    "host",
+    "mcp-method",
+    "mcp-name",
+    "mcp-protocol-version",
+    "mcp-session-id",
+    "transfer-encoding",
+    "upgrade",
+    "x-delegation-chain",
+    "x-session-id",
+];
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "kebab-case")]
+pub struct UpstreamSpec {
+    pub id: String,
+    pub url: String,
+    /// Left out, these two stay as they are.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub headers: Option<BTreeMap<String, String>>,
+    #[serde(default, alias = "apiKey", skip_serializing_if = "Option::is_none")]
+    pub api_key: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub api: Option<Api>,
+    #[serde(default, deserialize_with = "list", skip_serializing_if = "Vec::is_empty")]
+    pub models: Vec<String>,
+    #[serde(default, deserialize_with = "or_empty", skip_serializing_if = "BTreeMap::is_empty")]
+    pub prices: BTreeMap<String, Price>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Api {
+    OpenAi,
+    Anthropic,
+}
+
+impl<'de> Deserialize<'de> for Api {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        choice(&mut Value::deserialize(input)?, &[("openai", Self::OpenAi), ("anthropic", Self::Anthropic)])
+            .map_err(|why| serde::de::Error::custom(format!("`api` {why}")))
+    }
+}
+
+/// What a provider serves, and at what price.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Offer {
+    pub api: Api,
+    pub models: Vec<String>,
+    pub prices: BTreeMap<String, Price>,
+}
+
+impl UpstreamSpec {
+    pub fn offer(&self) -> Option<Offer> {
+        Some(Offer { api: self.api?, models: self.models.clone(), prices: self.prices.clone() })
+    }
+
+    pub(crate) fn check(&self, plane: Plane) -> Result<(), String> {
+        check_id(&self.id)?;
+        upstream_uri(&self.url)?;
+        let is_provider = self.api.is_some() && !self.models.is_empty();
+        let is_plain =
+            self.api.is_none() && self.api_key.is_none() && self.models.is_empty() && self.prices.is_empty();
+        match plane {
+            Plane::Llm if !is_provider => {
+                return Err("it needs an `api` and its `models`; `\"*\"` is every model".into());
+            }
+            Plane::Mcp | Plane::A2a if !is_plain => {
+                return Err("only a provider takes `api`, `api-key`, `models` and `prices`".into());
+            }
+            _ => {}
+        }
+        if let Some(key) = &self.api_key {
+            upstream_header("api-key", key)?;
+            if key.contains("${") {
+                return Err(
+                    "`api-key` holds an unexpanded `${…}`; only `arrestor apply` expands variables".into()
+                );
+            }
+        }
+        let headers = self.headers.iter().flatten();
+        let names: Vec<_> = headers.clone().map(|(name, _)| name.to_lowercase()).collect();
+        repeated("header", names.iter()).map_or(Ok(()), Err)?;
+        headers.into_iter().try_for_each(|(name, value)| upstream_header(name, value).map(drop))
+    }
+}
+
+pub fn upstream_uri(url: &str) -> Result<http::Uri, String> {
+    let mut url = url::Url::parse(url).map_err(|error| format!("the url is invalid: {error}"))?;
+    if !matches!(url.scheme(), "http" | "https") {
+        return Err("the url must start with http:// or https://".into());
+    }
+    if !url.username().is_empty() || url.password().is_some() {
+        return Err("the url holds credentials; put them in `headers`".into());
+    }
+    Reach::Platform.check_literal(url.host_str().unwrap_or_default()).map_err(|why| why.to_string())?;
+    url.set_fragment(None);
+    url.as_str().parse().map_err(|error| format!("the url is invalid: {error}"))
+}
+
+pub fn upstream_header(name: &str, value: &str) -> Result<(HeaderName, HeaderValue), String> {
+    let name: HeaderName = name.parse().map_err(|_| format!("{name:?} is not a header name"))?;
+    if RESERVED_HEADERS.contains(&name.as_str()) {
+        return Err(format!("the gateway sets the header `{name}` itself"));
+    }
+    let mut value: HeaderValue = value.trim().parse().map_err(|_| {
+        format!("the header `{name}` holds a line break, or another character outside visible ASCII")
+    })?;
+    value.set_sensitive(true);
+    Ok((name, value))
+}

@@ -1,0 +1,136 @@
+//! What a model call used, and what that costs.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde_json::Value;
+use wildmatch::WildMatch;
+
+const NANOS_PER_USD: f64 = 1e9;
+/// Keeps every sum far from overflowing, whatever a provider reports.
+const MAX_TOKENS: u64 = 1 << 32;
+const MAX_USD: f64 = 1e9;
+
+/// Billionths of a dollar, so that sums are exact. In JSON it is dollars.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Usd(pub u64);
+
+impl Usd {
+    fn from_dollars(dollars: f64) -> Option<Self> {
+        (0.0..=MAX_USD).contains(&dollars).then(|| Self((dollars * NANOS_PER_USD).round() as u64))
+    }
+
+    pub fn dollars(self) -> f64 {
+        self.0 as f64 / NANOS_PER_USD
+    }
+
+    pub fn read(value: &Value) -> Result<Self, String> {
+        let dollars = value.as_f64().or_else(|| value.as_str()?.trim().parse().ok());
+        dollars
+            .and_then(Self::from_dollars)
+            .ok_or_else(|| format!("must be an amount in dollars, such as 2.5, not {value}"))
+    }
+}
+
+impl From<i64> for Usd {
+    fn from(nanos: i64) -> Self {
+        Self(nanos.max(0) as u64)
+    }
+}
+
+impl fmt::Display for Usd {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "${}", self.dollars())
+    }
+}
+
+impl Serialize for Usd {
+    fn serialize<S: Serializer>(&self, output: S) -> Result<S::Ok, S::Error> {
+        output.serialize_f64(self.dollars())
+    }
+}
+
+impl<'de> Deserialize<'de> for Usd {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        Self::read(&Value::deserialize(input)?)
+            .map_err(|why| serde::de::Error::custom(format!("a price {why}")))
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Usage {
+    /// All input, the cached part included.
+    pub input_tokens: u64,
+    pub output_tokens: u64,
+    pub cache_read_tokens: u64,
+    pub cache_write_tokens: u64,
+    /// `None` if the model has no price.
+    pub cost_usd: Option<Usd>,
+    /// The provider did not report all of it.
+    pub estimated: bool,
+}
+
+/// Per million tokens. Cached input without a price of its own costs what other input does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "kebab-case")]
+pub struct Price {
+    input: Usd,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    output: Option<Usd>,
+    #[serde(alias = "cacheRead", skip_serializing_if = "Option::is_none")]
+    cache_read: Option<Usd>,
+    #[serde(alias = "cacheWrite", skip_serializing_if = "Option::is_none")]
+    cache_write: Option<Usd>,
+}
+
+impl Price {
+    /// A mapping has no order, so the glob that spells out most of the name wins.
+    pub fn find(prices: &BTreeMap<String, Self>, model: &str) -> Option<Self> {
+        let matching = prices.iter().filter(|(glob, _)| WildMatch::new(glob).matches(model));
+        let precision = |glob: &str| (glob == model, glob.chars().filter(|c| !"*?".contains(*c)).count());
+        matching.max_by_key(|(glob, _)| precision(glob)).map(|(_, price)| *price)
+    }
+}
+
+impl Usage {
+    pub fn priced(mut self, price: Option<Price>) -> Self {
+        let Self { input_tokens, output_tokens, cache_read_tokens, cache_write_tokens, .. } = &mut self;
+        for tokens in [input_tokens, output_tokens, cache_read_tokens, cache_write_tokens] {
+            *tokens = MAX_TOKENS.min(*tokens);
+        }
+        Self { cost_usd: price.and_then(|price| self.cost(price)), ..self }
+    }
+
+    fn cost(&self, price: Price) -> Option<Usd> {
+        let uncached = self.input_tokens.saturating_sub(self.cache_read_tokens + self.cache_write_tokens);
+        let items = [
+            (uncached, price.input),
+            (self.cache_read_tokens, price.cache_read.unwrap_or(price.input)),
+            (self.cache_write_tokens, price.cache_write.unwrap_or(price.input)),
+            (self.output_tokens, price.output.or((self.output_tokens == 0).then_some(Usd(0)))?),
+        ];
+        let millions: u128 =
+            items.iter().map(|(tokens, price)| u128::from(*tokens) * u128::from(price.0)).sum();
+        Some(Usd(millions.div_ceil(1_000_000).min(1_000_000 * NANOS_PER_USD as u128) as u64))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_most_precise_price_applies_and_a_missing_one_is_never_free() {
+        let prices =
+            r#"{"gpt-*": {"input": 2.5, "output": "10", "cache-read": 0.25}, "gpt-mini*": {"input": 0.1}}"#;
+        let prices = serde_json::from_str(prices).unwrap();
+        let usage =
+            Usage { input_tokens: 1000, output_tokens: 500, cache_read_tokens: 200, ..Usage::default() };
+        let cost = |usage: Usage, model| usage.priced(Price::find(&prices, model)).cost_usd.map(Usd::dollars);
+        assert_eq!(cost(usage, "gpt-9"), Some(0.00705));
+        assert_eq!(cost(Usage { output_tokens: 0, ..usage }, "gpt-mini"), Some(0.0001));
+        assert_eq!((cost(usage, "gpt-mini"), cost(usage, "other")), (None, None));
+    }
+}
