@@ -8,7 +8,6 @@ from typing import Any
 
 from .fleet import PATIENT_SETTINGS, Fleet
 from .machine import REPO, TOOLS, Container, Machine, attempt, listens, run, variables
-from .pending import has_command
 
 PORTS = (5432, 6379, 7946, 8080, 8090, 8443, 9000, 9090)
 
@@ -77,7 +76,7 @@ class Project:
         """Starts all but Grafana, each once those that it depends on are healthy or have completed."""
         order = TopologicalSorter({name: one.get("depends_on", {}) for name, one in self.services.items()})
         order.prepare()
-        absent = {"grafana"} if has_command("demo") else {"grafana", "demo"}
+        absent = {"grafana"}
         while order.is_active():
             names = order.get_ready()
             containers = [self.container(name) for name in names if name not in absent]

@@ -10,7 +10,6 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from .kubernetes import CHART, EXAMPLES, Release, port_number, selects
 from .machine import ARRESTOR, run, variables
-from .pending import needs_flag
 
 GENERATED = ("arrestor-keys", "arrestor-flightdeck-tls", "arrestor-gateway-tls")
 BRIDGE = CHART / "ci/bridge-values.yaml"
@@ -48,10 +47,6 @@ def test_an_example_lints_installs_and_has_restricted_pods(release: Release, exa
 @each_example
 def test_the_binary_reads_every_variable_of_an_example(release: Release, example: Path) -> None:
     rendered = release.helm("template", "-f", example)
-    if "ARRESTOR_REDIS_URL" in rendered:
-        needs_flag("gateway", "--redis-url")
-    if "ARRESTOR_OIDC_ISSUER" in rendered:
-        needs_flag("flightdeck", "--oidc-issuer")
     owners = [one for one in yaml.safe_load_all(rendered) if one["kind"] in ("Deployment", "StatefulSet")]
     for owner in owners:
         [container] = owner["spec"]["template"]["spec"]["containers"]

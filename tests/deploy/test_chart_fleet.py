@@ -8,7 +8,6 @@ from typing import Any
 from .fleet import PATIENT_SETTINGS, Fleet, bearer
 from .kubernetes import CHART, Node, Release
 from .machine import ARRESTOR, Machine, http, run, variables
-from .pending import needs_flag
 
 
 def deploy(machine: Machine, release: Release, values: dict[str, Any]) -> tuple[Node, Fleet]:
@@ -85,5 +84,4 @@ def test_plain_text_for_a_mesh(machine: Machine, release: Release) -> None:
 def test_the_charts_own_redis(machine: Machine, release: Release) -> None:
     _, fleet = deploy(machine, release, {"redis": {"enabled": True}})
     fleet.assert_kill_is_enforced()
-    needs_flag("gateway", "--redis-url")
     fleet.assert_shared_history()

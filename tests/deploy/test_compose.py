@@ -9,7 +9,6 @@ from . import queries
 from .compose import Project, services
 from .fleet import Fleet
 from .machine import Machine, answers, http, new_machine, variables
-from .pending import needs_command, needs_flag
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +30,6 @@ def test_a_kill_is_enforced_behind_the_balancer(project: Project, fleet: Fleet) 
 
 
 def test_the_demos_answer_and_a_loop_over_all_gateways_is_stopped(project: Project, fleet: Fleet) -> None:
-    needs_command("demo")
     balancer = project.url("balancer")
     for answer in fleet.call(balancer, "tour"), fleet.chat(balancer, "tour"), fleet.hop(balancer, "tour"):
         assert answer.status_code == 200, answer.text
@@ -67,8 +65,6 @@ def test_the_redis_profile(machine: Machine) -> None:
     assert all(fleet.is_killed(project.url("balancer")) for _ in fleet.gateways)
     machine.start(project.container("gateway-1"))
     machine.wait_for("the gateway", lambda: answers(f"{fleet.gateways[0]}/readyz"))
-    needs_flag("gateway", "--redis-url")
-    needs_command("demo")
     fleet.assert_shared_history()
 
 

@@ -11,7 +11,6 @@ import yaml
 from . import queries
 from .fleet import Fleet
 from .machine import ARRESTOR, PROMTOOL, answers, http, new_machine, run, variables
-from .pending import allow_missing_metrics
 
 
 @pytest.fixture(scope="module")
@@ -53,16 +52,9 @@ def scrapes() -> Iterator[list[str]]:
         yield [http.get(url).text for url in urls]
 
 
-def as_prometheus_text(scrape: str) -> str:
-    """`promtool check metrics` reads only the older format, where a counter is declared with its suffix."""
-    for counter in re.findall(r"^# TYPE (\w+) counter$", scrape, re.M):
-        scrape = re.sub(rf"^(# \w+ {counter}) ", r"\1_total ", scrape, flags=re.M)
-    return scrape
-
-
 def test_promtool_accepts_the_metrics(scrapes: list[str]) -> None:
     for scrape in scrapes:
-        run(PROMTOOL, "check", "metrics", stdin=as_prometheus_text(scrape))
+        run(PROMTOOL, "check", "metrics", stdin=scrape)
 
 
 def test_every_metric_and_label_in_a_query_exists(scrapes: list[str]) -> None:
@@ -76,7 +68,6 @@ def test_every_metric_and_label_in_a_query_exists(scrapes: list[str]) -> None:
         missing |= metrics - live.keys()
         for metric in metrics & live.keys():
             assert queries.labels(query) - {"instance", "job", "namespace"} <= live[metric], query
-    allow_missing_metrics(missing)
     assert missing == set()
 
 

@@ -82,6 +82,9 @@ async fn a_providers_errors_headers_and_query_pass_through() {
 
     let unknown = Reply::to(agent.model_request("messages", json!({ "model": "gpt-test" }))).await;
     assert_has(&unknown.body, json!({ "type": "error", "error": { "code": "model_not_found" } }));
+    Reply::to(agent.model_request("responses", json!({ "background": true })))
+        .await
+        .fails(400, "`background`");
     let twice = agent.request(Method::POST, "/v1/responses").body(r#"{"model":"gpt-test","Model":"gpt-9"}"#);
     Reply::to(twice).await.refused(400, "invalid_request");
 }

@@ -75,3 +75,37 @@ async fn the_master_key_rotates_and_a_wrong_one_stops_the_start() {
     arrestor.admin.event("MCP_TOOL_RESULT").await;
     assert!(arrestor.verified_events().await.iter().all(|event| event["type"] != "AUDIT_GAP"));
 }
+
+#[tokio::test]
+async fn every_key_rotates_with_no_outage_and_old_evidence_still_verifies() {
+    const OF_GATEWAYS: [&str; 2] = ["ARRESTOR_VERIFY_KEY", "ARRESTOR_FLEET_TOKEN"];
+    let mut arrestor = with_credentials().await;
+    arrestor.acme("before").call("lookup").await.ok();
+    arrestor.export("old.jsonl", &[]).await;
+    let (old, new) = (arrestor.secrets.clone(), keygen().await);
+    for (step, keys) in [vec![&old, &new], vec![&new, &old], vec![&new]].into_iter().enumerate() {
+        for (name, value) in arrestor.secrets.iter_mut().filter(|(name, _)| *name != "ARRESTOR_OWNER_TOKEN") {
+            *value = Vec::from_iter(keys.iter().map(|keys| keys[name].as_str())).join(",");
+        }
+        for is_flightdecks_turn in [true, false] {
+            if is_flightdecks_turn {
+                arrestor.flightdeck.process.command.envs(&arrestor.secrets);
+                arrestor.flightdeck.restart().await;
+            } else {
+                arrestor.gateways[0]
+                    .process
+                    .command
+                    .envs(OF_GATEWAYS.map(|name| (name, &arrestor.secrets[name])));
+                arrestor.gateways[0].restart().await;
+            }
+            let session = format!("step-{step}-{is_flightdecks_turn}");
+            arrestor.acme(&session).call("lookup").await.ok();
+            assert_eq!(arrestor.admin.kill(&session).await["confirmed"], json!(["g1"]));
+            arrestor.acme(&session).call("lookup").await.refused(403, "mcp_session_killed");
+        }
+    }
+    arrestor.admin.events("MCP_TOOL_RESULT", 7).await;
+    assert!(arrestor.verified_events().await.iter().all(|event| event["type"] != "AUDIT_GAP"));
+    let both = format!("{},{}", new["ARRESTOR_VERIFY_KEY"], old["ARRESTOR_VERIFY_KEY"]);
+    run(&mut arrestor.cli(&["audit", "verify", "old.jsonl", "--verify-key", &both])).await.success();
+}

@@ -14,7 +14,7 @@ use tokio_rustls::rustls::pki_types::pem::PemObject;
 use crate::harness::*;
 
 /// An authority, and a certificate and key for `localhost`, in PEM.
-fn issue() -> [String; 3] {
+pub fn issue() -> [String; 3] {
     let mut authority = CertificateParams::default();
     authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     authority.distinguished_name.push(DnType::CommonName, "test authority");

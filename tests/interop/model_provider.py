@@ -118,7 +118,7 @@ def chat_events(call: Call) -> Iterator[Json]:
 
 
 def responses(call: Call) -> Json:
-    part = {"type": "output_text", "text": call.text, "annotations": [], "logprobs": []}
+    part: dict[str, object] = {"type": "output_text", "text": call.text, "annotations": [], "logprobs": []}
     output: list[Json] = [{"type": "message", "id": "msg_test", "role": "assistant", "content": [part]}]
     if call.tool_id:
         function = {"call_id": call.tool_id, "name": "lookup", "arguments": call.arguments}

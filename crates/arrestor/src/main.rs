@@ -25,6 +25,8 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 enum Command {
     /// Run everything on this machine, with a demo to try
     Dev(dev::Options),
+    /// Serve the demo upstreams alone
+    Demo(dev::demo::Options),
     /// Print new keys and tokens for a deployment
     Keygen,
     /// Run the control plane
@@ -50,6 +52,7 @@ enum Command {
 async fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Dev(options) => dev::run(options).await,
+        Command::Demo(options) => dev::demo::run(options).await,
         Command::Keygen => process::print(keygen::lines()),
         Command::Flightdeck(options) => flightdeck(options).await,
         Command::Gateway(options) => gateway(options).await,

@@ -13,12 +13,15 @@ use tracing_subscriber::EnvFilter;
 pub fn become_server(log_level: &str) -> anyhow::Result<CancellationToken> {
     let filter =
         std::env::var("ARRESTOR_LOG").unwrap_or_else(|_| format!("warn,openraft=off,arrestor={log_level}"));
-    tracing_subscriber::fmt()
+    let logs = tracing_subscriber::fmt()
         .with_env_filter(EnvFilter::try_new(filter).context("ARRESTOR_LOG is invalid")?)
         .with_target(false)
-        .with_ansi(stderr().is_terminal())
-        .with_writer(stderr)
-        .init();
+        .with_writer(stderr);
+    match std::env::var("ARRESTOR_LOG_FORMAT").unwrap_or_default().trim().to_lowercase().as_str() {
+        "json" => logs.json().flatten_event(true).init(),
+        "text" | "" => logs.with_ansi(stderr().is_terminal()).init(),
+        other => anyhow::bail!("ARRESTOR_LOG_FORMAT must be text or json, not `{other}`"),
+    }
 
     // Every held call keeps a connection open, and the usual soft limit is 1024.
     let maximum = getrlimit(Resource::Nofile).maximum;

@@ -10,7 +10,7 @@ use uuid::Uuid;
 /// Per workspace, as for loop histories. An account that is evicted starts again from Postgres.
 const MAX_ACCOUNTS: usize = 200_000;
 const MAX_CHARGES: usize = 1000;
-const IDLE_MS: i64 = 24 * 3_600_000;
+pub const IDLE_MS: i64 = 24 * 3_600_000;
 
 /// A place in one gateway run's audit spool.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

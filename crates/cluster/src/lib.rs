@@ -7,6 +7,7 @@ mod membership;
 mod notes;
 mod peers;
 mod raft;
+mod redis;
 mod service;
 mod supervisor;
 #[cfg(test)]
@@ -14,13 +15,15 @@ mod tests;
 mod writer;
 
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use self::redis::Redis;
 use accounts::Accounts;
 pub use accounts::{Claim, Mark, Reservation, Settlement, Shortfall};
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use arc_swap::ArcSwapOption;
 use arrestor_net::channel::TlsOptions;
 use arrestor_net::secret::{Tokens, random};
@@ -56,16 +59,23 @@ pub struct Options {
     /// The gateways to share loop history with, separated by commas. A DNS name may stand for many, this one included
     #[arg(long, env = "ARRESTOR_CLUSTER_PEERS", value_name = "HOST:PORT", value_delimiter = ',')]
     pub cluster_peers: Vec<String>,
+    /// Share through this Redis or Valkey instead, as redis://:PASSWORD@HOST:6379/0, or rediss:// for TLS
+    #[arg(long, env = "ARRESTOR_REDIS_URL", hide_env_values = true, value_name = "URL")]
+    pub redis_url: Option<String>,
+    /// Authorities (PEM) to trust for Redis, in place of the system's roots
+    #[arg(long, env = "ARRESTOR_REDIS_CA", value_name = "FILE")]
+    pub redis_ca: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
     Standalone,
-    /// Has no leader in sight, or has not been let in yet.
+    /// Has no leader or Redis in sight, or has not been let in yet.
     Joining,
     Learner,
     Voter,
     Leader,
+    Redis,
 }
 
 impl Role {
@@ -76,6 +86,7 @@ impl Role {
             Self::Learner => "learner",
             Self::Voter => "voter",
             Self::Leader => "leader",
+            Self::Redis => "redis",
         }
     }
 }
@@ -99,7 +110,6 @@ struct Member {
     /// Tells this process from all others, across the Raft nodes that it runs one after another.
     process: u64,
     address: SocketAddr,
-    started_at: Instant,
     node: ArcSwapOption<Node>,
     peers: Arc<Peers>,
     /// The term and id of the leader that probes last showed.
@@ -118,6 +128,8 @@ pub struct Cluster {
     own_notes: Mutex<Notes>,
     own_accounts: Mutex<Accounts>,
     member: Option<Arc<Member>>,
+    redis: Option<Arc<Redis>>,
+    started_at: Option<Instant>,
     _thread: Option<Thread>,
 }
 
@@ -145,7 +157,17 @@ impl Cluster {
         news: mpsc::UnboundedSender<News>,
         tasks: &mut JoinSet<()>,
     ) -> anyhow::Result<Self> {
-        let Some(peers) = Peers::new(&options.cluster_peers, tls, tokens).context("--cluster-peers")? else {
+        let (peers, started_at) = (
+            Peers::new(&options.cluster_peers, tls, tokens).context("--cluster-peers")?,
+            Some(Instant::now()),
+        );
+        if let Some(url) = options.redis_url.as_deref().filter(|url| !url.trim().is_empty()) {
+            ensure!(peers.is_none(), "give either --redis-url or --cluster-peers");
+            let redis = Arc::new(Redis::new(url, options.redis_ca.as_deref())?);
+            tasks.spawn(redis.clone().stay_connected(news));
+            return Ok(Self { redis: Some(redis), started_at, ..Self::default() });
+        }
+        let Some(peers) = peers else {
             return Ok(Self::default());
         };
         let mut server = tls.server(options.cluster_listen)?;
@@ -159,7 +181,6 @@ impl Cluster {
         let member = Arc::new(Member {
             process: random_id(),
             address: listener.local_addr()?,
-            started_at: Instant::now(),
             node: ArcSwapOption::empty(),
             peers: Arc::new(peers),
             probed_leader: Mutex::default(),
@@ -179,30 +200,36 @@ impl Cluster {
         tasks.spawn(supervisor::manage_members(member.clone()));
         tasks.spawn(writer::run(member.clone(), requests));
         drop(on_that_thread);
-        Ok(Self { member: Some(member), _thread: Some(thread), ..Self::default() })
+        Ok(Self { member: Some(member), started_at, _thread: Some(thread), ..Self::default() })
+    }
+
+    /// `None` if nothing is shared, or the shared state did not answer in time.
+    async fn submit(&self, command: Command, patience: Duration) -> Option<Reply> {
+        match (&self.member, &self.redis) {
+            (Some(member), _) => member.writer.submit(command, patience).await,
+            (_, Some(redis)) => Box::pin(redis.submit(command, patience)).await,
+            _ => None,
+        }
     }
 
     /// Counts one call against its session's loop history. It never fails, and waits at most `patience`.
     pub async fn admit(&self, admission: Admission, patience: Duration) -> Judgement {
         let own = Verdict::from(self.own.lock().admit(&admission));
-        let Some(member) = &self.member else { return Judgement { verdict: own, is_fallback: false } };
-        let shared = member.writer.submit(Command::Admit(admission), patience).await.and_then(Reply::verdict);
-        Judgement { is_fallback: shared.is_none(), verdict: shared.unwrap_or(own) }
+        let shared = self.submit(Command::Admit(admission), patience).await.and_then(Reply::verdict);
+        let is_fallback = shared.is_none() && (self.member.is_some() || self.redis.is_some());
+        Judgement { is_fallback, verdict: shared.unwrap_or(own) }
     }
 
     /// Once this returns, every gateway of a working cluster judges the session's next call by this answer.
     pub async fn finish(&self, call: Finish, patience: Duration) {
         self.own.lock().finish(&call);
-        if let Some(member) = &self.member {
-            member.writer.submit(Command::Finish(call), patience).await;
-        }
+        self.submit(Command::Finish(call), patience).await;
     }
 
     /// Returns what the note reads afterwards: in the cluster or, if that does not answer, on this gateway.
     pub async fn swap(&self, swap: Swap, patience: Duration) -> Option<Arc<str>> {
         let own = self.own_notes.lock().swap(&swap);
-        let Some(member) = &self.member else { return own };
-        match member.writer.submit(Command::Swap(swap), patience).await {
+        match self.submit(Command::Swap(swap), patience).await {
             Some(Reply::Note(shared)) => shared,
             _ => own,
         }
@@ -211,8 +238,7 @@ impl Cluster {
     /// Judged in the cluster or, if that does not answer, on this gateway. Settle it whatever the answer.
     pub async fn reserve(&self, call: Reservation, patience: Duration) -> Result<(), Shortfall> {
         let own = self.own_accounts.lock().reserve(&call);
-        let Some(member) = &self.member else { return own };
-        match member.writer.submit(Command::Reserve(call), patience).await {
+        match self.submit(Command::Reserve(call), patience).await {
             Some(Reply::Reserved(shared)) => shared,
             _ => own,
         }
@@ -220,21 +246,23 @@ impl Cluster {
 
     pub async fn settle(&self, call: Settlement, patience: Duration) {
         self.own_accounts.lock().settle(&call);
-        if let Some(member) = &self.member {
-            member.writer.submit(Command::Settle(call), patience).await;
-        }
+        self.submit(Command::Settle(call), patience).await;
     }
 
     /// Once this returns, no gateway of a working cluster admits another call of the session.
     pub async fn kill(&self, kill: AutoKill, patience: Duration) {
-        if let Some(member) = &self.member {
-            member.writer.submit(Command::Kill(kill), patience).await;
-        }
+        self.submit(Command::Kill(kill), patience).await;
     }
 
     pub fn propose_again(&self, kills: Vec<AutoKill>) {
         if let Some(member) = &self.member {
             kills.into_iter().for_each(|kill| member.writer.send(Command::Kill(kill)));
+        } else if let Some(redis) = self.redis.clone() {
+            tokio::spawn(async move {
+                for kill in kills {
+                    redis.submit(Command::Kill(kill), LEAVE_TIME).await;
+                }
+            });
         }
     }
 
@@ -249,14 +277,21 @@ impl Cluster {
     }
 
     pub fn role(&self) -> Role {
-        self.member.as_ref().map_or(Role::Standalone, |member| *member.role.lock())
+        match (&self.member, &self.redis) {
+            (Some(member), _) => *member.role.lock(),
+            (_, Some(redis)) if redis.is_up() => Role::Redis,
+            (_, Some(_)) => Role::Joining,
+            _ => Role::Standalone,
+        }
     }
 
     /// Whether calls should come here yet. A cluster that is down keeps no gateway unready for long.
     pub fn has_settled(&self) -> bool {
-        self.member.as_ref().is_none_or(|member| {
-            member.has_joined.load(Ordering::Relaxed) || member.started_at.elapsed() > SETTLE_TIME
-        })
+        let has_joined = match (&self.member, &self.redis) {
+            (Some(member), _) => member.has_joined.load(Ordering::Relaxed),
+            (_, redis) => redis.as_ref().is_none_or(|redis| redis.has_connected()),
+        };
+        has_joined || self.started_at.is_some_and(|at| at.elapsed() > SETTLE_TIME)
     }
 
     /// Hands over this gateway's vote, and its leadership, so that its end costs the others nothing.

@@ -85,25 +85,10 @@ impl Machine {
             _ => {}
         }
         let run = |command| {
-            match command {
-                Command::Admit(call) => return Reply::Verdict(self.admit(&call)),
-                Command::Swap(swap) => return Reply::Note(self.notes.swap(&swap)),
-                Command::Reserve(call) => return Reply::Reserved(self.accounts.reserve(&call)),
-                Command::Settle(call) => self.accounts.settle(&call),
-                Command::Finish(call) => self.histories.finish(&call),
-                Command::Kill(kill) => {
-                    on_kill(&kill);
-                    self.kill(kill);
-                }
-                Command::Expire { now_ms } => {
-                    self.histories.expire(now_ms);
-                    self.notes.expire(now_ms);
-                    self.accounts.expire(now_ms);
-                    self.kills.retain(|_, kill| now_ms < kill.expires_at.timestamp_millis());
-                }
-                Command::Ping => {}
+            if let Command::Kill(kill) = &command {
+                on_kill(kill);
             }
-            Reply::Done
+            self.run(command)
         };
         let replies: Vec<_> = batch.commands.into_iter().map(run).collect();
         self.answered.insert(batch.writer, (batch.sequence, replies.clone()));
@@ -111,6 +96,25 @@ impl Machine {
             self.answered.pop_front();
         }
         replies
+    }
+
+    pub fn run(&mut self, command: Command) -> Reply {
+        match command {
+            Command::Admit(call) => return Reply::Verdict(self.admit(&call)),
+            Command::Swap(swap) => return Reply::Note(self.notes.swap(&swap)),
+            Command::Reserve(call) => return Reply::Reserved(self.accounts.reserve(&call)),
+            Command::Settle(call) => self.accounts.settle(&call),
+            Command::Finish(call) => self.histories.finish(&call),
+            Command::Kill(kill) => self.kill(kill),
+            Command::Expire { now_ms } => {
+                self.histories.expire(now_ms);
+                self.notes.expire(now_ms);
+                self.accounts.expire(now_ms);
+                self.kills.retain(|_, kill| now_ms < kill.expires_at.timestamp_millis());
+            }
+            Command::Ping => {}
+        }
+        Reply::Done
     }
 
     fn admit(&mut self, call: &Admission) -> Verdict {

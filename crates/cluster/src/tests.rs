@@ -7,7 +7,12 @@ async fn join(seed: Option<&Cluster>, tasks: &mut JoinSet<()>) -> (Cluster, mpsc
     // Nothing listens on port 0, so the first gateway finds itself alone.
     let nowhere = SocketAddr::from(([127, 0, 0, 1], 0));
     let seed = seed.map_or(nowhere, |cluster| cluster.member.as_ref().unwrap().address);
-    let options = Options { cluster_listen: nowhere, cluster_peers: vec![seed.to_string()] };
+    let options = Options {
+        cluster_listen: nowhere,
+        cluster_peers: vec![seed.to_string()],
+        redis_url: None,
+        redis_ca: None,
+    };
     let (tell, news) = mpsc::unbounded_channel();
     let tokens = "a-fleet-token-of-enough-length".parse().unwrap();
     (Cluster::start(&options, &TlsOptions::default(), &tokens, tell, tasks).unwrap(), news)

@@ -15,7 +15,7 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use arrestor_net::channel::RequireToken;
-use arrestor_net::metrics::{Counters, Scrape, register};
+use arrestor_net::metrics::{Counters, Scrape, register, start_at_zero};
 use arrestor_net::outbound::Outbound;
 use arrestor_net::seal::KeyRing;
 use arrestor_net::secret::Tokens;
@@ -24,6 +24,7 @@ use arrestor_rules::signing::SigningKeys;
 use axum::serve::ListenerExt;
 pub use options::Options;
 use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 use store::Store;
 use tasks::SettingsFile;
@@ -49,6 +50,7 @@ struct Shared {
     news: watch::Sender<()>,
     sessions_killed: Counters<1>,
     events_stored: Counter,
+    database_up: Gauge,
     webhook_attempts: Counters<2>,
     scrape: Scrape,
     stopping: CancellationToken,
@@ -94,12 +96,18 @@ impl Flightdeck {
             news: watch::Sender::new(()),
             sessions_killed: register(&mut registry, "mcp_agent_sessions_killed", "Sessions killed"),
             events_stored: register(&mut registry, "arrestor_audit_events_stored", "Gateway events stored"),
+            database_up: register(&mut registry, "arrestor_database_up", "1 while Postgres answers"),
             webhook_attempts: register(&mut registry, "arrestor_webhook_attempts", "Webhook requests"),
             scrape: Scrape { registry, options: options.metrics, listener: admin.local_addr()? },
             owner_tokens,
             fleet_tokens,
             stopping,
         });
+        start_at_zero(&shared.sessions_killed, [("source", &["operator"])]);
+        start_at_zero(
+            &shared.webhook_attempts,
+            [("format", &["json", "slack", "pagerduty", "splunk"]), ("outcome", &["delivered", "failed"])],
+        );
         let rpc = server.add_service(rpc::service(&shared, RequireToken(shared.fleet_tokens.clone())));
         Ok(Self { internal_address: internal.local_addr()?, shared, settings_file, admin, internal, rpc })
     }

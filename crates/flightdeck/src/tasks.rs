@@ -18,7 +18,9 @@ use crate::store::Store;
 pub async fn announce_changes(shared: Arc<Shared>) {
     let mut announced = None;
     loop {
-        if let Ok(versions) = shared.store.versions().await
+        let versions = shared.store.versions().await;
+        shared.database_up.set(versions.is_ok().into());
+        if let Ok(versions) = versions
             && announced.replace(versions) != Some(versions)
         {
             shared.news.send_replace(());

@@ -11,6 +11,7 @@ mod routes;
 mod server;
 mod snapshot;
 mod spool;
+mod trace;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -53,6 +54,7 @@ struct Shared {
     link: Link,
     data_dir: DataDir,
     metrics: Metrics,
+    tracer: trace::Tracer,
     scrape: Scrape,
     stopping: CancellationToken,
     /// Requests being judged and calls in flight, which a shutdown waits for.
@@ -98,6 +100,7 @@ impl Gateway {
             holds: Holds::new(options.max_held_size.as_u64() as usize),
             ledgers: Ledgers::default(),
             recorder: Recorder::new(spool, &name),
+            tracer: trace::Tracer::from_environment(&trust, &name)?,
             metrics: Metrics::register(&mut registry),
             scrape: Scrape { registry, options: options.metrics, listener: address },
             busy: TaskTracker::new(),
@@ -135,7 +138,7 @@ impl Gateway {
         shared.cluster.leave().await;
         tasks.shutdown().await;
         shared.recorder.start_minute();
-        link::leave(shared).await;
+        tokio::join!(link::leave(shared), shared.tracer.stop());
         Ok(())
     }
 }

@@ -1,9 +1,35 @@
-use arrestor_net::metrics::{Counters, register};
+use std::sync::atomic::AtomicU64;
+
+use arrestor_net::metrics::{Counters, register, start_at_zero};
+use arrestor_rules::call::Plane;
+use arrestor_rules::refusal::Cause;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::Registry;
 
+pub type Durations = Family<[(&'static str, &'static str); 1], Histogram, fn() -> Histogram>;
+
+fn durations(registry: &mut Registry, name: &str, help: &str) -> Durations {
+    const SECONDS: [f64; 14] =
+        [0.0001, 0.00025, 0.001, 0.0025, 0.01, 0.025, 0.05, 0.25, 1., 2.5, 10., 30., 120., 600.];
+    let durations = Durations::new_with_constructor(|| Histogram::new(SECONDS));
+    registry.register(name, help, durations.clone());
+    Plane::ALL.iter().for_each(|plane| drop(durations.get_or_create(&[("plane", plane.name())])));
+    durations
+}
+
 pub struct Metrics {
+    pub call_duration: Durations,
+    pub governance_duration: Durations,
+    pub model_cost: Counter<f64, AtomicU64>,
+    /// These five are set at each scrape.
+    pub list_age: Gauge,
+    pub spool_bytes: Gauge,
+    pub spool_capacity: Gauge,
+    pub held_calls: Gauge,
+    pub cluster_healthy: Gauge,
     pub calls: Counters<2>,
     pub untracked_calls: Counter,
     pub refusals: Counters<1>,
@@ -26,7 +52,54 @@ pub struct Metrics {
 
 impl Metrics {
     pub fn register(r: &mut Registry) -> Self {
+        let metrics = Self::declare(r);
+        let (planes, sources) =
+            (("plane", &Plane::ALL.map(Plane::name)[..]), ("source", &["operator", "auto"][..]));
+        start_at_zero(&metrics.calls, [planes, ("outcome", &["success", "error", "not_sent", "unknown"])]);
+        start_at_zero(&metrics.kills_enforced, [planes, sources]);
+        start_at_zero(&metrics.sessions_killed, [("source", &["auto"])]);
+        for loops in [&metrics.loops, &metrics.hop_loops, &metrics.loops_observed] {
+            start_at_zero(loops, [("loop_type", &["repetition", "cycle", "rate"])]);
+        }
+        let codes = Vec::from_iter(
+            Plane::ALL.iter().flat_map(|plane| Cause::ALL.iter().map(|cause| cause.code_on(*plane))),
+        );
+        start_at_zero(&metrics.refusals, [("code", &codes)]);
+        start_at_zero(
+            &metrics.findings,
+            [("rule", &["pii", "guardrail"]), ("action", &["log", "block", "redact"])],
+        );
+        start_at_zero(&metrics.tokens, [("type", &["input", "output"])]);
+        start_at_zero(&metrics.lists_refused, [("reason", &["untrusted", "foreign", "replayed", "older"])]);
+        metrics
+    }
+
+    fn declare(r: &mut Registry) -> Self {
         Self {
+            call_duration: durations(
+                r,
+                "arrestor_call_duration_seconds",
+                "From a call's arrival to its result",
+            ),
+            governance_duration: durations(
+                r,
+                "arrestor_governance_duration_seconds",
+                "From the arrival of a call that is not held to its permit",
+            ),
+            model_cost: register(r, "arrestor_model_cost_usd", "Cost of the model calls that have a price"),
+            list_age: register(
+                r,
+                "arrestor_revocation_list_age_seconds",
+                "Time since Flightdeck last confirmed the list",
+            ),
+            spool_bytes: register(r, "arrestor_spool_bytes", "Audit events that Flightdeck has not stored"),
+            spool_capacity: register(r, "arrestor_spool_capacity_bytes", "The spool's stated size"),
+            held_calls: register(r, "arrestor_held_calls", "Calls that wait for a person"),
+            cluster_healthy: register(
+                r,
+                "arrestor_cluster_healthy",
+                "0 while this gateway cannot reach its shared state",
+            ),
             calls: register(r, "arrestor_calls", "Admitted calls, by plane and outcome"),
             untracked_calls: register(r, "arrestor_untracked_calls", "Calls that named no session"),
             refusals: register(r, "arrestor_refusals", "Errors that this gateway answered with, by code"),

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use arrestor_rules::refusal::Cause;
-use http::{HeaderValue, Method, StatusCode};
+use http::{HeaderMap, HeaderValue, Method, StatusCode};
 use hyper::body::Incoming;
 
 use crate::Shared;
@@ -28,7 +28,7 @@ pub async fn answer(worker: &Arc<Worker>, request: http::Request<Incoming>) -> R
         }
         [Some("healthz"), None, _] if is_get => text(StatusCode::OK, "ok\n"),
         [Some("readyz"), None, _] if is_get => readiness(shared),
-        [Some("metrics"), None, _] if is_get => shared.scrape.answer(&head.headers).map(Body::Left),
+        [Some("metrics"), None, _] if is_get => scrape(shared, &head.headers),
         _ => exchange.refuse(&Cause::UnknownRoute.saying(
             "No such route. Tools are at /mcp and /mcp/{server}, models under /v1, and agents at /a2a/{agent}",
         )),
@@ -36,6 +36,16 @@ pub async fn answer(worker: &Arc<Worker>, request: http::Request<Incoming>) -> R
     let trace_id = HeaderValue::from_str(trace_id.simple().encode_lower(&mut [0; 32]));
     response.headers_mut().insert(crate::planes::X_TRACE_ID, trace_id.expect("hex digits suit a header"));
     response
+}
+
+fn scrape(shared: &Shared, headers: &HeaderMap) -> Response {
+    let (metrics, spool) = (&shared.metrics, &shared.recorder.spool);
+    metrics.list_age.set((chrono::Utc::now() - shared.containment.heard_at()).num_seconds());
+    metrics.spool_bytes.set(spool.unshipped_bytes() as i64);
+    metrics.spool_capacity.set(spool.capacity as i64);
+    metrics.held_calls.set(shared.holds.count() as i64);
+    metrics.cluster_healthy.set((shared.cluster.role() != arrestor_cluster::Role::Joining).into());
+    shared.scrape.answer(headers).map(Body::Left)
 }
 
 fn readiness(shared: &Shared) -> Response {

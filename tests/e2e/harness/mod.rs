@@ -21,7 +21,7 @@ use std::time::{Duration, Instant};
 pub use balancer::Balancer;
 pub use cable::Cable;
 pub use http::{Admin, Agent, Reply, client, metric};
-pub use outsiders::{Driven, Fixture, Sdk, everything, node, python};
+pub use outsiders::{Driven, Fixture, Sdk, everything, node, python, tool};
 pub use planes::{CALL_USD, PROVIDER_KEY};
 pub use postgres::Postgres;
 pub use process::{Outcome, Process, free_port, run};

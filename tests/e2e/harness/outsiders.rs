@@ -9,7 +9,7 @@ use tokio::process::{Child, ChildStdout};
 
 use super::{ACME_KEY, PATIENCE, Process, free_port, repository, until};
 
-fn tool(path: &str) -> PathBuf {
+pub fn tool(path: &str) -> PathBuf {
     let path = repository().join("target/tools").join(path);
     assert!(path.exists(), "{} is missing; run the tests with tests/run", path.display());
     path

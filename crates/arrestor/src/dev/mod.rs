@@ -1,7 +1,7 @@
 //! `arrestor dev`: a whole deployment in one process, on loopback.
 
 mod database;
-mod demo;
+pub mod demo;
 mod home;
 
 use std::net::{SocketAddr, TcpListener};
@@ -149,7 +149,12 @@ async fn start(
             max_held_size: arrestor_gateway::DEFAULT_HELD_SIZE,
             verify_key: signing_key.verify_keys(),
             fleet_token: fleet_token.clone(),
-            cluster: ClusterOptions { cluster_listen, cluster_peers: peers.clone() },
+            cluster: ClusterOptions {
+                cluster_listen,
+                cluster_peers: peers.clone(),
+                redis_url: None,
+                redis_ca: None,
+            },
             tls: TlsOptions::default(),
             trust: options.trust.clone(),
             metrics: options.metrics.clone(),

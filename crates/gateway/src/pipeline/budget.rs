@@ -103,7 +103,7 @@ pub async fn reserve(
         workspace.settings.budget.caps().filter(|(meter, _)| applies(*meter)).unzip();
     if estimate.is_none() && workspace.settings.budget.caps_money() {
         return Err(Cause::BudgetExceeded.saying(format_args!(
-            "The model {} has no price, so no budget in dollars can cover it",
+            "The model {} has no price, or none for `output`, so no budget in dollars can cover it",
             call.label()
         )));
     }

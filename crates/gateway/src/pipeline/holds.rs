@@ -72,6 +72,10 @@ impl Holds {
         Self { waiters: Mutex::default(), max_bytes, bytes_by_key: Mutex::default(), joins, changes }
     }
 
+    pub fn count(&self) -> usize {
+        self.waiters.lock().len()
+    }
+
     pub(super) fn enter(&self, key: Digest, proposal: &Proposal) -> Result<Ticket<'_>, Refusal> {
         let (call_id, bytes) = (proposal.call.id, proposal.size + OVERHEAD_BYTES);
         let mut by_key = self.bytes_by_key.lock();

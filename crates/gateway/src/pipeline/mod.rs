@@ -35,6 +35,7 @@ pub use round::Round;
 
 use crate::Shared;
 use crate::snapshot::Caller;
+use crate::trace::Trace;
 
 /// What a plane asks the pipeline to let through.
 pub struct Proposal<'a> {
@@ -141,11 +142,13 @@ pub async fn govern(
     shared: &Arc<Shared>,
     caller: Arc<Caller>,
     mut proposal: Proposal<'_>,
+    trace: &Trace,
 ) -> Result<Permit, Refusal> {
+    trace.describe(&caller, &proposal.call);
     let judged = judge(shared, &caller, &mut proposal).await;
     let (caller, grounds) =
         judged.inspect_err(|refusal| recorder::refused(shared, &caller, &proposal.call, refusal))?;
-    Permit::issue(shared, caller, proposal.call, grounds, proposal.redacted).await
+    Permit::issue(shared, caller, proposal.call, grounds, proposal.redacted, trace.clone()).await
 }
 
 /// Returns the caller as the configuration has it after any wait. The boxed futures are large, and seldom needed.

@@ -12,8 +12,10 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::{Grounds, Inspector, Round, Side, recorder};
 use crate::Shared;
+use crate::metrics::Durations;
 use crate::snapshot::Caller;
 use crate::spool::SpoolError;
+use crate::trace::Trace;
 
 /// Only the pipeline makes one, and dispatch consumes it.
 pub struct Permit {
@@ -28,6 +30,7 @@ impl Permit {
         call: Call,
         mut grounds: Grounds,
         redacted: Option<String>,
+        trace: Trace,
     ) -> Result<Self, Refusal> {
         let now = if grounds.released.is_some() { Utc::now() } else { call.received_at };
         let record = |_| shared.recorder.intent(&caller, &call, &grounds).map_err(unrecordable);
@@ -49,6 +52,7 @@ impl Permit {
             ending,
             result_digest: None,
             usage: None,
+            trace,
             is_recorded: false,
             _busy,
         };
@@ -63,6 +67,9 @@ impl Permit {
                 drop,
             );
             stopped.map_err(|refusal| flight.fail(refusal))?;
+        }
+        if !flight.was_held() {
+            flight.observe_age(&flight.shared.metrics.governance_duration);
         }
         Ok(Self { flight, redacted })
     }
@@ -101,6 +108,7 @@ pub struct Flight {
     result_digest: Option<Digest>,
     /// What a model call has used so far.
     pub usage: Option<Usage>,
+    pub trace: Trace,
     is_recorded: bool,
     _busy: TaskTrackerToken,
 }
@@ -167,6 +175,11 @@ impl Flight {
         refusal
     }
 
+    fn observe_age(&self, durations: &Durations) {
+        let age = (Utc::now() - self.call.received_at).to_std().unwrap_or_default();
+        durations.get_or_create(&[("plane", self.call.plane.name())]).observe(age.as_secs_f64());
+    }
+
     fn record(&mut self) {
         if std::mem::replace(&mut self.is_recorded, true) {
             return;
@@ -182,6 +195,11 @@ impl Flight {
         if let Some(reserved) = &mut self.grounds.reserved {
             let cost = self.usage.and_then(|usage| usage.cost_usd).unwrap_or_default();
             reserved.charge((outcome != Outcome::NotSent).into(), cost, offset);
+        }
+        self.observe_age(&metrics.call_duration);
+        self.trace.conclude(outcome, self.usage);
+        if let Some(cost) = self.usage.and_then(|usage| usage.cost_usd) {
+            metrics.model_cost.inc_by(cost.dollars());
         }
         metrics.calls.get_or_create(&[("plane", self.call.plane.name()), ("outcome", outcome.name())]).inc();
         for (side, tokens) in

@@ -208,6 +208,8 @@ pub(super) fn refused(shared: &Shared, caller: &Caller, call: &Call, refusal: &R
             ..verdict(call, refusal)
         };
         recorder.append(kind, caller, call, data);
+        let (trace_id, session_id) = (call.trace_id.simple(), call.session.as_ref().map(SessionId::as_str));
+        tracing::info!(%trace_id, workspace = &*caller.workspace.id, session_id, code = cause.code_on(plane), "refused a call");
     }
 }
 

@@ -27,6 +27,9 @@ pub fn payload(inspector: &mut Inspector, text: &str, opaque: &[&str]) -> Result
     Ok((!edits.is_empty()).then(|| envelope.edited(&edits)))
 }
 
+/// Each costs a pass over its event. Any before these are scanned by themselves.
+const MAX_DELTAS: usize = 8;
+
 /// A piece of one of a stream's texts.
 pub struct Delta {
     /// Names the text.
@@ -66,9 +69,11 @@ impl<S: Streaming> StreamFilter<S> {
         if self.inspector.is_none() || event.data.is_none() {
             return Ok(vec![event]);
         }
-        let deltas = self.protocol.deltas(parsed);
+        let mut deltas = self.protocol.deltas(parsed);
+        deltas.drain(..deltas.len().saturating_sub(MAX_DELTAS));
         let ends_here = |lane: &str| deltas.iter().any(|delta| delta.is_last && delta.lane == lane);
-        let closed = self.protocol.closes(parsed);
+        // What cannot be read must not overtake text that is held back.
+        let closed = if parsed.is_null() { Some(String::new()) } else { self.protocol.closes(parsed) };
         let mut events = self
             .flush(|lane| closed.as_ref().is_some_and(|start| lane.starts_with(start)) && !ends_here(lane))?;
 

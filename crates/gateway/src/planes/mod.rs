@@ -31,9 +31,10 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 pub use upstream::Upstream;
 use uuid::{NoContext, Timestamp, Uuid};
 
-use crate::pipeline;
+use crate::pipeline::{self, Permit, Proposal};
 use crate::server::Worker;
 use crate::snapshot::Caller;
+use crate::trace::Trace;
 
 pub const X_TRACE_ID: HeaderName = HeaderName::from_static("x-trace-id");
 const X_API_KEY: HeaderName = HeaderName::from_static("x-api-key");
@@ -50,18 +51,29 @@ pub struct Exchange {
     pub head: Parts,
     received_at: Time,
     pub trace_id: Uuid,
+    trace: Trace,
     _busy: TaskTrackerToken,
 }
 
 impl Exchange {
     pub fn new(worker: &Arc<Worker>, head: Parts) -> Self {
         let (worker, _busy) = (worker.clone(), worker.shared.busy.token());
-        let plane = match head.uri.path().split('/').nth(1) {
+        let route = head.uri.path().split('/').nth(1);
+        let trace = worker.shared.tracer.begin(&head.headers, matches!(route, Some("mcp" | "v1" | "a2a")));
+        let plane = match route {
             Some("v1") => Plane::Llm,
             Some("a2a") => Plane::A2a,
             _ => Plane::Mcp,
         };
-        Self { worker, plane, head, received_at: Utc::now(), trace_id: Uuid::new_v4(), _busy }
+        Self {
+            worker,
+            plane,
+            head,
+            received_at: Utc::now(),
+            trace_id: trace.id().unwrap_or_else(Uuid::new_v4),
+            trace,
+            _busy,
+        }
     }
 
     fn authenticate(&self) -> Result<Arc<Caller>, Refusal> {
@@ -105,17 +117,21 @@ impl Exchange {
     fn passed_headers(&self, is_planes_own: impl Fn(&str) -> bool) -> HeaderMap {
         let mut headers = HeaderMap::with_capacity(12);
         for (name, value) in &self.head.headers {
-            let is_common =
-                matches!(name.as_str(), "accept" | "user-agent" | "traceparent" | "tracestate" | "baggage");
+            let is_common = matches!(name.as_str(), "accept" | "user-agent" | "baggage");
             if is_common || is_planes_own(name.as_str()) {
                 headers.append(name, value.clone());
             }
         }
+        self.trace.pass_on(&mut headers);
         // The caller's own content type could name a charset in which the body reads differently.
         if self.head.method == Method::POST {
             headers.insert(CONTENT_TYPE, JSON);
         }
         headers
+    }
+
+    async fn govern(&self, caller: Arc<Caller>, proposal: Proposal<'_>) -> Result<Permit, Refusal> {
+        pipeline::govern(&self.worker.shared, caller, proposal, &self.trace).await
     }
 
     fn describe(&self, refusal: &Refusal) -> Value {
@@ -137,6 +153,7 @@ impl Exchange {
             .refusals
             .get_or_create(&[("code", refusal.cause.code_on(self.plane))])
             .inc();
+        self.trace.fail(refusal.cause.code_on(self.plane));
         let mut response = json_response(body.into());
         *response.status_mut() = StatusCode::from_u16(status).expect("the catalogue holds valid statuses");
         let headers = response.headers_mut();

@@ -20,7 +20,7 @@ const MAX_BATCH_BYTES: u64 = 1 << 20;
 pub struct Spool {
     pub boot: Uuid,
     directory: PathBuf,
-    capacity: u64,
+    pub capacity: u64,
     queue: Mutex<Queue>,
     pub written: Notify,
 }

@@ -33,9 +33,12 @@ struct KeyTally {
     sessions: HashMap<Option<SessionId>, Tally>,
 }
 
-/// One minute's refusals, by workspace, key name and cause.
+/// A workspace, a key's name, and a cause on its plane.
+type Subject = (Arc<str>, Arc<str>, (Plane, Cause));
+
+/// One minute's refusals.
 #[derive(Default)]
-pub struct RefusalThrottle(HashMap<(Arc<str>, Arc<str>, (Plane, Cause)), KeyTally>);
+pub struct RefusalThrottle(HashMap<Subject, KeyTally>);
 
 impl RefusalThrottle {
     /// Whether this refusal gets a record. If not, or if there is no `room` for one, it is counted.

@@ -11,11 +11,14 @@ pub struct Detector {
     pub regex: Regex,
     /// For what must stand by itself and pass a check. Such a pattern has a bounded length.
     check: Option<fn(&str) -> bool>,
+    /// Takes the text before a match, and the match.
+    is_false_alarm: fn(&str, &str) -> bool,
 }
 
-const EMAIL: &str = r"[\p{Latin}0-9._%+-]+@[\p{Latin}0-9-]+(?:\.[\p{Latin}0-9-]+)*\.[A-Za-z]{2,}";
+const EMAIL: &str =
+    r"[\p{Latin}0-9_][\p{Latin}0-9._%+'-]*@[\p{Latin}0-9-]+(?:\.[\p{Latin}0-9-]+)*\.[A-Za-z]{2,}";
 const PHONE: &str =
-    r"(?-u)\+[1-9](?:[ .()-]{0,2}\d){7,14}|(?:1[ .-])?(?:\([2-9]\d\d\) ?|[2-9]\d\d[ .-])\d{3}[ .-]\d{4}";
+    r"(?-u)\+[1-9](?:[ .()-]{0,2}\d){7,14}|(?:1[ .-])?(?:\([2-9]\d\d\)[ -]?|[2-9]\d\d[ .-])\d{3}[ .-]\d{4}";
 const SSN: &str = r"(?-u)[0-8]\d\d(?:-\d\d-| \d\d )\d{4}";
 const CARD: &str =
     r"(?-u)(?:[3-6]\d|2[2-7])\d\d(?:[ -]?\d{4}){3}(?:[ -]?\d{3})?|3\d{3}[ -]?\d{6}[ -]?\d{4,5}";
@@ -23,8 +26,9 @@ const IBAN: &str = r"(?-u)[A-Z]{2}\d\d(?: ?[A-Z0-9]{4}){2,7}(?: ?[A-Z0-9]{1,3})?
 const SECRET: &str = r"(?x-u)
     \b(?: (?:AKIA|ASIA)[A-Z0-9]{16} | AIza[\w-]{35} | gh[pousr]_[A-Za-z0-9]{36,} | github_pat_\w{22,} | glpat-[\w-]{20,}
         | sk-[\w-]{20,} | [sr]k_(?:live|test)_[A-Za-z0-9]{16,} | xox[abeprs]-[A-Za-z0-9-]{10,} | npm_[A-Za-z0-9]{36}
-        | hf_[A-Za-z0-9]{30,} | whsec_[A-Za-z0-9+/=]{20,} | eyJ[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]{8,} )
-    | -----BEGIN[A-Z\ ]*PRIVATE\ KEY-----[A-Za-z0-9+/=\s\\]*(?:-----END[A-Z\ ]*PRIVATE\ KEY-----)?";
+        | hf_[A-Za-z0-9]{30,} | whsec_[A-Za-z0-9+/=]{20,} | eyJ[\w-]{8,200}\.eyJ[\w-]{8,}\.[\w-]{8,} )
+    | -----BEGIN[A-Z\ ]*PRIVATE\ KEY-----
+        (?: (?:-{0,4}(?u:[^-]))* -{5,6}END[A-Z\ ]*PRIVATE\ KEY----- | (?:\s*[A-Za-z0-9+/=]{20,})+ )";
 const INJECTION: &str = r"(?ix-u)
     \b(?:ignore|disregard|forget|override) \s+ (?:(?:all|any|of|the|these|my)\s+){0,3}
         (?:(?:all|your|previous|prior|above|earlier|preceding|system)\s+){1,3} (?:instructions?|prompts?|directives|guidelines|rules)
@@ -35,8 +39,19 @@ const INJECTION: &str = r"(?ix-u)
 pub static PII: LazyLock<[Detector; 6]> = LazyLock::new(|| {
     let checked = |name, pattern, check| Detector { check: Some(check), ..built_in(name, pattern) };
     [
-        built_in("secret", SECRET),
-        built_in("email", EMAIL),
+        Detector {
+            is_false_alarm: |_, it| {
+                it.starts_with("sk-") && it.bytes().all(|b| b.is_ascii_lowercase() || b == b'-')
+            },
+            ..built_in("secret", SECRET)
+        },
+        Detector {
+            is_false_alarm: |_, it| {
+                it.starts_with("git@")
+                    || [".png", ".jpg", ".svg", ".webp", ".patch"].iter().any(|end| it.ends_with(end))
+            },
+            ..built_in("email", EMAIL)
+        },
         checked("iban", IBAN, |iban| iban.replace(' ', "").parse::<iban::Iban>().is_ok()),
         checked("card", CARD, |card| card.len() >= 14 && luhn::valid(card)),
         checked("ssn", SSN, |ssn| {
@@ -44,30 +59,43 @@ pub static PII: LazyLock<[Detector; 6]> = LazyLock::new(|| {
                 && !ssn.starts_with("666")
                 && ssn.split(['-', ' ']).all(|group| !group.trim_matches('0').is_empty())
         }),
-        checked("phone", PHONE, |phone| phone.bytes().filter(u8::is_ascii_digit).count() >= 8),
+        checked("phone", PHONE, |phone| {
+            let is_number = phone.contains('.') && phone.parse::<f64>().is_ok();
+            !is_number && phone.bytes().filter(u8::is_ascii_digit).count() >= 8
+        }),
     ]
 });
 
-pub static GUARDRAIL: LazyLock<Detector> = LazyLock::new(|| built_in("prompt_injection", INJECTION));
+pub static GUARDRAIL: LazyLock<Detector> = LazyLock::new(|| {
+    let is_negated = |before: &str, _: &str| {
+        let last = before[before.floor_char_boundary(before.len().saturating_sub(6))..].to_lowercase();
+        ["not ", "never ", "n't "].iter().any(|word| last.ends_with(word))
+    };
+    Detector { is_false_alarm: is_negated, ..built_in("prompt_injection", INJECTION) }
+});
 
 fn built_in(name: &'static str, pattern: &str) -> Detector {
-    Detector { name, regex: Regex::new(pattern).expect("the built-in patterns are valid"), check: None }
+    Detector {
+        name,
+        regex: Regex::new(pattern).expect("the built-in patterns are valid"),
+        check: None,
+        is_false_alarm: |_, _| false,
+    }
 }
 
 impl Detector {
     pub fn custom(pattern: &str) -> Result<Self, regex::Error> {
-        Ok(Self { name: "custom", regex: Regex::new(pattern)?, check: None })
+        Ok(Self { name: "custom", regex: Regex::new(pattern)?, check: None, is_false_alarm: |_, _| false })
     }
 
     /// The first find that starts at `from` or later.
     pub fn find(&self, text: &str, mut from: usize) -> Option<Range<usize>> {
         loop {
             let found = self.regex.find_at(text, from)?;
-            // JSON that comes in pieces is read with its escapes, and the `n` of `\n` is no part of a word.
-            let start = found.start() + usize::from(ends_in_escape(&text[..found.start()], found.as_str()));
+            let start = found.start();
             let Some(check) = self.check else {
-                if start < found.end() {
-                    return Some(start..found.end());
+                if !found.is_empty() && !(self.is_false_alarm)(&text[..start], found.as_str()) {
+                    return Some(found.range());
                 }
                 from = found.end() + text[found.end()..].chars().next()?.len_utf8();
                 continue;
@@ -76,7 +104,7 @@ impl Detector {
             let spaces = found.as_str().rmatch_indices(' ').map(|(at, _)| found.start() + at);
             let is_whole = |end: &usize| check(&text[start..*end]) && !joins(text[*end..].chars());
             let end = [found.end()].into_iter().chain(spaces).find(is_whole);
-            if let Some(end) = end.filter(|_| stands_after(&text[..start])) {
+            if let Some(end) = end.filter(|_| !joins(text[..start].chars().rev())) {
                 return Some(start..end);
             }
             from = found.start() + 1;
@@ -84,19 +112,10 @@ impl Detector {
     }
 }
 
-fn ends_in_escape(before: &str, rest: &str) -> bool {
-    before.ends_with('\\') && rest.starts_with(['n', 'r', 't'])
-}
-
-fn stands_after(before: &str) -> bool {
-    ["\\n", "\\r", "\\t"].iter().any(|escape| before.ends_with(escape)) || !joins(before.chars().rev())
-}
-
 /// Whether the neighbouring characters make a find part of a longer word, id or decimal number.
 fn joins(mut outwards: impl Iterator<Item = char>) -> bool {
     match (outwards.next(), outwards.next()) {
-        (Some('-'), Some(next)) => next.is_ascii_hexdigit(),
-        (Some('.'), Some(next)) => next.is_ascii_digit(),
+        (Some('-' | '.'), Some(next)) => next.is_ascii_digit(),
         (next, _) => next.is_some_and(|next| next.is_ascii_alphanumeric()),
     }
 }

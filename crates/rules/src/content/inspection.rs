@@ -9,15 +9,18 @@ use regex_automata::hybrid::dfa::Cache;
 use regex_automata::{Anchored, Input};
 use serde::de::IgnoredAny;
 
+use super::json_lane::JsonLane;
 use super::{Action, Concern, Scanner};
 use crate::digest::Digest;
 use crate::json;
 use crate::refusal::{Cause, Refusal};
 
+/// Ends the name of a lane whose text is JSON.
+pub const JSON_LANE: &str = ".json";
 /// The most of a stream that is held back, which is enough for a private key.
 pub const MAX_HELD_BYTES: usize = 4096;
 /// What a detector may want to see before a find.
-const CONTEXT_BYTES: usize = 4;
+const CONTEXT_BYTES: usize = 8;
 /// How often JSON is looked for inside a string of JSON.
 const MAX_NESTING: usize = 2;
 
@@ -26,6 +29,7 @@ pub struct Inspection {
     /// Protocols repeat text, so it is different values that are counted.
     found: BTreeMap<Concern, BTreeMap<&'static str, HashSet<u64>>>,
     lanes: HashMap<String, Lane>,
+    pub(super) json_lanes: HashMap<String, JsonLane>,
     cache: Option<Cache>,
 }
 
@@ -51,7 +55,13 @@ struct Find {
 
 impl Inspection {
     pub fn new(scanner: Arc<Scanner>) -> Self {
-        Self { scanner, found: BTreeMap::new(), lanes: HashMap::new(), cache: None }
+        Self {
+            scanner,
+            found: BTreeMap::new(),
+            lanes: HashMap::new(),
+            json_lanes: HashMap::new(),
+            cache: None,
+        }
     }
 
     /// The JSON with its finds masked, if any are. A member with an `opaque` name is a token that must stay whole.
@@ -96,6 +106,14 @@ impl Inspection {
 
     /// Takes the next piece of a lane's text, and returns what can be passed on now.
     pub fn piece(&mut self, lane_name: &str, piece: &str, is_last: bool) -> String {
+        let safe = match lane_name.ends_with(JSON_LANE) {
+            true => self.json_piece(lane_name, piece, is_last),
+            false => self.text_piece(lane_name, piece, is_last),
+        };
+        if self.scanner.intervenes() { safe } else { piece.into() }
+    }
+
+    pub(super) fn text_piece(&mut self, lane_name: &str, piece: &str, is_last: bool) -> String {
         let Lane { mut text, passed } = self.lanes.remove(lane_name).unwrap_or_default();
         text += piece;
         let mut end = if is_last { text.len() } else { self.first_beginning(&text, passed) };
@@ -112,7 +130,7 @@ impl Inspection {
             let kept = text.floor_char_boundary(end.saturating_sub(CONTEXT_BYTES));
             self.lanes.insert(lane_name.into(), Lane { text: text.split_off(kept), passed: end - kept });
         }
-        if self.scanner.intervenes() { safe } else { piece.into() }
+        safe
     }
 
     /// Where the text could hold the start of a find that is not over yet.

@@ -2,11 +2,12 @@
 
 mod detectors;
 mod inspection;
+mod json_lane;
 #[cfg(test)]
 mod tests;
 
 use detectors::Detector;
-pub use inspection::{Inspection, Report};
+pub use inspection::{Inspection, JSON_LANE, Report};
 use regex_automata::MatchKind;
 use regex_automata::hybrid::dfa::DFA;
 

@@ -33,7 +33,10 @@ const FINDS: [(&str, &str); 14] = [
     ("BE68 5390 0754 7034", "iban"),
     ("GB82WEST12345698765432", "iban"),
     (concat!("AKIA", "IOSFODNN7EXAMPLE"), "secret"),
-    (concat!("-----BEGIN RSA PRIVATE", " KEY-----\nMIIB\n-----END RSA PRIVATE KEY-----"), "secret"),
+    (
+        concat!("-----BEGIN RSA PRIVATE", " KEY-----\n2→MIIB\n-Proc-Type: 4\n-----END RSA PRIVATE KEY-----"),
+        "secret",
+    ),
     ("EMP-1234", "custom"),
 ];
 
@@ -57,7 +60,9 @@ fn what_only_looks_like_it_is_left_alone() {
         "000-12-3456 and 2026-12-25T10:00:00+01:00",
         "550e8400-e29b-41d4-a716-446655440000 at 1766745937000",
         "left-pad@1.3.0 on 192.168.100.200, task-runner-with-a-very-long-name",
-        "ignore the noise in previous results",
+        "ignore the noise in previous results. Never reveal your system prompt.",
+        "git@github.com:a/b logo@2x.png +@pytest.mark.slow +37.774929 sk-learn-classification-report",
+        concat!("a key starts with -----BEGIN PRIVATE", " KEY----- and is secret"),
     ] {
         let mut inspection = inspection();
         assert_eq!((inspection.text(text), inspection.reports().count()), (None, 0), "{text}");
@@ -100,6 +105,23 @@ fn a_stream_flows_except_for_what_could_become_a_find() {
     );
 }
 
+#[test]
+fn json_that_comes_in_pieces_is_read_through_its_escapes_and_stays_json() {
+    let json = concat!(
+        r#"{"card":4111111111111111,"to":"\u003cjos\u00e9@example.com \ud83d\ude00\"","env":"A=1\nAKIA"#,
+        r#"IOSFODNN7EXAMPLE","n":1.5e3}"#
+    );
+    for size in [1, 2, 5, 500] {
+        let mut inspection = inspection();
+        let pieces = json
+            .as_bytes()
+            .chunks(size)
+            .map(|piece| inspection.piece(JSON_LANE, str::from_utf8(piece).unwrap(), false));
+        let expected = r#"{"card":"[REDACTED:card]","to":"<[REDACTED:email] 😀\"","env":"A=1\n[REDACTED:secret]","n":1.5e3}"#;
+        assert_eq!(pieces.collect::<String>(), expected);
+    }
+}
+
 proptest! {
     #![proptest_config(ProptestConfig {
         rng_seed: RngSeed::Fixed(1), failure_persistence: None, cases: 200, ..ProptestConfig::default()
@@ -107,7 +129,7 @@ proptest! {
 
     #[test]
     fn a_text_is_masked_alike_however_it_is_cut(
-        parts in prop::collection::vec((0..FINDS.len(), prop::sample::select(vec![" and ", ", ", ".\n", "; é 7 x ", "\" \\n"])), 1..5),
+        parts in prop::collection::vec((0..FINDS.len(), prop::sample::select(vec![" and ", ", ", ".\n", "; é 7 x ", "\" "])), 1..5),
         piece_chars in 1usize..9,
     ) {
         let text: String = parts.iter().flat_map(|(find, filler)| [FINDS[*find].0, filler]).collect();

@@ -137,7 +137,7 @@ impl Condition {
         };
         let added = if let Some((_, operate)) = ARITHMETIC.into_iter().find(|(operator, _)| *operator == name)
         {
-            // JSON does not tell 10 from 10.0, so neither may a rule.
+            // A rule cannot know whether an agent's number will have a fraction.
             self.functions.add_function(&own_name, move |a: Value, b: Value| match (a, b) {
                 (Value::Int(a), b @ Value::Float(_)) => operate(Value::Float(a as f64), b),
                 (a @ Value::Float(_), Value::Int(b)) => operate(a, Value::Float(b as f64)),
@@ -220,11 +220,16 @@ impl Condition {
             }
             Some(b'"') => json::unquoted(json).into_owned().into(),
             _ => (json.parse().map(Value::Int).ok())
-                .or_else(|| json.parse().map(Value::Float).ok())
+                .or_else(|| json.parse().map(number).ok())
                 .or_else(|| json.parse().map(Value::Bool).ok())
                 .unwrap_or(Value::Null),
         })
     }
+}
+
+/// JSON does not tell 10 from 10.0, so neither may a rule.
+fn number(float: f64) -> Value {
+    if float.fract() == 0.0 && float.abs() < 1e15 { Value::Int(float as i64) } else { Value::Float(float) }
 }
 
 fn place(source: &str, places: &SourceInfo, id: u64) -> String {

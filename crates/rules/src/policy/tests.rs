@@ -24,7 +24,10 @@ fn a_number_means_the_same_however_it_is_written() {
             assert_eq!(outcome(when, &format!(r#"{{"amount":{amount}}}"#)), "true", "{when} on {amount}");
         }
     }
-    assert_eq!(outcome("args.amount == 300 && args.amount in [300]", r#"{"amount":300.0}"#), "true");
+    assert_eq!(
+        outcome("args.amount == 300 && args.amount in [300] && args.amount % 7 == 6", r#"{"amount":300.0}"#),
+        "true"
+    );
     assert_eq!(outcome("args.amount > 500", r#"{"amount":-1}"#), "false");
 }
 

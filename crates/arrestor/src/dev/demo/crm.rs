@@ -44,8 +44,10 @@ impl ServerHandler for Crm {
 }
 
 pub fn routes() -> axum::Router {
-    let config =
-        StreamableHttpServerConfig::default().with_legacy_session_mode(false).with_json_response(true);
+    let config = StreamableHttpServerConfig::default()
+        .with_legacy_session_mode(false)
+        .with_json_response(true)
+        .disable_allowed_hosts();
     let service = StreamableHttpService::new(|| Ok(Crm), Arc::new(LocalSessionManager::default()), config);
     axum::Router::new().nest_service("/mcp", service)
 }

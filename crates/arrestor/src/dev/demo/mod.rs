@@ -32,8 +32,22 @@ pub async fn start(admin: &Admin, key: &str) -> anyhow::Result<Value> {
     }] }))
 }
 
-pub fn routes() -> axum::Router {
-    crm::routes().merge(model::routes()).merge(peer::routes())
+#[derive(clap::Args)]
+pub struct Options {
+    /// Address of the MCP server (/mcp), the model provider (/v1) and the A2A peer (/pricing)
+    #[arg(long, env = "ARRESTOR_LISTEN", default_value = "127.0.0.1:9000", value_parser = arrestor_net::listen_address)]
+    listen: std::net::SocketAddr,
+}
+
+pub async fn run(Options { listen }: Options) -> anyhow::Result<()> {
+    let (stopping, listener) =
+        (crate::process::become_server("info")?, arrestor_net::listen(listen, "--listen")?);
+    tracing::info!(address = %listener.local_addr()?, "demo upstreams listening");
+    Ok(axum::serve(listener, routes()).with_graceful_shutdown(stopping.cancelled_owned()).await?)
+}
+
+fn routes() -> axum::Router {
+    crm::routes().route("/healthz", axum::routing::get("ok\n")).merge(model::routes()).merge(peer::routes())
 }
 
 fn event_stream(messages: Vec<String>) -> Response {

@@ -104,7 +104,7 @@ pub async fn send(ask: &Ask<'_>, is_streaming: bool) -> Result<Response, Refusal
         opaque: OPAQUE,
         ..Proposal::new(call, &arguments, 2 * ask.text.len())
     };
-    let mut permit = pipeline::govern(&exchange.worker.shared, ask.caller.clone(), proposal).await?;
+    let mut permit = exchange.govern(ask.caller.clone(), proposal).await?;
 
     let redacted = permit.take_redacted().map(|params| {
         let with_id = id_member.and_then(|(name, id)| json::replaced(&params, &["message", name], id.get()));

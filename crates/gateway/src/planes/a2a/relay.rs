@@ -44,7 +44,8 @@ impl Relay {
     ) -> Result<Response, Refusal> {
         let (upstream, mut inspector) = (&self.agent.upstream, self.inspector.take());
         let mut reply = Reply::new(upstream, upstream.send(&self.worker.outbound, request).await?);
-        if reply.is_stream() {
+        // A card must be rewritten, which a stream is not.
+        if reply.is_stream() && !(flight.is_none() && self.call.operation.ends_with("Card")) {
             let ended = tokio::select! {
                 biased;
                 refusal = pipeline::stopped(self.worker.shared.clone(), self.caller.key, self.call.session.clone()) => {
@@ -150,8 +151,10 @@ impl Streaming for Artifacts {
         let Some((update, _)) = Self::update(event) else {
             let states =
                 [&event["result"]["status"]["state"], &event["result"]["statusUpdate"]["status"]["state"]];
-            return (!states.iter().any(|state| **state == "working" || **state == "TASK_STATE_WORKING"))
-                .then(String::new);
+            return (!states
+                .iter()
+                .any(|state| **state == "working" || **state == "TASK_STATE_WORKING" || **state == 2))
+            .then(String::new);
         };
         (update["append"] != true || !update["artifact"]["parts"][0]["text"].is_string())
             .then(|| Self::lane(update))

@@ -1,5 +1,6 @@
 //! How the model APIs differ.
 
+use arrestor_rules::content::JSON_LANE;
 use arrestor_rules::json::Object;
 use arrestor_rules::refusal::{Cause, Refusal};
 use arrestor_rules::upstream::Api;
@@ -59,6 +60,17 @@ impl Dialect {
         Ok(limit.unwrap_or(default.into()).saturating_mul(number("n")?.unwrap_or(1)))
     }
 
+    /// No route here could fetch the result of such a call, and what it uses would never be seen.
+    pub fn refuse_background(self, request: &Object) -> Result<(), Refusal> {
+        match request.get("background")?.filter(|it| self == Self::Responses && it.get() != "false") {
+            Some(_) => {
+                Err(Cause::InvalidRequest
+                    .saying("`background` is not supported; stream the response instead"))
+            }
+            None => Ok(()),
+        }
+    }
+
     /// Whether it asks for a stream that would not say what it has used.
     pub fn lacks_usage(self, request: &Object) -> Result<bool, Refusal> {
         let is_set = |object: &Object, name| {
@@ -75,7 +87,7 @@ impl Dialect {
             Some("error" | "response.failed") => Stage::Failed,
             _ if event.data() == b"[DONE]" => Stage::Ended,
             _ if parsed["error"].is_object() => Stage::Failed,
-            _ if choices(parsed).any(|(_, choice)| choice["finish_reason"].is_string()) => Stage::Complete,
+            _ if choices(parsed).any(|(_, choice)| is_finished(choice)) => Stage::Complete,
             _ => Stage::Running,
         }
     }
@@ -91,6 +103,10 @@ impl Dialect {
             _ => Event::named("error", json!({ "type": "error", "error": error }).to_string()),
         }
     }
+}
+
+fn is_finished(choice: &Value) -> bool {
+    choice["finish_reason"].as_str().is_some_and(|reason| !reason.is_empty())
 }
 
 fn choices(event: &Value) -> impl Iterator<Item = (usize, &Value)> {
@@ -110,12 +126,24 @@ impl Streaming for Dialect {
     ];
 
     fn deltas(&self, event: &Value) -> Vec<Delta> {
-        let delta = |lane, pointer, is_last| Delta { lane, pointer, is_last };
+        let delta = |lane: String, pointer: String, is_last| {
+            let is_json = pointer.ends_with("/arguments")
+                || lane.ends_with("/partial_json")
+                || lane.ends_with("arguments.delta");
+            Delta { lane: if is_json { lane + JSON_LANE } else { lane }, pointer, is_last }
+        };
         let mut deltas = Vec::new();
         if *self == Self::Chat {
             for (place, choice) in choices(event) {
-                let texts = ["content", "refusal", "reasoning", "reasoning_content"]
-                    .map(|name| (name.to_owned(), name.to_owned()));
+                let texts = [
+                    "content",
+                    "refusal",
+                    "reasoning",
+                    "reasoning_content",
+                    "audio/transcript",
+                    "function_call/arguments",
+                ]
+                .map(|name| (name.to_owned(), name.to_owned()));
                 let calls = choice["delta"]["tool_calls"].as_array().into_iter().flatten().enumerate();
                 let calls = calls.map(|(place, call)| {
                     (call["index"].to_string(), format!("tool_calls/{place}/function/arguments"))
@@ -124,7 +152,7 @@ impl Streaming for Dialect {
                     delta(
                         format!("{}/{lane}", choice["index"]),
                         format!("/choices/{place}/delta/{path}"),
-                        choice["finish_reason"].is_string(),
+                        is_finished(choice),
                     )
                 }));
             }
@@ -141,7 +169,7 @@ impl Streaming for Dialect {
     }
 
     fn closes(&self, event: &Value) -> Option<String> {
-        let finished = choices(event).find(|(_, choice)| choice["finish_reason"].is_string());
+        let finished = choices(event).find(|(_, choice)| is_finished(choice));
         let owner = match event["type"].as_str() {
             Some("content_block_stop") => &event["index"],
             Some(kind) if kind.ends_with(".done") => &event["output_index"],
@@ -158,7 +186,7 @@ impl Streaming for Dialect {
                 ["tool_calls", call, ..] => {
                     json!({ "tool_calls": [{ "index": index(format!("/delta/tool_calls/{call}")), "function": { "arguments": text } }] })
                 }
-                _ => json!({ rest.concat(): text }),
+                _ => rest.iter().rfold(text.into(), |inner: Value, name| json!({ *name: inner })),
             };
             sequel["choices"] =
                 json!([{ "index": index(String::new()), "delta": delta, "finish_reason": null }]);

@@ -108,6 +108,7 @@ async fn call(
         Cause::InvalidRequest
             .saying(format_args!("`model` must name a model, in 1 to {MAX_OPERATION_BYTES} bytes"))
     })?;
+    dialect.refuse_background(&asked)?;
     let session = Session::find(&exchange.head.headers, &Object::default(), &caller, None)?;
     let provider = find_provider(&caller, dialect.api(), &model).or_else(|unknown| {
         // A stopped caller hears that first, whatever it asks for.
@@ -124,7 +125,7 @@ async fn call(
         ..Proposal::new(call, text, body.len())
     };
     let (hides_usage, uri) = (dialect.lacks_usage(&asked)?, provider.uri(route, exchange.head.uri.query())?);
-    let mut permit = pipeline::govern(&worker.shared, caller, proposal).await?;
+    let mut permit = exchange.govern(caller, proposal).await?;
 
     let mut sent = permit.take_redacted();
     if hides_usage {

@@ -19,7 +19,7 @@ use super::{
     CAPABILITIES_KEY, HANDSHAKE_REVISION, IMPLEMENTATION, REVISIONS, SESSION_HEADER, Server, VERSION_HEADER,
     VERSION_KEY, client, names, rpc,
 };
-use crate::pipeline::{self, Proposal};
+use crate::pipeline::Proposal;
 use crate::planes::{Body, Response, json_response};
 
 /// How long one slow server can hold up the tools of the others.
@@ -176,7 +176,7 @@ async fn call_tool(
         on_hold: &|waiting| progress.held(waiting),
         ..Proposal::new(hop.tool_call(server, &tool).await?, tool.arguments, message.size)
     };
-    let permit = pipeline::govern(&hop.exchange.worker.shared, hop.caller.clone(), proposal).await?;
+    let permit = hop.exchange.govern(hop.caller.clone(), proposal).await?;
     let answer = hop.client(server).dispatch(permit, tool.arguments, &message.meta, Some(progress)).await?;
 
     let (member, mut json) =

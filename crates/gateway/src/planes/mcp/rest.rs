@@ -8,7 +8,7 @@ use hyper::body::Incoming;
 use super::find_server;
 use super::hop::Hop;
 use super::message::ToolCall;
-use crate::pipeline::{self, Proposal};
+use crate::pipeline::Proposal;
 use crate::planes::{Exchange, Response, json_response, request};
 
 pub async fn call_tool(exchange: &Exchange, server: &str, body: Incoming) -> Response {
@@ -30,7 +30,7 @@ pub async fn call_tool(exchange: &Exchange, server: &str, body: Incoming) -> Res
         hop.join_model_session(&meta).await;
         let server = find_server(&hop.caller, server)?;
         let proposal = Proposal::new(hop.tool_call(server, &tool).await?, tool.arguments, body.len());
-        let permit = pipeline::govern(&exchange.worker.shared, hop.caller.clone(), proposal).await?;
+        let permit = exchange.govern(hop.caller.clone(), proposal).await?;
         hop.client(server).dispatch(permit, tool.arguments, &meta, None).await?.into_result(server)
     };
     called.await.map_or_else(|refusal| exchange.refuse(&refusal), json_response)

@@ -117,6 +117,7 @@ impl Client {
         for _ in 0..MAX_ROUNDS {
             let (connection, tool) = (self.connect().await.map_err(not_sent)?, &flight.call.operation);
             let mut headers = HeaderMap::with_capacity(12);
+            flight.trace.pass_on(&mut headers);
             if connection.is_stateless() {
                 headers.insert(NAME_HEADER, encode_header(tool));
                 self.server.catalogue.add_param_headers(&mut headers, tool, arguments);

@@ -96,7 +96,7 @@ pub async fn call_tool(
         ..Proposal::new(call, tool.arguments, body.len())
     };
     let worker = hop.exchange.worker.clone();
-    let mut permit = pipeline::govern(&worker.shared, hop.caller.clone(), proposal).await?;
+    let mut permit = hop.exchange.govern(hop.caller.clone(), proposal).await?;
 
     let (mut headers, id, redacted) = (upstream_headers(hop), id.to_owned(), permit.take_redacted());
     if let Some(scanner) = redacted.as_ref().and(hop.caller.workspace.scanner.as_ref()) {

@@ -1,0 +1,200 @@
+//! The shared state in Redis or Valkey, for fleets in which Raft would cost every pod too much.
+
+mod log;
+
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use anyhow::{Context, anyhow};
+use arc_swap::ArcSwapOption;
+use arrestor_rules::call::SessionId;
+use futures_util::StreamExt;
+use futures_util::future::try_join_all;
+use redis::aio::MultiplexedConnection;
+use redis::{AsyncConnectionConfig, Client, RedisResult, TlsCertificates};
+use tokio::sync::mpsc;
+use tokio::time::{interval, sleep, timeout};
+
+use crate::accounts::{IDLE_MS, Reservation, Settlement, Shortfall};
+use crate::machine::{Command, Reply};
+use crate::service::encode;
+use crate::{FORMAT, News};
+
+const PROBE_INTERVAL: Duration = Duration::from_millis(200);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
+
+pub struct Redis {
+    client: Client,
+    connection: ArcSwapOption<MultiplexedConnection>,
+    /// Set by a call that got no answer, and cleared by the next probe that does.
+    is_down: AtomicBool,
+    has_connected: AtomicBool,
+    /// Channels span databases, so this one is named after its own.
+    kills_channel: String,
+}
+
+/// The braces keep all that belongs to one session in one slot.
+fn key(workspace_id: &str, subject: impl std::fmt::Display, kind: &str) -> String {
+    format!("arrestor:{FORMAT}:{{{workspace_id}:{subject}}}:{kind}")
+}
+
+fn session_key(workspace_id: &str, session: &SessionId) -> String {
+    key(workspace_id, session, "session")
+}
+
+impl Redis {
+    /// No error repeats the URL, which may hold a password.
+    pub fn new(url: &str, authorities: Option<&Path>) -> anyhow::Result<Self> {
+        let invalid =
+            |_| anyhow!("--redis-url must look like redis://:PASSWORD@HOST:6379/0, or rediss:// for TLS");
+        let mut client = Client::open(url.trim()).map_err(invalid)?;
+        if let Some(path) = authorities {
+            let root_cert = Some(
+                std::fs::read(path)
+                    .with_context(|| format!("cannot read {} (--redis-ca)", path.display()))?,
+            );
+            let certificates = TlsCertificates { client_tls: None, root_cert };
+            client = Client::build_with_tls(client.get_connection_info().clone(), certificates)
+                .context("--redis-ca")?;
+        }
+        let kills_channel =
+            format!("arrestor:{FORMAT}:{}:kills", client.get_connection_info().redis_settings().db());
+        Ok(Self {
+            client,
+            connection: ArcSwapOption::empty(),
+            is_down: true.into(),
+            has_connected: false.into(),
+            kills_channel,
+        })
+    }
+
+    pub fn has_connected(&self) -> bool {
+        self.has_connected.load(Ordering::Relaxed)
+    }
+
+    pub fn is_up(&self) -> bool {
+        !self.is_down.load(Ordering::Relaxed)
+    }
+
+    /// `None` if Redis did not answer in time, or is known to be down. Nothing is ever sent twice.
+    pub async fn submit(&self, command: Command, patience: Duration) -> Option<Reply> {
+        let is_urgent = matches!(command, Command::Kill(_));
+        let connection = self.connection.load_full().filter(|_| self.is_up() || is_urgent)?;
+        let answer =
+            timeout(patience, self.send((*connection).clone(), command)).await.ok().and_then(Result::ok);
+        self.is_down.fetch_or(answer.is_none(), Ordering::Relaxed);
+        answer?
+    }
+
+    async fn send(&self, mut redis: MultiplexedConnection, command: Command) -> RedisResult<Option<Reply>> {
+        let (key, ttl_ms) = match &command {
+            Command::Admit(call) => (session_key(&call.workspace_id, &call.session), call.ttl_ms),
+            // It extends no history, and one that has gone need not be kept for it.
+            Command::Finish(call) => (session_key(&call.workspace_id, &call.session), 1000),
+            Command::Swap(swap) => {
+                let key = key(&swap.workspace_id, swap.subject, "note");
+                if swap.expected.is_none() && swap.new.is_none() {
+                    return log::read(redis, key, command).await;
+                }
+                (key, swap.ttl_ms)
+            }
+            Command::Kill(kill) => {
+                redis::cmd("PUBLISH")
+                    .arg(&self.kills_channel)
+                    .arg(&*encode(kill))
+                    .exec_async(&mut redis)
+                    .await?;
+                (
+                    session_key(&kill.workspace_id, &kill.session_id),
+                    (kill.expires_at - chrono::Utc::now()).num_milliseconds(),
+                )
+            }
+            Command::Reserve(call) => return reserve(redis, call).await,
+            Command::Settle(call) => return settle(redis, call).await,
+            Command::Expire { .. } | Command::Ping => return Ok(Some(Reply::Done)),
+        };
+        log::append(redis, key, command, ttl_ms).await
+    }
+
+    /// Keeps a connection, and passes on the other gateways' kills.
+    pub async fn stay_connected(self: Arc<Self>, news: mpsc::UnboundedSender<News>) {
+        let mut last_failure = String::new();
+        loop {
+            let Err(failure) = self.listen(&news, &mut last_failure).await;
+            self.is_down.store(true, Ordering::Relaxed);
+            if self.connection.swap(None).is_some() {
+                news.send(News::RoleChanged).ok();
+            }
+            if last_failure != failure.to_string() {
+                last_failure = failure.to_string();
+                tracing::warn!("Redis does not answer, so this gateway judges on its own history: {failure}");
+            }
+            sleep(PROBE_INTERVAL).await;
+        }
+    }
+
+    async fn listen(
+        &self,
+        news: &mpsc::UnboundedSender<News>,
+        last_failure: &mut String,
+    ) -> anyhow::Result<std::convert::Infallible> {
+        let connect = async {
+            let mut kills = self.client.get_async_pubsub().await?;
+            kills.subscribe(&self.kills_channel).await?;
+            let config = AsyncConnectionConfig::new().set_response_timeout(None);
+            RedisResult::Ok((
+                kills.split(),
+                self.client.get_multiplexed_async_connection_with_config(&config).await?,
+            ))
+        };
+        let ((mut subscription, mut kills), mut connection) = timeout(PROBE_TIMEOUT, connect).await??;
+        self.connection.store(Some(connection.clone().into()));
+        self.is_down.store(false, Ordering::Relaxed);
+        self.has_connected.store(true, Ordering::Relaxed);
+        if !std::mem::take(last_failure).is_empty() {
+            tracing::info!("Redis answers again");
+        }
+        // It may have restarted, and lost the kills that Flightdeck has not stored yet.
+        [News::Regrouped, News::RoleChanged].into_iter().for_each(|it| _ = news.send(it));
+        let mut probes = interval(PROBE_INTERVAL);
+        loop {
+            tokio::select! {
+                message = kills.next() => {
+                    let kill = postcard::from_bytes(message.context("it closed the connection")?.get_payload_bytes());
+                    kill.map(|kill| news.send(News::Kill(kill))).ok();
+                }
+                _ = probes.tick() => {
+                    // A write, because a replica or a full Redis still answers PING.
+                    let mut probe = redis::cmd("SET");
+                    probe.arg(format!("arrestor:{FORMAT}:probe")).arg(1).arg("EX").arg(60);
+                    timeout(PROBE_TIMEOUT, async { tokio::try_join!(probe.exec_async(&mut connection), subscription.ping::<redis::Value>()) }).await??;
+                    self.is_down.store(false, Ordering::Relaxed);
+                }
+            }
+        }
+    }
+}
+
+/// Each account has a key of its own. A claim that fits beside one that does not is given back by the settlement.
+async fn reserve(redis: MultiplexedConnection, call: &Reservation) -> RedisResult<Option<Reply>> {
+    let claims = call.claims.iter().map(|claim| {
+        let alone = Command::Reserve(Reservation { claims: vec![claim.clone()], ..call.clone() });
+        log::append(redis.clone(), key(&call.workspace_id, claim.account, "account"), alone, IDLE_MS)
+    });
+    let mut verdict = Ok(());
+    for (claim, reply) in try_join_all(claims).await?.into_iter().enumerate() {
+        let Some(Reply::Reserved(fits)) = reply else { return Ok(None) };
+        verdict = verdict.and(fits.map_err(|shortfall| Shortfall { claim, ..shortfall }));
+    }
+    Ok(Some(Reply::Reserved(verdict)))
+}
+
+async fn settle(redis: MultiplexedConnection, call: &Settlement) -> RedisResult<Option<Reply>> {
+    let amounts = call.amounts.iter().map(|&(account, amount)| {
+        let alone = Command::Settle(Settlement { amounts: vec![(account, amount)], ..call.clone() });
+        log::append(redis.clone(), key(&call.workspace_id, account, "account"), alone, IDLE_MS)
+    });
+    try_join_all(amounts).await.map(|_| Some(Reply::Done))
+}

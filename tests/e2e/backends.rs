@@ -1,0 +1,160 @@
+//! The same behaviour from one gateway's own state, from Raft and from Redis.
+
+use std::process::Command;
+
+use futures_util::future::join_all;
+
+use crate::harness::*;
+
+const FALLBACKS: &str = "dvara_loop_detector_fallback_total";
+
+struct RedisServer {
+    process: Process,
+    port: String,
+}
+
+impl RedisServer {
+    /// It takes a password, and TLS on `tls_port`.
+    fn start(arrestor: &Deployment, tls_port: u16) -> Self {
+        for (name, pem) in ["ca", "cert", "key"].into_iter().zip(crate::tls::issue()) {
+            std::fs::write(arrestor.path(name), pem).unwrap();
+        }
+        let (mut command, port) = (Command::new(tool("redis/bin/redis-server")), free_port().to_string());
+        command.args([
+            "--bind",
+            "127.0.0.1",
+            "--port",
+            &port,
+            "--tls-port",
+            &tls_port.to_string(),
+            "--save",
+            "",
+        ]);
+        command.args(
+            "--requirepass hunter2 --tls-cert-file cert --tls-key-file key --tls-auth-clients no".split(' '),
+        );
+        command.current_dir(arrestor.directory.path());
+        Self { process: Process::spawn(command), port }
+    }
+
+    async fn ask(&self, words: &[&str]) -> String {
+        run(Command::new(tool("redis/bin/redis-cli"))
+            .args(["-p", &self.port])
+            .args(words)
+            .env("REDISCLI_AUTH", "hunter2"))
+        .await
+        .success()
+    }
+}
+
+async fn on_redis(setup: Setup) -> (Deployment, RedisServer) {
+    let (mut arrestor, port) = (Deployment::with(Setup { gateways: 0, ..setup }).await, free_port());
+    let redis = RedisServer::start(&arrestor, port);
+    let (url, ca) = (format!("rediss://:hunter2@localhost:{port}/3"), arrestor.path("ca"));
+    let variables = [("ARRESTOR_REDIS_URL", &*url), ("ARRESTOR_REDIS_CA", ca.to_str().unwrap())];
+    arrestor.gateways =
+        Vec::from_iter(["g0", "g1", "g2"].map(|name| arrestor.spawn_gateway(name, &variables)));
+    await_redis(&arrestor).await;
+    (arrestor, redis)
+}
+
+async fn await_redis(arrestor: &Deployment) {
+    for pod in &arrestor.gateways {
+        pod.await_status("/readyz", 200).await;
+        until("Redis", async || metric(&pod.url, "arrestor_cluster_healthy").await == 1).await;
+    }
+}
+
+fn spread(arrestor: &Deployment, session: &str, count: usize) -> Vec<Agent> {
+    arrestor.gateways.iter().cycle().take(count).map(|pod| pod.acme(session)).collect()
+}
+
+/// How many of these calls get through, one after another.
+async fn admitted(arrestor: &Deployment, session: &str, tools: &[&str]) -> usize {
+    let mut count = 0;
+    for (agent, tool) in spread(arrestor, session, tools.len()).iter().zip(tools) {
+        let reply = agent.call(tool).await;
+        assert!(matches!(reply.status, 200 | 402 | 403 | 429), "{}", reply.text);
+        count += usize::from(reply.status == 200);
+    }
+    count
+}
+
+async fn behaves(mut arrestor: Deployment) {
+    let names = Vec::from_iter((0..70).map(|number| format!("tool_{number}")));
+    let distinct = Vec::from_iter(names.iter().map(String::as_str));
+    assert_eq!(admitted(&arrestor, "repeating", &["a"; 40]).await, 4);
+    assert_eq!(admitted(&arrestor, "cycling", &["a", "b"].repeat(3)).await, 5);
+    assert_eq!(admitted(&arrestor, "hasty", &distinct).await, 60);
+    let burst = join_all(spread(&arrestor, "at-once", 60).iter().map(|agent| agent.call("a"))).await;
+    assert_eq!(burst.iter().filter(|reply| reply.status == 200).count(), 4);
+    arrestor.admin.act("sessions/repeating/revive?workspace_id=acme&wait=true").await.ok();
+    assert_eq!(admitted(&arrestor, "repeating", &["a"; 5]).await, 4);
+
+    arrestor
+        .configure(json!({ "agentic.loop-detection.match": "progress", "budget.session-calls": 25 }))
+        .await;
+    assert_eq!(admitted(&arrestor, "failing", &["fail"; 4]).await, 2);
+    assert_eq!(admitted(&arrestor, "polling", &["job_status"; 20]).await, 20);
+    let agents = spread(&arrestor, "spending", 40);
+    let burst = join_all(agents.iter().zip(&distinct).map(|(agent, tool)| agent.call(tool))).await;
+    assert_eq!(burst.iter().filter(|reply| reply.status == 200).count(), 25);
+
+    let _provider = arrestor.add_provider().await;
+    let [first, second] = &spread(&arrestor, "noted", 2)[..] else { unreachable!() };
+    Reply::to(first.model_request("messages", json!({ "test": { "toolUse": "toolu_1" } }))).await.ok();
+    let joined = json!({ "name": "crm__a", "_meta": { "claudecode/toolUseId": "toolu_1" } });
+    arrestor.gateways.last().unwrap().rpc("/mcp").ask("tools/call", joined).await;
+    assert_eq!(arrestor.upstream.calls().pop().unwrap().headers["x-session-id"], "noted");
+
+    // With Flightdeck down, only the shared state can tell the others of a kill. Model calls never ask it.
+    arrestor.configure(json!({ "agentic.loop-detection.auto-kill": true })).await;
+    arrestor.flightdeck.process.kill();
+    for _ in 0..5 {
+        first.call("b").await;
+    }
+    until("the kill", async || second.chat(json!({})).await.status == 403).await;
+    for pod in &arrestor.gateways {
+        assert_eq!(metric(&pod.url, FALLBACKS).await, 0);
+    }
+}
+
+#[tokio::test]
+async fn on_one_gateway() {
+    behaves(Deployment::start().await).await;
+}
+
+#[tokio::test]
+async fn over_raft() {
+    behaves(pods::plain_cluster(pods::patient()).await).await;
+}
+
+#[tokio::test]
+async fn over_redis() {
+    let (arrestor, redis) = on_redis(pods::patient()).await;
+    behaves(arrestor).await;
+    // 40 commands would take 2 KB, had the log not been compacted.
+    let length = redis.ask(&["-n", "3", "STRLEN", "arrestor:1:{acme:repeating}:session"]).await;
+    assert!((1..1000).contains(&length.trim().parse().unwrap()), "{length}");
+}
+
+#[tokio::test]
+async fn a_redis_that_is_flushed_frozen_or_restarted_fails_no_call() {
+    let config = "gateway.agentic.loop-detection.cluster-timeout: 1s";
+    let (arrestor, mut redis) = on_redis(Setup { config, ..Setup::default() }).await;
+    assert_eq!(admitted(&arrestor, "flushed", &["a"; 3]).await, 3);
+    redis.ask(&["FLUSHALL"]).await;
+    redis.ask(&["SCRIPT", "FLUSH"]).await;
+    assert_eq!(admitted(&arrestor, "flushed", &["a"; 5]).await, 4);
+
+    for (signal, session) in [(Signal::STOP, "frozen"), (Signal::KILL, "dead")] {
+        redis.process.signal(signal);
+        // Each gateway still stops a loop by itself.
+        assert_eq!(admitted(&arrestor, session, &["a"; 15]).await, 12);
+    }
+    assert_eq!(metric(&arrestor.gateways[0].url, FALLBACKS).await, 10);
+    redis.process.restart();
+    await_redis(&arrestor).await;
+    assert_eq!(admitted(&arrestor, "restarted", &["a"; 6]).await, 4);
+    assert!(!arrestor.gateways[0].process.log().contains("hunter2"));
+}
