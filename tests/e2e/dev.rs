@@ -46,6 +46,10 @@ fn exported<'a>(welcome: &'a str, name: &str) -> &'a str {
 async fn take_the_tour_and_come_back(flags: &[&str]) {
     let home = TempDir::new().unwrap();
     let dev = Dev::start(&home, flags).await;
+    let link = dev.welcome.split_whitespace().find(|word| word.contains("/sign-in/link/")).unwrap();
+    for status in [303, 401] {
+        assert_eq!(Reply::to(client().get(link)).await.status, status);
+    }
     let looped = dev.follow("Run into a loop").await;
     let statuses: Vec<_> = looped.lines().filter_map(|line| line.strip_prefix("HTTP ")).collect();
     assert_eq!(statuses, ["200", "200", "200", "200", "429"]);

@@ -26,8 +26,13 @@ async fn claimed_by(admin: &Admin, session: &str) -> Vec<Value> {
 async fn race(number: u64, arrestor: &Deployment, admins: &[Admin; 2]) {
     let (session, mut random) = (format!("race-{number}"), fastrand::Rng::with_seed(number));
     // The approval times out after 2 s. Most act well before that, and some right around it.
-    let mut moment =
-        || Duration::from_millis(if number % 3 == 0 { random.u64(1800..2200) } else { random.u64(0..200) });
+    let mut moment = || {
+        Duration::from_millis(if number.is_multiple_of(3) {
+            random.u64(1800..2200)
+        } else {
+            random.u64(0..200)
+        })
+    };
     let call =
         |pod: usize| arrestor.gateways[pod].acme(&session).begin("payment_refund", json!({ "race": number }));
     let first = call(number as usize % 3);

@@ -14,10 +14,10 @@ use serde_json::Value;
 #[group(skip)]
 pub struct Options {
     /// Flightdeck's admin address
-    #[arg(long, env = "ARRESTOR_URL", default_value = "http://127.0.0.1:8090")]
+    #[arg(long, global = true, env = "ARRESTOR_URL", default_value = "http://127.0.0.1:8090")]
     url: String,
     /// Admin token [default: ARRESTOR_OWNER_TOKEN]
-    #[arg(long, env = "ARRESTOR_TOKEN", hide_env_values = true)]
+    #[arg(long, global = true, env = "ARRESTOR_TOKEN", hide_env_values = true)]
     token: Option<String>,
 }
 

@@ -1,7 +1,7 @@
 //! `arrestor audit`: takes evidence out of Flightdeck, and checks it without Flightdeck.
 
 use std::fs::File;
-use std::io::{BufRead, BufReader, Read, Write, stdout};
+use std::io::{BufRead, BufReader, IsTerminal, Read, Write, stderr, stdout};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -58,12 +58,17 @@ pub async fn export(options: ExportOptions) -> anyhow::Result<()> {
     let scope = [("workspace_id", options.workspace), ("from", options.from), ("to", options.to)];
     let scope: Vec<_> = scope.into_iter().filter_map(|(name, value)| Some((name, value?))).collect();
     let mut response = admin.send(admin.request(Method::GET, "audit/export").query(&scope)).await?;
-    let mut is_empty = true;
+    let (mut lines, shows_progress) = (0, stderr().is_terminal() && !stdout().is_terminal());
     while let Some(chunk) = response.chunk().await.context("the export broke off, and is incomplete")? {
-        is_empty &= chunk.is_empty();
         stdout().write_all(&chunk).context("cannot write the export")?;
+        lines += chunk.iter().filter(|byte| **byte == b'\n').count();
+        if shows_progress {
+            eprint!("\rExported {lines} lines");
+        }
     }
-    if is_empty {
+    if lines > 0 && shows_progress {
+        eprintln!(".");
+    } else if lines == 0 {
         eprintln!("No audit record matches, so the export is empty.");
     }
     Ok(())

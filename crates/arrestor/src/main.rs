@@ -7,6 +7,7 @@ mod bridge;
 mod dev;
 mod fleet;
 mod keygen;
+mod oncall;
 mod process;
 mod replay;
 
@@ -14,7 +15,7 @@ use std::process::ExitCode;
 
 use arrestor_flightdeck::Flightdeck;
 use arrestor_gateway::Gateway;
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -37,6 +38,12 @@ enum Command {
     Bridge(bridge::Options),
     /// Create or update what a fleet file names
     Apply(apply::Options),
+    /// Find, kill and revive sessions
+    Sessions(oncall::Options<oncall::Sessions>),
+    /// Decide on held calls
+    Approvals(oncall::Options<oncall::Approvals>),
+    /// Manage a workspace's keys
+    Keys(oncall::Options<oncall::Keys>),
     /// Show each gateway's list version, lag and cluster role
     Fleet(fleet::Options),
     /// Run once after a database restore, to take back the kills and revocations that the backup lacks
@@ -46,11 +53,20 @@ enum Command {
     /// Export and verify audit evidence
     #[command(subcommand)]
     Audit(audit::Command),
+    /// Print the script with which a shell completes these commands
+    Completions { shell: clap_complete::Shell },
 }
 
 #[tokio::main]
 async fn main() -> ExitCode {
-    let outcome = match Command::parse() {
+    run(Command::parse()).await.unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+async fn run(command: Command) -> anyhow::Result<ExitCode> {
+    let outcome = match command {
         Command::Dev(options) => dev::run(options).await,
         Command::Demo(options) => dev::demo::run(options).await,
         Command::Keygen => process::print(keygen::lines()),
@@ -62,15 +78,17 @@ async fn main() -> ExitCode {
         Command::Replay(options) => replay::run(options).await,
         Command::Restored(options) => fleet::restored(options).await,
         Command::Audit(audit::Command::Export(options)) => audit::export(options).await,
-        Command::Audit(audit::Command::Verify(options)) => return audit::verify(&options),
-    };
-    match outcome {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("error: {error:#}");
-            ExitCode::FAILURE
+        Command::Audit(audit::Command::Verify(options)) => return Ok(audit::verify(&options)),
+        Command::Sessions(options) => return oncall::sessions(options).await,
+        Command::Approvals(options) => return oncall::approvals(options).await,
+        Command::Keys(options) => return oncall::keys(options).await,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Command::command(), "arrestor", &mut script);
+            process::print(String::from_utf8(script)?)
         }
-    }
+    };
+    outcome.map(|()| ExitCode::SUCCESS)
 }
 
 async fn flightdeck(options: arrestor_flightdeck::Options) -> anyhow::Result<()> {

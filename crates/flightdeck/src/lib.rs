@@ -1,6 +1,8 @@
 //! The control plane: it keeps workspaces, kills, approvals and audit chains in Postgres.
 
+mod access;
 mod api;
+mod console;
 mod error;
 mod links;
 mod options;
@@ -22,7 +24,7 @@ use arrestor_net::secret::Tokens;
 use arrestor_net::site::PublicUrl;
 use arrestor_rules::signing::SigningKeys;
 use axum::serve::ListenerExt;
-pub use options::Options;
+pub use options::{OidcOptions, Options};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
@@ -43,6 +45,7 @@ struct Shared {
     signing_keys: SigningKeys,
     link_keys: KeyRing,
     public_url: PublicUrl,
+    oidc: OidcOptions,
     outbound: Outbound,
     owner_tokens: Tokens,
     fleet_tokens: Tokens,
@@ -92,6 +95,7 @@ impl Flightdeck {
             signing_keys: options.signing_key,
             link_keys: options.master_key.for_purpose("approval-links"),
             public_url: options.public_url.unwrap_or(admin.local_addr()?.into()),
+            oidc: options.oidc,
             outbound: Outbound::new(&trust),
             news: watch::Sender::new(()),
             sessions_killed: register(&mut registry, "mcp_agent_sessions_killed", "Sessions killed"),
@@ -118,6 +122,12 @@ impl Flightdeck {
 
     pub fn internal_address(&self) -> SocketAddr {
         self.internal_address
+    }
+
+    /// A link that signs one browser in as the owner.
+    pub async fn sign_in_link(&self) -> anyhow::Result<String> {
+        let secret = self.shared.store.sign_in(&access::Actor::owner(), true).await?;
+        Ok(format!("{}/sign-in/link/{secret}", self.shared.public_url))
     }
 
     pub async fn run(self) -> anyhow::Result<()> {

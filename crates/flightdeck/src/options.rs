@@ -11,10 +11,10 @@ use arrestor_rules::signing::SigningKeys;
 
 #[derive(Clone, clap::Args)]
 pub struct Options {
-    /// Address of the admin API
+    /// Address of the console and the admin API
     #[arg(long, env = "ARRESTOR_LISTEN", default_value = "127.0.0.1:8090", value_parser = arrestor_net::listen_address)]
     pub listen: SocketAddr,
-    /// The URL under which people reach that address, for approve and deny links [default: http://LISTEN]
+    /// The URL under which people reach that address, for sign-in and links [default: http://LISTEN]
     #[arg(long, env = "ARRESTOR_PUBLIC_URL", value_name = "URL")]
     pub public_url: Option<PublicUrl>,
     /// Address on which gateways call
@@ -42,9 +42,24 @@ pub struct Options {
     #[arg(long, env = "ARRESTOR_OWNER_TOKEN", hide_env_values = true, value_name = "TOKEN", value_parser = secret::flag::<Tokens>())]
     pub owner_token: Tokens,
     #[command(flatten)]
+    pub oidc: OidcOptions,
+    #[command(flatten)]
     pub tls: TlsOptions,
     #[command(flatten)]
     pub trust: TrustOptions,
     #[command(flatten)]
     pub metrics: MetricsOptions,
+}
+
+#[derive(Clone, Default, clap::Args)]
+pub struct OidcOptions {
+    /// The OpenID Connect provider. Register PUBLIC_URL/sign-in/callback with it
+    #[arg(long, env = "ARRESTOR_OIDC_ISSUER", value_name = "URL", requires = "oidc_client_id")]
+    pub oidc_issuer: Option<String>,
+    /// Flightdeck's client id at that provider
+    #[arg(long, env = "ARRESTOR_OIDC_CLIENT_ID", value_name = "ID", requires = "oidc_issuer")]
+    pub oidc_client_id: Option<String>,
+    /// Its secret, unless it is a public client
+    #[arg(long, env = "ARRESTOR_OIDC_CLIENT_SECRET", hide_env_values = true, value_name = "SECRET")]
+    pub oidc_client_secret: Option<String>,
 }

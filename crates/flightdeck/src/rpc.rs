@@ -36,6 +36,7 @@ impl From<Error> for Status {
     fn from(error: Error) -> Self {
         let code = match error {
             Error::Invalid(_) => tonic::Code::InvalidArgument,
+            Error::Forbidden(_) => tonic::Code::PermissionDenied,
             Error::NotFound(_) => tonic::Code::NotFound,
             Error::Conflict(_) => tonic::Code::FailedPrecondition,
             Error::Unavailable(_) => tonic::Code::Unavailable,

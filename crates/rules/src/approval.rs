@@ -15,6 +15,14 @@ pub enum DefaultAction {
     Approve,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Links {
+    /// The link is the credential.
+    Anonymous,
+    SignIn,
+    Off,
+}
+
 #[derive(Clone, Debug)]
 pub struct ApprovalRules {
     pub tools: Vec<WildMatch>,
@@ -26,7 +34,7 @@ pub struct ApprovalRules {
     /// How long one request waits before it is answered "pending".
     pub max_hold: Option<Duration>,
     pub max_open_per_key: u32,
-    pub links: bool,
+    pub links: Links,
 }
 
 impl Default for ApprovalRules {
@@ -40,7 +48,7 @@ impl Default for ApprovalRules {
             default_action: DefaultAction::Deny,
             max_hold: None,
             max_open_per_key: 1000,
-            links: true,
+            links: Links::Anonymous,
         }
     }
 }

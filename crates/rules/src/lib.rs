@@ -16,6 +16,7 @@ pub mod policy;
 pub mod refusal;
 pub mod replay;
 pub mod revocations;
+pub mod roles;
 pub mod settings;
 pub mod signing;
 pub mod upstream;

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
@@ -18,8 +19,9 @@ pub struct Recorded {
     pub answer: Option<(bool, Digest)>,
 }
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
+#[schemars(rename = "Replay")]
 pub struct Report {
     /// The sessions that would have had a call refused.
     pub items: Vec<Refused>,
@@ -31,7 +33,7 @@ pub struct Report {
     pub runs: BTreeMap<String, Share>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Refused {
     pub session_id: String,
@@ -40,7 +42,7 @@ pub struct Refused {
     pub reason: String,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Held {
     pub session_id: String,
@@ -49,7 +51,7 @@ pub struct Held {
     pub rule: String,
 }
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize, JsonSchema)]
 pub struct Share {
     pub refused: usize,
     pub total: usize,

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::Value;
 use wildmatch::WildMatch;
@@ -58,7 +59,7 @@ impl<'de> Deserialize<'de> for Usd {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
 pub struct Usage {
     /// All input, the cached part included.
@@ -73,7 +74,7 @@ pub struct Usage {
 }
 
 /// Per million tokens. Cached input without a price of its own costs what other input does.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Price {
     input: Usd,
@@ -114,6 +115,16 @@ impl Usage {
         let millions: u128 =
             items.iter().map(|(tokens, price)| u128::from(*tokens) * u128::from(price.0)).sum();
         Some(Usd(millions.div_ceil(1_000_000).min(1_000_000 * NANOS_PER_USD as u128) as u64))
+    }
+}
+
+impl schemars::JsonSchema for Usd {
+    fn schema_name() -> std::borrow::Cow<'static, str> {
+        "Usd".into()
+    }
+
+    fn json_schema(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
+        schemars::json_schema!({ "type": "number", "minimum": 0 })
     }
 }
 

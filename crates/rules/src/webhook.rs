@@ -1,6 +1,7 @@
 //! A webhook as a fleet file gives it.
 
 use base64::prelude::*;
+use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
 use wildmatch::WildMatch;
@@ -17,7 +18,7 @@ pub const TEST: &str = "WEBHOOK_TEST";
 const PAGERDUTY_URL: &str = "https://events.pagerduty.com/v2/enqueue";
 const MIN_KEY_BYTES: usize = 16;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Format {
     #[default]
@@ -69,7 +70,7 @@ pub struct Destination {
 }
 
 /// Left out, `url`, `secret` and `token` stay as they are, so that an export can be applied again.
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct WebhookSpec {
     pub id: String,

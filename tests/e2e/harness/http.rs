@@ -14,7 +14,13 @@ use super::{PATIENCE, assert_says, eventually};
 pub fn client() -> &'static Client {
     static CLIENT: LazyLock<Client> = LazyLock::new(|| {
         let builder = Client::builder().tls_backend_preconfigured(Trust::system().0);
-        builder.no_proxy().pool_max_idle_per_host(0).timeout(PATIENCE).build().unwrap()
+        builder
+            .no_proxy()
+            .redirect(reqwest::redirect::Policy::none())
+            .pool_max_idle_per_host(0)
+            .timeout(PATIENCE)
+            .build()
+            .unwrap()
     });
     &CLIENT
 }
@@ -164,6 +170,14 @@ impl Admin {
     /// The one event of this type.
     pub async fn event(&self, kind: &str) -> Value {
         self.events(kind, 1).await.remove(0)
+    }
+
+    /// Creates a token, named after its role. A workspace role holds in `acme`.
+    pub async fn token(&self, role: &str) -> String {
+        let workspace = (!matches!(role, "owner" | "policy-admin")).then_some("acme");
+        let created =
+            self.post("tokens", json!({ "name": role, "role": role, "workspaceId": workspace })).await.ok();
+        created["token"].as_str().unwrap().into()
     }
 
     /// The id of the one pending approval.

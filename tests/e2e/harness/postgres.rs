@@ -17,7 +17,7 @@ const NOBODY: u32 = 65_534;
 
 pub struct Postgres {
     pub url: String,
-    process: Process,
+    pub process: Process,
     directory: TempDir,
 }
 

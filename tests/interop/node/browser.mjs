@@ -2,7 +2,7 @@
 //   {"goto": URL}      {"fill": LABEL, "value": TEXT}      {"select": LABEL, "value": OPTION}
 //   {"click": NAME}    {"waitFor": TEXT}                   {"screenshot": FILE}
 // Each is answered with {"url", "status", "title", "text", "overflows", "problems"}.
-// A command that fails ends the process with status 1.
+// It agrees when a page asks for confirmation. A command that fails ends the process with status 1.
 
 import { createInterface } from "node:readline";
 import { parseArgs } from "node:util";
@@ -64,6 +64,7 @@ function watch(page) {
   });
   page.on("pageerror", (error) => problems.push(`page error: ${error.message}`));
   page.on("dialog", (dialog) => {
+    if (dialog.type() === "confirm") return dialog.accept();
     problems.push(`${dialog.type()} dialog: ${dialog.message()}`);
     // Dismissing a beforeunload dialog would cancel the navigation.
     return dialog.type() === "beforeunload" ? dialog.accept() : dialog.dismiss();
@@ -90,9 +91,10 @@ async function perform(page, { value, ...command }) {
   await actions[name](page, command[name], value);
 }
 
-const { values: args } = parseArgs({ options: { chromium: { type: "string" }, phone: { type: "boolean" } } });
+const flag = { type: "boolean" };
+const { values: args } = parseArgs({ options: { chromium: { type: "string" }, phone: flag, dark: flag } });
 if (!args.chromium) {
-  console.error("usage: browser.mjs --chromium PATH [--phone]");
+  console.error("usage: browser.mjs --chromium PATH [--phone] [--dark]");
   process.exit(2);
 }
 
@@ -104,7 +106,7 @@ const browser = await chromium.launch({
   handleSIGHUP: false,
   handleSIGTERM: false,
 });
-const page = await browser.newPage(args.phone ? PHONE : {});
+const page = await browser.newPage({ ...(args.phone && PHONE), colorScheme: args.dark ? "dark" : "light" });
 page.setDefaultTimeout(TIMEOUT_MS);
 const state = watch(page);
 

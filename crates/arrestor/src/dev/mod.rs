@@ -37,7 +37,7 @@ pub struct Options {
     /// Address of the first gateway
     #[arg(long, env = "ARRESTOR_LISTEN", default_value = "127.0.0.1:8080", value_parser = listen_address)]
     listen: SocketAddr,
-    /// Address of the admin API
+    /// Address of the console and the admin API
     #[arg(long, env = "ARRESTOR_FLIGHTDECK_LISTEN", default_value = "127.0.0.1:8090", value_parser = listen_address)]
     flightdeck_listen: SocketAddr,
     /// A fleet file to apply in place of the demo workspace
@@ -115,6 +115,7 @@ async fn start(
         master_key: home.secret("ARRESTOR_MASTER_KEY")?,
         fleet_token: home.secret("ARRESTOR_FLEET_TOKEN")?,
         owner_token: home.secret("ARRESTOR_OWNER_TOKEN")?,
+        oidc: Default::default(),
         tls: TlsOptions::default(),
         trust: options.trust.clone(),
         metrics: options.metrics.clone(),
@@ -122,6 +123,7 @@ async fn start(
     let (fleet_token, owner_token) = (flightdeck.fleet_token.clone(), flightdeck.owner_token.clone());
     let flightdeck = Flightdeck::start(flightdeck, control.stopping.clone()).await?;
     let (admin_url, internal) = (format!("http://{}", flightdeck.address()), flightdeck.internal_address());
+    let sign_in = flightdeck.sign_in_link().await?;
     control.running.spawn(flightdeck.run());
 
     let admin = Admin::new(&admin_url, owner_token.clone())?;
@@ -167,7 +169,7 @@ async fn start(
 
     let mut welcome = format!(
         "Arrestor is running. Ctrl-C stops it, and its data stays in {data_dir}.\n\n  \
-         Gateway     {gateways}\n  Flightdeck  {admin_url}\n\n{notes}In another terminal:\n\n  \
+         Gateway     {gateways}\n  Flightdeck  {admin_url}\n  Sign in     {sign_in}\n\n{notes}In another terminal:\n\n  \
          export ARRESTOR_URL={admin_url}\n  export ARRESTOR_TOKEN={token}\n  export ARRESTOR_VERIFY_KEY={verify_key}\n",
         data_dir = options.data_dir.display(),
         gateways = urls.join("  "),

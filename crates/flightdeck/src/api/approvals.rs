@@ -1,14 +1,17 @@
 //! Approvals, for reviewers.
 
 use axum::Json;
-use axum::body::Bytes;
+use axum::body::{Body, Bytes};
 use axum::extract::{Path, State};
+use axum::http::header::CONTENT_TYPE;
+use axum::response::IntoResponse;
+use futures_util::stream::BoxStream;
 
 use super::input::{self, Params, Reasoned};
 use super::{App, By};
 use crate::error::{Error, Result};
 use crate::store::approvals::{Approval, Channel, Decision, Filter, Status};
-use crate::store::listing::List;
+use crate::store::listing::{List, Paging};
 
 const STATUSES: &[(&str, Status)] = &[
     ("pending", Status::Pending),
@@ -25,6 +28,26 @@ pub async fn list(State(app): App, mut params: Params) -> Result<Json<List<Appro
         status: params.choice("status", STATUSES)?,
     };
     app.store.approvals(filter, &params.only_paging()?).await.map(Json)
+}
+
+/// Every approval, newest first, with its arguments in full.
+pub async fn export(State(app): App, mut params: Params) -> Result<impl IntoResponse> {
+    let (workspace_id, status) = (params.workspace(&app.store).await?, params.choice("status", STATUSES)?);
+    params.finish()?;
+    let lines: BoxStream<Result<String>> = Box::pin(async_stream::try_stream! {
+        let mut paging = Some(Paging { limit: 100, cursor: None });
+        while let Some(page) = paging {
+            let filter = Filter { workspace_id: workspace_id.clone(), session_id: None, status };
+            let List { items, next_cursor } = app.store.approvals(filter, &page).await?;
+            for brief in items {
+                let approval = app.store.approval(None, &brief.subject.id.to_string()).await?;
+                // The arguments keep their own spacing, in which a line break can only be that.
+                yield serde_json::to_string(&approval).expect("an approval has text keys").replace(['\r', '\n'], " ") + "\n";
+            }
+            paging = next_cursor.map(|cursor| Paging { cursor: Some(cursor), ..page });
+        }
+    });
+    Ok(([(CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(lines)))
 }
 
 pub async fn show(State(app): App, Path(id): Path<String>, mut params: Params) -> Result<Json<Approval>> {
@@ -46,7 +69,7 @@ pub async fn resolve(
     let approve =
         approve.ok_or_else(|| Error::Invalid("add `action=approve` or `action=deny` to the URL".into()))?;
     let Reasoned { reason } = input::json(&body)?;
-    let decision =
-        Decision { approve, actor: by.0.0, channel: Channel::Api, reason: input::reason(reason.as_deref())? };
+    let channel = if by.csrf_token.is_some() { Channel::Console } else { Channel::Api };
+    let decision = Decision { approve, actor: &by.name, channel, reason: input::reason(reason.as_deref())? };
     app.store.decide(workspace_id.as_deref(), &id, decision).await.map(Json)
 }

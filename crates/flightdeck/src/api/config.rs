@@ -52,9 +52,10 @@ pub async fn import(
     let wait = Wait::read(params, true)?;
     let Fleet { workspaces } =
         yaml::parse(&body).map_err(|why| Error::Invalid(format!("the fleet file is invalid: {why}")))?;
+    workspaces.iter().try_for_each(|workspace| by.enter(&workspace.id))?;
     check(&app, &workspaces)?;
 
-    let edit = app.store.import(by.0.0, &workspaces, prune).await?;
+    let edit = app.store.import(&by, &workspaces, prune).await?;
     if dry_run {
         return Ok(Json(Changed::unconfirmed(edit.abandon())));
     }
@@ -117,7 +118,7 @@ pub async fn revocations(State(app): App, mut params: Params) -> Result<Json<Val
 
 pub async fn restored(State(app): App, by: By, params: Params) -> Result<Json<Changed<NewEpoch>>> {
     let wait = Wait::read(params, true)?;
-    let (epoch, versions) = app.store.start_epoch(by.0.0).await?;
+    let (epoch, versions) = app.store.start_epoch(&by.name).await?;
     wait.answer(&app.store, versions, epoch).await
 }
 

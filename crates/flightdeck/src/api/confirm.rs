@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use axum::Json;
+use schemars::JsonSchema;
 use serde::Serialize;
 use tokio::time::{Instant, sleep};
 
@@ -17,7 +18,8 @@ const PATIENCE: Duration = Duration::from_secs(6);
 const PATIENCE_WITH_SILENT: Duration = Duration::from_secs(2);
 
 /// The answer to a change, with the gateways that have it if the caller waited for them.
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "Changed{T}")]
 pub struct Changed<T> {
     #[serde(flatten)]
     result: T,

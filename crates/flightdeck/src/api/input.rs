@@ -7,8 +7,10 @@ use arrestor_rules::json::excerpt;
 use axum::extract::{FromRequestParts, Query};
 use axum::http::request::Parts;
 use chrono::{NaiveDate, NaiveTime};
+use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 
+use crate::access::Actor;
 use crate::error::{Error, Result};
 use crate::store::Store;
 use crate::store::listing::Paging;
@@ -20,6 +22,8 @@ const MAX_REASON_CHARS: usize = 1000;
 pub struct Params {
     given: BTreeMap<String, String>,
     known: Vec<&'static str>,
+    /// The only workspace that the caller may see, if it is limited to one.
+    own_workspace: Option<String>,
 }
 
 impl<S: Sync> FromRequestParts<S> for Params {
@@ -38,7 +42,9 @@ impl<S: Sync> FromRequestParts<S> for Params {
                 )));
             }
         }
-        Ok(Self { given, known: Vec::new() })
+        let actor = parts.extensions.get::<Actor>().expect("every route with parameters authenticates");
+        given.get("workspace_id").map_or(Ok(()), |id| actor.enter(id))?;
+        Ok(Self { given, known: Vec::new(), own_workspace: actor.workspace_id.clone() })
     }
 }
 
@@ -94,8 +100,12 @@ impl Params {
         Ok(Paging { limit: limit.unwrap_or(DEFAULT_LIMIT), cursor })
     }
 
+    pub fn workspace_id(&mut self) -> Option<String> {
+        self.text("workspace_id").or(self.own_workspace.clone())
+    }
+
     pub async fn workspace(&mut self, store: &Store) -> Result<Option<String>> {
-        let Some(id) = self.text("workspace_id") else { return Ok(None) };
+        let Some(id) = self.workspace_id() else { return Ok(None) };
         store.check_known(&id).await.map(|()| Some(id))
     }
 
@@ -131,7 +141,7 @@ fn invalid_body(why: impl std::fmt::Display) -> Error {
     Error::Invalid(format!("the JSON body is invalid: {why}"))
 }
 
-#[derive(serde::Deserialize)]
+#[derive(serde::Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Reasoned {
     pub reason: Option<String>,

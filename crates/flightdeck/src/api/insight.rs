@@ -6,6 +6,7 @@ use axum::Json;
 use axum::body::Bytes;
 use axum::extract::State;
 use chrono::{NaiveTime, TimeDelta, Utc};
+use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
@@ -13,6 +14,7 @@ use super::App;
 use super::input::{self, Params};
 use super::sessions::sole;
 use crate::error::{Error, Result};
+use crate::store::activity::Minute;
 use crate::store::listing::{List, Paging};
 use crate::store::usage::{Filter, Group, Sum};
 
@@ -35,9 +37,15 @@ pub async fn usage(State(app): App, mut params: Params) -> Result<Json<List<Sum>
     app.store.usage(filter, &groups, &params.only_paging()?).await.map(Json)
 }
 
-#[derive(Deserialize)]
+pub async fn activity(State(app): App, mut params: Params) -> Result<Json<List<Minute>>> {
+    let workspace_id = params.workspace(&app.store).await?;
+    params.finish()?;
+    Ok(Json(List { items: app.store.activity(workspace_id.as_deref()).await?, next_cursor: None }))
+}
+
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-struct Proposal {
+pub struct Proposal {
     #[serde(default)]
     settings: Map<String, Value>,
 }

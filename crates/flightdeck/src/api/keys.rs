@@ -6,6 +6,7 @@ use axum::Json;
 use axum::body::Bytes;
 use axum::extract::{Path, State};
 use axum::http::StatusCode;
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::confirm::Wait;
@@ -18,7 +19,7 @@ use crate::store::workspaces::Key;
 
 type KeyPath = Path<(String, String)>;
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 pub struct NewKey {
     #[serde(flatten)]
     key: Key,
@@ -74,7 +75,7 @@ pub async fn update(
 
 pub async fn revoke(State(app): App, by: By, Path((id, name)): KeyPath, params: Params) -> Answer<Key> {
     let wait = Wait::read(params, true)?;
-    let mut edit = app.store.edit_workspace(by.0.0, &id).await?;
+    let mut edit = app.store.edit_workspace(&by, &id).await?;
     edit.revoke_key(&id, &name).await?;
     wait.commit(&app.store, edit, app.store.key(&id, &name)).await
 }

@@ -8,6 +8,9 @@ pub mod input;
 mod insight;
 mod keys;
 mod policies;
+mod principals;
+mod route;
+mod routes;
 mod sessions;
 mod upstreams;
 mod webhooks;
@@ -16,119 +19,72 @@ mod workspaces;
 use std::sync::Arc;
 
 use arrestor_rules::call::Plane;
+use arrestor_rules::digest::Digest;
 use axum::extract::{DefaultBodyLimit, Request, State};
 use axum::http::header::{AUTHORIZATION, CONTENT_TYPE, WWW_AUTHENTICATE};
-use axum::http::{HeaderMap, HeaderValue, StatusCode};
+use axum::http::{HeaderMap, StatusCode};
 use axum::middleware::{Next, from_fn_with_state, map_response};
 use axum::response::{IntoResponse, Response};
-use axum::routing::{get, post};
+use axum::routing::get;
 use axum::{Extension, Json, Router};
 use serde_json::json;
 
+use crate::access::Actor;
 use crate::error::Error;
-use crate::{Shared, links};
+use crate::{Shared, console, links};
 
 const MAX_BODY_BYTES: usize = 4 << 20;
 
 pub type App = State<Arc<Shared>>;
 
-/// Who asks. Every change is recorded under this name.
-#[derive(Clone)]
-struct Actor(&'static str);
 type By = Extension<Actor>;
 type On = Extension<Plane>;
 
 pub fn router(shared: &Arc<Shared>) -> Router {
-    let admin = Router::new()
-        .route("/config/import", post(config::import))
-        .route("/config/export", get(config::export))
-        .route("/workspaces", get(workspaces::list).post(workspaces::create))
-        .route(
-            "/workspaces/{id}",
-            get(workspaces::show)
-                .put(workspaces::update)
-                .patch(workspaces::update)
-                .delete(workspaces::delete),
-        )
-        .route("/workspaces/{id}/disable", post(workspaces::disable))
-        .route("/workspaces/{id}/enable", post(workspaces::enable))
-        .route(
-            "/workspaces/{id}/settings",
-            get(workspaces::settings).put(workspaces::merge_settings).patch(workspaces::merge_settings),
-        )
-        .route("/workspaces/{id}/settings/{key}", axum::routing::delete(workspaces::unset_setting))
-        .route("/workspaces/{id}/keys", get(keys::list).post(keys::create))
-        .route("/workspaces/{id}/keys/{name}", get(keys::show).put(keys::update).delete(keys::revoke))
-        .merge(plane_routes(Plane::Mcp, "mcp-servers", "/mcp/tool-calls"))
-        .merge(plane_routes(Plane::Llm, "providers", "/llm/calls"))
-        .merge(plane_routes(Plane::A2a, "agents", "/a2a/hops"))
-        .route("/workspaces/{id}/policies", get(policies::list).post(policies::create).put(policies::replace))
-        .route(
-            "/workspaces/{id}/policies/{name}",
-            get(policies::show).put(policies::update).delete(policies::delete),
-        )
-        .route("/workspaces/{id}/webhooks", get(webhooks::list).post(webhooks::create))
-        .route(
-            "/workspaces/{id}/webhooks/{webhook}",
-            get(webhooks::show).put(webhooks::update).delete(webhooks::delete),
-        )
-        .route("/workspaces/{id}/webhooks/{webhook}/test", post(webhooks::test))
-        .route("/workspaces/{id}/webhooks/{webhook}/deliveries", get(webhooks::deliveries))
-        .route(
-            "/workspaces/{id}/webhooks/{webhook}/deliveries/{delivery}/redeliver",
-            post(webhooks::redeliver),
-        )
-        .route("/sessions", get(sessions::list))
-        .route("/sessions/{id}", get(sessions::show))
-        .route("/sessions/{id}/export", get(sessions::export))
-        .route("/sessions/{id}/kill", post(sessions::kill))
-        .route("/sessions/{id}/revive", post(sessions::revive))
-        .route("/usage", get(insight::usage))
-        .route("/replay", post(insight::replay))
-        .route("/approvals", get(approvals::list))
-        .route("/approvals/{id}", get(approvals::show))
-        .route("/approvals/{id}/resolve", post(approvals::resolve))
-        .route("/audit/events", get(audit::events))
-        .route("/audit/export", get(audit::export))
-        .route("/audit/checkpoint", get(audit::checkpoint))
-        .route("/revocations", get(config::revocations))
-        .route("/restored", post(config::restored))
-        .route("/fleet", get(config::fleet))
-        .layer(from_fn_with_state(shared.clone(), authenticate));
+    let admin = routes::all().fold(Router::new(), |router, route| router.route(&route.path, route.handler));
+    let admin = admin.layer(from_fn_with_state(shared.clone(), authenticate));
     Router::new()
-        .nest("/v1/admin", admin)
+        .nest("/v1/admin", admin.clone())
+        .route(
+            "/openapi.json",
+            get(([(CONTENT_TYPE, "application/json")], format!("{:#}\n", route::openapi(routes::all())))),
+        )
         .route("/healthz", get("ok\n"))
         .route("/readyz", get(async |State(app): App| app.store.versions().await.map(|_| "ready\n")))
         .route("/metrics", get(async |State(app): App, headers: HeaderMap| app.scrape.answer(&headers)))
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
         .layer(map_response(explain))
         .route("/links/{token}", get(links::show).post(links::decide))
+        .merge(console::router(admin.with_state(shared.clone())))
         .with_state(shared.clone())
 }
 
-fn plane_routes(plane: Plane, upstreams: &str, calls: &str) -> Router<Arc<Shared>> {
-    Router::new()
-        .route(&format!("/workspaces/{{id}}/{upstreams}"), get(upstreams::list).post(upstreams::create))
-        .route(
-            &format!("/workspaces/{{id}}/{upstreams}/{{name}}"),
-            get(upstreams::show).put(upstreams::update).delete(upstreams::delete),
-        )
-        .route(calls, get(sessions::calls))
-        .layer(Extension(plane))
-}
-
-async fn authenticate(State(app): App, mut request: Request, next: Next) -> Response {
-    if !app.owner_tokens.accept(request.headers().get(AUTHORIZATION).map(HeaderValue::as_bytes)) {
+/// The console's pages come with their actor. Its script sends the cookie, and a program a token.
+async fn authenticate(State(app): App, mut request: Request, next: Next) -> Result<Response, Error> {
+    let headers = request.headers();
+    let actor = match (request.extensions().get::<Actor>(), headers.get(AUTHORIZATION)) {
+        (Some(known), _) => Some(known.clone()),
+        (_, Some(authorization)) => app.bearer_holder(authorization.as_bytes()).await?,
+        _ => app.signed_in(headers).await?,
+    };
+    let Some(actor) = actor else {
         let refusal = failure(StatusCode::UNAUTHORIZED, "the admin token is missing or wrong");
-        return ([(WWW_AUTHENTICATE, "Bearer")], refusal).into_response();
+        return Ok(([(WWW_AUTHENTICATE, "Bearer")], refusal).into_response());
+    };
+    let repeated = headers.get("x-csrf-token").map(Digest::of);
+    if !request.method().is_safe()
+        && actor.csrf_token.as_ref().is_some_and(|token| repeated != Some(Digest::of(token)))
+    {
+        return Err(Error::Forbidden("this page is out of date, or not the console's; reload it".into()));
     }
-    request.extensions_mut().insert(Actor("owner"));
-    next.run(request).await
+    request.extensions_mut().insert(actor);
+    Ok(next.run(request).await)
 }
 
 fn failure(status: StatusCode, message: &str) -> Response {
     let code = match status.as_u16() {
         401 => "invalid_token",
+        403 => "forbidden",
         404 => "not_found",
         405 => "method_not_allowed",
         409 => "conflict",
@@ -145,6 +101,7 @@ impl IntoResponse for Error {
     fn into_response(self) -> Response {
         let status = match self {
             Self::Invalid(_) => StatusCode::BAD_REQUEST,
+            Self::Forbidden(_) => StatusCode::FORBIDDEN,
             Self::NotFound(_) => StatusCode::NOT_FOUND,
             Self::Conflict(_) => StatusCode::CONFLICT,
             Self::Unavailable(_) => StatusCode::SERVICE_UNAVAILABLE,

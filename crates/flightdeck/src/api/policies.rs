@@ -35,7 +35,7 @@ async fn change<T>(
     alter: impl FnOnce(&mut Vec<PolicySpec>) -> Result<()>,
     answer: impl Future<Output = Result<T>>,
 ) -> Answer<T> {
-    let (wait, mut edit) = (Wait::read(params, true)?, app.store.edit_workspace(by.0.0, id).await?);
+    let (wait, mut edit) = (Wait::read(params, true)?, app.store.edit_workspace(by, id).await?);
     let mut policies = edit.policies(id).await?;
     alter(&mut policies)?;
     let spec = WorkspaceSpec { policies: Some(policies), ..WorkspaceSpec::named(id.into()) };

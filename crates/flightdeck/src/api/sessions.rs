@@ -6,6 +6,7 @@ use axum::body::Bytes;
 use axum::extract::{Path, State};
 use axum::{Extension, Json};
 use chrono::{NaiveTime, TimeDelta};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::confirm::{Changed, Wait};
@@ -40,13 +41,15 @@ pub async fn list(State(app): App, mut params: Params) -> Result<Json<List<Sessi
     app.store.sessions(filter, sort.unwrap_or(Sort::LastSeen), &params.only_paging()?).await.map(Json)
 }
 
-fn session_id(text: &str) -> Result<SessionId> {
-    SessionId::parse(text).map_err(|why| Error::Invalid(why.to_string()))
+/// No URL's path can hold the ids `.` and `..`, so `session_id` overrides it.
+fn session_id(in_path: &str, params: &mut Params) -> Result<SessionId> {
+    SessionId::parse(params.text("session_id").as_deref().unwrap_or(in_path))
+        .map_err(|why| Error::Invalid(why.to_string()))
 }
 
 /// The workspace in which to kill or revive: the one named, the only one with the session, or the only one.
 async fn target(store: &Store, params: &mut Params, id: &SessionId) -> Result<String> {
-    if let Some(named) = params.text("workspace_id") {
+    if let Some(named) = params.workspace_id() {
         return Ok(store.workspace(&named).await?.id);
     }
     let only = sole(store.workspaces_to_act_in(id.as_str()).await?)?;
@@ -63,7 +66,7 @@ pub fn sole(mut candidates: Vec<String>) -> Result<Option<String>> {
 }
 
 async fn find(store: &Store, params: &mut Params, id: &str) -> Result<Session> {
-    let id = session_id(id)?;
+    let id = session_id(id, params)?;
     let workspace_id = match params.workspace(store).await? {
         Some(named) => Some(named),
         None => sole(store.workspaces_with_session(id.as_str()).await?)?,
@@ -77,7 +80,7 @@ pub async fn show(State(app): App, Path(id): Path<String>, mut params: Params) -
     params.finish().map(|()| Json(session))
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Export {
     #[serde(flatten)]
@@ -105,15 +108,16 @@ pub async fn calls(State(app): App, Extension(plane): On, mut params: Params) ->
         workspace_id: params.workspace(&app.store).await?,
         session_id: params.text("session_id"),
         plane: Some(plane),
+        before: None,
         server_id: params.text("server_id"),
         tool_name: params.text("tool_name"),
     };
     app.store.calls(filter, Direction::Descending, &params.only_paging()?).await.map(Json)
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
-struct KillRequest {
+pub struct KillRequest {
     reason: Option<String>,
     ttl_seconds: Option<u32>,
 }
@@ -125,12 +129,12 @@ pub async fn kill(
     mut params: Params,
     body: Bytes,
 ) -> Result<Json<Changed<Session>>> {
-    let (id, request): (_, KillRequest) = (session_id(&id)?, input::json(&body)?);
+    let (id, request): (_, KillRequest) = (session_id(&id, &mut params)?, input::json(&body)?);
     let workspace_id = target(&app.store, &mut params, &id).await?;
     let wait = Wait::read(params, false)?;
     let ttl = request.ttl_seconds.map_or(DEFAULT_KILL_TTL, |seconds| TimeDelta::seconds(seconds.into()));
     let reason = input::reason(request.reason.as_deref())?;
-    let order = KillOrder { actor: by.0.0, reason, ttl: Some(ttl).filter(|ttl| !ttl.is_zero()) };
+    let order = KillOrder { actor: &by.name, reason, ttl: Some(ttl).filter(|ttl| !ttl.is_zero()) };
 
     let versions = app.store.kill(&workspace_id, &id, order).await?;
     app.sessions_killed.get_or_create(&[("source", KillSource::Operator.name())]).inc();
@@ -144,9 +148,9 @@ pub async fn revive(
     mut params: Params,
     body: Bytes,
 ) -> Result<Json<Changed<Session>>> {
-    let (id, Reasoned { reason }) = (session_id(&id)?, input::json(&body)?);
+    let (id, Reasoned { reason }) = (session_id(&id, &mut params)?, input::json(&body)?);
     let workspace_id = target(&app.store, &mut params, &id).await?;
     let wait = Wait::read(params, false)?;
-    let versions = app.store.revive(&workspace_id, &id, by.0.0, input::reason(reason.as_deref())?).await?;
+    let versions = app.store.revive(&workspace_id, &id, &by.name, input::reason(reason.as_deref())?).await?;
     wait.for_list(&app.store, versions, app.store.session(&workspace_id, id.as_str()).await?).await
 }

@@ -84,7 +84,7 @@ pub async fn delete(
     params: Params,
 ) -> Answer<Report> {
     let wait = Wait::read(params, true)?;
-    let mut edit = app.store.edit_workspace(by.0.0, &id).await?;
+    let mut edit = app.store.edit_workspace(&by, &id).await?;
     edit.delete_upstream(&id, plane, &name).await?;
     let (report, versions) = edit.commit().await?;
     wait.answer(&app.store, versions, report).await

@@ -72,7 +72,7 @@ pub async fn delete(
     params: Params,
 ) -> Answer<Report> {
     let wait = Wait::read(params, false)?;
-    let mut edit = app.store.edit_workspace(by.0.0, &id).await?;
+    let mut edit = app.store.edit_workspace(&by, &id).await?;
     edit.delete_webhook(&id, &webhook).await?;
     let (report, versions) = edit.commit().await?;
     wait.answer(&app.store, versions, report).await
@@ -85,7 +85,7 @@ pub async fn test(
     params: Params,
 ) -> Result<Json<Delivery>> {
     params.finish()?;
-    crate::webhooks::test(&app, &existing(&app.store, id, webhook).await?, by.0.0).await.map(Json)
+    crate::webhooks::test(&app, &existing(&app.store, id, webhook).await?, &by.name).await.map(Json)
 }
 
 pub async fn deliveries(

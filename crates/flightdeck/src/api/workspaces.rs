@@ -25,9 +25,9 @@ pub type Answer<T> = Result<Json<Changed<T>>>;
 pub type Created<T> = Result<(StatusCode, Json<Changed<T>>)>;
 
 /// Checks a part of a fleet file, and begins an edit of its workspace, which must exist.
-pub async fn edit<'a>(app: &'a Shared, by: &By, spec: &WorkspaceSpec) -> Result<Edit<'a>> {
+pub async fn edit<'a>(app: &'a Shared, by: &'a By, spec: &WorkspaceSpec) -> Result<Edit<'a>> {
     check(app, slice::from_ref(spec))?;
-    app.store.edit_workspace(by.0.0, &spec.id).await
+    app.store.edit_workspace(by, &spec.id).await
 }
 
 /// Reads the body of an update, which need not repeat the `field` that the path gives.
@@ -51,7 +51,7 @@ pub async fn show(State(app): App, Path(id): Path<String>) -> Result<Json<Worksp
 pub async fn create(State(app): App, by: By, params: Params, body: Bytes) -> Created<Workspace> {
     let (wait, spec): (_, WorkspaceSpec) = (Wait::read(params, true)?, input::json(&body)?);
     check(&app, slice::from_ref(&spec))?;
-    let mut edit = app.store.edit(by.0.0, &[&spec.id]).await?;
+    let mut edit = app.store.edit(&by, &[&spec.id]).await?;
     if edit.is_disabled(&spec.id).await?.is_some() {
         return Err(Error::Conflict(format!("workspace `{}` already exists", spec.id)));
     }
@@ -78,7 +78,7 @@ async fn merge(app: &Shared, by: &By, params: Params, spec: WorkspaceSpec) -> An
 
 pub async fn delete(State(app): App, by: By, Path(id): Path<String>, params: Params) -> Answer<Report> {
     let wait = Wait::read(params, true)?;
-    let mut edit = app.store.edit_workspace(by.0.0, &id).await?;
+    let mut edit = app.store.edit_workspace(&by, &id).await?;
     edit.delete_workspace(&id).await?;
     let (report, versions) = edit.commit().await?;
     wait.answer(&app.store, versions, report).await
@@ -94,7 +94,7 @@ pub async fn enable(State(app): App, by: By, Path(id): Path<String>, params: Par
 
 async fn switch(app: &Shared, by: &By, id: &str, params: Params, disabled: bool) -> Answer<Workspace> {
     let wait = Wait::read(params, true)?;
-    let mut edit = app.store.edit_workspace(by.0.0, id).await?;
+    let mut edit = app.store.edit_workspace(by, id).await?;
     edit.set_disabled(id, disabled).await?;
     wait.commit(&app.store, edit, app.store.workspace(id)).await
 }

@@ -1,12 +1,14 @@
 //! What a link opens. GET only shows the call, because chat and mail scanners open every link.
 
+use arrestor_rules::approval::Links;
 use arrestor_rules::call::Plane;
 use arrestor_rules::json::{legible, visible};
+use arrestor_rules::roles::Need;
 use askama::Template;
 use axum::body::Bytes;
 use axum::extract::{Path, State};
 use axum::http::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, REFERRER_POLICY, X_CONTENT_TYPE_OPTIONS};
-use axum::http::{HeaderName, StatusCode};
+use axum::http::{HeaderMap, HeaderName, StatusCode};
 use axum::response::{Html, IntoResponse, Response};
 use chrono::Utc;
 
@@ -37,11 +39,21 @@ struct Page {
     arguments: Option<String>,
     /// The button, if there is still something to decide.
     action: Option<&'static str>,
+    /// The link's token, to come back with.
+    sign_in_for: Option<String>,
 }
 
 impl Page {
     fn plain(status: StatusCode, title: &'static str, text: impl Into<String>) -> Self {
-        Self { status, title, text: text.into(), facts: Vec::new(), arguments: None, action: None }
+        Self {
+            status,
+            title,
+            text: text.into(),
+            facts: Vec::new(),
+            arguments: None,
+            action: None,
+            sign_in_for: None,
+        }
     }
 
     fn about(approval: &Approval, link: &Link) -> Self {
@@ -90,6 +102,7 @@ impl From<Error> for Page {
     fn from(error: Error) -> Self {
         match error {
             Error::Invalid(why) => Self::plain(StatusCode::BAD_REQUEST, "Nothing was decided", why),
+            Error::Forbidden(why) => Self::plain(StatusCode::FORBIDDEN, "Nothing was decided", why),
             Error::NotFound(_) => Self::plain(
                 StatusCode::NOT_FOUND,
                 "This link is not valid",
@@ -110,7 +123,8 @@ impl IntoResponse for Page {
     }
 }
 
-async fn open(shared: &Shared, token: &str) -> Result<(Link, Approval), Page> {
+/// Also returns the name under which a decision is recorded.
+async fn open(shared: &Shared, token: &str, headers: &HeaderMap) -> Result<(Link, Approval, String), Page> {
     let link = Link::open(shared, token).ok_or(Error::NotFound(String::new()))?;
     if link.expires_at <= Utc::now() {
         return Err(Page::plain(
@@ -122,34 +136,52 @@ async fn open(shared: &Shared, token: &str) -> Result<(Link, Approval), Page> {
     let approval = shared.store.approval(None, &link.approval_id.to_string()).await?;
     // Deleting a webhook is the remedy for a channel that leaks.
     shared.store.webhook(&approval.subject.workspace_id, &link.webhook_id).await?;
-    if !shared.store.workspace_settings(&approval.subject.workspace_id).await?.approval.links {
-        return Err(Page::plain(
-            StatusCode::FORBIDDEN,
-            "Links are off",
-            "This workspace takes no decisions by link.",
-        ));
-    }
-    Ok((link, approval))
+    let workspace_id = &approval.subject.workspace_id;
+    let actor = match shared.store.workspace_settings(workspace_id).await?.approval.links {
+        Links::Anonymous => format!("link:{}", link.webhook_id),
+        Links::Off => {
+            return Err(Error::Forbidden("This workspace takes no decisions by link.".into()).into());
+        }
+        Links::SignIn => {
+            let sign_in = || Page {
+                sign_in_for: Some(token.into()),
+                ..Page::plain(
+                    StatusCode::UNAUTHORIZED,
+                    "Sign in to decide",
+                    "This workspace records who decides.",
+                )
+            };
+            let actor = shared.signed_in(headers).await?.ok_or_else(sign_in)?;
+            actor.require(Need::Decide).and(actor.enter(workspace_id))?;
+            actor.name
+        }
+    };
+    Ok((link, approval, actor))
 }
 
-pub async fn show(State(shared): App, Path(token): Path<String>) -> Response {
-    let opened = open(&shared, &token).await;
+pub async fn show(State(shared): App, Path(token): Path<String>, headers: HeaderMap) -> Response {
+    let opened = open(&shared, &token, &headers).await;
     // Megabytes of arguments must not hold up the threads that answer gateways.
-    let render = move || opened.map(|(link, approval)| Page::about(&approval, &link)).into_response();
+    let render = move || opened.map(|(link, approval, _)| Page::about(&approval, &link)).into_response();
     tokio::task::spawn_blocking(render).await.expect("rendering does not panic")
 }
 
 /// Takes the page's form, `{"reason"}` from a program, or no body.
-pub async fn decide(State(shared): App, Path(token): Path<String>, body: Bytes) -> Response {
+pub async fn decide(
+    State(shared): App,
+    Path(token): Path<String>,
+    headers: HeaderMap,
+    body: Bytes,
+) -> Response {
     let decided = async {
-        let (link, _) = open(&shared, &token).await?;
+        let (link, _, actor) = open(&shared, &token, &headers).await?;
         let reason = match body.trim_ascii().starts_with(b"{") {
             true => input::json::<input::Reasoned>(&body)?.reason,
             false => url::form_urlencoded::parse(&body)
                 .find(|(name, _)| name == "reason")
                 .map(|(_, text)| text.into()),
         };
-        let (id, actor) = (link.approval_id.to_string(), format!("link:{}", link.webhook_id));
+        let id = link.approval_id.to_string();
         let reason = input::reason(reason.as_deref())?;
         let decision = Decision { approve: link.approve, actor: &actor, channel: Channel::Link, reason };
         match shared.store.decide(None, &id, decision).await {

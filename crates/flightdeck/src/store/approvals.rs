@@ -7,6 +7,7 @@ use arrestor_rules::call::Plane;
 use arrestor_rules::call::SessionId;
 use arrestor_rules::digest::Digest;
 use arrestor_rules::json::excerpt;
+use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
@@ -17,7 +18,7 @@ use super::change::{Change, event};
 use super::listing::{Direction, List, Listing, Paging};
 use crate::error::{Error, Result};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, sqlx::Type)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, sqlx::Type, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[sqlx(type_name = "text", rename_all = "snake_case")]
 pub enum Status {
@@ -28,7 +29,7 @@ pub enum Status {
     Voided,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, sqlx::Type)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, sqlx::Type, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[sqlx(type_name = "text", rename_all = "snake_case")]
 pub enum VoidedBy {
@@ -39,11 +40,12 @@ pub enum VoidedBy {
 }
 
 /// How an outcome came about.
-#[derive(Clone, Copy, Serialize, sqlx::Type)]
+#[derive(Clone, Copy, Serialize, sqlx::Type, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[sqlx(type_name = "text", rename_all = "snake_case")]
 pub enum Channel {
     Api,
+    Console,
     Link,
     Timeout,
     /// A kill, a revocation or a restore voided the approval.
@@ -58,7 +60,7 @@ pub enum Void<'a> {
     Restore,
 }
 
-#[derive(Serialize, sqlx::FromRow)]
+#[derive(Serialize, sqlx::FromRow, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Approval {
     #[serde(flatten)]
@@ -78,7 +80,7 @@ pub struct Approval {
 }
 
 /// The agent's own bytes, so that a reviewer sees even a 20-digit number as it will be sent.
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 pub struct Arguments(pub Box<RawValue>);
 
 impl TryFrom<String> for Arguments {
@@ -90,7 +92,7 @@ impl TryFrom<String> for Arguments {
 }
 
 /// What an approval is for. Every event about it says this much.
-#[derive(Serialize, sqlx::FromRow)]
+#[derive(Serialize, sqlx::FromRow, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Subject {
     pub id: Uuid,
@@ -105,6 +107,7 @@ pub struct Subject {
     arguments_digest: Digest,
     pub rule: String,
     #[sqlx(try_from = "Uuid")]
+    #[schemars(with = "String")]
     trace_id: uuid::fmt::Simple,
     pub expires_at: Time,
     pub default_action: String,

@@ -4,6 +4,7 @@ use arrestor_rules::Time;
 use arrestor_rules::call::Plane;
 use arrestor_rules::digest::Digest;
 use arrestor_rules::usage::Usage;
+use schemars::JsonSchema;
 use serde::Serialize;
 use uuid::Uuid;
 
@@ -17,7 +18,7 @@ const CALLS: &str = "(SELECT *, CASE WHEN code IS NULL THEN 'ALLOW' ELSE 'DENY' 
     CASE plane WHEN 'llm' THEN server_id END AS provider_id, CASE plane WHEN 'llm' THEN tool_name END AS model
     FROM calls)";
 
-#[derive(Serialize, sqlx::FromRow)]
+#[derive(Serialize, sqlx::FromRow, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Call {
     id: Uuid,
@@ -59,6 +60,7 @@ pub struct Filter {
     pub workspace_id: Option<String>,
     pub session_id: Option<String>,
     pub plane: Option<Plane>,
+    pub before: Option<Time>,
     pub server_id: Option<String>,
     pub tool_name: Option<String>,
 }
@@ -68,6 +70,7 @@ impl Store {
         Listing::new(CALLS, &[("started_at", "timestamptz"), ("id", "uuid")], direction)
             .filter("workspace_id = ?", filter.workspace_id)
             .filter("session_id = ?", filter.session_id)
+            .filter("started_at < ?", filter.before)
             .filter("plane = ?", filter.plane.map(Plane::name))
             .filter("server_id = ?", filter.server_id)
             .filter("tool_name = ?", filter.tool_name.as_deref().map(indexable))

@@ -74,6 +74,12 @@ impl Store {
         Ok(Configuration { deployment, epoch, version, settings, sealing_keys, workspaces })
     }
 
+    pub async fn install_settings(&self) -> Result<InstallSettings> {
+        let Json(stored) =
+            sqlx::query_scalar("SELECT settings FROM deployment").fetch_one(&self.pool).await?;
+        InstallSettings::resolve(&stored).map_err(|why| Error::Internal(why.to_string()))
+    }
+
     pub async fn workspace_settings(&self, id: &str) -> Result<WorkspaceSettings> {
         self.proposed_settings(id, Overrides::new()).await
     }

@@ -8,6 +8,7 @@ use arrestor_rules::audit::{Event, kind};
 use arrestor_rules::json::excerpt;
 use arrestor_rules::settings::{InstallSettings, Overrides};
 use arrestor_rules::webhook::{Destination, Format};
+use schemars::JsonSchema;
 use serde::Serialize;
 use sqlx::PgExecutor;
 use uuid::Uuid;
@@ -24,7 +25,7 @@ pub struct WebhookId {
 }
 
 /// A line of the delivery log.
-#[derive(Serialize, sqlx::FromRow)]
+#[derive(Serialize, sqlx::FromRow, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Delivery {
     id: Uuid,

@@ -1,6 +1,7 @@
 //! Audit events, for reading. Evidence comes from the export.
 
 use arrestor_rules::digest::Digest;
+use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::{Map, Value};
 
@@ -8,7 +9,7 @@ use super::Store;
 use super::listing::{Direction, List, Listing, Paging};
 use crate::error::Result;
 
-#[derive(Serialize, sqlx::FromRow)]
+#[derive(Serialize, sqlx::FromRow, JsonSchema)]
 pub struct StoredEvent {
     #[serde(flatten)]
     #[sqlx(try_from = "Vec<u8>")]
@@ -19,7 +20,7 @@ pub struct StoredEvent {
     hash: Digest,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 struct Fields(Map<String, Value>);
 
 impl TryFrom<Vec<u8>> for Fields {

@@ -2,13 +2,14 @@
 
 use arrestor_rules::Time;
 use arrestor_wire as wire;
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::listing::{Direction, List, Listing, Paging};
 use super::{Store, Versions, indexable, parse_id};
 use crate::error::Result;
 
-#[derive(Serialize, sqlx::FromRow)]
+#[derive(Serialize, sqlx::FromRow, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Gateway {
     name: String,
@@ -28,7 +29,7 @@ pub struct Gateway {
 }
 
 /// Which gateways have a change.
-#[derive(Default, Serialize, sqlx::FromRow)]
+#[derive(Default, Serialize, sqlx::FromRow, JsonSchema)]
 pub struct Confirmation {
     confirmed: Vec<String>,
     pub unconfirmed: Vec<String>,

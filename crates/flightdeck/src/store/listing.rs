@@ -1,6 +1,7 @@
 //! Filtered lists, paged by the sort key of the last item, so that new rows shift no page.
 
 use base64::prelude::*;
+use schemars::JsonSchema;
 use serde::Serialize;
 use sqlx::postgres::PgRow;
 use sqlx::{Encode, FromRow, PgPool, Postgres, QueryBuilder, Row, Type};
@@ -16,8 +17,9 @@ impl Paging {
     pub const ALL: Self = Self { limit: i32::MAX as usize, cursor: None };
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
+#[schemars(rename = "{T}List")]
 pub struct List<T> {
     pub items: Vec<T>,
     pub next_cursor: Option<String>,

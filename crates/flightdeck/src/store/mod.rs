@@ -3,6 +3,7 @@
 //! Locks are taken in one order: chains by name, then rows of their workspaces, and last the `deployment` row.
 //! No method takes a second connection while it holds one, because the embedded database has only one.
 
+pub mod activity;
 pub mod approvals;
 pub mod calls;
 mod chains;
@@ -20,6 +21,7 @@ mod ingest;
 pub mod kills;
 pub mod listing;
 mod outbox;
+pub mod principals;
 mod replay;
 pub mod restore;
 mod revocations;

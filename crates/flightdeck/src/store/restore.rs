@@ -3,6 +3,7 @@
 use arrestor_rules::audit::kind;
 use arrestor_rules::digest::Digest;
 use arrestor_rules::revocations::Entry;
+use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::json;
 
@@ -11,7 +12,7 @@ use super::change::{Change, event};
 use super::{Store, Versions};
 use crate::error::Result;
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 pub struct NewEpoch {
     epoch: i64,
     /// How many audit chains got a gap.

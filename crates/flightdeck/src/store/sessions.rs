@@ -1,6 +1,7 @@
 //! Sessions, as the sum of their calls and their kill.
 
 use arrestor_rules::Time;
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::Store;
@@ -16,7 +17,7 @@ const SESSIONS: &str = "(
             'expiresAt', nullif(ends_at, 'infinity')) END AS kill
     FROM sessions LEFT JOIN kills USING (session_id, workspace_id))";
 
-#[derive(Serialize, sqlx::FromRow)]
+#[derive(Serialize, sqlx::FromRow, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Session {
     pub session_id: String,
@@ -45,7 +46,7 @@ pub struct Session {
     kill: Option<Kill>,
 }
 
-#[derive(Serialize, serde::Deserialize)]
+#[derive(Serialize, serde::Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 struct Kill {
     source: String,

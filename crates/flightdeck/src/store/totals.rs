@@ -4,12 +4,13 @@ use std::borrow::Cow;
 use std::collections::{BTreeSet, HashMap};
 
 use arrestor_rules::Time;
-use arrestor_rules::audit::{CallData, Event, Outcome, kind};
+use arrestor_rules::audit::{CallData, Event, Outcome};
 use arrestor_rules::call::Plane;
 use arrestor_rules::usage::Usage;
 use chrono::NaiveDate;
 use sqlx::PgConnection;
 
+use super::activity::{self, Activity};
 use super::change::Change;
 use super::spend::Growth;
 use super::{bind_columns, indexable};
@@ -21,6 +22,7 @@ type Text<'a> = Cow<'a, str>;
 pub struct Totals<'a> {
     sessions: HashMap<(&'a str, Text<'a>), Session<'a>>,
     usage: HashMap<Spender<'a>, Tokens>,
+    activity: Activity<'a>,
 }
 
 #[derive(Default)]
@@ -78,11 +80,8 @@ impl Tokens {
 impl<'a> Session<'a> {
     fn add(&mut self, event: &'a Event<CallData>) {
         let (data, at) = (&event.data, event.timestamp);
-        let refused =
-            if data.code.is_some() { data.count.unwrap_or(1).min(u32::MAX.into()) as i64 } else { 0 };
-        let (calls, named) = (refused + i64::from(kind::INTENT.is(&event.kind)), |name: &'a str| {
-            (!name.is_empty()).then(|| indexable(name))
-        });
+        let (calls, refused) = activity::count(event);
+        let named = |name: &'a str| (!name.is_empty()).then(|| indexable(name));
         match data.plane {
             Some(Plane::Llm) => self.model_calls += calls,
             Some(Plane::A2a) => self.hops += calls,
@@ -110,6 +109,7 @@ impl<'a> Totals<'a> {
         if let Some(session_id) = session_id.clone() {
             self.sessions.entry((workspace_id, session_id)).or_default().add(event);
         }
+        self.activity.add(event);
         let Some(usage) = data.usage else { return };
         // A call is charged to the day on which it was reserved, which its id tells.
         let began =
@@ -127,6 +127,7 @@ impl<'a> Totals<'a> {
 
     pub async fn write(&self, change: &mut Change<'_>) -> Result<()> {
         self.write_sessions(&mut change.sql).await?;
+        self.activity.write(&mut change.sql).await?;
         if !self.usage.is_empty() {
             self.write_usage(&mut change.sql).await?;
         }

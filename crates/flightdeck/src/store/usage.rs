@@ -1,6 +1,7 @@
 //! Tokens and cost, summed.
 
 use chrono::NaiveDate;
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::Store;
@@ -24,7 +25,7 @@ pub struct Filter {
 }
 
 /// What it is not grouped by is null.
-#[derive(Serialize, sqlx::FromRow)]
+#[derive(Serialize, sqlx::FromRow, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Sum {
     workspace_id: String,

@@ -6,13 +6,14 @@ use arrestor_rules::policy::PolicySpec;
 use arrestor_rules::settings::Overrides;
 use arrestor_rules::upstream::Offer;
 use arrestor_rules::webhook::Format;
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::Store;
 use super::listing::{Direction, List, Listing, Paging};
 use crate::error::{Error, Result};
 
-#[derive(Serialize, sqlx::FromRow)]
+#[derive(Serialize, sqlx::FromRow, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Workspace {
     pub id: String,
@@ -24,7 +25,7 @@ pub struct Workspace {
     created_at: Time,
 }
 
-#[derive(Serialize, sqlx::FromRow)]
+#[derive(Serialize, sqlx::FromRow, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Key {
     name: String,
@@ -35,7 +36,7 @@ pub struct Key {
     agent: Option<String>,
 }
 
-#[derive(Serialize, sqlx::FromRow)]
+#[derive(Serialize, sqlx::FromRow, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Upstream {
     id: String,
@@ -47,7 +48,7 @@ pub struct Upstream {
     offer: Option<Offer>,
 }
 
-#[derive(Serialize, sqlx::FromRow)]
+#[derive(Serialize, sqlx::FromRow, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Webhook {
     pub id: String,

@@ -1,6 +1,7 @@
 //! An event as a webhook tells it.
 
 use arrestor_rules::Time;
+use arrestor_rules::approval::Links;
 use arrestor_rules::audit::kind;
 use arrestor_rules::json::{excerpt, visible};
 use serde::{Deserialize, Serialize};
@@ -78,7 +79,7 @@ impl Notice {
         };
         let approval = shared.store.approval(None, id).await?;
         self.is_moot = approval.status != Status::Pending;
-        if shared.store.workspace_settings(&self.workspace_id).await?.approval.links {
+        if shared.store.workspace_settings(&self.workspace_id).await?.approval.links != Links::Off {
             for (member, approve) in [("approveUrl", true), ("denyUrl", false)] {
                 let (approval_id, expires_at) = (approval.subject.id, approval.subject.expires_at);
                 let link = Link { approval_id, approve, expires_at, webhook_id: webhook_id.into() };

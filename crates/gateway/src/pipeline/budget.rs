@@ -27,11 +27,13 @@ const READ_TIMEOUT: Duration = Duration::from_secs(1);
 const READ_PAUSE: Duration = Duration::from_secs(2);
 const MAX_LEDGERS: usize = 100_000;
 
+/// A workspace, a session if a cap needs one, and a day.
+type Subject = (Arc<str>, Option<SessionId>, NaiveDate);
 type Ledger = Arc<tokio::sync::Mutex<(Option<Instant>, Spend)>>;
 
 /// What Flightdeck last said has been spent.
 pub struct Ledgers {
-    known: Mutex<LruCache<(Arc<str>, Option<SessionId>, NaiveDate), Ledger>>,
+    known: Mutex<LruCache<Subject, Ledger>>,
     failed_at: Mutex<Option<Instant>>,
 }
 
@@ -43,7 +45,7 @@ impl Default for Ledgers {
 
 impl Ledgers {
     /// Only a fresh read comes with its `shipped`, since the cluster need hear that only once.
-    async fn read(&self, shared: &Shared, key: (Arc<str>, Option<SessionId>, NaiveDate)) -> Spend {
+    async fn read(&self, shared: &Shared, key: Subject) -> Spend {
         let ledger = {
             let mut known = self.known.lock();
             let ledger = known.remove(&key).unwrap_or_default();

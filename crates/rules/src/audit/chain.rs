@@ -5,6 +5,7 @@ use std::fmt;
 
 use base64::prelude::*;
 use ring::hmac;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
 use uuid::Uuid;
@@ -143,7 +144,7 @@ impl<'a> Record<'a> {
     }
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct SignedCheckpoint {
     /// The signed bytes, as a JSON string.

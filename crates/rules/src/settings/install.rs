@@ -10,9 +10,11 @@ use super::value::{duration, names, number, switch};
 use super::{Overrides, Setting, SettingError};
 use crate::address::Reach;
 use crate::loops::Thresholds;
+use crate::roles::Grant;
 
 pub(super) const MAX_HISTORY_SIZE: u32 = 10_000;
 pub(super) const MAX_CALLS_PER_MINUTE: u32 = 100_000_000;
+const OIDC_ROLES: &str = "oidc.roles";
 const LOOP_PREFIX: &str = "gateway.agentic.loop-detection.";
 const LOOP_PREFIX_ALIASES: [&str; 2] =
     ["dvara.mcp-gateway.agentic.loop-detection.", "dvara.agentic.loop-detection."];
@@ -34,6 +36,8 @@ pub struct InstallSettings {
     pub stale_after: Duration,
     /// The private ranges that a URL set by a workspace role may lead to.
     pub allow_cidrs: Arc<[IpNet]>,
+    /// By group.
+    pub oidc_roles: Arc<[(String, Grant)]>,
 }
 
 impl Default for InstallSettings {
@@ -50,6 +54,7 @@ impl Default for InstallSettings {
             push: true,
             stale_after: Duration::from_mins(5),
             allow_cidrs: Arc::default(),
+            oidc_roles: Arc::default(),
         }
     }
 }
@@ -86,7 +91,17 @@ const CATALOGUE: &[Setting<InstallSettings>] = &[
         duration(v, Duration::from_millis(100)..=Duration::from_hours(24 * 30)).map(|d| s.stale_after = d)
     }),
     ("outbound.allow-cidrs", |s, v| ranges(v).map(|ranges| s.allow_cidrs = ranges)),
+    (OIDC_ROLES, |s, v| grants(v).map(|grants| s.oidc_roles = grants)),
 ];
+
+fn grants(value: &mut Value) -> Result<Arc<[(String, Grant)]>, String> {
+    const FORM: &str = "maps each group to ROLE or ROLE:WORKSPACE, as in `payments: admin:acme`";
+    let grant = |(group, role): (&String, &Value)| {
+        let grant = role.as_str().ok_or("it is no text".into()).and_then(Grant::parse);
+        Ok((group.clone(), grant.map_err(|why| format!("{FORM}, and for `{group}` {why}"))?))
+    };
+    value.as_object().ok_or(FORM)?.iter().map(grant).collect()
+}
 
 fn ranges(value: &mut Value) -> Result<Arc<[IpNet]>, String> {
     let range =
@@ -111,6 +126,10 @@ impl InstallSettings {
             None => key,
         };
         let mut overrides = super::flatten(document, respell)?;
+        // Its keys are names of groups, not of settings.
+        let groups = overrides.extract_if(.., |key, _| key.starts_with("oidc.roles."));
+        let groups = Map::from_iter(groups.map(|(key, role)| (key[OIDC_ROLES.len() + 1..].to_owned(), role)));
+        overrides.extend((!groups.is_empty()).then(|| (OIDC_ROLES.into(), groups.into())));
         // A heading whose lines are all commented out reads as null.
         overrides.retain(|key, value| {
             let heading = format!("{key}.");

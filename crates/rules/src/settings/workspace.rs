@@ -8,7 +8,7 @@ use wildmatch::WildMatch;
 use super::install::{MAX_CALLS_PER_MINUTE, MAX_HISTORY_SIZE};
 use super::value::{choice, dollars, names, number, patterns, switch};
 use super::{InstallSettings, LoopSettings, Overrides, Setting, SettingError};
-use crate::approval::{ApprovalRules, DefaultAction};
+use crate::approval::{ApprovalRules, DefaultAction, Links};
 use crate::budget::{Budget, Meter};
 use crate::content::{self, ContentRules};
 use crate::loops::Matching;
@@ -77,7 +77,8 @@ const CATALOGUE: &[Setting<WorkspaceSettings>] = &[
     }),
     ("approval.max-open-per-key", |s, v| number(v, 1..=100_000).map(|n| s.approval.max_open_per_key = n)),
     ("approval.links", |s, v| {
-        choice(v, &[("anonymous", true), ("off", false)]).map(|on| s.approval.links = on)
+        choice(v, &[("anonymous", Links::Anonymous), ("sign-in", Links::SignIn), ("off", Links::Off)])
+            .map(|links| s.approval.links = links)
     }),
     ("session.when-missing", |s, v| {
         use WhenMissing::*;

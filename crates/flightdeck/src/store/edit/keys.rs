@@ -117,6 +117,6 @@ impl Edit<'_> {
             json!({ "name": name }),
             format!("- key {name} (revoked)"),
         );
-        self.change.void_approvals(workspace_id, Void::Key(digest), self.actor).await
+        self.change.void_approvals(workspace_id, Void::Key(digest), &self.actor.name).await
     }
 }

@@ -9,28 +9,32 @@ mod workspaces;
 
 use arrestor_rules::call::Plane;
 use arrestor_rules::fleet::WorkspaceSpec;
+use arrestor_rules::settings::InstallSettings;
+use arrestor_rules::upstream::upstream_uri;
+use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::Value;
 
 use super::change::{Change, event};
 use super::{Store, Versions};
+use crate::access::Actor;
 use crate::error::{Error, Result};
 
 /// Dropping it changes nothing.
 pub struct Edit<'a> {
     change: Change<'a>,
-    actor: &'a str,
+    actor: &'a Actor,
     report: Report,
 }
 
-#[derive(Default, Serialize)]
+#[derive(Default, Serialize, JsonSchema)]
 pub struct Report {
     changes: Vec<Difference>,
     /// What was left as it is, or looks like a mistake.
     pub notes: Vec<String>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 struct Difference {
     /// The audit event that records it.
@@ -42,14 +46,14 @@ struct Difference {
 }
 
 impl Store {
-    pub async fn edit<'a>(&'a self, actor: &'a str, workspace_ids: &[impl AsRef<str>]) -> Result<Edit<'a>> {
+    pub async fn edit<'a>(&'a self, actor: &'a Actor, workspace_ids: &[impl AsRef<str>]) -> Result<Edit<'a>> {
         Ok(Edit { change: self.begin_in(workspace_ids).await?, actor, report: Report::default() })
     }
 
     /// Tries each workspace alone first, so that a long file locks only the ones that it changes.
     pub async fn import<'a>(
         &'a self,
-        actor: &'a str,
+        actor: &'a Actor,
         specs: &[WorkspaceSpec],
         prune: bool,
     ) -> Result<Edit<'a>> {
@@ -72,7 +76,7 @@ impl Store {
     }
 
     /// Begins an edit of a workspace that must exist.
-    pub async fn edit_workspace<'a>(&'a self, actor: &'a str, id: &str) -> Result<Edit<'a>> {
+    pub async fn edit_workspace<'a>(&'a self, actor: &'a Actor, id: &str) -> Result<Edit<'a>> {
         let mut edit = self.edit(actor, &[id]).await?;
         edit.is_disabled(id).await?.map(|_| edit).ok_or_else(|| Error::no_workspace(id))
     }
@@ -82,6 +86,7 @@ impl Edit<'_> {
     /// Creates or updates what `spec` names. With `prune`, all else in its workspace goes, but for settings.
     pub async fn apply(&mut self, spec: &WorkspaceSpec, prune: bool) -> Result<()> {
         let id = &spec.id;
+        self.actor.enter(id)?;
         match self.is_disabled(id).await? {
             None => self.create_workspace(id).await?,
             Some(true) => self.note(id, "it is disabled, and stays so until it is enabled"),
@@ -144,8 +149,21 @@ impl Edit<'_> {
         Ok(())
     }
 
+    /// Whether a URL that is set now may not lead to a private address. Refuses one that plainly does.
+    async fn confines(&mut self, workspace_id: &str, url: &str) -> Result<bool> {
+        let install = InstallSettings::resolve(&self.change.install_settings().await?)
+            .map_err(|why| Error::Internal(why.to_string()))?;
+        let (is_confined, uri) =
+            (self.actor.workspace_id.is_some(), upstream_uri(url).map_err(|why| invalid(workspace_id, why))?);
+        install
+            .reach(is_confined)
+            .check_literal(uri.host().unwrap_or_default())
+            .map_err(|why| invalid(workspace_id, why))?;
+        Ok(is_confined)
+    }
+
     fn differ(&mut self, kind: &'static str, workspace_id: &str, data: Value, summary: String) {
-        self.change.record(&event(kind, workspace_id, &data).by(self.actor));
+        self.change.record(&event(kind, workspace_id, &data).by(&self.actor.name));
         self.report.changes.push(Difference { kind, workspace_id: workspace_id.into(), data, summary });
     }
 

@@ -121,6 +121,8 @@ impl Edit<'_> {
         let wanted = complete(spec, stored.as_ref())
             .map_err(|problem| invalid(workspace_id, format_args!("{} `{id}` {problem}", plane.noun())))?;
         let (name, [created, updated, _]) = vocabulary(plane);
+        let has_moved = stored.as_ref().is_none_or(|stored| stored.url != wanted.url);
+        let confined = if has_moved { Some(self.confines(workspace_id, &wanted.url).await?) } else { None };
         let (kind, sign) = match stored {
             None => (created, '+'),
             Some(stored) if stored == wanted && stored_offer.flatten() == offer => return Ok(()),
@@ -129,9 +131,10 @@ impl Edit<'_> {
 
         let (url, header_names) = (shown_url(&wanted.url), Vec::from_iter(wanted.headers.keys().cloned()));
         sqlx::query(
-            "INSERT INTO upstreams (workspace_id, plane, id, url, header_names, sealed_credentials, offer)
-             VALUES ($1, $2, $3, $4, $5, $6, $7)
-             ON CONFLICT (workspace_id, plane, id) DO UPDATE SET url = $4, header_names = $5, sealed_credentials = $6, offer = $7",
+            "INSERT INTO upstreams (workspace_id, plane, id, url, header_names, sealed_credentials, offer, confined)
+             VALUES ($1, $2, $3, $4, $5, $6, $7, coalesce($8, true))
+             ON CONFLICT (workspace_id, plane, id) DO UPDATE SET url = $4, header_names = $5, sealed_credentials = $6, offer = $7,
+                 confined = coalesce($8, upstreams.confined)",
         )
         .bind(workspace_id)
         .bind(plane.name())
@@ -140,6 +143,7 @@ impl Edit<'_> {
         .bind(&header_names)
         .bind(store.seal_credentials(owner, &wanted))
         .bind(&offer)
+        .bind(confined)
         .execute(&mut *self.change.sql)
         .await?;
         let listed = |word, names: &[String]| {

@@ -37,13 +37,15 @@ impl Edit<'_> {
             Some(_) => (kind::WEBHOOK_UPDATED, '~'),
         };
 
+        let has_moved = kept.is_none_or(|kept| kept.url != wanted.url);
+        let confined = if has_moved { Some(self.confines(workspace_id, &wanted.url).await?) } else { None };
         let uri = upstream_uri(&wanted.url).map_err(|problem| invalid(workspace_id, problem))?;
         let host = uri.host().unwrap_or_default();
         sqlx::query(
-            "INSERT INTO webhooks (workspace_id, id, format, events, host, sealed_credentials, checkpoint_due_at)
-             VALUES ($1, $2, $3, $4, $5, $6, CASE WHEN $7 THEN now() END)
+            "INSERT INTO webhooks (workspace_id, id, format, events, host, sealed_credentials, checkpoint_due_at, confined)
+             VALUES ($1, $2, $3, $4, $5, $6, CASE WHEN $7 THEN now() END, coalesce($8, true))
              ON CONFLICT (workspace_id, id) DO UPDATE SET format = $3, events = $4, host = $5, sealed_credentials = $6,
-                 checkpoint_due_at = excluded.checkpoint_due_at",
+                 checkpoint_due_at = excluded.checkpoint_due_at, confined = coalesce($8, webhooks.confined)",
         )
         .bind(workspace_id)
         .bind(id)
@@ -52,6 +54,7 @@ impl Edit<'_> {
         .bind(host)
         .bind(store.seal_credentials(owner, &wanted))
         .bind(chosen_types(events, spec.format).contains(&CHECKPOINT))
+        .bind(confined)
         .execute(&mut *self.change.sql)
         .await?;
         let data = json!({ "id": id, "format": format, "host": host, "events": events });

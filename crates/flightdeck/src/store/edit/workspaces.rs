@@ -49,7 +49,7 @@ impl Edit<'_> {
             return Ok(());
         }
         self.differ(kind::WORKSPACE_DISABLED, id, json!({}), "~ disabled".into());
-        self.change.void_approvals(id, Void::Workspace, self.actor).await
+        self.change.void_approvals(id, Void::Workspace, &self.actor.name).await
     }
 
     fn publish_switch(&mut self, id: &str, disabled: bool) {

@@ -1,0 +1,116 @@
+//! One admin route: its handler behind its guard, and its description in OpenAPI.
+
+use std::sync::Arc;
+
+use arrestor_rules::roles::{Need, Role};
+use axum::Extension;
+use axum::extract::{RawPathParams, Request};
+use axum::handler::Handler;
+use axum::http::Method;
+use axum::middleware::{Next, from_fn};
+use axum::routing::{MethodFilter, MethodRouter, on};
+use schemars::generate::SchemaSettings;
+use schemars::{JsonSchema, Schema, SchemaGenerator};
+use serde_json::{Value, json};
+
+use super::By;
+use super::input::Params;
+use crate::Shared;
+use crate::error::Error;
+
+type Describe = fn(&mut SchemaGenerator) -> Schema;
+
+pub struct Route {
+    method: Method,
+    pub path: String,
+    query: String,
+    need: Need,
+    summary: &'static str,
+    pub handler: MethodRouter<Arc<Shared>>,
+    body: Option<Describe>,
+    answer: Option<Describe>,
+}
+
+/// `line` is as in `GET /path/{id}?first&second`.
+pub fn route<H: Handler<T, Arc<Shared>>, T: 'static>(
+    line: &str,
+    need: Need,
+    summary: &'static str,
+    handler: H,
+) -> Route {
+    let (method, target) = line.split_once(' ').expect("a route has a method");
+    let (method, (path, query)) =
+        (method.parse::<Method>().expect("it is a method"), target.split_once('?').unwrap_or((target, "")));
+    let names_workspace = path.starts_with("/workspaces/");
+    // Reading `Params` checks a workspace in the query, also for a route that takes none.
+    let guard = move |by: By, path: RawPathParams, _: Params, request: Request, next: Next| async move {
+        by.require(need)?;
+        path.iter().next().filter(|_| names_workspace).map_or(Ok(()), |(_, id)| by.enter(id))?;
+        Ok::<_, Error>(next.run(request).await)
+    };
+    let handler = on(
+        MethodFilter::try_from(method.clone()).expect("it is a usual method"),
+        handler.layer(from_fn(guard)),
+    );
+    Route { method, path: path.into(), query: query.into(), need, summary, handler, body: None, answer: None }
+}
+
+impl Route {
+    pub fn takes<T: JsonSchema>(self) -> Self {
+        Self { body: Some(SchemaGenerator::subschema_for::<T>), ..self }
+    }
+
+    /// Without this, it answers with JSON Lines.
+    pub fn gives<T: JsonSchema>(self) -> Self {
+        Self { answer: Some(SchemaGenerator::subschema_for::<T>), ..self }
+    }
+
+    /// Tells a handler that serves several routes which one this is.
+    pub fn about(self, subject: impl Clone + Send + Sync + 'static) -> Self {
+        Self { handler: self.handler.layer(Extension(subject)), ..self }
+    }
+
+    fn operation(&self, schemas: &mut SchemaGenerator) -> Value {
+        let in_path = self
+            .path
+            .split('/')
+            .filter_map(|part| Some((part.strip_prefix('{')?.strip_suffix('}')?, "path")));
+        let in_query = self.query.split_terminator('&').map(|name| (name, "query"));
+        let parameter = |(name, place)| json!({ "name": name, "in": place, "required": place == "path", "schema": { "type": "string" } });
+        let mut content = |describe: Describe| json!({ "application/json": { "schema": describe(schemas) } });
+        let answer = self.answer.map_or(json!({ "application/x-ndjson": {} }), &mut content);
+        let mut operation = json!({
+            "summary": self.summary,
+            "x-roles": Vec::from_iter(Role::ALL.into_iter().filter(|role| role.may(self.need))),
+            "parameters": Vec::from_iter(in_path.chain(in_query).map(parameter)),
+            "responses": { "2XX": { "description": "Success", "content": answer }, "default": { "$ref": "#/components/responses/Error" } },
+        });
+        if let Some(body) = self.body {
+            operation["requestBody"] = json!({ "content": content(body) });
+        }
+        operation
+    }
+}
+
+pub fn openapi(routes: impl Iterator<Item = Route>) -> Value {
+    let settings =
+        SchemaSettings::draft2020_12().with(|it| it.definitions_path = "/components/schemas".into());
+    let (mut schemas, mut paths) = (settings.into_generator(), json!({}));
+    for route in routes {
+        paths[format!("/v1/admin{}", route.path)][route.method.as_str().to_lowercase()] =
+            route.operation(&mut schemas);
+    }
+    let text = json!({ "type": "string" });
+    let error = json!({ "type": "object", "properties": { "error": { "type": "object", "properties": { "message": text, "type": text, "code": text } } } });
+    json!({
+        "openapi": "3.1.0",
+        "info": { "title": "Arrestor admin API", "version": "1" },
+        "security": [{ "token": [] }],
+        "paths": paths,
+        "components": {
+            "securitySchemes": { "token": { "type": "http", "scheme": "bearer" } },
+            "responses": { "Error": { "description": "The cause", "content": { "application/json": { "schema": error } } } },
+            "schemas": schemas.take_definitions(true),
+        },
+    })
+}

@@ -1,0 +1,159 @@
+//! Users, admin tokens and signed-in browsers. Only digests of their secrets are stored.
+
+use arrestor_net::secret::new_token;
+use arrestor_rules::Time;
+use arrestor_rules::audit::{PLATFORM, kind};
+use arrestor_rules::digest::Digest;
+use arrestor_rules::json::excerpt;
+use arrestor_rules::roles::{Grant, Role};
+use schemars::JsonSchema;
+use serde::Serialize;
+use serde_json::json;
+use uuid::Uuid;
+
+use super::Store;
+use super::change::event;
+use super::listing::{Direction, List, Listing, Paging};
+use crate::access::Actor;
+use crate::error::{Error, Result};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    Token,
+    User,
+}
+
+#[derive(Serialize, sqlx::FromRow, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Principal {
+    id: Uuid,
+    name: String,
+    #[sqlx(try_from = "String")]
+    role: Role,
+    workspace_id: Option<String>,
+    created_at: Time,
+    expires_at: Option<Time>,
+}
+
+/// A token's name is marked as one, so that it cannot pass for a person or for the owner.
+macro_rules! actor_where {
+    ($condition:literal) => {
+        concat!(
+            "SELECT CASE WHEN is_user THEN 'user:' ELSE 'token:' END || name AS name, role, workspace_id, id AS principal_id
+             FROM principals WHERE (expires_at IS NULL OR expires_at > now()) AND ",
+            $condition
+        )
+    };
+}
+
+impl Store {
+    pub async fn principals(
+        &self,
+        kind: Kind,
+        workspace_id: Option<String>,
+        paging: &Paging,
+    ) -> Result<List<Principal>> {
+        Listing::new("principals", &[("created_at", "timestamptz"), ("id", "uuid")], Direction::Descending)
+            .filter("is_user = ?", Some(kind == Kind::User))
+            .filter("workspace_id = ?", workspace_id)
+            .page(&self.pool, paging)
+            .await
+    }
+
+    /// Returns it with its secret.
+    pub async fn create_principal(
+        &self,
+        by: &str,
+        kind: Kind,
+        name: &str,
+        grant: Grant,
+        expires_at: Option<Time>,
+    ) -> Result<(Principal, String)> {
+        let (secret, mut change) = (new_token("art"), self.begin_in(&[PLATFORM]).await?);
+        let insert = sqlx::query_as(
+            "INSERT INTO principals (is_user, name, digest, role, workspace_id, expires_at) VALUES ($1, $2, $3, $4, $5, $6)
+             ON CONFLICT DO NOTHING RETURNING *",
+        );
+        let insert =
+            insert.bind(kind == Kind::User).bind(name).bind(Digest::of(&secret).0).bind(grant.role.name());
+        let created: Option<Principal> =
+            insert.bind(grant.workspace_id).bind(expires_at).fetch_optional(&mut *change.sql).await?;
+        let created = created.ok_or_else(|| Error::Conflict(format!("there is a user `{name}` already")))?;
+        change.record(
+            &event(
+                if kind == Kind::User { kind::USER_CREATED } else { kind::TOKEN_CREATED },
+                PLATFORM,
+                &created,
+            )
+            .by(by),
+        );
+        change.commit().await.map(|_| (created, secret))
+    }
+
+    pub async fn delete_principal(&self, by: &str, kind: Kind, id: &str) -> Result<Principal> {
+        let mut change = self.begin_in(&[PLATFORM]).await?;
+        let delete =
+            sqlx::query_as("DELETE FROM principals WHERE id::text = $1 AND is_user = $2 RETURNING *");
+        let deleted: Option<Principal> =
+            delete.bind(id).bind(kind == Kind::User).fetch_optional(&mut *change.sql).await?;
+        let deleted =
+            deleted.ok_or_else(|| Error::NotFound(format!("nothing here has the id `{}`", excerpt(id))))?;
+        change.record(
+            &event(
+                if kind == Kind::User { kind::USER_DELETED } else { kind::TOKEN_DELETED },
+                PLATFORM,
+                &deleted,
+            )
+            .by(by),
+        );
+        change.commit().await.map(|_| deleted)
+    }
+
+    pub async fn token_holder(&self, digest: Digest) -> Result<Option<Actor>> {
+        Ok(sqlx::query_as(actor_where!("digest = $1")).bind(digest.0).fetch_optional(&self.pool).await?)
+    }
+
+    pub async fn user(&self, email: &str) -> Result<Option<Actor>> {
+        Ok(sqlx::query_as(actor_where!("is_user AND lower(name) = lower($1)"))
+            .bind(email)
+            .fetch_optional(&self.pool)
+            .await?)
+    }
+
+    /// Returns the secret of a cookie or a link, which lasts 12 hours at most.
+    pub async fn sign_in(&self, actor: &Actor, is_link: bool) -> Result<String> {
+        let (secret, mut change) = (new_token("ars"), self.begin_in(&[PLATFORM]).await?);
+        let insert = sqlx::query(
+            "WITH lapsed AS (DELETE FROM sign_ins WHERE expires_at < now())
+             INSERT INTO sign_ins VALUES ($1, $2, $3, $4, $5, $6, $7,
+                 least(now() + interval '12 hours', (SELECT expires_at FROM principals WHERE id = $6)))",
+        );
+        let insert =
+            insert.bind(Digest::of(&secret).0).bind(is_link).bind(&actor.name).bind(actor.role.name());
+        insert
+            .bind(&actor.workspace_id)
+            .bind(actor.principal_id)
+            .bind(actor.owner_token)
+            .execute(&mut *change.sql)
+            .await?;
+        if !is_link {
+            let data = json!({ "role": actor.role, "workspaceId": actor.workspace_id });
+            change.record(&event(kind::SIGNED_IN, PLATFORM, data).by(&actor.name));
+        }
+        change.commit().await.map(|_| secret)
+    }
+
+    pub async fn signed_in(&self, digest: Digest) -> Result<Option<Actor>> {
+        let query =
+            sqlx::query_as("SELECT * FROM sign_ins WHERE digest = $1 AND NOT is_link AND expires_at > now()");
+        Ok(query.bind(digest.0).fetch_optional(&self.pool).await?)
+    }
+
+    /// Signs out, or uses up a link.
+    pub async fn take_sign_in(&self, secret: &str, is_link: bool) -> Result<Option<Actor>> {
+        let delete = sqlx::query_as(
+            "DELETE FROM sign_ins WHERE digest = $1 AND is_link = $2 AND expires_at > now() RETURNING *",
+        );
+        Ok(delete.bind(Digest::of(secret).0).bind(is_link).fetch_optional(&self.pool).await?)
+    }
+}
