@@ -99,6 +99,9 @@ async fn a_person_signs_in_approves_a_call_and_kills_a_session_and_the_gateway_o
     act(&mut browser, json!({ "fill": "Session id", "value": "never/seen?" })).await;
     click(&mut browser, "Kill by id", "Killed.").await;
     arrestor.acme("never/seen?").call("lookup").await.refused(403, "mcp_session_killed");
+    act(&mut browser, json!({ "fill": "Session id", "value": MARKUP })).await;
+    click(&mut browser, "Kill by id", "Killed.").await;
+    arrestor.admin.events("AGENT_SESSION_KILLED", 2).await;
     click(&mut browser, "Sign out", "Admin token").await;
 }
 
@@ -115,6 +118,14 @@ async fn a_link_that_needs_sign_in_takes_only_a_person_who_may_decide() {
     let held = arrestor.acme("run").begin("refund", json!({}));
     let [approve, _] = receiver.links(1).await;
     assert_eq!(Reply::to(client().post(&approve)).await.status, 401);
+    let token = format!("token={}", arrestor.admin.token("reviewer").await);
+    let signed_in =
+        Reply::to(client().post(format!("{}/sign-in", arrestor.flightdeck.url)).body(token)).await;
+    let cookie = signed_in.headers["set-cookie"].to_str().unwrap().split(';').next().unwrap();
+    assert_says(
+        &Reply::to(client().post(&approve).header("cookie", cookie)).await.text,
+        "decide on its page",
+    );
     for (login, words) in
         [("stranger", "in no group"), ("auditors", "yours is viewer"), ("desk", "Approve this call?")]
     {
@@ -191,4 +202,28 @@ async fn a_cookie_changes_nothing_from_another_site_and_shows_only_its_own_works
     let id = arrestor.admin.items("tokens", 1).await[0]["id"].take();
     arrestor.admin.delete(&format!("tokens/{}", id.as_str().unwrap())).await.ok();
     assert_eq!(visit(Method::GET, "sessions").await.status, 303);
+}
+
+#[tokio::test]
+async fn saving_a_form_loses_neither_stored_prices_nor_a_draft_in_another() {
+    let arrestor = Deployment::with(Setup { gateways: 0, ..Setup::default() }).await;
+    let prices = json!({ "m-*": { "input": 2.5, "output": 10.0 } });
+    let provider =
+        json!({ "url": arrestor.upstream.url, "api": "anthropic", "models": ["m-*"], "prices": prices });
+    arrestor.admin.put("workspaces/acme/providers/main", provider).await.ok();
+    let (page, mut browser) =
+        (format!("{}/connections?workspace_id=acme", arrestor.flightdeck.url), Driven::browser(&[]));
+    act(&mut browser, json!({ "goto": page })).await;
+    act(&mut browser, json!({ "fill": "Admin token", "value": arrestor.admin.token("owner").await })).await;
+    click(&mut browser, "Sign in", "Model providers").await;
+    for (label, value) in [("Key name", "drafted"), ("Provider id", "main"), ("API key", "rotated")] {
+        act(&mut browser, json!({ "fill": label, "value": value })).await;
+    }
+    click(&mut browser, "Save provider", "Done.").await;
+    arrestor.admin.event("PROVIDER_UPDATED").await;
+    assert_has(
+        &arrestor.admin.get("workspaces/acme/providers/main").await.ok(),
+        json!({ "api": "anthropic", "prices": prices }),
+    );
+    assert_says(&click(&mut browser, "Create key", "Copy the secret").await, "drafted");
 }

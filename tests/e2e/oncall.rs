@@ -12,9 +12,10 @@ async fn a_runaway_is_found_and_stopped_from_a_terminal() {
     let secret = cli(&["keys", "create", "night/shift", "--workspace", "acme"]).await.success();
     let agent = arrestor.gateways[0].agent(secret.trim(), "..");
     agent.call("clear\u{1b}[2J").await.ok();
-    let held = agent.begin("refund", json!({ "amount": 40 }));
+    let held = agent.begin("refund", json!({ "amount": 40, "note": "x".repeat(300), "to": "elsewhere" }));
     let id = arrestor.admin.pending().await;
-    assert_says(&cli(&["approvals", "list"]).await.success(), r#"{"amount":40}"#);
+    assert_says(&cli(&["approvals", "list"]).await.success(), r#"{"amount":40,"#);
+    assert_says(&cli(&["approvals", "show", &id]).await.success(), r#""to": "elsewhere""#);
     assert_says(
         &cli(&["approvals", "approve", &id, "--reason", "fine"]).await.success(),
         "refund is approved",
@@ -33,6 +34,11 @@ async fn a_runaway_is_found_and_stopped_from_a_terminal() {
     agent.call("lookup").await.refused(403, "mcp_session_killed");
     cli(&["sessions", "revive", ".."]).await.success();
     agent.call("lookup").await.ok();
+
+    assert_says(
+        &cli(&["sessions", "kill", "typo", "--workspace", "acme"]).await.success(),
+        "No call is on record",
+    );
 
     cli(&["keys", "list"]).await.fails(1, "acme, globex");
     cli(&["keys", "revoke", "night/shift", "--workspace", "acme"]).await.success();

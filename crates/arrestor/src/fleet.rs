@@ -25,6 +25,9 @@ pub struct Options {
     /// Print JSON, for programs
     #[arg(long)]
     json: bool,
+    /// Changes nothing, since every gateway serves every workspace
+    #[arg(long, value_name = "ID")]
+    workspace: Option<String>,
     #[command(flatten)]
     admin: admin::Options,
 }

@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use anyhow::{Context, bail};
-use arrestor_rules::json::{Object, excerpt, visible};
+use arrestor_rules::json::{Object, excerpt, legible, visible};
 use reqwest::{Method, RequestBuilder, Url};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
@@ -68,6 +68,8 @@ pub enum Approvals {
         #[arg(long, default_value_t = 100)]
         limit: u32,
     },
+    /// Show one, with all of its arguments
+    Show { id: String },
     /// Let a held call run, once
     Approve(Decision),
     /// Refuse a held call
@@ -110,7 +112,7 @@ fn cell(json: Option<&RawValue>) -> String {
     let json = json.map_or("", RawValue::get);
     let text = serde_json::from_str(json)
         .or_else(|_| serde_json::from_str::<Vec<String>>(json).map(|all| all.join(", ")));
-    excerpt(&visible(&text.unwrap_or(json.to_owned())))
+    visible(&text.unwrap_or(json.to_owned()))
 }
 
 /// The members of an answer's array as a table. Each column is a heading and a member.
@@ -122,16 +124,22 @@ fn tabulate<const N: usize>(
 ) -> String {
     let items: Vec<&RawValue> =
         answer.member(array).and_then(|it| serde_json::from_str(it.get()).ok()).unwrap_or_default();
-    let rows = items
-        .iter()
-        .map(|item| Object::parse(item.get()).unwrap_or_default())
-        .map(|item| columns.map(|(_, name)| cell(item.member(name))));
+    let rows = items.iter().map(|item| Object::parse(item.get()).unwrap_or_default()).map(|item| {
+        columns.map(|(_, name)| match cell(item.member(name)) {
+            long if name == "arguments" => excerpt(&long),
+            whole => whole,
+        })
+    });
     let more = if answer.member("nextCursor").is_some() { "There are more.\n" } else { "" };
     if items.is_empty() {
         format!("{if_empty}\n")
     } else {
         table(columns.map(|(heading, _)| heading), rows) + more
     }
+}
+
+fn facts(answer: &Object, names: &[&str]) -> String {
+    names.iter().filter_map(|name| Some(format!("{name}: {}\n", cell(Some(answer.member(name)?))))).collect()
 }
 
 fn path(segments: &[&str]) -> String {
@@ -195,8 +203,11 @@ pub async fn sessions(options: Options<Sessions>) -> anyhow::Result<ExitCode> {
     let change = async |action, id: &str, body: Value, done: &str| {
         let request = about(Method::POST, action, id).query(&[("wait", true)]).json(&body);
         desk.show(request, |it| {
+            let is_unseen = cell(it.member("callCount")) == "0";
+            let doubt =
+                if is_unseen { " No call is on record for this id, so check its spelling." } else { "" };
             format!(
-                "{done} {} in workspace {}.\n",
+                "{done} {} in workspace {}.{doubt}\n",
                 cell(it.member("sessionId")),
                 cell(it.member("workspaceId"))
             )
@@ -223,7 +234,7 @@ pub async fn sessions(options: Options<Sessions>) -> anyhow::Result<ExitCode> {
         }
         Sessions::Show { id } => {
             let describe = |it: &Object| {
-                let facts = [
+                let names = [
                     "sessionId",
                     "workspaceId",
                     "keyNames",
@@ -233,10 +244,6 @@ pub async fn sessions(options: Options<Sessions>) -> anyhow::Result<ExitCode> {
                     "errorCount",
                     "costUsd",
                 ];
-                let facts: String = facts
-                    .iter()
-                    .filter_map(|name| Some(format!("{name}: {}\n", cell(Some(it.member(name)?)))))
-                    .collect();
                 let columns = [
                     ("TIME", "timestamp"),
                     ("PLANE", "plane"),
@@ -245,7 +252,11 @@ pub async fn sessions(options: Options<Sessions>) -> anyhow::Result<ExitCode> {
                     ("OUTCOME", "outcome"),
                     ("CODE", "code"),
                 ];
-                format!("{facts}\n{}", tabulate(it, "timeline", columns, "No call is on record."))
+                format!(
+                    "{}\n{}",
+                    facts(it, &names),
+                    tabulate(it, "timeline", columns, "No call is on record.")
+                )
             };
             desk.show(about(Method::GET, "export", &id), describe).await
         }
@@ -263,6 +274,23 @@ pub async fn approvals(options: Options<Approvals>) -> anyhow::Result<ExitCode> 
     let (action, Decision { id, reason }) = match command {
         Approvals::Approve(decision) => ("approve", decision),
         Approvals::Deny(decision) => ("deny", decision),
+        Approvals::Show { id } => {
+            let describe = |it: &Object| {
+                let names = [
+                    "status",
+                    "workspaceId",
+                    "keyName",
+                    "sessionId",
+                    "serverId",
+                    "tool",
+                    "rule",
+                    "expiresAt",
+                ];
+                let arguments = legible(it.member("arguments").map_or("null", RawValue::get));
+                format!("{}arguments: {arguments}\n", facts(it, &names))
+            };
+            return desk.show(desk.request(Method::GET, &path(&["approvals", &id])), describe).await;
+        }
         Approvals::List { status, limit } => {
             let request = desk
                 .request(Method::GET, "approvals")

@@ -8,6 +8,17 @@ function say(text, tone = "good") {
   notice.textContent = text;
 }
 
+function readJson(field) {
+  try {
+    return JSON.parse(field.value);
+  } catch {
+    // The parser's own message quotes the text, which may be a secret.
+    throw new Error(
+      `The ${field.name} must be valid JSON. ${field.placeholder && `For example: ${field.placeholder}`}`,
+    );
+  }
+}
+
 // `{name}` in a form's route takes the field of that name, and the other fields make the body.
 function describe(form, button) {
   const fields = new Map(new FormData(form, button));
@@ -23,20 +34,23 @@ function describe(form, button) {
     if ("changes" in form.dataset) {
       if (value !== field.defaultValue) body[name] = value.trim() === "" ? null : value;
     } else if (value !== "") {
-      if ("json" in field.dataset) body[name] = JSON.parse(value);
+      if ("json" in field.dataset) body[name] = readJson(field);
       else body[name] = field.type === "datetime-local" ? new Date(value).toISOString() : value;
     }
   }
   if (form.dataset.body) body = body[form.dataset.body] ?? [];
   if (button && "preview" in button.dataset) {
     const replayed = Object.entries(body).filter(([key]) => /^(agentic|approval)\./.test(key));
-    body = { settings: Object.fromEntries(replayed) };
+    const settings = Object.fromEntries(replayed);
+    const leftOut = Object.keys(body).filter((key) => !(key in settings));
+    return { method, route, body: JSON.stringify({ settings }), leftOut };
   }
   return { method, route, body: JSON.stringify(body) };
 }
 
-function previewText({ items, held, sessions }) {
+function previewText({ items, held, sessions }, leftOut) {
   const lines = [
+    ...(leftOut.length ? [`A preview cannot show the effect of ${leftOut.join(", ")}.`] : []),
     ...items.map((it) => `${it.sessionId}: refused at call ${it.refusedAt}. ${it.reason}`),
     ...held.map((it) => `${it.sessionId}: held at call ${it.heldAt[0]} by ${it.rule}`),
   ];
@@ -52,6 +66,7 @@ function outcome(answer, form) {
     answer.kill ? "Killed." : (form.dataset.done ?? "Done."),
     answer.confirmed?.length && `Confirmed by ${answer.confirmed.join(", ")}.`,
     missing.length && `Not confirmed by ${missing.join(", ")}.`,
+    answer.kill && answer.callCount === 0 && "No call is on record for this id, so check its spelling.",
     ...(answer.notes ?? []),
     secret && `\nCopy the secret now, since it is not shown again:\n${secret}`,
   ];
@@ -65,13 +80,13 @@ document.addEventListener("submit", async (event) => {
   if (form.ariaBusy || (form.dataset.confirm && !confirm(form.dataset.confirm))) return;
   form.ariaBusy = "true";
   try {
-    const { method, route, body } = describe(form, button);
+    const { method, route, body, leftOut } = describe(form, button);
     const headers = { "x-csrf-token": document.querySelector("meta[name=csrf-token]").content };
     const response = await fetch(`/v1/admin/${route}`, { method, headers, body });
     const answer = await response.json();
     if (!response.ok) throw new Error(answer.error.message);
-    if (answer.held) return say(previewText(answer), "info");
-    await refresh(true);
+    if (answer.held) return say(previewText(answer, leftOut), "info");
+    await refresh(form);
     say(...outcome(answer, form));
   } catch (error) {
     say(error.message, "bad");
@@ -82,20 +97,40 @@ document.addEventListener("submit", async (event) => {
 
 document.addEventListener("change", ({ target }) => {
   if (target.matches("[data-filter] select")) target.form.submit();
+  if (target.name === "id") recall(target);
 });
+
+// Saving replaces an entry whole, so its form starts from what is stored.
+function recall({ form, value }) {
+  const entry = form.parentElement.querySelector(`li[data-id="${CSS.escape(value.trim())}"]`);
+  for (const [name, stored] of Object.entries(entry?.dataset ?? {})) {
+    const field = form.elements[name];
+    if (field && (field.value === "" || field.options)) field.value = stored;
+  }
+}
+
+function hasDraft(part) {
+  return [...part.querySelectorAll("input, textarea")].some((field) => field.value !== field.defaultValue);
+}
 
 // Nothing may move under a person who is typing, or who is about to press a button.
 function isInUse(part) {
-  const hasDraft = [...part.querySelectorAll("textarea")].some((field) => field.value !== "");
-  return hasDraft || part.contains(document.activeElement) || part.querySelector("form:hover") !== null;
+  return hasDraft(part) || part.contains(document.activeElement) || part.querySelector("form:hover") !== null;
 }
 
-async function refresh(everything) {
-  const response = await fetch(location.href);
-  if (response.redirected) return location.reload();
-  if (!response.ok) throw new Error("Flightdeck does not answer, so this page may be out of date.");
-  const fresh = new DOMParser().parseFromString(await response.text(), "text/html");
-  if (everything) {
+// After a form is sent the whole page is renewed, apart from drafts in other forms.
+async function refresh(sentForm) {
+  const response = await fetch(location.href).catch(() => null);
+  if (response?.redirected) return location.reload();
+  const page = response?.ok && (await response.text().catch(() => null));
+  document.querySelector("#stale").hidden = Boolean(page);
+  if (!page) return;
+  const fresh = new DOMParser().parseFromString(page, "text/html");
+  if (sentForm) {
+    for (const form of document.querySelectorAll("form[data-api]")) {
+      const next = fresh.querySelector(`form[data-api="${CSS.escape(form.dataset.api)}"]`);
+      if (form !== sentForm && hasDraft(form)) next?.replaceWith(form);
+    }
     fresh.querySelector("#notice").replaceWith(notice);
     document.querySelector("#content").replaceWith(fresh.querySelector("#content"));
   }
@@ -123,7 +158,7 @@ function showTimes() {
 }
 
 async function keepFresh() {
-  if (!document.hidden) await refresh(false).catch((error) => say(error.message, "warn"));
+  if (!document.hidden) await refresh();
   setTimeout(keepFresh, REFRESH_MS);
 }
 

@@ -76,7 +76,10 @@ impl Route {
             .split('/')
             .filter_map(|part| Some((part.strip_prefix('{')?.strip_suffix('}')?, "path")));
         let in_query = self.query.split_terminator('&').map(|name| (name, "query"));
-        let parameter = |(name, place)| json!({ "name": name, "in": place, "required": place == "path", "schema": { "type": "string" } });
+        let parameter = |(name, place)| {
+            let required = place == "path" || name == "action";
+            json!({ "name": name, "in": place, "required": required, "schema": parameter_schema(name) })
+        };
         let mut content = |describe: Describe| json!({ "application/json": { "schema": describe(schemas) } });
         let answer = self.answer.map_or(json!({ "application/x-ndjson": {} }), &mut content);
         let mut operation = json!({
@@ -89,6 +92,15 @@ impl Route {
             operation["requestBody"] = json!({ "content": content(body) });
         }
         operation
+    }
+}
+
+fn parameter_schema(name: &str) -> Value {
+    match name {
+        "action" => json!({ "enum": ["approve", "deny"] }),
+        "active" | "by_id" | "dry_run" | "prune" | "wait" => json!({ "type": "boolean" }),
+        "limit" => json!({ "type": "integer" }),
+        _ => json!({ "type": "string" }),
     }
 }
 

@@ -68,7 +68,7 @@ fn of_operations() -> Vec<Route> {
         )
         .gives::<sessions::Export>(),
         route(
-            "POST /sessions/{id}/kill?workspace_id&session_id&wait",
+            "POST /sessions/{id}/kill?workspace_id&session_id&by_id&wait",
             Kill,
             "Kill a session",
             sessions::kill,

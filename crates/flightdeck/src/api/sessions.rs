@@ -131,10 +131,11 @@ pub async fn kill(
 ) -> Result<Json<Changed<Session>>> {
     let (id, request): (_, KillRequest) = (session_id(&id, &mut params)?, input::json(&body)?);
     let workspace_id = target(&app.store, &mut params, &id).await?;
+    let by_id = params.switch("by_id")?.unwrap_or(false);
     let wait = Wait::read(params, false)?;
     let ttl = request.ttl_seconds.map_or(DEFAULT_KILL_TTL, |seconds| TimeDelta::seconds(seconds.into()));
     let reason = input::reason(request.reason.as_deref())?;
-    let order = KillOrder { actor: &by.name, reason, ttl: Some(ttl).filter(|ttl| !ttl.is_zero()) };
+    let order = KillOrder { actor: &by.name, reason, ttl: Some(ttl).filter(|ttl| !ttl.is_zero()), by_id };
 
     let versions = app.store.kill(&workspace_id, &id, order).await?;
     app.sessions_killed.get_or_create(&[("source", KillSource::Operator.name())]).inc();

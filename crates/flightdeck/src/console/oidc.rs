@@ -170,5 +170,7 @@ async fn identify(
     if let Some(id) = &workspace_id {
         app.store.workspace(id).await?;
     }
-    Ok((Actor { name: format!("user:{name}"), role, workspace_id, ..Actor::owner() }, attempt.next))
+    // A subject may be chosen by its holder, and so look like someone's email.
+    let name = format!("{}:{name}", if email.is_some() { "user" } else { "subject" });
+    Ok((Actor { name, role, workspace_id, ..Actor::owner() }, attempt.next))
 }

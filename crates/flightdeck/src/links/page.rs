@@ -2,6 +2,7 @@
 
 use arrestor_rules::approval::Links;
 use arrestor_rules::call::Plane;
+use arrestor_rules::digest::Digest;
 use arrestor_rules::json::{legible, visible};
 use arrestor_rules::roles::Need;
 use askama::Template;
@@ -41,6 +42,7 @@ struct Page {
     action: Option<&'static str>,
     /// The link's token, to come back with.
     sign_in_for: Option<String>,
+    csrf_token: Option<String>,
 }
 
 impl Page {
@@ -53,6 +55,7 @@ impl Page {
             arguments: None,
             action: None,
             sign_in_for: None,
+            csrf_token: None,
         }
     }
 
@@ -123,8 +126,16 @@ impl IntoResponse for Page {
     }
 }
 
-/// Also returns the name under which a decision is recorded.
-async fn open(shared: &Shared, token: &str, headers: &HeaderMap) -> Result<(Link, Approval, String), Page> {
+struct Opened {
+    link: Link,
+    approval: Approval,
+    /// The name under which a decision is recorded.
+    actor: String,
+    /// Set where a cookie is what proves that name.
+    csrf_token: Option<String>,
+}
+
+async fn open(shared: &Shared, token: &str, headers: &HeaderMap) -> Result<Opened, Page> {
     let link = Link::open(shared, token).ok_or(Error::NotFound(String::new()))?;
     if link.expires_at <= Utc::now() {
         return Err(Page::plain(
@@ -137,8 +148,8 @@ async fn open(shared: &Shared, token: &str, headers: &HeaderMap) -> Result<(Link
     // Deleting a webhook is the remedy for a channel that leaks.
     shared.store.webhook(&approval.subject.workspace_id, &link.webhook_id).await?;
     let workspace_id = &approval.subject.workspace_id;
-    let actor = match shared.store.workspace_settings(workspace_id).await?.approval.links {
-        Links::Anonymous => format!("link:{}", link.webhook_id),
+    let (actor, csrf_token) = match shared.store.workspace_settings(workspace_id).await?.approval.links {
+        Links::Anonymous => (format!("link:{}", link.webhook_id), None),
         Links::Off => {
             return Err(Error::Forbidden("This workspace takes no decisions by link.".into()).into());
         }
@@ -153,16 +164,23 @@ async fn open(shared: &Shared, token: &str, headers: &HeaderMap) -> Result<(Link
             };
             let actor = shared.signed_in(headers).await?.ok_or_else(sign_in)?;
             actor.require(Need::Decide).and(actor.enter(workspace_id))?;
-            actor.name
+            (actor.name, actor.csrf_token)
         }
     };
-    Ok((link, approval, actor))
+    Ok(Opened { link, approval, actor, csrf_token })
 }
 
 pub async fn show(State(shared): App, Path(token): Path<String>, headers: HeaderMap) -> Response {
     let opened = open(&shared, &token, &headers).await;
     // Megabytes of arguments must not hold up the threads that answer gateways.
-    let render = move || opened.map(|(link, approval, _)| Page::about(&approval, &link)).into_response();
+    let render = move || {
+        opened
+            .map(|Opened { link, approval, csrf_token, .. }| Page {
+                csrf_token,
+                ..Page::about(&approval, &link)
+            })
+            .into_response()
+    };
     tokio::task::spawn_blocking(render).await.expect("rendering does not panic")
 }
 
@@ -174,12 +192,18 @@ pub async fn decide(
     body: Bytes,
 ) -> Response {
     let decided = async {
-        let (link, _, actor) = open(&shared, &token, &headers).await?;
+        let Opened { link, actor, csrf_token, .. } = open(&shared, &token, &headers).await?;
+        let field = |wanted| {
+            url::form_urlencoded::parse(&body)
+                .find(|(name, _)| name == wanted)
+                .map(|(_, text)| text.into_owned())
+        };
+        if csrf_token.is_some_and(|own| field("csrf_token").map(Digest::of) != Some(Digest::of(own))) {
+            return Err(Error::Forbidden("Open the link again, and decide on its page.".into()).into());
+        }
         let reason = match body.trim_ascii().starts_with(b"{") {
             true => input::json::<input::Reasoned>(&body)?.reason,
-            false => url::form_urlencoded::parse(&body)
-                .find(|(name, _)| name == "reason")
-                .map(|(_, text)| text.into()),
+            false => field("reason"),
         };
         let id = link.approval_id.to_string();
         let reason = input::reason(reason.as_deref())?;

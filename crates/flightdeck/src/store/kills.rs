@@ -17,12 +17,14 @@ pub struct KillOrder<'a> {
     pub reason: Option<&'a str>,
     /// Without one, the kill lasts until the session is revived.
     pub ttl: Option<TimeDelta>,
+    /// The id was typed, not picked from the sessions on record.
+    pub by_id: bool,
 }
 
 impl Store {
     /// A second kill can lengthen the first, but never shortens it.
     pub async fn kill(&self, workspace_id: &str, id: &SessionId, order: KillOrder<'_>) -> Result<Versions> {
-        let KillOrder { actor, reason, ttl } = order;
+        let KillOrder { actor, reason, ttl, by_id } = order;
         let mut change = self.begin_in(&[workspace_id]).await?;
         let mut state = change.session_now(workspace_id, id).await?;
         let asked = Kill { source: KillSource::Operator, expires_at: ttl.map(|ttl| state.changed_at + ttl) };
@@ -33,7 +35,7 @@ impl Store {
         );
         let has_calls: bool =
             has_calls.bind(workspace_id).bind(id.as_str()).fetch_one(&mut *change.sql).await?;
-        let kind = if has_calls { kind::MCP_SESSION_KILLED } else { kind::AGENT_SESSION_KILLED };
+        let kind = if has_calls && !by_id { kind::MCP_SESSION_KILLED } else { kind::AGENT_SESSION_KILLED };
         change.record(
             &event(kind, workspace_id, describe(kill, reason)).in_session(Some(id.as_str())).by(actor),
         );

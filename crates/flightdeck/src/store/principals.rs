@@ -113,8 +113,9 @@ impl Store {
         Ok(sqlx::query_as(actor_where!("digest = $1")).bind(digest.0).fetch_optional(&self.pool).await?)
     }
 
+    /// Only ASCII letters fold, or the Kelvin sign would pass for a `k`.
     pub async fn user(&self, email: &str) -> Result<Option<Actor>> {
-        Ok(sqlx::query_as(actor_where!("is_user AND lower(name) = lower($1)"))
+        Ok(sqlx::query_as(actor_where!(r#"is_user AND lower(name COLLATE "C") = lower($1 COLLATE "C")"#))
             .bind(email)
             .fetch_optional(&self.pool)
             .await?)

@@ -38,6 +38,8 @@ impl Store {
             // The backup may hold a grant that has been used since, or an approval that was denied.
             change.void_approvals(id, Void::Restore, actor).await?;
         }
+        // Some of them may have been ended since the backup.
+        sqlx::query("DELETE FROM sign_ins").execute(&mut *change.sql).await?;
         change.reconfigures = true;
         Ok((NewEpoch { epoch, chains: workspace_ids.len() }, change.commit().await?))
     }

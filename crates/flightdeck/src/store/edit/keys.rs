@@ -49,7 +49,10 @@ impl Edit<'_> {
                 )));
             }
             (Some(other), _) if other.workspace_id != workspace_id || other.name != *name => {
-                let owner = format!("key `{}` of workspace `{}`", other.name, other.workspace_id);
+                let owner = match self.actor.enter(&other.workspace_id) {
+                    Ok(()) => format!("key `{}` of workspace `{}`", other.name, other.workspace_id),
+                    Err(_) => "another key".into(),
+                };
                 return Err(invalid(
                     workspace_id,
                     format_args!("key `{name}` has the same secret as {owner}"),

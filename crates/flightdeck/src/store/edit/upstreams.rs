@@ -32,14 +32,14 @@ fn complete(
         }
         _ => url,
     };
-    let host = |url| upstream_uri(url).ok().and_then(|uri| uri.host().map(str::to_owned));
+    let origin = |url| upstream_uri(url).ok().map(|uri| (uri.scheme().cloned(), uri.authority().cloned()));
     // Otherwise whoever may edit an upstream could have its credentials sent to themselves.
-    match stored.filter(|stored| host(&stored.url) != host(url)) {
+    match stored.filter(|stored| origin(&stored.url) != origin(url)) {
         Some(moved) if spec.headers.is_none() && !moved.headers.is_empty() => {
-            return Err("moves to another host, so give its `headers` again, or `{}`");
+            return Err("moves to another scheme, host or port, so give its `headers` again, or `{}`");
         }
         Some(moved) if spec.api_key.is_none() && moved.api_key.is_some() => {
-            return Err("moves to another host, so give its `api-key` again, or `\"\"`");
+            return Err("moves to another scheme, host or port, so give its `api-key` again, or `\"\"`");
         }
         _ => {}
     }
