@@ -5,23 +5,6 @@ use reqwest::Method;
 use crate::harness::*;
 
 #[tokio::test]
-async fn every_route_needs_the_admin_token() {
-    let arrestor = Deployment::with(Setup { gateways: 0, ..Setup::default() }).await;
-    // The routes are read from the router's source, so that a new one is covered too.
-    let router = std::fs::read_to_string(repository().join("crates/flightdeck/src/api/mod.rs")).unwrap();
-    let (admin_routes, _) = router.split_once(".layer(").unwrap();
-    let routes: Vec<_> = admin_routes.split('"').skip(1).filter_map(|text| text.strip_prefix('/')).collect();
-    assert!(routes.contains(&"sessions/{id}/kill"));
-    for token in ["", ACME_KEY, &arrestor.secrets["ARRESTOR_FLEET_TOKEN"]] {
-        for (route, method) in routes.iter().flat_map(|route| [(route, Method::GET), (route, Method::POST)]) {
-            let request =
-                Admin::new(&arrestor.flightdeck.url, token).request(method, &route.replace(['{', '}'], ""));
-            Reply::to(request).await.refused(401, "invalid_token");
-        }
-    }
-}
-
-#[tokio::test]
 async fn a_workspace_is_built_changed_and_deleted_with_each_step_on_record() {
     let arrestor = Deployment::start().await;
     let (admin, server) = (&arrestor.admin, json!({ "id": "crm", "url": arrestor.upstream.url }));

@@ -35,8 +35,16 @@ async fn race(number: u64, arrestor: &Deployment, admins: &[Admin; 2]) {
     };
     let call =
         |pod: usize| arrestor.gateways[pod].acme(&session).begin("payment_refund", json!({ "race": number }));
-    let first = call(number as usize % 3);
-    let opened = eventually("the approval", async || approvals_of(&admins[0], &session).await.pop()).await;
+    let mut first = call(number as usize % 3);
+    let opened = eventually("the approval", async || {
+        let opened = approvals_of(&admins[0], &session).await.pop();
+        // A gateway refuses the call if a busy Flightdeck is slow to answer, and an agent then asks again.
+        if opened.is_none() && first.is_finished() {
+            first = call(number as usize % 3);
+        }
+        opened
+    })
+    .await;
     let id = opened["id"].as_str().unwrap();
 
     let routes = [

@@ -70,9 +70,12 @@ async fn every_route_needs_its_role() {
             assert!(reply.status != 401 && reply.status < 500, "{method} {route}: {}", reply.text);
         }
     }
-    let agent = Admin::new(&arrestor.flightdeck.url, ACME_KEY);
-    for (method, route) in operations {
-        assert_eq!(Reply::to(agent.request(method, &filled(&route, "acme"))).await.status, 401, "{route}");
+    for token in ["", ACME_KEY, &arrestor.secrets["ARRESTOR_FLEET_TOKEN"]] {
+        let stranger = Admin::new(&arrestor.flightdeck.url, token);
+        for (method, route) in &operations {
+            let request = stranger.request(method.clone(), &filled(route, "acme"));
+            Reply::to(request).await.refused(401, "invalid_token");
+        }
     }
 }
 

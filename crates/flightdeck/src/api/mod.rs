@@ -52,6 +52,8 @@ pub fn router(shared: &Arc<Shared>) -> Router {
         .route("/healthz", get("ok\n"))
         .route("/readyz", get(async |State(app): App| app.store.versions().await.map(|_| "ready\n")))
         .route("/metrics", get(async |State(app): App, headers: HeaderMap| app.scrape.answer(&headers)))
+        // Stated, or the merge below would put a bare one in its place.
+        .fallback(StatusCode::NOT_FOUND)
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
         .layer(map_response(explain))
         .route("/links/{token}", get(links::show).post(links::decide))

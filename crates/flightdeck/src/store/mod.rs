@@ -48,6 +48,7 @@ use uuid::Uuid;
 use crate::error::{Error, Result};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+const START_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_INDEXED_CHARS: usize = 512;
 
 pub struct Store {
@@ -124,13 +125,16 @@ impl Store {
 async fn connect(options: PgConnectOptions, connections: u32) -> anyhow::Result<PgPool> {
     let pool =
         PgPoolOptions::new().max_connections(connections).acquire_timeout(CONNECT_TIMEOUT).max_lifetime(None);
-    let pool = pool.acquire_slow_threshold(CONNECT_TIMEOUT).connect_with(options.clone()).await;
-    // A pool retries until its timeout, and then does not say what was wrong.
-    if let Err(sqlx::Error::PoolTimedOut) = pool {
-        let again = timeout(CONNECT_TIMEOUT, options.connect()).await.context("it does not answer")?;
-        again.map_err(|error| anyhow!(root_cause(&error)))?;
+    let pool = pool.acquire_slow_threshold(CONNECT_TIMEOUT);
+    match pool.clone().connect_with(options.clone()).await {
+        // A pool does not say why it timed out, and a database that is only slow to start is no error.
+        Err(sqlx::Error::PoolTimedOut) => {
+            let again = timeout(START_TIMEOUT, options.connect()).await.context("it does not answer")?;
+            sqlx::Connection::close(again.map_err(|error| anyhow!(root_cause(&error)))?).await?;
+            Ok(pool.connect_lazy_with(options))
+        }
+        pool => pool.map_err(|error| anyhow!(error.to_string())),
     }
-    pool.map_err(|error| anyhow!(error.to_string()))
 }
 
 /// The lock belongs to the transaction, because a session's lock does not survive PgBouncer.
