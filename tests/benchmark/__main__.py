@@ -8,18 +8,24 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
+from .backends import backends
 from .cluster import cluster
 from .evidence import verify
+from .features import features, streams
 from .measure import progress
 from .memory import memory
+from .models import models
 from .plan import FULL, QUICK, Bench
 from .processes import Failure
 from .report import Row, machine, table
 from .rig import Rig
 from .speed import cost, scaling, sustained
 
-SECTIONS = {section.__name__: section for section in (cost, sustained, verify, scaling, memory, cluster)}
-TIME_LIMIT_SECONDS = 15 * 60
+SECTIONS = {
+    section.__name__: section
+    for section in (cost, sustained, verify, models, features, streams, scaling, memory, cluster, backends)
+}
+TIME_LIMIT_SECONDS = 25 * 60
 
 
 def interrupt(number: int, _frame: object) -> None:

@@ -1,6 +1,7 @@
 -- Goes round the sessions, with the next tool on each round. For one wrk thread.
 -- Arguments: the first call's number, how many calls (0: until time is up), how many sessions,
--- the request head with a format for the session's number, then one body for each tool.
+-- a connection's mean pause in ms, the request head with a format for the session's number,
+-- then one body for each tool.
 local ffi = require("ffi")
 ffi.cdef("int getpid(void); int kill(int pid, int signal);")
 local SIGINT = 2
@@ -13,9 +14,17 @@ function init(args)
     number = tonumber(args[1])
     last = args[2] ~= "0" and number + tonumber(args[2])
     for session = 1, tonumber(args[3]) do
-        heads[session] = args[4]:format(session)
+        heads[session] = args[5]:format(session)
     end
-    bodies = { unpack(args, 5) }
+    bodies = { unpack(args, 6) }
+    math.randomseed(ffi.C.getpid())
+    local pause = tonumber(args[4])
+    -- wrk paces only if this exists. It is random, or the connections would send in bursts.
+    if pause > 0 then
+        function delay()
+            return math.random(0, 2 * pause)
+        end
+    end
 end
 
 function request()

@@ -12,11 +12,14 @@ from functools import partial
 from itertools import cycle, islice
 from statistics import median
 
-from .deployment import WORKSPACE, Deployment, deploy
+from .client import new_name
+from .deployment import Deployment, deploy
+from .fleet import WORKSPACE
 from .measure import Sample, admitted, drain, interleave, progress
 from .plan import Bench
-from .pods import EXACT, NAMES, Pods, await_exact_verdicts, call, fallbacks, new_name, three_pods
+from .pods import MOST_FALLBACKS_PERCENT, Pods, await_exact_verdicts, call, fallbacks, on_raft
 from .processes import Server, require, wait_for
+from .proofs import EXACT
 from .report import Row
 
 # In a gateway's data directory. It gets a line for each kill, once that is in force there.
@@ -54,7 +57,7 @@ def shared_check(bench: Bench, pods: Pods) -> Iterator[Row]:
     calls = sum(member.calls() for member in members.values()) - calls_before
     require(pods.form()[0] == leader, "the leader changed during the runs")
     # A fallback skips the check that is being timed.
-    require(fell_back * 100 <= calls, f"{fell_back} of {calls} calls fell back")
+    require(fell_back * 100 <= MOST_FALLBACKS_PERCENT * calls, f"{fell_back} of {calls} calls fell back")
     yield Row(
         f"Shared check: added median latency on a follower (standalone: {alone:.0f} µs)",
         "µs",
@@ -94,7 +97,7 @@ def auto_kill(pods: Pods, origin: str, unprompted: bool = False) -> float:
     `unprompted` rules that out: no pod is called before it has saved the kill. It needs Flightdeck to be
     down, so that nothing else changes the saved lists.
     """
-    session, others = new_name(), [name for name in NAMES if name != origin]
+    session, others = new_name(), [name for name in pods.names if name != origin]
     statuses = [call(pods.running[origin], session) for _ in EXACT[:-1]]
     lists = [pods.data(name) / SAVED_LIST for name in others]
     sizes = {path: path.stat().st_size for path in lists}
@@ -118,7 +121,7 @@ def propagation(
     await_exact_verdicts(servers)
     bench.rig.settle()
     before = fallbacks(servers)
-    for origin in islice(cycle(NAMES), bench.plan.timed_kills):
+    for origin in islice(cycle(pods.names), bench.plan.timed_kills):
         times.append(kill(pods, origin))
         time.sleep(SECONDS_BETWEEN_KILLS)
     times.sort()
@@ -149,7 +152,7 @@ def cluster(bench: Bench) -> Iterator[Row]:
     plan = bench.plan
     the_leader, leader_and_follower, both_followers = slice(0, 1), slice(0, 2), slice(1, 3)
     majorities = list(islice(cycle((leader_and_follower, both_followers)), plan.lost_majorities))
-    with deploy(bench.rig, "cluster") as deployment, three_pods(deployment) as pods:
+    with deploy(bench.rig, "cluster") as deployment, on_raft(deployment, 3) as pods:
         yield from shared_check(bench, pods)
         yield propagation(bench, pods, "Flightdeck kill on every pod", flightdeck_kill, 100)
         yield recovery(bench, pods, "a leader's crash", [the_leader] * plan.leader_crashes, 3_000)

@@ -9,8 +9,9 @@ from datetime import datetime, timezone
 from pathlib import Path
 from statistics import median
 
-from .deployment import BINARY, WORKSPACE, Deployment
-from .measure import EVENTS_PER_CALL, governed
+from .deployment import BINARY, EVENTS_PER_CALL, Deployment
+from .fleet import WORKSPACE
+from .measure import governed
 from .plan import Bench
 from .processes import ENVIRONMENT, memory_mb, require, run
 from .report import Row
@@ -19,7 +20,7 @@ SMALL_EXPORT_CALLS = 500
 
 
 def export(deployment: Deployment, name: str, *flags: str) -> Path:
-    path, url = deployment.home / f"{name}.jsonl", f"http://127.0.0.1:{deployment.flightdeck.port}"
+    path, url = deployment.home / f"{name}.jsonl", deployment.flightdeck.url
     command = [BINARY, "audit", "export", f"--url={url}", f"--workspace={WORKSPACE}", *flags]
     variables = {**ENVIRONMENT, "ARRESTOR_TOKEN": deployment.keys["ARRESTOR_OWNER_TOKEN"]}
     with path.open("wb") as file:

@@ -4,14 +4,20 @@ import sys
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import astuple, dataclass
+from functools import partial
 from statistics import median
+from typing import TYPE_CHECKING, TypeVar
 
 from .deployment import Deployment
 from .processes import Server, require, wait_for
 from .rig import Rig
 from .traffic import Load, Traffic, send
 
-EVENTS_PER_CALL = 2
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+# A dataclass whose fields are all numbers.
+Figures = TypeVar("Figures", bound="DataclassInstance")
 
 
 @dataclass(frozen=True)
@@ -24,6 +30,9 @@ class Sample:
     stored_rate: float = 0
     flightdeck_us: float = 0
     postgres_us: float = 0
+
+    def __str__(self) -> str:
+        return f"{self.rate:,.0f} calls/s, {self.cpu_us:.1f} µs CPU, median {self.median_us:.0f} µs"
 
 
 def progress(text: str) -> None:
@@ -39,9 +48,10 @@ def plain(server: Server, traffic: Traffic, seconds: int) -> Sample:
 
 def admitted(deployment: Deployment, traffic: Traffic, seconds: int, calls: int = 0) -> Load:
     """A native refusal is an HTTP 200, so only the gateway's counters show that calls went through."""
-    before = deployment.successes()
+    before, refused_before = deployment.successes(), deployment.refusals()
     load = send(deployment.gateway.port, traffic, seconds, deployment.sent[traffic.sessions], calls)
-    deployment.require_no_refusals()
+    refused = deployment.refusals() - refused_before
+    require(refused == 0, f"{refused} calls were refused")
     succeeded = deployment.successes() - before
     # Each connection may have had a call in flight when wrk left.
     require(
@@ -53,13 +63,13 @@ def admitted(deployment: Deployment, traffic: Traffic, seconds: int, calls: int 
 
 
 def drain(deployment: Deployment, *others: Deployment) -> None:
-    """Waits until every call so far has its intent and its result in Postgres.
+    """Waits until every event so far is in Postgres.
 
     `others` are the other gateways that ship to the same Flightdeck.
     """
     expected = -1
     # Asking the gateway all the while would add to its CPU time.
-    while expected != (expected := EVENTS_PER_CALL * sum(d.calls() for d in (deployment, *others))):
+    while expected != (expected := sum(d.events_due() for d in (deployment, *others))):
         wait_for("the spool to drain", lambda: deployment.events_stored() >= expected, seconds=180)
     stored = deployment.events_stored()
     require(stored == expected, f"{stored} events are stored, not {expected}")
@@ -84,16 +94,28 @@ def warm(rig: Rig, deployment: Deployment, traffic: Traffic) -> None:
     governed(rig, deployment, traffic, seconds=120, calls=traffic.sessions)
 
 
-def interleave(rig: Rig, rounds: int, runs: Mapping[str, Callable[[], Sample]]) -> dict[str, Sample]:
+def interleave(rig: Rig, rounds: int, runs: Mapping[str, Callable[[], Figures]]) -> dict[str, Figures]:
     """Takes turns, so that a slow spell of the machine falls on all alike, and returns the medians."""
-    samples: dict[str, list[Sample]] = {name: [] for name in runs}
+    samples: dict[str, list[Figures]] = {name: [] for name in runs}
     for number in range(1, rounds + 1):
         for name, run in runs.items():
             rig.settle()
-            sample = run()
-            samples[name].append(sample)
-            figures = (
-                f"{sample.rate:,.0f} calls/s, {sample.cpu_us:.1f} µs CPU, median {sample.median_us:.0f} µs"
-            )
-            progress(f"round {number}, {name}: {figures}")
-    return {name: Sample(*map(median, zip(*map(astuple, s), strict=True))) for name, s in samples.items()}
+            samples[name].append(run())
+            progress(f"round {number}, {name}: {samples[name][-1]}")
+    return {name: type(s[0])(*map(median, zip(*map(astuple, s), strict=True))) for name, s in samples.items()}
+
+
+def cpu_per_call(
+    rig: Rig, rounds: int, seconds: int, cases: Mapping[str, tuple[Deployment, Traffic]]
+) -> list[float]:
+    """The gateway's, in µs, for each of the cases."""
+    for case in cases.values():
+        warm(rig, *case)
+    runs = {name: partial(governed, rig, *case, seconds) for name, case in cases.items()}
+    return [sample.cpu_us for sample in interleave(rig, rounds, runs).values()]
+
+
+def require_findings(deployment: Deployment) -> None:
+    """The request and the answer of every call that ran to its end must have been redacted."""
+    redactions, calls = deployment.redactions(), deployment.successes()
+    require(redactions >= 2 * calls, f"{calls} calls had only {redactions} redactions")

@@ -7,7 +7,8 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack
 
-from .deployment import Deployment, deploy, metric
+from .client import metric
+from .deployment import Deployment, deploy
 from .measure import admitted
 from .plan import Bench
 from .processes import memory_mb, require, wait_for
@@ -27,9 +28,10 @@ def with_held_calls(deployment: Deployment, count: int) -> Row:
     require(limit > count + 100, f"{count} held calls need more open files than the limit of {limit}")
     traffic, answers = Traffic(sessions=count), select.poll()
     head, body = traffic.head(), traffic.body(HELD_TOOL)
+    refused_before = deployment.refusals()
 
     def all_are_held() -> bool:
-        deployment.require_no_refusals()
+        require(deployment.refusals() == refused_before, "a call was refused, not held")
         return metric(deployment.gateway, "mcp_approval_requests_total") == count
 
     with ExitStack() as stack:

@@ -14,6 +14,11 @@ class Plan:
     rounds: int
     seconds: int
     sustained_seconds: int
+    # At one connection, where only the median is wanted.
+    latency_seconds: int
+    # Streams that are cut off at the end would weigh on a shorter run.
+    stream_seconds: int
+    paced_seconds: int
     sessions: int
     kills: int
     held_calls: int
@@ -27,6 +32,9 @@ FULL = Plan(
     rounds=3,
     seconds=3,
     sustained_seconds=10,
+    latency_seconds=1,
+    stream_seconds=5,
+    paced_seconds=2,
     sessions=10_000,
     kills=100_000,
     held_calls=10_000,
@@ -39,6 +47,9 @@ QUICK = Plan(
     rounds=1,
     seconds=1,
     sustained_seconds=2,
+    latency_seconds=1,
+    stream_seconds=2,
+    paced_seconds=1,
     sessions=500,
     kills=5_000,
     held_calls=500,

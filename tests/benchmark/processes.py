@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 # The caller's own deployment and proxies must stay out of the benchmark.
-ENVIRONMENT = {k: v for k, v in os.environ.items() if not re.match("ARRESTOR_|PG|.*_proxy$", k, re.I)}
+FOREIGN = re.compile("ARRESTOR_|PG|LITELLM_|OPENAI_|OTEL_|REDIS_|DATABASE_|.*_proxy$", re.I)
+ENVIRONMENT = {name: value for name, value in os.environ.items() if not FOREIGN.match(name)}
 
 
 class Failure(Exception):
@@ -57,20 +58,39 @@ def memory_mb(pid: int, field: str) -> float:
     return int(status.split(f"{field}:")[1].split()[0]) * 1024 / 1e6
 
 
+def cpu_clock(pid: int) -> int:
+    """Linux's `clock_getcpuclockid`, which Python lacks. The 10 ms ticks of /proc would hide a quiet pod."""
+    return ~pid << 3 | 2
+
+
 @dataclass(frozen=True)
 class Server:
     pid: int
     port: int
 
+    @property
+    def url(self) -> str:
+        return f"http://127.0.0.1:{self.port}"
+
     def cpu_seconds(self) -> float:
         """User and system time, with that of its children, living or ended."""
-        ticks = 0
-        for stat in Path("/proc").glob("[0-9]*"):
+        seconds = 0.0
+        for process in Path("/proc").glob("[0-9]*"):
             with suppress(OSError):
-                fields = (stat / "stat").read_text().rpartition(")")[2].split()
-                if self.pid in (int(stat.name), int(fields[1])):
-                    ticks += sum(map(int, fields[11:15]))
-        return ticks / os.sysconf("SC_CLK_TCK")
+                pid, fields = int(process.name), (process / "stat").read_text().rpartition(")")[2].split()
+                if self.pid in (pid, int(fields[1])):
+                    ended_children = sum(map(int, fields[13:15])) / os.sysconf("SC_CLK_TCK")
+                    seconds += time.clock_gettime(cpu_clock(pid)) + ended_children
+        return seconds
+
+    def settle(self, seconds: int) -> None:
+        """Waits until it is nearly idle, or gives up after `seconds`."""
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            before = self.cpu_seconds()
+            time.sleep(0.2)
+            if self.cpu_seconds() - before < 0.025:
+                return
 
 
 @contextmanager

@@ -32,7 +32,7 @@ class Row:
         if self.base is not None:
             # Noise can leave an added latency at zero or below, and then nothing is met.
             judged = self.value / self.base if self.base > 0 else float("nan")
-            base, ratio = self.amount(self.base), f"{judged:.2f}{TIMES}"
+            base, ratio = self.amount(self.base), f"{judged:.{3 if judged < 0.1 else 2}f}{TIMES}"
         unit = f" {self.unit}" if self.base is None else TIMES
         if self.at_most is not None:
             target, verdict = f"≤ {self.at_most:,}{unit}", "met" if judged <= self.at_most else "MISSED"
@@ -42,7 +42,10 @@ class Row:
 
 
 def table(rows: list[Row]) -> str:
-    head = ["| Measure | Arrestor | nginx or base | Ratio | Target | Result |", "|---|--:|--:|--:|---|---|"]
+    head = [
+        "| Measure | Arrestor | nginx, LiteLLM or base | Ratio | Target | Result |",
+        "|---|--:|--:|--:|---|---|",
+    ]
     return "\n".join([*head, *map(str, rows)])
 
 
@@ -56,6 +59,7 @@ def machine(rig: Rig) -> str:
         f"- Machine: {model[1] if model else platform.machine()}, {CORES} cores, {memory_gb:.0f} GB, "
         f"Linux {platform.release()}, data on {filesystem}\n"
         f"- Programs: {run(BINARY, '--version')}, {run('nginx', '-v').split()[-1]}, "
-        f"wrk {run('wrk', '--version', check=False).split()[1]}\n"
+        f"wrk {run('wrk', '--version', check=False).split()[1]}, "
+        f"Redis {run('redis-server', '--version').split()[2].removeprefix('v=')}\n"
         f"- Postgres {rig.sql('SHOW server_version').split()[0]}: {', '.join(durability + POSTGRES_SETTINGS)}"
     )

@@ -1,13 +1,13 @@
-"""The servers around Arrestor: the upstream, the proxy to compare with, and Postgres."""
+"""The servers around Arrestor: the upstreams, the proxy to compare with, Postgres and Redis."""
 
 import os
 import signal
-import time
-from contextlib import ExitStack
+import sys
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from string import Template
 
-from . import traffic
+from . import payloads
 from .processes import Server, free_port, run, serve, wait_for
 
 CORES = len(os.sched_getaffinity(0))
@@ -18,14 +18,36 @@ POSTGRES_SETTINGS = ["shared_buffers=512MB", "max_wal_size=4GB"]
 class Rig:
     def __init__(self, stack: ExitStack, directory: Path) -> None:
         self.stack, self.directory = stack, directory
-        self.upstream = self._start_nginx("upstream", workers=1, result=traffic.result())
-        self.proxy = self._start_nginx("proxy", workers=CORES, upstream=self.upstream.port)
+        answers = {"tool_result": payloads.tool_result(), "completion": payloads.completion()}
+        self.upstream = stack.enter_context(self._start_nginx("upstream", "upstream", workers=1, **answers))
+        self.streamer = stack.enter_context(self._start_streamer())
+        self.proxy = stack.enter_context(self.start_proxy("proxy", self.upstream, buffering="on"))
         self.postgres = self._start_postgres()
         wait_for("Postgres", lambda: run(*self._psql("postgres"), "SELECT 1", check=False) == "1")
 
-    def _start_nginx(self, role: str, **values: object) -> Server:
-        home, port = self.directory / role, free_port()
+    def new_home(self, name: str) -> Path:
+        home = self.directory / name
         home.mkdir()
+        return home
+
+    def received(self) -> list[str]:
+        """The bodies that have reached the recorded upstream."""
+        return (self.directory / "upstream" / "received").read_text().splitlines()
+
+    def start_proxy(self, name: str, upstream: Server, buffering: str) -> AbstractContextManager[Server]:
+        return self._start_nginx(name, "proxy", workers=CORES, upstream=upstream.port, buffering=buffering)
+
+    def start_redis(self, name: str) -> AbstractContextManager[Server]:
+        port = free_port()
+        command = ("redis-server", "--bind", "127.0.0.1", "--port", port, "--save", "")
+        return serve(*command, port=port, log=self.new_home(name) / "log")
+
+    def _start_streamer(self) -> AbstractContextManager[Server]:
+        port, log = free_port(), self.new_home("streamer") / "log"
+        return serve(sys.executable, "-m", f"{__package__}.streamer", port, port=port, log=log)
+
+    def _start_nginx(self, name: str, role: str, **values: object) -> AbstractContextManager[Server]:
+        home, port = self.new_home(name), free_port()
         for source, target in (("nginx.conf", "nginx.conf"), (f"{role}.conf", "role.conf")):
             template = Template(Path(__file__).with_name(source).read_text())
             (home / target).write_text(template.substitute(values, port=port))
@@ -33,11 +55,10 @@ class Rig:
         if IS_ROOT:
             # The built-in group may not exist on this system.
             command += ["-g", "user root;"]
-        return self.stack.enter_context(serve(*command, port=port, log=home / "log", stop=signal.SIGTERM))
+        return serve(*command, port=port, log=home / "log", stop=signal.SIGTERM)
 
     def _start_postgres(self) -> Server:
-        home, port = self.directory / "postgres", free_port()
-        home.mkdir()
+        home, port = self.new_home("postgres"), free_port()
         user = 65534 if IS_ROOT else None
         if user:
             self.directory.chmod(0o711)
@@ -73,8 +94,4 @@ class Rig:
 
     def settle(self) -> None:
         """Gives a vacuum up to 10 s to end, so that it does not slow the next run."""
-        for _ in range(50):
-            before = self.postgres.cpu_seconds()
-            time.sleep(0.2)
-            if self.postgres.cpu_seconds() - before < 0.025:
-                return
+        self.postgres.settle(seconds=10)

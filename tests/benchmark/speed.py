@@ -5,9 +5,10 @@ from dataclasses import replace
 from functools import partial
 
 from .deployment import deploy
-from .measure import governed, interleave, plain, warm
+from .measure import cpu_per_call, governed, interleave, plain
 from .plan import Bench
 from .report import Row
+from .traffic import Route
 
 
 def cost(bench: Bench) -> Iterator[Row]:
@@ -20,7 +21,7 @@ def cost(bench: Bench) -> Iterator[Row]:
         "direct": partial(plain, rig.upstream, many, seconds),
         "nginx": partial(plain, rig.proxy, many, seconds),
         "Arrestor": partial(governed, rig, bench.main, many, seconds),
-        "REST": partial(governed, rig, bench.main, replace(many, rest=True), seconds),
+        "REST": partial(governed, rig, bench.main, replace(many, route=Route.REST), seconds),
     }
     direct_1, nginx_1, native_1, direct, nginx, native, rest = interleave(
         rig, bench.plan.rounds, runs
@@ -69,10 +70,7 @@ def scaling(bench: Bench) -> Iterator[Row]:
             "sessions": (crowded, crowd),
             "body": (unburdened, bulky),
         }
-        for case in cases.values():
-            warm(rig, *case)
-        runs = {name: partial(governed, rig, *case, plan.seconds) for name, case in cases.items()}
-        base, kills, sessions, body = (s.cpu_us for s in interleave(rig, plan.rounds, runs).values())
+        base, kills, sessions, body = cpu_per_call(rig, plan.rounds, plan.seconds, cases)
         with_kills.require_kills(plan.kills)
     yield Row(f"Gateway CPU per call, {plan.kills:,} active kills", "µs", kills, base, at_most=1.2)
     yield Row(f"Gateway CPU per call, {crowd.sessions:,} sessions", "µs", sessions, base, at_most=1.2)

@@ -1,46 +1,48 @@
 """The requests, and wrk to send them."""
 
-import json
-from collections.abc import Callable
 from dataclasses import dataclass
+from enum import Enum
 from pathlib import Path
 
+from .payloads import PROSE, sized
 from .processes import require, run
 
-KEY = "benchmark-workspace-key-0123456789"
-SERVER = "tools"
+# LiteLLM takes the same key, and wants this prefix.
+KEY = "sk-benchmark-workspace-key-0123456789"
 # More than the longest cycle that loop detection looks for.
 TOOLS = [f"lookup_{letter}" for letter in "abcdefg"]
 HELD_TOOL = "delete_a"
-PROSE = "The quick brown fox jumps over the lazy dog. "
+# The ids of the upstreams.
+INSTANT, RECORDED, STREAMING = "instant", "recorded", "streaming"
 
 
-def sized(size: int, document: Callable[[str], object]) -> str:
-    """JSON of exactly `size` bytes, from a document that has a place for padding."""
-
-    def text(padding: str) -> str:
-        return json.dumps(document(padding), separators=(",", ":"))
-
-    return text((PROSE * size)[: size - len(text(""))])
+class Route(Enum):
+    NATIVE = "/mcp/{upstream}"
+    REST = "/mcp/{upstream}/tools/call"
+    CHAT = "/v1/chat/completions"
 
 
-def result() -> str:
-    return sized(
-        1024,
-        lambda text: {"jsonrpc": "2.0", "id": 1, "result": {"content": [{"type": "text", "text": text}]}},
-    )
+def model_of(upstream: str) -> str:
+    return f"gpt-{upstream}"
 
 
 @dataclass(frozen=True)
 class Traffic:
+    route: Route = Route.NATIVE
+    upstream: str = INSTANT
     sessions: int = 10_000
+    # Senders that run side by side each need sessions of their own.
+    sender: int = 0
     body_bytes: int = 1024
     connections: int = 32
-    rest: bool = False
+    # The mean wait of a connection between its calls.
+    pause_ms: int = 0
+    # The argument that the policies look at: a tool's `limit`, or a model's `max_tokens`.
+    limit: int = 200
 
     @property
     def path(self) -> str:
-        return f"/mcp/{SERVER}/tools/call" if self.rest else f"/mcp/{SERVER}"
+        return self.route.value.format(upstream=self.upstream)
 
     def head(self) -> str:
         """Has a %-format for the session's number. Each count of sessions has ids of its own."""
@@ -51,20 +53,32 @@ class Traffic:
             "Accept: application/json, text/event-stream\r\n"
             "Content-Type: application/json\r\n"
             f"Content-Length: {self.body_bytes}\r\n"
-            f"X-Session-Id: {self.sessions:08d}-0000-4000-8000-%012d\r\n\r\n"
+            f"X-Session-Id: {self.sessions:08d}-{self.sender:04d}-4000-8000-%012d\r\n\r\n"
         )
 
-    def body(self, tool: str) -> str:
-        # One long string would be the easiest case for a parser.
-        items = [{"id": n, "note": PROSE} for n in range(self.body_bytes // 128)]
+    def body(self, tool: str = TOOLS[0]) -> str:
+        if self.route is Route.CHAT:
+            return sized(self.body_bytes, self._chat)
+        return sized(self.body_bytes, lambda text: self._tool_call(tool, text))
 
-        def call(text: str) -> object:
-            params = {"name": tool, "arguments": {"query": text, "items": items}}
-            return (
-                params if self.rest else {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}
-            )
+    def _notes(self) -> range:
+        """One long string would be the easiest case for a parser."""
+        return range(self.body_bytes // 128)
 
-        return sized(self.body_bytes, call)
+    def _tool_call(self, tool: str, text: str) -> object:
+        items = [{"id": n, "note": PROSE} for n in self._notes()]
+        params = {"name": tool, "arguments": {"query": text, "limit": self.limit, "items": items}}
+        if self.route is Route.REST:
+            return params
+        return {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}
+
+    def _chat(self, text: str) -> object:
+        earlier = [{"role": "assistant" if n % 2 else "user", "content": PROSE} for n in self._notes()]
+        messages = [*earlier, {"role": "user", "content": text}]
+        request = {"model": model_of(self.upstream), "max_tokens": self.limit, "messages": messages}
+        if self.upstream == STREAMING:
+            return {**request, "stream": True, "stream_options": {"include_usage": True}}
+        return request
 
 
 @dataclass(frozen=True)
@@ -79,7 +93,7 @@ def send(port: int, traffic: Traffic, seconds: int, first: int = 0, calls: int =
     output = run(
         *("wrk", "--threads=1", f"--connections={traffic.connections}", f"--duration={seconds}s"),
         *("--timeout=10s", f"--script={Path(__file__).with_name('calls.lua')}", f"http://127.0.0.1:{port}"),
-        *("--", first, calls, traffic.sessions, traffic.head(), *map(traffic.body, TOOLS)),
+        *("--", first, calls, traffic.sessions, traffic.pause_ms, traffic.head(), *map(traffic.body, TOOLS)),
     )
     answered, errors, duration_us, median_us = map(float, output.splitlines()[-1].split())
     require(answered > 0 and errors == 0, f"requests failed:\n{output}")
