@@ -1,7 +1,6 @@
 """The gateway's resident memory, each time on a new deployment."""
 
 import resource
-import select
 import socket
 import time
 from collections.abc import Iterator
@@ -26,7 +25,7 @@ def resident(deployment: Deployment, state: str, limit_mb: int) -> Row:
 def with_held_calls(deployment: Deployment, count: int) -> Row:
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     require(limit > count + 100, f"{count} held calls need more open files than the limit of {limit}")
-    traffic, answers = Traffic(sessions=count), select.poll()
+    traffic = Traffic(sessions=count)
     head, body = traffic.head(), traffic.body(HELD_TOOL)
     refused_before = deployment.refusals()
 
@@ -38,12 +37,13 @@ def with_held_calls(deployment: Deployment, count: int) -> Row:
         for session in range(count):
             caller = stack.enter_context(socket.create_connection(("127.0.0.1", deployment.gateway.port), 30))
             caller.sendall((head % session + body).encode())
-            answers.register(caller, select.POLLIN)
         wait_for("the approvals to open", all_are_held, seconds=180, pause=0.2)
         # The gateway asks about its holds every second, and that takes memory too.
         time.sleep(3)
         row = resident(deployment, f"{count:,} held 1 KB calls", 250)
-        require(not answers.poll(0), "a held call was answered or dropped")
+        # The sockets would not show it, because a held call streams notices while it waits.
+        held = metric(deployment.gateway, "arrestor_held_calls")
+        require(held == count, f"{held} calls are still held, not {count}")
         return row
 
 
