@@ -34,6 +34,7 @@ mod restore;
 mod revocation_list;
 mod roles;
 mod secrets;
+mod soak;
 mod tls;
 mod traces;
 mod webhooks;

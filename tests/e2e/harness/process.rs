@@ -42,9 +42,13 @@ impl Process {
         until(&format!("{words:?} in the log"), async || self.log().contains(words)).await;
     }
 
+    pub fn is_running(&mut self) -> bool {
+        self.child.try_wait().unwrap().is_none()
+    }
+
     pub fn signal(&mut self, signal: Signal) {
         // The id of a child that has been waited for may be another process's by now.
-        if self.child.try_wait().unwrap().is_none() {
+        if self.is_running() {
             kill_process(Pid::from_child(&self.child), signal).unwrap();
         }
     }

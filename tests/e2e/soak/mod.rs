@@ -1,0 +1,94 @@
+//! Two Flightdecks, three gateways and Postgres under traffic and faults, and then their history on trial.
+//!
+//! `SOAK_SEED` picks the faults and the traffic, though not their timing. `SOAK_ROUNDS` is the number of storms.
+
+mod agents;
+mod checks;
+mod crew;
+mod evidence;
+mod faults;
+mod history;
+mod operators;
+mod reviewers;
+mod site;
+mod witness;
+mod world;
+
+use std::sync::Arc;
+
+use crew::{Crew, Fate};
+use fastrand::Rng;
+use faults::Fault;
+use history::{History, Phase};
+use site::Site;
+use tokio::task::JoinSet;
+use world::World;
+
+use crate::harness::*;
+
+fn setting(name: &str, default: usize) -> usize {
+    std::env::var(name).map_or(default, |value| value.parse().expect("a whole number"))
+}
+
+fn start_work(world: &Arc<World>, crews: usize, random: &mut Rng) -> JoinSet<()> {
+    let mut work = JoinSet::new();
+    for needs_approval in [[false; 4].as_slice(), &[true; 10]].concat() {
+        work.spawn(agents::work(world.clone(), needs_approval, random.fork()));
+    }
+    work.spawn(operators::stop_crews(world.clone(), crews, random.fork()));
+    work.spawn(operators::keep_watch(world.clone(), random.fork()));
+    work.spawn(reviewers::review(world.clone(), random.fork()));
+    work
+}
+
+async fn probe(world: &World, phase: Phase) {
+    operators::await_agreement(world).await;
+    let stopped = Vec::from_iter(world.history().stops.iter().map(|stop| stop.crew));
+    for crew in stopped {
+        for gateway in 0..site::GATEWAYS {
+            agents::probe(world, crew, gateway, phase).await;
+        }
+    }
+    operators::read_list(world, &world.admins[0]).await.unwrap();
+}
+
+async fn soak(seed: u64, rounds: usize) -> History {
+    let (mut random, crews) = (Rng::with_seed(seed), Fate::ALL.len() * (rounds + 2));
+    let (mut site, world) = Site::start(crews, seed.is_multiple_of(2)).await;
+    agents::leave_an_approval_open(&world).await;
+    let work = start_work(&world, crews, &mut random);
+    until("an example of everything", async || world.history().has_variety()).await;
+
+    let (mut faults, mut dump) = (Fault::endless(random.fork()), String::new());
+    for round in 0..rounds {
+        if round == rounds / 2 {
+            dump = site.postgres().dump().await;
+        }
+        let storm = [faults.next().unwrap(), faults.next().unwrap()];
+        eprintln!("round {round}: {storm:?}");
+        faults::storm(&mut site, &world, storm, Crew::target(crews), &mut random).await;
+    }
+    world.closing.cancel();
+    work.join_all().await;
+
+    evidence::await_quiet(&world).await;
+    probe(&world, Phase::Settled).await;
+    agents::hammer(&world).await;
+    site.stop_gateways().await;
+    let before_restore = evidence::collect(&site, &world).await;
+
+    site.restore(&dump).await;
+    world.admins[0].act("restored").await.ok();
+    probe(&world, Phase::Restored).await;
+    let after_restore = evidence::collect(&site, &world).await;
+    History { stored: before_restore, restored: after_restore, ..world.history().clone() }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn every_promise_holds_through_crashes_freezes_and_partitions() {
+    let (seed, rounds) = (setting("SOAK_SEED", 1), setting("SOAK_ROUNDS", Fault::ALL.len() / 2));
+    let history = soak(seed as u64, rounds).await;
+    eprintln!("seed {seed}: {history}");
+    checks::assert_all_hold(&history);
+    checks::assert_each_can_fail(&history);
+}

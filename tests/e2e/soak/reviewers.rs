@@ -1,0 +1,63 @@
+//! The people who decide approvals, often two at once, and the scanner that opens their links.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use chrono::Utc;
+use fastrand::Rng;
+use reqwest::{Method, RequestBuilder};
+use tokio::task::JoinSet;
+
+use super::history::Decision;
+use super::operators::accepted;
+use super::site::APPROVAL_SECONDS;
+use super::world::World;
+use crate::harness::client;
+
+pub async fn review(world: Arc<World>, mut random: Rng) {
+    let (mut seen, mut reviews) = (HashSet::new(), JoinSet::new());
+    while world.pause(&mut random, 400).await {
+        let request = world.any_admin(&mut random).request(Method::GET, "approvals?status=pending");
+        let Some(pending) = accepted(request.timeout(Duration::from_secs(1))).await else { continue };
+        for approval in pending["items"].as_array().unwrap() {
+            let id = approval["id"].as_str().unwrap().to_owned();
+            if approval["workspaceId"] != "initech" && seen.insert(id.clone()) {
+                reviews.spawn(review_one(world.clone(), id, random.fork()));
+            }
+        }
+    }
+    reviews.join_all().await;
+}
+
+async fn review_one(world: Arc<World>, id: String, mut random: Rng) {
+    // Some answer at once, and some around the expiry.
+    let slowest_ms = random.choice([300, 1500, 1500, 1200 * APPROVAL_SECONDS]).unwrap();
+    world.pause(&mut random, slowest_ms).await;
+    let links = world.history().links.get(&id).cloned();
+    for link in links.iter().flatten() {
+        accepted(client().request(random.choice([Method::GET, Method::HEAD]).unwrap(), link)).await;
+    }
+    let by_api = |replica: usize, approves| {
+        let route = format!("approvals/{id}/resolve?action={}", if approves { "approve" } else { "deny" });
+        decide(&world, &id, (approves, false), world.admins[replica].request(Method::POST, &route))
+    };
+    match (random.u8(..8), links) {
+        (0, _) => {}
+        (1, _) => by_api(random.usize(..2), false).await,
+        (2, _) => _ = tokio::join!(by_api(0, true), by_api(1, false)),
+        (3 | 4, Some([approve, _])) => decide(&world, &id, (true, true), client().post(approve)).await,
+        _ => _ = tokio::join!(by_api(0, true), by_api(1, true)),
+    }
+}
+
+async fn decide(world: &World, id: &str, (approves, by_link): (bool, bool), request: RequestBuilder) {
+    let (began, was_accepted) = (Utc::now(), accepted(request).await.is_some());
+    world.history().decisions.push(Decision {
+        approval_id: id.into(),
+        approves,
+        by_link,
+        began,
+        was_accepted,
+    });
+}
