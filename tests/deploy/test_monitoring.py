@@ -13,9 +13,14 @@ from .fleet import Fleet
 from .machine import ARRESTOR, PROMTOOL, answers, http, new_machine, run, variables
 
 
+def has_counted(url: str, family: str) -> bool:
+    samples = (line for line in http.get(url).text.splitlines() if not line.startswith("#"))
+    return any(family in sample and float(sample.split()[-1]) > 0 for sample in samples)
+
+
 @pytest.fixture(scope="module")
 def scrapes() -> Iterator[list[str]]:
-    """A metric with labels is not declared before its first increment, so each needs its cause."""
+    """Each metric is given its cause, so that its real labels are checked too."""
     with new_machine() as machine:
         address, replica = machine.address(5432, 8080, 8081, 8090, 8091), machine.address(8080, 8090, 8443)
         env = variables(run(ARRESTOR, "keygen"))
@@ -39,7 +44,7 @@ def scrapes() -> Iterator[list[str]]:
             fleet.call(gateway, "observed")
         fleet.admin("POST", "sessions/doomed/kill?wait=true")
         assert fleet.is_killed(gateway)
-        machine.wait_for("the webhook", lambda: "webhook_attempts" in http.get(f"{flightdeck}/metrics").text)
+        machine.wait_for("the webhook", lambda: has_counted(f"{flightdeck}/metrics", "webhook_attempts"))
 
         # A gateway with the wrong verify key refuses every list.
         listeners = [f"--listen={replica}:8090", f"--internal-listen={replica}:8443"]
@@ -48,7 +53,7 @@ def scrapes() -> Iterator[list[str]]:
         flags = [f"--listen={replica}:8080", f"--flightdeck=http://{replica}:8443"]
         machine.spawn("mistrustful", ARRESTOR, "gateway", *flags, env=env)
         urls = [f"{url}/metrics" for url in (gateway, flightdeck, f"http://{replica}:8080")]
-        machine.wait_for("a refusal", lambda: answers(urls[2]) and "lists_refused" in http.get(urls[2]).text)
+        machine.wait_for("a refusal", lambda: answers(urls[2]) and has_counted(urls[2], "lists_refused"))
         yield [http.get(url).text for url in urls]
 
 

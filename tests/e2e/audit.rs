@@ -2,9 +2,6 @@
 
 use std::fs;
 
-use arrestor_net::channel::{self, FleetChannel, TlsOptions};
-use arrestor_wire::Shipment;
-use arrestor_wire::flightdeck_client::FlightdeckClient;
 use futures_util::future::join_all;
 use uuid::Uuid;
 
@@ -126,21 +123,6 @@ async fn a_head_that_was_put_back_breaks_its_chain_but_blocks_nothing() {
     verify(&arrestor, &arrestor.export("broken.jsonl", &[]).await, &[]).await.fails(1, "does not continue");
 }
 
-/// Speaks to Flightdeck as a gateway does.
-fn shipper(arrestor: &Deployment) -> impl AsyncFn(Uuid, usize, &str) {
-    let endpoint = TlsOptions::default().endpoint(&arrestor.internal_url).unwrap();
-    let channel = channel::connect(&endpoint, &arrestor.secrets["ARRESTOR_FLEET_TOKEN"].parse().unwrap());
-    let client = FlightdeckClient::<FleetChannel>::new(channel);
-    async move |boot, offset, lines| {
-        let (boot, offset, lines) = (boot.to_string(), offset as u64, lines.to_owned().into());
-        client
-            .clone()
-            .ship(Shipment { gateway: "test".into(), boot, offset, lines, last: false })
-            .await
-            .unwrap();
-    }
-}
-
 fn intent(workspace_id: &str, timestamp: &str) -> String {
     let data = json!({ "callId": Uuid::new_v4(), "plane": "mcp", "serverId": "crm", "toolName": "a\0b" });
     let event = json!({
@@ -152,7 +134,7 @@ fn intent(workspace_id: &str, timestamp: &str) -> String {
 #[tokio::test]
 async fn twenty_writers_on_empty_chains_make_chains_that_verify() {
     let arrestor = Deployment::with(Setup { gateways: 0, ..Setup::default() }).await;
-    let (ship, time) = (shipper(&arrestor), "2026-03-01T09:00:00.123456789Z");
+    let (ship, time) = (arrestor.shipper(), "2026-03-01T09:00:00.123456789Z");
     let orders = [["east", "west"], ["west", "east"]].into_iter().cycle().take(20);
     let batches: Vec<_> =
         orders.map(|order| (Uuid::new_v4(), order.map(|id| intent(id, time)).concat())).collect();
@@ -169,7 +151,7 @@ async fn twenty_writers_on_empty_chains_make_chains_that_verify() {
 #[tokio::test]
 async fn an_overlap_an_unreadable_line_and_a_gap_each_leave_the_spool_flowing() {
     let arrestor = Deployment::with(Setup { gateways: 0, ..Setup::default() }).await;
-    let (ship, boot) = (shipper(&arrestor), Uuid::new_v4());
+    let (ship, boot) = (arrestor.shipper(), Uuid::new_v4());
     let [first, second, third] = [(); 3].map(|()| intent("acme", "2026-03-01T09:00:00Z"));
     let overlapping = format!("{first}{{\"half\0\n{second}");
     ship(boot, 0, &first).await;
@@ -186,7 +168,7 @@ async fn an_export_by_date_holds_both_end_days_and_verifies_alone() {
     let arrestor = Deployment::with(Setup { gateways: 0, ..Setup::default() }).await;
     let times = ["02-28T23:59:59.999", "03-01T00:00:00", "03-02T23:59:59.999", "03-03T00:00:00"];
     let lines = times.map(|time| intent("acme", &format!("2020-{time}Z"))).concat();
-    shipper(&arrestor)(Uuid::new_v4(), 0, &lines).await;
+    arrestor.shipper()(Uuid::new_v4(), 0, &lines).await;
 
     let export = arrestor.export("march.jsonl", &["--from", "2020-03-01", "--to", "2020-03-02"]).await;
     assert_says(&verify(&arrestor, &export, &[]).await.success(), "Records: 2, chains: 1");

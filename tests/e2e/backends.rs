@@ -6,8 +6,6 @@ use futures_util::future::join_all;
 
 use crate::harness::*;
 
-const FALLBACKS: &str = "dvara_loop_detector_fallback_total";
-
 struct RedisServer {
     process: Process,
     port: String,
@@ -16,7 +14,7 @@ struct RedisServer {
 impl RedisServer {
     /// It takes a password, and TLS on `tls_port`.
     fn start(arrestor: &Deployment, tls_port: u16) -> Self {
-        for (name, pem) in ["ca", "cert", "key"].into_iter().zip(crate::tls::issue()) {
+        for (name, pem) in ["ca", "cert", "key"].into_iter().zip(issue_certificate()) {
             std::fs::write(arrestor.path(name), pem).unwrap();
         }
         let (mut command, port) = (Command::new(tool("redis/bin/redis-server")), free_port().to_string());
@@ -115,7 +113,7 @@ async fn behaves(mut arrestor: Deployment) {
     }
     until("the kill", async || second.chat(json!({})).await.status == 403).await;
     for pod in &arrestor.gateways {
-        assert_eq!(metric(&pod.url, FALLBACKS).await, 0);
+        assert_eq!(metric(&pod.url, pods::FALLBACKS).await, 0);
     }
 }
 
@@ -152,9 +150,22 @@ async fn a_redis_that_is_flushed_frozen_or_restarted_fails_no_call() {
         // Each gateway still stops a loop by itself.
         assert_eq!(admitted(&arrestor, session, &["a"; 15]).await, 12);
     }
-    assert_eq!(metric(&arrestor.gateways[0].url, FALLBACKS).await, 10);
+    assert_eq!(metric(&arrestor.gateways[0].url, pods::FALLBACKS).await, 10);
     redis.process.restart();
     await_redis(&arrestor).await;
     assert_eq!(admitted(&arrestor, "restarted", &["a"; 6]).await, 4);
     assert!(!arrestor.gateways[0].process.log().contains("hunter2"));
+}
+
+#[tokio::test]
+async fn an_outage_releases_no_call_that_this_gateway_held_even_if_the_shared_state_is_lost() {
+    let settings = json!({ "approval.required-tools": "refund*", "approval.default-action": "approve" });
+    let (mut arrestor, redis) = on_redis(Setup { settings, ..pods::patient() }).await;
+    let held = arrestor.acme("run").begin("refund", json!({}));
+    arrestor.admin.pending().await;
+    held.abort();
+    redis.ask(&["FLUSHALL"]).await;
+    arrestor.flightdeck.process.kill();
+    arrestor.acme("run").call("refund").await.refused(403, "mcp_approval_unavailable");
+    arrestor.acme("run").call("refund_another").await.ok();
 }

@@ -6,7 +6,6 @@ use reqwest::Method;
 use rustix::process::{Pid, kill_process, test_kill_process};
 
 use crate::harness::*;
-use crate::interop::use_everything;
 
 const TOKEN: &str = "bridge-token-0123456789abcdefghij";
 

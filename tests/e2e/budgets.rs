@@ -1,6 +1,7 @@
 //! Caps that hold across a fleet.
 
 use futures_util::future::{join_all, select_all};
+use uuid::Uuid;
 
 use crate::harness::*;
 
@@ -101,4 +102,38 @@ async fn a_monthly_cap_holds_while_flightdeck_is_down_and_counts_nothing_twice_a
     arrestor.configure(json!({ "budget.session-usd": 0.02 })).await;
     until("the ledger", async || taken(&agent).await == "$0.0141").await;
     agent.chat(json!({ "max_tokens": 100 })).await.ok();
+}
+
+#[tokio::test]
+async fn a_shipment_that_spans_midnight_warns_once_of_the_month() {
+    let arrestor =
+        Deployment::with(Setup { gateways: 0, ..Setup::settings(json!({ "budget.monthly-usd": 100 })) })
+            .await;
+    let spent = |day: &str, dollars: u32| {
+        let data = json!({ "plane": "llm", "outcome": "success", "usage": { "costUsd": dollars } });
+        let timestamp = format!("2026-{day}T12:00:00Z");
+        format!(
+            "{}\n",
+            json!({ "type": "LLM_CALL_RESULT", "timestamp": timestamp, "workspaceId": "acme", "data": data })
+        )
+    };
+    let ship = arrestor.shipper();
+    // Judged day by day, March would get no warning and April two.
+    for (month, before, each_day) in [("03", 79, 4), ("04", 70, 6)] {
+        ship(Uuid::new_v4(), 0, &spent(&format!("{month}-01"), before)).await;
+        ship(Uuid::new_v4(), 0, &["02", "03"].map(|day| spent(&format!("{month}-{day}"), each_day)).concat())
+            .await;
+    }
+    let warnings = arrestor.admin.events("BUDGET_WARNING", 2).await;
+    assert_has(&warnings.into(), json!([{ "data": { "used": 82.0 } }, { "data": { "used": 87.0 } }]));
+}
+
+#[tokio::test]
+async fn a_call_that_is_approved_and_then_over_budget_names_the_approval_that_it_used() {
+    let settings = json!({ "approval.required-tools": "refund", "budget.session-calls": 0 });
+    let arrestor = Deployment::with(Setup::settings(settings)).await;
+    let held = arrestor.acme("run").begin("refund", json!({}));
+    let approval_id = arrestor.admin.pending().await;
+    arrestor.admin.resolve(&approval_id, "approve").await.ok();
+    assert_eq!(held.await.unwrap().refused(402, "mcp_budget_exceeded")["approval_id"], approval_id);
 }

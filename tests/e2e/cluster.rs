@@ -12,12 +12,11 @@ use uuid::Uuid;
 use crate::harness::pods::*;
 use crate::harness::*;
 
-const FALLBACKS: &str = "dvara_loop_detector_fallback_total";
 const EXACT: [u16; 5] = [200, 200, 200, 200, 429];
 const MAX_SESSIONS_PER_AGENT: usize = 20_000;
 
 async fn fallbacks(pods: &[&Server]) -> u64 {
-    join_all(pods.iter().map(|pod| metric(&pod.url, FALLBACKS))).await.iter().sum()
+    join_all(pods.iter().map(|pod| metric(&pod.url, pods::FALLBACKS))).await.iter().sum()
 }
 
 /// Five identical calls of a new session, spread over the pods. No call may fail.

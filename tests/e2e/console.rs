@@ -190,6 +190,7 @@ async fn a_cookie_changes_nothing_from_another_site_and_shows_only_its_own_works
         Reply::to(client().request(method, format!("{url}/{page}")).header("cookie", cookie))
     };
 
+    assert_says(&visit(Method::GET, "audit").await.text, "acme · main");
     visit(Method::POST, "v1/admin/sessions/run/kill").await.fails(403, "not the console's");
     for page in PAGES.into_iter().chain(["users", "session?session_id=run"]) {
         let own = visit(Method::GET, page).await;
@@ -226,4 +227,12 @@ async fn saving_a_form_loses_neither_stored_prices_nor_a_draft_in_another() {
         json!({ "api": "anthropic", "prices": prices }),
     );
     assert_says(&click(&mut browser, "Create key", "Copy the secret").await, "drafted");
+
+    let webhook = json!({ "format": "slack", "url": arrestor.upstream.url, "events": "*KILLED" });
+    arrestor.admin.put("workspaces/acme/webhooks/chat", webhook).await.ok();
+    act(&mut browser, json!({ "goto": page })).await;
+    for (label, value) in [("Webhook id", "chat"), ("Events", "*LOOP*")] {
+        act(&mut browser, json!({ "fill": label, "value": value })).await;
+    }
+    click(&mut browser, "Save webhook", "slack to 127.0.0.1 for *LOOP*").await;
 }

@@ -1,7 +1,6 @@
 //! PII and guardrails, on every plane.
 
 use crate::harness::*;
-use crate::interop::sdk_server;
 
 const PII: &str = "jörg@example.com, +49 30 901820, 123-45-6789, 4111 1111 1111 1111, DE89 3704 0044 0532 0130 00, \
     sk-0123456789abcdefghijklmn, EMP-1234";

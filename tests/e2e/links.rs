@@ -3,7 +3,6 @@
 use reqwest::Method;
 
 use crate::harness::*;
-use crate::interop::{executed, sdk_server};
 
 async fn with_webhook(gateways: usize) -> (Deployment, Receiver) {
     let settings = json!({ "approval.required-tools": "payment_refund" });

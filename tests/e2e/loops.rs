@@ -88,7 +88,7 @@ async fn workspace_settings_override_the_install_wide_file_which_is_followed_liv
     std::fs::write(arrestor.path("config.yaml"), "gateway.agentic.loop-detection.repetition-treshold: 9")
         .unwrap();
     arrestor.flightdeck.process.await_log("`gateway.agentic.loop-detection.repetition-threshold`").await;
-    std::fs::write(arrestor.path("config.yaml"), "").unwrap();
+    std::fs::write(arrestor.path("config.yaml"), "\u{feff}\r\n").unwrap();
     arrestor.flightdeck.process.await_log("is empty").await;
     assert_eq!(allowance(gateway, GLOBEX_KEY).await, 2);
 

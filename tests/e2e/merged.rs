@@ -3,7 +3,6 @@
 use std::collections::HashSet;
 
 use crate::harness::*;
-use crate::interop::sdk_server;
 
 #[tokio::test]
 async fn a_dead_and_a_hanging_server_hide_no_other() {
@@ -92,7 +91,7 @@ async fn an_older_client_reaches_what_only_a_current_server_does() {
     let regional = rpc.call("crm__regional", json!({ "region": "zürich" })).await;
     assert_eq!(regional["result"]["content"][0]["text"], "zürich", "{regional}");
     assert!(rpc.call("crm__confirm_delete", json!({ "path": "/a" })).await["error"].is_object());
-    assert_eq!(crate::interop::executed(&arrestor, "confirm_delete"), 0);
+    assert_eq!(executed(&arrestor, "confirm_delete"), 0);
 }
 
 #[tokio::test]

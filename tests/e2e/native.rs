@@ -3,7 +3,6 @@
 use reqwest::Method;
 
 use crate::harness::*;
-use crate::interop::{executed, sdk_server};
 
 const ROUTES: [(&str, &str); 2] = [("/mcp/crm", ""), ("/mcp", "crm__")];
 

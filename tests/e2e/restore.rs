@@ -1,5 +1,7 @@
 //! Flightdeck's database, restored from an older dump.
 
+use arrestor_wire::HandBackRequest;
+
 use crate::harness::*;
 
 const KILLED: &str = "mcp_session_killed";
@@ -89,4 +91,20 @@ async fn the_same_dump_can_be_restored_twice_and_a_key_that_it_lacks_stays_revok
         admin.kill(session).await;
     }
     admin.items("sessions?active=false", 2).await;
+}
+
+#[tokio::test]
+async fn a_gateway_cannot_hand_back_the_end_of_a_kill_that_no_restore_came_after() {
+    let arrestor = Deployment::start().await;
+    arrestor.admin.kill("doomed").await;
+    arrestor.admin.act("workspaces/globex/disable").await.ok();
+    let changed_at = "2999-01-01T00:00:00Z";
+    let entries = json!([
+        { "kind": "session", "workspaceId": "acme", "sessionId": "doomed", "generation": 9, "changedAt": changed_at },
+        { "kind": "workspace", "workspaceId": "globex", "disabled": false, "changedAt": changed_at },
+    ]);
+    let request = HandBackRequest { gateway: "impostor".into(), entries: entries.to_string().into() };
+    arrestor.as_gateway().hand_back(request).await.unwrap();
+    assert_eq!(arrestor.admin.get("sessions/doomed").await.ok()["active"], false);
+    assert_eq!(arrestor.admin.get("workspaces/globex").await.ok()["disabled"], true);
 }

@@ -164,3 +164,14 @@ async fn a_token_ends_with_its_expiry_or_its_deletion_and_is_named_in_what_it_do
     until("the expiry", async || brief.get("sessions").await.status == 401).await;
     owner.post("tokens", json!({ "name": "x", "role": "viewer" })).await.fails(400, "needs its workspace");
 }
+
+#[tokio::test]
+async fn a_token_survives_a_parameter_that_is_not_understood_and_goes_on_record_with_its_workspace() {
+    let Deployment { admin, .. } = &Deployment::with(Setup { gateways: 0, ..Setup::default() }).await;
+    admin.token("viewer").await;
+    let id = admin.items("tokens", 1).await[0]["id"].take();
+    admin.delete(&format!("tokens/{}?dry_run=true", id.as_str().unwrap())).await.fails(400, "dry_run");
+    admin.items("tokens", 1).await;
+    admin.delete("workspaces/acme").await.ok();
+    assert_has(&admin.event("TOKEN_DELETED").await, json!({ "actor": "owner", "data": { "id": id } }));
+}

@@ -4,7 +4,6 @@ use std::fs;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use tokio::net::{TcpListener, TcpStream};
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::ServerConfig;
@@ -13,23 +12,10 @@ use tokio_rustls::rustls::pki_types::pem::PemObject;
 
 use crate::harness::*;
 
-/// An authority, and a certificate and key for `localhost`, in PEM.
-pub fn issue() -> [String; 3] {
-    let mut authority = CertificateParams::default();
-    authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-    authority.distinguished_name.push(DnType::CommonName, "test authority");
-    let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap();
-    let key = KeyPair::generate().unwrap();
-    let certificate =
-        CertificateParams::new(["localhost".into()]).unwrap().signed_by(&key, &authority).unwrap();
-    [authority.pem(), certificate.pem(), key.serialize_pem()]
-}
-
 #[tokio::test]
 async fn postgres_flightdeck_and_the_cluster_all_work_over_tls() {
-    let config = "gateway.agentic.loop-detection.cluster-timeout: 5s";
-    let mut arrestor = Deployment::with(Setup { config, gateways: 0, ..Setup::default() }).await;
-    let ([ca, cert, key], [other_ca, ..]) = (issue(), issue());
+    let mut arrestor = Deployment::with(Setup { gateways: 0, ..pods::patient() }).await;
+    let ([ca, cert, key], [other_ca, ..]) = (issue_certificate(), issue_certificate());
     arrestor.postgres.require_tls(&cert, &key).await;
     let [ca, cert, key, other_ca] =
         [("ca", ca), ("cert", cert), ("key", key), ("other", other_ca)].map(|(name, pem)| {
@@ -74,7 +60,7 @@ async fn postgres_flightdeck_and_the_cluster_all_work_over_tls() {
 #[tokio::test]
 async fn an_upstream_over_tls_is_reached_only_with_its_authority_and_its_connections_are_reused() {
     let mut arrestor = Deployment::start().await;
-    let [ca, cert, key] = issue();
+    let [ca, cert, key] = issue_certificate();
     let (cert, key) = (PemObject::from_pem_slice(cert.as_bytes()), PemObject::from_pem_slice(key.as_bytes()));
     #[expect(deprecated, reason = "the other providers need cmake")]
     let server = ServerConfig::builder_with_provider(ring::default_provider().into());

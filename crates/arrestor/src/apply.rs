@@ -84,7 +84,8 @@ pub async fn import(admin: &Admin, fleet: &Value, mode: Mode) -> anyhow::Result<
 pub fn read(path: &Path) -> anyhow::Result<Value> {
     let content = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
     let expanded = || {
-        let mut fleet = serde_json::to_value(yaml::parse::<Fleet>(&content)?)?;
+        let mut fleet =
+            serde_json::to_value(yaml::parse::<Option<Fleet>>(&content)?.context("it is empty")?)?;
         expand_all(&mut fleet).map(|()| fleet)
     };
     expanded().with_context(|| path.display().to_string())
@@ -103,7 +104,8 @@ fn expand(text: &str) -> anyhow::Result<String> {
     let mut parts = text.split("${");
     let mut expanded = parts.next().unwrap_or_default().to_owned();
     for part in parts {
-        let is_name = |name: &str| name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+        let is_name =
+            |name: &str| !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
         let Some((name, rest)) = part.split_once('}').filter(|(name, _)| is_name(name)) else {
             bail!("a `${{` is not followed by a variable's name and `}}`");
         };

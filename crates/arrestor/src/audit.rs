@@ -103,9 +103,9 @@ fn check(options: &VerifyOptions) -> anyhow::Result<Summary> {
     }
     let unreadable = || format!("cannot read {}", options.file.display());
     let mut export = BufReader::with_capacity(1 << 16, File::open(&options.file).with_context(unreadable)?);
-    let mut line = Vec::new();
-    while export.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line).with_context(unreadable)? > 0 {
-        verifier.read(&line)?;
+    let mut line = String::new();
+    while export.by_ref().take(MAX_LINE_BYTES).read_line(&mut line).with_context(unreadable)? > 0 {
+        verifier.read(line.as_bytes())?;
         line.clear();
     }
     let summary = verifier.finish()?;

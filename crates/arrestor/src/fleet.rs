@@ -6,7 +6,8 @@ use serde_json::{Value, json};
 
 use crate::admin;
 use crate::apply::Confirmation;
-use crate::process::{print, table};
+use crate::process::print;
+use crate::table::table;
 
 const COLUMNS: [(&str, &str); 9] = [
     ("NAME", "name"),

@@ -10,6 +10,7 @@ mod keygen;
 mod oncall;
 mod process;
 mod replay;
+mod table;
 
 use std::process::ExitCode;
 

@@ -3,13 +3,14 @@
 use std::process::ExitCode;
 
 use anyhow::{Context, bail};
-use arrestor_rules::json::{Object, excerpt, legible, visible};
+use arrestor_rules::json::{Object, legible};
 use reqwest::{Method, RequestBuilder, Url};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use crate::admin::{self, Admin};
-use crate::process::{print, table};
+use crate::process::print;
+use crate::table::{cell, facts, tabulate};
 
 /// A change is saved, but some live gateway has not confirmed it.
 const UNCONFIRMED: u8 = 3;
@@ -105,41 +106,6 @@ struct Desk {
     admin: Admin,
     workspace: Option<String>,
     json: bool,
-}
-
-/// An agent may have written any of it, so no control character reaches the terminal.
-fn cell(json: Option<&RawValue>) -> String {
-    let json = json.map_or("", RawValue::get);
-    let text = serde_json::from_str(json)
-        .or_else(|_| serde_json::from_str::<Vec<String>>(json).map(|all| all.join(", ")));
-    visible(&text.unwrap_or(json.to_owned()))
-}
-
-/// The members of an answer's array as a table. Each column is a heading and a member.
-fn tabulate<const N: usize>(
-    answer: &Object,
-    array: &str,
-    columns: [(&str, &str); N],
-    if_empty: &str,
-) -> String {
-    let items: Vec<&RawValue> =
-        answer.member(array).and_then(|it| serde_json::from_str(it.get()).ok()).unwrap_or_default();
-    let rows = items.iter().map(|item| Object::parse(item.get()).unwrap_or_default()).map(|item| {
-        columns.map(|(_, name)| match cell(item.member(name)) {
-            long if name == "arguments" => excerpt(&long),
-            whole => whole,
-        })
-    });
-    let more = if answer.member("nextCursor").is_some() { "There are more.\n" } else { "" };
-    if items.is_empty() {
-        format!("{if_empty}\n")
-    } else {
-        table(columns.map(|(heading, _)| heading), rows) + more
-    }
-}
-
-fn facts(answer: &Object, names: &[&str]) -> String {
-    names.iter().filter_map(|name| Some(format!("{name}: {}\n", cell(Some(answer.member(name)?))))).collect()
 }
 
 fn path(segments: &[&str]) -> String {

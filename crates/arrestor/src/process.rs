@@ -49,9 +49,3 @@ pub fn become_server(log_level: &str) -> anyhow::Result<CancellationToken> {
 pub fn print(text: impl Display) -> anyhow::Result<()> {
     write!(stdout(), "{text}").context("cannot write the output")
 }
-
-pub fn table<const N: usize>(headings: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
-    let mut table = comfy_table::Table::new();
-    table.load_preset(comfy_table::presets::NOTHING).set_header(headings).add_rows(rows);
-    table.trim_fmt() + "\n"
-}

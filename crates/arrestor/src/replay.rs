@@ -3,14 +3,15 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Error};
-use arrestor_rules::json::visible;
 use arrestor_rules::replay::{self, Report};
 use arrestor_rules::settings::{InstallSettings, WorkspaceSettings};
+use arrestor_rules::text::visible;
 use reqwest::Method;
 use serde_json::{Map, Value, json};
 
 use crate::admin;
-use crate::process::{print, table};
+use crate::process::print;
+use crate::table::table;
 
 #[derive(clap::Args)]
 pub struct Options {

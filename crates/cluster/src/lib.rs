@@ -228,11 +228,16 @@ impl Cluster {
 
     /// Returns what the note reads afterwards: in the cluster or, if that does not answer, on this gateway.
     pub async fn swap(&self, swap: Swap, patience: Duration) -> Option<Arc<str>> {
-        let own = self.own_notes.lock().swap(&swap);
+        let own = self.swap_own(&swap);
         match self.submit(Command::Swap(swap), patience).await {
             Some(Reply::Note(shared)) => shared,
             _ => own,
         }
+    }
+
+    /// As `swap`, on this gateway's own notes alone.
+    pub fn swap_own(&self, swap: &Swap) -> Option<Arc<str>> {
+        self.own_notes.lock().swap(swap)
     }
 
     /// Judged in the cluster or, if that does not answer, on this gateway. Settle it whatever the answer.

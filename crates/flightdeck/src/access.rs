@@ -62,6 +62,11 @@ impl Actor {
     }
 }
 
+/// Whether a browser's change lacks its token. Digests are compared, so that timing tells nothing.
+pub fn is_forged(csrf_token: Option<&str>, repeated: Option<impl AsRef<[u8]>>) -> bool {
+    csrf_token.is_some_and(|own| repeated.map(Digest::of) != Some(Digest::of(own)))
+}
+
 pub fn cookie<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
     let pairs =
         headers.get_all(COOKIE).iter().filter_map(|line| line.to_str().ok()).flat_map(|line| line.split(';'));

@@ -7,6 +7,7 @@ mod error;
 mod links;
 mod options;
 mod rpc;
+mod settings_file;
 mod store;
 mod tasks;
 mod webhooks;
@@ -23,13 +24,14 @@ use arrestor_net::seal::KeyRing;
 use arrestor_net::secret::Tokens;
 use arrestor_net::site::PublicUrl;
 use arrestor_rules::signing::SigningKeys;
+use arrestor_rules::webhook::Format;
 use axum::serve::ListenerExt;
 pub use options::{OidcOptions, Options};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
+use settings_file::SettingsFile;
 use store::Store;
-use tasks::SettingsFile;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
@@ -110,7 +112,7 @@ impl Flightdeck {
         start_at_zero(&shared.sessions_killed, [("source", &["operator"])]);
         start_at_zero(
             &shared.webhook_attempts,
-            [("format", &["json", "slack", "pagerduty", "splunk"]), ("outcome", &["delivered", "failed"])],
+            [("format", &Format::ALL.map(Format::name)), ("outcome", &["delivered", "failed"])],
         );
         let rpc = server.add_service(rpc::service(&shared, RequireToken(shared.fleet_tokens.clone())));
         Ok(Self { internal_address: internal.local_addr()?, shared, settings_file, admin, internal, rpc })
@@ -138,7 +140,7 @@ impl Flightdeck {
         tasks.spawn(tasks::expire_approvals(shared.clone()));
         tasks.spawn(tasks::close_abandoned_calls(shared.clone()));
         tasks.spawn(tasks::queue_checkpoints(shared.clone()));
-        tasks.spawn(tasks::forget_old_deliveries(shared.clone()));
+        tasks.spawn(tasks::forget_old_rows(shared.clone()));
         tasks.spawn(webhooks::run(shared.clone()));
         tasks.spawn(self.settings_file.follow(shared.clone()));
 

@@ -19,7 +19,7 @@ pub async fn answer(worker: &Arc<Worker>, request: http::Request<Incoming>) -> R
 
     let mut response = match [segments.next(), segments.next(), segments.next()] {
         [Some("mcp"), _, None] => mcp::endpoint::answer(exchange, body).await,
-        [Some("mcp"), Some(server), Some("tools/call")] => mcp::rest::call_tool(&exchange, server, body).await,
+        [Some("mcp"), Some(server), Some("tools/call")] => Box::pin(mcp::rest::call_tool(&exchange, server, body)).await,
         [Some("mcp"), Some(server), Some("tools/list")] => Box::pin(mcp::rest::list_tools(&exchange, server)).await,
         [Some("v1"), ..] => Box::pin(llm::answer(&exchange, body)).await,
         [Some("a2a"), Some(_), None] => Box::pin(a2a::answer(exchange, body)).await,

@@ -6,6 +6,7 @@ pub mod outbound;
 pub mod seal;
 pub mod secret;
 pub mod site;
+pub mod trouble;
 
 use std::error::Error;
 use std::net::{IpAddr, SocketAddr};

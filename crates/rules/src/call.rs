@@ -11,7 +11,7 @@ use crate::Time;
 use crate::delegation::Hop;
 use crate::digest::Digest;
 
-pub const MAX_SESSION_ID_BYTES: usize = 256;
+const MAX_SESSION_ID_BYTES: usize = 256;
 pub const MAX_OPERATION_BYTES: usize = 512;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]

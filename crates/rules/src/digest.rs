@@ -2,25 +2,35 @@
 
 use std::fmt;
 
+use ring::digest::{Context, SHA256};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
-use sha2::{Digest as _, Sha256};
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub struct Digest(pub [u8; 32]);
 
 impl Digest {
     pub fn of(bytes: impl AsRef<[u8]>) -> Self {
-        Self(Sha256::digest(bytes).into())
+        Self::of_joined([bytes.as_ref()])
+    }
+
+    pub(crate) fn of_joined(pieces: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Self {
+        let mut hasher = Context::new(&SHA256);
+        pieces.into_iter().for_each(|piece| hasher.update(piece.as_ref()));
+        Self::finish(hasher)
+    }
+
+    fn finish(hasher: Context) -> Self {
+        Self(hasher.finish().as_ref().try_into().expect("SHA-256 has 32 bytes"))
     }
 
     /// Each part is preceded by its length, so no two lists share a digest.
     pub fn of_parts(parts: &[&[u8]]) -> Self {
-        let mut hasher = Sha256::new();
+        let mut hasher = Context::new(&SHA256);
         for part in parts {
-            hasher.update((part.len() as u64).to_be_bytes());
+            hasher.update(&(part.len() as u64).to_be_bytes());
             hasher.update(part);
         }
-        Self(hasher.finalize().into())
+        Self::finish(hasher)
     }
 
     /// The first eight bytes, for tables in which a collision harms only whoever arranged it.

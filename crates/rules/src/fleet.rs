@@ -10,10 +10,11 @@ use crate::Time;
 use crate::call::Plane;
 use crate::policy::{Policy, PolicySpec};
 use crate::settings::WorkspaceSettings;
+use crate::text::check_expanded;
 use crate::upstream::UpstreamSpec;
 use crate::webhook::WebhookSpec;
 
-pub const MIN_SECRET_LENGTH: usize = 24;
+const MIN_SECRET_LENGTH: usize = 24;
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -150,9 +151,8 @@ impl KeySpec {
 }
 
 pub fn check_secret(secret: &str) -> Result<(), String> {
-    if secret.contains("${") {
-        Err("the secret holds an unexpanded `${…}`; only `arrestor apply` expands variables".into())
-    } else if secret.len() < MIN_SECRET_LENGTH {
+    check_expanded("the secret", secret)?;
+    if secret.len() < MIN_SECRET_LENGTH {
         Err(format!("the secret needs {MIN_SECRET_LENGTH} or more characters"))
     } else if !secret.bytes().all(|byte| byte.is_ascii_graphic()) {
         Err("the secret may hold only visible ASCII characters, and no spaces or line breaks".into())
@@ -172,4 +172,26 @@ pub fn check_id(id: &str) -> Result<(), String> {
 pub(crate) fn repeated<'a>(what: &str, mut names: impl Iterator<Item = &'a String>) -> Option<String> {
     let mut seen = HashSet::new();
     names.find(|name| !seen.insert(*name)).map(|name| format!("the {what} `{name}` is listed twice"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_would_be_stored_and_never_work_is_named() {
+        let provider = |rest| {
+            format!("providers: [{{ id: p, url: 'http://a.example', api: openai, models: m, {rest} }}]")
+        };
+        for (part, message) in [
+            ("keys: [{ name: k, secret: $THE_TRIAGE_AGENTS_OWN_KEY }]".into(), "write `${NAME}`"),
+            (provider("api-key: '%OPENAI_API_KEY%'"), "write `${NAME}`"),
+            (provider("prices: { 'a*, b*': { input: 1, output: 1 } }"), "an entry of its own"),
+            (provider("prices: { “m”: { input: 1, output: 1 } }"), "plain quotes"),
+        ] {
+            let workspace = crate::yaml::parse(format!("id: acme\n{part}").as_bytes()).unwrap();
+            let problems = WorkspaceSpec::problems(&[workspace]).concat();
+            assert!(problems.contains(message), "{part}: {problems}");
+        }
+    }
 }

@@ -6,8 +6,9 @@ use std::sync::LazyLock;
 use uuid::Uuid;
 
 use crate::call::{Call, Plane, SessionId};
-use crate::json::{JsonError, excerpt};
+use crate::json::JsonError;
 use crate::loops::Detection;
+use crate::text::excerpt;
 
 macro_rules! catalogue {
     ($($cause:ident => $status:literal, $code:literal, $rpc_code:literal;)*) => {

@@ -11,6 +11,7 @@ use crate::address::Reach;
 use crate::call::Plane;
 use crate::fleet::{check_id, or_empty, repeated};
 use crate::settings::value::{choice, list};
+use crate::text::{check_expanded, check_pasted};
 use crate::usage::Price;
 
 /// Headers that frame a request, or that the gateway sets itself.
@@ -94,11 +95,13 @@ impl UpstreamSpec {
         }
         if let Some(key) = &self.api_key {
             upstream_header("api-key", key)?;
-            if key.contains("${") {
-                return Err(
-                    "`api-key` holds an unexpanded `${…}`; only `arrestor apply` expands variables".into()
-                );
+            check_expanded("`api-key`", key)?;
+        }
+        for model in self.prices.keys() {
+            if model.contains([',', ' ', '$']) {
+                return Err(format!("`prices` has {model:?}: give each model or glob an entry of its own"));
             }
+            check_pasted(model).map_err(|why| format!("`prices` {why}"))?;
         }
         let headers = self.headers.iter().flatten();
         let names: Vec<_> = headers.clone().map(|(name, _)| name.to_lowercase()).collect();

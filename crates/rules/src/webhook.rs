@@ -9,6 +9,7 @@ use wildmatch::WildMatch;
 use crate::audit::kind;
 use crate::fleet::check_id;
 use crate::settings::value::{choice, names};
+use crate::text::check_expanded;
 use crate::upstream::{upstream_header, upstream_uri};
 
 /// Sent by webhook, but in no chain.
@@ -29,7 +30,7 @@ pub enum Format {
 }
 
 impl Format {
-    const ALL: [Self; 4] = [Self::Json, Self::Slack, Self::PagerDuty, Self::Splunk];
+    pub const ALL: [Self; 4] = [Self::Json, Self::Slack, Self::PagerDuty, Self::Splunk];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -41,7 +42,7 @@ impl Format {
     }
 
     /// Checkpoints are for machines. They would only wake a person.
-    pub fn takes_checkpoints(self) -> bool {
+    fn takes_checkpoints(self) -> bool {
         matches!(self, Self::Json | Self::Splunk)
     }
 }
@@ -118,9 +119,10 @@ impl WebhookSpec {
         {
             return Err(format!("`{glob}` in `events` matches no event that a {format} webhook can get"));
         }
-        if [&self.url, &self.secret, &self.token].into_iter().flatten().any(|secret| secret.contains("${")) {
-            return Err("it holds an unexpanded `${…}`; only `arrestor apply` expands variables".into());
-        }
+        [&self.url, &self.secret, &self.token]
+            .into_iter()
+            .flatten()
+            .try_for_each(|it| check_expanded("it", it))?;
         self.url.as_deref().map(upstream_uri).transpose()?;
         match (self.format, &self.secret, &self.token) {
             (_, None, None) => Ok(()),

@@ -34,7 +34,7 @@ groups:
           summary: New kills do not reach {{ $labels.instance }}.
           description: Its list is {{ $value | humanizeDuration }} old. Check Flightdeck, Postgres and the gateway's log.
 
-      # A counter with labels first appears at 1, which increase() does not see.
+      # increase() does not see a refusal from before the first scrape.
       - alert: ArrestorRevocationListRefused
         expr: |
           increase(arrestor_revocation_lists_refused_total[10m]) > 0

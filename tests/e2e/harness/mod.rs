@@ -2,7 +2,9 @@
 
 mod balancer;
 mod cable;
+mod certificates;
 mod http;
+mod impostor;
 mod outsiders;
 mod planes;
 pub mod pods;
@@ -10,6 +12,7 @@ mod postgres;
 mod process;
 mod receiver;
 mod rpc;
+mod sdk_servers;
 mod upstream;
 
 use std::collections::BTreeMap;
@@ -20,6 +23,7 @@ use std::time::{Duration, Instant};
 
 pub use balancer::Balancer;
 pub use cable::Cable;
+pub use certificates::issue_certificate;
 pub use http::{Admin, Agent, Reply, client, metric};
 pub use outsiders::{Driven, Fixture, Sdk, everything, node, python, tool};
 pub use planes::{CALL_USD, PROVIDER_KEY};
@@ -28,6 +32,7 @@ pub use process::{Outcome, Process, free_port, run};
 pub use receiver::Receiver;
 pub use rpc::{Events, Rpc};
 pub use rustix::process::Signal;
+pub use sdk_servers::{executed, sdk_server, use_everything};
 pub use serde_json::{Value, json};
 use tempfile::TempDir;
 pub use upstream::Upstream;
@@ -132,11 +137,13 @@ pub struct Server {
 }
 
 impl Server {
+    pub async fn answers(&self, route: &str, status: u16) -> bool {
+        client().get(format!("{}{route}", self.url)).send().await.is_ok_and(|r| r.status() == status)
+    }
+
     pub async fn await_status(&self, route: &str, status: u16) {
-        let answers = async || {
-            client().get(format!("{}{route}", self.url)).send().await.is_ok_and(|r| r.status() == status)
-        };
-        until(&format!("{status} from {}{route}", self.url), answers).await;
+        until(&format!("{status} from {}{route}", self.url), async || self.answers(route, status).await)
+            .await;
     }
 
     pub async fn restart(&mut self) {

@@ -2,6 +2,7 @@
 
 use super::{Deployment, Server, Setup, eventually, free_port};
 
+pub const FALLBACKS: &str = "dvara_loop_detector_fallback_total";
 /// Test machines stall, and a stall must not pass for a fault.
 pub const PATIENT: &str = "gateway.agentic.loop-detection.cluster-timeout: 5s";
 

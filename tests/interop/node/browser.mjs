@@ -1,6 +1,5 @@
 // One page of a headless Chromium, driven by JSON lines. Labels and names match in full.
-//   {"goto": URL}      {"fill": LABEL, "value": TEXT}      {"select": LABEL, "value": OPTION}
-//   {"click": NAME}    {"waitFor": TEXT}                   {"screenshot": FILE}
+//   {"goto": URL}    {"fill": LABEL, "value": TEXT}    {"click": NAME}    {"waitFor": TEXT}
 // Each is answered with {"url", "status", "title", "text", "overflows", "problems"}.
 // It agrees when a page asks for confirmation. A command that fails ends the process with status 1.
 
@@ -28,18 +27,12 @@ const named = (page, role, name) => page.getByRole(role, { name, exact: true });
 const actions = {
   goto: (page, url) => page.goto(url),
   fill: (page, label, value) => page.getByLabel(label, { exact: true }).fill(value),
-  // By role, because the text of a label around a <select> includes the options.
-  select: (page, label, value) =>
-    named(page, "combobox", label)
-      .or(named(page, "listbox", label))
-      .selectOption(value),
   // Playwright returns once a navigation that the click starts has committed.
   click: (page, name) =>
     named(page, "button", name)
       .or(named(page, "link", name))
       .click(),
   waitFor: (page, text) => page.getByText(text).filter({ visible: true }).first().waitFor(),
-  screenshot: (page, path) => page.screenshot({ path, fullPage: true }),
 };
 
 function isProblem(message) {
@@ -87,14 +80,13 @@ async function perform(page, { value, ...command }) {
   if (!Object.hasOwn(actions, name) || others.length > 0) {
     throw new Error(`expected one of ${Object.keys(actions).join(", ")}`);
   }
-  if (value === undefined && ["fill", "select"].includes(name)) throw new Error('expected a "value"');
+  if (value === undefined && name === "fill") throw new Error('expected a "value"');
   await actions[name](page, command[name], value);
 }
 
-const flag = { type: "boolean" };
-const { values: args } = parseArgs({ options: { chromium: { type: "string" }, phone: flag, dark: flag } });
+const { values: args } = parseArgs({ options: { chromium: { type: "string" }, phone: { type: "boolean" } } });
 if (!args.chromium) {
-  console.error("usage: browser.mjs --chromium PATH [--phone] [--dark]");
+  console.error("usage: browser.mjs --chromium PATH [--phone]");
   process.exit(2);
 }
 
@@ -106,7 +98,7 @@ const browser = await chromium.launch({
   handleSIGHUP: false,
   handleSIGTERM: false,
 });
-const page = await browser.newPage({ ...(args.phone && PHONE), colorScheme: args.dark ? "dark" : "light" });
+const page = await browser.newPage(args.phone ? PHONE : {});
 page.setDefaultTimeout(TIMEOUT_MS);
 const state = watch(page);
 

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use arrestor_rules::json::{self, Object, excerpt};
+use arrestor_rules::json::{self, Object};
+use arrestor_rules::text::excerpt;
 use parking_lot::Mutex;
 use serde_json::value::RawValue;
 use tokio::sync::{mpsc, oneshot};

@@ -1,4 +1,4 @@
-//! Fleet files in and out, and what the gateways have been given.
+//! Fleet files in and out.
 
 use arrestor_rules::configuration::{Key, Upstream, Workspace};
 use arrestor_rules::fleet::{Fleet, KeySpec, WorkspaceSpec};
@@ -8,8 +8,6 @@ use arrestor_rules::yaml;
 use axum::Json;
 use axum::body::Bytes;
 use axum::extract::State;
-use base64::prelude::*;
-use serde_json::{Value, json};
 
 use super::confirm::{Changed, Wait};
 use super::input::Params;
@@ -18,9 +16,7 @@ use crate::Shared;
 use crate::error::{Error, Result};
 use crate::store::credentials::shown_url;
 use crate::store::edit::Report;
-use crate::store::gateways::Gateway;
-use crate::store::listing::{List, Paging};
-use crate::store::restore::NewEpoch;
+use crate::store::listing::Paging;
 use crate::store::workspaces::Webhook;
 
 const MAX_PROBLEMS_SHOWN: usize = 20;
@@ -104,26 +100,4 @@ fn without_secrets(workspace: Workspace, webhooks: &[Webhook]) -> WorkspaceSpec 
         });
     }
     spec
-}
-
-pub async fn revocations(State(app): App, mut params: Params) -> Result<Json<Value>> {
-    let nonce = params.text("nonce").unwrap_or_default();
-    params.finish()?;
-    let (whole_list, _) = app.store.revocations(0, i64::MAX, nonce).await?;
-    let signed = app.signing_keys.sign(&whole_list);
-    let (payload, signature) =
-        (BASE64_STANDARD.encode(signed.payload), BASE64_STANDARD.encode(signed.signature));
-    Ok(Json(json!({ "payload": payload, "signature": signature })))
-}
-
-pub async fn restored(State(app): App, by: By, params: Params) -> Result<Json<Changed<NewEpoch>>> {
-    let wait = Wait::read(params, true)?;
-    let (epoch, versions) = app.store.start_epoch(&by.name).await?;
-    wait.answer(&app.store, versions, epoch).await
-}
-
-/// Every gateway serves every workspace.
-pub async fn fleet(State(app): App, mut params: Params) -> Result<Json<List<Gateway>>> {
-    params.workspace(&app.store).await?;
-    app.store.gateways(&params.only_paging()?).await.map(Json)
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use arrestor_rules::Time;
-use arrestor_rules::json::excerpt;
+use arrestor_rules::text::excerpt;
 use axum::extract::{FromRequestParts, Query};
 use axum::http::request::Parts;
 use chrono::{NaiveDate, NaiveTime};
@@ -129,8 +129,9 @@ impl Params {
 pub fn json<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
     let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body).trim_ascii();
     let text = if body.is_empty() { "{}" } else { str::from_utf8(body).map_err(invalid_body)? };
+    let value = serde_json::from_str(text).map_err(invalid_body)?;
     arrestor_rules::json::check(text).map_err(invalid_body)?;
-    typed(serde_json::from_str(text).map_err(invalid_body)?)
+    typed(value)
 }
 
 pub fn typed<T: DeserializeOwned>(value: serde_json::Value) -> Result<T> {

@@ -4,6 +4,7 @@ mod approvals;
 mod audit;
 mod config;
 mod confirm;
+mod gateways;
 pub mod input;
 mod insight;
 mod keys;
@@ -19,7 +20,6 @@ mod workspaces;
 use std::sync::Arc;
 
 use arrestor_rules::call::Plane;
-use arrestor_rules::digest::Digest;
 use axum::extract::{DefaultBodyLimit, Request, State};
 use axum::http::header::{AUTHORIZATION, CONTENT_TYPE, WWW_AUTHENTICATE};
 use axum::http::{HeaderMap, StatusCode};
@@ -29,7 +29,7 @@ use axum::routing::get;
 use axum::{Extension, Json, Router};
 use serde_json::json;
 
-use crate::access::Actor;
+use crate::access::{Actor, is_forged};
 use crate::error::Error;
 use crate::{Shared, console, links};
 
@@ -73,10 +73,7 @@ async fn authenticate(State(app): App, mut request: Request, next: Next) -> Resu
         let refusal = failure(StatusCode::UNAUTHORIZED, "the admin token is missing or wrong");
         return Ok(([(WWW_AUTHENTICATE, "Bearer")], refusal).into_response());
     };
-    let repeated = headers.get("x-csrf-token").map(Digest::of);
-    if !request.method().is_safe()
-        && actor.csrf_token.as_ref().is_some_and(|token| repeated != Some(Digest::of(token)))
-    {
+    if !request.method().is_safe() && is_forged(actor.csrf_token.as_deref(), headers.get("x-csrf-token")) {
         return Err(Error::Forbidden("this page is out of date, or not the console's; reload it".into()));
     }
     request.extensions_mut().insert(actor);

@@ -75,6 +75,8 @@ pub async fn delete(
     by: By,
     Extension(kind): Extension<Kind>,
     Path(id): Path<String>,
+    params: Params,
 ) -> Result<Json<Principal>> {
+    params.finish()?;
     app.store.delete_principal(&by.name, kind, &id).await.map(Json)
 }

@@ -14,7 +14,8 @@ use super::confirm::Changed;
 use super::input::Reasoned;
 use super::route::{Route, route};
 use super::{
-    approvals, audit, config, insight, keys, policies, principals, sessions, upstreams, webhooks, workspaces,
+    approvals, audit, config, gateways, insight, keys, policies, principals, sessions, upstreams, webhooks,
+    workspaces,
 };
 use crate::store::activity::Minute;
 use crate::store::approvals::Approval;
@@ -138,11 +139,11 @@ fn of_deployment() -> Vec<Route> {
             .gives::<Changed<Report>>(),
         route("GET /config/export?workspace_id", Read, "Export a fleet file without secrets", config::export)
             .gives::<Fleet>(),
-        route("GET /fleet?workspace_id&limit&cursor", Read, "List gateways", config::fleet)
+        route("GET /fleet?workspace_id&limit&cursor", Read, "List gateways", gateways::fleet)
             .gives::<List<Gateway>>(),
-        route("GET /revocations?nonce", Platform, "Show the signed revocation list", config::revocations)
+        route("GET /revocations?nonce", Platform, "Show the signed revocation list", gateways::revocations)
             .gives::<Map<String, Value>>(),
-        route("POST /restored?wait", Platform, "Begin an epoch after a restore", config::restored)
+        route("POST /restored?wait", Platform, "Begin an epoch after a restore", gateways::restored)
             .gives::<Changed<NewEpoch>>(),
     ]
 }

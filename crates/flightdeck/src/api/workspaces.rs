@@ -78,9 +78,7 @@ async fn merge(app: &Shared, by: &By, params: Params, spec: WorkspaceSpec) -> An
 
 pub async fn delete(State(app): App, by: By, Path(id): Path<String>, params: Params) -> Answer<Report> {
     let wait = Wait::read(params, true)?;
-    let mut edit = app.store.edit_workspace(&by, &id).await?;
-    edit.delete_workspace(&id).await?;
-    let (report, versions) = edit.commit().await?;
+    let (report, versions) = app.store.delete_workspace(&by, &id).await?.commit().await?;
     wait.answer(&app.store, versions, report).await
 }
 

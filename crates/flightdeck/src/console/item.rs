@@ -1,6 +1,6 @@
 //! An answer of the admin API, as templates read it. Members are named by paths such as `kill/reason`.
 
-use arrestor_rules::json::visible;
+use arrestor_rules::text::visible;
 use serde_json::Value;
 
 #[derive(Clone)]

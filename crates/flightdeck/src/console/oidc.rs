@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use arrestor_rules::address::Reach;
-use arrestor_rules::json::excerpt;
 use arrestor_rules::roles::Grant;
+use arrestor_rules::text::excerpt;
 use axum::body::{Body, to_bytes};
 use axum::extract::{Query, State};
 use axum::http::HeaderMap;

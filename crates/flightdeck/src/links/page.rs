@@ -2,9 +2,9 @@
 
 use arrestor_rules::approval::Links;
 use arrestor_rules::call::Plane;
-use arrestor_rules::digest::Digest;
-use arrestor_rules::json::{legible, visible};
+use arrestor_rules::json::legible;
 use arrestor_rules::roles::Need;
+use arrestor_rules::text::visible;
 use askama::Template;
 use axum::body::Bytes;
 use axum::extract::{Path, State};
@@ -15,6 +15,7 @@ use chrono::Utc;
 
 use super::Link;
 use crate::Shared;
+use crate::access::is_forged;
 use crate::api::{App, input};
 use crate::error::Error;
 use crate::store::approvals::{Approval, Channel, Decision, Status};
@@ -198,7 +199,7 @@ pub async fn decide(
                 .find(|(name, _)| name == wanted)
                 .map(|(_, text)| text.into_owned())
         };
-        if csrf_token.is_some_and(|own| field("csrf_token").map(Digest::of) != Some(Digest::of(own))) {
+        if is_forged(csrf_token.as_deref(), field("csrf_token")) {
             return Err(Error::Forbidden("Open the link again, and decide on its page.".into()).into());
         }
         let reason = match body.trim_ascii().starts_with(b"{") {

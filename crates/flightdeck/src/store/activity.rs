@@ -72,10 +72,8 @@ impl Store {
         Ok(query.persistent(false).bind(workspace_id).fetch_all(&self.pool).await?)
     }
 
-    pub async fn count_pending_approvals(&self, workspace_id: Option<&str>) -> Result<i64> {
-        let query = sqlx::query_scalar(
-            "SELECT count(*) FROM approvals WHERE status = 'pending' AND ($1::text IS NULL OR workspace_id = $1)",
-        );
-        Ok(query.bind(workspace_id).fetch_one(&self.pool).await?)
+    pub async fn forget_old_activity(&self) -> Result<()> {
+        let delete = sqlx::query("DELETE FROM activity WHERE minute < now() - interval '1 day'");
+        Ok(delete.execute(&self.pool).await.map(drop)?)
     }
 }

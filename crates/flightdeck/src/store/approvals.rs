@@ -6,7 +6,7 @@ use arrestor_rules::audit::{Event, kind};
 use arrestor_rules::call::Plane;
 use arrestor_rules::call::SessionId;
 use arrestor_rules::digest::Digest;
-use arrestor_rules::json::excerpt;
+use arrestor_rules::text::excerpt;
 use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::value::RawValue;
@@ -205,6 +205,13 @@ impl Store {
         let id: Uuid = id.parse().map_err(|_| missing())?;
         let approval = listing(IN_FULL).filter("id = ?", Some(id)).filter("workspace_id = ?", workspace_id);
         approval.first(&self.pool).await?.ok_or_else(missing)
+    }
+
+    pub async fn count_pending_approvals(&self, workspace_id: Option<&str>) -> Result<i64> {
+        let query = sqlx::query_scalar(
+            "SELECT count(*) FROM approvals WHERE status = 'pending' AND ($1::text IS NULL OR workspace_id = $1)",
+        );
+        Ok(query.bind(workspace_id).fetch_one(&self.pool).await?)
     }
 
     /// One conditional UPDATE decides, so of two reviewers, or a reviewer and the clock, one wins.

@@ -123,9 +123,10 @@ impl Store {
 }
 
 async fn connect(options: PgConnectOptions, connections: u32) -> anyhow::Result<PgPool> {
-    let pool =
-        PgPoolOptions::new().max_connections(connections).acquire_timeout(CONNECT_TIMEOUT).max_lifetime(None);
-    let pool = pool.acquire_slow_threshold(CONNECT_TIMEOUT);
+    // The embedded database has one connection, which takes long to open on a busy machine.
+    let patience = if connections == 1 { START_TIMEOUT } else { CONNECT_TIMEOUT };
+    let pool = PgPoolOptions::new().max_connections(connections).acquire_timeout(patience).max_lifetime(None);
+    let pool = pool.acquire_slow_threshold(patience);
     match pool.clone().connect_with(options.clone()).await {
         // A pool does not say why it timed out, and a database that is only slow to start is no error.
         Err(sqlx::Error::PoolTimedOut) => {

@@ -4,15 +4,15 @@ use arrestor_net::secret::new_token;
 use arrestor_rules::Time;
 use arrestor_rules::audit::{PLATFORM, kind};
 use arrestor_rules::digest::Digest;
-use arrestor_rules::json::excerpt;
 use arrestor_rules::roles::{Grant, Role};
+use arrestor_rules::text::excerpt;
 use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::json;
 use uuid::Uuid;
 
 use super::Store;
-use super::change::event;
+use super::change::{Change, event};
 use super::listing::{Direction, List, Listing, Paging};
 use crate::access::Actor;
 use crate::error::{Error, Result};
@@ -27,6 +27,8 @@ pub enum Kind {
 #[serde(rename_all = "camelCase")]
 pub struct Principal {
     id: Uuid,
+    #[serde(skip)]
+    is_user: bool,
     name: String,
     #[sqlx(try_from = "String")]
     role: Role,
@@ -92,20 +94,9 @@ impl Store {
 
     pub async fn delete_principal(&self, by: &str, kind: Kind, id: &str) -> Result<Principal> {
         let mut change = self.begin_in(&[PLATFORM]).await?;
-        let delete =
-            sqlx::query_as("DELETE FROM principals WHERE id::text = $1 AND is_user = $2 RETURNING *");
-        let deleted: Option<Principal> =
-            delete.bind(id).bind(kind == Kind::User).fetch_optional(&mut *change.sql).await?;
+        let deleted = change.delete_principals(by, Chosen::One(kind, id)).await?.pop();
         let deleted =
             deleted.ok_or_else(|| Error::NotFound(format!("nothing here has the id `{}`", excerpt(id))))?;
-        change.record(
-            &event(
-                if kind == Kind::User { kind::USER_DELETED } else { kind::TOKEN_DELETED },
-                PLATFORM,
-                &deleted,
-            )
-            .by(by),
-        );
         change.commit().await.map(|_| deleted)
     }
 
@@ -156,5 +147,32 @@ impl Store {
             "DELETE FROM sign_ins WHERE digest = $1 AND is_link = $2 AND expires_at > now() RETURNING *",
         );
         Ok(delete.bind(Digest::of(secret).0).bind(is_link).fetch_optional(&self.pool).await?)
+    }
+}
+
+pub enum Chosen<'a> {
+    One(Kind, &'a str),
+    AllOf { workspace_id: &'a str },
+}
+
+impl Change<'_> {
+    pub async fn delete_principals(&mut self, by: &str, chosen: Chosen<'_>) -> Result<Vec<Principal>> {
+        let delete = match chosen {
+            Chosen::One(kind, id) => {
+                sqlx::query_as("DELETE FROM principals WHERE id::text = $1 AND is_user = $2 RETURNING *")
+                    .bind(id)
+                    .bind(kind == Kind::User)
+            }
+            Chosen::AllOf { workspace_id } => {
+                sqlx::query_as("DELETE FROM principals WHERE workspace_id = $1 RETURNING *")
+                    .bind(workspace_id)
+            }
+        };
+        let deleted: Vec<Principal> = delete.fetch_all(&mut *self.sql).await?;
+        for principal in &deleted {
+            let kind = if principal.is_user { kind::USER_DELETED } else { kind::TOKEN_DELETED };
+            self.record(&event(kind, PLATFORM, principal).by(by));
+        }
+        Ok(deleted)
     }
 }

@@ -1,5 +1,6 @@
 //! Recovery after the database was restored from a backup.
 
+use arrestor_rules::Time;
 use arrestor_rules::audit::kind;
 use arrestor_rules::digest::Digest;
 use arrestor_rules::revocations::Entry;
@@ -49,7 +50,10 @@ impl Store {
         let workspace_ids: Vec<_> = entries.iter().map(Entry::workspace_id).collect();
         let (mut change, actor) =
             (self.begin_routine_in(&workspace_ids).await?, &format!("gateway:{gateway}"));
-        for entry in entries {
+        // Only what came before the restore can be missing, so a gateway can lift nothing that came after.
+        let epoch = sqlx::query_scalar("SELECT epoch FROM deployment").fetch_one(&mut *change.sql).await?;
+        let restored_at = Time::from_timestamp_millis(epoch).unwrap_or_default();
+        for entry in entries.into_iter().map(|entry| entry.dated_no_later_than(restored_at)) {
             let listed = change.listed(&entry).await?;
             let merged = listed.as_ref().map_or(entry.clone(), |listed| listed.merge(entry));
             if listed.as_ref() != Some(&merged) {

@@ -6,6 +6,7 @@ use arrestor_rules::audit::kind;
 use arrestor_rules::budget::{Budget, Meter, needs_warning};
 use arrestor_rules::settings::{InstallSettings, Overrides, WorkspaceSettings};
 use arrestor_wire::{Spend, SpendRequest};
+use chrono::Datelike;
 use chrono::NaiveDate;
 use serde_json::json;
 use sqlx::types::Json;
@@ -90,12 +91,12 @@ impl Change<'_> {
                 (Meter::SessionUsd, Some(id), *cost, more_cost),
             ]);
         }
+        let mut months = HashMap::new();
         for (day, cost, month_cost) in days {
-            readings.extend([
-                (Meter::DailyUsd, None, cost, growth.days[&day]),
-                (Meter::MonthlyUsd, None, month_cost, growth.days[&day]),
-            ]);
+            readings.push((Meter::DailyUsd, None, cost, growth.days[&day]));
+            months.entry(day.with_day(1)).or_insert((month_cost, 0)).1 += growth.days[&day];
         }
+        readings.extend(months.into_values().map(|(cost, added)| (Meter::MonthlyUsd, None, cost, added)));
         for (meter, session_id, total, added) in readings {
             let Some((_, cap)) = budget.caps().find(|(capped, _)| *capped == meter) else { continue };
             if needs_warning((total - added) as u64, total as u64, cap) {

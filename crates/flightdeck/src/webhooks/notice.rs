@@ -3,7 +3,7 @@
 use arrestor_rules::Time;
 use arrestor_rules::approval::Links;
 use arrestor_rules::audit::kind;
-use arrestor_rules::json::{excerpt, visible};
+use arrestor_rules::text::{excerpt, visible};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use uuid::Uuid;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use arrestor_rules::json::excerpt;
+use arrestor_rules::text::excerpt;
 use arrestor_rules::upstream::upstream_uri;
 use arrestor_rules::webhook::{Destination, Format, signing_keys};
 use axum::body::{Body, Bytes, to_bytes};

@@ -4,11 +4,12 @@ use std::io::ErrorKind;
 use std::sync::Arc;
 
 use anyhow::{Context, ensure};
+use arrestor_net::trouble::Trouble;
 use arrestor_rules::configuration::Configuration;
 use arrestor_wire::{Empty, Signed};
 use prost::Message;
 
-use super::{Link, TIMEOUT, Trouble};
+use super::{Link, TIMEOUT};
 use crate::Shared;
 use crate::data_dir::{self, DataDir};
 use crate::snapshot::Snapshot;

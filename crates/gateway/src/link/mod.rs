@@ -67,23 +67,6 @@ impl Link {
     }
 }
 
-/// Logs a task's failure once, and its recovery, however often the task tries again.
-#[derive(Default)]
-struct Trouble(Option<String>);
-
-impl Trouble {
-    fn note<T>(&mut self, task: &str, result: anyhow::Result<T>) -> Option<T> {
-        let now = result.as_ref().err().map(|error| format!("{error:#}"));
-        match &now {
-            _ if now == self.0 => {}
-            Some(why) => tracing::warn!("cannot {task}: {why}"),
-            None => tracing::info!("can {task} again"),
-        }
-        self.0 = now;
-        result.ok()
-    }
-}
-
 /// The last words of a gateway that has stopped serving. What is not shipped waits for its next run.
 pub async fn leave(shared: &Arc<Shared>) {
     let drain = async {

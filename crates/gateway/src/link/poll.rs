@@ -3,13 +3,14 @@
 use std::sync::Arc;
 
 use anyhow::Context;
+use arrestor_net::trouble::Trouble;
 use arrestor_rules::revocations::{Entry, Page, Position};
 use arrestor_wire::{self as wire, Empty, HandBackRequest, PollRequest, PollResponse};
 use chrono::Utc;
 use tokio::time::{Instant, sleep, sleep_until};
 use uuid::Uuid;
 
-use super::{RETRY_PAUSE, TIMEOUT, Trouble};
+use super::{RETRY_PAUSE, TIMEOUT};
 use crate::Shared;
 
 const AUTO_KILLS_PER_POLL: usize = 200;

@@ -4,11 +4,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
+use arrestor_net::trouble::Trouble;
 use arrestor_wire::Shipment;
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 
-use super::{RETRY_PAUSE, Trouble};
+use super::RETRY_PAUSE;
 use crate::Shared;
 
 /// Under load, this pause is what makes the batches large.

@@ -134,7 +134,7 @@ impl<'a> Approval<'a> {
 
     async fn default_action(&self) -> Result<(Arc<Caller>, Released), Refusal> {
         match self.note() {
-            Some(note) if note.read().await.is_none() => {
+            Some(note) if !note.may_exist().await => {
                 Ok((self.recheck()?, Released { by: Release::Outage, approval_id: None }))
             }
             _ => Err(unavailable()),

@@ -202,8 +202,9 @@ async fn judge(
     }
 
     if caller.workspace.settings.budget.caps().next().is_some() {
-        grounds.reserved =
-            Box::pin(budget::reserve(shared, &caller, call, proposal.estimate)).await?.map(Box::new);
+        let reserved = Box::pin(budget::reserve(shared, &caller, call, proposal.estimate)).await;
+        let approval_id = grounds.released.and_then(|released| released.approval_id);
+        grounds.reserved = reserved.map_err(|refusal| Refusal { approval_id, ..refusal })?.map(Box::new);
     }
     Ok((caller, grounds))
 }

@@ -26,17 +26,25 @@ impl<'a> Note<'a> {
         self.swap(None, None).await
     }
 
+    /// This gateway's own copy counts too, since a cluster that starts afresh has forgotten its notes.
+    pub async fn may_exist(&self) -> bool {
+        self.shared.cluster.swap_own(&self.order(None, None)).is_some() || self.read().await.is_some()
+    }
+
     /// Replaces the note if it reads `expected`, and returns what it reads afterwards.
     pub async fn swap(&self, expected: Option<&str>, new: Option<&str>) -> Option<Arc<str>> {
-        let workspace = &self.caller.workspace;
-        let swap = Swap {
-            workspace_id: workspace.id.clone(),
+        let patience = self.caller.workspace.settings.loops.cluster_timeout;
+        Box::pin(self.shared.cluster.swap(self.order(expected, new), patience)).await
+    }
+
+    fn order(&self, expected: Option<&str>, new: Option<&str>) -> Swap {
+        Swap {
+            workspace_id: self.caller.workspace.id.clone(),
             subject: self.subject,
             expected: expected.map(Into::into),
             new: new.map(Into::into),
             now_ms: Utc::now().timestamp_millis(),
             ttl_ms: self.lifetime.as_millis() as i64,
-        };
-        Box::pin(self.shared.cluster.swap(swap, workspace.settings.loops.cluster_timeout)).await
+        }
     }
 }

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use arrestor_rules::json::{self, Object};
 use arrestor_rules::refusal::Refusal;
+use arrestor_rules::sse::Event;
 use bytes::Bytes;
 use serde_json::Value;
 
-use super::sse::Event;
 use crate::pipeline::Inspector;
 
 /// Leaves the envelope of a JSON-RPC message alone, since a masked id would answer no request.

@@ -2,6 +2,7 @@
 
 use std::pin::Pin;
 
+use arrestor_rules::sse::{self, Event};
 use futures_util::future::maybe_done;
 use http::HeaderValue;
 use http::header::{CACHE_CONTROL, CONTENT_TYPE};
@@ -9,7 +10,6 @@ use http_body_util::{BodyExt, Collected, StreamBody};
 use hyper::body::Frame;
 use tokio::sync::mpsc;
 
-use super::sse::{self, Event};
 use super::{Body, Response, X_ACCEL_BUFFERING};
 
 #[derive(Clone)]

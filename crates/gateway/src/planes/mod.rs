@@ -8,7 +8,6 @@ pub mod mcp;
 mod reply;
 mod request;
 mod session;
-mod sse;
 mod upstream;
 
 use std::sync::Arc;

@@ -5,6 +5,7 @@ use std::time::Duration;
 use arrestor_net::root_cause;
 use arrestor_rules::audit::Outcome;
 use arrestor_rules::refusal::Refusal;
+use arrestor_rules::sse::{self, Decoder, Event};
 use bytes::{Bytes, BytesMut};
 use http::response::Parts;
 use http::{Response, StatusCode};
@@ -13,7 +14,6 @@ use hyper::body::{Body, Incoming};
 use tokio::time::timeout;
 
 use super::Upstream;
-use super::sse::{self, Decoder, Event};
 
 const MAX_MESSAGE_BYTES: usize = 64 << 20;
 

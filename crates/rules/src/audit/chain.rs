@@ -7,7 +7,6 @@ use base64::prelude::*;
 use ring::hmac;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use sha2::{Digest as _, Sha256};
 use uuid::Uuid;
 
 use crate::Time;
@@ -55,8 +54,7 @@ fn place(workspace_id: &str, chain: &str, position: i64, prev_hash: &Digest) -> 
 
 /// The hash covers the HMAC too, so that an auditor without the secret still sees it altered.
 fn hash(place: &str, hmac: &Digest, event: &[u8]) -> Digest {
-    let hasher = Sha256::new().chain_update(place).chain_update(hmac.hex().as_str()).chain_update("\n");
-    Digest(hasher.chain_update(event).finalize().into())
+    Digest::of_joined([place.as_bytes(), hmac.hex().as_str().as_bytes(), b"\n", event])
 }
 
 /// The HMAC keys. Without one, whoever can write to the database cannot forge a record.

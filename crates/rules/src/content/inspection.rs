@@ -118,6 +118,12 @@ impl Inspection {
         text += piece;
         let mut end = if is_last { text.len() } else { self.first_beginning(&text, passed) };
         let mut finds = self.finds(&text, passed);
+        // A find waits for another that may begin inside it.
+        for Find { place, .. } in finds.iter().rev() {
+            if place.contains(&end) && text.len() - place.start <= MAX_HELD_BYTES {
+                end = place.start;
+            }
+        }
         finds.retain(|find| {
             let is_settled = find.place.start < end;
             if is_settled {

@@ -12,9 +12,9 @@ use wildmatch::WildMatch;
 
 use crate::call::{Call, Plane};
 use crate::fleet::check_id;
-use crate::json::excerpt;
 use crate::refusal::{Cause, Refusal};
 use crate::settings::value::{choice, list};
+use crate::text::excerpt;
 
 const MAX_MESSAGE_CHARS: usize = 1000;
 

@@ -10,6 +10,8 @@ pub use install::{InstallSettings, LoopSettings};
 use serde_json::{Map, Value};
 pub use workspace::{WhenMissing, WorkspaceSettings};
 
+use crate::text::{excerpt, visible};
+
 /// Settings by dotted key. In a change, null removes the key.
 pub type Overrides = BTreeMap<String, Value>;
 
@@ -43,13 +45,18 @@ fn flatten(document: &Map<String, Value>, respell: fn(String) -> String) -> Resu
     Ok(flat)
 }
 
+/// A heading whose lines are all commented out reads as null.
+fn drop_empty_headings<I: Iterator<Item = &'static str>>(overrides: &mut Overrides, known: impl Fn() -> I) {
+    overrides.retain(|key, value| !value.is_null() || !known().any(|it| it.starts_with(&format!("{key}."))));
+}
+
 fn apply<T>(catalogue: &[Setting<T>], target: &mut T, overrides: &mut Overrides) -> Result<(), SettingError> {
     for (key, value) in overrides {
         let Some((_, set)) = catalogue.iter().find(|(known, _)| known == key) else {
-            let typed = crate::json::excerpt(key).to_lowercase();
+            let typed = excerpt(key).to_lowercase();
             let distance = |known: &&str| (!known.starts_with(&typed), strsim::levenshtein(known, &typed));
             let nearest = catalogue.iter().map(|setting| setting.0).min_by_key(distance).unwrap_or_default();
-            return Err(SettingError::Unknown { key: key.clone(), nearest });
+            return Err(SettingError::Unknown { key: visible(key), nearest });
         };
         if !value.is_null() {
             set(target, value).map_err(|problem| SettingError::Invalid { key: key.clone(), problem })?;
@@ -74,7 +81,7 @@ mod tests {
             r#"{"approval.required-tools": " delete_* , refund,", "approval.timeout-seconds": "300",
                 "approval.default-action": "DENY", "agentic.loop-detection.auto-kill": "TRUE"}"#,
             "\u{feff}approval:\r\n  required-tools: [delete_*, refund]\r\n  timeout-seconds: 300\r\n  \
-             default-action: deny\r\nagentic.loop-detection: {auto-kill: true}\r\n",
+             default-action: deny\r\nagentic.loop-detection: {auto-kill: true}\r\nsession:\r\n  # when-missing: key\r\n",
         ];
         for spelling in spellings {
             let expected = json!({
@@ -94,6 +101,10 @@ mod tests {
             ("approval.required-tools: a;b", "separate names with commas"),
             ("approval.required-tools: a b", "separate names with commas"),
             ("approval.required-tools: crm::refund", "without its server"),
+            ("approval.required-tools: «delete_*»", "use plain quotes"),
+            ("approval.required-tools: delete_*\u{ad}", "delete_*\\u00ad"),
+            ("approval.required-servers: [1.10]", "in quotes"),
+            ("pii.patterns: [‘EMP-1’]", "use plain quotes"),
             ("approval.required-servers: prod-*", "takes exact ids"),
             ("approval: {timeout-seconds: 1}\napproval.timeout-seconds: 2", "is set twice"),
         ] {

@@ -55,13 +55,17 @@ pub fn choice<T: Copy>(value: &mut Value, choices: &[(&str, T)]) -> Result<T, St
 /// A list of names. A name that looks like several is refused, since it would silently match nothing.
 pub fn names(value: &mut Value) -> Result<Vec<String>, String> {
     let parts = value.as_array().map_or(std::slice::from_ref(&*value), Vec::as_slice);
-    if !parts.iter().all(|part| part.is_string() || part.is_number()) {
-        return Err(format!("must be a list of names, not {value}"));
+    // A fraction may not be spelled as it was typed.
+    if !parts.iter().all(|part| part.is_string() || part.is_u64() || part.is_i64()) {
+        return Err(format!("must be a list of names, not {value}; put a name such as 1.10 in quotes"));
     }
     let joined = parts.iter().map(text).collect::<Vec<_>>().join(",");
     let names: Vec<_> =
         joined.split([',', '\n']).map(str::trim).filter(|name| !name.is_empty()).map(str::to_owned).collect();
     let is_stray = |c: char| c.is_whitespace() || c.is_control() || ";|[]{}\"'“”‘’，\u{200b}".contains(c);
+    if let Some(name) = names.iter().find(|name| name.contains("${")) {
+        return Err(format!("has the entry {name:?}, but no variable is expanded here"));
+    }
     if let Some(name) = names.iter().find(|name| name.contains(is_stray)) {
         return Err(format!(
             "has the entry {name:?}: separate names with commas, without quotes or brackets"

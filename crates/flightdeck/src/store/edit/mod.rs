@@ -7,6 +7,7 @@ mod upstreams;
 mod webhooks;
 mod workspaces;
 
+use arrestor_rules::audit::PLATFORM;
 use arrestor_rules::call::Plane;
 use arrestor_rules::fleet::WorkspaceSpec;
 use arrestor_rules::settings::InstallSettings;
@@ -73,6 +74,12 @@ impl Store {
             edit.apply(spec, prune).await?;
         }
         Ok(edit)
+    }
+
+    /// Its users and tokens go with it, and those are on record in the platform's chain.
+    pub async fn delete_workspace<'a>(&'a self, actor: &'a Actor, id: &str) -> Result<Edit<'a>> {
+        let mut edit = self.edit(actor, &[PLATFORM, id]).await?;
+        edit.delete_workspace(id).await.map(|()| edit)
     }
 
     /// Begins an edit of a workspace that must exist.

@@ -24,6 +24,13 @@ impl Edit<'_> {
         }
         let update = sqlx::query("UPDATE workspaces SET policies = $2 WHERE id = $1");
         update.bind(workspace_id).bind(Json(policies)).execute(&mut *self.change.sql).await?;
+        // A heading whose lines are all commented out leaves such a rule.
+        for PolicySpec { id, .. } in policies.iter().filter(|it| it.tools.is_empty() && it.when.is_none()) {
+            self.note(
+                workspace_id,
+                &format!("policy `{id}` has no `tools` and no `when`, so it matches every call"),
+            );
+        }
         let marked = |policy: &PolicySpec| match before.iter().find(|old| old.id == policy.id) {
             None => format!("+{}", policy.id),
             Some(old) if old != policy => format!("~{}", policy.id),

@@ -9,6 +9,7 @@ use sqlx::types::Json;
 use super::{Edit, invalid};
 use crate::error::{Error, Result};
 use crate::store::approvals::Void;
+use crate::store::principals::Chosen;
 
 impl Edit<'_> {
     /// `None` if there is no such workspace.
@@ -26,8 +27,10 @@ impl Edit<'_> {
         Ok(())
     }
 
-    /// Revokes its keys. Its sessions and its audit chain stay.
-    pub async fn delete_workspace(&mut self, id: &str) -> Result<()> {
+    /// Revokes its keys, and deletes its users and tokens. Its sessions and its audit chain stay.
+    pub(super) async fn delete_workspace(&mut self, id: &str) -> Result<()> {
+        self.is_disabled(id).await?.ok_or_else(|| Error::no_workspace(id))?;
+        self.change.delete_principals(&self.actor.name, Chosen::AllOf { workspace_id: id }).await?;
         self.prune(&WorkspaceSpec::named(id.into())).await?;
         if self.is_disabled(id).await? == Some(true) {
             // The entry must not outlive the workspace and disable its successor.

@@ -7,6 +7,7 @@ use arrestor_rules::call::{MAX_OPERATION_BYTES, SessionSource};
 use arrestor_rules::delegation::{Chain, Hop};
 use arrestor_rules::json::{self, Object};
 use arrestor_rules::refusal::{Cause, Refusal};
+use arrestor_rules::sse::Event;
 use http::{HeaderMap, HeaderName};
 
 use super::relay::Relay;
@@ -14,7 +15,6 @@ use super::{Ask, OPAQUE};
 use crate::pipeline::{self, Proposal, Waiting};
 use crate::planes::Response;
 use crate::planes::session::Session;
-use crate::planes::sse::Event;
 use crate::snapshot::Caller;
 
 const CHAIN_HEADER: HeaderName = HeaderName::from_static("x-delegation-chain");

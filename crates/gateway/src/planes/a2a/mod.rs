@@ -8,8 +8,10 @@ use std::sync::Arc;
 
 use arrestor_rules::call::Plane;
 use arrestor_rules::digest::Digest;
-use arrestor_rules::json::{self, Object, excerpt};
+use arrestor_rules::json::{self, Object};
+use arrestor_rules::jsonrpc;
 use arrestor_rules::refusal::{Cause, Refusal};
+use arrestor_rules::text::excerpt;
 use bytes::Bytes;
 pub use card::Agent;
 use http::{HeaderMap, Method, Request};
@@ -111,12 +113,7 @@ async fn handle(
     let caller = exchange.authenticate()?;
     let body = request::read(body).await?;
     let text = request::json_text(&body)?.trim();
-    if text.starts_with('[') {
-        return Err(
-            Cause::InvalidRequest.saying("JSON-RPC batches are not accepted; send each request by itself")
-        );
-    }
-    let envelope = Object::parse(text)?;
+    let envelope = jsonrpc::envelope(text)?;
     *request_id = envelope.get("id")?.map(ToOwned::to_owned);
     json::check(text)?;
     let Some((id, method)) = envelope.get("id")?.zip(envelope.text("method")?) else {
@@ -212,5 +209,5 @@ fn error(refusal: &Refusal, trace_id: Uuid, id: Option<&RawValue>, ends_stream: 
     // In A2A, -32001 means that a task was not found.
     let code = if refusal.cause == Cause::ApprovalUnavailable { -31000 } else { refusal.cause.rpc_code() };
     let error = json!({ "code": code, "message": refusal.message, "data": [info] }).to_string();
-    json::object([("jsonrpc", r#""2.0""#), ("id", id.map_or("null", RawValue::get)), ("error", &error)])
+    jsonrpc::response(id, "error", &error)
 }

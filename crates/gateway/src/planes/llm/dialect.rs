@@ -3,11 +3,11 @@
 use arrestor_rules::content::JSON_LANE;
 use arrestor_rules::json::Object;
 use arrestor_rules::refusal::{Cause, Refusal};
+use arrestor_rules::sse::Event;
 use arrestor_rules::upstream::Api;
 use serde_json::{Value, json};
 
 use crate::planes::filter::{Delta, Streaming};
-use crate::planes::sse::Event;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Dialect {

@@ -9,8 +9,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrestor_rules::call::MAX_OPERATION_BYTES;
-use arrestor_rules::json::{self, Object, excerpt};
+use arrestor_rules::json::{self, Object};
 use arrestor_rules::refusal::{Cause, Refusal};
+use arrestor_rules::text::excerpt;
 use arrestor_rules::upstream::{Api, Offer};
 use arrestor_rules::usage::Price;
 use dialect::Dialect;

@@ -2,8 +2,8 @@
 
 use std::collections::HashSet;
 
-use arrestor_rules::json::excerpt;
 use arrestor_rules::refusal::{Cause, Refusal};
+use arrestor_rules::text::excerpt;
 use arrestor_rules::upstream::Api;
 use futures_util::future::join_all;
 use http::{HeaderValue, Method};

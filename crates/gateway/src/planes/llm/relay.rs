@@ -5,6 +5,7 @@ use std::sync::Arc;
 use arrestor_rules::audit::Outcome;
 use arrestor_rules::json::Object;
 use arrestor_rules::refusal::{Cause, Refusal};
+use arrestor_rules::sse::{self, Event};
 use bytes::Bytes;
 use http::response::Parts;
 use http::{HeaderValue, Request};
@@ -18,7 +19,6 @@ use super::{Provider, error};
 use crate::pipeline::Flight;
 use crate::planes::filter::{self, StreamFilter, Streaming};
 use crate::planes::reply::Reply;
-use crate::planes::sse::{self, Event};
 use crate::planes::{Body, Response, X_ACCEL_BUFFERING, session};
 use crate::server::Worker;
 

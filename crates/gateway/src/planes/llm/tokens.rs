@@ -55,15 +55,16 @@ impl Tally {
     /// Reports are running totals, and a later one may leave out what has not changed.
     pub fn report(&mut self, report: &Value, is_final: bool) {
         let usage = &mut self.usage;
-        let take = |count: &mut u64, pointers: &[&str]| {
-            let found = pointers.iter().find_map(|pointer| report.pointer(pointer)?.as_u64());
+        let take = |count: &mut u64, paths: &[&str]| {
+            let found =
+                paths.iter().find_map(|path| path.split('.').fold(report, |it, key| &it[key]).as_u64());
             found.map(|found| *count = found).is_some()
         };
-        let has_output = take(&mut usage.output_tokens, &["/output_tokens", "/completion_tokens"]);
+        let has_output = take(&mut usage.output_tokens, &["output_tokens", "completion_tokens"]);
         let has_input = if self.dialect.api() == Api::Anthropic {
-            take(&mut self.uncached_input, &["/input_tokens"]);
-            take(&mut usage.cache_read_tokens, &["/cache_read_input_tokens"]);
-            take(&mut usage.cache_write_tokens, &["/cache_creation_input_tokens"]);
+            take(&mut self.uncached_input, &["input_tokens"]);
+            take(&mut usage.cache_read_tokens, &["cache_read_input_tokens"]);
+            take(&mut usage.cache_write_tokens, &["cache_creation_input_tokens"]);
             let input = self
                 .uncached_input
                 .saturating_add(usage.cache_read_tokens)
@@ -72,13 +73,13 @@ impl Tally {
         } else {
             take(
                 &mut usage.cache_read_tokens,
-                &["/prompt_tokens_details/cached_tokens", "/input_tokens_details/cached_tokens"],
+                &["prompt_tokens_details.cached_tokens", "input_tokens_details.cached_tokens"],
             );
             take(
                 &mut usage.cache_write_tokens,
-                &["/prompt_tokens_details/cache_write_tokens", "/input_tokens_details/cache_write_tokens"],
+                &["prompt_tokens_details.cache_write_tokens", "input_tokens_details.cache_write_tokens"],
             );
-            take(&mut usage.input_tokens, &["/prompt_tokens", "/input_tokens"])
+            take(&mut usage.input_tokens, &["prompt_tokens", "input_tokens"])
         };
         usage.estimated &= !(is_final && has_input && (has_output || self.dialect == Dialect::Embeddings));
     }

@@ -14,8 +14,8 @@ use tokio::time::timeout;
 
 use super::Server;
 use super::client::Client;
+use super::headers::encode_header;
 use super::hop::Hop;
-use super::message::encode_header;
 
 const TRUSTED_FOR: Duration = Duration::from_mins(5);
 const ASK_AGAIN_AFTER: Duration = Duration::from_mins(1);

@@ -2,10 +2,10 @@
 
 use arrestor_rules::call::Call;
 use arrestor_rules::json::{self, Object};
+use arrestor_rules::mcp::Message;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use super::message::Message;
 use crate::pipeline::{Flight, Round};
 use crate::snapshot::Caller;
 

@@ -1,6 +1,7 @@
 //! What `/mcp` and `/mcp/{server}` do alike: read and check one JSON-RPC message, and hand it on.
 
 use arrestor_rules::json::Object;
+use arrestor_rules::mcp::Message;
 use arrestor_rules::refusal::{Cause, Refusal};
 use bytes::Bytes;
 use http::Method;
@@ -8,9 +9,8 @@ use hyper::body::Incoming;
 use serde_json::value::RawValue;
 
 use super::hop::Hop;
-use super::message::Message;
 use super::progress::Progress;
-use super::{merged, native, rpc};
+use super::{headers, merged, native, rpc};
 use crate::pipeline;
 use crate::planes::interim::{self, Interim};
 use crate::planes::{Exchange, Response, request};
@@ -48,7 +48,7 @@ async fn handle(
     let message = Message::parse(text)?;
     *request_id = message.request_id().map(ToOwned::to_owned);
     let tool = message.tool_call()?;
-    message.check_headers(&head.headers)?;
+    headers::check(&message, &head.headers)?;
 
     let mut hop = Hop::new(exchange, caller, server, &message.meta)?;
     hop.join_model_session(&message.meta).await;

@@ -4,13 +4,14 @@ use std::sync::Arc;
 
 use arrestor_rules::call::{Call, SessionId, SessionSource};
 use arrestor_rules::digest::Digest;
-use arrestor_rules::json::{self, Object, excerpt};
+use arrestor_rules::json::{self, Object};
+use arrestor_rules::mcp::ToolCall;
 use arrestor_rules::refusal::{Cause, Refusal};
+use arrestor_rules::text::excerpt;
 use http::HeaderValue;
 use serde_json::value::RawValue;
 
 use super::client::Client;
-use super::message::ToolCall;
 use super::{SESSION_HEADER, Server, catalogue, rpc};
 use crate::pipeline::{self, Inspector, Side};
 use crate::planes::Exchange;

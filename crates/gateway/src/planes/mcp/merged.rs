@@ -3,8 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use arrestor_rules::json::{self, Object, excerpt};
+use arrestor_rules::json::{self, Object};
+use arrestor_rules::jsonrpc;
+use arrestor_rules::mcp::{Message, ToolCall};
 use arrestor_rules::refusal::{Cause, Refusal};
+use arrestor_rules::text::excerpt;
 use futures_util::future::join_all;
 use http::{Method, StatusCode};
 use serde_json::json;
@@ -12,7 +15,6 @@ use tokio::time::timeout;
 use uuid::Uuid;
 
 use super::hop::Hop;
-use super::message::{Message, ToolCall};
 use super::progress::Progress;
 use super::said::Kind;
 use super::{
@@ -60,7 +62,7 @@ pub async fn answer(
     let respond = |members: &[(&str, &str)]| {
         let stateless = UNCACHED.iter().chain([&COMPLETE]).filter(|_| is_stateless);
         let result = json::object(members.iter().chain(stateless).copied());
-        json_response(rpc::response(Some(id), "result", &result).into())
+        json_response(jsonrpc::response(Some(id), "result", &result).into())
     };
     match (method, is_stateless) {
         ("initialize", false) => {
@@ -192,5 +194,5 @@ async fn call_tool(
             json = result.edited(&[("structuredContent", Some(&json::object([("result", output.get())])))]);
         }
     }
-    Ok(json_response(rpc::response(message.id, member, &json).into()))
+    Ok(json_response(jsonrpc::response(message.id, member, &json).into()))
 }

@@ -4,9 +4,9 @@ mod catalogue;
 mod client;
 mod continuation;
 pub mod endpoint;
+mod headers;
 mod hop;
 mod merged;
-mod message;
 mod names;
 mod native;
 mod progress;
@@ -17,8 +17,8 @@ mod server;
 
 use std::sync::Arc;
 
-use arrestor_rules::json::excerpt;
 use arrestor_rules::refusal::{Cause, Refusal};
+use arrestor_rules::text::excerpt;
 use http::HeaderName;
 pub use server::Server;
 

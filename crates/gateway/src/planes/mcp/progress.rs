@@ -4,13 +4,13 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::time::Duration;
 
 use arrestor_rules::json::{self, Object};
+use arrestor_rules::mcp::Message;
+use arrestor_rules::sse::{self, Event};
 use http::HeaderMap;
 use serde_json::value::RawValue;
 
-use super::message::Message;
 use crate::pipeline::Waiting;
 use crate::planes::interim::Interim;
-use crate::planes::sse::{self, Event};
 
 /// Some clients give up on a response whose head takes a minute, and some proxies on a quiet one.
 const KEEP_ALIVE: Duration = Duration::from_secs(15);

@@ -1,13 +1,14 @@
 //! The REST routes: `{name, arguments}` in, and the MCP result object out.
 
-use arrestor_rules::json::{self, Object, excerpt};
+use arrestor_rules::json::{self, Object};
+use arrestor_rules::mcp::ToolCall;
 use arrestor_rules::refusal::Cause;
+use arrestor_rules::text::excerpt;
 use http::Method;
 use hyper::body::Incoming;
 
 use super::find_server;
 use super::hop::Hop;
-use super::message::ToolCall;
 use crate::pipeline::Proposal;
 use crate::planes::{Exchange, Response, json_response, request};
 

@@ -1,6 +1,6 @@
 //! The gateway's own JSON-RPC responses.
 
-use arrestor_rules::json;
+use arrestor_rules::jsonrpc::response;
 use arrestor_rules::refusal::{Cause, Refusal};
 use http::HeaderMap;
 use serde_json::json;
@@ -11,11 +11,6 @@ use crate::planes::{Exchange, Response};
 
 pub fn is_stateless(headers: &HeaderMap) -> bool {
     headers.get(VERSION_HEADER).is_some_and(|version| version.as_bytes() >= STATELESS_REVISION.as_bytes())
-}
-
-/// `member` is `result` or `error`. The id stays raw, so that a long number comes back as it was sent.
-pub fn response(id: Option<&RawValue>, member: &str, json: &str) -> String {
-    json::object([("jsonrpc", r#""2.0""#), ("id", id.map_or("null", RawValue::get)), (member, json)])
 }
 
 /// A refused request gets HTTP 200, because some clients do not survive an error status.

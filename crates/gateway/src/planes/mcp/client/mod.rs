@@ -21,7 +21,7 @@ use serde_json::value::RawValue;
 use tokio::time::{sleep, timeout};
 
 use super::catalogue::Tool;
-use super::message::encode_header;
+use super::headers::encode_header;
 use super::progress::Progress;
 use super::said::Kind;
 use super::{NAME_HEADER, Server, find_server};

@@ -2,8 +2,11 @@
 
 use std::time::Duration;
 
-use arrestor_rules::json::{self, excerpt};
+use arrestor_rules::json;
+use arrestor_rules::jsonrpc;
 use arrestor_rules::refusal::{Cause, Refusal};
+use arrestor_rules::sse::Event;
+use arrestor_rules::text::excerpt;
 use bytes::Bytes;
 use http::header::{ACCEPT, CONTENT_TYPE};
 use http::{HeaderMap, HeaderValue, Method, StatusCode};
@@ -17,10 +20,9 @@ use crate::pipeline::Inspector;
 use crate::planes::mcp::progress::Progress;
 use crate::planes::mcp::said::{Kind, Said};
 use crate::planes::mcp::{
-    CAPABILITIES_KEY, METHOD_HEADER, OPAQUE, SESSION_HEADER, STATELESS_REVISION, Server, VERSION_KEY, rpc,
+    CAPABILITIES_KEY, METHOD_HEADER, OPAQUE, SESSION_HEADER, STATELESS_REVISION, Server, VERSION_KEY,
 };
 use crate::planes::reply::Reply;
-use crate::planes::sse::Event;
 use crate::planes::{JSON, filter};
 
 const RESUME_PAUSE: Duration = Duration::from_secs(1);
@@ -204,7 +206,9 @@ impl Client {
                     "ping" => ("result", "{}"),
                     _ => ("error", r#"{"code":-32601,"message":"This client offers no such method"}"#),
                 };
-                self.send(Method::POST, headers.clone(), rpc::response(Some(id), member, json)).await.ok();
+                self.send(Method::POST, headers.clone(), jsonrpc::response(Some(id), member, json))
+                    .await
+                    .ok();
             }
         }
     }

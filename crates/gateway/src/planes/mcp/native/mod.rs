@@ -4,13 +4,14 @@ mod relay;
 
 use arrestor_rules::content::Inspection;
 use arrestor_rules::json;
+use arrestor_rules::mcp::{Message, ToolCall};
 use arrestor_rules::refusal::{Cause, Refusal};
 use bytes::Bytes;
 use http::{HeaderMap, Method};
 use serde_json::value::RawValue;
 
+use super::headers::{decode_header, encode_header};
 use super::hop::Hop;
-use super::message::{Message, ToolCall, decode_header, encode_header};
 use super::progress::Progress;
 use super::{OPAQUE, SESSION_HEADER, continuation, find_server, rpc};
 use crate::pipeline::{self, Inspector, Proposal, Side};

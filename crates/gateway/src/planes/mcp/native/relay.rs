@@ -3,6 +3,7 @@
 use arrestor_rules::approval::ApprovalRules;
 use arrestor_rules::json::Object;
 use arrestor_rules::refusal::{Cause, Refusal};
+use arrestor_rules::sse::{self, Event};
 use bytes::Bytes;
 use futures_util::StreamExt;
 use http::header::{ALLOW, CACHE_CONTROL, CONTENT_TYPE, RETRY_AFTER};
@@ -19,8 +20,7 @@ use crate::planes::mcp::progress::Progress;
 use crate::planes::mcp::said::{Kind, Said};
 use crate::planes::mcp::{OPAQUE, SESSION_HEADER, Server, VERSION_HEADER, catalogue, continuation};
 use crate::planes::reply::{Reply, outcome_of_status};
-use crate::planes::sse::Event;
-use crate::planes::{Body, Response, X_ACCEL_BUFFERING, filter, sse};
+use crate::planes::{Body, Response, X_ACCEL_BUFFERING, filter};
 
 fn with_head(upstream: &Parts, body: Body) -> Response {
     let mut response = Response::new(body);

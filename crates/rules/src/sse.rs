@@ -84,14 +84,19 @@ impl Decoder {
     }
 
     fn end_line(&mut self) {
-        let line = take(&mut self.line);
+        let whole_line = take(&mut self.line);
+        // A client skips this mark at the start of a stream, and any line may come to stand there.
+        let mut line = whole_line.as_slice();
+        while let Some(unmarked) = line.strip_prefix("\u{feff}".as_bytes()) {
+            line = unmarked;
+        }
         // A keep-alive need not be followed by an empty line, and must not wait for one.
         let ends_event = line.is_empty() || (line.starts_with(b":") && self.buffered() == 0);
-        if let Some(data) = value(&line, b"data:") {
+        if let Some(data) = value(line, b"data") {
             self.data.extend_from_slice(data);
             self.data.push(b'\n');
         } else if !line.is_empty() {
-            self.fields.extend_from_slice(&line);
+            self.fields.extend_from_slice(line);
             self.fields.push(b'\n');
         }
         if ends_event && self.buffered() > 0 {
@@ -101,9 +106,9 @@ impl Decoder {
 
     fn end_event(&mut self) {
         for line in self.fields.split(|byte| *byte == b'\n') {
-            if let Some(id) = value(line, b"id:") {
+            if let Some(id) = value(line, b"id") {
                 self.last_id = HeaderValue::from_bytes(id).ok().filter(|id| !id.is_empty());
-            } else if let Some(milliseconds) = value(line, b"retry:") {
+            } else if let Some(milliseconds) = value(line, b"retry") {
                 self.retry = serde_json::from_slice(milliseconds).ok().map(Duration::from_millis);
             }
         }
@@ -118,7 +123,10 @@ impl Decoder {
 }
 
 fn value<'a>(line: &'a [u8], field: &[u8]) -> Option<&'a [u8]> {
-    line.strip_prefix(field).map(|value| value.strip_prefix(b" ").unwrap_or(value))
+    match line.strip_prefix(field)? {
+        [b':', b' ', value @ ..] | [b':', value @ ..] | value @ [] => Some(value),
+        _ => None,
+    }
 }
 
 #[cfg(test)]

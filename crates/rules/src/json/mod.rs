@@ -2,17 +2,21 @@
 //!
 //! Values stay as raw text: a 20-digit integer is never rounded, and unknown fields survive.
 
+mod canonical;
+mod tokens;
+
 use std::borrow::Cow;
 use std::fmt;
-use std::ops::Range;
 
+pub use canonical::{canonical_digest, check, legible};
 use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
+pub use tokens::literals;
 
-use crate::digest::Digest;
+use crate::text::excerpt;
 
-pub const MAX_DEPTH: usize = 64;
+const MAX_DEPTH: usize = 64;
 
 #[derive(Debug, thiserror::Error)]
 pub enum JsonError {
@@ -112,26 +116,6 @@ pub fn unquoted(literal: &str) -> Cow<'_, str> {
     String::from_utf8_lossy(&bytes).into_owned().into()
 }
 
-/// Where each string, keys too, and each number stands in a JSON text. It takes one pass at any depth.
-pub fn literals(json: &str) -> impl Iterator<Item = Range<usize>> {
-    let (bytes, mut end) = (json.as_bytes(), 0);
-    std::iter::from_fn(move || {
-        let start = end + bytes[end..].iter().position(|byte| matches!(byte, b'"' | b'-' | b'0'..=b'9'))?;
-        end = start + 1;
-        if bytes[start] != b'"' {
-            end += bytes[end..].iter().take_while(|byte| b"0123456789+-.eE".contains(byte)).count();
-            return Some(start..end);
-        }
-        loop {
-            end += memchr::memchr2(b'"', b'\\', bytes.get(end..)?)? + 1;
-            if bytes[end - 1] == b'"' {
-                return Some(start..end);
-            }
-            end += 1;
-        }
-    })
-}
-
 /// Whether a string is a file in base64, which holds no text to read or to count.
 pub fn is_blob(text: &str) -> bool {
     let data =
@@ -185,125 +169,10 @@ pub(crate) fn folds_to(key: &str, name: &str) -> bool {
     folded.eq(name.chars().map(|letter| letter.to_ascii_uppercase()))
 }
 
-/// A caller's text, cut to a length that suits a message.
-pub fn excerpt(text: &str) -> String {
-    match text.char_indices().nth(200) {
-        Some((end, _)) => format!("{}…", &text[..end]),
-        None => text.to_owned(),
-    }
-}
-
-/// Text in which no character can hide or reorder another: those that could are written as JSON escapes.
-pub fn visible(text: &str) -> String {
-    let mut shown = String::with_capacity(text.len());
-    for c in text.chars() {
-        let is_unseen = matches!(u32::from(c),
-            0xad | 0x34f | 0x61c | 0x115f | 0x1160 | 0x17b4 | 0x17b5 | 0x180b..=0x180f | 0x200b..=0x200f
-            | 0x2028..=0x202e | 0x2060..=0x206f | 0x3164 | 0xfe00..=0xfe0f | 0xfeff | 0xffa0 | 0xfff0..=0xfff8
-            | 0x1bca0..=0x1bca3 | 0x1d173..=0x1d17a | 0xe0000..=0xe0fff);
-        if c.is_control() || is_unseen {
-            shown.extend(c.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")));
-        } else {
-            shown.push(c);
-        }
-    }
-    shown
-}
-
-/// The canonical form laid out for a reviewer, so that every number still reads as it will be sent.
-pub fn legible(json: &str) -> String {
-    // Indenting can make a text a hundred times as long.
-    if json.len() > 64 << 10 {
-        return visible(json);
-    }
-    let (mut shown, mut depth, mut is_fresh) = (String::new(), 0, false);
-    let new_line = |depth| format!("\n{}", "  ".repeat(depth));
-    let walked = walk(json, MAX_DEPTH, &mut |piece| {
-        let closes = matches!(piece, Piece::Close(_));
-        depth -= usize::from(closes);
-        // A line starts after an opening bracket and before a closing one, unless they meet.
-        if std::mem::take(&mut is_fresh) != closes {
-            shown += &new_line(depth);
-        }
-        shown += &match piece {
-            Piece::Open(bracket) => {
-                (depth, is_fresh) = (depth + 1, true);
-                bracket.into()
-            }
-            Piece::Comma => format!(",{}", new_line(depth)),
-            Piece::Colon => ": ".into(),
-            Piece::Close(text) | Piece::Text(text) => visible(text),
-        };
-    });
-    walked.map_or_else(|_| visible(json), |()| shown)
-}
-
-/// The digest of the canonical form: keys sorted, no spaces, shortest escapes, numbers as written.
-pub fn canonical_digest(json: &str) -> Result<Digest, JsonError> {
-    let mut canonical = String::with_capacity(json.len());
-    walk(json, MAX_DEPTH, &mut |piece| match piece {
-        Piece::Comma => canonical.push(','),
-        Piece::Colon => canonical.push(':'),
-        Piece::Open(text) | Piece::Close(text) | Piece::Text(text) => canonical.push_str(text),
-    })?;
-    Ok(Digest::of(canonical))
-}
-
-/// Refuses duplicate keys and excessive nesting anywhere in a value.
-pub fn check(json: &str) -> Result<(), JsonError> {
-    walk(json, MAX_DEPTH, &mut |_| ())
-}
-
-enum Piece<'a> {
-    Open(&'a str),
-    Close(&'a str),
-    Comma,
-    Colon,
-    Text(&'a str),
-}
-
-/// Emits the canonical form.
-fn walk(json: &str, depth: usize, emit: &mut impl FnMut(Piece)) -> Result<(), JsonError> {
-    use Piece::*;
-    match json.as_bytes().first() {
-        Some(b'{' | b'[') if depth == 0 => return Err(JsonError::TooDeep),
-        Some(b'{') => {
-            emit(Open("{"));
-            for (index, (key, value)) in Object::parse(json)?.0.into_iter().enumerate() {
-                emit(if index == 0 { Text("") } else { Comma });
-                match key {
-                    // A key is borrowed when it has no escapes.
-                    Cow::Borrowed(plain) => ["\"", plain, "\""].map(Text).into_iter().for_each(&mut *emit),
-                    Cow::Owned(key) => emit(Text(&quoted(&key))),
-                }
-                emit(Colon);
-                walk(value.get(), depth - 1, emit)?;
-            }
-            emit(Close("}"));
-        }
-        Some(b'[') => {
-            emit(Open("["));
-            for (index, value) in serde_json::from_str::<Vec<&RawValue>>(json)?.iter().enumerate() {
-                emit(if index == 0 { Text("") } else { Comma });
-                walk(value.get(), depth - 1, emit)?;
-            }
-            emit(Close("]"));
-        }
-        Some(b'"') if memchr::memchr(b'\\', json.as_bytes()).is_some() => {
-            match serde_json::from_str::<String>(json) {
-                Ok(text) => emit(Text(&quoted(&text))),
-                // Half a surrogate pair, as left by JavaScript cutting a string, has no other form.
-                Err(_) => emit(Text(json)),
-            }
-        }
-        _ => emit(Text(json)),
-    }
-    Ok(())
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::digest::Digest;
 
     #[test]
     fn key_order_spacing_and_escapes_do_not_change_the_digest() {

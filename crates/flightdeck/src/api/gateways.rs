@@ -1,0 +1,36 @@
+//! The gateways, and the list that they are given.
+
+use axum::Json;
+use axum::extract::State;
+use base64::prelude::*;
+use serde_json::{Value, json};
+
+use super::confirm::{Changed, Wait};
+use super::input::Params;
+use super::{App, By};
+use crate::error::Result;
+use crate::store::gateways::Gateway;
+use crate::store::listing::List;
+use crate::store::restore::NewEpoch;
+
+pub async fn revocations(State(app): App, mut params: Params) -> Result<Json<Value>> {
+    let nonce = params.text("nonce").unwrap_or_default();
+    params.finish()?;
+    let (whole_list, _) = app.store.revocations(0, i64::MAX, nonce).await?;
+    let signed = app.signing_keys.sign(&whole_list);
+    let (payload, signature) =
+        (BASE64_STANDARD.encode(signed.payload), BASE64_STANDARD.encode(signed.signature));
+    Ok(Json(json!({ "payload": payload, "signature": signature })))
+}
+
+pub async fn restored(State(app): App, by: By, params: Params) -> Result<Json<Changed<NewEpoch>>> {
+    let wait = Wait::read(params, true)?;
+    let (epoch, versions) = app.store.start_epoch(&by.name).await?;
+    wait.answer(&app.store, versions, epoch).await
+}
+
+/// Every gateway serves every workspace.
+pub async fn fleet(State(app): App, mut params: Params) -> Result<Json<List<Gateway>>> {
+    params.workspace(&app.store).await?;
+    app.store.gateways(&params.only_paging()?).await.map(Json)
+}

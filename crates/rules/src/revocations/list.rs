@@ -1,0 +1,79 @@
+//! The list, arranged for the check that every call makes.
+
+use std::collections::{HashMap, HashSet};
+
+use super::{Entry, SessionState};
+use crate::Time;
+use crate::call::SessionId;
+use crate::digest::Digest;
+
+#[derive(Default)]
+pub struct RevocationList(HashMap<String, WorkspaceRevocations>);
+
+#[derive(Default)]
+pub struct WorkspaceRevocations {
+    switched: Option<(bool, Time)>,
+    keys: HashSet<Digest>,
+    sessions: HashMap<SessionId, SessionState>,
+}
+
+impl WorkspaceRevocations {
+    pub fn is_disabled(&self) -> bool {
+        self.switched.is_some_and(|(disabled, _)| disabled)
+    }
+
+    pub fn is_revoked(&self, key: &Digest) -> bool {
+        self.keys.contains(key)
+    }
+
+    pub fn session(&self, session: &SessionId) -> SessionState {
+        self.sessions.get(session).copied().unwrap_or_default()
+    }
+}
+
+impl RevocationList {
+    pub fn workspace(&self, workspace_id: &str) -> Option<&WorkspaceRevocations> {
+        self.0.get(workspace_id)
+    }
+
+    pub fn session(&self, workspace_id: &str, session: &SessionId) -> SessionState {
+        self.workspace(workspace_id).map(|workspace| workspace.session(session)).unwrap_or_default()
+    }
+
+    pub fn apply(&mut self, entry: Entry) {
+        match entry {
+            Entry::Session { workspace_id, session_id, state } => {
+                self.0.entry(workspace_id).or_default().sessions.insert(session_id, state);
+            }
+            Entry::Key { workspace_id, digest } => {
+                self.0.entry(workspace_id).or_default().keys.insert(digest);
+            }
+            Entry::Workspace { workspace_id, disabled, changed_at } => {
+                self.0.entry(workspace_id).or_default().switched = Some((disabled, changed_at));
+            }
+        }
+    }
+
+    pub fn prune(&mut self, now: Time) {
+        for workspace in self.0.values_mut() {
+            workspace.sessions.retain(|_, state| !state.has_lapsed(now));
+        }
+    }
+
+    pub fn entries(&self) -> impl Iterator<Item = Entry> {
+        self.0.iter().flat_map(|(id, workspace)| {
+            let switched = workspace.switched.map(|(disabled, changed_at)| Entry::Workspace {
+                workspace_id: id.clone(),
+                disabled,
+                changed_at,
+            });
+            let keys = workspace.keys.iter().map(|&digest| Entry::Key { workspace_id: id.clone(), digest });
+            let sessions = workspace.sessions.iter().map(|(session, &state)| Entry::Session {
+                workspace_id: id.clone(),
+                session_id: session.clone(),
+                state,
+            });
+            switched.into_iter().chain(keys).chain(sessions)
+        })
+    }
+}
