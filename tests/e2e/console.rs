@@ -231,7 +231,7 @@ async fn saving_a_form_loses_neither_stored_prices_nor_a_draft_in_another() {
     let webhook = json!({ "format": "slack", "url": arrestor.upstream.url, "events": "*KILLED" });
     arrestor.admin.put("workspaces/acme/webhooks/chat", webhook).await.ok();
     act(&mut browser, json!({ "goto": page })).await;
-    for (label, value) in [("Webhook id", "chat"), ("Events", "*LOOP*")] {
+    for (label, value) in [("Events", "*LOOP*"), ("Webhook id", "chat")] {
         act(&mut browser, json!({ "fill": label, "value": value })).await;
     }
     click(&mut browser, "Save webhook", "slack to 127.0.0.1 for *LOOP*").await;

@@ -103,9 +103,12 @@ fn check(options: &VerifyOptions) -> anyhow::Result<Summary> {
     }
     let unreadable = || format!("cannot read {}", options.file.display());
     let mut export = BufReader::with_capacity(1 << 16, File::open(&options.file).with_context(unreadable)?);
-    let mut line = String::new();
-    while export.by_ref().take(MAX_LINE_BYTES).read_line(&mut line).with_context(unreadable)? > 0 {
-        verifier.read(line.as_bytes())?;
+    let mut line = Vec::new();
+    while export.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line).with_context(unreadable)? > 0 {
+        verifier.read(&line).map_err(|broken| match str::from_utf8(&line) {
+            Ok(_) => broken.into(),
+            Err(_) => anyhow::Error::new(broken).context("it is not in UTF-8, as it was exported"),
+        })?;
         line.clear();
     }
     let summary = verifier.finish()?;

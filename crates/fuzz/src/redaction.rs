@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, LazyLock};
 
-use arrestor_rules::content::{Action, ContentRules, Inspection, Scanner};
+use arrestor_rules::content::{Action, ContentRules, Inspection, JSON_LANE, Scanner};
 use regex::Regex;
 use serde_json::value::RawValue;
 
@@ -28,6 +28,10 @@ pub fn check(input: &[u8]) -> Option<()> {
     {
         serde_json::from_str::<&RawValue>(&redacted).unwrap();
     }
+    let mut arguments = inspection();
+    text.split_inclusive([':', '1']).for_each(|piece| drop(arguments.piece(JSON_LANE, piece, false)));
+    arguments.piece(JSON_LANE, "", true);
+
     let (mut stream, mut streamed) = (inspection(), String::new());
     for piece in text.split_inclusive(|_| true) {
         streamed += &stream.piece("text", piece, false);

@@ -29,16 +29,22 @@ fn is_unseen(c: char) -> bool {
             | 0x1bca0..=0x1bca3 | 0x1d173..=0x1d17a | 0xe0000..=0xe0fff)
 }
 
-/// Refuses what a word processor or a web page has left in a name or a pattern, which would then match nothing.
-pub(crate) fn check_pasted(text: &str) -> Result<(), String> {
-    if text.starts_with(['“', '‘', '„', '«']) || text.contains(|c| c == '、' || (is_unseen(c) && c != '\t'))
-    {
-        return Err(format!(
-            "has \"{}\": use plain quotes and commas, and no invisible character",
-            visible(text)
-        ));
+/// A word processor's quotes are no quotes to YAML, so they stay in the value, which then matches nothing.
+pub(crate) fn check_quotes(text: &str) -> Result<(), String> {
+    match text.starts_with(['“', '‘']) && text.ends_with(['”', '’']) {
+        true => Err(format!("has {}: use plain quotes", visible(text))),
+        false => Ok(()),
     }
-    Ok(())
+}
+
+/// Refuses what a word processor or a web page has left in a name.
+pub(crate) fn check_pasted(name: &str) -> Result<(), String> {
+    match name.contains(|c| "“”‘’„«»、".contains(c) || is_unseen(c)) {
+        true => {
+            Err(format!("has \"{}\": use plain quotes and commas, and no invisible character", visible(name)))
+        }
+        false => Ok(()),
+    }
 }
 
 /// Refuses a secret that is only a variable's name, which would be a guessable one.

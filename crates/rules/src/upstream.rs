@@ -98,7 +98,7 @@ impl UpstreamSpec {
             check_expanded("`api-key`", key)?;
         }
         for model in self.prices.keys() {
-            if model.contains([',', ' ', '$']) {
+            if model.contains(',') || model.contains("${") || model.trim() != model {
                 return Err(format!("`prices` has {model:?}: give each model or glob an entry of its own"));
             }
             check_pasted(model).map_err(|why| format!("`prices` {why}"))?;

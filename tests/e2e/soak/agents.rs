@@ -8,7 +8,7 @@ use chrono::Utc;
 use fastrand::Rng;
 use reqwest::{Method, RequestBuilder};
 
-use super::crew::Crew;
+use super::crew::{Crew, Fate};
 use super::history::{Answer, Attempt, Errand, Phase, Route};
 use super::site::{GATEWAYS, PATIENT_KEY};
 use super::witness;
@@ -45,6 +45,9 @@ fn request(url: &str, Errand { number, crew, route, needs_approval }: Errand) ->
 }
 
 fn read(world: &World, reply: &Reply) -> Answer {
+    if reply.text.contains("approval") || reply.text.contains("/links/") {
+        world.history().told.insert(reply.text.clone());
+    }
     let places =
         ["/error/code", "/error/data/code", "/error/data/0/reason", "/result/_meta/arrestor~1refusal/code"];
     let Some(code) = places.iter().find_map(|place| reply.body.pointer(place)?.as_str()) else {
@@ -54,9 +57,6 @@ fn read(world: &World, reply: &Reply) -> Answer {
             status => Answer::Refused(status.to_string()),
         };
     };
-    if code.to_lowercase().contains("approval") {
-        world.history().told.insert(reply.text.clone());
-    }
     match code.to_lowercase().trim_start_matches("mcp_").trim_start_matches("a2a_") {
         "upstream_error" | "upstream_outcome_unknown" => Answer::Unknown,
         code => Answer::Refused(code.into()),
@@ -120,7 +120,7 @@ pub async fn probe(world: &World, crew: Crew, gateway: usize, phase: Phase) {
 
 /// A killed agent that does not give up.
 pub async fn hammer(world: &World) {
-    let crew = world.history().stops.iter().map(|it| it.crew).find(|it| it.fate() == Crew::target(0).fate());
+    let crew = world.history().stops.iter().map(|it| it.crew).find(|it| it.fate() == Some(Fate::Killed));
     for _ in 0..HAMMER_BLOWS {
         call_once(world, crew.unwrap(), Route::Native, 0, Phase::Hammer).await;
     }

@@ -29,6 +29,10 @@ impl Fate {
         matches!(self, Self::RunsAway | Self::RunsAwayAndRevived)
     }
 
+    pub fn is_ordered_kill(self) -> bool {
+        matches!(self, Self::Killed | Self::KilledAndRevived | Self::KilledBriefly)
+    }
+
     pub fn refusal(self) -> &'static str {
         match self {
             Self::KeyRevoked => "invalid_api_key",

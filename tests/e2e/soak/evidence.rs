@@ -1,7 +1,6 @@
 //! What Arrestor itself has stored, read as an auditor would read it.
 
 use std::collections::{HashMap, HashSet};
-use std::fs;
 use std::sync::Arc;
 
 use arrestor_rules::Time;
@@ -10,7 +9,7 @@ use serde::Deserialize;
 
 use super::history::{Attempt, Errand, group_by};
 use super::operators::BRIEF_KILL;
-use super::site::{GATEWAYS, PATIENT_KEY, Site, gateway_name};
+use super::site::{GATEWAYS, PATIENT_KEY, Site};
 use super::world::World;
 use crate::harness::*;
 
@@ -147,10 +146,7 @@ pub async fn collect(site: &Site, world: &World) -> Stored {
     let export = deployment.export("soak.jsonl", &[]).await;
     let outbox = "SELECT workspace_id, chain, unnest(positions) FROM webhook_deliveries";
     let announced = sqlx::query_as(outbox).fetch_all(&mut deployment.postgres.connect().await).await.unwrap();
-    let files =
-        (0..GATEWAYS).flat_map(|number| fs::read_dir(deployment.path(&gateway_name(number))).unwrap());
-    let files = files.map(|entry| entry.unwrap().path()).filter(|path| path.is_file());
-    let files = files.map(|path| String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned());
+    let files = (0..GATEWAYS).map(|gateway| site.files_of(gateway));
     let private =
         deployment.secrets.values().filter(|secret| **secret != world.verify_key).map(String::as_str);
     let credentials = [ACME_KEY, GLOBEX_KEY, PATIENT_KEY, PROVIDER_KEY, Receiver::SECRET];

@@ -77,11 +77,12 @@ pub async fn storm(site: &mut Site, world: &World, faults: [Fault; 2], unstopped
             Fault::FillSpool => {
                 site.cut(gateway, |other| matches!(other, Node::Flightdeck(_)));
                 fill_spool(world, number, unstopped).await;
+                world.history().spooled = site.files_of(number).into();
             }
             Fault::KillFlightdeck => site.server(flightdeck).process.kill(),
             Fault::FreezeFlightdeck => site.server(flightdeck).process.signal(Signal::STOP),
             Fault::CutFlightdeckFromPostgres => site.cut(flightdeck, |other| other == Node::Postgres),
-            Fault::RestartGatewayInBlackout => restart_in_blackout(site, world, number).await,
+            Fault::RestartGatewayInBlackout => restart_in_blackout(site, world, number, unstopped).await,
             Fault::CrashPostgres => site.postgres().crash(),
             Fault::IsolatePostgres => site.cut(Node::Postgres, |_| true),
         }
@@ -100,12 +101,12 @@ async fn fill_spool(world: &World, gateway: usize, crew: Crew) {
     until("a full spool", is_full).await;
 }
 
-async fn restart_in_blackout(site: &mut Site, world: &World, gateway: usize) {
+async fn restart_in_blackout(site: &mut Site, world: &World, gateway: usize, unstopped: Crew) {
     (0..FLIGHTDECKS).for_each(|number| site.server(Node::Flightdeck(number)).process.kill());
     site.restart(Node::Gateway(gateway));
     site.server(Node::Gateway(gateway)).await_status("/healthz", 200).await;
     let current = world.current_crew.load(Ordering::Relaxed);
-    for number in current.saturating_sub(Fate::ALL.len())..current {
-        agents::probe(world, Crew::target(number), gateway, Phase::Blackout).await;
+    for crew in (current.saturating_sub(Fate::ALL.len())..current).map(Crew::target).chain([unstopped]) {
+        agents::probe(world, crew, gateway, Phase::Blackout).await;
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fmt;
 use std::hash::Hash;
+use std::sync::Arc;
 
 use arrestor_rules::Time;
 use arrestor_rules::audit::SignedCheckpoint;
@@ -44,6 +45,8 @@ pub enum Phase {
     /// After the last fault, once the gateways agree.
     Settled,
     Hammer,
+    /// The database is a backup, and nobody has said so.
+    Rewound,
     Restored,
 }
 
@@ -157,8 +160,10 @@ pub struct History {
     pub restarts: Vec<(usize, Time)>,
     /// The links that reviewers were sent, by approval.
     pub links: HashMap<String, [String; 2]>,
-    /// Every different refusal that an agent was told.
+    /// What agents were told about approvals.
     pub told: HashSet<String>,
+    /// The files of a gateway whose spool was full.
+    pub spooled: Arc<str>,
     pub stored: Stored,
     pub restored: Stored,
 }
@@ -180,7 +185,23 @@ impl History {
     /// The calls that reached an upstream, up to the restore.
     pub fn forwarded(&self) -> impl Iterator<Item = (&Attempt, &Arrival)> {
         let all = self.arrivals.iter().map(|arrival| (&self.attempts[arrival.attempt], arrival));
-        all.filter(|(attempt, _)| attempt.phase != Phase::Restored)
+        all.filter(|(attempt, _)| !matches!(attempt.phase, Phase::Rewound | Phase::Restored))
+    }
+
+    /// Where this text has ended up.
+    pub fn places_with(&self, text: &str) -> Vec<&'static str> {
+        let (stored, told) = (&self.stored, String::from_iter(self.told.iter().map(String::as_str)));
+        let places = [
+            ("an answer", told.as_str()),
+            ("the export", &stored.export),
+            ("Postgres", &stored.dump),
+            ("a log or a file", &stored.left_on_disk),
+            ("a spool", &self.spooled),
+        ];
+        // A dump shows `bytea` in hex.
+        let hex = String::from_iter(text.bytes().map(|byte| format!("{byte:02x}")));
+        let holding = places.into_iter().filter(|(_, all)| all.contains(text) || all.contains(&hex));
+        holding.map(|(place, _)| place).collect()
     }
 
     pub fn stop_of(&self, crew: Crew) -> Option<&Stop> {
@@ -192,7 +213,10 @@ impl History {
     pub fn has_variety(&self) -> bool {
         let is_released = |it: &Attempt| it.errand.needs_approval && it.answer == Answer::Served;
         Fate::ALL.iter().all(|fate| self.stops.iter().any(|stop| stop.fate() == *fate))
-            && self.attempts.iter().any(|it| is_released(it) && !it.errand.crew.is_bystander)
+            && self
+                .attempts
+                .iter()
+                .any(|it| is_released(it) && it.errand.crew.fate().is_some_and(Fate::is_ordered_kill))
             && self.attempts.iter().any(|it| it.was_refused("approval_denied"))
             && self.decisions.iter().any(|it| it.by_link && it.was_accepted)
             && !self.held_checkpoints.is_empty()

@@ -42,13 +42,17 @@ fn start_work(world: &Arc<World>, crews: usize, random: &mut Rng) -> JoinSet<()>
 }
 
 async fn probe(world: &World, phase: Phase) {
-    operators::await_agreement(world).await;
     let stopped = Vec::from_iter(world.history().stops.iter().map(|stop| stop.crew));
     for crew in stopped {
         for gateway in 0..site::GATEWAYS {
             agents::probe(world, crew, gateway, phase).await;
         }
     }
+}
+
+async fn probe_once_agreed(world: &World, phase: Phase) {
+    operators::await_agreement(world).await;
+    probe(world, phase).await;
     operators::read_list(world, &world.admins[0]).await.unwrap();
 }
 
@@ -56,14 +60,13 @@ async fn soak(seed: u64, rounds: usize) -> History {
     let (mut random, crews) = (Rng::with_seed(seed), Fate::ALL.len() * (rounds + 2));
     let (mut site, world) = Site::start(crews, seed.is_multiple_of(2)).await;
     agents::leave_an_approval_open(&world).await;
+    // A backup from before every stop, so that the gateways must hand them all back.
+    let dump = site.postgres().dump().await;
     let work = start_work(&world, crews, &mut random);
     until("an example of everything", async || world.history().has_variety()).await;
 
-    let (mut faults, mut dump) = (Fault::endless(random.fork()), String::new());
+    let mut faults = Fault::endless(random.fork());
     for round in 0..rounds {
-        if round == rounds / 2 {
-            dump = site.postgres().dump().await;
-        }
         let storm = [faults.next().unwrap(), faults.next().unwrap()];
         eprintln!("round {round}: {storm:?}");
         faults::storm(&mut site, &world, storm, Crew::target(crews), &mut random).await;
@@ -72,14 +75,15 @@ async fn soak(seed: u64, rounds: usize) -> History {
     work.join_all().await;
 
     evidence::await_quiet(&world).await;
-    probe(&world, Phase::Settled).await;
+    probe_once_agreed(&world, Phase::Settled).await;
     agents::hammer(&world).await;
     site.stop_gateways().await;
     let before_restore = evidence::collect(&site, &world).await;
 
     site.restore(&dump).await;
+    probe(&world, Phase::Rewound).await;
     world.admins[0].act("restored").await.ok();
-    probe(&world, Phase::Restored).await;
+    probe_once_agreed(&world, Phase::Restored).await;
     let after_restore = evidence::collect(&site, &world).await;
     History { stored: before_restore, restored: after_restore, ..world.history().clone() }
 }
@@ -87,6 +91,7 @@ async fn soak(seed: u64, rounds: usize) -> History {
 #[tokio::test(flavor = "multi_thread")]
 async fn every_promise_holds_through_crashes_freezes_and_partitions() {
     let (seed, rounds) = (setting("SOAK_SEED", 1), setting("SOAK_ROUNDS", Fault::ALL.len() / 2));
+    assert!(rounds * 2 >= Fault::ALL.len(), "SOAK_ROUNDS is too few for every fault to strike");
     let history = soak(seed as u64, rounds).await;
     eprintln!("seed {seed}: {history}");
     checks::assert_all_hold(&history);

@@ -13,7 +13,7 @@ use crate::harness::*;
 
 pub const GATEWAYS: usize = 3;
 pub const FLIGHTDECKS: usize = 2;
-pub const MAX_OPEN_PER_KEY: usize = 6;
+pub const MAX_OPEN_PER_KEY: usize = 4;
 pub const APPROVAL_SECONDS: u64 = 4;
 /// Of the workspace `initech`, whose approvals outlast the run.
 pub const PATIENT_KEY: &str = "initech-key-0123456789abcdefghij";
@@ -178,6 +178,14 @@ impl Site {
         [&self.deployment.flightdeck, &self.replica].into_iter().chain(&self.deployment.gateways)
     }
 
+    /// All that a gateway keeps in its data directory.
+    pub fn files_of(&self, gateway: usize) -> String {
+        let home = self.deployment.path(&gateway_name(gateway));
+        let entries = [home.join("spool"), home].into_iter().flat_map(|folder| folder.read_dir().unwrap());
+        let files = entries.filter_map(|entry| std::fs::read(entry.unwrap().path()).ok());
+        String::from_utf8_lossy(&Vec::from_iter(files.flatten())).into()
+    }
+
     /// Cuts the cables between this node and those that `is_across` picks.
     pub fn cut(&self, node: Node, is_across: impl Fn(Node) -> bool) {
         for &([from, to], ref cable) in &self.network.0 {
@@ -227,5 +235,8 @@ impl Site {
         (0..FLIGHTDECKS).for_each(|number| self.server(Node::Flightdeck(number)).process.kill());
         self.postgres().restore(dump).await;
         self.heal().await;
+        for gateway in &self.deployment.gateways {
+            gateway.process.await_log("run `arrestor restored`").await;
+        }
     }
 }

@@ -75,8 +75,10 @@ pub async fn delete(
     by: By,
     Extension(kind): Extension<Kind>,
     Path(id): Path<String>,
-    params: Params,
+    mut params: Params,
 ) -> Result<Json<Principal>> {
+    // Scripts send these with every change, and here they alter nothing.
+    _ = ["wait", "workspace_id", "tenant_id"].map(|name| params.text(name));
     params.finish()?;
     app.store.delete_principal(&by.name, kind, &id).await.map(Json)
 }

@@ -140,3 +140,9 @@ proptest! {
         prop_assert_eq!(streamed, inspection().text(&text).unwrap_or(text));
     }
 }
+
+#[test]
+fn a_card_is_masked_in_arguments_that_are_not_quite_json() {
+    let masked = inspection().piece(JSON_LANE, "pay(card=4111111111111111)", true);
+    assert!(masked.contains("[REDACTED:card]") && !masked.contains("4111"), "{masked}");
+}

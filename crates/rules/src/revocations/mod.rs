@@ -62,11 +62,8 @@ pub struct SessionState {
 impl SessionState {
     /// The later of two histories' states. A kill is not shortened, and a generation never falls.
     fn merge(self, other: Self) -> Self {
-        let (earlier, later) = if (other.changed_at, other.generation) > (self.changed_at, self.generation) {
-            (self, other)
-        } else {
-            (other, self)
-        };
+        let order = |state: Self| (state.changed_at, state.generation, state.kill.is_some());
+        let (earlier, later) = if order(other) > order(self) { (self, other) } else { (other, self) };
         let generation = earlier.generation.max(later.generation);
         match (earlier.kill, later.kill) {
             // An auto-kill from before a revival is stale, however late it was stored.
@@ -130,12 +127,14 @@ impl Entry {
         self
     }
 
-    /// What holds of one thing, given its entries in two histories that have parted.
+    /// What holds of one thing, given its entries in two histories that have parted. In a tie, a stop wins.
     pub fn merge(&self, mut other: Self) -> Self {
         match (self, &mut other) {
             (Self::Session { state: own, .. }, Self::Session { state, .. }) => *state = own.merge(*state),
-            (Self::Workspace { changed_at: own, .. }, Self::Workspace { changed_at, .. })
-                if *changed_at > *own => {}
+            (
+                Self::Workspace { changed_at: own, disabled: is_disabled, .. },
+                Self::Workspace { changed_at, disabled, .. },
+            ) if (*changed_at, *disabled) > (*own, *is_disabled) => {}
             _ => return self.clone(),
         }
         other

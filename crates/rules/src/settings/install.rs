@@ -11,7 +11,6 @@ use super::{Overrides, Setting, SettingError};
 use crate::address::Reach;
 use crate::loops::Thresholds;
 use crate::roles::Grant;
-use crate::text::check_pasted;
 
 pub(super) const MAX_HISTORY_SIZE: u32 = 10_000;
 pub(super) const MAX_CALLS_PER_MINUTE: u32 = 100_000_000;
@@ -130,10 +129,13 @@ impl InstallSettings {
         // Its keys are names of groups, not of settings.
         let groups = overrides.extract_if(.., |key, _| key.starts_with("oidc.roles."));
         let groups = Map::from_iter(groups.map(|(key, role)| (key[OIDC_ROLES.len() + 1..].to_owned(), role)));
-        let pasted = groups.keys().try_for_each(|group| check_pasted(group));
-        pasted.map_err(|problem| SettingError::Invalid { key: OIDC_ROLES.into(), problem })?;
         overrides.extend((!groups.is_empty()).then(|| (OIDC_ROLES.into(), groups.into())));
-        super::drop_empty_headings(&mut overrides, || Self::keys().chain(LOOP_PREFIX_ALIASES));
+        // A heading whose lines are all commented out reads as null.
+        overrides.retain(|key, value| {
+            let heading = format!("{key}.");
+            !(value.is_null()
+                && Self::keys().chain(LOOP_PREFIX_ALIASES).any(|known| known.starts_with(&heading)))
+        });
         super::apply(CATALOGUE, &mut Self::default(), &mut overrides)?;
         overrides.retain(|_, value| !value.is_null());
         Self::resolve(&overrides).map(|_| overrides)

@@ -45,14 +45,13 @@ fn flatten(document: &Map<String, Value>, respell: fn(String) -> String) -> Resu
     Ok(flat)
 }
 
-/// A heading whose lines are all commented out reads as null.
-fn drop_empty_headings<I: Iterator<Item = &'static str>>(overrides: &mut Overrides, known: impl Fn() -> I) {
-    overrides.retain(|key, value| !value.is_null() || !known().any(|it| it.starts_with(&format!("{key}."))));
-}
-
 fn apply<T>(catalogue: &[Setting<T>], target: &mut T, overrides: &mut Overrides) -> Result<(), SettingError> {
     for (key, value) in overrides {
         let Some((_, set)) = catalogue.iter().find(|(known, _)| known == key) else {
+            if value.is_null() && catalogue.iter().any(|(known, _)| known.starts_with(&format!("{key}."))) {
+                let problem = "is a heading with no setting under it".into();
+                return Err(SettingError::Invalid { key: key.clone(), problem });
+            }
             let typed = excerpt(key).to_lowercase();
             let distance = |known: &&str| (!known.starts_with(&typed), strsim::levenshtein(known, &typed));
             let nearest = catalogue.iter().map(|setting| setting.0).min_by_key(distance).unwrap_or_default();
@@ -81,7 +80,7 @@ mod tests {
             r#"{"approval.required-tools": " delete_* , refund,", "approval.timeout-seconds": "300",
                 "approval.default-action": "DENY", "agentic.loop-detection.auto-kill": "TRUE"}"#,
             "\u{feff}approval:\r\n  required-tools: [delete_*, refund]\r\n  timeout-seconds: 300\r\n  \
-             default-action: deny\r\nagentic.loop-detection: {auto-kill: true}\r\nsession:\r\n  # when-missing: key\r\n",
+             default-action: deny\r\nagentic.loop-detection: {auto-kill: true}\r\n",
         ];
         for spelling in spellings {
             let expected = json!({
@@ -103,7 +102,7 @@ mod tests {
             ("approval.required-tools: crm::refund", "without its server"),
             ("approval.required-tools: «delete_*»", "use plain quotes"),
             ("approval.required-tools: delete_*\u{ad}", "delete_*\\u00ad"),
-            ("approval.required-servers: [1.10]", "in quotes"),
+            ("session:\n  # when-missing: key", "`session` is a heading with no setting"),
             ("pii.patterns: [‘EMP-1’]", "use plain quotes"),
             ("approval.required-servers: prod-*", "takes exact ids"),
             ("approval: {timeout-seconds: 1}\napproval.timeout-seconds: 2", "is set twice"),

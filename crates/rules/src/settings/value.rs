@@ -55,9 +55,8 @@ pub fn choice<T: Copy>(value: &mut Value, choices: &[(&str, T)]) -> Result<T, St
 /// A list of names. A name that looks like several is refused, since it would silently match nothing.
 pub fn names(value: &mut Value) -> Result<Vec<String>, String> {
     let parts = value.as_array().map_or(std::slice::from_ref(&*value), Vec::as_slice);
-    // A fraction may not be spelled as it was typed.
-    if !parts.iter().all(|part| part.is_string() || part.is_u64() || part.is_i64()) {
-        return Err(format!("must be a list of names, not {value}; put a name such as 1.10 in quotes"));
+    if !parts.iter().all(|part| part.is_string() || part.is_number()) {
+        return Err(format!("must be a list of names, not {value}"));
     }
     let joined = parts.iter().map(text).collect::<Vec<_>>().join(",");
     let names: Vec<_> =

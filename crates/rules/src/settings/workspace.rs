@@ -12,7 +12,7 @@ use crate::approval::{ApprovalRules, DefaultAction, Links};
 use crate::budget::{Budget, Meter};
 use crate::content::{self, ContentRules};
 use crate::loops::Matching;
-use crate::text::check_pasted;
+use crate::text::{check_pasted, check_quotes};
 
 const MAX_APPROVAL_SECONDS: u32 = 7 * 24 * 3600;
 
@@ -153,12 +153,11 @@ impl WorkspaceSettings {
     /// Checks a change of settings and returns it in the form that is stored.
     pub fn read(document: &Map<String, Value>) -> Result<Overrides, SettingError> {
         let mut overrides = super::flatten(document, |key| key)?;
-        super::drop_empty_headings(&mut overrides, Self::keys);
         super::apply(CATALOGUE, &mut Self::inheriting(&InstallSettings::default()), &mut overrides)?;
         for (key, value) in &overrides {
             let mut entries = value.as_array().into_iter().flatten().filter_map(Value::as_str);
             entries
-                .try_for_each(check_pasted)
+                .try_for_each(if key.ends_with(".patterns") { check_quotes } else { check_pasted })
                 .map_err(|problem| SettingError::Invalid { key: key.clone(), problem })?;
         }
         Ok(overrides)

@@ -4,7 +4,7 @@ use arrestor_rules::Time;
 use chrono::TimeDelta;
 
 use super::{Check, first, report};
-use crate::soak::crew::Crew;
+use crate::soak::crew::{Crew, Fate};
 use crate::soak::evidence::{Approval, Event};
 use crate::soak::history::{Answer, Attempt, Decision, Ending, History, Stop, group_by};
 use crate::soak::site::{MAX_OPEN_PER_KEY, gateway_name};
@@ -76,9 +76,9 @@ pub const CHECKS: &[Check] = &[
         violations: |history| {
             let decisions = group_by(&history.decisions, |it| it.approves.then_some(&it.approval_id));
             report(released(history, "granted").filter(|(attempt, intent)| {
-                let grants = &decisions[intent.data.approval_id.as_ref().unwrap()];
+                let grants = decisions.get(intent.data.approval_id.as_ref().unwrap());
                 attempt.answer == Answer::Abandoned
-                    && grants.iter().all(|it| attempt.ended + HANG_UP < it.began)
+                    && grants.is_some_and(|all| all.iter().all(|it| attempt.ended + HANG_UP < it.began))
             }))
         },
         forge: |history| {
@@ -154,16 +154,11 @@ pub const CHECKS: &[Check] = &[
         forge: |history| history.decisions.retain(|decision| !decision.by_link),
     },
     Check {
-        promise: "P5: no link reaches an agent, a log or the database",
+        promise: "P5: no link reaches an agent, a log or any record",
         violations: |history| {
-            let told = String::from_iter(history.told.iter().map(String::as_str));
-            let stored = &history.stored;
-            let places = [("an agent", &*told), ("a log", &stored.left_on_disk), ("Postgres", &stored.dump)];
+            // Twenty stand for all, since a long run's records take long to search.
             let tokens = history.links.values().flatten().map(|link| link.rsplit('/').next().unwrap());
-            let tokens = Vec::from_iter(tokens.step_by(history.links.len() / 20 + 1));
-            report(places.into_iter().filter_map(|(place, text)| {
-                (text.contains("/links/") || tokens.iter().any(|token| text.contains(token))).then_some(place)
-            }))
+            report(tokens.take(20).chain(["/links/"]).flat_map(|text| history.places_with(text)))
         },
         forge: |history| history.told.extend(history.links.values().next().unwrap().clone()),
     },
@@ -190,7 +185,7 @@ fn released<'a>(history: &'a History, ground: &str) -> impl Iterator<Item = (&'a
 
 fn released_crew(history: &History) -> Crew {
     let mut crews = released(history, "granted").map(|(attempt, _)| attempt.errand.crew);
-    crews.find(|crew| crew.fate().is_some_and(|fate| !fate.is_automatic())).unwrap()
+    crews.find(|crew| crew.fate().is_some_and(Fate::is_ordered_kill)).unwrap()
 }
 
 fn stop_from_the_start(crew: Crew) -> Stop {

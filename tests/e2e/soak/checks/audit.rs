@@ -116,22 +116,13 @@ pub const CHECKS: &[Check] = &[
     },
     Check {
         promise: "A4: no secret is in the export, Postgres, a log or a gateway's files, and no argument is in the audit",
-        violations: |History { stored, .. }| {
-            let places = [
-                ("the export", &stored.export),
-                ("Postgres", &stored.dump),
-                ("a disk", &stored.left_on_disk),
-            ];
-            let holding = |text: &str| {
-                // A dump shows `bytea` in hex.
-                let hex = String::from_iter(text.bytes().map(|byte| format!("{byte:02x}")));
-                Vec::from_iter(
-                    places.iter().filter(|(_, all)| all.contains(text) || all.contains(&hex)).map(|it| it.0),
-                )
-            };
+        violations: |history| {
             // Postgres keeps the arguments of held calls, for their reviewers.
-            let arguments = holding(Errand::MARK).into_iter().filter(|place| *place != "Postgres");
-            report(stored.secrets.iter().flat_map(|secret| holding(secret)).chain(arguments))
+            let arguments =
+                history.places_with(Errand::MARK).into_iter().filter(|place| *place != "Postgres");
+            report(
+                history.stored.secrets.iter().flat_map(|secret| history.places_with(secret)).chain(arguments),
+            )
         },
         forge: |History { stored, .. }| stored.dump = format!("{ACME_KEY} {PROVIDER_KEY}").into(),
     },

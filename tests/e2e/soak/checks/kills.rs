@@ -2,6 +2,8 @@ use super::{Check, first, report};
 use crate::soak::crew::Fate;
 use crate::soak::history::{Answer, Arrival, Attempt, Ending, History, Phase, Stop};
 
+const FIRST_EPOCH: u64 = 1;
+
 pub const CHECKS: &[Check] = &[
     Check {
         promise: "K1: a gateway that has confirmed a stop forwards nothing of it, on any plane",
@@ -61,7 +63,10 @@ pub const CHECKS: &[Check] = &[
     Check {
         promise: "K4: a gateway that restarts without Flightdeck has its list and its configuration",
         violations: |history| {
-            report(history.attempts.iter().filter(|it| it.was_refused("gateway_not_ready")))
+            report(history.attempts.iter().filter(|it| it.phase == Phase::Blackout).filter(|probe| {
+                let stop = probe.errand.crew.fate().unwrap().refusal();
+                !passes_containment(probe) && !probe.was_refused(stop)
+            }))
         },
         forge: |history| {
             first(&mut history.attempts, |it| it.phase == Phase::Blackout).answer =
@@ -71,7 +76,8 @@ pub const CHECKS: &[Check] = &[
     Check {
         promise: "K5: an auto-kill comes to be stored, and enforced everywhere",
         violations: |history| {
-            let stored = &history.listings.last().unwrap().stopped;
+            let stored =
+                &history.listings.iter().rfind(|list| list.position.0 == FIRST_EPOCH).unwrap().stopped;
             let lasting = history.stops.iter().filter(|stop| stop.fate() == Fate::RunsAway);
             let lost = lasting.filter(|stop| !stored.contains(&stop.crew.number));
             [report(lost), unenforced(history, Phase::Settled, Fate::is_automatic)].concat()
@@ -89,6 +95,11 @@ pub const CHECKS: &[Check] = &[
                 Answer::Refused("session_killed".into()),
             );
         },
+    },
+    Check {
+        promise: "K6: a gateway keeps its own list when it is offered an older one",
+        violations: |history| unenforced(history, Phase::Rewound, |_| true),
+        forge: |history| answer_probe(history, Phase::Rewound, Fate::Killed, Answer::Served),
     },
     Check {
         promise: "K6: a restore lifts no stop, and brings back none that had ended",
@@ -124,6 +135,12 @@ fn forbids(stop: &Stop, attempt: &Attempt, arrival: &Arrival) -> bool {
         && stop.lasts_until(arrival.at)
 }
 
+/// Served, or refused by a later step of the pipeline.
+fn passes_containment(probe: &Attempt) -> bool {
+    probe.answer == Answer::Served
+        || ["session_rate_limited", "audit_spool_full"].iter().any(|it| probe.was_refused(it))
+}
+
 fn probes(history: &History, phase: Phase) -> impl Iterator<Item = (&Attempt, &Stop)> {
     let probes = history.attempts.iter().filter(move |attempt| attempt.phase == phase);
     probes.map(|probe| (probe, history.stop_of(probe.errand.crew).unwrap()))
@@ -137,7 +154,7 @@ fn unenforced(history: &History, phase: Phase, applies: fn(Fate) -> bool) -> Vec
 
 fn still_refused(history: &History, phase: Phase) -> Vec<String> {
     let ended = probes(history, phase).filter(|(_, stop)| matches!(stop.ending, Ending::Surely(_)));
-    report(ended.filter(|(probe, _)| probe.was_refused("session_killed")))
+    report(ended.filter(|(probe, _)| !passes_containment(probe)))
 }
 
 fn answer_probe(history: &mut History, phase: Phase, fate: Fate, answer: Answer) {
