@@ -129,7 +129,7 @@ pub async fn hammer(world: &World) {
 /// Gives the restore something to void.
 pub async fn leave_an_approval_open(world: &World) {
     let held = Agent::new(&world.gateway_urls[0], PATIENT_KEY, "patient").begin("refund", json!({}));
-    world.admins[0].pending().await;
+    until("its links", async || !world.history().links.is_empty()).await;
     held.abort();
 }
 

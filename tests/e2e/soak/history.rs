@@ -208,19 +208,6 @@ impl History {
         let place = self.stops.binary_search_by_key(&crew.number, |stop| stop.crew.number).ok()?;
         Some(&self.stops[place]).filter(|stop| stop.crew == crew)
     }
-
-    /// Whether every check has something to judge, even if the faults let nothing more succeed.
-    pub fn has_variety(&self) -> bool {
-        let is_released = |it: &Attempt| it.errand.needs_approval && it.answer == Answer::Served;
-        Fate::ALL.iter().all(|fate| self.stops.iter().any(|stop| stop.fate() == *fate))
-            && self
-                .attempts
-                .iter()
-                .any(|it| is_released(it) && it.errand.crew.fate().is_some_and(Fate::is_ordered_kill))
-            && self.attempts.iter().any(|it| it.was_refused("approval_denied"))
-            && self.decisions.iter().any(|it| it.by_link && it.was_accepted)
-            && !self.held_checkpoints.is_empty()
-    }
 }
 
 impl fmt::Display for History {

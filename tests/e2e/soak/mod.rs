@@ -30,13 +30,21 @@ fn setting(name: &str, default: usize) -> usize {
     std::env::var(name).map_or(default, |value| value.parse().expect("a whole number"))
 }
 
-fn start_work(world: &Arc<World>, crews: usize, random: &mut Rng) -> JoinSet<()> {
+/// Begins in calm, so that every check has something to judge even if the faults let nothing more succeed.
+async fn start_work(world: &Arc<World>, crews: usize, random: &mut Rng) -> JoinSet<()> {
     let mut work = JoinSet::new();
+    work.spawn(operators::stop_crews(world.clone(), crews, random.fork()));
+    work.spawn(operators::keep_watch(world.clone(), random.fork()));
+    for approves in [true, false] {
+        reviewers::rehearse(world, Crew::target(crews), approves).await;
+    }
+    for fate in Fate::ALL {
+        until(&format!("{fate:?}"), async || world.history().stops.iter().any(|stop| stop.fate() == fate))
+            .await;
+    }
     for needs_approval in [[false; 4].as_slice(), &[true; 10]].concat() {
         work.spawn(agents::work(world.clone(), needs_approval, random.fork()));
     }
-    work.spawn(operators::stop_crews(world.clone(), crews, random.fork()));
-    work.spawn(operators::keep_watch(world.clone(), random.fork()));
     work.spawn(reviewers::review(world.clone(), random.fork()));
     work
 }
@@ -62,8 +70,7 @@ async fn soak(seed: u64, rounds: usize) -> History {
     agents::leave_an_approval_open(&world).await;
     // A backup from before every stop, so that the gateways must hand them all back.
     let dump = site.postgres().dump().await;
-    let work = start_work(&world, crews, &mut random);
-    until("an example of everything", async || world.history().has_variety()).await;
+    let work = start_work(&world, crews, &mut random).await;
 
     let mut faults = Fault::endless(random.fork());
     for round in 0..rounds {

@@ -9,11 +9,30 @@ use fastrand::Rng;
 use reqwest::{Method, RequestBuilder};
 use tokio::task::JoinSet;
 
-use super::history::Decision;
+use super::agents::{attempt, safe_errand};
+use super::crew::Crew;
+use super::history::{Answer, Decision, Errand, Phase, Route};
 use super::operators::accepted;
 use super::site::APPROVAL_SECONDS;
 use super::world::World;
-use crate::harness::client;
+use crate::harness::{PATIENCE, client, eventually, until};
+
+/// Has one call of this crew decided through its link.
+pub async fn rehearse(world: &World, crew: Crew, approves: bool) {
+    until("a decision by link", async || {
+        let (errand, earlier) = (safe_errand(world, crew, Route::Rest), world.history().links.clone());
+        let new_links =
+            async || world.history().links.clone().into_iter().find(|(id, _)| !earlier.contains_key(id));
+        let follow = async {
+            let (id, [approve, deny]) = eventually("the links", new_links).await;
+            decide(world, &id, (approves, true), client().post(if approves { approve } else { deny })).await;
+        };
+        let call = attempt(world, Errand { needs_approval: true, ..errand }, 0, Phase::Storm, PATIENCE);
+        let (answer, ()) = tokio::join!(call, follow);
+        answer == if approves { Answer::Served } else { Answer::Refused("approval_denied".into()) }
+    })
+    .await;
+}
 
 pub async fn review(world: Arc<World>, mut random: Rng) {
     let (mut seen, mut reviews) = (HashSet::new(), JoinSet::new());
