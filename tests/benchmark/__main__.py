@@ -25,7 +25,7 @@ SECTIONS = {
     section.__name__: section
     for section in (cost, sustained, verify, models, features, streams, scaling, memory, cluster, backends)
 }
-TIME_LIMIT_SECONDS = 25 * 60
+TIME_LIMIT_SECONDS = 40 * 60
 
 
 def interrupt(number: int, _frame: object) -> None:
