@@ -9,6 +9,10 @@ use serde_json::{Value, json};
 
 use crate::planes::filter::{Delta, Streaming};
 
+/// Where a chat delta has text, apart from its tool calls.
+const CHAT_TEXTS: [&str; 6] =
+    ["content", "refusal", "reasoning", "reasoning_content", "audio/transcript", "function_call/arguments"];
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Dialect {
     Chat,
@@ -135,20 +139,15 @@ impl Streaming for Dialect {
         let mut deltas = Vec::new();
         if *self == Self::Chat {
             for (place, choice) in choices(event) {
-                let texts = [
-                    "content",
-                    "refusal",
-                    "reasoning",
-                    "reasoning_content",
-                    "audio/transcript",
-                    "function_call/arguments",
-                ]
-                .map(|name| (name.to_owned(), name.to_owned()));
+                // An event has one or two of these, and spelling out the others would be most of its cost.
+                let is_there =
+                    |path: &&str| path.split('/').fold(&choice["delta"], |it, key| &it[key]).is_string();
+                let texts = CHAT_TEXTS.into_iter().filter(is_there).map(|path| (path.into(), path.into()));
                 let calls = choice["delta"]["tool_calls"].as_array().into_iter().flatten().enumerate();
                 let calls = calls.map(|(place, call)| {
                     (call["index"].to_string(), format!("tool_calls/{place}/function/arguments"))
                 });
-                deltas.extend(texts.into_iter().chain(calls).map(|(lane, path)| {
+                deltas.extend(texts.chain(calls).map(|(lane, path)| {
                     delta(
                         format!("{}/{lane}", choice["index"]),
                         format!("/choices/{place}/delta/{path}"),
