@@ -206,7 +206,7 @@ impl Cluster {
     /// `None` if nothing is shared, or the shared state did not answer in time.
     async fn submit(&self, command: Command, patience: Duration) -> Option<Reply> {
         match (&self.member, &self.redis) {
-            (Some(member), _) => member.writer.submit(command, patience).await,
+            (Some(member), _) => Box::pin(member.writer.submit(command, patience)).await,
             (_, Some(redis)) => Box::pin(redis.submit(command, patience)).await,
             _ => None,
         }

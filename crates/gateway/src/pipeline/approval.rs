@@ -80,7 +80,7 @@ impl<'a> Approval<'a> {
         let request = &JoinRequest {
             call_id: self.proposal.call.id.to_string(),
             binding: self.binding.0.to_vec(),
-            cancel_handle: self.proposal.cancel_handle.map(|handle| handle.0.to_vec()),
+            cancel_handle: (self.proposal.cancel_handle)().map(|handle| handle.0.to_vec()),
         };
         let answer = ask(self.shared, &self.shared.holds.joins, |mut client| async move {
             client.join_approval(request.clone()).await
@@ -159,7 +159,7 @@ impl<'a> Approval<'a> {
             timeout_seconds: rules.timeout_seconds,
             approve_on_timeout: rules.default_action == DefaultAction::Approve,
             trace_id: call.trace_id.to_string(),
-            cancel_handle: self.proposal.cancel_handle.map(|handle| handle.0.to_vec()),
+            cancel_handle: (self.proposal.cancel_handle)().map(|handle| handle.0.to_vec()),
             max_open_per_key: rules.max_open_per_key,
         };
         let hold = ask(self.shared, &self.shared.holds.changes, |mut client| async move {

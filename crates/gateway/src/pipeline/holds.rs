@@ -87,7 +87,7 @@ impl Holds {
         by_key.insert(key, own);
         drop(by_key);
         let (sender, news) = watch::channel(News::default());
-        let waiter = Waiter { cancel_handle: proposal.cancel_handle, approval_id: None, news: sender };
+        let waiter = Waiter { cancel_handle: (proposal.cancel_handle)(), approval_id: None, news: sender };
         self.waiters.lock().insert(call_id, waiter);
         Ok(Ticket { holds: self, call_id, key, bytes, news })
     }

@@ -51,7 +51,7 @@ pub struct Proposal<'a> {
     /// The bytes that stay in memory while the call is held.
     pub size: usize,
     /// The name by which the caller can cancel the call while it is held.
-    pub cancel_handle: Option<Digest>,
+    pub cancel_handle: &'a (dyn Fn() -> Option<Digest> + Sync),
     pub continues: Option<Round>,
     /// Called when the call is held, and again at each interval.
     pub on_hold: &'a (dyn Fn(Waiting) + Sync),
@@ -68,7 +68,7 @@ impl<'a> Proposal<'a> {
             redacted: None,
             estimate: Some(Usd(0)),
             notice_interval: Duration::from_secs(5),
-            cancel_handle: None,
+            cancel_handle: &|| None,
             continues: None,
             on_hold: &drop,
         }

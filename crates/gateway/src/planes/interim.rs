@@ -12,18 +12,19 @@ use tokio::sync::mpsc;
 
 use super::{Body, Response, X_ACCEL_BUFFERING};
 
+/// The events are boxed, because each request's channel makes room for 32 at once.
 #[derive(Clone)]
-pub struct Interim(mpsc::Sender<Event>);
+pub struct Interim(mpsc::Sender<Box<Event>>);
 
 impl Interim {
     /// Waits while the caller is slow to read, and not at all once it has gone.
     pub async fn send(&self, event: Event) {
-        self.0.send(event).await.ok();
+        self.0.send(event.into()).await.ok();
     }
 
     /// For events that a slow caller can do without.
     pub fn offer(&self, event: Event) {
-        self.0.try_send(event).ok();
+        self.0.try_send(event.into()).ok();
     }
 
     pub async fn caller_left(&self) {
@@ -66,7 +67,10 @@ where
     response
 }
 
-async fn next_event(events: &mut mpsc::Receiver<Event>, handler: Pin<&mut impl Future>) -> Option<Event> {
+async fn next_event(
+    events: &mut mpsc::Receiver<Box<Event>>,
+    handler: Pin<&mut impl Future>,
+) -> Option<Box<Event>> {
     tokio::select! {
         biased;
         Some(event) = events.recv() => Some(event),

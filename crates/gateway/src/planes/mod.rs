@@ -129,8 +129,12 @@ impl Exchange {
         headers
     }
 
-    async fn govern(&self, caller: Arc<Caller>, proposal: Proposal<'_>) -> Result<Permit, Refusal> {
-        pipeline::govern(&self.worker.shared, caller, proposal, &self.trace).await
+    fn govern(
+        &self,
+        caller: Arc<Caller>,
+        proposal: Proposal<'_>,
+    ) -> impl Future<Output = Result<Permit, Refusal>> {
+        pipeline::govern(&self.worker.shared, caller, proposal, &self.trace)
     }
 
     fn describe(&self, refusal: &Refusal) -> Value {

@@ -174,7 +174,7 @@ async fn call_tool(
     let (server, name) = resolve(hop, &tool.name).await?;
     let tool = ToolCall { name: name.into(), ..tool };
     let proposal = Proposal {
-        cancel_handle: message.id.map(|id| hop.cancel_handle(id)),
+        cancel_handle: &|| message.id.map(|id| hop.cancel_handle(id)),
         on_hold: &|waiting| progress.held(waiting),
         ..Proposal::new(hop.tool_call(server, &tool).await?, tool.arguments, message.size)
     };

@@ -91,7 +91,7 @@ pub async fn call_tool(
         body = with_param(body, "inputResponses", inspector.json(answers.get(), &[])?);
     }
     let proposal = Proposal {
-        cancel_handle: Some(hop.cancel_handle(id)),
+        cancel_handle: &|| Some(hop.cancel_handle(id)),
         continues,
         on_hold: &|waiting| progress.held(waiting),
         ..Proposal::new(call, tool.arguments, body.len())
@@ -126,7 +126,7 @@ pub async fn call_tool(
 
 fn with_param(message: Bytes, name: &str, value: Option<String>) -> Bytes {
     let edit = |value: String| json::replaced(str::from_utf8(&message).ok()?, &["params", name], &value);
-    value.map_or(message.clone(), |value| edit(value).expect("the message has been parsed").into())
+    value.map(|value| edit(value).expect("the message has been parsed")).map_or(message, Into::into)
 }
 
 /// These repeat arguments, and must go on agreeing with them.
