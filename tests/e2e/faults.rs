@@ -91,6 +91,58 @@ async fn every_call_is_on_record_once_after_a_gateway_is_killed_under_load() {
     assert_eq!(stuck.unwrap()["data"]["outcome"], "unknown");
 }
 
+fn spooled(arrestor: &Deployment) -> String {
+    let files = arrestor.path("g1/spool").read_dir().unwrap();
+    // A file of an earlier run may be shipped and deleted meanwhile.
+    files.filter_map(|file| std::fs::read_to_string(file.unwrap().path()).ok()).collect()
+}
+
+#[tokio::test]
+async fn an_intent_is_written_before_its_call_is_sent_and_a_result_before_it_is_answered() {
+    let mut arrestor = Deployment::start().await;
+    let streaming = json!({ "id": "streaming", "url": arrestor.upstream.variant("streaming") });
+    arrestor.import(json!({ "mcp-servers": [streaming] })).await;
+    // The shipper writes what is staged too, unless it is waiting for Flightdeck.
+    arrestor.flightdeck.process.signal(Signal::STOP);
+    let written = |kind: &str| spooled(&arrestor).matches(kind).count();
+
+    for round in 1..=3 {
+        arrestor.acme("run").call(&format!("lookup_{round}")).await.ok();
+        assert_eq!(written("MCP_TOOL_RESULT"), 2 * round - 1);
+        // Unread, this answer is too large to leave the gateway whole.
+        let screenshot = json!({ "name": "screenshot", "arguments": {} });
+        let _unread = arrestor.gateways[0].rpc("/mcp/streaming").begin("tools/call", screenshot).await;
+        assert_eq!(written("MCP_TOOL_RESULT"), 2 * round);
+    }
+    let stuck = arrestor.acme("run").begin("wait", json!({}));
+    until("the stuck call", async || arrestor.upstream.count() == 7).await;
+    assert_eq!(written("MCP_TOOL_INTENT"), 7);
+    stuck.abort();
+}
+
+#[tokio::test]
+async fn a_call_whose_intent_the_disk_refuses_is_not_sent() {
+    let mut arrestor = Deployment::start().await;
+    arrestor.gateways[0].process.restart_ignoring_file_size_signal();
+    arrestor.gateways[0].await_status("/readyz", 200).await;
+    // The limit applies to the log too, so the spool must be the larger.
+    for number in 0..20 {
+        let request = arrestor.acme(&format!("run-{number}")).tool_request("lookup", json!({ "n": number }));
+        Reply::to(request).await.ok();
+    }
+    arrestor.gateways[0].process.limit_file_size(Some(spooled(&arrestor).len() as u64));
+    for session in ["first", "second"] {
+        let request = arrestor.acme(session).tool_request("lookup", json!({ "refused": true }));
+        Reply::to(request).await.refused(503, "mcp_audit_unavailable");
+    }
+    assert_eq!(arrestor.upstream.count(), 20);
+
+    arrestor.gateways[0].process.limit_file_size(None);
+    let events = assert_accounted_for(&mut arrestor).await;
+    let first = events.iter().find(|it| it["sessionId"] == "first" && it["type"] == "MCP_TOOL_RESULT");
+    assert_eq!(first.unwrap()["data"]["outcome"], "not_sent");
+}
+
 #[tokio::test]
 async fn every_call_is_on_record_once_after_flightdeck_is_killed_under_load() {
     let mut arrestor = Deployment::start().await;
@@ -165,22 +217,38 @@ async fn an_agent_hammering_refusals_in_an_outage_stops_no_other_workspace() {
     assert_eq!(arrestor.admin.get("sessions/runaway").await.ok()["refusedCount"], REFUSALS);
 }
 
+/// Calls until one is refused, and checks that this one alone was not sent.
+async fn first_refusal(arrestor: &Deployment) -> Reply {
+    for number in 0..1000 {
+        let request =
+            arrestor.acme(&format!("run-{number}")).tool_request("lookup", json!({ "number": number }));
+        let reply = Reply::to(request).await;
+        if reply.status != 200 {
+            assert_eq!(arrestor.upstream.count(), number);
+            return reply;
+        }
+    }
+    panic!("no call was refused")
+}
+
 #[tokio::test]
 async fn a_full_spool_refuses_new_calls_and_drops_nothing() {
     let mut arrestor = with_small_spool().await;
     arrestor.flightdeck.process.kill();
-    let mut refusal = None;
-    for number in 0..1000 {
-        let request =
-            arrestor.acme(&format!("run-{number}")).tool_request("lookup", json!({ "number": number }));
-        refusal = Some(Reply::to(request).await).filter(|reply| reply.status != 200);
-        if refusal.is_some() {
-            break;
-        }
-    }
-    refusal.expect("the spool has a limit").refused(503, "mcp_audit_spool_full");
+    first_refusal(&arrestor).await.refused(503, "mcp_audit_spool_full");
 
     arrestor.flightdeck.restart().await;
     arrestor.admin.events("MCP_TOOL_RESULT", arrestor.upstream.count()).await;
+    assert_accounted_for(&mut arrestor).await;
+}
+
+#[tokio::test]
+async fn a_spool_that_cannot_start_its_next_file_refuses_new_calls_until_it_can() {
+    let mut arrestor = with_small_spool().await;
+    let (spool, elsewhere) = (arrestor.path("small/spool"), arrestor.path("elsewhere"));
+    std::fs::rename(&spool, &elsewhere).unwrap();
+    first_refusal(&arrestor).await.refused(503, "mcp_audit_unavailable");
+
+    std::fs::rename(&elsewhere, &spool).unwrap();
     assert_accounted_for(&mut arrestor).await;
 }

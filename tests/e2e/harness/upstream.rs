@@ -40,7 +40,7 @@ impl Upstream {
         Self { url: super::serve(routes.with_state(upstream.clone())).await + "/mcp", ..upstream }
     }
 
-    /// The same server with another list of tools: `paged`, `circular`, `awkward` or `hanging`; or `stateful`.
+    /// The same server with another list of tools: `paged`, `circular`, `awkward` or `hanging`; or `stateful` or `streaming`.
     pub fn variant(&self, name: &str) -> String {
         self.url.replace("/mcp", &format!("/{name}"))
     }
@@ -115,6 +115,9 @@ async fn answer(
         _ => return StatusCode::BAD_REQUEST.into_response(),
     };
     let response = format!(r#"{{"jsonrpc":"2.0","id":{},"result":{result}}}"#, request["id"]);
+    if variant == "streaming" {
+        return ([(CONTENT_TYPE, "text/event-stream")], format!("data: {response}\n\n")).into_response();
+    }
     let session = (variant == "stateful").then_some([("mcp-session-id", "only")]);
     (session, [(CONTENT_TYPE, "application/json")], response).into_response()
 }

@@ -23,7 +23,7 @@ pub async fn run(shared: Arc<Shared>) {
             Some(true) => {}
             Some(false) => {
                 sleep(GATHER_PAUSE).await;
-                // The timeout retries a backlog that the disk would not take.
+                // The timeout retries lines that the disk would not take.
                 timeout(Duration::from_secs(5), shared.recorder.spool.written.notified()).await.ok();
             }
             None => sleep(RETRY_PAUSE).await,

@@ -19,7 +19,8 @@ use crate::trace::Trace;
 
 /// Only the pipeline makes one, and dispatch consumes it.
 pub struct Permit {
-    flight: Flight,
+    /// Boxed, because every future that it passes through would keep the space for it.
+    flight: Box<Flight>,
     redacted: Option<String>,
 }
 
@@ -43,20 +44,22 @@ impl Permit {
 
         let needs_disk = grounds.released.is_some() || caller.workspace.settings.fsync_intent;
         let ending = (Outcome::NotSent, Cause::Cancelled.status());
-        let (shared, _busy) = (shared.clone(), shared.busy.token());
-        let mut flight = Flight {
-            shared,
+        let mut flight = Box::new(Flight {
+            shared: shared.clone(),
             caller,
             call,
+            // The cluster is told where the result is in the spool, so it must be there.
+            writes_result_at_once: grounds.reserved.is_some(),
             grounds,
             ending,
             result_digest: None,
             usage: None,
             trace,
-            is_recorded: false,
-            _busy,
-        };
+            flush: Some(Arc::new(Flush(shared.clone()))),
+            _busy: shared.busy.token(),
+        });
         if needs_disk {
+            flight.write_intent()?;
             let synced =
                 tokio::task::spawn_blocking(move || segment.sync()).await.map_err(Into::into).flatten();
             synced.map_err(|error| flight.fail(unrecordable(error.into())))?;
@@ -74,19 +77,32 @@ impl Permit {
         Ok(Self { flight, redacted })
     }
 
+    pub fn flight(&self) -> &Flight {
+        &self.flight
+    }
+
     /// The arguments to send in place of the caller's, if the content rules changed them.
     pub fn take_redacted(&mut self) -> Option<String> {
         self.redacted.take()
     }
 
     /// Runs `send` in a task of its own, so that a caller who disconnects does not cancel it.
-    pub async fn dispatch<T, F>(self, send: impl FnOnce(Flight) -> F) -> Result<T, Refusal>
+    pub async fn dispatch<T, F>(
+        self,
+        send: impl FnOnce(Box<Flight>) -> F + Send + 'static,
+    ) -> Result<T, Refusal>
     where
         T: Send + 'static,
         F: Future<Output = Result<T, Refusal>> + Send + 'static,
     {
-        let sent = tokio::spawn(send(self.flight)).await;
-        sent.unwrap_or_else(|_| {
+        // The intent is written as the task starts, and a result that is known by its end as this function resumes.
+        // The calls that get a turn meanwhile share those writes.
+        let (_flush, mut flight) = (self.flight.flush.clone(), self.flight);
+        let sent = tokio::spawn(async move {
+            flight.write_intent()?;
+            send(flight).await
+        });
+        sent.await.unwrap_or_else(|_| {
             Err(Cause::OutcomeUnknown.saying("The gateway lost track of this call; it may have run"))
         })
     }
@@ -97,7 +113,17 @@ fn unrecordable(error: SpoolError) -> Refusal {
     cause.saying(format_args!("The call was not sent, because {error}"))
 }
 
-/// A call whose intent is on record. Dropping it records the result, exactly once.
+/// Writes a call's result when the last one who holds this lets go: its flight, or whoever awaits that.
+struct Flush(Arc<Shared>);
+
+impl Drop for Flush {
+    fn drop(&mut self) {
+        // The spool keeps what the disk refuses, and the call cannot be undone.
+        self.0.recorder.spool.flush().ok();
+    }
+}
+
+/// A call that was admitted. Dropping it records the result, exactly once.
 pub struct Flight {
     shared: Arc<Shared>,
     pub caller: Arc<Caller>,
@@ -109,13 +135,20 @@ pub struct Flight {
     /// What a model call has used so far.
     pub usage: Option<Usage>,
     pub trace: Trace,
-    is_recorded: bool,
+    /// `None` once the result is recorded.
+    flush: Option<Arc<Flush>>,
+    /// Otherwise the result waits for `Flush`, to share a write.
+    writes_result_at_once: bool,
     _busy: TaskTrackerToken,
 }
 
 impl Flight {
     pub fn was_held(&self) -> bool {
         self.grounds.released.is_some()
+    }
+
+    fn write_intent(&mut self) -> Result<(), Refusal> {
+        self.shared.recorder.spool.flush().map_err(|error| self.fail(unrecordable(error.into())))
     }
 
     /// For the response. `None` if the workspace has no content rule.
@@ -138,6 +171,11 @@ impl Flight {
         self.ending = (Outcome::Unknown, Cause::OutcomeUnknown.status());
     }
 
+    /// The answer goes out as events, which reach the caller before the dispatch returns.
+    pub fn streams(&mut self) {
+        self.writes_result_at_once = true;
+    }
+
     pub fn settle(&mut self, outcome: Outcome, status: u16) {
         self.ending = (outcome, status);
     }
@@ -152,8 +190,10 @@ impl Flight {
         }
     }
 
-    /// Records the result now, and tells the cluster. Await it before the caller gets its last byte.
+    /// Records the result, and tells the cluster. Await it before the caller gets its last byte.
     pub async fn land(&mut self) {
+        // The cluster takes a while, and a crash meanwhile must not lose the result.
+        self.writes_result_at_once |= self.grounds.entry.is_some();
         self.record();
         if let Some(entry) = self.grounds.entry.take() {
             entry.finish(false, &Digest::default()).await;
@@ -181,9 +221,7 @@ impl Flight {
     }
 
     fn record(&mut self) {
-        if std::mem::replace(&mut self.is_recorded, true) {
-            return;
-        }
+        let Some(_flush) = self.flush.take() else { return };
         let ((outcome, status), metrics) = (self.ending, &self.shared.metrics);
         let offset = self.shared.recorder.result(
             &self.caller,
@@ -192,6 +230,9 @@ impl Flight {
             self.result_digest,
             self.usage,
         );
+        if self.writes_result_at_once {
+            self.shared.recorder.spool.flush().ok();
+        }
         if let Some(reserved) = &mut self.grounds.reserved {
             let cost = self.usage.and_then(|usage| usage.cost_usd).unwrap_or_default();
             reserved.charge((outcome != Outcome::NotSent).into(), cost, offset);

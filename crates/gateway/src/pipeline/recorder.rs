@@ -98,6 +98,7 @@ impl Recorder {
         throttle.lock().admit(key, call.session.as_ref(), (call.plane, cause), room)
     }
 
+    /// Only stages it.
     pub(super) fn intent(
         &self,
         caller: &Caller,
@@ -120,7 +121,7 @@ impl Recorder {
         self.spool.admit(&lines)
     }
 
-    /// Returns where the record ends in the spool.
+    /// Only stages it, and returns where it ends in the spool.
     pub(super) fn result(
         &self,
         caller: &Caller,
@@ -138,7 +139,7 @@ impl Recorder {
             latency_ms: latency_ms(call, now),
             ..about(call)
         };
-        self.spool.append(&self.line(kind::RESULT.on(call.plane), now, caller, call, data))
+        self.spool.stage(&self.line(kind::RESULT.on(call.plane), now, caller, call, data))
     }
 
     /// Records the refusals that were only counted, and gives every session its allowance again.

@@ -1,4 +1,6 @@
 //! Audit events on their way to Flightdeck. A write survives the process; nothing is ever dropped.
+//!
+//! Lines are staged, then flushed, so that the calls of a busy moment share one write.
 
 mod segment;
 
@@ -16,6 +18,7 @@ use uuid::Uuid;
 
 const MAX_SEGMENT_BYTES: u64 = 8 << 20;
 const MAX_BATCH_BYTES: u64 = 1 << 20;
+const KEPT_STAGING_BYTES: usize = 256 << 10;
 
 pub struct Spool {
     pub boot: Uuid,
@@ -31,8 +34,10 @@ struct Queue {
     closed_bytes: u64,
     open: Arc<Segment>,
     file: File,
-    /// Lines that the disk would not take. No call is admitted until they are written.
-    backlog: Vec<u8>,
+    /// Lines that the next flush writes to `open`.
+    staged: Vec<u8>,
+    /// The last flush failed. No call is admitted until one succeeds.
+    is_stuck: bool,
     /// How much of the oldest segment Flightdeck has stored.
     shipped: u64,
 }
@@ -63,8 +68,8 @@ impl Spool {
         let closed_bytes = closed.iter().map(|segment| segment.length()).sum();
         let boot = Uuid::now_v7();
         let (open, file) = Segment::create(directory, boot, 0)?;
-        let queue =
-            Queue { closed, closed_bytes, open: Arc::new(open), file, backlog: Vec::new(), shipped: 0 };
+        let (open, staged) = (Arc::new(open), Vec::new());
+        let queue = Queue { closed, closed_bytes, open, file, staged, is_stuck: false, shipped: 0 };
         Ok(Self {
             boot,
             directory: directory.to_owned(),
@@ -84,57 +89,73 @@ impl Spool {
         self.queue.lock().has_room(self.capacity)
     }
 
-    /// Writes the line on which a call's admission depends, and returns the segment that holds it.
+    /// Stages the line on which a call's admission depends, and returns the segment that will hold it.
     pub fn admit(&self, line: &[u8]) -> Result<Arc<Segment>, SpoolError> {
         let mut queue = self.queue.lock();
-        self.write_backlog(&mut queue)?;
+        if queue.is_stuck {
+            self.flush_locked(&mut queue)?;
+        }
         if !queue.has_room(self.capacity) {
             return Err(SpoolError::Full);
         }
-        self.write(&mut queue, line)?;
+        queue.staged.extend_from_slice(line);
         Ok(queue.open.clone())
     }
 
-    /// Writes a line about something that has already happened, whatever the spool's size.
+    /// Stages a line about something that has already happened, whatever the spool's size.
     ///
-    /// Returns how many bytes this run has written with it.
-    pub fn append(&self, line: &[u8]) -> u64 {
+    /// Returns where it ends among the bytes of this run.
+    pub fn stage(&self, line: &[u8]) -> u64 {
         let mut queue = self.queue.lock();
-        if !queue.backlog.is_empty() {
-            queue.backlog.extend_from_slice(line);
-        } else if let Err(error) = self.write(&mut queue, line) {
+        queue.staged.extend_from_slice(line);
+        queue.open.start + queue.open.length() + queue.staged.len() as u64
+    }
+
+    /// As `stage`, and writes it now if the disk lets it.
+    pub fn append(&self, line: &[u8]) {
+        self.stage(line);
+        self.flush().ok();
+    }
+
+    /// Writes all that is staged. What the disk does not take stays staged.
+    pub fn flush(&self) -> io::Result<()> {
+        self.flush_locked(&mut self.queue.lock())
+    }
+
+    fn flush_locked(&self, queue: &mut Queue) -> io::Result<()> {
+        let written = self.write_staged(queue);
+        if let Err(error) = &written
+            && !queue.is_stuck
+        {
             tracing::error!("cannot write the audit spool, so no new call is admitted: {error}");
-            queue.backlog.extend_from_slice(line);
         }
-        queue.open.start + queue.open.length() + queue.backlog.len() as u64
+        queue.is_stuck = written.is_err();
+        written
     }
 
-    fn write_backlog(&self, queue: &mut Queue) -> io::Result<()> {
-        if queue.backlog.is_empty() {
-            return Ok(());
+    fn write_staged(&self, queue: &mut Queue) -> io::Result<()> {
+        if !queue.staged.is_empty() {
+            queue.open.append(&queue.file, &queue.staged)?;
+            queue.staged.clear();
+            queue.staged.shrink_to(KEPT_STAGING_BYTES);
+            self.written.notify_one();
         }
-        let backlog = std::mem::take(&mut queue.backlog);
-        self.write(queue, &backlog).inspect_err(|_| queue.backlog = backlog)
-    }
-
-    fn write(&self, queue: &mut Queue, lines: &[u8]) -> io::Result<()> {
+        // Only with nothing staged, so that each line goes to the segment that `admit` named.
         let length = queue.open.length();
-        if length >= MAX_SEGMENT_BYTES.min(self.capacity / 16) {
+        if length > MAX_SEGMENT_BYTES.min(self.capacity / 16) {
             let (next, file) = Segment::create(&self.directory, self.boot, queue.open.start + length)?;
             queue.closed.push_back(std::mem::replace(&mut queue.open, Arc::new(next)));
             queue.closed_bytes += length;
             queue.file = file;
         }
-        queue.open.append(&queue.file, lines)?;
-        self.written.notify_one();
         Ok(())
     }
 
     /// The oldest lines that Flightdeck has not stored. `ending` says that this run writes no more.
     pub fn next_batch(&self, ending: bool) -> io::Result<Option<Batch>> {
         let mut queue = self.queue.lock();
-        // Shipping frees the space that a backlog waits for, so it goes on either way.
-        let ending = self.write_backlog(&mut queue).is_ok() && ending;
+        // Shipping frees the space that a stuck spool waits for, so it goes on either way.
+        let ending = self.flush_locked(&mut queue).is_ok() && ending;
         let segment = queue.closed.front().unwrap_or(&queue.open).clone();
         let is_closed = ending || !queue.closed.is_empty();
         let successor =
@@ -184,11 +205,11 @@ impl Spool {
 
 impl Queue {
     fn bytes(&self) -> u64 {
-        self.closed_bytes + self.open.length() + self.backlog.len() as u64
+        self.closed_bytes + self.open.length() + self.staged.len() as u64
     }
 
     fn has_room(&self, capacity: u64) -> bool {
-        self.backlog.is_empty() && self.bytes() < capacity / 10 * 9
+        !self.is_stuck && self.bytes() < capacity / 10 * 9
     }
 }
 
@@ -220,16 +241,45 @@ mod tests {
     }
 
     #[test]
+    fn a_line_lands_in_the_segment_that_was_named_whoever_flushes_it() {
+        let directory = tempfile::tempdir().unwrap();
+        let spool = Spool::open(directory.path(), 1000).unwrap();
+        for number in 0..20 {
+            let intent = format!("intent {number:02}\n");
+            let segment = spool.admit(intent.as_bytes()).unwrap();
+            spool.append(b"another call's result\n");
+            assert!(std::fs::read_to_string(&segment.path).unwrap().contains(&intent));
+        }
+        assert!(directory.path().read_dir().unwrap().count() > 5);
+    }
+
+    #[test]
+    fn what_the_disk_refuses_is_kept_and_stops_admission_until_it_is_written() {
+        let directory = tempfile::tempdir().unwrap();
+        let spool = Spool::open(directory.path(), 1000).unwrap();
+        let read_only = File::open(&spool.admit(b"intent\n").unwrap().path).unwrap();
+        let writable = std::mem::replace(&mut spool.queue.lock().file, read_only);
+        assert!(spool.flush().is_err());
+        spool.append(b"not sent\n");
+        assert!(matches!(spool.admit(b"refused\n"), Err(SpoolError::Io(_))));
+
+        spool.queue.lock().file = writable;
+        spool.admit(b"again\n").unwrap();
+        assert_eq!(drain(&spool).0, b"intent\nnot sent\nagain\n");
+    }
+
+    #[test]
     fn a_crashed_run_is_shipped_without_its_torn_line_and_reported_as_over() {
         let directory = tempfile::tempdir().unwrap();
         let crashed = Spool::open(directory.path(), 160).unwrap();
         crashed.append(b"first event\n");
-        let segment = crashed.admit(b"second event\n").unwrap();
+        let segment = crashed.admit(b"second\n").unwrap();
+        crashed.flush().unwrap();
         File::options().append(true).open(&segment.path).unwrap().write_all(b"third ev").unwrap();
 
         let spool = Spool::open(directory.path(), 160).unwrap();
         spool.append(b"new run\n");
-        assert_eq!(drain(&spool), (b"first event\nsecond event\nnew run\n".to_vec(), 1));
+        assert_eq!(drain(&spool), (b"first event\nsecond\nnew run\n".to_vec(), 1));
         assert_eq!(directory.path().read_dir().unwrap().count(), 1);
     }
 }

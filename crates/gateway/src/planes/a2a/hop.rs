@@ -114,14 +114,12 @@ pub async fn send(ask: &Ask<'_>, is_streaming: bool) -> Result<Response, Refusal
     let headers = HeaderMap::from_iter([(CHAIN_HEADER, onward.parse().expect("base64 suits a header"))]);
     let request =
         ask.request(headers, session.as_ref(), redacted.unwrap_or_else(|| ask.text.into()).into())?;
-    let dispatched = permit.dispatch(|mut flight| {
-        let relay = Relay::new(ask, flight.call.clone(), flight.inspector());
-        async move {
-            flight.departs();
-            let relayed = relay.run(request, Some(&mut flight)).await.map_err(|refusal| flight.fail(refusal));
-            flight.land().await;
-            relayed
-        }
+    let relay = Relay::new(ask, permit.flight().call.clone(), permit.flight().inspector());
+    let dispatched = permit.dispatch(|mut flight| async move {
+        flight.departs();
+        let relayed = relay.run(request, Some(&mut flight)).await.map_err(|refusal| flight.fail(refusal));
+        flight.land().await;
+        relayed
     });
     dispatched.await
 }

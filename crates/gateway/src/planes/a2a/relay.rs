@@ -46,6 +46,9 @@ impl Relay {
         let mut reply = Reply::new(upstream, upstream.send(&self.worker.outbound, request).await?);
         // A card must be rewritten, which a stream is not.
         if reply.is_stream() && !(flight.is_none() && self.call.operation.ends_with("Card")) {
+            if let Some(flight) = &mut flight {
+                flight.streams();
+            }
             let ended = tokio::select! {
                 biased;
                 refusal = pipeline::stopped(self.worker.shared.clone(), self.caller.key, self.call.session.clone()) => {

@@ -144,6 +144,6 @@ async fn call(
     );
     *request.uri_mut() = uri;
     permit
-        .dispatch(|flight| Relay { worker, flight, dialect, tally, hides_usage }.run(provider, request))
+        .dispatch(move |flight| Relay { worker, flight, dialect, tally, hides_usage }.run(provider, request))
         .await
 }

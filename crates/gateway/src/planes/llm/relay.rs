@@ -24,7 +24,7 @@ use crate::server::Worker;
 
 pub struct Relay {
     pub worker: Arc<Worker>,
-    pub flight: Flight,
+    pub flight: Box<Flight>,
     pub dialect: Dialect,
     pub tally: Tally,
     /// The gateway asked for a last chunk with usage, which the caller does not expect.
@@ -162,7 +162,7 @@ impl Relay {
 
     /// Awaited before the caller hears of the tool use, since its tool call may land on any gateway.
     async fn note_tool_use(&self, block: &Value) {
-        let Flight { caller, call, .. } = &self.flight;
+        let Flight { caller, call, .. } = &*self.flight;
         if let Some((id, session)) =
             block["id"].as_str().filter(|_| block["type"] == "tool_use").zip(call.session.as_ref())
         {

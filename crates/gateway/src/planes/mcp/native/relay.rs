@@ -115,6 +115,7 @@ pub async fn tool_result(
         return Ok(with_head(&reply.head, Body::Left(inspect(with_result(message, sealed))?.into())));
     }
 
+    flight.streams();
     let lost = loop {
         let mut event = match reply.next_event().await {
             Ok(Some(event)) => event,
