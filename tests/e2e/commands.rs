@@ -49,6 +49,24 @@ async fn apply_prints_the_difference_and_returns_once_it_is_in_force() {
 }
 
 #[tokio::test]
+async fn a_rule_that_a_blank_field_widens_gets_a_note() {
+    let arrestor = Deployment::start().await;
+    let fleet = "workspaces:
+  - id: acme
+    policies:
+      - { id: deletes, tools: 'delete_*', action: deny }
+      - id: small-refunds
+        tools: payment_refund
+        when: # args.amount < 50
+        action: allow";
+    let note = "workspace `acme`: policy `small-refunds`: `when` is blank, so it does not narrow the rule";
+    let applied = apply(&arrestor, fleet, &[]).await;
+    assert_eq!((applied.code, applied.stderr), (Some(0), format!("Note: {note}\n")));
+    let import = arrestor.admin.request(reqwest::Method::POST, "config/import").body(fleet);
+    assert_eq!(Reply::to(import).await.ok()["notes"], json!([note]));
+}
+
+#[tokio::test]
 async fn apply_names_what_is_wrong() {
     let arrestor = Deployment::start().await;
     apply(&arrestor, &FLEET.replace("TRIAGE_KEY", "UNSET_KEY"), &[]).await.fails(1, "UNSET_KEY is not set");

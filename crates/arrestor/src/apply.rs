@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
-use arrestor_rules::fleet::Fleet;
+use arrestor_rules::fleet::{Fleet, blank_rule_fields};
 use arrestor_rules::yaml;
 use reqwest::Method;
 use serde::{Deserialize, Serialize};
@@ -88,7 +88,10 @@ pub fn read(path: &Path) -> anyhow::Result<Value> {
             serde_json::to_value(yaml::parse::<Option<Fleet>>(&content)?.context("it is empty")?)?;
         expand_all(&mut fleet).map(|()| fleet)
     };
-    expanded().with_context(|| path.display().to_string())
+    let fleet = expanded().with_context(|| path.display().to_string())?;
+    // Flightdeck cannot say this, because it is not sent what is blank.
+    blank_rule_fields(&content).iter().for_each(|note| eprintln!("Note: {note}"));
+    Ok(fleet)
 }
 
 fn expand_all(value: &mut Value) -> anyhow::Result<()> {

@@ -10,6 +10,7 @@ use crate::Time;
 use crate::call::Plane;
 use crate::policy::{Policy, PolicySpec};
 use crate::settings::WorkspaceSettings;
+use crate::settings::value::text;
 use crate::text::check_expanded;
 use crate::upstream::UpstreamSpec;
 use crate::webhook::WebhookSpec;
@@ -60,6 +61,24 @@ pub struct KeySpec {
     /// The A2A agent that calls with this key.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub agent: Option<String>,
+}
+
+/// A note for each field that would narrow a rule, were it not blank. Programs send null for "none", so it is no error.
+pub fn blank_rule_fields(file: &[u8]) -> Vec<String> {
+    let items = |list: &Value| list.as_array().cloned().unwrap_or_default();
+    let file: Value = crate::yaml::parse(file).unwrap_or_default();
+    let mut notes = Vec::new();
+    for workspace in items(&file["workspaces"]) {
+        for rule in items(&workspace["policies"]) {
+            let blank =
+                ["planes", "tools", "when"].into_iter().filter(|it| rule.get(it) == Some(&Value::Null));
+            let (workspace, rule) = (text(&workspace["id"]), text(&rule["id"]));
+            notes.extend(blank.map(|field| {
+                format!("workspace `{workspace}`: policy `{rule}`: `{field}` is blank, so it does not narrow the rule")
+            }));
+        }
+    }
+    notes
 }
 
 /// A heading whose lines are all commented out reads as null.

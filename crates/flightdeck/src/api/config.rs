@@ -1,7 +1,7 @@
 //! Fleet files in and out.
 
 use arrestor_rules::configuration::{Key, Upstream, Workspace};
-use arrestor_rules::fleet::{Fleet, KeySpec, WorkspaceSpec};
+use arrestor_rules::fleet::{Fleet, KeySpec, WorkspaceSpec, blank_rule_fields};
 use arrestor_rules::upstream::UpstreamSpec;
 use arrestor_rules::webhook::WebhookSpec;
 use arrestor_rules::yaml;
@@ -50,8 +50,10 @@ pub async fn import(
         yaml::parse(&body).map_err(|why| Error::Invalid(format!("the fleet file is invalid: {why}")))?;
     workspaces.iter().try_for_each(|workspace| by.enter(&workspace.id))?;
     check(&app, &workspaces)?;
+    let blanks = blank_rule_fields(&body);
 
-    let edit = app.store.import(&by, &workspaces, prune).await?;
+    let mut edit = app.store.import(&by, &workspaces, prune).await?;
+    edit.add_notes(blanks);
     if dry_run {
         return Ok(Json(Changed::unconfirmed(edit.abandon())));
     }

@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use crate::usage::Usd;
 
-fn text(value: &Value) -> String {
+pub(crate) fn text(value: &Value) -> String {
     value.as_str().map_or_else(|| value.to_string(), |text| text.trim().to_owned())
 }
 

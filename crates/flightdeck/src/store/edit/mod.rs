@@ -174,6 +174,10 @@ impl Edit<'_> {
         self.report.changes.push(Difference { kind, workspace_id: workspace_id.into(), data, summary });
     }
 
+    pub fn add_notes(&mut self, notes: Vec<String>) {
+        self.report.notes.extend(notes);
+    }
+
     fn note(&mut self, workspace_id: &str, note: &str) {
         self.report.notes.push(format!("workspace `{workspace_id}`: {note}"));
     }
