@@ -1,5 +1,6 @@
 //! A rule's `when`. The cel crate only parses ahead of time, so names are checked and regexes built here.
 
+use std::cell::OnceCell;
 use std::collections::{BTreeSet, HashMap};
 use std::sync::{Arc, LazyLock};
 
@@ -38,6 +39,9 @@ pub struct Condition {
     /// Otherwise it needs only those members of `args`, however large the rest is.
     reads_all_args: bool,
 }
+
+/// A call's arguments, once the first rule has read them as an object. `None` if they are not one.
+pub type Parsed<'a> = OnceCell<Option<Object<'a>>>;
 
 /// A mistake, and the id of the expression that has it.
 type Mistake = (u64, String);
@@ -167,11 +171,14 @@ impl Condition {
         self.variables.contains(variable)
     }
 
-    pub fn holds(&self, facts: Facts, operation: &str) -> Result<bool, String> {
+    pub fn holds<'a>(&self, facts: Facts<'a>, parsed: &Parsed<'a>, operation: &str) -> Result<bool, String> {
         let (call, mut scope) = (facts.call, self.functions.new_inner_scope());
         for &name in &self.variables {
             let value = match (name, call.plane) {
-                ("args", _) => self.convert(facts.arguments, self.reads_all_args)?,
+                ("args", _) => match parsed.get_or_init(|| Object::parse(facts.arguments).ok()) {
+                    Some(object) => self.convert_object(object, self.reads_all_args)?,
+                    None => self.convert(facts.arguments)?,
+                },
                 ("now", _) => Value::Timestamp(facts.now.fixed_offset()),
                 ("plane", plane) => plane.name().into(),
                 ("key", _) => facts.key_name.into(),
@@ -194,28 +201,28 @@ impl Condition {
         }
     }
 
-    fn convert(&self, json: &str, wholly: bool) -> Result<Value, String> {
-        Ok(match json.as_bytes().first() {
-            Some(b'{') => {
-                let mut members = HashMap::new();
-                for (key, value) in Object::parse(json).map_err(|why| why.to_string())?.members() {
-                    let is_named = self.fields.contains(key);
-                    // An upstream that ignores letter case would read another value than the rule did.
-                    if let Some(field) =
-                        self.fields.iter().find(|field| !is_named && json::folds_to(key, field))
-                    {
-                        return Err(format!("a key differs from `{field}` only in letter case"));
-                    }
-                    if wholly || is_named {
-                        members.insert(Key::from(key), self.convert(value.get(), true)?);
-                    }
-                }
-                Value::Map(Map { map: members.into() })
+    fn convert_object(&self, object: &Object, wholly: bool) -> Result<Value, String> {
+        let mut members = HashMap::new();
+        for (key, value) in object.members() {
+            let is_named = self.fields.contains(key);
+            // An upstream that ignores letter case would read another value than the rule did.
+            if let Some(field) = self.fields.iter().find(|field| !is_named && json::folds_to(key, field)) {
+                return Err(format!("a key differs from `{field}` only in letter case"));
             }
+            if wholly || is_named {
+                members.insert(Key::from(key), self.convert(value.get())?);
+            }
+        }
+        Ok(Value::Map(Map { map: members.into() }))
+    }
+
+    fn convert(&self, json: &str) -> Result<Value, String> {
+        Ok(match json.as_bytes().first() {
+            Some(b'{') => self.convert_object(&Object::parse(json).map_err(|why| why.to_string())?, true)?,
             Some(b'[') => {
                 let items: Vec<&RawValue> = serde_json::from_str(json).map_err(|why| why.to_string())?;
                 Value::List(Arc::new(
-                    items.iter().map(|item| self.convert(item.get(), true)).collect::<Result<_, _>>()?,
+                    items.iter().map(|item| self.convert(item.get())).collect::<Result<_, _>>()?,
                 ))
             }
             Some(b'"') => json::unquoted(json).into_owned().into(),

@@ -4,7 +4,7 @@ mod condition;
 #[cfg(test)]
 mod tests;
 
-use condition::Condition;
+use condition::{Condition, Parsed};
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
@@ -130,15 +130,15 @@ impl Rule {
     }
 
     /// The action and its reason, if the rule matches. A rule that cannot be evaluated denies.
-    fn apply(&self, facts: Facts, operation: &str) -> Option<(Action, String)> {
+    fn apply<'a>(&self, facts: Facts<'a>, parsed: &Parsed<'a>, operation: &str) -> Option<(Action, String)> {
         let is_chosen =
             self.operations.is_empty() || self.operations.iter().any(|glob| glob.matches(operation));
         if !self.planes.contains(&facts.call.plane) || !is_chosen {
             return None;
         }
         let (PolicySpec { id, action, message, .. }, label) = (&self.spec, || facts.call.label());
-        let reason = match (self.when.as_ref().map_or(Ok(true), |when| when.holds(facts, operation)), action)
-        {
+        let holds = self.when.as_ref().map_or(Ok(true), |when| when.holds(facts, parsed, operation));
+        let reason = match (holds, action) {
             (Ok(false), _) => return None,
             (Err(why), _) => {
                 let reason = format!("Policy '{id}' cannot judge the call to {}: {}", label(), excerpt(&why));
@@ -176,10 +176,10 @@ impl Policy {
 
     /// For each operation that the call may be, the first match decides. The strictest of those stands.
     pub fn judge(&self, facts: Facts) -> Ruling {
-        let mut ruling = Ruling::default();
+        let (mut ruling, parsed) = (Ruling::default(), Parsed::new());
         for operation in facts.call.operations() {
             for rule in &self.0 {
-                let Some((action, reason)) = rule.apply(facts, operation) else { continue };
+                let Some((action, reason)) = rule.apply(facts, &parsed, operation) else { continue };
                 match (rule.spec.mode, action) {
                     (Mode::Observe, _) => {
                         ruling.observed.extend((!ruling.observed.contains(&reason)).then_some(reason));

@@ -87,3 +87,13 @@ fn the_first_enforced_match_wins_and_tools_mean_tools_unless_a_plane_is_named() 
     assert!(hop.denial.is_none() && hop.hold.is_some());
     assert_eq!(model.denial.unwrap().message, "Policy 'rest' denies the call to 'crm::refund': ask first");
 }
+
+#[test]
+fn each_rule_sees_the_arguments_that_it_names() {
+    let rules = json!([
+        { "id": "large", "when": "args.amount > 500", "action": "require-approval" },
+        { "id": "abroad", "when": "args.country != 'DE'", "action": "deny" },
+    ]);
+    let denial = judge(rules, Plane::Mcp, r#"{"amount":5,"country":"FR"}"#).denial.unwrap();
+    assert!(denial.message.contains("'abroad' denies"), "{}", denial.message);
+}
