@@ -171,7 +171,7 @@ impl Flight {
         self.ending = (Outcome::Unknown, Cause::OutcomeUnknown.status());
     }
 
-    /// The answer goes out as events, which reach the caller before the dispatch returns.
+    /// The caller is sent events, so the dispatch may resume late: after they have arrived, or never if they are not read.
     pub fn streams(&mut self) {
         self.writes_result_at_once = true;
     }

@@ -85,6 +85,9 @@ impl Client {
         let arguments = permit.take_redacted().unwrap_or_else(|| arguments.to_owned());
         let answer = permit.dispatch(|mut flight| async move {
             *self.inspector.get_mut() = flight.inspector();
+            if progress.as_ref().is_some_and(Progress::is_wanted) {
+                flight.streams();
+            }
             let called = async {
                 // The server may have been changed while the call was held.
                 if flight.was_held() {

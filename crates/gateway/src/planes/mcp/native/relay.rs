@@ -126,6 +126,7 @@ pub async fn tool_result(
         if let Some(answer) = said.answer() {
             let sealed = conclude(flight, answer).await;
             event.data = event.data.map(|message| inspect(with_result(message, sealed))).transpose()?;
+            // Nothing is awaited after this, so the result is written before this thread sends the event on.
             progress.interim.send(event).await;
             reply.release();
             return Ok(streamed());
