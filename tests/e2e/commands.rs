@@ -49,21 +49,23 @@ async fn apply_prints_the_difference_and_returns_once_it_is_in_force() {
 }
 
 #[tokio::test]
-async fn a_rule_that_a_blank_field_widens_gets_a_note() {
+async fn a_blank_field_in_a_rule_gets_a_note() {
     let arrestor = Deployment::start().await;
     let fleet = "workspaces:
   - id: acme
     policies:
-      - { id: deletes, tools: 'delete_*', action: deny }
+      - { id: deletes, planes: '', tools: 'delete_*', action: deny }
       - id: small-refunds
         tools: payment_refund
         when: # args.amount < 50
         action: allow";
-    let note = "workspace `acme`: policy `small-refunds`: `when` is blank, so it does not narrow the rule";
+    let notes = [("deletes", "planes"), ("small-refunds", "when")].map(|(rule, field)| {
+        format!("workspace `acme`: policy `{rule}`: `{field}` is blank, so it counts as left out")
+    });
     let applied = apply(&arrestor, fleet, &[]).await;
-    assert_eq!((applied.code, applied.stderr), (Some(0), format!("Note: {note}\n")));
+    assert_eq!((applied.code, applied.stderr), (Some(0), format!("Note: {}\n", notes.join("\nNote: "))));
     let import = arrestor.admin.request(reqwest::Method::POST, "config/import").body(fleet);
-    assert_eq!(Reply::to(import).await.ok()["notes"], json!([note]));
+    assert_eq!(Reply::to(import).await.ok()["notes"], json!(notes));
 }
 
 #[tokio::test]

@@ -10,7 +10,7 @@ use crate::Time;
 use crate::call::Plane;
 use crate::policy::{Policy, PolicySpec};
 use crate::settings::WorkspaceSettings;
-use crate::settings::value::text;
+use crate::settings::value::{list, text};
 use crate::text::check_expanded;
 use crate::upstream::UpstreamSpec;
 use crate::webhook::WebhookSpec;
@@ -63,18 +63,21 @@ pub struct KeySpec {
     pub agent: Option<String>,
 }
 
-/// A note for each field that would narrow a rule, were it not blank. Programs send null for "none", so it is no error.
+/// A note for each blank field that changes which calls a rule matches. Programs send null for "none", so it is no error.
 pub fn blank_rule_fields(file: &[u8]) -> Vec<String> {
-    let items = |list: &Value| list.as_array().cloned().unwrap_or_default();
+    let items = |field: &Value| field.as_array().cloned().unwrap_or_default();
+    let is_blank = |field: &Value| list(field).is_ok_and(|names| names.is_empty());
     let file: Value = crate::yaml::parse(file).unwrap_or_default();
     let mut notes = Vec::new();
     for workspace in items(&file["workspaces"]) {
         for rule in items(&workspace["policies"]) {
             let blank =
-                ["planes", "tools", "when"].into_iter().filter(|it| rule.get(it) == Some(&Value::Null));
+                ["planes", "tools", "when"].into_iter().filter(|it| rule.get(it).is_some_and(is_blank));
             let (workspace, rule) = (text(&workspace["id"]), text(&rule["id"]));
             notes.extend(blank.map(|field| {
-                format!("workspace `{workspace}`: policy `{rule}`: `{field}` is blank, so it does not narrow the rule")
+                format!(
+                    "workspace `{workspace}`: policy `{rule}`: `{field}` is blank, so it counts as left out"
+                )
             }));
         }
     }
