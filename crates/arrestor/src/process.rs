@@ -11,8 +11,9 @@ use tracing_subscriber::EnvFilter;
 
 /// Returns a token that the first SIGINT or SIGTERM cancels. A second one ends the process at once.
 pub fn become_server(log_level: &str) -> anyhow::Result<CancellationToken> {
-    let filter =
-        std::env::var("ARRESTOR_LOG").unwrap_or_else(|_| format!("warn,openraft=off,arrestor={log_level}"));
+    // When a stop cuts a COMMIT's wait short, sqlx adds a ROLLBACK, about which Postgres warns needlessly.
+    let usual = format!("warn,openraft=off,sqlx::postgres::notice=error,arrestor={log_level}");
+    let filter = std::env::var("ARRESTOR_LOG").unwrap_or(usual);
     let logs = tracing_subscriber::fmt()
         .with_env_filter(EnvFilter::try_new(filter).context("ARRESTOR_LOG is invalid")?)
         .with_target(false)
