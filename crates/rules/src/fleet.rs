@@ -65,12 +65,11 @@ pub struct KeySpec {
 
 /// A note for each blank field that changes which calls a rule matches. Programs send null for "none", so it is no error.
 pub fn blank_rule_fields(file: &[u8]) -> Vec<String> {
-    let items = |field: &Value| field.as_array().cloned().unwrap_or_default();
     let is_blank = |field: &Value| list(field).is_ok_and(|names| names.is_empty());
     let file: Value = crate::yaml::parse(file).unwrap_or_default();
     let mut notes = Vec::new();
-    for workspace in items(&file["workspaces"]) {
-        for rule in items(&workspace["policies"]) {
+    for workspace in file["workspaces"].as_array().into_iter().flatten() {
+        for rule in workspace["policies"].as_array().into_iter().flatten() {
             let blank =
                 ["planes", "tools", "when"].into_iter().filter(|it| rule.get(it).is_some_and(is_blank));
             let (workspace, rule) = (text(&workspace["id"]), text(&rule["id"]));
