@@ -8,10 +8,10 @@ from pathlib import Path
 from string import Template
 
 from . import payloads
-from .processes import Server, free_port, run, serve, wait_for
+from .processes import Server, free_port, run, serve
+from .stores import IS_ROOT, database_url, psql, start_postgres, start_redis
 
 CORES = len(os.sched_getaffinity(0))
-IS_ROOT = os.geteuid() == 0
 POSTGRES_SETTINGS = ["shared_buffers=512MB", "max_wal_size=4GB"]
 
 
@@ -22,8 +22,7 @@ class Rig:
         self.upstream = stack.enter_context(self._start_nginx("upstream", "upstream", workers=1, **answers))
         self.streamer = stack.enter_context(self._start_streamer())
         self.proxy = stack.enter_context(self.start_proxy("proxy", self.upstream, buffering="on"))
-        self.postgres = self._start_postgres()
-        wait_for("Postgres", lambda: run(*self._psql("postgres"), "SELECT 1", check=False) == "1")
+        self.postgres = stack.enter_context(start_postgres(self.new_home("postgres"), POSTGRES_SETTINGS))
 
     def new_home(self, name: str) -> Path:
         home = self.directory / name
@@ -38,9 +37,7 @@ class Rig:
         return self._start_nginx(name, "proxy", workers=CORES, upstream=upstream.port, buffering=buffering)
 
     def start_redis(self, name: str) -> AbstractContextManager[Server]:
-        port = free_port()
-        command = ("redis-server", "--bind", "127.0.0.1", "--port", port, "--save", "")
-        return serve(*command, port=port, log=self.new_home(name) / "log")
+        return start_redis(self.new_home(name))
 
     def _start_streamer(self) -> AbstractContextManager[Server]:
         port, log = free_port(), self.new_home("streamer") / "log"
@@ -57,40 +54,11 @@ class Rig:
             command += ["-g", "user root;"]
         return serve(*command, port=port, log=home / "log", stop=signal.SIGTERM)
 
-    def _start_postgres(self) -> Server:
-        home, port = self.new_home("postgres"), free_port()
-        user = 65534 if IS_ROOT else None
-        if user:
-            self.directory.chmod(0o711)
-            os.chown(home, user, user)
-        data = f"--pgdata={home / 'data'}"
-        run("initdb", data, "--username=bench", "--auth=trust", "--encoding=UTF8", "--locale=C", user=user)
-        settings = [
-            f"port={port}",
-            "listen_addresses=127.0.0.1",
-            "unix_socket_directories=",
-            *POSTGRES_SETTINGS,
-        ]
-        command = ["postgres", "-D", home / "data", *(f"--{setting}" for setting in settings)]
-        return self.stack.enter_context(
-            serve(*command, port=port, log=home / "log", stop=signal.SIGQUIT, user=user)
-        )
-
     def database_url(self, name: str) -> str:
-        return f"postgres://bench@127.0.0.1:{self.postgres.port}/{name}"
-
-    def _psql(self, database: str) -> list[str]:
-        return [
-            "psql",
-            "--no-psqlrc",
-            "--tuples-only",
-            "--no-align",
-            self.database_url(database),
-            "--command",
-        ]
+        return database_url(self.postgres, name)
 
     def sql(self, statement: str, database: str = "postgres") -> str:
-        return run(*self._psql(database), statement)
+        return run(*psql(self.postgres, database), statement)
 
     def settle(self) -> None:
         """Gives a vacuum up to 10 s to end, so that it does not slow the next run."""
