@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from .fleet import PATIENT_SETTINGS, Fleet
-from .machine import REPO, TOOLS, Container, Machine, attempt, listens, run, variables
+from .machine import INSTALLED, REPO, TOOLS, Container, Machine, attempt, listens, run, variables
 
 PORTS = (5432, 6379, 7946, 8080, 8090, 8443, 9000, 9090)
 
@@ -40,7 +40,7 @@ class Project:
             # Its workers would change to a user that cannot enter the machine's directory.
             command += ["-g", "user root;"]
         env = {key: value for key, value in service.get("environment", {}).items() if value is not None}
-        container = Container(name, self.addresses[name], command, env)
+        container = Container(name, self.addresses[name], command, env, {INSTALLED: self.machine.programs})
         for target in service.get("tmpfs", []):
             container.mounts[target] = self.machine.directory(f"{name}{target}")
         binds = {}

@@ -15,7 +15,7 @@ import yaml
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from .machine import REPO, TOOLS, Container, Machine, answers, attempt, listens
+from .machine import INSTALLED, REPO, TOOLS, Container, Machine, answers, attempt, listens
 
 CHART = REPO / "deploy/chart"
 EXAMPLES = sorted((CHART / "ci").glob("*-values.yaml"))
@@ -228,7 +228,7 @@ class Node:
             else:
                 env[name] = expand(variable["value"])
         volumes = {volume["name"]: volume for volume in pod.manifest["spec"]["volumes"]}
-        mounts = {"/usr/local/bin": self.machine.programs}
+        mounts = {INSTALLED: self.machine.programs}
         for mount in container.get("volumeMounts", []):
             mounts[mount["mountPath"]] = self._volume(pod, volumes[mount["name"]])
         command = container.get("command", ["arrestor"]) + container.get("args", [])

@@ -1,4 +1,8 @@
-"""Runs what would be containers as processes, each on a loopback address of its own."""
+"""Runs what would be containers as processes, each on a loopback address of its own.
+
+A container is never given a path into the clone. The clone may lie under one of the container's mounts,
+such as /tmp, and its path may have a space. `Machine.install` gives a file a path that is safe from both.
+"""
 
 import os
 import random
@@ -19,6 +23,8 @@ REPO = Path(__file__).resolve().parents[2]
 TOOLS = REPO / "target/tools"
 ARRESTOR = Path(os.environ.get("ARRESTOR_BIN", REPO / "target/debug/arrestor")).resolve()
 PROMTOOL = TOOLS / "prometheus/bin/promtool"
+# Where every container finds the files of `Machine.install`.
+INSTALLED = "/usr/local/bin"
 # Postgres refuses to run as root.
 POSTGRES_USER = 65534 if os.geteuid() == 0 else None
 
@@ -90,14 +96,20 @@ class Machine:
         self._hosts = directory / "hosts"
         self._hosts.touch()
         self.programs = self.directory("bin")
-        for program in (
-            ARRESTOR,
+        self.install(ARRESTOR, "arrestor")
+        for file in (
             TOOLS / "compose/sbin/nginx",
             TOOLS / "prometheus/bin/prometheus",
             TOOLS / "redis/bin/redis-server",
+            TOOLS / "nss-wrapper/lib/libnss_wrapper.so",
         ):
-            assert program.exists(), f"{program} is missing; run the tests with tests/run"
-            (self.programs / ("arrestor" if program == ARRESTOR else program.name)).symlink_to(program)
+            self.install(file, file.name)
+
+    def install(self, file: Path, name: str) -> str:
+        """Adds a file to every container, as an image would. Returns its path in a container."""
+        assert file.exists(), f"{file} is missing; run the tests with tests/run"
+        (self.programs / name).symlink_to(file)
+        return f"{INSTALLED}/{name}"
 
     def directory(self, name: str) -> Path:
         path = self._directory / name
@@ -118,7 +130,8 @@ class Machine:
     def _prepare(self, container: Container) -> tuple[list[str], dict[str, str]]:
         return [container.translate(word) for word in container.command], {
             "PATH": f"{self.programs}:{os.environ['PATH']}",
-            "LD_PRELOAD": str(TOOLS / "nss-wrapper/lib/libnss_wrapper.so"),
+            # The loader splits this variable at spaces, and has no way to quote one.
+            "LD_PRELOAD": str(self.programs / "libnss_wrapper.so"),
             "NSS_WRAPPER_HOSTS": str(self._hosts),
             **{name: container.translate(value) for name, value in container.env.items()},
         }
@@ -175,7 +188,9 @@ class Machine:
     def start_postgres(self, address: str, user: str, password: str) -> str:
         """Does what the postgres image does at its first start, and returns the database's URL."""
         programs = Path(os.environ["PG_BIN"])
-        directory = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory()))
+        # Root's own temporary folder may be closed to the user that runs Postgres.
+        parent = "/tmp" if POSTGRES_USER else None
+        directory = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(dir=parent)))
         (directory / "password").write_text(password)
         if POSTGRES_USER:
             for path in directory, directory / "password":
@@ -192,7 +207,14 @@ class Machine:
         return f"postgres://{user}:{password}@{address}/{user}"
 
 
+def plain_temporary_folder() -> str:
+    """A folder whose path needs no quotes, since mounts are written into scripts and nginx's settings."""
+    preferred = tempfile.gettempdir()
+    return preferred if re.fullmatch(r"[\w./-]+", preferred) else "/tmp"
+
+
 @contextmanager
 def new_machine() -> Iterator[Machine]:
     with ExitStack() as cleanup:
-        yield Machine(Path(cleanup.enter_context(tempfile.TemporaryDirectory())), cleanup)
+        directory = cleanup.enter_context(tempfile.TemporaryDirectory(dir=plain_temporary_folder()))
+        yield Machine(Path(directory), cleanup)

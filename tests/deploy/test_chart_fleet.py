@@ -14,7 +14,9 @@ def deploy(machine: Machine, release: Release, values: dict[str, Any]) -> tuple[
     """The example bridge is the fleet's upstream, with a server that needs no download."""
     url = machine.start_postgres(machine.address(5432), "arrestor", secrets.token_hex())
     release.create_secret("arrestor-database", {"url": url})
-    bridges = {"files": {"command": [sys.executable, str(Path(__file__).with_name("stdio_server.py"))]}}
+    python = machine.install(Path(sys.executable), "python")
+    script = machine.install(Path(__file__).with_name("stdio_server.py"), "stdio_server.py")
+    bridges = {"files": {"command": [python, script]}}
     values = {"config": PATIENT_SETTINGS, "bridges": bridges, **values}
     release.helm("install", "-f", CHART / "ci/bridge-values.yaml", values=values)
     node = Node(machine, release)
