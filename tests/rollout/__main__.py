@@ -64,7 +64,7 @@ def main() -> int:
         problems = run_scenario(scenario, home)
         if problems:
             has_failed = True
-            print("  FAILED", *problems, f"The logs of the servers and of every call are in {home}", sep="\n    ")
+            print("  FAILED", *problems, f"The servers' logs and attempts.log are in {home}", sep="\n    ")
         else:
             shutil.rmtree(home)
             print(f"  passed {len(CHECKS)} checks, and each found its forgeries")
