@@ -8,6 +8,7 @@ use askama::Template;
 use axum::response::Html;
 use chrono::{TimeDelta, Utc};
 use serde_json::{Value, json};
+use uuid::Uuid;
 
 use super::item::{Item, dollars, query};
 use super::visit::{Problem, Visit, render};
@@ -92,6 +93,12 @@ pub async fn sessions(visit: Visit) -> Page {
     page!("sessions.html", visit, { "sessions": sessions })
 }
 
+/// The list with only this session. The script reads it when a row has left the list's page.
+pub async fn session_row(visit: Visit) -> Page {
+    let session = visit.get_with("sessions/-?", &["session_id"]).await?;
+    page!("sessions.html", visit, { "sessions": { "items": [session] } })
+}
+
 /// A session's calls on all planes, newest first. Only for a session that the API has just shown to this visitor.
 async fn timeline(visit: &Visit, of: &Item, before: &str, paging: Paging) -> Result<Value, Error> {
     let (workspace_id, session_id) = (Some(of.raw("workspaceId")), Some(of.raw("sessionId")));
@@ -106,18 +113,34 @@ pub async fn session(visit: Visit) -> Page {
     page!("session.html", visit, { "sessions": [session.0], "calls": calls })
 }
 
+/// Adds what a card shows beside the approval itself: legible arguments, and the preceding calls.
+async fn add_card_details(visit: &Visit, approval: &mut Value) -> Result<(), Error> {
+    let item = Item(approval.clone());
+    // Read again as it was sent, since a `Value` would round a long number.
+    let arguments = visit.app.store.approval(None, &item.raw("id")).await?.arguments;
+    approval["shown"] =
+        tokio::task::spawn_blocking(move || legible(arguments.0.get())).await.unwrap_or_default().into();
+    approval["preceding"] =
+        timeline(visit, &item, &item.raw("requestedAt"), Paging { limit: 5, cursor: None }).await?;
+    Ok(())
+}
+
 pub async fn approvals(visit: Visit) -> Page {
     let mut queue = visit.get_with("approvals?status=pending&limit=20", &["cursor"]).await?;
     for approval in queue["items"].as_array_mut().into_iter().flatten() {
-        let item = Item(approval.clone());
-        // Read again as it was sent, since a `Value` would round a long number.
-        let arguments = visit.app.store.approval(None, &item.raw("id")).await?.arguments;
-        approval["shown"] =
-            tokio::task::spawn_blocking(move || legible(arguments.0.get())).await.unwrap_or_default().into();
-        approval["preceding"] =
-            timeline(&visit, &item, &item.raw("requestedAt"), Paging { limit: 5, cursor: None }).await?;
+        add_card_details(&visit, approval).await?;
     }
     page!("approvals.html", visit, { "queue": queue })
+}
+
+/// The queue with only this approval, decided or not. The script reads it when a card has left the queue's page.
+pub async fn approval_card(visit: Visit) -> Page {
+    let Ok(id) = visit.param("id").parse::<Uuid>() else {
+        return Err(Error::NotFound("there is no such approval".into()).into());
+    };
+    let mut approval = visit.get_with(&format!("approvals/{id}?"), &[]).await?;
+    add_card_details(&visit, &mut approval).await?;
+    page!("approvals.html", visit, { "queue": { "items": [approval] } })
 }
 
 pub async fn history(visit: Visit) -> Page {

@@ -1,0 +1,61 @@
+// Drops presses that cannot have been meant for the button that they land on.
+
+// About the time in which a person notices a change and stops their finger.
+const SETTLE_MS = 500;
+const GUARDED = "form[data-api] button, [data-update], #dismiss";
+const timers = new WeakMap();
+
+// Makes a button ignore presses for a moment.
+function settle(button) {
+  button.ariaDisabled = "true";
+  clearTimeout(timers.get(button));
+  const timer = setTimeout(() => button.removeAttribute("aria-disabled"), SETTLE_MS);
+  timers.set(button, timer);
+}
+
+export function settleButtons() {
+  for (const button of document.querySelectorAll(GUARDED)) settle(button);
+}
+
+// Where on the screen each button is that can be pressed.
+function buttonPlaces() {
+  const places = new Map();
+  for (const button of document.querySelectorAll(GUARDED)) {
+    if (button.closest("[inert], [hidden]")) continue;
+    const { x, y } = button.getBoundingClientRect();
+    places.set(button, `${Math.round(x)},${Math.round(y)}`);
+  }
+  return places;
+}
+
+// Runs `change`. A button that appears or moves may now be under a press that was aimed at something else.
+export function changePage(change) {
+  const before = buttonPlaces();
+  change();
+  for (const [button, place] of buttonPlaces()) {
+    if (before.get(button) !== place) settle(button);
+  }
+}
+
+function dropStrayClick(event) {
+  const button = event.target.closest(GUARDED);
+  if (!button) return;
+  const isSecondClick = event.detail > 1;
+  if (isSecondClick || button.ariaDisabled) {
+    event.preventDefault();
+    event.stopPropagation();
+  }
+}
+
+// A held Enter would send a form again and again.
+function dropRepeatedEnter(event) {
+  const sendsForm = event.target.matches("button, input");
+  if (event.repeat && event.key === "Enter" && sendsForm) event.preventDefault();
+}
+
+export function guardPresses() {
+  document.addEventListener("click", dropStrayClick, { capture: true });
+  document.addEventListener("keydown", dropRepeatedEnter, { capture: true });
+  // The second half of a double click on a link lands on the page that the first half opened.
+  settleButtons();
+}
