@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::admin::{self, Admin};
-use crate::process::print;
+use crate::process::{print, remark};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -90,7 +90,7 @@ pub fn read(path: &Path) -> anyhow::Result<Value> {
     };
     let fleet = expanded().with_context(|| path.display().to_string())?;
     // Flightdeck cannot say this, because it is not sent what is blank.
-    blank_rule_fields(&content).iter().for_each(|note| eprintln!("Note: {note}"));
+    blank_rule_fields(&content).iter().for_each(|note| remark(format_args!("Note: {note}\n")));
     Ok(fleet)
 }
 

@@ -13,7 +13,7 @@ use reqwest::Method;
 use serde::Deserialize;
 
 use crate::admin;
-use crate::process::print;
+use crate::process::{print, remark};
 
 /// Far above any real record. It keeps memory constant whatever the file holds.
 const MAX_LINE_BYTES: u64 = 16 << 20;
@@ -63,13 +63,13 @@ pub async fn export(options: ExportOptions) -> anyhow::Result<()> {
         stdout().write_all(&chunk).context("cannot write the export")?;
         lines += chunk.iter().filter(|byte| **byte == b'\n').count();
         if shows_progress {
-            eprint!("\rExported {lines} lines");
+            remark(format_args!("\rExported {lines} lines"));
         }
     }
     if lines > 0 && shows_progress {
-        eprintln!(".");
+        remark(".\n");
     } else if lines == 0 {
-        eprintln!("No audit record matches, so the export is empty.");
+        remark("No audit record matches, so the export is empty.\n");
     }
     Ok(())
 }
@@ -84,11 +84,11 @@ pub fn verify(options: &VerifyOptions) -> ExitCode {
             ExitCode::SUCCESS
         }
         Err(error) if error.is::<Broken>() => {
-            eprintln!("Not verified: {error:#}");
+            remark(format_args!("Not verified: {error:#}\n"));
             ExitCode::from(1)
         }
         Err(error) => {
-            eprintln!("Nothing was checked: {error:#}");
+            remark(format_args!("Nothing was checked: {error:#}\n"));
             ExitCode::from(2)
         }
     }

@@ -1,6 +1,7 @@
 //! `arrestor fleet` and `arrestor restored`: the commands about the gateways as a whole.
 
 use anyhow::ensure;
+use arrestor_rules::text::visible;
 use reqwest::Method;
 use serde_json::{Value, json};
 
@@ -9,7 +10,10 @@ use crate::apply::Confirmation;
 use crate::process::print;
 use crate::table::table;
 
-const COLUMNS: [(&str, &str); 9] = [
+/// A clock that is further off than this gets a line of its own.
+const TOLERATED_SKEW_SECONDS: f64 = 2.0;
+
+const COLUMNS: [(&str, &str); 10] = [
     ("NAME", "name"),
     ("VERSION", "version"),
     ("LIVE", "live"),
@@ -19,6 +23,7 @@ const COLUMNS: [(&str, &str); 9] = [
     ("CONFIG LAG", "configurationLag"),
     ("SPOOL BYTES", "spoolBytes"),
     ("LAST SEEN", "lastSeen"),
+    ("CLOCK SKEW MS", "clockSkewMs"),
 ];
 
 #[derive(clap::Args)]
@@ -41,11 +46,27 @@ pub async fn show(options: Options) -> anyhow::Result<()> {
     if gateways.is_empty() {
         return print("No gateway has polled in the last day.\n");
     }
-    let cell = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+    let cell = |value: &Value| match value {
+        Value::Null => "-".to_owned(),
+        Value::String(text) => text.clone(),
+        other => other.to_string(),
+    };
     let rows = gateways.iter().map(|gateway| COLUMNS.map(|(_, field)| cell(&gateway[field])));
     print(table(COLUMNS.map(|(heading, _)| heading), rows))?;
 
     let live = || gateways.iter().filter(|gateway| gateway["live"] == true);
+    for gateway in live() {
+        let name = visible(&cell(&gateway["name"]));
+        for gap in gateway["lacks"].as_array().into_iter().flatten() {
+            print(format_args!("On {name}: {}\n", visible(&cell(gap))))?;
+        }
+        let skew = gateway["clockSkewMs"].as_f64().unwrap_or_default() / 1000.0;
+        if skew.abs() > TOLERATED_SKEW_SECONDS {
+            print(format_args!(
+                "On {name}: the clock is {skew:+} s from the database's, which it goes by.\n"
+            ))?;
+        }
+    }
     if live().filter(|gateway| gateway["clusterRole"] == "leader").count() > 1 {
         print(
             "Several gateways lead, so they do not all share one loop history. Their logs name the silent peers.\n",

@@ -1,4 +1,6 @@
 //! The one binary: both servers, dev mode, and the clients of the admin API.
+// The printing macros panic when their reader has gone. `process` has functions that do not.
+#![warn(clippy::print_stderr, clippy::print_stdout)]
 
 mod admin;
 mod apply;
@@ -7,6 +9,7 @@ mod bridge;
 mod dev;
 mod fleet;
 mod keygen;
+mod log;
 mod oncall;
 mod process;
 mod replay;
@@ -60,8 +63,10 @@ enum Command {
 
 #[tokio::main]
 async fn main() -> ExitCode {
-    run(Command::parse()).await.unwrap_or_else(|error| {
-        eprintln!("error: {error:#}");
+    let outcome = run(Command::parse()).await;
+    log::finish();
+    outcome.unwrap_or_else(|error| {
+        process::remark(format_args!("error: {error:#}\n"));
         ExitCode::FAILURE
     })
 }

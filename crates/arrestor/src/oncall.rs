@@ -9,7 +9,7 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use crate::admin::{self, Admin};
-use crate::process::print;
+use crate::process::{print, remark};
 use crate::table::{cell, facts, tabulate};
 
 /// A change is saved, but some live gateway has not confirmed it.
@@ -142,7 +142,7 @@ impl Desk {
                 [("Confirmed by", &confirmed), ("NOT confirmed by", &unconfirmed), ("No word from", &silent)]
             {
                 if !gateways.is_empty() {
-                    eprintln!("{words}: {gateways}");
+                    remark(format_args!("{words}: {gateways}\n"));
                 }
             }
         }
@@ -253,7 +253,9 @@ pub async fn approvals(options: Options<Approvals>) -> anyhow::Result<ExitCode> 
                     "expiresAt",
                 ];
                 let arguments = legible(it.member("arguments").map_or("null", RawValue::get));
-                format!("{}arguments: {arguments}\n", facts(it, &names))
+                let extras =
+                    it.member("extras").map(|extras| format!("also sent: {}\n", legible(extras.get())));
+                format!("{}arguments: {arguments}\n{}", facts(it, &names), extras.unwrap_or_default())
             };
             return desk.show(desk.request(Method::GET, &path(&["approvals", &id])), describe).await;
         }

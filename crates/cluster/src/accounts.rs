@@ -28,6 +28,17 @@ pub struct Claim {
     pub stored: u64,
 }
 
+impl Claim {
+    /// Takes nothing, and always fits. It only counts as a use, so that newer accounts do not evict this one.
+    pub fn keeping(account: u64, stored: u64) -> Self {
+        Self { account, amount: 0, cap: u64::MAX, stored }
+    }
+
+    pub(crate) fn only_keeps_account(&self) -> bool {
+        self.amount == 0 && self.cap == u64::MAX
+    }
+}
+
 /// Takes all of its claims or none. Repeating it takes nothing more, and extends its lease.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Reservation {
@@ -113,7 +124,7 @@ impl Accounts {
             }
             accounts.insert(claim.account, account);
         }
-        for claim in call.claims.iter().filter(|_| verdict.is_ok()) {
+        for claim in call.claims.iter().filter(|claim| verdict.is_ok() && claim.amount > 0) {
             accounts[&claim.account]
                 .reserved
                 .insert(call.call_id, (claim.amount, call.now_ms + call.lease_ms));
@@ -188,5 +199,17 @@ mod tests {
             assert_eq!(used(&mut accounts, ledger, 0), 55);
         }
         assert_eq!(used(&mut accounts, (15, 500), 30), 15);
+    }
+
+    #[test]
+    fn invented_sessions_evict_no_account_that_their_calls_keep() {
+        let mut accounts = Accounts::default();
+        accounts.reserve(&reservation(1, 80, (0, 0), 0)).unwrap();
+        for session in 2..=2 + MAX_ACCOUNTS as u64 {
+            let own = Claim { account: session, amount: 1, cap: 100, stored: 0 };
+            let claims = vec![own, Claim::keeping(1, 0)];
+            accounts.reserve(&Reservation { claims, ..reservation(session.into(), 0, (0, 0), 0) }).unwrap();
+        }
+        assert_eq!(accounts.reserve(&reservation(0, 80, (0, 0), 0)), Err(Shortfall { claim: 0, used: 80 }));
     }
 }

@@ -33,7 +33,7 @@ pub use histories::{Admission, Finish};
 pub use machine::Verdict;
 use machine::{Command, Reply};
 use notes::Notes;
-pub use notes::Swap;
+pub use notes::{NoteKind, Swap};
 use parking_lot::Mutex;
 use peers::Peers;
 use raft::Node;
@@ -288,6 +288,12 @@ impl Cluster {
             (_, Some(_)) => Role::Joining,
             _ => Role::Standalone,
         }
+    }
+
+    /// False while calls are judged on this gateway's own state, though it should be shared.
+    pub fn is_healthy(&self) -> bool {
+        let writes_fail = self.member.as_ref().is_some_and(|member| member.writer.is_down());
+        self.role() != Role::Joining && !writes_fail
     }
 
     /// Whether calls should come here yet. A cluster that is down keeps no gateway unready for long.

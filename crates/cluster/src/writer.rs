@@ -33,13 +33,17 @@ impl Writer {
         (Self { requests, is_down: AtomicBool::new(false) }, receiver)
     }
 
+    pub fn is_down(&self) -> bool {
+        self.is_down.load(Ordering::Relaxed)
+    }
+
     pub fn send(&self, command: Command) {
         self.requests.send(Request { command, waiter: None }).ok();
     }
 
     /// `None` if the cluster did not answer in time, or is known to be down.
     pub async fn submit(&self, command: Command, patience: Duration) -> Option<Reply> {
-        if self.is_down.load(Ordering::Relaxed) {
+        if self.is_down() {
             // Calls are judged elsewhere now, but a kill must still arrive.
             if matches!(command, Command::Kill(_)) {
                 self.send(command);

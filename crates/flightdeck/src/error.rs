@@ -1,5 +1,8 @@
 //! Why a request to Flightdeck failed.
 
+/// Postgres's code for a statement that has passed its time limit.
+const QUERY_CANCELED: &str = "57014";
+
 pub type Result<T> = std::result::Result<T, Error>;
 
 #[derive(Debug, thiserror::Error)]
@@ -35,12 +38,15 @@ impl From<sqlx::Error> for Error {
                 sqlx::Error::ColumnDecode { .. } => {
                     Self::Internal(format!("a stored value is unreadable: {error}"))
                 }
+                sqlx::Error::Io(cause) => Self::Unavailable(cause.to_string()),
                 _ => Self::Unavailable(error.to_string()),
             };
         };
         // Class 22 is Postgres's word for a bad value, such as text that holds NUL.
         if refusal.code().is_some_and(|code| code.starts_with("22")) {
             Self::Invalid(format!("a value in the request is invalid: {}", refusal.message()))
+        } else if refusal.code().is_some_and(|code| code == QUERY_CANCELED) {
+            Self::Unavailable("the query took too long; narrow it down, or try again later".into())
         } else {
             Self::Unavailable(refusal.message().to_owned())
         }

@@ -23,6 +23,7 @@ use arrestor_net::outbound::Outbound;
 use arrestor_net::seal::KeyRing;
 use arrestor_net::secret::Tokens;
 use arrestor_net::site::PublicUrl;
+use arrestor_net::tasks::first_failure;
 use arrestor_rules::signing::SigningKeys;
 use arrestor_rules::webhook::Format;
 use axum::serve::ListenerExt;
@@ -35,6 +36,7 @@ use store::Store;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use tonic::transport::server::{Router, TcpIncoming};
 
@@ -56,6 +58,8 @@ struct Shared {
     sessions_killed: Counters<1>,
     events_stored: Counter,
     database_up: Gauge,
+    /// Since when the database has worked without a break. `None` while it does not.
+    database_up_since: watch::Sender<Option<Instant>>,
     webhook_attempts: Counters<2>,
     scrape: Scrape,
     stopping: CancellationToken,
@@ -68,6 +72,25 @@ pub struct Flightdeck {
     internal: TcpListener,
     internal_address: SocketAddr,
     rpc: Router,
+}
+
+/// What the process that hosts Flightdeck may do, and no caller of the API.
+pub struct Maintenance(Arc<Shared>);
+
+impl Maintenance {
+    /// Points the workspace's upstreams at `from` to `to`, with their credentials and all else as they are.
+    pub async fn move_upstreams(
+        &self,
+        workspace_id: &str,
+        from: SocketAddr,
+        to: SocketAddr,
+    ) -> anyhow::Result<()> {
+        let owner = access::Actor::owner();
+        let mut edit = self.0.store.edit_workspace(&owner, workspace_id).await?;
+        edit.move_upstreams(workspace_id, &format!("http://{from}/"), &format!("http://{to}/")).await?;
+        edit.commit().await?;
+        Ok(())
+    }
 }
 
 impl Flightdeck {
@@ -100,9 +123,14 @@ impl Flightdeck {
             oidc: options.oidc,
             outbound: Outbound::new(&trust),
             news: watch::Sender::new(()),
+            database_up_since: watch::Sender::new(Some(Instant::now())),
             sessions_killed: register(&mut registry, "mcp_agent_sessions_killed", "Sessions killed"),
             events_stored: register(&mut registry, "arrestor_audit_events_stored", "Gateway events stored"),
-            database_up: register(&mut registry, "arrestor_database_up", "1 while Postgres answers"),
+            database_up: register(
+                &mut registry,
+                "arrestor_database_up",
+                "1 while Postgres answers and takes writes",
+            ),
             webhook_attempts: register(&mut registry, "arrestor_webhook_attempts", "Webhook requests"),
             scrape: Scrape { registry, options: options.metrics, listener: admin.local_addr()? },
             owner_tokens,
@@ -126,6 +154,10 @@ impl Flightdeck {
         self.internal_address
     }
 
+    pub fn maintenance(&self) -> Maintenance {
+        Maintenance(self.shared.clone())
+    }
+
     /// A link that signs one browser in as the owner.
     pub async fn sign_in_link(&self) -> anyhow::Result<String> {
         let secret = self.shared.store.sign_in(&access::Actor::owner(), true).await?;
@@ -142,7 +174,9 @@ impl Flightdeck {
         tasks.spawn(tasks::queue_checkpoints(shared.clone()));
         tasks.spawn(tasks::forget_old_rows(shared.clone()));
         tasks.spawn(webhooks::run(shared.clone()));
-        tasks.spawn(self.settings_file.follow(shared.clone()));
+        if self.settings_file.exists() {
+            tasks.spawn(self.settings_file.follow(shared.clone()));
+        }
 
         let admin = self.admin.tap_io(|stream| _ = stream.set_nodelay(true));
         let admin = axum::serve(admin, api::router(shared))
@@ -161,7 +195,7 @@ impl Flightdeck {
         tokio::select! {
             served = serve => served.map(drop)?,
             () = drained => {}
-            Some(Err(panic)) = tasks.join_next() => return Err(panic).context("a background task failed"),
+            failure = first_failure(&mut tasks) => return Err(failure),
         }
         tasks.shutdown().await;
         shared.store.close().await;

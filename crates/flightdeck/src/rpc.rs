@@ -4,14 +4,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use arrestor_net::channel::RequireToken;
+use arrestor_rules::abilities::Abilities;
 use arrestor_rules::revocations::AutoKill;
 use arrestor_wire::flightdeck_server::{Flightdeck, FlightdeckServer};
 use arrestor_wire::{
-    CancelRequest, ContinueRequest, ContinueResponse, Empty, HandBackRequest, Hold, Holds, JoinRequest,
-    JoinResponse, MAX_MESSAGE_BYTES, OpenRequest, PollRequest, PollResponse, Shipment, Signed, Spend,
-    SpendRequest,
+    self as wire, CancelRequest, ContinueRequest, ContinueResponse, DatabaseState, Empty, HandBackRequest,
+    Hold, Holds, JoinRequest, JoinResponse, MAX_MESSAGE_BYTES, OpenRequest, PollRequest, PollResponse,
+    Shipment, Signed, Spend, SpendRequest,
 };
 use futures_util::stream::BoxStream;
+use tokio::time::timeout;
 use tonic::service::interceptor::InterceptedService;
 use tonic::{Request, Response, Status};
 
@@ -19,6 +21,10 @@ use crate::Shared;
 use crate::error::Error;
 
 const PAGE_ENTRIES: i64 = 2000;
+const REPORT_TIMEOUT: Duration = Duration::from_secs(10);
+/// Together these two stay under the 3 s after which a gateway of the first release assumes an outage.
+const JOIN_TIMEOUT: Duration = Duration::from_secs(2);
+const JOIN_PROBE_TIMEOUT: Duration = Duration::from_millis(500);
 
 type Answer<T> = Result<Response<T>, Status>;
 
@@ -51,7 +57,9 @@ impl Flightdeck for Rpc {
     async fn poll(&self, request: Request<PollRequest>) -> Answer<PollResponse> {
         let (Shared { store, signing_keys, .. }, request) = (&*self.0, request.into_inner());
         let mut gateway = request.gateway.unwrap_or_default();
-        let (page, versions) = store.revocations(gateway.list_version, PAGE_ENTRIES, request.nonce).await?;
+        let abilities = Abilities::stated(&gateway.abilities);
+        let (page, versions) =
+            store.revocations(gateway.list_version, PAGE_ENTRIES, request.nonce, &abilities).await?;
         // After a restore, a gateway's version numbers say nothing about this database's changes.
         let stamp = page.since_stamp.map(|stamp| stamp.to_string()).unwrap_or_default();
         let has_parted = gateway.epoch != page.position.epoch
@@ -68,7 +76,7 @@ impl Flightdeck for Rpc {
             let reports = request.auto_kills.into_iter().map(AutoKill::try_from);
             let reports = reports.collect::<Result<Vec<_>, _>>()?;
             let app = self.0.clone();
-            let noting = tokio::spawn(async move {
+            let noting = tokio::spawn(timeout(REPORT_TIMEOUT, async move {
                 let noted = [
                     app.store.note_gateway(&gateway, is_ahead).await,
                     app.store.store_auto_kills(&reports).await,
@@ -76,9 +84,9 @@ impl Flightdeck for Rpc {
                 for error in noted.into_iter().filter_map(Result::err) {
                     tracing::warn!(gateway = gateway.name, "cannot store a gateway's report: {error}");
                 }
-            });
+            }));
             // The list matters more than the reports, which come again with the next poll.
-            tokio::time::timeout(Duration::from_millis(500), noting).await.ok();
+            timeout(Duration::from_millis(500), noting).await.ok();
         }
         Ok(Response::new(PollResponse {
             revocations: Some(signing_keys.sign(&page).into()),
@@ -107,8 +115,9 @@ impl Flightdeck for Rpc {
         Ok(Response::new(Empty {}))
     }
 
-    async fn get_configuration(&self, _: Request<Empty>) -> Answer<Signed> {
-        let configuration = self.0.store.configuration().await?;
+    async fn get_configuration(&self, request: Request<wire::Abilities>) -> Answer<Signed> {
+        let configuration =
+            self.0.store.configuration_for(Abilities::stated(&request.get_ref().names)).await?;
         Ok(Response::new(self.0.signing_keys.sign(&configuration).into()))
     }
 
@@ -122,7 +131,20 @@ impl Flightdeck for Rpc {
     }
 
     async fn join_approval(&self, request: Request<JoinRequest>) -> Answer<JoinResponse> {
-        Ok(Response::new(JoinResponse { hold: self.0.store.join_approval(request.get_ref()).await? }))
+        let store = &self.0.store;
+        match timeout(JOIN_TIMEOUT, store.join_approval(request.get_ref())).await {
+            Ok(Ok(hold)) => return Ok(Response::new(JoinResponse { hold, is_busy: false })),
+            Ok(Err(Error::Unavailable(_))) | Err(_) => {}
+            Ok(Err(other)) => return Err(other.into()),
+        }
+        if timeout(JOIN_PROBE_TIMEOUT, store.is_reachable()).await == Ok(false) {
+            return Err(Error::Unavailable("it cannot be reached".into()).into());
+        }
+        Ok(Response::new(JoinResponse { hold: None, is_busy: true }))
+    }
+
+    async fn check_database(&self, _: Request<Empty>) -> Answer<DatabaseState> {
+        Ok(Response::new(DatabaseState { is_reachable: self.0.store.is_reachable().await }))
     }
 
     async fn open_approval(&self, request: Request<OpenRequest>) -> Answer<Hold> {

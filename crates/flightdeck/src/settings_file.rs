@@ -26,6 +26,11 @@ impl SettingsFile {
         Ok(file)
     }
 
+    /// Whether `--config` was given.
+    pub fn exists(&self) -> bool {
+        self.path.is_some()
+    }
+
     fn name(&self) -> String {
         self.path
             .as_ref()
@@ -49,7 +54,7 @@ impl SettingsFile {
     /// Applies each change of the file, once two reads agree, so that a half-saved file never counts.
     pub async fn follow(mut self, shared: Arc<Shared>) {
         let (mut applied, mut warned) = (self.content.clone(), String::new());
-        while self.path.is_some() {
+        loop {
             sleep(Duration::from_millis(500)).await;
             let step = async {
                 let content = self.read()?;

@@ -41,14 +41,21 @@ impl DataDir {
     pub fn revocations(&self) -> PathBuf {
         self.path.join("revocations.v1")
     }
+
+    pub fn revocations_summary(&self) -> PathBuf {
+        self.path.join("revocations-summary.v1")
+    }
 }
 
 /// After a crash, the file holds either its old contents or the new ones.
 pub fn replace(path: &Path, contents: &[u8]) -> io::Result<File> {
     let draft = path.with_extension("new");
     let mut file = File::create(&draft)?;
-    file.write_all(contents)?;
-    file.sync_all()?;
+    if let Err(error) = file.write_all(contents).and_then(|()| file.sync_all()) {
+        // On a full disk, half a draft would keep the space that the spool needs.
+        fs::remove_file(&draft).ok();
+        return Err(error);
+    }
     fs::rename(draft, path)?;
     sync_parent(path)?;
     Ok(file)

@@ -1,5 +1,6 @@
 //! The data plane: it governs calls from its own copy of the configuration and the revocation list.
 
+mod clock;
 mod containment;
 mod data_dir;
 mod link;
@@ -20,12 +21,13 @@ use std::time::Duration;
 use anyhow::Context;
 use arc_swap::ArcSwapOption;
 pub use arrestor_cluster::Options as ClusterOptions;
-use arrestor_cluster::{Cluster, News};
+use arrestor_cluster::{Cluster, News, Role};
 use arrestor_net::metrics::Scrape;
 use arrestor_net::outbound::Trust;
 use arrestor_net::site::Site;
+use arrestor_net::tasks::first_failure;
 use arrestor_rules::settings::InstallSettings;
-use chrono::Utc;
+use clock::Clock;
 use containment::Containment;
 use data_dir::DataDir;
 use link::Link;
@@ -46,6 +48,7 @@ struct Shared {
     name: String,
     site: Site,
     snapshot: ArcSwapOption<Snapshot>,
+    clock: Arc<Clock>,
     containment: Containment,
     cluster: Cluster,
     holds: Holds,
@@ -92,26 +95,31 @@ impl Gateway {
             .unwrap_or_else(|| format!("{}-{}", gethostname::gethostname().display(), address.port()));
         let (mut tasks, (tell, news)) = (JoinSet::new(), mpsc::unbounded_channel());
         let cluster = Cluster::start(&options.cluster, &options.tls, &options.fleet_token, tell, &mut tasks)?;
+        let containment = Containment::restore(&data_dir);
+        let clock = containment.clock.clone();
         let mut registry = Registry::default();
         let shared = Shared {
             snapshot: ArcSwapOption::from_pointee(link::configuration::restore(&data_dir, &link)),
-            containment: Containment::restore(&data_dir).context("cannot open the saved revocation list")?,
             site: Site::new(address, options.public_url),
             holds: Holds::new(options.max_held_size.as_u64() as usize),
             ledgers: Ledgers::default(),
-            recorder: Recorder::new(spool, &name),
+            recorder: Recorder::new(spool, &name, clock.clone()),
             tracer: trace::Tracer::from_environment(&trust, &name)?,
             metrics: Metrics::register(&mut registry),
             scrape: Scrape { registry, options: options.metrics, listener: address },
             busy: TaskTracker::new(),
             name,
+            clock,
+            containment,
             cluster,
             link,
             data_dir,
             stopping,
         };
         let shared = Arc::new(shared);
-        tasks.spawn(follow_cluster(shared.clone(), news));
+        if shared.cluster.role() != Role::Standalone {
+            tasks.spawn(follow_cluster(shared.clone(), news));
+        }
         Ok(Self { shared, listener, trust, tasks })
     }
 
@@ -128,12 +136,12 @@ impl Gateway {
         tasks.spawn(link::poll::listen_for_pushes(shared.clone()));
         tasks.spawn(link::configuration::run(shared.clone()));
         tasks.spawn(link::ship::run(shared.clone()));
+        tasks.spawn(link::ship::mark_ends(shared.clone()));
         tasks.spawn(pipeline::ask_about_holds(shared.clone()));
         tasks.spawn(tidy(shared.clone()));
         tokio::select! {
             served = server::serve(shared, self.listener, &self.trust) => served?,
-            // A gateway that no longer polls would serve on without hearing of kills.
-            Some(Err(panic)) = tasks.join_next() => return Err(panic).context("a background task failed"),
+            failure = first_failure(&mut tasks) => return Err(failure),
         }
         shared.cluster.leave().await;
         tasks.shutdown().await;
@@ -158,6 +166,6 @@ async fn tidy(shared: Arc<Shared>) {
     loop {
         ticks.tick().await;
         shared.recorder.start_minute();
-        shared.cluster.expire(Utc::now().timestamp_millis());
+        shared.cluster.expire(shared.clock.earliest().timestamp_millis());
     }
 }

@@ -24,7 +24,8 @@ pub struct Metrics {
     pub call_duration: Durations,
     pub governance_duration: Durations,
     pub model_cost: Counter<f64, AtomicU64>,
-    /// These five are set at each scrape.
+    /// These six are set at each scrape.
+    pub clock_skew: Gauge<f64, AtomicU64>,
     pub list_age: Gauge,
     pub spool_bytes: Gauge,
     pub spool_capacity: Gauge,
@@ -87,6 +88,11 @@ impl Metrics {
                 "From the arrival of a call that is not held to its permit",
             ),
             model_cost: register(r, "arrestor_model_cost_usd", "Cost of the model calls that have a price"),
+            clock_skew: register(
+                r,
+                "arrestor_clock_skew_seconds",
+                "How far this machine's clock is ahead of the database's",
+            ),
             list_age: register(
                 r,
                 "arrestor_revocation_list_age_seconds",
@@ -141,7 +147,11 @@ impl Metrics {
                 "arrestor_revocation_lists_refused",
                 "Revocation lists refused, by reason",
             ),
-            configurations_refused: register(r, "arrestor_configurations_refused", "Configurations refused"),
+            configurations_refused: register(
+                r,
+                "arrestor_configurations_refused",
+                "Configurations refused, whole or in part",
+            ),
         }
     }
 }

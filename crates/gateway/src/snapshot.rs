@@ -1,18 +1,21 @@
 //! One immutable version of the configuration, arranged for look-ups.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use anyhow::{Context, Error};
 use arrestor_net::seal::KeyRing;
 use arrestor_rules::Time;
+use arrestor_rules::abilities::{self, Abilities, Gap};
 use arrestor_rules::call::Plane;
-use arrestor_rules::configuration::{self, Configuration};
+use arrestor_rules::configuration::{self, Configuration, RawConfiguration};
 use arrestor_rules::content::Scanner;
 use arrestor_rules::digest::Digest;
 use arrestor_rules::policy::Policy;
 use arrestor_rules::revocations::Position;
 use arrestor_rules::settings::{InstallSettings, WorkspaceSettings};
+use serde::Deserialize;
+use serde_json::{Value, json};
 
 use crate::planes::Upstream;
 use crate::planes::a2a::Agent;
@@ -23,6 +26,10 @@ pub struct Snapshot {
     pub position: Position,
     pub settings: InstallSettings,
     pub callers: HashMap<Digest, Arc<Caller>>,
+    /// The keys of workspaces whose configuration is unusable, and which are therefore not served.
+    pub unserved_keys: HashSet<Digest>,
+    /// What this gateway was sent, and could not take on.
+    pub gaps: Vec<Gap>,
     workspaces: HashMap<String, Arc<Workspace>>,
 }
 
@@ -45,46 +52,91 @@ pub struct Workspace {
     pub policy: Policy,
     pub scanner: Option<Arc<Scanner>>,
     pub sealing: KeyRing,
+    /// Stands for its rules and its required approvals.
+    guards: Digest,
 }
 
 impl Snapshot {
     /// Servers that have not changed since `current` keep their upstream sessions.
-    pub fn build(configuration: Configuration, current: Option<&Self>) -> anyhow::Result<Self> {
-        let Configuration { deployment, epoch, version, .. } = configuration;
+    ///
+    /// It fails only for a fault in what all workspaces share.
+    pub fn build(sent: RawConfiguration, current: Option<&Self>) -> anyhow::Result<Self> {
+        let mut fields = sent.fields;
+        fields.remove("purpose");
+        // An older Flightdeck passes on whatever a newer replica has stored.
+        let gaps = abilities::fit(&mut fields, Abilities::own(), &[]);
+        let specs = fields.insert("workspaces".into(), json!([])).unwrap_or_default();
+        let common: Configuration = serde_json::from_value(fields.into())?;
+        let Configuration { deployment, epoch, version, .. } = common;
         let mut snapshot = Self {
             position: Position { deployment, epoch, version, stamp: None },
-            settings: InstallSettings::resolve(&configuration.settings)?,
+            settings: InstallSettings::resolve(&common.settings)?,
             callers: HashMap::new(),
+            unserved_keys: HashSet::new(),
+            gaps,
             workspaces: HashMap::new(),
         };
-        let sealing = configuration.sealing_keys.parse().context("its sealing keys are invalid")?;
-        for spec in configuration.workspaces {
-            let current = current.and_then(|snapshot| snapshot.workspaces.get(&spec.id));
-            let workspace = Workspace::build(&spec, &snapshot.settings, &sealing, current.map(Arc::as_ref));
-            let workspace = Arc::new(workspace.with_context(|| format!("workspace `{}`", spec.id))?);
-            for configuration::Key { name, digest, expires_at, agent } in spec.keys {
-                let caller = Caller {
-                    key: digest,
-                    key_name: name.into(),
-                    expires_at,
-                    agent: agent.map(Into::into),
-                    workspace: workspace.clone(),
-                };
-                snapshot.callers.insert(digest, Arc::new(caller));
-            }
-            snapshot.workspaces.insert(spec.id, workspace);
+        let sealing = common.sealing_keys.parse().context("its sealing keys are invalid")?;
+        for spec in specs.as_array().context("it has no workspaces")? {
+            snapshot.add_workspace(spec, &sealing, current)?;
         }
         Ok(snapshot)
     }
+
+    fn add_workspace(
+        &mut self,
+        spec: &Value,
+        sealing: &KeyRing,
+        current: Option<&Self>,
+    ) -> anyhow::Result<()> {
+        let id = String::deserialize(&spec["id"])?;
+        let keys = Vec::<configuration::Key>::deserialize(&spec["keys"])?;
+        let last_good = current.and_then(|snapshot| snapshot.workspaces.get(&id));
+        let workspace = match Workspace::build(spec, &self.settings, sealing, last_good.map(Arc::as_ref)) {
+            Ok(workspace) => Arc::new(workspace),
+            Err(why) => {
+                // The last good one would let calls through that must now be denied or held.
+                let usable = last_good.filter(|last_good| last_good.guards == guards_of(spec));
+                let outcome =
+                    if usable.is_some() { "the last good one stays" } else { "its calls are refused" };
+                let text = format!("its configuration is unusable, so {outcome}: {why:#}");
+                self.gaps.push(Gap { workspace_id: Some(id.clone()), text });
+                let Some(usable) = usable else {
+                    self.unserved_keys.extend(keys.iter().map(|key| key.digest));
+                    return Ok(());
+                };
+                usable.clone()
+            }
+        };
+        for configuration::Key { name, digest, expires_at, agent } in keys {
+            let caller = Caller {
+                key: digest,
+                key_name: name.into(),
+                expires_at,
+                agent: agent.map(Into::into),
+                workspace: workspace.clone(),
+            };
+            self.callers.insert(digest, Arc::new(caller));
+        }
+        self.workspaces.insert(id, workspace);
+        Ok(())
+    }
+}
+
+fn guards_of(spec: &Value) -> Digest {
+    let settings = spec["settings"].as_object().into_iter().flatten();
+    let required = Vec::from_iter(settings.filter(|(key, _)| key.starts_with("approval.required-")));
+    Digest::of(json!([spec["policies"], required]).to_string())
 }
 
 impl Workspace {
     fn build(
-        spec: &configuration::Workspace,
+        json: &Value,
         install: &InstallSettings,
         sealing: &KeyRing,
         current: Option<&Self>,
     ) -> anyhow::Result<Self> {
+        let spec = configuration::Workspace::deserialize(json)?;
         let settings = WorkspaceSettings::resolve(install, &spec.settings)?;
         let (mut servers, mut providers, mut agents) = (BTreeMap::new(), Vec::new(), BTreeMap::new());
         for spec in &spec.upstreams {
@@ -108,6 +160,7 @@ impl Workspace {
             policy: Policy::compile(&spec.policies).map_err(Error::msg)?,
             scanner: Scanner::new(&settings.content).map_err(Error::msg)?.map(Arc::new),
             sealing: sealing.clone(),
+            guards: guards_of(json),
             settings,
             servers,
             providers,

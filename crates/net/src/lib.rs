@@ -5,7 +5,9 @@ pub mod metrics;
 pub mod outbound;
 pub mod seal;
 pub mod secret;
+pub mod single_flight;
 pub mod site;
+pub mod tasks;
 pub mod trouble;
 
 use std::error::Error;

@@ -3,9 +3,11 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 use uuid::Uuid;
 
 use crate::Time;
+use crate::abilities::Gap;
 use crate::call::Plane;
 use crate::digest::Digest;
 use crate::policy::PolicySpec;
@@ -27,6 +29,21 @@ pub struct Configuration {
 
 impl Document for Configuration {
     const PURPOSE: &'static str = "arrestor.configuration.v1";
+}
+
+/// The same document as it travels, in which a server of another release may have put unknown things.
+#[derive(Serialize, Deserialize)]
+pub struct RawConfiguration {
+    /// What Flightdeck has left out for the gateway that asked.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub gaps: Vec<Gap>,
+    /// The fields of a `Configuration`.
+    #[serde(flatten)]
+    pub fields: Map<String, Value>,
+}
+
+impl Document for RawConfiguration {
+    const PURPOSE: &'static str = Configuration::PURPOSE;
 }
 
 #[derive(Clone, Serialize, Deserialize)]

@@ -1,5 +1,6 @@
 //! Governance logic with no I/O and no clock: the same input always gives the same verdict.
 
+pub mod abilities;
 pub mod address;
 pub mod approval;
 pub mod audit;

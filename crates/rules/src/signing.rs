@@ -4,7 +4,7 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use base64::prelude::*;
-use ring::signature::{ED25519, Ed25519KeyPair, KeyPair, UnparsedPublicKey};
+use ed25519_dalek::{Signature, Signer, SigningKey, VerifyingKey};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -31,14 +31,13 @@ pub fn decode_keys(list: &str) -> Result<Vec<[u8; 32]>, InvalidKey> {
 
 /// The first key signs, and documents signed by any of them are trusted.
 #[derive(Clone)]
-pub struct SigningKeys(Arc<[Ed25519KeyPair]>);
+pub struct SigningKeys(Arc<[SigningKey]>);
 
 impl FromStr for SigningKeys {
     type Err = InvalidKey;
 
     fn from_str(list: &str) -> Result<Self, InvalidKey> {
-        let pair = |seed: &[u8; 32]| Ed25519KeyPair::from_seed_unchecked(seed).map_err(|_| InvalidKey);
-        decode_keys(list)?.iter().map(pair).collect::<Result<_, _>>().map(Self)
+        Ok(Self(decode_keys(list)?.iter().map(SigningKey::from_bytes).collect()))
     }
 }
 
@@ -52,17 +51,18 @@ impl SigningKeys {
         }
         let payload = serde_json::to_string(&WithPurpose { purpose: D::PURPOSE, document })
             .expect("documents are structs with text keys");
-        let signature = self.0[0].sign(payload.as_bytes()).as_ref().to_vec();
+        let signature = self.0[0].sign(payload.as_bytes()).to_bytes().to_vec();
         Signed { payload, signature }
     }
 
     pub fn verify_keys(&self) -> VerifyKeys {
-        VerifyKeys(self.0.iter().map(|pair| pair.public_key().as_ref().to_vec()).collect())
+        VerifyKeys(self.0.iter().map(|key| key.verifying_key().to_bytes()).collect())
     }
 }
 
+/// Public keys as they were given. Bytes that are no point on the curve verify nothing.
 #[derive(Clone)]
-pub struct VerifyKeys(Vec<Vec<u8>>);
+pub struct VerifyKeys(Vec<[u8; 32]>);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Untrusted {
@@ -78,7 +78,7 @@ impl FromStr for VerifyKeys {
     type Err = InvalidKey;
 
     fn from_str(list: &str) -> Result<Self, InvalidKey> {
-        Ok(Self(decode_keys(list)?.into_iter().map(Vec::from).collect()))
+        decode_keys(list).map(Self)
     }
 }
 
@@ -95,9 +95,9 @@ impl VerifyKeys {
             purpose: String,
         }
         let payload = signed.payload.as_bytes();
-        let signed_by =
-            |key| UnparsedPublicKey::new(&ED25519, key).verify(payload, &signed.signature).is_ok();
-        if !self.0.iter().any(signed_by) {
+        let signature = Signature::from_slice(&signed.signature).map_err(|_| Untrusted::Signature)?;
+        let mut keys = self.0.iter().filter_map(|bytes| VerifyingKey::from_bytes(bytes).ok());
+        if !keys.any(|key| key.verify_strict(payload, &signature).is_ok()) {
             return Err(Untrusted::Signature);
         }
         match serde_json::from_slice(payload)? {
@@ -110,4 +110,45 @@ impl VerifyKeys {
 #[cfg(test)]
 pub(crate) fn test_keys(seed: u8) -> SigningKeys {
     BASE64_STANDARD.encode([seed; 32]).parse().unwrap()
+}
+
+#[cfg(test)]
+mod tests {
+    use ring::signature::{Ed25519KeyPair, KeyPair};
+
+    use super::*;
+
+    #[derive(Serialize, Deserialize)]
+    struct Greeting {
+        text: String,
+    }
+
+    impl Document for Greeting {
+        const PURPOSE: &'static str = "greeting";
+    }
+
+    /// The first release signed with ring, so its keys and signatures are ring's.
+    #[test]
+    fn keys_and_signatures_are_the_same_bytes_as_in_the_first_release() {
+        for seed in 0..20 {
+            let released = Ed25519KeyPair::from_seed_unchecked(&[seed; 32]).unwrap();
+            let keys = test_keys(seed);
+            let signed = keys.sign(&Greeting { text: "é".repeat(seed.into()) });
+
+            assert_eq!(keys.verify_keys().to_string(), BASE64_STANDARD.encode(released.public_key()));
+            assert_eq!(signed.signature, released.sign(signed.payload.as_bytes()).as_ref());
+            assert!(keys.verify_keys().open::<Greeting>(&signed).is_ok());
+        }
+    }
+
+    #[test]
+    fn a_weak_key_verifies_nothing() {
+        // The curve's neutral point. Under lax rules, this one signature fits every message.
+        let mut neutral = [0; 32];
+        neutral[0] = 1;
+        let payload = test_keys(1).sign(&Greeting { text: "forged".into() }).payload;
+        let forged = Signed { payload, signature: [neutral, [0; 32]].concat() };
+        let opened = VerifyKeys(vec![neutral]).open::<Greeting>(&forged);
+        assert!(matches!(opened, Err(Untrusted::Signature)));
+    }
 }

@@ -1,8 +1,8 @@
 //! The code generated from `proto/`, and its conversions to and from the rules.
 
 use arrestor_rules::call::SessionId;
-use arrestor_rules::{Time, revocations, signing};
-use tonic::Status;
+use arrestor_rules::{Time, abilities, revocations, signing};
+use tonic::{IntoRequest, Request, Status};
 
 mod generated {
     tonic::include_proto!("arrestor.flightdeck.v1");
@@ -15,6 +15,25 @@ pub mod cluster {
 
 /// Room for the largest request body, and for the configuration of a large fleet.
 pub const MAX_MESSAGE_BYTES: usize = 128 << 20;
+
+/// On the wire the two are the same, so a client may still ask for the configuration with `Empty`.
+impl IntoRequest<Abilities> for Empty {
+    fn into_request(self) -> Request<Abilities> {
+        Request::new(Abilities::default())
+    }
+}
+
+impl From<abilities::Gap> for Gap {
+    fn from(gap: abilities::Gap) -> Self {
+        Self { workspace_id: gap.workspace_id, text: gap.text }
+    }
+}
+
+impl From<Gap> for abilities::Gap {
+    fn from(gap: Gap) -> Self {
+        Self { workspace_id: gap.workspace_id, text: gap.text }
+    }
+}
 
 impl From<signing::Signed> for Signed {
     fn from(signed: signing::Signed) -> Self {

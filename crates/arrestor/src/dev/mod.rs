@@ -124,13 +124,14 @@ async fn start(
     let flightdeck = Flightdeck::start(flightdeck, control.stopping.clone()).await?;
     let (admin_url, internal) = (format!("http://{}", flightdeck.address()), flightdeck.internal_address());
     let sign_in = flightdeck.sign_in_link().await?;
+    let maintenance = flightdeck.maintenance();
     control.running.spawn(flightdeck.run());
 
     let admin = Admin::new(&admin_url, owner_token.clone())?;
     let demo_key: String = home.secret(home::DEMO_KEY)?;
     let fleet = match fleet {
         Some(own) => own,
-        None => demo::start(&admin, &demo_key).await?,
+        None => demo::workspace::start(&admin, &maintenance, &options.data_dir, &demo_key).await?,
     };
     let report = apply::import(&admin, &fleet, apply::Mode::default()).await?;
     let notes: String = report.notes.iter().map(|note| format!("Note: {note}\n")).collect();

@@ -12,6 +12,7 @@ use crate::machine::{Command, Machine, Reply};
 
 /// Every call reads its whole log, so a longer one is replaced by the state that it leads to.
 const MAX_COMMANDS: usize = 16;
+const PROBE_TTL_MS: i64 = 60_000;
 
 static APPEND: LazyLock<Script> = LazyLock::new(|| {
     Script::new(
@@ -80,4 +81,18 @@ pub async fn read(
 ) -> RedisResult<Option<Reply>> {
     let log: Option<Vec<u8>> = redis::cmd("GET").arg(key).query_async(&mut redis).await?;
     Ok(replay(&log.unwrap_or_default()).map(|(mut machine, ..)| machine.run(command)))
+}
+
+/// Appends nothing to a log. It is a script that writes, because a replica, a full Redis and a user who may
+/// not run scripts all still answer PING.
+pub async fn try_appending(redis: &mut MultiplexedConnection, key: &str) -> RedisResult<()> {
+    APPEND.key(key).arg("").arg(PROBE_TTL_MS).invoke_async(redis).await
+}
+
+/// Runs every script and command that logs need, on a key that holds no log.
+pub async fn try_everything(redis: &mut MultiplexedConnection, key: &str) -> RedisResult<()> {
+    redis::cmd("DEL").arg(key).exec_async(redis).await?;
+    try_appending(redis, key).await?;
+    REPLACE_START.key(key).arg("").arg("").invoke_async::<()>(redis).await?;
+    redis::cmd("GET").arg(key).exec_async(redis).await
 }

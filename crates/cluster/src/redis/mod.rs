@@ -9,11 +9,14 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow};
 use arc_swap::ArcSwapOption;
+use arrestor_net::trouble::Trouble;
 use arrestor_rules::call::SessionId;
+use arrestor_rules::revocations::DEFAULT_KILL_TTL;
 use futures_util::StreamExt;
 use futures_util::future::try_join_all;
+use parking_lot::Mutex;
 use redis::aio::MultiplexedConnection;
-use redis::{AsyncConnectionConfig, Client, RedisResult, TlsCertificates};
+use redis::{AsyncConnectionConfig, Client, RedisError, RedisResult, TlsCertificates};
 use tokio::sync::mpsc;
 use tokio::time::{interval, sleep, timeout};
 
@@ -31,6 +34,8 @@ pub struct Redis {
     /// Set by a call that got no answer, and cleared by the next probe that does.
     is_down: AtomicBool,
     has_connected: AtomicBool,
+    /// The error with which Redis last answered a call. The next probe takes it, and looks for the cause.
+    refusal: Mutex<Option<RedisError>>,
     /// Channels span databases, so this one is named after its own.
     kills_channel: String,
 }
@@ -38,6 +43,10 @@ pub struct Redis {
 /// The braces keep all that belongs to one session in one slot.
 fn key(workspace_id: &str, subject: impl std::fmt::Display, kind: &str) -> String {
     format!("arrestor:{FORMAT}:{{{workspace_id}:{subject}}}:{kind}")
+}
+
+fn probe_key() -> String {
+    format!("arrestor:{FORMAT}:probe")
 }
 
 fn session_key(workspace_id: &str, session: &SessionId) -> String {
@@ -66,6 +75,7 @@ impl Redis {
             connection: ArcSwapOption::empty(),
             is_down: true.into(),
             has_connected: false.into(),
+            refusal: Mutex::default(),
             kills_channel,
         })
     }
@@ -82,10 +92,13 @@ impl Redis {
     pub async fn submit(&self, command: Command, patience: Duration) -> Option<Reply> {
         let is_urgent = matches!(command, Command::Kill(_));
         let connection = self.connection.load_full().filter(|_| self.is_up() || is_urgent)?;
-        let answer =
-            timeout(patience, self.send((*connection).clone(), command)).await.ok().and_then(Result::ok);
-        self.is_down.fetch_or(answer.is_none(), Ordering::Relaxed);
-        answer?
+        match timeout(patience, self.send((*connection).clone(), command)).await {
+            Ok(Ok(reply)) => return reply,
+            Ok(Err(refusal)) => *self.refusal.lock() = Some(refusal),
+            Err(_timeout) => {}
+        }
+        self.is_down.store(true, Ordering::Relaxed);
+        None
     }
 
     async fn send(&self, mut redis: MultiplexedConnection, command: Command) -> RedisResult<Option<Reply>> {
@@ -106,10 +119,8 @@ impl Redis {
                     .arg(&*encode(kill))
                     .exec_async(&mut redis)
                     .await?;
-                (
-                    session_key(&kill.workspace_id, &kill.session_id),
-                    (kill.expires_at - chrono::Utc::now()).num_milliseconds(),
-                )
+                // The kill carries its own end. The key need only last that long, whatever this clock says.
+                (session_key(&kill.workspace_id, &kill.session_id), DEFAULT_KILL_TTL.num_milliseconds())
             }
             Command::Reserve(call) => return reserve(redis, call).await,
             Command::Settle(call) => return settle(redis, call).await,
@@ -129,7 +140,9 @@ impl Redis {
             }
             if last_failure != failure.to_string() {
                 last_failure = failure.to_string();
-                tracing::warn!("Redis does not answer, so this gateway judges on its own history: {failure}");
+                tracing::warn!(
+                    "Redis does not answer as it must, so this gateway judges on its own history: {failure}"
+                );
             }
             sleep(PROBE_INTERVAL).await;
         }
@@ -150,6 +163,7 @@ impl Redis {
             ))
         };
         let ((mut subscription, mut kills), mut connection) = timeout(PROBE_TIMEOUT, connect).await??;
+        timeout(PROBE_TIMEOUT, self.try_everything(&mut connection)).await??;
         self.connection.store(Some(connection.clone().into()));
         self.is_down.store(false, Ordering::Relaxed);
         self.has_connected.store(true, Ordering::Relaxed);
@@ -159,6 +173,7 @@ impl Redis {
         // It may have restarted, and lost the kills that Flightdeck has not stored yet.
         [News::Regrouped, News::RoleChanged].into_iter().for_each(|it| _ = news.send(it));
         let mut probes = interval(PROBE_INTERVAL);
+        let mut trouble = Trouble::default();
         loop {
             tokio::select! {
                 message = kills.next() => {
@@ -166,25 +181,43 @@ impl Redis {
                     kill.map(|kill| news.send(News::Kill(kill))).ok();
                 }
                 _ = probes.tick() => {
-                    // A write, because a replica or a full Redis still answers PING.
-                    let mut probe = redis::cmd("SET");
-                    probe.arg(format!("arrestor:{FORMAT}:probe")).arg(1).arg("EX").arg(60);
-                    timeout(PROBE_TIMEOUT, async { tokio::try_join!(probe.exec_async(&mut connection), subscription.ping::<redis::Value>()) }).await??;
+                    timeout(PROBE_TIMEOUT, self.probe(&mut connection, &mut trouble)).await??;
+                    timeout(PROBE_TIMEOUT, subscription.ping::<redis::Value>()).await??;
                     self.is_down.store(false, Ordering::Relaxed);
                 }
             }
         }
     }
+
+    async fn probe(&self, redis: &mut MultiplexedConnection, trouble: &mut Trouble) -> RedisResult<()> {
+        let Some(refusal) = self.refusal.lock().take() else {
+            return log::try_appending(redis, &probe_key()).await;
+        };
+        self.try_everything(redis).await?;
+        // Redis works, so the cause lies with that call's key.
+        trouble.note("share a call's state through Redis", Err::<(), _>(refusal));
+        Ok(())
+    }
+
+    /// Fails if Redis would refuse anything that calls need.
+    async fn try_everything(&self, redis: &mut MultiplexedConnection) -> RedisResult<()> {
+        log::try_everything(redis, &probe_key()).await?;
+        // Gateways ignore a message that is no kill.
+        redis::cmd("PUBLISH").arg(&self.kills_channel).arg("").exec_async(redis).await
+    }
 }
 
 /// Each account has a key of its own. A claim that fits beside one that does not is given back by the settlement.
 async fn reserve(redis: MultiplexedConnection, call: &Reservation) -> RedisResult<Option<Reply>> {
-    let claims = call.claims.iter().map(|claim| {
+    // Redis never evicts one account for another, so it needs no claim that only keeps an account.
+    let (numbers, claims): (Vec<_>, Vec<_>) =
+        call.claims.iter().enumerate().filter(|(_, claim)| !claim.only_keeps_account()).unzip();
+    let appends = claims.into_iter().map(|claim| {
         let alone = Command::Reserve(Reservation { claims: vec![claim.clone()], ..call.clone() });
         log::append(redis.clone(), key(&call.workspace_id, claim.account, "account"), alone, IDLE_MS)
     });
     let mut verdict = Ok(());
-    for (claim, reply) in try_join_all(claims).await?.into_iter().enumerate() {
+    for (claim, reply) in numbers.into_iter().zip(try_join_all(appends).await?) {
         let Some(Reply::Reserved(fits)) = reply else { return Ok(None) };
         verdict = verdict.and(fits.map_err(|shortfall| Shortfall { claim, ..shortfall }));
     }

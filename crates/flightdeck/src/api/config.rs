@@ -54,6 +54,7 @@ pub async fn import(
 
     let mut edit = app.store.import(&by, &workspaces, prune).await?;
     edit.add_notes(blanks);
+    edit.note_gaps().await?;
     if dry_run {
         return Ok(Json(Changed::unconfirmed(edit.abandon())));
     }
@@ -64,7 +65,7 @@ pub async fn import(
 pub async fn export(State(app): App, mut params: Params) -> Result<Json<Fleet>> {
     let only = params.workspace(&app.store).await?;
     params.finish()?;
-    let all = app.store.configuration().await?.workspaces.into_iter();
+    let all = app.store.whole_configuration(only.clone()).await?.workspaces.into_iter();
     let chosen = all.filter(|workspace| only.as_ref().is_none_or(|id| *id == workspace.id));
     let webhooks = app.store.webhooks(only.as_deref(), &Paging::ALL).await?.items;
     Ok(Json(Fleet { workspaces: chosen.map(|workspace| without_secrets(workspace, &webhooks)).collect() }))

@@ -53,9 +53,10 @@ impl Wait {
     pub async fn commit<T>(
         self,
         store: &Store,
-        edit: Edit<'_>,
+        mut edit: Edit<'_>,
         result: impl Future<Output = Result<T>>,
     ) -> Result<Json<Changed<T>>> {
+        edit.note_gaps().await?;
         let (report, versions) = edit.commit().await?;
         let Json(changed) = self.answer(store, versions, result.await?).await?;
         Ok(Json(Changed { notes: report.notes, ..changed }))

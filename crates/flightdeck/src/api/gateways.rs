@@ -1,5 +1,6 @@
 //! The gateways, and the list that they are given.
 
+use arrestor_rules::abilities::Abilities;
 use axum::Json;
 use axum::extract::State;
 use base64::prelude::*;
@@ -16,7 +17,7 @@ use crate::store::restore::NewEpoch;
 pub async fn revocations(State(app): App, mut params: Params) -> Result<Json<Value>> {
     let nonce = params.text("nonce").unwrap_or_default();
     params.finish()?;
-    let (whole_list, _) = app.store.revocations(0, i64::MAX, nonce).await?;
+    let (whole_list, _) = app.store.revocations(0, i64::MAX, nonce, Abilities::own()).await?;
     let signed = app.signing_keys.sign(&whole_list);
     let (payload, signature) =
         (BASE64_STANDARD.encode(signed.payload), BASE64_STANDARD.encode(signed.signature));
@@ -31,6 +32,6 @@ pub async fn restored(State(app): App, by: By, params: Params) -> Result<Json<Ch
 
 /// Every gateway serves every workspace.
 pub async fn fleet(State(app): App, mut params: Params) -> Result<Json<List<Gateway>>> {
-    params.workspace(&app.store).await?;
-    app.store.gateways(&params.only_paging()?).await.map(Json)
+    let workspace_id = params.workspace(&app.store).await?;
+    app.store.gateways(workspace_id.as_deref(), &params.only_paging()?).await.map(Json)
 }

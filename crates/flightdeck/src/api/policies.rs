@@ -22,7 +22,9 @@ use crate::store::listing::List;
 type PolicyPath = Path<(String, String)>;
 
 async fn all(app: &Shared, id: &str) -> Result<List<PolicySpec>> {
-    Ok(List { items: app.store.workspace(id).await?.policies, next_cursor: None })
+    let items = serde_json::from_value(app.store.workspace(id).await?.policies)
+        .map_err(|why| Error::Internal(format!("this release cannot read the policies of `{id}`: {why}")))?;
+    Ok(List { items, next_cursor: None })
 }
 
 async fn one(app: &Shared, id: &str, name: &str) -> Result<PolicySpec> {

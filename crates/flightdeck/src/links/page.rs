@@ -39,6 +39,7 @@ struct Page {
     text: String,
     facts: Vec<(&'static str, String)>,
     arguments: Option<String>,
+    extras: Option<String>,
     /// The button, if there is still something to decide.
     action: Option<&'static str>,
     /// The link's token, to come back with.
@@ -54,6 +55,7 @@ impl Page {
             text: text.into(),
             facts: Vec::new(),
             arguments: None,
+            extras: None,
             action: None,
             sign_in_for: None,
             csrf_token: None,
@@ -92,10 +94,15 @@ impl Page {
             ("If nobody decides", is_pending.then(|| call.default_action.clone())),
             ("Decided by", approval.decided_by.clone()),
             ("Reason", approval.reason.as_ref().map(|text| Vec::from_iter(text.lines()).join(" "))),
+            (
+                "Voided by",
+                approval.voiding.as_ref().map(|voiding| format!("{}: {}", voiding.by, voiding.reason)),
+            ),
         ];
         Self {
             facts: facts.into_iter().filter_map(|(label, text)| Some((label, visible(&text?)))).collect(),
             arguments: Some(legible(approval.arguments.0.get())),
+            extras: approval.legible_extras(),
             action: is_pending.then_some(if link.approve { "Approve" } else { "Deny" }),
             ..Self::plain(StatusCode::OK, title, text)
         }

@@ -69,11 +69,11 @@ impl Store {
                  LEFT JOIN activity ON minute = series AND ($1::text IS NULL OR workspace_id = $1)
              GROUP BY series ORDER BY series",
         );
-        Ok(query.persistent(false).bind(workspace_id).fetch_all(&self.pool).await?)
+        Ok(query.persistent(false).bind(workspace_id).fetch_all(&self.database.searches).await?)
     }
 
     pub async fn forget_old_activity(&self) -> Result<()> {
         let delete = sqlx::query("DELETE FROM activity WHERE minute < now() - interval '1 day'");
-        Ok(delete.execute(&self.pool).await.map(drop)?)
+        Ok(delete.execute(&self.database.urgent).await.map(drop)?)
     }
 }

@@ -6,16 +6,17 @@ use arrestor_rules::audit::{Event, kind};
 use arrestor_rules::call::Plane;
 use arrestor_rules::call::SessionId;
 use arrestor_rules::digest::Digest;
+use arrestor_rules::json::legible;
 use arrestor_rules::text::excerpt;
 use schemars::JsonSchema;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use uuid::Uuid;
 
-use super::Store;
 use super::change::{Change, event};
 use super::listing::{Direction, List, Listing, Paging};
+use super::{Store, bind_columns};
 use crate::error::{Error, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, sqlx::Type, JsonSchema)]
@@ -70,13 +71,34 @@ pub struct Approval {
     #[sqlx(try_from = "String")]
     pub arguments: Arguments,
     arguments_bytes: i32,
+    /// What the call sends beside its arguments, such as `params._meta`. Null if there is nothing.
+    #[sqlx(try_from = "String")]
+    pub extras: Arguments,
     requested_at: Time,
     decided_at: Option<Time>,
     pub decided_by: Option<String>,
     channel: Option<Channel>,
     pub reason: Option<String>,
     voided_by: Option<VoidedBy>,
+    /// Who voided it. If it was granted before, the fields above still name that decision.
+    #[sqlx(json(nullable))]
+    pub voiding: Option<Voiding>,
     pub claimed_at: Option<Time>,
+}
+
+impl Approval {
+    /// The extras as a page shows them, if there are any.
+    pub fn legible_extras(&self) -> Option<String> {
+        let json = self.extras.0.get();
+        (json != "null").then(|| legible(json))
+    }
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct Voiding {
+    pub by: String,
+    pub reason: String,
+    at: Time,
 }
 
 /// The agent's own bytes, so that a reviewer sees even a 20-digit number as it will be sent.
@@ -170,21 +192,29 @@ pub struct Decision<'a> {
     pub reason: Option<&'a str>,
 }
 
-/// Approvals, with this expression for their arguments.
+/// Approvals, with these expressions for their arguments and extras.
 macro_rules! showing {
-    ($arguments:literal) => {
+    ($arguments:literal, $extras:literal) => {
         concat!(
             "(SELECT id, workspace_id, session_id, key_name, plane, server_id, tool, arguments_digest, rule, trace_id,
                  expires_at, default_action, status, requested_at, decided_at, decided_by, reason, voided_by,
                  channel, waited_ms, claimed_at, octet_length(arguments) AS arguments_bytes, ",
             $arguments,
-            " AS arguments FROM approvals)"
+            " AS arguments, coalesce((SELECT ",
+            $extras,
+            " FROM approval_extras WHERE approval_id = id), 'null') AS extras,
+                 (SELECT jsonb_build_object('by', v.actor, 'reason', v.reason, 'at', v.voided_at)
+                  FROM approval_voidings v WHERE approval_id = id) AS voiding
+             FROM approvals)"
         )
     };
 }
-const IN_FULL: &str = showing!("arguments");
-/// A page leaves out long arguments, or it could run to gigabytes.
-const IN_BRIEF: &str = showing!("CASE WHEN octet_length(arguments) <= 65536 THEN arguments ELSE 'null' END");
+const IN_FULL: &str = showing!("arguments", "extras");
+/// A page leaves out long arguments and extras, or it could run to gigabytes.
+const IN_BRIEF: &str = showing!(
+    "CASE WHEN octet_length(arguments) <= 65536 THEN arguments ELSE 'null' END",
+    r#"CASE WHEN octet_length(extras) <= 65536 THEN extras ELSE jsonb_build_object('omittedBytes', octet_length(extras))::text END"#
+);
 
 fn listing(source: &'static str) -> Listing {
     Listing::new(source, &[("requested_at", "timestamptz"), ("id", "uuid")], Direction::Descending)
@@ -192,11 +222,14 @@ fn listing(source: &'static str) -> Listing {
 
 impl Store {
     pub async fn approvals(&self, filter: Filter, paging: &Paging) -> Result<List<Approval>> {
+        // Reviewers must find what waits for them, however many searches are under way.
+        let is_queue = filter.status == Some(Status::Pending);
+        let lane = if is_queue { &self.database.lookups } else { &self.database.searches };
         listing(IN_BRIEF)
             .filter("workspace_id = ?", filter.workspace_id)
             .filter("session_id = ?", filter.session_id)
             .filter("status = ?", filter.status)
-            .page(&self.pool, paging)
+            .page(lane, paging)
             .await
     }
 
@@ -204,14 +237,14 @@ impl Store {
         let missing = || Error::NotFound(format!("there is no approval `{}`", excerpt(id)));
         let id: Uuid = id.parse().map_err(|_| missing())?;
         let approval = listing(IN_FULL).filter("id = ?", Some(id)).filter("workspace_id = ?", workspace_id);
-        approval.first(&self.pool).await?.ok_or_else(missing)
+        approval.first(&self.database.urgent).await?.ok_or_else(missing)
     }
 
     pub async fn count_pending_approvals(&self, workspace_id: Option<&str>) -> Result<i64> {
         let query = sqlx::query_scalar(
             "SELECT count(*) FROM approvals WHERE status = 'pending' AND ($1::text IS NULL OR workspace_id = $1)",
         );
-        Ok(query.bind(workspace_id).fetch_one(&self.pool).await?)
+        Ok(query.bind(workspace_id).fetch_one(&self.database.urgent).await?)
     }
 
     /// One conditional UPDATE decides, so of two reviewers, or a reviewer and the clock, one wins.
@@ -227,12 +260,12 @@ impl Store {
             false => (Status::Denied, kind::APPROVAL_DENIED),
         };
         let mut change = self.begin_in(&[&subject.workspace_id]).await?;
-        let decided: Option<Approval> = sqlx::query_as(
+        let decided: Option<Subject> = sqlx::query_as(returning_subject!(
             "UPDATE approvals SET status = $2, decided_at = clock_timestamp(), decided_by = $3, reason = $4, channel = $5,
                  claimable_until = CASE WHEN $2 = 'approved' THEN clock_timestamp() + (expires_at - requested_at) END,
                  unheard_until = CASE WHEN $2 = 'denied' THEN clock_timestamp() + (expires_at - requested_at) END
-             WHERE id = $1 AND status = 'pending' AND expires_at > clock_timestamp() RETURNING *, octet_length(arguments) AS arguments_bytes",
-        )
+             WHERE id = $1 AND status = 'pending' AND expires_at > clock_timestamp()"
+        ))
         .bind(subject.id)
         .bind(status)
         .bind(decision.actor)
@@ -250,21 +283,22 @@ impl Store {
             };
             return Err(Error::Conflict(format!("approval {id} {ending}")));
         };
-        change.record(&decided.subject.outcome(
+        change.record(&decided.outcome(
             kind,
             decision.actor,
             decision.channel,
             json!({ "reason": decision.reason }),
         ));
+        let approval = listing(IN_FULL).filter("id = ?", Some(decided.id)).first(&mut *change.sql).await?;
         change.commit().await?;
-        Ok(decided)
+        approval.ok_or_else(|| Error::Internal(format!("approval {id} has vanished")))
     }
 
     pub async fn expire_approvals(&self) -> Result<()> {
         let workspace_ids: Vec<String> = sqlx::query_scalar(
             "SELECT DISTINCT workspace_id FROM approvals WHERE status = 'pending' AND expires_at <= now()",
         )
-        .fetch_all(&self.pool)
+        .fetch_all(&self.database.urgent)
         .await?;
         if workspace_ids.is_empty() {
             return Ok(());
@@ -296,6 +330,8 @@ impl Store {
 
 impl Change<'_> {
     /// Ends open approvals and unused grants. A claim needs the same rows, so none commits after this.
+    ///
+    /// A grant keeps the name and the reason of whoever gave it.
     pub async fn void_approvals(&mut self, workspace_id: &str, void: Void<'_>, actor: &str) -> Result<()> {
         let (cause, session_id, key) = match void {
             Void::Session(id) => (VoidedBy::SessionKilled, Some(id.as_str()), None),
@@ -311,7 +347,8 @@ impl Change<'_> {
         };
         let voided: Vec<Subject> = sqlx::query_as(returning_subject!(
             "UPDATE approvals SET status = 'voided', voided_by = $2, claimable_until = NULL,
-                 decided_at = clock_timestamp(), decided_by = $5, channel = 'containment', reason = $6
+                 decided_at = coalesce(decided_at, clock_timestamp()), decided_by = coalesce(decided_by, $5),
+                 channel = coalesce(channel, 'containment'), reason = CASE WHEN status = 'pending' THEN $6 ELSE reason END
              WHERE (status = 'pending' OR claimable_until > now()) AND workspace_id = $1
                  AND ($3::text IS NULL OR session_id = $3) AND ($4::bytea IS NULL OR key_digest = $4)"
         ))
@@ -323,6 +360,14 @@ impl Change<'_> {
         .bind(reason)
         .fetch_all(&mut *self.sql)
         .await?;
+        if voided.is_empty() {
+            return Ok(());
+        }
+        let insert = sqlx::query(
+            "INSERT INTO approval_voidings (approval_id, actor, reason, voided_at)
+             SELECT unnest($1::uuid[]), $2, $3, clock_timestamp() ON CONFLICT DO NOTHING",
+        );
+        bind_columns!(insert, voided, id).bind(actor).bind(reason).execute(&mut *self.sql).await?;
         for subject in voided {
             let data = json!({ "voidedBy": cause, "reason": reason });
             self.record(&subject.outcome(kind::APPROVAL_DENIED, actor, Channel::Containment, data));

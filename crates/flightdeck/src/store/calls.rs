@@ -74,7 +74,7 @@ impl Store {
             .filter("plane = ?", filter.plane.map(Plane::name))
             .filter("server_id = ?", filter.server_id)
             .filter("tool_name = ?", filter.tool_name.as_deref().map(indexable))
-            .page(&self.pool, paging)
+            .page(&self.database.searches, paging)
             .await
     }
 }

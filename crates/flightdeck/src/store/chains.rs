@@ -81,7 +81,7 @@ impl Store {
     /// Every workspace that has a chain, and the platform.
     pub(super) async fn chained_workspaces(&self) -> Result<Vec<String>> {
         let query = sqlx::query_scalar("SELECT workspace_id FROM audit_chains UNION SELECT $1");
-        Ok(query.bind(PLATFORM).fetch_all(&self.pool).await?)
+        Ok(query.bind(PLATFORM).fetch_all(&self.database.urgent).await?)
     }
 
     fn seal_head(&self, id: &ChainId, head: Head) -> Vec<u8> {
@@ -124,7 +124,7 @@ impl Change<'_> {
             r#"INSERT INTO audit_chains (workspace_id, chain)
                SELECT DISTINCT id COLLATE "C", $2 FROM unnest($1::text[]) AS id ORDER BY 1
                ON CONFLICT (workspace_id, chain) DO UPDATE SET sealed_head = audit_chains.sealed_head
-               RETURNING *, (SELECT max(position) FROM audit_records r
+               RETURNING workspace_id, chain, sealed_head, (SELECT max(position) FROM audit_records r
                    WHERE (r.workspace_id, r.chain) = (audit_chains.workspace_id, audit_chains.chain)) AS last_record"#,
         )
         .bind(workspace_ids.iter().map(AsRef::as_ref).collect::<Vec<_>>())
@@ -178,10 +178,12 @@ impl Change<'_> {
             .locked
             .iter()
             .filter(|(_, chains)| chains.iter().any(|chain| !chain.appended.is_empty()));
-        let webhooks: Vec<Webhook> = sqlx::query_as("SELECT * FROM webhooks WHERE workspace_id = ANY ($1)")
-            .bind(Vec::from_iter(grown.map(|(workspace_id, _)| workspace_id)))
-            .fetch_all(&mut *self.sql)
-            .await?;
+        let webhooks: Vec<Webhook> = sqlx::query_as(
+            "SELECT id, workspace_id, format, events, host FROM webhooks WHERE workspace_id = ANY ($1)",
+        )
+        .bind(Vec::from_iter(grown.map(|(workspace_id, _)| workspace_id)))
+        .fetch_all(&mut *self.sql)
+        .await?;
         let mut has_queued = false;
         for webhook in &webhooks {
             for Chain { id, appended, .. } in &self.chains.locked[&webhook.workspace_id] {

@@ -1,15 +1,21 @@
 //! One transaction, together with the audit records and revocations that commit with it.
 
+use std::time::Duration;
+
 use arrestor_rules::audit::Event;
 use chrono::{SubsecRound, Utc};
 use serde::Serialize;
-use sqlx::{Postgres, Transaction};
-use tokio::sync::SemaphorePermit;
+use sqlx::{Postgres, SqlStr, Transaction};
+use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::time::timeout;
 
 use super::chains::Chains;
 use super::revocations::Unpublished;
 use super::{Store, Versions};
-use crate::error::Result;
+use crate::error::{Error, Result};
+
+/// How long a transaction waits for the others to leave it a connection.
+const TURN_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A replica that freezes must not keep its locks, and nobody waits for one without end.
 macro_rules! begin_with_lock_timeout {
@@ -30,18 +36,32 @@ pub struct Change<'a> {
     pub unpublished: Unpublished,
     /// Whether gateways need a new configuration.
     pub reconfigures: bool,
-    _turn: Option<SemaphorePermit<'a>>,
+    _turn: SemaphorePermit<'a>,
+    _routine_turn: Option<SemaphorePermit<'a>>,
+}
+
+async fn take_turn(turns: &Semaphore) -> Result<SemaphorePermit<'_>> {
+    let turn = timeout(TURN_TIMEOUT, turns.acquire()).await.ok().and_then(std::result::Result::ok);
+    turn.ok_or_else(|| Error::Unavailable("it is busy with other changes".into()))
 }
 
 impl Store {
     async fn begin_with<'a>(
         &'a self,
         begin: &'static str,
-        turn: Option<SemaphorePermit<'a>>,
+        routine_turn: Option<SemaphorePermit<'a>>,
     ) -> Result<Change<'a>> {
-        let (sql, chains, unpublished) =
-            (self.pool.begin_with(begin).await?, Chains::default(), Unpublished::new());
-        Ok(Change { store: self, sql, chains, unpublished, reconfigures: false, _turn: turn })
+        let turn = take_turn(&self.database.transaction_turns).await?;
+        let connection = self.database.urgent.connection().await?;
+        Ok(Change {
+            store: self,
+            sql: Transaction::begin(connection, Some(SqlStr::from_static(begin))).await?,
+            chains: Chains::default(),
+            unpublished: Unpublished::new(),
+            reconfigures: false,
+            _turn: turn,
+            _routine_turn: routine_turn,
+        })
     }
 
     /// Begins a change that a person asked for, of these workspaces and no others.
@@ -51,9 +71,10 @@ impl Store {
         Ok(change)
     }
 
-    /// Begins work for gateways. It gets only half of the connections, so that a kill or a poll always finds one.
+    /// Begins work for gateways or timers, which gives way to what people ask for.
     pub(super) async fn begin_routine(&self) -> Result<Change<'_>> {
-        self.begin_with(begin_with_lock_timeout!("'2s'"), self.routine_turns.acquire().await.ok()).await
+        let routine_turn = take_turn(&self.database.routine_turns).await?;
+        self.begin_with(begin_with_lock_timeout!("'2s'"), Some(routine_turn)).await
     }
 
     pub(super) async fn begin_routine_in(&self, workspace_ids: &[impl AsRef<str>]) -> Result<Change<'_>> {

@@ -21,7 +21,7 @@ impl Store {
              RETURNING workspace_id, id",
         );
         let mut outcome = Ok(());
-        for webhook in due.fetch_all(&self.pool).await? {
+        for webhook in due.fetch_all(&self.database.urgent).await? {
             // One workspace's altered chain must not keep the others' checkpoints in.
             outcome = outcome.and(self.queue_checkpoints_for(&webhook, keys).await);
         }

@@ -1,21 +1,34 @@
-//! The configuration as a whole, and the install-wide settings in it.
+//! The configuration as a whole, as gateways and exports get it.
 
 use std::collections::BTreeMap;
 
+use arrestor_net::seal::Unsealable;
 use arrestor_rules::Time;
-use arrestor_rules::audit::{PLATFORM, kind};
+use arrestor_rules::abilities::{self, Abilities, Gap, Stop};
 use arrestor_rules::call::Plane;
-use arrestor_rules::configuration::{Configuration, Key, Upstream, Workspace};
+use arrestor_rules::configuration::{Configuration, Key, RawConfiguration};
 use arrestor_rules::digest::Digest;
-use arrestor_rules::settings::{InstallSettings, Overrides, WorkspaceSettings};
-use arrestor_rules::upstream::Offer;
-use serde_json::json;
-use sqlx::types::Json;
+use serde::Serialize;
+use serde_json::{Map, Value, json};
+use sqlx::{Connection, PgConnection};
+use uuid::Uuid;
 
 use super::Store;
-use super::change::{Change, event};
 use super::credentials::{Credentials, Kind, Owner};
+use super::database::Lane;
 use crate::error::{Error, Result};
+
+/// Its JSON stays unread, because a replica of a later release may have written it.
+#[derive(Serialize, sqlx::FromRow)]
+struct StoredWorkspace {
+    id: String,
+    settings: Value,
+    policies: Value,
+    #[sqlx(skip)]
+    keys: Vec<Key>,
+    #[sqlx(skip)]
+    upstreams: Vec<Value>,
+}
 
 #[derive(sqlx::FromRow)]
 struct StoredKey {
@@ -29,103 +42,153 @@ struct StoredKey {
 #[derive(sqlx::FromRow)]
 struct StoredUpstream {
     workspace_id: String,
-    #[sqlx(try_from = "String")]
-    plane: Plane,
+    plane: String,
     id: String,
     sealed_credentials: Vec<u8>,
-    #[sqlx(json(nullable))]
-    offer: Option<Offer>,
+    offer: Option<Value>,
     confined: bool,
 }
 
-impl Store {
-    /// Read from one snapshot, so that it never holds half of a change.
-    pub async fn configuration(&self) -> Result<Configuration> {
-        let mut sql = self.pool.begin_with("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY").await?;
-        let (deployment, epoch, version, Json(settings)) =
-            sqlx::query_as("SELECT id, epoch, configuration_version, settings FROM deployment")
-                .fetch_one(&mut *sql)
-                .await?;
-        let workspaces =
-            sqlx::query_as("SELECT id, settings, policies FROM workspaces").fetch_all(&mut *sql).await?;
-        let keys: Vec<StoredKey> =
-            sqlx::query_as("SELECT * FROM api_keys WHERE revoked_at IS NULL ORDER BY name")
-                .fetch_all(&mut *sql)
-                .await?;
-        let upstreams: Vec<StoredUpstream> =
-            sqlx::query_as("SELECT * FROM upstreams ORDER BY position").fetch_all(&mut *sql).await?;
-        sql.commit().await?;
+/// The configuration as it is stored, before it is fitted to any gateway.
+pub struct StoredConfiguration {
+    fields: Map<String, Value>,
+    /// The stops in force that are of a later kind than the first release's.
+    newer_stops: Vec<Stop>,
+    /// The upstreams that are left out, because they cannot be read.
+    damage: Vec<Gap>,
+}
 
-        let empty = |(id, Json(settings), Json(policies)): (String, _, _)| {
-            (id.clone(), Workspace { id, settings, policies, keys: Vec::new(), upstreams: Vec::new() })
-        };
-        let mut workspaces: BTreeMap<_, _> = workspaces.into_iter().map(empty).collect();
-        for StoredKey { workspace_id, name, digest, expires_at, agent } in keys {
-            let key = Key { name, digest: Digest(digest), expires_at, agent };
-            workspaces.entry(workspace_id).and_modify(|workspace| workspace.keys.push(key));
-        }
-        for StoredUpstream { workspace_id, plane, id, sealed_credentials, offer, confined } in upstreams {
-            let Credentials { url, headers, api_key } =
-                self.open_credentials(Owner(Kind::Upstream(plane), &workspace_id, &id), &sealed_credentials)?;
-            let upstream = Upstream { plane, id, url, headers, api_key, offer, confined };
-            workspaces.entry(workspace_id).and_modify(|workspace| workspace.upstreams.push(upstream));
-        }
-        let (sealing_keys, workspaces) = (self.gateway_sealing.reveal(), workspaces.into_values().collect());
-        Ok(Configuration { deployment, epoch, version, settings, sealing_keys, workspaces })
-    }
+impl StoredConfiguration {
+    /// What a gateway with these abilities is sent.
+    pub fn fitted_to(&self, abilities: &Abilities) -> RawConfiguration {
+        let listed_kinds = abilities.kinds_of_stop();
+        let mut unlisted = self.newer_stops.clone();
+        unlisted.retain(|stop| !listed_kinds.contains(&stop.kind.as_str()));
 
-    pub async fn install_settings(&self) -> Result<InstallSettings> {
-        let Json(stored) =
-            sqlx::query_scalar("SELECT settings FROM deployment").fetch_one(&self.pool).await?;
-        InstallSettings::resolve(&stored).map_err(|why| Error::Internal(why.to_string()))
-    }
-
-    pub async fn workspace_settings(&self, id: &str) -> Result<WorkspaceSettings> {
-        self.proposed_settings(id, Overrides::new()).await
-    }
-
-    /// The workspace's settings as they would be after these changes.
-    pub async fn proposed_settings(&self, id: &str, changes: Overrides) -> Result<WorkspaceSettings> {
-        let query =
-            sqlx::query_as("SELECT d.settings, w.settings FROM deployment d, workspaces w WHERE w.id = $1");
-        let stored: Option<(Json<Overrides>, Json<Overrides>)> =
-            query.bind(id).fetch_optional(&self.pool).await?;
-        let (install, mut own) = stored.ok_or_else(|| Error::no_workspace(id))?;
-        own.extend(changes);
-        let settings =
-            InstallSettings::resolve(&install).and_then(|install| WorkspaceSettings::resolve(&install, &own));
-        settings.map_err(|why| Error::Invalid(format!("the settings of workspace `{id}`: {why}")))
-    }
-
-    /// Refuses settings under which some workspace's own could not hold.
-    pub async fn set_install_settings(&self, settings: Overrides) -> Result<()> {
-        let mut change = self.begin_in(&self.chained_workspaces().await?).await?;
-        let before = change.install_settings().await?;
-        if before == settings {
-            return Ok(());
-        }
-        let install = InstallSettings::resolve(&settings).map_err(|why| Error::Invalid(why.to_string()))?;
-        let workspaces: Vec<(String, Json<Overrides>)> =
-            sqlx::query_as("SELECT id, settings FROM workspaces").fetch_all(&mut *change.sql).await?;
-        for (id, Json(own)) in workspaces {
-            WorkspaceSettings::resolve(&install, &own)
-                .map_err(|why| Error::Invalid(format!("workspace `{id}`: {why}")))?;
-        }
-        sqlx::query("UPDATE deployment SET settings = $1")
-            .bind(Json(&settings))
-            .execute(&mut *change.sql)
-            .await?;
-        let data = json!({ "from": before, "to": settings });
-        change.record(&event(kind::INSTALL_SETTINGS_CHANGED, PLATFORM, data).by("config-file"));
-        change.reconfigures = true;
-        change.commit().await.map(drop)
+        let mut fields = self.fields.clone();
+        let mut gaps = self.damage.clone();
+        gaps.extend(abilities::fit(&mut fields, abilities, &unlisted));
+        RawConfiguration { gaps, fields }
     }
 }
 
-impl Change<'_> {
-    pub async fn install_settings(&mut self) -> Result<Overrides> {
-        let Json(settings) =
-            sqlx::query_scalar("SELECT settings FROM deployment").fetch_one(&mut *self.sql).await?;
-        Ok(settings)
+impl Store {
+    pub async fn configuration_for(&self, abilities: Abilities) -> Result<RawConfiguration> {
+        let stored = self.configuration_snapshot(&self.database.urgent, None).await?;
+        // It compiles every rule's condition.
+        let fitting = tokio::task::spawn_blocking(move || stored.fitted_to(&abilities));
+        fitting.await.map_err(|why| Error::Internal(why.to_string()))
     }
+
+    /// One workspace or all, for an export. It fails if anything would be missing.
+    pub async fn whole_configuration(&self, only: Option<String>) -> Result<Configuration> {
+        let only = only.as_ref().map(std::slice::from_ref);
+        let stored = self.configuration_snapshot(&self.database.searches, only).await?;
+        if let Some(damage) = stored.damage.first() {
+            return Err(Error::Internal(damage.to_string()));
+        }
+        serde_json::from_value(stored.fields.into())
+            .map_err(|why| Error::Internal(format!("this release cannot read the configuration: {why}")))
+    }
+
+    /// Read from one snapshot, so that it never holds half of a change.
+    pub(super) async fn configuration_snapshot(
+        &self,
+        lane: &Lane,
+        only: Option<&[String]>,
+    ) -> Result<StoredConfiguration> {
+        let mut connection = lane.connection().await?;
+        let begin = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL statement_timeout = '15s'";
+        let mut snapshot = connection.begin_with(begin).await?;
+        let stored = self.read_configuration(&mut snapshot, only).await?;
+        snapshot.commit().await?;
+        Ok(stored)
+    }
+
+    /// With `only`, it leaves out all other workspaces.
+    pub(super) async fn read_configuration(
+        &self,
+        sql: &mut PgConnection,
+        only: Option<&[String]>,
+    ) -> Result<StoredConfiguration> {
+        let query = sqlx::query_as("SELECT id, epoch, configuration_version, settings FROM deployment");
+        let (deployment, epoch, version, settings): (Uuid, i64, i64, Value) =
+            query.fetch_one(&mut *sql).await?;
+
+        let query = sqlx::query_as(
+            "SELECT id, settings, policies FROM workspaces WHERE $1::text[] IS NULL OR id = ANY ($1)",
+        );
+        let workspaces: Vec<StoredWorkspace> = query.bind(only).fetch_all(&mut *sql).await?;
+        let mut workspaces = BTreeMap::from_iter(workspaces.into_iter().map(|it| (it.id.clone(), it)));
+
+        let query = sqlx::query_as(
+            "SELECT workspace_id, name, digest, expires_at, agent FROM api_keys
+             WHERE revoked_at IS NULL AND ($1::text[] IS NULL OR workspace_id = ANY ($1)) ORDER BY name",
+        );
+        for key in query.bind(only).fetch_all(&mut *sql).await? {
+            let StoredKey { workspace_id, name, digest, expires_at, agent } = key;
+            if let Some(workspace) = workspaces.get_mut(&workspace_id) {
+                workspace.keys.push(Key { name, digest: Digest(digest), expires_at, agent });
+            }
+        }
+
+        let query = sqlx::query_as(
+            "SELECT workspace_id, plane, id, sealed_credentials, offer, confined FROM upstreams
+             WHERE $1::text[] IS NULL OR workspace_id = ANY ($1) ORDER BY position",
+        );
+        let upstreams: Vec<StoredUpstream> = query.bind(only).fetch_all(&mut *sql).await?;
+        let mut damage = Vec::new();
+        for upstream in upstreams {
+            let Some(workspace) = workspaces.get_mut(&upstream.workspace_id) else { continue };
+            match self.open_upstream(&upstream)? {
+                Ok(opened) => workspace.upstreams.push(opened),
+                Err(why) => damage.push(Gap {
+                    text: format!("upstream `{}` is not served: {why}", upstream.id),
+                    workspace_id: Some(upstream.workspace_id),
+                }),
+            }
+        }
+
+        let fields = [
+            ("deployment", json!(deployment)),
+            ("epoch", json!(epoch)),
+            ("version", json!(version)),
+            ("settings", settings),
+            ("sealingKeys", json!(self.gateway_sealing.reveal())),
+            ("workspaces", json!(Vec::from_iter(workspaces.values()))),
+        ];
+        let fields = fields.into_iter().map(|(name, value)| (name.to_owned(), value)).collect();
+        Ok(StoredConfiguration { fields, newer_stops: newer_stops(sql).await?, damage })
+    }
+
+    /// The inner error concerns this upstream alone. A missing master key concerns them all.
+    fn open_upstream(&self, upstream: &StoredUpstream) -> Result<std::result::Result<Value, String>> {
+        let StoredUpstream { workspace_id, id, sealed_credentials, offer, confined, .. } = upstream;
+        let plane = match Plane::try_from(upstream.plane.clone()) {
+            Ok(plane) => plane,
+            Err(why) => return Ok(Err(why)),
+        };
+        let owner = Owner(Kind::Upstream(plane), workspace_id, id);
+        match self.open_credentials(owner, sealed_credentials) {
+            Ok(Credentials { url, headers, api_key }) => Ok(Ok(json!({
+                "plane": plane, "id": id, "url": url, "headers": headers, "apiKey": api_key, "offer": offer,
+                "confined": confined,
+            }))),
+            Err(error) if matches!(self.vault.open(&[], sealed_credentials), Err(Unsealable::UnknownKey)) => {
+                Err(error)
+            }
+            Err(error) => Ok(Err(error.to_string())),
+        }
+    }
+}
+
+async fn newer_stops(sql: &mut PgConnection) -> Result<Vec<Stop>> {
+    let query = sqlx::query_as(
+        "SELECT entry ->> 'kind', workspace_id, entry ->> 'keyName', lapses_at FROM revocations
+         WHERE entry ->> 'kind' NOT IN ('session', 'key', 'workspace')
+             AND NOT entry @> '{\"lifted\": true}' AND (lapses_at IS NULL OR lapses_at > now())
+         ORDER BY version",
+    );
+    let stop = |(kind, workspace_id, key_name, ends_at)| Stop { kind, workspace_id, key_name, ends_at };
+    Ok(query.fetch_all(sql).await?.into_iter().map(stop).collect())
 }

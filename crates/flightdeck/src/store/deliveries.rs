@@ -5,7 +5,7 @@ use std::time::Duration;
 use arrestor_rules::Time;
 use arrestor_rules::address::Reach;
 use arrestor_rules::audit::{Event, kind};
-use arrestor_rules::settings::{InstallSettings, Overrides};
+use arrestor_rules::settings::Overrides;
 use arrestor_rules::text::excerpt;
 use arrestor_rules::webhook::{Destination, Format};
 use schemars::JsonSchema;
@@ -16,6 +16,7 @@ use uuid::Uuid;
 use super::Store;
 use super::credentials::{Kind, Owner};
 use super::listing::{Direction, List, Listing, Paging};
+use super::settings::install_settings_from;
 use crate::error::{Error, Result};
 
 #[derive(Clone, PartialEq, Eq, Hash, sqlx::FromRow)]
@@ -104,28 +105,31 @@ impl Store {
         status: Option<&str>,
         paging: &Paging,
     ) -> Result<List<Delivery>> {
-        log(webhook).filter("status = ?", status).page(&self.pool, paging).await
+        log(webhook).filter("status = ?", status).page(&self.database.searches, paging).await
     }
 
     pub async fn delivery(&self, webhook: &WebhookId, id: &str) -> Result<Delivery> {
         let missing =
             || Error::NotFound(format!("webhook `{}` has no delivery `{}`", webhook.id, excerpt(id)));
         let id: Uuid = id.parse().map_err(|_| missing())?;
-        log(webhook).filter("id = ?", Some(id)).first(&self.pool).await?.ok_or_else(missing)
+        log(webhook).filter("id = ?", Some(id)).first(&self.database.urgent).await?.ok_or_else(missing)
     }
 
     /// The delivery is left to the caller for a while.
     pub async fn queue_test(&self, webhook: &WebhookId, event: &Event<'_, impl Serialize>) -> Result<Uuid> {
-        queue_event(&self.pool, webhook, event, Duration::from_secs(30)).await
+        queue_event(&self.database.urgent, webhook, event, Duration::from_secs(30)).await
     }
 
     /// Gives a delivery a fresh day of attempts, the first of them at once.
     pub async fn redeliver(&self, webhook: &WebhookId, id: &str) -> Result<Delivery> {
         let update = sqlx::query_as(
             "UPDATE webhook_deliveries SET status = 'pending', next_attempt_at = DEFAULT, gives_up_at = DEFAULT
-             WHERE id = $1 RETURNING *",
+             WHERE id = $1
+             RETURNING id, type, chain, positions, repeats, created_at, status, attempts, next_attempt_at,
+                 last_attempt_at, last_status, last_error",
         );
-        let delivery = update.bind(self.delivery(webhook, id).await?.id).fetch_one(&self.pool).await?;
+        let delivery =
+            update.bind(self.delivery(webhook, id).await?.id).fetch_one(&self.database.urgent).await?;
         self.queued.notify_one();
         Ok(delivery)
     }
@@ -135,12 +139,12 @@ impl Store {
             "SELECT workspace_id, id FROM webhooks w WHERE (SELECT min(next_attempt_at) FROM webhook_deliveries
                  WHERE workspace_id = w.workspace_id AND webhook_id = w.id AND status = 'pending') <= now()",
         );
-        Ok(query.fetch_all(&self.pool).await?)
+        Ok(query.fetch_all(&self.database.urgent).await?)
     }
 
     /// Takes that one delivery, or else the next that is due. If its attempt is never noted, it is due again in 30 s.
     pub async fn take_delivery(&self, webhook: &WebhookId, only: Option<Uuid>) -> Result<Option<Due>> {
-        let _turn = self.routine_turns.acquire().await;
+        let _turn = self.database.routine_turns.acquire().await;
         let update = sqlx::query_as(
             "UPDATE webhook_deliveries d SET attempts = attempts + 1, next_attempt_at = now() + interval '30 seconds'
              FROM webhooks w WHERE (w.workspace_id, w.id) = ($1, $2) AND d.id = coalesce($3, (
@@ -150,12 +154,16 @@ impl Store {
              RETURNING d.id, attempts, format, chain, positions, event, sealed_credentials, confined,
                  (SELECT settings FROM deployment) AS install_settings",
         );
-        Ok(update.bind(&webhook.workspace_id).bind(&webhook.id).bind(only).fetch_optional(&self.pool).await?)
+        Ok(update
+            .bind(&webhook.workspace_id)
+            .bind(&webhook.id)
+            .bind(only)
+            .fetch_optional(&self.database.urgent)
+            .await?)
     }
 
     pub fn destination(&self, webhook: &WebhookId, due: &Due) -> Result<(Destination, Reach)> {
-        let install = InstallSettings::resolve(&due.install_settings)
-            .map_err(|why| Error::Internal(why.to_string()))?;
+        let install = install_settings_from(&due.install_settings)?;
         let owner = Owner(Kind::Webhook, &webhook.workspace_id, &webhook.id);
         Ok((self.open_credentials(owner, &due.sealed_credentials)?, install.reach(due.confined)))
     }
@@ -164,13 +172,13 @@ impl Store {
         if let Some(event) = due.event.clone() {
             return Ok(vec![Cargo { event, position: None, hash: None }]);
         }
-        let _turn = self.routine_turns.acquire().await;
+        let _turn = self.database.routine_turns.acquire().await;
         let query = sqlx::query_as(
             "SELECT event, position, hash FROM audit_records
              WHERE workspace_id = $1 AND chain = $2 AND position = ANY ($3) ORDER BY position",
         );
         let query = query.persistent(false).bind(&webhook.workspace_id).bind(&due.chain).bind(&due.positions);
-        Ok(query.fetch_all(&self.pool).await?)
+        Ok(query.fetch_all(&self.database.urgent).await?)
     }
 
     pub async fn was_revived_since(&self, workspace_id: &str, session_id: &str, since: Time) -> Result<bool> {
@@ -179,11 +187,11 @@ impl Store {
                  WHERE workspace_id = $1 AND session_id = $2 AND type = $3 AND occurred_at > $4)",
         );
         let query = query.bind(workspace_id).bind(session_id).bind(kind::AGENT_SESSION_REVIVED).bind(since);
-        Ok(query.fetch_one(&self.pool).await?)
+        Ok(query.fetch_one(&self.database.urgent).await?)
     }
 
     pub async fn note_attempt(&self, delivery_id: Uuid, attempt: &Attempt) -> Result<()> {
-        let _turn = self.routine_turns.acquire().await;
+        let _turn = self.database.routine_turns.acquire().await;
         let update = sqlx::query(
             "UPDATE webhook_deliveries SET last_attempt_at = now(), last_status = $2, last_error = $3,
                  next_attempt_at = CASE WHEN now() + $4 < gives_up_at THEN now() + $4 END,
@@ -191,13 +199,19 @@ impl Store {
              WHERE id = $1",
         );
         let (status, error) = (attempt.status.map(i32::from), attempt.error.as_deref().map(super::indexable));
-        update.bind(delivery_id).bind(status).bind(error).bind(attempt.retry_in).execute(&self.pool).await?;
+        update
+            .bind(delivery_id)
+            .bind(status)
+            .bind(error)
+            .bind(attempt.retry_in)
+            .execute(&self.database.urgent)
+            .await?;
         Ok(())
     }
 
     pub async fn forget_old_deliveries(&self) -> Result<()> {
         sqlx::query("DELETE FROM webhook_deliveries WHERE status <> 'pending' AND last_attempt_at < now() - interval '7 days'")
-            .execute(&self.pool)
+            .execute(&self.database.urgent)
             .await?;
         Ok(())
     }

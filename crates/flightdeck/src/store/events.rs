@@ -43,7 +43,7 @@ impl Store {
             .filter("workspace_id = ?", filter.workspace_id)
             .filter("session_id = ?", filter.session_id)
             .filter("type = ?", filter.kind)
-            .page(&self.pool, paging)
+            .page(&self.database.searches, paging)
             .await
     }
 }

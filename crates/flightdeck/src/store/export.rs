@@ -40,14 +40,14 @@ impl Store {
     /// One checkpoint for each chain that has records in scope.
     pub async fn checkpoints(&self, scope: &Scope) -> Result<Vec<Checkpoint>> {
         let (deployment, issued_at): (Uuid, Time) =
-            sqlx::query_as("SELECT id, now() FROM deployment").fetch_one(&self.pool).await?;
+            sqlx::query_as("SELECT id, now() FROM deployment").fetch_one(&self.database.lookups).await?;
         let chains: Vec<StoredHead> = sqlx::query_as(
-            "SELECT *, (SELECT max(position) FROM audit_records r
+            "SELECT workspace_id, chain, sealed_head, (SELECT max(position) FROM audit_records r
                  WHERE (r.workspace_id, r.chain) = (c.workspace_id, c.chain)) AS last_record
              FROM audit_chains c WHERE $1::text IS NULL OR workspace_id = $1 ORDER BY 1, 2",
         )
         .bind(&scope.workspace_id)
-        .fetch_all(&self.pool)
+        .fetch_all(&self.database.lookups)
         .await?;
 
         let mut stretches = Vec::new();
@@ -86,7 +86,7 @@ impl Store {
         .bind(head.position)
         .bind(scope.from)
         .bind(scope.to)
-        .fetch_one(&self.pool)
+        .fetch_one(&self.database.exports)
         .await?;
         let Some((first, last)) = first.zip(last) else { return Ok(None) };
         // An open end reaches the chain's own end, so that records deleted there show as missing.
@@ -116,6 +116,6 @@ impl Store {
              WHERE workspace_id = $1 AND chain = $2 AND position BETWEEN $3 AND $4 ORDER BY position LIMIT $5",
         );
         let query = query.bind(&id.workspace_id).bind(&id.chain).bind(first).bind(last).bind(PAGE_RECORDS);
-        Ok(query.fetch_all(&self.pool).await?)
+        Ok(query.fetch_all(&self.database.exports).await?)
     }
 }

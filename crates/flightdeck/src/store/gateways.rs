@@ -1,9 +1,11 @@
 //! What each gateway last reported.
 
 use arrestor_rules::Time;
+use arrestor_rules::abilities::{Abilities, Gap};
 use arrestor_wire as wire;
 use schemars::JsonSchema;
 use serde::Serialize;
+use sqlx::types::Json;
 
 use super::listing::{Direction, List, Listing, Paging};
 use super::{Store, Versions, indexable, parse_id};
@@ -26,6 +28,17 @@ pub struct Gateway {
     cluster_role: String,
     #[serde(rename = "aheadOfDatabase")]
     is_ahead: bool,
+    /// How far its clock is ahead of the database's. Null if the gateway does not say.
+    clock_skew_ms: Option<i64>,
+    /// What it does not enforce as it was written, and what it does instead.
+    #[sqlx(skip)]
+    lacks: Vec<String>,
+    #[serde(skip)]
+    abilities: Vec<String>,
+    /// The gaps that the gateway has found by itself.
+    #[serde(skip)]
+    #[sqlx(json)]
+    reported_gaps: Vec<Gap>,
 }
 
 /// Which gateways have a change.
@@ -39,6 +52,10 @@ pub struct Confirmation {
 
 impl Store {
     pub async fn note_gateway(&self, gateway: &wire::Gateway, is_ahead: bool) -> Result<()> {
+        // First, so that a new run is never taken for one of the first release, which reports no abilities.
+        if !gateway.abilities.is_empty() && !gateway.leaving {
+            self.note_report(gateway).await?;
+        }
         sqlx::query(
             "INSERT INTO gateways AS known (name, boot, release, list_version, configuration_version, spool_bytes,
                  seen_at, live_until, has_left, cluster_role, epoch, is_ahead)
@@ -60,7 +77,25 @@ impl Store {
         .bind(&gateway.cluster_role)
         .bind(gateway.epoch)
         .bind(is_ahead)
-        .execute(&self.pool)
+        .execute(&self.database.urgent)
+        .await?;
+        Ok(())
+    }
+
+    async fn note_report(&self, gateway: &wire::Gateway) -> Result<()> {
+        let gaps =
+            gateway.gaps.iter().map(|gap| Gap { text: indexable(&gap.text).into(), ..gap.clone().into() });
+        sqlx::query(
+            "INSERT INTO gateway_reports AS known (name, boot, abilities, gaps, clock_skew_ms) VALUES ($1, $2, $3, $4, $5)
+             ON CONFLICT (name) DO UPDATE SET boot = $2, abilities = $3, gaps = $4, clock_skew_ms = $5
+             WHERE (known.boot, known.abilities, known.gaps, known.clock_skew_ms) IS DISTINCT FROM ($2, $3, $4, $5)",
+        )
+        .bind(indexable(&gateway.name))
+        .bind(parse_id(&gateway.boot)?)
+        .bind(&gateway.abilities)
+        .bind(Json(Vec::from_iter(gaps)))
+        .bind(gateway.clock_skew_ms)
+        .execute(&self.database.urgent)
         .await?;
         Ok(())
     }
@@ -74,15 +109,34 @@ impl Store {
                        list_version >= $1 AND configuration_version >= $2 AND epoch = (SELECT epoch FROM deployment) AS has_it
                    FROM gateways WHERE NOT has_left AND live_until > now() - interval '1 hour') recent",
         );
-        Ok(query.bind(change.list).bind(change.configuration).fetch_one(&self.pool).await?)
+        Ok(query.bind(change.list).bind(change.configuration).fetch_one(&self.database.urgent).await?)
     }
 
-    /// The gateways that were heard from in the last day.
-    pub async fn gateways(&self, paging: &Paging) -> Result<List<Gateway>> {
+    /// The gateways that were heard from in the last day. With a workspace, they name no other's gaps.
+    pub async fn gateways(&self, workspace_id: Option<&str>, paging: &Paging) -> Result<List<Gateway>> {
         let source = "(
             SELECT g.*, NOT has_left AND live_until > now() AS live, d.list_version - g.list_version AS list_lag,
-                d.configuration_version - g.configuration_version AS configuration_lag
-            FROM gateways g, deployment d WHERE seen_at > now() - interval '1 day')";
-        Listing::new(source, &[("name", "text")], Direction::Ascending).page(&self.pool, paging).await
+                d.configuration_version - g.configuration_version AS configuration_lag, clock_skew_ms,
+                coalesce(abilities, '{}') AS abilities, coalesce(gaps, '[]') AS reported_gaps
+            FROM gateways g LEFT JOIN gateway_reports USING (name, boot), deployment d
+            WHERE seen_at > now() - interval '1 day')";
+        let listing = Listing::new(source, &[("name", "text")], Direction::Ascending);
+        let mut list: List<Gateway> = listing.page(&self.database.lookups, paging).await?;
+
+        let is_shown = |gap: &&Gap| match (workspace_id, &gap.workspace_id) {
+            (Some(asked), Some(concerned)) => asked == concerned,
+            _ => true,
+        };
+        for gateway in &mut list.items {
+            let newest_version = gateway.configuration_version + gateway.configuration_lag;
+            let withheld = self.gaps_for(Abilities::stated(&gateway.abilities), newest_version).await;
+            // The list must work when the configuration cannot be read, since that is when people look at it.
+            let withheld = withheld.unwrap_or_else(|why| {
+                vec![Gap { workspace_id: None, text: format!("what it lacks is unknown: {why}") }]
+            });
+            let gaps = withheld.iter().chain(&gateway.reported_gaps);
+            gateway.lacks = gaps.filter(is_shown).map(Gap::to_string).collect();
+        }
+        Ok(list)
     }
 }

@@ -24,6 +24,9 @@ struct Standing {
     is_released: bool,
     expires_in_ms: i64,
     reason: Option<String>,
+    /// Only a claim reads them.
+    #[sqlx(default)]
+    extras: Option<String>,
 }
 
 /// Puts the columns of a `Standing`, which need a `call_id`, between two halves of a statement.
@@ -68,6 +71,7 @@ impl From<Standing> for Hold {
             state: state.into(),
             expires_in_ms: standing.expires_in_ms as u64,
             reason: standing.reason.unwrap_or_default(),
+            extras: standing.extras.unwrap_or_default(),
         }
     }
 }
@@ -102,8 +106,13 @@ async fn look_up(sql: impl PgExecutor<'_>, approval_ids: &[Uuid], call_ids: &[Uu
 
 impl Store {
     pub async fn join_approval(&self, request: &JoinRequest) -> Result<Option<Hold>> {
-        join(&self.pool, parse_id(&request.call_id)?, &request.binding, request.cancel_handle.as_deref())
-            .await
+        join(
+            &self.database.urgent,
+            parse_id(&request.call_id)?,
+            &request.binding,
+            request.cancel_handle.as_deref(),
+        )
+        .await
     }
 
     /// The approval takes its first call's id, so asking twice opens one.
@@ -180,6 +189,10 @@ impl Store {
         .bind(&request.cancel_handle)
         .fetch_one(&mut *change.sql)
         .await?;
+        if !request.extras.is_empty() {
+            let insert = sqlx::query("INSERT INTO approval_extras (approval_id, extras) VALUES ($1, $2)");
+            insert.bind(call_id).bind(&request.extras).execute(&mut *change.sql).await?;
+        }
         change.record(&subject.event(kind::APPROVAL_REQUESTED, json!({})));
         change.commit().await?;
         hold.set_state(HoldState::Pending);
@@ -192,7 +205,7 @@ impl Store {
         timeout(Duration::from_secs(1), self.expire_approvals()).await.ok();
         let ids = asked.iter().map(|hold| Ok((parse_id(&hold.approval_id)?, parse_id(&hold.call_id)?)));
         let (approval_ids, call_ids): (Vec<_>, Vec<_>) = ids.collect::<Result<_>>()?;
-        let mut holds = look_up(&self.pool, &approval_ids, &call_ids).await?;
+        let mut holds = look_up(&self.database.urgent, &approval_ids, &call_ids).await?;
         holds.retain(|hold| hold.state() != HoldState::Pending);
         Ok(holds)
     }
@@ -202,7 +215,7 @@ impl Store {
             "UPDATE approvals SET is_cancelled = true
              WHERE cancel_handle = $1 AND (status = 'pending' OR claimable_until IS NOT NULL)",
         );
-        Ok(update.bind(handle).execute(&self.pool).await.map(drop)?)
+        Ok(update.bind(handle).execute(&self.database.urgent).await.map(drop)?)
     }
 
     /// Only the round that has the claim can pass it on, so each round is continued once.
@@ -213,7 +226,7 @@ impl Store {
         .bind(parse_id(&request.approval_id)?)
         .bind(parse_id(&request.previous_call_id)?)
         .bind(parse_id(&request.call_id)?);
-        Ok(update.execute(&self.pool).await?.rows_affected() == 1)
+        Ok(update.execute(&self.database.urgent).await?.rows_affected() == 1)
     }
 
     /// Answers with a release only if this call has the claim. A denial is used up in the same way.
@@ -225,19 +238,19 @@ impl Store {
              WHERE id = $1 AND waiter = call_id AND NOT is_cancelled
                  AND (claimable_until > clock_timestamp() OR claimed_at IS NOT NULL)
              RETURNING",
-            ""
+            ", (SELECT extras FROM approval_extras WHERE approval_id = $1) AS extras"
         ))
         .bind(approval_id)
         .bind(call_id)
-        .fetch_optional(&self.pool)
+        .fetch_optional(&self.database.urgent)
         .await?;
         if let Some(claimed) = claimed {
             return Ok(claimed.into());
         }
         let heard =
             sqlx::query("UPDATE approvals SET unheard_until = NULL WHERE id = $1 AND status = 'denied'");
-        heard.bind(approval_id).execute(&self.pool).await?;
-        let hold = look_up(&self.pool, &[approval_id], &[call_id]).await?.pop();
+        heard.bind(approval_id).execute(&self.database.urgent).await?;
+        let hold = look_up(&self.database.urgent, &[approval_id], &[call_id]).await?.pop();
         let hold =
             hold.filter(|hold| !matches!(hold.state(), HoldState::Granted | HoldState::ReleasedOnTimeout));
         hold.ok_or_else(|| Error::Conflict(format!("approval {approval_id} cannot be claimed")))

@@ -94,7 +94,7 @@ impl Store {
              WHERE outcome IS NULL AND shipped_at < now() - interval '15 minutes'
                  AND boot NOT IN (SELECT boot FROM gateways WHERE live_until > now() - interval '15 minutes')",
         )
-        .fetch_all(&self.pool)
+        .fetch_all(&self.database.urgent)
         .await?;
         for boot in silent {
             self.close_calls(boot).await?;
@@ -107,11 +107,12 @@ impl Store {
         let workspace_ids: Vec<String> =
             sqlx::query_scalar("SELECT DISTINCT workspace_id FROM calls WHERE boot = $1 AND outcome IS NULL")
                 .bind(boot)
-                .fetch_all(&self.pool)
+                .fetch_all(&self.database.urgent)
                 .await?;
         let mut change = self.begin_routine_in(&workspace_ids).await?;
         let running: Vec<RunningCall> = sqlx::query_as(
-            "SELECT * FROM calls WHERE boot = $1 AND outcome IS NULL AND workspace_id = ANY ($2) ORDER BY started_at",
+            "SELECT id, workspace_id, session_id, key_name, trace_id, gateway, plane, server_id, tool_name FROM calls
+             WHERE boot = $1 AND outcome IS NULL AND workspace_id = ANY ($2) ORDER BY started_at",
         )
         .bind(boot)
         .bind(&workspace_ids)

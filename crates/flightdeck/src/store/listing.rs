@@ -4,7 +4,7 @@ use base64::prelude::*;
 use schemars::JsonSchema;
 use serde::Serialize;
 use sqlx::postgres::PgRow;
-use sqlx::{Encode, FromRow, PgPool, Postgres, QueryBuilder, Row, Type};
+use sqlx::{Encode, FromRow, PgExecutor, Postgres, QueryBuilder, Row, Type};
 
 use crate::error::{Error, Result};
 
@@ -61,13 +61,13 @@ impl Listing {
         self
     }
 
-    pub async fn first<T: for<'r> FromRow<'r, PgRow>>(self, pool: &PgPool) -> Result<Option<T>> {
-        Ok(self.page(pool, &Paging { limit: 1, cursor: None }).await?.items.pop())
+    pub async fn first<T: for<'r> FromRow<'r, PgRow>>(self, sql: impl PgExecutor<'_>) -> Result<Option<T>> {
+        Ok(self.page(sql, &Paging { limit: 1, cursor: None }).await?.items.pop())
     }
 
     pub async fn page<T: for<'r> FromRow<'r, PgRow>>(
         mut self,
-        pool: &PgPool,
+        sql: impl PgExecutor<'_>,
         paging: &Paging,
     ) -> Result<List<T>> {
         let (beyond, order) =
@@ -88,7 +88,7 @@ impl Listing {
         self.query.push(format_args!(" ORDER BY {sort} {order} LIMIT {}", paging.limit + 1));
 
         // The best plan depends on the values, so none is cached.
-        let rows = self.query.build().persistent(false).fetch_all(pool).await?;
+        let rows = self.query.build().persistent(false).fetch_all(sql).await?;
         let last = rows.get(paging.limit - 1).filter(|_| rows.len() > paging.limit);
         let last: Option<Vec<String>> = last.map(|row| row.try_get("sort_key")).transpose()?;
         Ok(List {

@@ -2,6 +2,7 @@
 //!
 //! Locks are taken in one order: chains by name, then rows of their workspaces, and last the `deployment` row.
 //! No method takes a second connection while it holds one, because the embedded database has only one.
+//! A statement names the columns that it returns, or is not kept prepared, so that a migration can add one.
 
 pub mod activity;
 pub mod approvals;
@@ -11,10 +12,12 @@ pub mod change;
 mod checkpoints;
 mod configuration;
 pub mod credentials;
+mod database;
 pub mod deliveries;
 pub mod edit;
 pub mod events;
 pub mod export;
+mod gaps;
 pub mod gateways;
 mod holds;
 mod ingest;
@@ -26,6 +29,7 @@ mod replay;
 pub mod restore;
 mod revocations;
 pub mod sessions;
+mod settings;
 mod spend;
 mod tally;
 mod totals;
@@ -33,27 +37,20 @@ pub mod usage;
 pub mod workspaces;
 
 use std::borrow::Cow;
-use std::time::Duration;
 
-use anyhow::{Context, anyhow, ensure};
-use arrestor_net::root_cause;
 use arrestor_net::seal::KeyRing;
 use arrestor_rules::audit::ChainKeys;
-use sqlx::postgres::{PgConnectOptions, PgPoolOptions};
-use sqlx::{ConnectOptions, PgPool};
-use tokio::sync::{Notify, Semaphore};
-use tokio::time::timeout;
+use database::Database;
+use tokio::sync::Notify;
 use uuid::Uuid;
 
 use crate::error::{Error, Result};
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-const START_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_INDEXED_CHARS: usize = 512;
 
 pub struct Store {
-    pool: PgPool,
-    routine_turns: Semaphore,
+    database: Database,
+    known_gaps: gaps::KnownGaps,
     chain_keys: ChainKeys,
     /// Seals what rests in the database: upstream credentials and the heads of chains.
     vault: KeyRing,
@@ -75,22 +72,9 @@ pub struct Versions {
 
 impl Store {
     pub async fn open(url: &str, connections: u32, master_key: &KeyRing) -> anyhow::Result<Self> {
-        ensure!(
-            url.starts_with("postgres://") || url.starts_with("postgresql://"),
-            "--database-url must start with postgres://"
-        );
-        let options: PgConnectOptions = url.parse().context("--database-url is invalid")?;
-        let options = options.application_name("arrestor").disable_statement_logging();
-
-        let place = format!("{}:{}", options.get_host(), options.get_port());
-        let pool = connect(options, connections).await;
-        let pool =
-            pool.with_context(|| format!("cannot connect to the database at {place} (--database-url)"))?;
-        migrate(&pool).await.context("cannot migrate the database")?;
-
         let store = Self {
-            pool,
-            routine_turns: Semaphore::new(connections.div_ceil(2) as usize),
+            database: Database::open(url, connections).await?,
+            known_gaps: gaps::KnownGaps::default(),
             chain_keys: ChainKeys::new(master_key.for_purpose("audit-chain").keys()),
             vault: master_key.for_purpose("database"),
             gateway_sealing: master_key.for_purpose("gateways"),
@@ -113,41 +97,18 @@ impl Store {
 
     pub async fn versions(&self) -> Result<Versions> {
         Ok(sqlx::query_as("SELECT list_version, configuration_version FROM deployment")
-            .fetch_one(&self.pool)
+            .fetch_one(&self.database.urgent)
             .await?)
     }
 
+    /// Whether Postgres answers at all, however slowly.
+    pub async fn is_reachable(&self) -> bool {
+        self.database.is_reachable().await
+    }
+
     pub async fn close(&self) {
-        timeout(CONNECT_TIMEOUT, self.pool.close()).await.ok();
+        self.database.close().await;
     }
-}
-
-async fn connect(options: PgConnectOptions, connections: u32) -> anyhow::Result<PgPool> {
-    // The embedded database has one connection, which takes long to open on a busy machine.
-    let patience = if connections == 1 { START_TIMEOUT } else { CONNECT_TIMEOUT };
-    let pool = PgPoolOptions::new().max_connections(connections).acquire_timeout(patience).max_lifetime(None);
-    let pool = pool.acquire_slow_threshold(patience);
-    match pool.clone().connect_with(options.clone()).await {
-        // A pool does not say why it timed out, and a database that is only slow to start is no error.
-        Err(sqlx::Error::PoolTimedOut) => {
-            let again = timeout(START_TIMEOUT, options.connect()).await.context("it does not answer")?;
-            sqlx::Connection::close(again.map_err(|error| anyhow!(root_cause(&error)))?).await?;
-            Ok(pool.connect_lazy_with(options))
-        }
-        pool => pool.map_err(|error| anyhow!(error.to_string())),
-    }
-}
-
-/// The lock belongs to the transaction, because a session's lock does not survive PgBouncer.
-async fn migrate(pool: &PgPool) -> anyhow::Result<()> {
-    let mut transaction = pool.begin().await?;
-    sqlx::query("SELECT pg_advisory_xact_lock(hashtext('arrestor migrations'))")
-        .execute(&mut *transaction)
-        .await?;
-    let mut migrator = sqlx::migrate!("../../migrations");
-    // Migrations only add, so a replica of this release can run beside one of the next.
-    migrator.set_locking(false).set_ignore_missing(true).run_direct(None, &mut *transaction, false).await?;
-    Ok(transaction.commit().await?)
 }
 
 /// Text that a column and its index can hold: bounded, and with control characters as their pictures.

@@ -58,7 +58,7 @@ impl Store {
         Listing::new("principals", &[("created_at", "timestamptz"), ("id", "uuid")], Direction::Descending)
             .filter("is_user = ?", Some(kind == Kind::User))
             .filter("workspace_id = ?", workspace_id)
-            .page(&self.pool, paging)
+            .page(&self.database.lookups, paging)
             .await
     }
 
@@ -74,7 +74,7 @@ impl Store {
         let (secret, mut change) = (new_token("art"), self.begin_in(&[PLATFORM]).await?);
         let insert = sqlx::query_as(
             "INSERT INTO principals (is_user, name, digest, role, workspace_id, expires_at) VALUES ($1, $2, $3, $4, $5, $6)
-             ON CONFLICT DO NOTHING RETURNING *",
+             ON CONFLICT DO NOTHING RETURNING id, is_user, name, role, workspace_id, created_at, expires_at",
         );
         let insert =
             insert.bind(kind == Kind::User).bind(name).bind(Digest::of(&secret).0).bind(grant.role.name());
@@ -101,14 +101,17 @@ impl Store {
     }
 
     pub async fn token_holder(&self, digest: Digest) -> Result<Option<Actor>> {
-        Ok(sqlx::query_as(actor_where!("digest = $1")).bind(digest.0).fetch_optional(&self.pool).await?)
+        Ok(sqlx::query_as(actor_where!("digest = $1"))
+            .bind(digest.0)
+            .fetch_optional(&self.database.urgent)
+            .await?)
     }
 
     /// Only ASCII letters fold, or the Kelvin sign would pass for a `k`.
     pub async fn user(&self, email: &str) -> Result<Option<Actor>> {
         Ok(sqlx::query_as(actor_where!(r#"is_user AND lower(name COLLATE "C") = lower($1 COLLATE "C")"#))
             .bind(email)
-            .fetch_optional(&self.pool)
+            .fetch_optional(&self.database.urgent)
             .await?)
     }
 
@@ -136,17 +139,20 @@ impl Store {
     }
 
     pub async fn signed_in(&self, digest: Digest) -> Result<Option<Actor>> {
-        let query =
-            sqlx::query_as("SELECT * FROM sign_ins WHERE digest = $1 AND NOT is_link AND expires_at > now()");
-        Ok(query.bind(digest.0).fetch_optional(&self.pool).await?)
+        let query = sqlx::query_as(
+            "SELECT name, role, workspace_id, principal_id, owner_token FROM sign_ins
+             WHERE digest = $1 AND NOT is_link AND expires_at > now()",
+        );
+        Ok(query.bind(digest.0).fetch_optional(&self.database.urgent).await?)
     }
 
     /// Signs out, or uses up a link.
     pub async fn take_sign_in(&self, secret: &str, is_link: bool) -> Result<Option<Actor>> {
         let delete = sqlx::query_as(
-            "DELETE FROM sign_ins WHERE digest = $1 AND is_link = $2 AND expires_at > now() RETURNING *",
+            "DELETE FROM sign_ins WHERE digest = $1 AND is_link = $2 AND expires_at > now()
+             RETURNING name, role, workspace_id, principal_id, owner_token",
         );
-        Ok(delete.bind(Digest::of(secret).0).bind(is_link).fetch_optional(&self.pool).await?)
+        Ok(delete.bind(Digest::of(secret).0).bind(is_link).fetch_optional(&self.database.urgent).await?)
     }
 }
 
@@ -158,15 +164,17 @@ pub enum Chosen<'a> {
 impl Change<'_> {
     pub async fn delete_principals(&mut self, by: &str, chosen: Chosen<'_>) -> Result<Vec<Principal>> {
         let delete = match chosen {
-            Chosen::One(kind, id) => {
-                sqlx::query_as("DELETE FROM principals WHERE id::text = $1 AND is_user = $2 RETURNING *")
-                    .bind(id)
-                    .bind(kind == Kind::User)
-            }
-            Chosen::AllOf { workspace_id } => {
-                sqlx::query_as("DELETE FROM principals WHERE workspace_id = $1 RETURNING *")
-                    .bind(workspace_id)
-            }
+            Chosen::One(kind, id) => sqlx::query_as(
+                "DELETE FROM principals WHERE id::text = $1 AND is_user = $2
+                    RETURNING id, is_user, name, role, workspace_id, created_at, expires_at",
+            )
+            .bind(id)
+            .bind(kind == Kind::User),
+            Chosen::AllOf { workspace_id } => sqlx::query_as(
+                "DELETE FROM principals WHERE workspace_id = $1
+                    RETURNING id, is_user, name, role, workspace_id, created_at, expires_at",
+            )
+            .bind(workspace_id),
         };
         let deleted: Vec<Principal> = delete.fetch_all(&mut *self.sql).await?;
         for principal in &deleted {

@@ -73,7 +73,7 @@ impl Store {
                 .bind(workspace_id)
                 .bind(chain)
                 .bind(since)
-                .fetch_one(&self.pool)
+                .fetch_one(&self.database.exports)
                 .await?;
             while let Some(first) = next {
                 let query = sqlx::query_scalar(
@@ -85,7 +85,7 @@ impl Store {
                     .bind(chain)
                     .bind(first)
                     .bind(PAGE_RECORDS)
-                    .fetch_all(&self.pool)
+                    .fetch_all(&self.database.exports)
                     .await?;
                 for event in page.iter().filter_map(|bytes| serde_json::from_slice(bytes).ok()) {
                     reader.add(event);

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use arrestor_rules::Time;
+use arrestor_rules::abilities::Abilities;
 use arrestor_rules::revocations::{Entry, Page, Position};
 use sqlx::types::Json;
 use uuid::Uuid;
@@ -38,13 +39,21 @@ fn subject(entry: &Entry) -> String {
 
 impl Store {
     /// The changes after version `since`. One statement reads them, so they match the version claimed.
-    pub async fn revocations(&self, since: i64, limit: i64, nonce: String) -> Result<(Page, Versions)> {
+    ///
+    /// A kind of stop that the reader does not know is left out. Its configuration denies that caller instead.
+    pub async fn revocations(
+        &self,
+        since: i64,
+        limit: i64,
+        nonce: String,
+        reader: &Abilities,
+    ) -> Result<(Page, Versions)> {
         let row: Row = sqlx::query_as(
             "WITH changed AS (
                  SELECT entry, version FROM revocations
                  WHERE version > $1 AND (lapses_at IS NULL OR lapses_at > now()) ORDER BY version LIMIT $2
              ), page AS (
-                 SELECT coalesce(jsonb_agg(entry ORDER BY version), '[]') AS entries,
+                 SELECT coalesce(jsonb_agg(entry ORDER BY version) FILTER (WHERE entry ->> 'kind' = ANY ($3)), '[]') AS entries,
                      CASE WHEN count(*) = $2 THEN max(version) ELSE (SELECT list_version FROM deployment) END AS version
                  FROM changed
              )
@@ -54,7 +63,8 @@ impl Store {
         )
         .bind(since)
         .bind(limit)
-        .fetch_one(&self.pool)
+        .bind(reader.kinds_of_stop())
+        .fetch_one(&self.database.urgent)
         .await?;
         let Row {
             deployment,

@@ -91,7 +91,7 @@ impl Store {
             .filter("active = ?", filter.active)
             .filter("? = ANY (planes)", filter.plane)
             .filter("last_seen >= ?", filter.since)
-            .page(&self.pool, paging)
+            .page(&self.database.searches, paging)
             .await
     }
 
@@ -99,7 +99,7 @@ impl Store {
         let session = Listing::new(SESSIONS, Sort::LastSeen.key(), Direction::Descending)
             .filter("workspace_id = ?", Some(workspace_id))
             .filter("session_id = ?", Some(id));
-        session.first(&self.pool).await?.ok_or_else(|| Error::not_in(workspace_id, "session", id))
+        session.first(&self.database.urgent).await?.ok_or_else(|| Error::not_in(workspace_id, "session", id))
     }
 
     /// The existing workspaces that know this session, or all of them if none does.
@@ -108,12 +108,12 @@ impl Store {
             "WITH knowing AS (SELECT id FROM workspaces JOIN sessions ON workspace_id = id WHERE session_id = $1)
              SELECT id FROM knowing UNION SELECT id FROM workspaces WHERE NOT EXISTS (SELECT FROM knowing) ORDER BY 1",
         );
-        Ok(query.bind(id).fetch_all(&self.pool).await?)
+        Ok(query.bind(id).fetch_all(&self.database.urgent).await?)
     }
 
     /// The workspaces that know this session, deleted ones too.
     pub async fn workspaces_with_session(&self, id: &str) -> Result<Vec<String>> {
         let query = sqlx::query_scalar("SELECT workspace_id FROM sessions WHERE session_id = $1 ORDER BY 1");
-        Ok(query.bind(id).fetch_all(&self.pool).await?)
+        Ok(query.bind(id).fetch_all(&self.database.urgent).await?)
     }
 }

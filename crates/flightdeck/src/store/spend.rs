@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use arrestor_rules::abilities::known_settings;
 use arrestor_rules::audit::kind;
 use arrestor_rules::budget::{Budget, Meter, needs_warning};
 use arrestor_rules::settings::{InstallSettings, Overrides, WorkspaceSettings};
@@ -38,7 +39,7 @@ impl Store {
             .bind(&request.workspace_id)
             .bind(&request.session_id)
             .bind(&request.day)
-            .fetch_one(&self.pool)
+            .fetch_one(&self.database.lookups)
             .await?;
         let [session_calls, session_cost, day_cost, month_cost] =
             [calls, cost, day, month].map(|total| total as u64);
@@ -55,7 +56,9 @@ impl Change<'_> {
         let budgeted: Vec<(String, Json<Overrides>)> = query.fetch_all(&mut *self.sql).await?;
         for (id, Json(mut settings)) in budgeted {
             settings.retain(|key, _| key.starts_with("budget."));
-            if let Ok(settings) = WorkspaceSettings::resolve(&InstallSettings::default(), &settings) {
+            if let Ok(settings) =
+                WorkspaceSettings::resolve(&InstallSettings::default(), &known_settings(&settings))
+            {
                 self.warn_in(&id, settings.budget, &growth[id.as_str()]).await?;
             }
         }

@@ -123,14 +123,22 @@ impl<'a> Tally<'a> {
         .execute(&mut *sql)
         .await?;
 
-        // A plan cached while the table was small would scan all of it.
+        // A gateway that was silent for long had its calls closed as unknown. Their true results now replace
+        // those, so what the sessions have counted for them is taken back. Both parts see the rows as they were.
         let update = sqlx::query(
-            "UPDATE calls SET outcome = ended.outcome, status = ended.status, latency_ms = ended.latency_ms,
+            "WITH replaced AS (
+                 UPDATE sessions SET sent_count = sent_count - closed.count, error_count = error_count - closed.count
+                 FROM (SELECT workspace_id, session_id, count(*) FROM calls
+                       WHERE id = ANY ($1) AND outcome = 'unknown' GROUP BY 1, 2) closed
+                 WHERE (sessions.workspace_id, sessions.session_id) = (closed.workspace_id, closed.session_id)
+             )
+             UPDATE calls SET outcome = ended.outcome, status = ended.status, latency_ms = ended.latency_ms,
                  usage = ended.usage
              FROM unnest($1::uuid[], $2::text[], $3::integer[], $4::bigint[], $5::jsonb[])
                  AS ended (id, outcome, status, latency_ms, usage)
              WHERE calls.id = ended.id",
         );
+        // A plan cached while the table was small would scan all of it.
         bind_columns!(update.persistent(false), self.ended, id, outcome, status, latency_ms, usage)
             .execute(&mut *sql)
             .await?;

@@ -72,8 +72,11 @@ impl Store {
         let query = query.bind(
             [Group::Day, Group::Session, Group::Key, Group::Model].map(|group| groups.contains(&group)),
         );
-        let mut items: Vec<Sum> =
-            query.bind(i64::from(skipped)).bind(paging.limit as i64 + 1).fetch_all(&self.pool).await?;
+        let mut items: Vec<Sum> = query
+            .bind(i64::from(skipped))
+            .bind(paging.limit as i64 + 1)
+            .fetch_all(&self.database.searches)
+            .await?;
         let next_cursor = (items.len() > paging.limit).then(|| (skipped as usize + paging.limit).to_string());
         items.truncate(paging.limit);
         Ok(List { items, next_cursor })

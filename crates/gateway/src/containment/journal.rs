@@ -3,11 +3,15 @@
 use std::fs::File;
 use std::io::{self, Write};
 use std::path::PathBuf;
-use std::time::SystemTime;
 
+use anyhow::{Context, bail, ensure};
 use arrestor_net::seal::KeyRing;
+use arrestor_rules::Time;
+use arrestor_rules::digest::Digest;
 
 use super::state::{Change, State};
+use super::summary::{Extent, Summary, SummaryFile};
+use crate::clock::Reading;
 use crate::data_dir::{self, DataDir};
 
 const CONTEXT: &[u8] = b"revocations";
@@ -19,8 +23,19 @@ pub struct Journal {
     keys: KeyRing,
     /// `None` until the file is whole: before the first rewrite, and after a failed write.
     file: Option<File>,
-    length: usize,
+    extent: Extent,
     compact_length: usize,
+    synced_length: usize,
+    summary: SummaryFile,
+}
+
+/// What the last run left.
+#[derive(Default)]
+pub struct Saved {
+    pub state: State,
+    /// When Flightdeck last confirmed it.
+    pub heard_at: Time,
+    pub clock: Reading,
 }
 
 impl Journal {
@@ -29,59 +44,139 @@ impl Journal {
             path: data_dir.revocations(),
             keys: data_dir.keys.clone(),
             file: None,
-            length: 0,
+            extent: Extent::default(),
             compact_length: 0,
+            synced_length: 0,
+            summary: SummaryFile::new(data_dir),
         }
     }
 
-    /// The saved state, and when Flightdeck last confirmed it.
-    pub fn read(&self) -> anyhow::Result<(State, SystemTime)> {
-        let mut state = State::default();
+    /// A damaged journal still gives what can be read of it, but never as a complete list.
+    pub fn read(&self) -> Saved {
+        let mut saved = Saved::default();
+        if let Err(damage) = self.read_into(&mut saved) {
+            tracing::warn!(
+                "the saved revocation list is unusable, so nothing is served until it has come from \
+                 Flightdeck: {}: {damage:#}",
+                self.path.display()
+            );
+            saved.state.complete = false;
+        }
+        saved
+    }
+
+    fn read_into(&self, saved: &mut Saved) -> anyhow::Result<()> {
+        let summary = self.summary.read().context("its summary cannot be read");
         let bytes = match std::fs::read(&self.path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                return Ok((state, SystemTime::UNIX_EPOCH));
+            Err(error) if error.kind() == io::ErrorKind::NotFound && matches!(summary, Ok(None)) => {
+                return Ok(());
             }
             bytes => bytes?,
         };
-        // A last line without its end was cut off by a crash, and was never confirmed.
-        for line in bytes.split_inclusive(|byte| *byte == b'\n').filter_map(|line| line.strip_suffix(b"\n")) {
-            state.apply(serde_json::from_slice(&self.keys.open_text(CONTEXT, line)?)?);
+        let replayed = self.replay(&bytes, &mut saved.state);
+        let Some(summary) = summary? else {
+            // The first release kept the time of the last confirmation as the file's own.
+            saved.heard_at = self.path.metadata()?.modified()?.into();
+            saved.clock.reached = saved.heard_at;
+            return replayed.and(check_ending(&bytes));
+        };
+        saved.heard_at = summary.heard_at;
+        saved.clock = summary.clock;
+        replayed?;
+
+        let reaches = saved.state.position.map(|position| (position.epoch, position.version));
+        ensure!(reaches >= Some(summary.reaches), "it ends before the list's last version");
+        if first_line(&bytes) != summary.extent.first_line {
+            return check_ending(&bytes);
         }
-        Ok((state, self.path.metadata()?.modified()?))
+        // Half a line beyond this length was cut off by a crash, and was never confirmed.
+        ensure!(bytes.len() >= summary.extent.length, "it was cut short");
+        Ok(())
+    }
+
+    /// Applies the whole lines. After a damaged one, the list has a hole, so only auto-kills are taken.
+    fn replay(&self, bytes: &[u8], state: &mut State) -> anyhow::Result<()> {
+        let mut outcome = Ok(());
+        for line in bytes.split_inclusive(|byte| *byte == b'\n').filter_map(|line| line.strip_suffix(b"\n")) {
+            match self.open_line(line) {
+                Ok(change) if outcome.is_ok() || matches!(change, Change::AutoKill(_)) => state.apply(change),
+                Ok(_) => {}
+                Err(damage) => outcome = outcome.and(Err(damage)),
+            }
+        }
+        outcome
+    }
+
+    fn open_line(&self, line: &[u8]) -> anyhow::Result<Change> {
+        Ok(serde_json::from_slice(&self.keys.open_text(CONTEXT, line)?)?)
     }
 
     fn line(&self, change: &Change) -> io::Result<String> {
         Ok(self.keys.seal_text(CONTEXT, &serde_json::to_vec(change)?) + "\n")
     }
 
+    /// If the change cannot be written, the next rewrite has it. Until then, a restart will not trust the file.
     pub fn append(&mut self, change: &Change) -> io::Result<()> {
+        let written = self.write_line(change);
+        if self.file.is_none() && !matches!(change, Change::Enforced(..)) {
+            self.summary.void()?;
+        }
+        written
+    }
+
+    fn write_line(&mut self, change: &Change) -> io::Result<()> {
         let Some(mut file) = self.file.take() else { return Ok(()) };
         let line = self.line(change)?;
         file.write_all(line.as_bytes())?;
-        self.length += line.len();
+        self.extent.length += line.len();
         self.file = Some(file);
         Ok(())
     }
 
     pub fn needs_rewrite(&self) -> bool {
-        self.file.is_none() || self.length > 2 * self.compact_length + SLACK_BYTES
+        self.file.is_none() || self.extent.length > 2 * self.compact_length + SLACK_BYTES
     }
 
     pub fn rewrite(&mut self, changes: &[Change]) -> io::Result<()> {
         self.file = None;
         let lines = changes.iter().map(|change| self.line(change)).collect::<io::Result<String>>()?;
         self.file = Some(data_dir::replace(&self.path, lines.as_bytes())?);
-        (self.length, self.compact_length) = (lines.len(), lines.len());
+        self.extent = Extent { first_line: first_line(lines.as_bytes()), length: lines.len() };
+        self.compact_length = lines.len();
+        self.synced_length = lines.len();
         Ok(())
     }
 
-    /// The file's time says when the list was last known to be current.
-    pub fn stamp(&self, heard_at: SystemTime) -> io::Result<()> {
-        self.file.as_ref().map_or(Ok(()), |file| file.set_modified(heard_at))
+    pub fn extent(&self) -> Extent {
+        self.extent
     }
 
-    /// A second handle, so that the wait for the disk can happen outside the journal's lock.
-    pub fn handle(&self) -> io::Result<Option<File>> {
-        self.file.as_ref().map(File::try_clone).transpose()
+    /// A second handle if there is something to sync, so that the wait can happen outside the journal's lock.
+    pub fn unsynced_file(&self) -> io::Result<Option<File>> {
+        match &self.file {
+            Some(file) if self.synced_length < self.extent.length => file.try_clone().map(Some),
+            _ => Ok(None),
+        }
     }
+
+    /// Records that the journal is on the disk as far as the summary says, unless a write has failed since.
+    pub fn summarise(&mut self, summary: &Summary) -> io::Result<()> {
+        let Some(file) = &self.file else { return Ok(()) };
+        self.synced_length = summary.extent.length;
+        // Where the first release looks for that time, should this gateway be rolled back.
+        file.set_modified(summary.heard_at.into())?;
+        self.summary.write(summary)
+    }
+}
+
+fn first_line(bytes: &[u8]) -> Digest {
+    Digest::of(bytes.split(|byte| *byte == b'\n').next().unwrap_or_default())
+}
+
+/// Without a summary of this very file, a crash cannot be told from damage.
+fn check_ending(bytes: &[u8]) -> anyhow::Result<()> {
+    if !bytes.ends_with(b"\n") {
+        bail!("it was cut short");
+    }
+    Ok(())
 }

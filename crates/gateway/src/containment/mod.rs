@@ -2,8 +2,12 @@
 
 mod journal;
 mod state;
+mod summary;
+#[cfg(test)]
+mod tests;
 
 use std::io;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
 
 use arrestor_rules::Time;
@@ -14,8 +18,10 @@ use chrono::Utc;
 use journal::Journal;
 use parking_lot::{Mutex, RwLock};
 use state::{Change, Enforcement, State};
+use summary::Summary;
 use tokio::sync::watch;
 
+use crate::clock::Clock;
 use crate::data_dir::DataDir;
 use crate::snapshot::Caller;
 
@@ -25,28 +31,26 @@ pub struct Containment {
     journal: Mutex<Journal>,
     changed: watch::Sender<()>,
     heard_at_ms: AtomicI64,
+    /// It is saved and restored with the list, whose kills end by it.
+    pub clock: Arc<Clock>,
 }
 
 impl Containment {
-    pub fn restore(data_dir: &DataDir) -> io::Result<Self> {
+    pub fn restore(data_dir: &DataDir) -> Self {
         let journal = Journal::new(data_dir);
-        let (state, heard_at) = journal.read().unwrap_or_else(|error| {
-            tracing::warn!(
-                "the saved revocation list is unusable, so it must come from Flightdeck: {error:#}"
-            );
-            (State::default(), std::time::UNIX_EPOCH)
-        });
+        let saved = journal.read();
         let containment = Self {
-            heard_at_ms: Time::from(heard_at).timestamp_millis().into(),
-            state: RwLock::new(state),
+            heard_at_ms: saved.heard_at.timestamp_millis().into(),
+            state: RwLock::new(saved.state),
             journal: Mutex::new(journal),
             changed: watch::Sender::new(()),
+            clock: Arc::new(Clock::resume(saved.clock, Utc::now())),
         };
-        // An unusable file stays as it is: it may open again once the fleet token is right.
-        if containment.position().is_some() {
-            containment.save(false)?;
+        // A full disk must not keep the gateway from starting, since it frees the disk by shipping its spool.
+        if let Err(error) = containment.save() {
+            tracing::warn!("cannot save the revocation list; the next poll tries again: {error}");
         }
-        Ok(containment)
+        containment
     }
 
     pub fn position(&self) -> Option<Position> {
@@ -73,7 +77,6 @@ impl Containment {
         &self,
         caller: &Caller,
         session: Option<&SessionId>,
-        now: Time,
         then: impl FnOnce(u32) -> T,
     ) -> Result<T, Refusal> {
         let (state, workspace_id) = (self.state.read(), &caller.workspace.id);
@@ -82,7 +85,7 @@ impl Containment {
             Some(listed) if listed.is_disabled() => return Err(Refusal::workspace_disabled(workspace_id)),
             _ => {}
         }
-        match session.map(|session| (session, state.session(workspace_id, session, now))) {
+        match session.map(|session| (session, state.session(workspace_id, session, self.clock.earliest()))) {
             Some((session, known)) if known.kill.is_some() => Err(Refusal::session_killed(session)),
             known => Ok(then(known.map_or(0, |(_, known)| known.generation))),
         }
@@ -90,7 +93,7 @@ impl Containment {
 
     /// The session's kill, and whether this is the first call that it has stopped here on this plane.
     pub fn enforce(&self, caller: &Caller, session: &SessionId, plane: Plane) -> Option<(Kill, bool)> {
-        let (now, workspace_id) = (Utc::now(), caller.workspace.id.clone());
+        let (now, workspace_id) = (self.clock.earliest(), caller.workspace.id.clone());
         let known = self.state.read().session(&workspace_id, session, now);
         let kill = known.kill?;
         let mark =
@@ -112,9 +115,13 @@ impl Containment {
     /// Returns false if the session was killed already.
     pub fn auto_kill(&self, kill: AutoKill) -> bool {
         let mut journal = self.journal.lock();
-        let known =
-            self.state.read().session(&kill.workspace_id.as_str().into(), &kill.session_id, Utc::now());
-        let is_news = known.kill.is_none() && !known.settles(&kill) && Utc::now() < kill.expires_at;
+        let known = self.state.read().session(
+            &kill.workspace_id.as_str().into(),
+            &kill.session_id,
+            self.clock.earliest(),
+        );
+        let is_news =
+            known.kill.is_none() && !known.settles(&kill) && self.clock.earliest() < kill.expires_at;
         if is_news {
             self.commit(&mut journal, Change::AutoKill(kill));
             self.changed.send_replace(());
@@ -123,7 +130,7 @@ impl Containment {
     }
 
     pub fn unreported(&self, limit: usize) -> Vec<AutoKill> {
-        let (state, now) = (self.state.read(), Utc::now());
+        let (state, now) = (self.state.read(), self.clock.earliest());
         state.unreported.values().filter(|kill| now < kill.expires_at).take(limit).cloned().collect()
     }
 
@@ -131,8 +138,8 @@ impl Containment {
         self.state.read().list.entries().collect()
     }
 
-    /// Puts a verified page in force at once, then waits for the disk.
-    pub fn apply(&self, page: Page) -> io::Result<()> {
+    /// Puts a verified page in force.
+    pub fn apply(&self, page: Page) {
         let Page { position, more, entries, .. } = page;
         let is_news = self.position() != Some(position) || !self.is_complete();
         if is_news {
@@ -140,28 +147,40 @@ impl Containment {
             self.changed.send_replace(());
         }
         if !more {
-            self.heard_at_ms.store(Utc::now().timestamp_millis(), Ordering::Relaxed);
+            self.heard_at_ms.store(self.clock.now().timestamp_millis(), Ordering::Relaxed);
         }
-        self.save(is_news)
     }
 
     fn commit(&self, journal: &mut Journal, change: Change) {
         self.state.write().apply(change.clone());
-        if let Err(error) = journal.append(&change).and_then(|()| journal.stamp(self.heard_at().into())) {
+        if self.position().is_some()
+            && let Err(error) = journal.append(&change)
+        {
             tracing::error!("cannot save the revocation list; the next poll tries again: {error}");
         }
     }
 
-    fn save(&self, sync: bool) -> io::Result<()> {
+    /// Waits until all that is in force is on the disk. Only one caller may run it at a time.
+    pub fn save(&self) -> io::Result<()> {
         let mut journal = self.journal.lock();
+        // A file of which nothing could be read stays as it is: it may open once the fleet token is right.
+        let Some(position) = self.position() else { return Ok(()) };
         if journal.needs_rewrite() {
-            self.state.write().prune(Utc::now());
+            self.state.write().prune(self.clock.earliest());
             let changes: Vec<_> = self.state.read().changes().collect();
             journal.rewrite(&changes)?;
         }
-        journal.stamp(self.heard_at().into())?;
-        let file = journal.handle()?.filter(|_| sync);
+        let summary = Summary {
+            extent: journal.extent(),
+            reaches: (position.epoch, position.version),
+            heard_at: self.heard_at(),
+            clock: self.clock.reading(),
+        };
+        let unsynced = journal.unsynced_file()?;
         drop(journal);
-        file.map_or(Ok(()), |file| file.sync_data())
+        if let Some(file) = unsynced {
+            file.sync_data()?;
+        }
+        self.journal.lock().summarise(&summary)
     }
 }

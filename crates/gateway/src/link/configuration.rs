@@ -2,19 +2,23 @@
 
 use std::io::ErrorKind;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use arrestor_net::trouble::Trouble;
-use arrestor_rules::configuration::Configuration;
-use arrestor_wire::{Empty, Signed};
+use arrestor_rules::abilities::Abilities;
+use arrestor_rules::configuration::RawConfiguration;
+use arrestor_wire::{self as wire, Signed};
 use prost::Message;
+use tokio::time::timeout;
 
-use super::{Link, TIMEOUT};
+use super::{Client, Link, TIMEOUT};
 use crate::Shared;
 use crate::data_dir::{self, DataDir};
 use crate::snapshot::Snapshot;
 
 const CONTEXT: &[u8] = b"configuration";
+const SAVE_RETRY_PAUSE: Duration = Duration::from_secs(5);
 
 /// The configuration that the last run saved, if it is still trustworthy.
 pub fn restore(data_dir: &DataDir, link: &Link) -> Option<Snapshot> {
@@ -35,44 +39,82 @@ pub fn restore(data_dir: &DataDir, link: &Link) -> Option<Snapshot> {
 
 pub async fn run(shared: Arc<Shared>) {
     let mut trouble = Trouble::default();
+    let mut disk_trouble = Trouble::default();
+    // The sealed configuration that is in force, for as long as the disk refuses it.
+    let mut unsaved = None;
     loop {
-        shared.link.configure_now.notified().await;
-        if trouble.note("take on the new configuration", fetch(&shared).await) == Some(true) {
-            shared.link.poll_now.notify_one();
+        let mut snapshot = None;
+        let is_due = timeout(SAVE_RETRY_PAUSE, shared.link.configure_now.notified()).await.is_ok();
+        if is_due && let Some(fetched) = trouble.note("take on the new configuration", fetch(&shared).await) {
+            snapshot = Some(fetched.snapshot);
+            unsaved = Some(fetched.sealed);
+        }
+        // Saved first, so that no version is confirmed which a restart would lose.
+        if let Some(sealed) = &unsaved
+            && disk_trouble.note("save the configuration", save(&shared, sealed).await).is_some()
+        {
+            unsaved = None;
+        }
+        if let Some(snapshot) = snapshot {
+            let position = snapshot.position;
+            let replaced = shared.snapshot.swap(Some(Arc::new(snapshot)));
+            if replaced.is_none_or(|replaced| replaced.position != position) {
+                shared.link.poll_now.notify_one();
+            }
         }
     }
 }
 
-/// Returns whether there is a new version to confirm.
-async fn fetch(shared: &Arc<Shared>) -> anyhow::Result<bool> {
-    let signed = shared
-        .link
-        .ask(TIMEOUT * 5, |mut client| async move { client.get_configuration(Empty {}).await })
-        .await?;
+struct Fetched {
+    snapshot: Snapshot,
+    /// The same configuration as it is saved.
+    sealed: Vec<u8>,
+}
+
+async fn fetch(shared: &Arc<Shared>) -> anyhow::Result<Fetched> {
+    let abilities = &wire::Abilities { names: Abilities::own().names() };
+    let request = |mut client: Client| async move { client.get_configuration(abilities.clone()).await };
+    let signed = shared.link.ask(TIMEOUT * 5, request).await?;
     let shared = shared.clone();
     tokio::task::spawn_blocking(move || {
         let sealed = shared.data_dir.keys.seal(CONTEXT, &signed.encode_to_vec());
         let snapshot =
             accept(&shared, signed).inspect_err(|_| _ = shared.metrics.configurations_refused.inc());
-        let snapshot = snapshot.context("the last good one stays in force")?;
-        let position = snapshot.position;
-        let saved = data_dir::replace(&shared.data_dir.configuration(), &sealed);
-        let replaced = shared.snapshot.swap(Some(Arc::new(snapshot)));
-        saved.context("it is in force, but cannot be saved")?;
-        Ok(replaced.is_none_or(|replaced| replaced.position != position))
+        Ok(Fetched { snapshot: snapshot.context("the last good one stays in force")?, sealed })
     })
     .await?
 }
 
+async fn save(shared: &Arc<Shared>, sealed: &[u8]) -> anyhow::Result<()> {
+    let path = shared.data_dir.configuration();
+    let sealed = sealed.to_vec();
+    let replace = move || {
+        // The older one must not outlive a restart, since it may lack an approval that is required now.
+        data_dir::replace(&path, &sealed).inspect_err(|_| _ = std::fs::remove_file(&path))
+    };
+    Ok(tokio::task::spawn_blocking(replace).await?.map(drop)?)
+}
+
 fn accept(shared: &Shared, signed: Signed) -> anyhow::Result<Snapshot> {
-    let offered: Configuration = shared.link.verify_keys.open(&signed.into())?;
+    let mut offered: RawConfiguration = shared.link.verify_keys.open(&signed.into())?;
+    let withheld = std::mem::take(&mut offered.gaps);
     let held = shared.snapshot.load_full();
-    if let Some(held) = held.as_ref().map(|snapshot| snapshot.position) {
+    let snapshot = Snapshot::build(offered, held.as_deref())?;
+    if let Some(held) = held.map(|held| held.position) {
+        let offered = snapshot.position;
         ensure!(offered.deployment == held.deployment, "it belongs to another deployment");
         ensure!(
             (offered.epoch, offered.version) >= (held.epoch, held.version),
             "it is older than the one in force; if the database was restored, run `arrestor restored`"
         );
     }
-    Snapshot::build(offered, held.as_deref())
+    let gaps = Vec::from_iter(withheld.iter().chain(&snapshot.gaps));
+    if let Some(first) = gaps.first() {
+        shared.metrics.configurations_refused.inc();
+        tracing::warn!(
+            count = gaps.len(),
+            "part of the configuration is not in force; see `arrestor fleet`: {first}"
+        );
+    }
+    Ok(snapshot)
 }

@@ -9,15 +9,19 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use arrestor_net::channel::{self, FleetChannel};
+use arrestor_net::single_flight::SingleFlight;
 use arrestor_rules::signing::VerifyKeys;
-use arrestor_wire::MAX_MESSAGE_BYTES;
 use arrestor_wire::flightdeck_client::FlightdeckClient;
+use arrestor_wire::{Empty, MAX_MESSAGE_BYTES};
+use futures_util::future::join_all;
 use tokio::sync::Notify;
-use tonic::{Response, Status};
+use tonic::{Code, Response, Status};
 
 use crate::{Options, Shared};
 
 pub const TIMEOUT: Duration = Duration::from_secs(3);
+/// Longer than Flightdeck takes to give up on Postgres.
+const OUTAGE_TIMEOUT: Duration = Duration::from_secs(4);
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
 
 pub type Client = FlightdeckClient<FleetChannel>;
@@ -28,6 +32,7 @@ pub struct Link {
     verify_keys: VerifyKeys,
     pub poll_now: Notify,
     configure_now: Notify,
+    outage_check: SingleFlight<bool>,
 }
 
 impl Link {
@@ -42,6 +47,7 @@ impl Link {
             verify_keys: options.verify_key.clone(),
             poll_now: Notify::new(),
             configure_now: Notify::new(),
+            outage_check: SingleFlight::default(),
         })
     }
 
@@ -65,6 +71,24 @@ impl Link {
         }
         anyhow::bail!("Flightdeck at {}", failures.join("; "))
     }
+
+    /// Whether every replica is out of reach, or cannot reach Postgres. One that is only busy is no outage.
+    pub async fn is_outage(&self) -> bool {
+        let check = async {
+            let replicas = self.replicas.iter().map(|(_, client)| is_out_of_reach(client.clone()));
+            join_all(replicas).await.into_iter().all(|is_out| is_out)
+        };
+        self.outage_check.ask(check).await
+    }
+}
+
+async fn is_out_of_reach(mut replica: Client) -> bool {
+    match tokio::time::timeout(OUTAGE_TIMEOUT, replica.check_database(Empty {})).await {
+        Ok(Ok(database)) => !database.get_ref().is_reachable,
+        // A Flightdeck gives these answers itself: one of the first release, or one with another fleet token.
+        Ok(Err(status)) => !matches!(status.code(), Code::Unimplemented | Code::Unauthenticated),
+        Err(_timeout) => true,
+    }
 }
 
 /// The last words of a gateway that has stopped serving. What is not shipped waits for its next run.
@@ -77,6 +101,7 @@ pub async fn leave(shared: &Arc<Shared>) {
     tokio::time::timeout(Duration::from_secs(5), drain).await.ok();
     let bytes = shared.recorder.spool.unshipped_bytes();
     if bytes > 0 {
+        shared.recorder.spool.mark_end().ok();
         tracing::warn!(
             bytes,
             "stopping before Flightdeck has confirmed the spool; the next start ships the rest"

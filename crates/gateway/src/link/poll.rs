@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use anyhow::Context;
 use arrestor_net::trouble::Trouble;
+use arrestor_rules::abilities::Abilities;
 use arrestor_rules::revocations::{Entry, Page, Position};
 use arrestor_wire::{self as wire, Empty, HandBackRequest, PollRequest, PollResponse};
-use chrono::Utc;
+use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep, sleep_until};
 use uuid::Uuid;
 
@@ -15,12 +16,18 @@ use crate::Shared;
 
 const AUTO_KILLS_PER_POLL: usize = 200;
 const ENTRIES_PER_HAND_BACK: usize = 200;
+const GAPS_PER_POLL: usize = 100;
+/// A machine whose clock is further off than this gets a warning.
+const TOLERATED_SKEW_MS: i64 = 2000;
 
 pub async fn run(shared: Arc<Shared>) {
     let mut trouble = Trouble::default();
+    let mut disk_trouble = Trouble::default();
     loop {
         let started = Instant::now();
         let polled = poll(&shared).await;
+        // After a failed poll too, since auto-kills go on while Flightdeck is down.
+        disk_trouble.note("save the revocation list, which is in force", save(&shared).await);
         let polled = if shared.is_ready() {
             polled
         } else {
@@ -40,14 +47,22 @@ pub async fn run(shared: Arc<Shared>) {
     }
 }
 
-/// Returns whether the list has moved on.
+async fn save(shared: &Arc<Shared>) -> anyhow::Result<()> {
+    let shared = shared.clone();
+    Ok(spawn_blocking(move || shared.containment.save()).await??)
+}
+
+/// Returns whether there is news for Flightdeck: a later version of the list, or another skew.
 async fn poll(shared: &Arc<Shared>) -> anyhow::Result<bool> {
     let (held, request) = (shared.containment.position(), request(shared, false));
+    let asked_at = Instant::now();
     let response = send(shared, &request).await?;
     let signed = response.revocations.unwrap_or_default().into();
     let mut page = Page::accept(&signed, &shared.link.verify_keys, held, &request.nonce)
         .inspect_err(|why| _ = shared.metrics.lists_refused.get_or_create(&[("reason", why.reason())]).inc())
         .context("the revocation list was refused")?;
+    shared.clock.set(page.issued_at, asked_at);
+    let has_new_skew = note_skew(shared, request.gateway.and_then(|gateway| gateway.clock_skew_ms));
 
     if held.is_some_and(|held| held.epoch != page.position.epoch) {
         hand_back(shared).await.context("cannot hand the list back after a database restore")?;
@@ -70,13 +85,25 @@ async fn poll(shared: &Arc<Shared>) -> anyhow::Result<bool> {
         shared.link.configure_now.notify_one();
     }
     let (moved, shared) = (held != Some(page.position), shared.clone());
-    let saved = tokio::task::spawn_blocking(move || shared.containment.apply(page)).await?;
-    saved.context("the list is in force, but cannot be saved")?;
-    Ok(moved)
+    spawn_blocking(move || shared.containment.apply(page)).await?;
+    Ok(moved || has_new_skew)
+}
+
+/// Returns whether the skew is notably different from the one that was last reported.
+fn note_skew(shared: &Shared, reported_ms: Option<i64>) -> bool {
+    let skew_ms = shared.clock.skew_ms().unwrap_or_default();
+    let has_changed = reported_ms.is_none_or(|reported_ms| (skew_ms - reported_ms).abs() > TOLERATED_SKEW_MS);
+    if has_changed && skew_ms.abs() > TOLERATED_SKEW_MS {
+        let seconds = skew_ms as f64 / 1000.0;
+        tracing::warn!(
+            "this machine's clock is {seconds:+} s from the database's, which the gateway goes by"
+        );
+    }
+    has_changed
 }
 
 async fn hand_back(shared: &Shared) -> anyhow::Result<()> {
-    let (mut entries, now) = (shared.containment.entries(), Utc::now());
+    let (mut entries, now) = (shared.containment.entries(), shared.clock.earliest());
     entries.retain(|entry| !matches!(entry, Entry::Session { state, .. } if state.has_lapsed(now)));
     for part in entries.chunks(ENTRIES_PER_HAND_BACK) {
         let request = &HandBackRequest { gateway: shared.name.clone(), entries: serde_json::to_vec(part)? };
@@ -98,15 +125,15 @@ async fn send(shared: &Shared, request: &PollRequest) -> anyhow::Result<PollResp
 
 fn request(shared: &Shared, leaving: bool) -> PollRequest {
     let (list, spool) = (shared.containment.position(), &shared.recorder.spool);
+    let snapshot = shared.snapshot.load();
+    let gaps = snapshot.iter().flat_map(|snapshot| &snapshot.gaps);
     let gateway = wire::Gateway {
         name: shared.name.clone(),
         boot: spool.boot.to_string(),
         release: env!("CARGO_PKG_VERSION").into(),
         epoch: list.map_or(0, |list| list.epoch),
         list_version: list.map_or(0, |list| list.version),
-        configuration_version: shared
-            .snapshot
-            .load()
+        configuration_version: snapshot
             .as_ref()
             .filter(|snapshot| list.is_some_and(|list| list.epoch == snapshot.position.epoch))
             .map_or(0, |snapshot| snapshot.position.version),
@@ -114,6 +141,9 @@ fn request(shared: &Shared, leaving: bool) -> PollRequest {
         poll_interval_ms: shared.settings().poll_interval.as_millis() as u64,
         cluster_role: shared.cluster.role().name().into(),
         leaving,
+        abilities: Abilities::own().names(),
+        gaps: gaps.take(GAPS_PER_POLL).cloned().map(Into::into).collect(),
+        clock_skew_ms: shared.clock.skew_ms(),
     };
     PollRequest {
         gateway: Some(gateway),

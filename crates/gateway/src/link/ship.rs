@@ -15,6 +15,7 @@ use crate::Shared;
 /// Under load, this pause is what makes the batches large.
 const GATHER_PAUSE: Duration = Duration::from_millis(50);
 const STORE_TIMEOUT: Duration = Duration::from_secs(30);
+const MARK_INTERVAL: Duration = Duration::from_millis(250);
 
 pub async fn run(shared: Arc<Shared>) {
     let mut trouble = Trouble::default();
@@ -28,6 +29,16 @@ pub async fn run(shared: Arc<Shared>) {
             }
             None => sleep(RETRY_PAUSE).await,
         }
+    }
+}
+
+/// Keeps the spool's marker up to date. It is a task of its own, because shipping may wait for long.
+pub async fn mark_ends(shared: Arc<Shared>) {
+    loop {
+        sleep(MARK_INTERVAL).await;
+        let shared = shared.clone();
+        // A disk that refuses this refuses the spool's lines too, which is reported.
+        spawn_blocking(move || shared.recorder.spool.mark_end()).await.ok();
     }
 }
 

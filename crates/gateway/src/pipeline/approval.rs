@@ -3,19 +3,20 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use arrestor_cluster::NoteKind;
 use arrestor_rules::Time;
 use arrestor_rules::approval::DefaultAction;
 use arrestor_rules::audit::Release;
 use arrestor_rules::digest::Digest;
 use arrestor_rules::refusal::{Cause, Refusal};
 use arrestor_wire::{Hold, HoldState, JoinRequest, OpenRequest};
-use chrono::{SecondsFormat, Utc};
+use chrono::SecondsFormat;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until, timeout};
 use uuid::Uuid;
 
 use super::holds::{Ticket, ask};
-use super::{Note, Proposal, authenticate, policy, screen};
+use super::{ClaimGuard, Extras, Note, Proposal, authenticate, policy, screen};
 use crate::Shared;
 use crate::link::Client;
 use crate::snapshot::Caller;
@@ -47,6 +48,8 @@ pub struct Released {
 enum Joined {
     Nothing,
     Approval(Hold),
+    /// Flightdeck is there, but has not said whether there is an approval.
+    Unknown,
     Outage,
 }
 
@@ -55,6 +58,8 @@ pub struct Approval<'a> {
     caller: &'a Caller,
     proposal: &'a Proposal<'a>,
     rule: String,
+    /// The call's own, and after a claim those that were approved.
+    extras: Extras,
     binding: Digest,
     kills: watch::Receiver<()>,
     ticket: Ticket<'a>,
@@ -67,15 +72,18 @@ impl<'a> Approval<'a> {
         caller: &'a Caller,
         proposal: &'a Proposal<'a>,
         rule: String,
+        extras: Extras,
     ) -> Result<Self, Refusal> {
-        let (binding, ticket) =
-            (proposal.call.binding(&caller.key), shared.holds.enter(caller.key, proposal)?);
+        let binding = extras.bind(proposal.call.binding(&caller.key));
+        let ticket = shared.holds.enter(caller.key, proposal)?;
         // Each wait begins with a check of its own, so no kill falls between that and this subscription.
         let kills = shared.containment.subscribe();
-        Ok(Self { shared, caller, proposal, rule, binding, kills, ticket, joined: Joined::Nothing })
+        Ok(Self { shared, caller, proposal, rule, extras, binding, kills, ticket, joined: Joined::Nothing })
     }
 
     /// Takes over the approval of an identical earlier call, if one is open or granted and unused.
+    ///
+    /// Returns whether this call is, or may be, such a retry.
     pub async fn join(&mut self) -> bool {
         let request = &JoinRequest {
             call_id: self.proposal.call.id.to_string(),
@@ -86,13 +94,21 @@ impl<'a> Approval<'a> {
             client.join_approval(request.clone()).await
         })
         .await;
-        self.joined =
-            answer.map_or(Joined::Outage, |answer| answer.hold.map_or(Joined::Nothing, Joined::Approval));
-        matches!(self.joined, Joined::Approval(_))
+        self.joined = match answer {
+            Some(answer) if !answer.is_busy => answer.hold.map_or(Joined::Nothing, Joined::Approval),
+            _ if Box::pin(self.shared.link.is_outage()).await => Joined::Outage,
+            _ => Joined::Unknown,
+        };
+        matches!(self.joined, Joined::Approval(_) | Joined::Unknown)
+    }
+
+    /// The extras that the call is to be sent with, once it is released.
+    pub fn into_extras(self) -> Extras {
+        self.extras
     }
 
     /// Returns the caller as the configuration has it after the wait.
-    pub async fn wait(&mut self) -> Result<(Arc<Caller>, Released), Refusal> {
+    pub async fn wait(&mut self, guard: &mut ClaimGuard<'_>) -> Result<(Arc<Caller>, Released), Refusal> {
         let joined = std::mem::replace(&mut self.joined, Joined::Nothing);
         if matches!(joined, Joined::Outage) {
             return self.default_action().await;
@@ -116,7 +132,7 @@ impl<'a> Approval<'a> {
         }
         self.ticket.follow(&hold.approval_id);
         let approval_id = hold.approval_id.parse().map_err(|_| unavailable())?;
-        let claimed = self.claim_when_decided(hold, approval_id).await;
+        let claimed = self.claim_when_decided(hold, approval_id, guard).await;
         let (caller, by) = claimed.map_err(|refusal| refusal.for_approval(approval_id))?;
         if let Some(note) = note {
             note.swap(NOTED, None).await;
@@ -128,8 +144,9 @@ impl<'a> Approval<'a> {
     fn note(&self) -> Option<Note<'a>> {
         let rules = &self.caller.workspace.settings.approval;
         let until_unclaimable = 2 * Duration::from_secs(rules.timeout_seconds.into());
-        (rules.default_action == DefaultAction::Approve)
-            .then(|| Note::new(self.shared, self.caller, "approval", &self.binding.0, until_unclaimable))
+        (rules.default_action == DefaultAction::Approve).then(|| {
+            Note::new(self.shared, self.caller, NoteKind::Approval, &self.binding.0, until_unclaimable)
+        })
     }
 
     async fn default_action(&self) -> Result<(Arc<Caller>, Released), Refusal> {
@@ -153,7 +170,7 @@ impl<'a> Approval<'a> {
             plane: call.plane.name().into(),
             target: call.target.to_string(),
             operation: call.operation.clone(),
-            arguments: self.proposal.redacted.as_deref().unwrap_or(self.proposal.arguments).to_owned(),
+            arguments: self.proposal.edits.arguments.as_deref().unwrap_or(self.proposal.arguments).to_owned(),
             arguments_digest: call.arguments_digest.0.to_vec(),
             rule: self.rule.clone(),
             timeout_seconds: rules.timeout_seconds,
@@ -161,6 +178,7 @@ impl<'a> Approval<'a> {
             trace_id: call.trace_id.to_string(),
             cancel_handle: (self.proposal.cancel_handle)().map(|handle| handle.0.to_vec()),
             max_open_per_key: rules.max_open_per_key,
+            extras: self.extras.to_json(),
         };
         let hold = ask(self.shared, &self.shared.holds.changes, |mut client| async move {
             client.open_approval(request()).await
@@ -176,17 +194,19 @@ impl<'a> Approval<'a> {
         &mut self,
         mut hold: Hold,
         approval_id: Uuid,
+        guard: &mut ClaimGuard<'_>,
     ) -> Result<(Arc<Caller>, Release), Refusal> {
         let metrics = &self.shared.metrics;
         let (mut next_notice, time_left) = (Instant::now(), Duration::from_millis(hold.expires_in_ms));
-        let waiting = Waiting { approval_id, expires_at: Utc::now() + time_left };
+        let waiting = Waiting { approval_id, expires_at: self.shared.clock.now() + time_left };
         let deadline = next_notice + time_left + EXPIRY_GRACE;
         let max_hold = self.caller.workspace.settings.approval.max_hold;
         let answer_by = max_hold.map(|max_hold| next_notice + max_hold).filter(|end| *end < deadline);
         loop {
             let caller = self.recheck()?;
             if release(&hold).is_some() {
-                policy(&caller, self.proposal, Utc::now()).denial.map_or(Ok(()), Err)?;
+                policy(&caller, self.proposal, self.shared.clock.now()).denial.map_or(Ok(()), Err)?;
+                guard.arm(&caller, &self.proposal.call, approval_id);
                 if let Some(claim) = self.claim(&hold).await {
                     let Some(by) = release(&claim) else { return Err(self.ended(&claim).await) };
                     let counter = if by == Release::Granted {
@@ -195,6 +215,10 @@ impl<'a> Approval<'a> {
                         &metrics.approvals_timed_out
                     };
                     counter.inc();
+                    // An approval has the id of the call that opened it. Any other call is a retry.
+                    if approval_id != self.proposal.call.id {
+                        self.extras = Extras::parse(&claim.extras);
+                    }
                     return Ok((caller, by));
                 }
             } else if hold.state() != HoldState::Pending {
@@ -226,7 +250,7 @@ impl<'a> Approval<'a> {
         if self.ticket.news.borrow().cancelled {
             return Err(cancelled());
         }
-        let now = Utc::now();
+        let now = self.shared.clock.now();
         let caller = authenticate(self.shared, Some(self.caller.key), now)?;
         screen(self.shared, &caller, self.proposal.call.session.as_ref(), now)?;
         Ok(caller)

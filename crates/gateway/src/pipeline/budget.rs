@@ -10,7 +10,7 @@ use arrestor_rules::digest::Digest;
 use arrestor_rules::refusal::{Cause, Refusal};
 use arrestor_rules::usage::Usd;
 use arrestor_wire::{Spend, SpendRequest};
-use chrono::{Datelike, NaiveDate, Utc};
+use chrono::{Datelike, NaiveDate};
 use hashlink::LruCache;
 use parking_lot::Mutex;
 use tokio_util::task::AbortOnDropHandle;
@@ -44,7 +44,8 @@ impl Default for Ledgers {
 }
 
 impl Ledgers {
-    /// Only a fresh read comes with its `shipped`, since the cluster need hear that only once.
+    /// Totals always go with their `shipped`. An account that got them alone would count a cost twice: in
+    /// the total, and as not yet shipped.
     async fn read(&self, shared: &Shared, key: Subject) -> Spend {
         let ledger = {
             let mut known = self.known.lock();
@@ -67,7 +68,7 @@ impl Ledgers {
                 Err(_) => *self.failed_at.lock() = Some(Instant::now()),
             }
         }
-        Spend { shipped: std::mem::take(&mut spend.shipped), ..*spend }
+        spend.clone()
     }
 }
 
@@ -77,7 +78,7 @@ pub struct Reserved {
     meters: Vec<Meter>,
     settlement: Option<Settlement>,
     patience: Duration,
-    _renewal: AbortOnDropHandle<()>,
+    renewal: AbortOnDropHandle<()>,
 }
 
 fn account(meter: Meter, call: &Call) -> u64 {
@@ -120,7 +121,14 @@ pub async fn reserve(
         let amount = if meter.is_money() { estimate.unwrap_or_default().0 } else { 1 };
         Claim { account: account(meter, call), amount, cap, stored: stored[meter as usize] }
     };
-    let claims = Vec::from_iter(meters.iter().zip(&caps).map(claim));
+    let mut claims = Vec::from_iter(meters.iter().zip(&caps).map(claim));
+    let amounts = claims.iter().map(|claim| (claim.account, 0)).collect();
+    // Otherwise calls that cost nothing could evict the workspace's own accounts, with sessions that they invent.
+    for (meter, _) in workspace.settings.budget.caps() {
+        if !meter.is_per_session() && !applies(meter) {
+            claims.push(Claim::keeping(account(meter, call), stored[meter as usize]));
+        }
+    }
     let shipped = spend
         .shipped
         .iter()
@@ -128,7 +136,7 @@ pub async fn reserve(
         .collect();
     let (workspace_id, call_id, patience) =
         (workspace.id.clone(), call.id, workspace.settings.loops.cluster_timeout);
-    let (now_ms, lease_ms) = (Utc::now().timestamp_millis(), LEASE.as_millis() as i64);
+    let (now_ms, lease_ms) = shared.clock.span_ms(LEASE);
     let reservation = Reservation {
         workspace_id: workspace_id.clone(),
         call_id,
@@ -139,14 +147,11 @@ pub async fn reserve(
     };
 
     // Made first, because a reservation that is refused or abandoned may still stand on one gateway.
-    let (amounts, recorded_at) = (
-        claims.iter().map(|claim| (claim.account, 0)).collect(),
-        Mark { boot: shared.recorder.spool.boot, offset: 0 },
-    );
+    let recorded_at = Mark { boot: shared.recorder.spool.boot, offset: 0 };
     let reserved = Reserved {
         shared: shared.clone(),
         settlement: Some(Settlement { workspace_id, call_id, amounts, recorded_at }),
-        _renewal: AbortOnDropHandle::new(tokio::spawn(renew(shared.clone(), reservation.clone(), patience))),
+        renewal: AbortOnDropHandle::new(tokio::spawn(renew(shared.clone(), reservation.clone(), patience))),
         meters,
         patience,
     };
@@ -170,7 +175,7 @@ async fn renew(shared: Arc<Shared>, mut reservation: Reservation, patience: Dura
     reservation.claims.iter_mut().for_each(|claim| claim.cap = u64::MAX);
     loop {
         tokio::time::sleep(LEASE / 3).await;
-        reservation.now_ms = Utc::now().timestamp_millis();
+        (reservation.now_ms, reservation.lease_ms) = shared.clock.span_ms(LEASE);
         shared.cluster.reserve(reservation.clone(), patience).await.ok();
     }
 }
@@ -186,6 +191,8 @@ impl Reserved {
     }
 
     pub async fn settle(mut self) {
+        // A renewal that came after the settlement would reserve the amount once more.
+        self.renewal.abort();
         if let Some(settlement) = self.settlement.take() {
             self.shared.cluster.settle(settlement, self.patience).await;
         }

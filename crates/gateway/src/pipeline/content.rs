@@ -48,6 +48,11 @@ impl Inspector {
         self
     }
 
+    /// Records that a request which needs no permit was blocked, and so was not sent.
+    pub fn record_refusal(&self, refusal: &Refusal) {
+        recorder::refused(&self.0.shared, &self.0.caller, &self.0.call, refusal);
+    }
+
     /// Each of these three returns what may go on in place of its input. Once one has refused, all do.
     pub fn json(&mut self, json: &str, opaque: &[&str]) -> Result<Option<String>, Refusal> {
         self.run(|inspection| inspection.json(json, opaque))

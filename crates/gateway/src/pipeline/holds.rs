@@ -29,7 +29,7 @@ pub struct Holds {
     waiters: Mutex<HashMap<Uuid, Waiter>>,
     max_bytes: usize,
     bytes_by_key: Mutex<HashMap<Digest, usize>>,
-    /// A failed join means an outage, and so the default action. No other RPC may delay or fail one.
+    /// A join decides whether a call waits or takes the default action. No other RPC may delay or fail one.
     pub(super) joins: Lane,
     pub(super) changes: Lane,
 }

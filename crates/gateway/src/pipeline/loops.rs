@@ -9,7 +9,7 @@ use arrestor_rules::digest::Digest;
 use arrestor_rules::loops::{Rule, Step, Thresholds};
 use arrestor_rules::refusal::{Cause, Refusal};
 use arrestor_rules::revocations::{AutoKill, DEFAULT_KILL_TTL};
-use chrono::{SubsecRound, Utc};
+use chrono::SubsecRound;
 
 use super::{in_background, recorder};
 use crate::Shared;
@@ -136,7 +136,7 @@ async fn auto_kill(
         workspace_id: caller.workspace.id.to_string(),
         session_id: session.clone(),
         generation,
-        expires_at: (Utc::now() + DEFAULT_KILL_TTL).trunc_subsecs(3),
+        expires_at: (shared.clock.now() + DEFAULT_KILL_TTL).trunc_subsecs(3),
         reason: refusal.message.clone(),
         gateway: shared.name.clone(),
     };

@@ -2,7 +2,9 @@
 
 mod approval;
 mod budget;
+mod claim_guard;
 mod content;
+mod extras;
 mod holds;
 mod loops;
 mod note;
@@ -25,11 +27,12 @@ use arrestor_rules::refusal::{Cause, Refusal};
 use arrestor_rules::settings::WhenMissing;
 use arrestor_rules::usage::Usd;
 pub use budget::Ledgers;
-use chrono::Utc;
+use claim_guard::ClaimGuard;
 pub use content::{Inspector, Side};
+pub use extras::Extras;
 pub use holds::{Holds, ask_about_holds, cancel_hold};
 pub use note::Note;
-pub use permit::{Flight, Permit};
+pub use permit::{Edits, Flight, Permit};
 pub use recorder::{Recorder, note_cut};
 pub use round::Round;
 
@@ -44,8 +47,12 @@ pub struct Proposal<'a> {
     pub arguments: &'a str,
     /// Its members that the content rules must leave whole.
     pub opaque: &'static [&'static str],
-    /// What those rules made of it, if they changed it.
-    pub redacted: Option<String>,
+    /// The caller's answers to a server's questions, which the content rules read too.
+    pub answers: Option<&'a str>,
+    /// All else that the call sends. It is asked for only if the call needs approval.
+    pub extras: &'a (dyn Fn() -> Extras + Sync),
+    /// What the controls have changed so far.
+    pub edits: Edits,
     /// The most that it should cost. `None` if that has no price.
     pub estimate: Option<Usd>,
     /// The bytes that stay in memory while the call is held.
@@ -65,13 +72,24 @@ impl<'a> Proposal<'a> {
             arguments,
             size,
             opaque: &[],
-            redacted: None,
+            answers: None,
+            extras: &Extras::default,
+            edits: Edits::default(),
             estimate: Some(Usd(0)),
             notice_interval: Duration::from_secs(5),
             cancel_handle: &|| None,
             continues: None,
             on_hold: &drop,
         }
+    }
+
+    /// The extras as a reviewer sees them.
+    fn extras_to_review(&self) -> Extras {
+        let mut extras = (self.extras)();
+        if let Some(answers) = self.edits.answers.as_deref().or(self.answers) {
+            extras.add(extras::INPUT_RESPONSES, answers);
+        }
+        extras
     }
 }
 
@@ -84,6 +102,8 @@ struct Grounds {
     inspector: Option<Inspector>,
     asked_digest: Digest,
     released: Option<Released>,
+    /// The extras that its approval was given for.
+    approved_extras: Option<Extras>,
     continues: Option<Round>,
 }
 
@@ -94,6 +114,11 @@ pub fn authenticate(shared: &Shared, key: Option<Digest>, now: Time) -> Result<A
             .saying("This gateway has not had its configuration and revocation list from Flightdeck"));
     };
     let caller = key.and_then(|key| snapshot.callers.get(&key));
+    if caller.is_none() && key.is_some_and(|key| snapshot.unserved_keys.contains(&key)) {
+        return Err(
+            Cause::NotReady.saying("This gateway cannot use the configuration of this key's workspace")
+        );
+    }
     let caller = caller.filter(|caller| caller.expires_at.is_none_or(|end| now < end));
     caller.cloned().ok_or_else(Refusal::invalid_key)
 }
@@ -105,7 +130,7 @@ pub fn screen(
     session: Option<&SessionId>,
     now: Time,
 ) -> Result<u32, Refusal> {
-    let generation = shared.containment.unless_stopped(caller, session, now, |generation| generation)?;
+    let generation = shared.containment.unless_stopped(caller, session, |generation| generation)?;
     if caller.workspace.settings.refuse_when_stale {
         let age = (now - shared.containment.heard_at()).to_std().unwrap_or_default();
         if age > shared.settings().stale_after {
@@ -127,7 +152,7 @@ pub fn screen_on_record(shared: &Shared, caller: &Caller, call: &Call) -> Result
 pub async fn stopped(shared: Arc<Shared>, key: Digest, session: Option<SessionId>) -> Refusal {
     let mut changes = shared.containment.subscribe();
     loop {
-        let now = Utc::now();
+        let now = shared.clock.now();
         if let Err(refusal) =
             authenticate(&shared, Some(key), now).and_then(|it| screen(&shared, &it, session.as_ref(), now))
         {
@@ -145,10 +170,16 @@ pub async fn govern(
     trace: &Trace,
 ) -> Result<Permit, Refusal> {
     trace.describe(&caller, &proposal.call);
-    let judged = judge(shared, &caller, &mut proposal).await;
-    let (caller, grounds) =
-        judged.inspect_err(|refusal| recorder::refused(shared, &caller, &proposal.call, refusal))?;
-    Permit::issue(shared, caller, proposal.call, grounds, proposal.redacted, trace.clone()).await
+    let mut guard = ClaimGuard::new(shared);
+    let judged = judge(shared, &caller, &mut proposal, &mut guard).await;
+    // Nothing is awaited from here until the refusal or the intent is on record.
+    let claimed = guard.disarm();
+    match judged {
+        Ok((caller, grounds)) => {
+            Permit::issue(shared, caller, proposal.call, grounds, proposal.edits, trace.clone()).await
+        }
+        Err(refusal) => Err(recorder::refused_after_claim(shared, &caller, &proposal.call, refusal, claimed)),
+    }
 }
 
 /// Returns the caller as the configuration has it after any wait. The boxed futures are large, and seldom needed.
@@ -156,6 +187,7 @@ async fn judge(
     shared: &Arc<Shared>,
     caller: &Arc<Caller>,
     proposal: &mut Proposal<'_>,
+    guard: &mut ClaimGuard<'_>,
 ) -> Result<(Arc<Caller>, Grounds), Refusal> {
     let (call, settings) = (&proposal.call, &caller.workspace.settings);
     if call.session.is_none() && settings.when_missing == WhenMissing::Refuse {
@@ -173,38 +205,48 @@ async fn judge(
     // From here on, the digest is that of what will be sent.
     let mut grounds = Grounds { asked_digest: call.arguments_digest, ..Grounds::default() };
     if let Some(mut inspector) = Inspector::new(shared, caller, call, Side::Request) {
-        proposal.redacted = inspector.json(proposal.arguments, proposal.opaque)?;
-        proposal.call.arguments_digest =
-            proposal.redacted.as_deref().map_or(Ok(grounds.asked_digest), canonical_digest)?;
+        proposal.edits.arguments = inspector.json(proposal.arguments, proposal.opaque)?;
+        if let Some(redacted) = &proposal.edits.arguments {
+            proposal.call.arguments_digest = canonical_digest(redacted)?;
+        }
+        if let Some(answers) = proposal.answers {
+            proposal.edits.answers = inspector.json(answers, &[])?;
+        }
         grounds.inspector = Some(inspector);
     }
 
     let (call, mut caller) = (&proposal.call, caller.clone());
     let rule = settings.approval.matching(call).or(hold);
-    if let Some(round) = proposal.continues
-        && Box::pin(round.claim(shared, &caller, call, rule.is_some())).await
+    // `None` unless the call needs approval.
+    let extras = rule.as_ref().map(|_| proposal.extras_to_review());
+    if let Some(round) = &proposal.continues
+        && Box::pin(round.claim(shared, &caller, call, extras.as_ref(), guard)).await
     {
-        grounds.released =
-            rule.map(|_| Released { by: Release::Continuation, approval_id: round.approval_id });
-        (grounds.entry, grounds.continues) = (loops::entry(shared, &caller, call), Some(round));
-    } else if let Some(rule) = rule {
+        if rule.is_some() {
+            grounds.released = Some(Released { by: Release::Continuation, approval_id: round.approval_id });
+            grounds.approved_extras = round.approved_extras();
+        }
+        grounds.entry = loops::entry(shared, &caller, call);
+        grounds.continues = Some(round.clone());
+    } else if let Some((rule, extras)) = rule.zip(extras) {
         let asker = caller.clone();
-        let mut approval = Box::new(Approval::new(shared, &asker, proposal, rule)?);
+        let mut approval = Box::new(Approval::new(shared, &asker, proposal, rule, extras)?);
         // A retry that joins its approval is no loop.
         grounds.entry = match Box::pin(approval.join()).await {
             true => loops::entry(shared, &caller, call),
             false => loops::count(shared, &caller, call, generation).await?,
         };
-        let (current, released) = Box::pin(approval.wait()).await?;
-        (caller, grounds.released) = (current, Some(released));
+        let (current, released) = Box::pin(approval.wait(guard)).await?;
+        caller = current;
+        grounds.released = Some(released);
+        grounds.approved_extras = Some(approval.into_extras());
     } else {
         grounds.entry = loops::count(shared, &caller, call, generation).await?;
     }
 
     if caller.workspace.settings.budget.caps().next().is_some() {
-        let reserved = Box::pin(budget::reserve(shared, &caller, call, proposal.estimate)).await;
-        let approval_id = grounds.released.and_then(|released| released.approval_id);
-        grounds.reserved = reserved.map_err(|refusal| Refusal { approval_id, ..refusal })?.map(Box::new);
+        let reserved = Box::pin(budget::reserve(shared, &caller, call, proposal.estimate)).await?;
+        grounds.reserved = reserved.map(Box::new);
     }
     Ok((caller, grounds))
 }

@@ -3,9 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use arrestor_cluster::Swap;
+use arrestor_cluster::{NoteKind, Swap};
 use arrestor_rules::digest::Digest;
-use chrono::Utc;
 
 use crate::Shared;
 use crate::snapshot::Caller;
@@ -13,13 +12,26 @@ use crate::snapshot::Caller;
 pub struct Note<'a> {
     shared: &'a Shared,
     caller: &'a Caller,
+    kind: NoteKind,
     subject: Digest,
     lifetime: Duration,
 }
 
 impl<'a> Note<'a> {
-    pub fn new(shared: &'a Shared, caller: &'a Caller, kind: &str, about: &[u8], lifetime: Duration) -> Self {
-        Self { shared, caller, subject: Digest::of_parts(&[kind.as_bytes(), about]), lifetime }
+    pub fn new(
+        shared: &'a Shared,
+        caller: &'a Caller,
+        kind: NoteKind,
+        about: &[u8],
+        lifetime: Duration,
+    ) -> Self {
+        let label = match kind {
+            NoteKind::Approval => "approval",
+            NoteKind::Round => "round",
+            NoteKind::ToolUse => "tool use",
+            NoteKind::UpstreamSession => "upstream session",
+        };
+        Self { shared, caller, kind, subject: Digest::of_parts(&[label.as_bytes(), about]), lifetime }
     }
 
     pub async fn read(&self) -> Option<Arc<str>> {
@@ -38,13 +50,14 @@ impl<'a> Note<'a> {
     }
 
     fn order(&self, expected: Option<&str>, new: Option<&str>) -> Swap {
+        let (now_ms, lifetime_ms) = self.shared.clock.span_ms(self.lifetime);
         Swap {
             workspace_id: self.caller.workspace.id.clone(),
             subject: self.subject,
             expected: expected.map(Into::into),
             new: new.map(Into::into),
-            now_ms: Utc::now().timestamp_millis(),
-            ttl_ms: self.lifetime.as_millis() as i64,
+            now_ms,
+            ttl_ms: self.kind.ttl_ms(now_ms, lifetime_ms),
         }
     }
 }

@@ -7,10 +7,9 @@ use arrestor_rules::call::Call;
 use arrestor_rules::digest::Digest;
 use arrestor_rules::refusal::{Cause, Refusal};
 use arrestor_rules::usage::Usage;
-use chrono::Utc;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
-use super::{Grounds, Inspector, Round, Side, recorder};
+use super::{Extras, Grounds, Inspector, Round, Side, recorder};
 use crate::Shared;
 use crate::metrics::Durations;
 use crate::snapshot::Caller;
@@ -21,7 +20,14 @@ use crate::trace::Trace;
 pub struct Permit {
     /// Boxed, because every future that it passes through would keep the space for it.
     flight: Box<Flight>,
-    redacted: Option<String>,
+    edits: Edits,
+}
+
+/// What must be sent in place of the caller's own, because the content rules have changed it.
+#[derive(Default)]
+pub struct Edits {
+    pub arguments: Option<String>,
+    pub answers: Option<String>,
 }
 
 impl Permit {
@@ -30,15 +36,15 @@ impl Permit {
         caller: Arc<Caller>,
         call: Call,
         mut grounds: Grounds,
-        redacted: Option<String>,
+        edits: Edits,
         trace: Trace,
     ) -> Result<Self, Refusal> {
-        let now = if grounds.released.is_some() { Utc::now() } else { call.received_at };
         let record = |_| shared.recorder.intent(&caller, &call, &grounds).map_err(unrecordable);
         // Intent is recorded under the last check, so that none follows a kill that was confirmed.
-        let recorded =
-            shared.containment.unless_stopped(&caller, call.session.as_ref(), now, record).flatten();
-        let segment = recorded.inspect_err(|refusal| recorder::refused(shared, &caller, &call, refusal))?;
+        let recorded = shared.containment.unless_stopped(&caller, call.session.as_ref(), record).flatten();
+        let claimed = grounds.released.and_then(|released| released.approval_id);
+        let segment = recorded
+            .map_err(|refusal| recorder::refused_after_claim(shared, &caller, &call, refusal, claimed))?;
 
         drop(grounds.inspector.take().map(Inspector::admitted));
 
@@ -60,21 +66,18 @@ impl Permit {
         });
         if needs_disk {
             flight.write_intent()?;
-            let synced =
-                tokio::task::spawn_blocking(move || segment.sync()).await.map_err(Into::into).flatten();
+            let shared = shared.clone();
+            let sync = move || shared.recorder.spool.sync(&segment);
+            let synced = tokio::task::spawn_blocking(sync).await.map_err(Into::into).flatten();
             synced.map_err(|error| flight.fail(unrecordable(error.into())))?;
-            let stopped = flight.shared.containment.unless_stopped(
-                &flight.caller,
-                flight.call.session.as_ref(),
-                Utc::now(),
-                drop,
-            );
+            let stopped =
+                flight.shared.containment.unless_stopped(&flight.caller, flight.call.session.as_ref(), drop);
             stopped.map_err(|refusal| flight.fail(refusal))?;
         }
         if !flight.was_held() {
             flight.observe_age(&flight.shared.metrics.governance_duration);
         }
-        Ok(Self { flight, redacted })
+        Ok(Self { flight, edits })
     }
 
     pub fn flight(&self) -> &Flight {
@@ -83,7 +86,17 @@ impl Permit {
 
     /// The arguments to send in place of the caller's, if the content rules changed them.
     pub fn take_redacted(&mut self) -> Option<String> {
-        self.redacted.take()
+        self.edits.arguments.take()
+    }
+
+    /// The same for the caller's answers to a server's questions.
+    pub fn take_redacted_answers(&mut self) -> Option<String> {
+        self.edits.answers.take()
+    }
+
+    /// For a call that was held: the extras that it must be sent with.
+    pub fn approved_extras(&self) -> Option<&Extras> {
+        self.flight.grounds.approved_extras.as_ref()
     }
 
     /// Runs `send` in a task of its own, so that a caller who disconnects does not cancel it.
@@ -162,8 +175,7 @@ impl Flight {
     }
 
     pub fn next_round(&self) -> Round {
-        let approval_id = self.grounds.released.and_then(|released| released.approval_id);
-        Round::following(&self.call, self.grounds.continues, approval_id)
+        Round::following(&self.call, &self.grounds, self.shared.clock.now())
     }
 
     /// From here on, only an answer can make the outcome anything but unknown.
@@ -216,7 +228,7 @@ impl Flight {
     }
 
     fn observe_age(&self, durations: &Durations) {
-        let age = (Utc::now() - self.call.received_at).to_std().unwrap_or_default();
+        let age = (self.shared.clock.now() - self.call.received_at).to_std().unwrap_or_default();
         durations.get_or_create(&[("plane", self.call.plane.name())]).observe(age.as_secs_f64());
     }
 

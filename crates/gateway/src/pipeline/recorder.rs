@@ -11,17 +11,20 @@ use arrestor_rules::digest::Digest;
 use arrestor_rules::refusal::{Cause, Refusal};
 use arrestor_rules::revocations::KillSource;
 use arrestor_rules::usage::Usage;
-use chrono::{SubsecRound, Utc};
+use chrono::SubsecRound;
 use parking_lot::Mutex;
+use uuid::Uuid;
 
 use super::{Grounds, Side};
 use crate::Shared;
+use crate::clock::Clock;
 use crate::snapshot::Caller;
 use crate::spool::{Segment, Spool, SpoolError};
 
 pub struct Recorder {
     pub spool: Spool,
     gateway: String,
+    clock: Arc<Clock>,
     throttle: Mutex<RefusalThrottle>,
     /// Apart, because what it holds back are no refusals to count.
     observed: Mutex<RefusalThrottle>,
@@ -69,8 +72,14 @@ fn latency_ms(call: &Call, now: Time) -> Option<u32> {
 }
 
 impl Recorder {
-    pub fn new(spool: Spool, gateway: &str) -> Self {
-        Self { spool, gateway: gateway.to_owned(), throttle: Mutex::default(), observed: Mutex::default() }
+    pub fn new(spool: Spool, gateway: &str, clock: Arc<Clock>) -> Self {
+        Self {
+            spool,
+            gateway: gateway.to_owned(),
+            clock,
+            throttle: Mutex::default(),
+            observed: Mutex::default(),
+        }
     }
 
     fn line(&self, kind: &str, at: Time, caller: &Caller, call: &Call, data: CallData) -> Vec<u8> {
@@ -84,7 +93,7 @@ impl Recorder {
     }
 
     fn append(&self, kind: &str, caller: &Caller, call: &Call, data: CallData) {
-        self.spool.append(&self.line(kind, Utc::now(), caller, call, data));
+        self.spool.append(&self.line(kind, self.clock.now(), caller, call, data));
     }
 
     fn has_allowance(
@@ -107,12 +116,12 @@ impl Recorder {
     ) -> Result<Arc<Segment>, SpoolError> {
         let released = grounds.released;
         let data = CallData {
-            continues: grounds.continues.map(|round| round.after),
+            continues: grounds.continues.as_ref().map(|round| round.after),
             approval_id: released.and_then(|released| released.approval_id),
             released_by: released.map(|released| released.by),
             ..in_full(call)
         };
-        let at = if released.is_some() { Utc::now() } else { call.received_at };
+        let at = if released.is_some() { self.clock.now() } else { call.received_at };
         let mut lines = self.line(kind::INTENT.on(call.plane), at, caller, call, data);
         if released.is_some_and(|released| released.by == Release::Outage) {
             let data = CallData { default_action: Some(DefaultAction::Approve), ..about(call) };
@@ -130,7 +139,7 @@ impl Recorder {
         result_digest: Option<Digest>,
         usage: Option<Usage>,
     ) -> u64 {
-        let now = Utc::now();
+        let now = self.clock.now();
         let data = CallData {
             outcome: Some(outcome),
             result_digest,
@@ -154,7 +163,8 @@ impl Recorder {
                 count: Some(count),
                 ..CallData::default()
             };
-            let event = Event::new(kind::REFUSALS_COUNTED, Utc::now().trunc_subsecs(6), &workspace_id, data);
+            let event =
+                Event::new(kind::REFUSALS_COUNTED, self.clock.now().trunc_subsecs(6), &workspace_id, data);
             let event = event.in_session(session.as_ref().map(SessionId::as_str));
             let (key_name, gateway) = (Some((*key_name).into()), Some(self.gateway.as_str().into()));
             self.spool.append(&line(&Event { key_name, gateway, ..event }));
@@ -190,6 +200,25 @@ pub fn note_cut(shared: &Shared, caller: &Caller, call: &Call, refusal: &Refusal
 }
 
 pub(super) fn refused(shared: &Shared, caller: &Caller, call: &Call, refusal: &Refusal) {
+    record_refusal(shared, caller, call, refusal, false);
+}
+
+/// As `refused`, for a call that may have `claimed` an approval. Returns the refusal, which then names that.
+///
+/// Such a refusal is never only counted, since it alone says what became of the grant.
+pub(super) fn refused_after_claim(
+    shared: &Shared,
+    caller: &Caller,
+    call: &Call,
+    mut refusal: Refusal,
+    claimed: Option<Uuid>,
+) -> Refusal {
+    refusal.approval_id = claimed.or(refusal.approval_id);
+    record_refusal(shared, caller, call, &refusal, claimed.is_some());
+    refusal
+}
+
+fn record_refusal(shared: &Shared, caller: &Caller, call: &Call, refusal: &Refusal, is_exempt: bool) {
     let (recorder, cause, plane) = (&shared.recorder, refusal.cause, call.plane);
     let (source, is_first) = enforcement(shared, caller, call, refusal).unzip();
     let kind = match cause {
@@ -199,11 +228,12 @@ pub(super) fn refused(shared: &Shared, caller: &Caller, call: &Call, refusal: &R
         Cause::ApprovalUnavailable => kind::APPROVAL_UNAVAILABLE.on(plane),
         _ => kind::DENIED.on(plane),
     };
-    if is_first == Some(true) || recorder.has_allowance(&recorder.throttle, caller, call, cause) {
+    if is_exempt || is_first == Some(true) || recorder.has_allowance(&recorder.throttle, caller, call, cause)
+    {
         let data = CallData {
             approval_id: refusal.approval_id,
             status: Some(cause.status()),
-            latency_ms: latency_ms(call, Utc::now()),
+            latency_ms: latency_ms(call, shared.clock.now()),
             code: Some(cause.code_on(plane).into()),
             source,
             ..verdict(call, refusal)

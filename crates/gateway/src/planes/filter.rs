@@ -113,3 +113,12 @@ impl<S: Streaming> StreamFilter<S> {
         Ok(events)
     }
 }
+
+/// As `message`, for a request that needs no permit. If it is blocked, that is on record.
+pub fn request(mut inspector: Option<Inspector>, request: Bytes, opaque: &[&str]) -> Result<Bytes, Refusal> {
+    let filtered = message(&mut inspector, request, opaque);
+    if let (Err(refusal), Some(inspector)) = (&filtered, &inspector) {
+        inspector.record_refusal(refusal);
+    }
+    filtered
+}

@@ -18,7 +18,6 @@ use arrestor_rules::call::{Call, Plane};
 use arrestor_rules::digest::Digest;
 use arrestor_rules::refusal::{Cause, Refusal};
 use bytes::Bytes;
-use chrono::Utc;
 use http::header::{AUTHORIZATION, CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
 use http::request::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode};
@@ -65,10 +64,10 @@ impl Exchange {
             _ => Plane::Mcp,
         };
         Self {
+            received_at: worker.shared.clock.now(),
             worker,
             plane,
             head,
-            received_at: Utc::now(),
             trace_id: trace.id().unwrap_or_else(Uuid::new_v4),
             trace,
             _busy,

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::time::Duration;
 
+use arrestor_cluster::NoteKind;
 use arrestor_rules::call::{SessionId, SessionSource};
 use arrestor_rules::json::Object;
 use arrestor_rules::refusal::{Cause, Refusal};
@@ -79,7 +80,7 @@ impl Session {
 
 /// The session in which a model asked for this use of a tool.
 pub fn tool_use<'a>(shared: &'a Shared, caller: &'a Caller, id: &str) -> Note<'a> {
-    Note::new(shared, caller, "tool use", id.as_bytes(), Duration::from_hours(24))
+    Note::new(shared, caller, NoteKind::ToolUse, id.as_bytes(), Duration::from_hours(24))
 }
 
 /// W3C baggage is `key=value;property,…`, with values percent-encoded.

@@ -3,16 +3,20 @@
 //! Lines are staged, then flushed, so that the calls of a busy moment share one write.
 
 mod segment;
+#[cfg(test)]
+mod tests;
 
 use std::collections::VecDeque;
 use std::fs::File;
 use std::io;
+use std::io::ErrorKind::{QuotaExceeded, StorageFull};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
 pub use segment::Segment;
+use segment::end_marker;
 use tokio::sync::Notify;
 use uuid::Uuid;
 
@@ -25,6 +29,8 @@ pub struct Spool {
     directory: PathBuf,
     pub capacity: u64,
     queue: Mutex<Queue>,
+    /// The offset that the marker file of this run names, once there is one.
+    marked_end: Mutex<Option<u64>>,
     pub written: Notify,
 }
 
@@ -33,11 +39,12 @@ struct Queue {
     closed: VecDeque<Arc<Segment>>,
     closed_bytes: u64,
     open: Arc<Segment>,
-    file: File,
+    /// The file of `open`. `None` until it can be made.
+    file: Option<File>,
     /// Lines that the next flush writes to `open`.
     staged: Vec<u8>,
-    /// The last flush failed. No call is admitted until one succeeds.
-    is_stuck: bool,
+    /// Why the last flush failed. No call is admitted until one succeeds.
+    failure: Option<io::ErrorKind>,
     /// How much of the oldest segment Flightdeck has stored.
     shipped: u64,
 }
@@ -58,25 +65,31 @@ pub struct Batch {
     /// Whether it ends a run that is over.
     pub last: bool,
     pub more_waiting: bool,
+    /// How far into its segment it reaches.
+    reaches: u64,
     ends_segment: bool,
 }
 
 impl Spool {
+    /// It opens on a full disk too, so that what earlier runs left can be shipped.
     pub fn open(directory: &Path, capacity: u64) -> io::Result<Self> {
         std::fs::create_dir_all(directory)?;
         let closed: VecDeque<_> = Segment::list(directory)?.into_iter().map(Arc::new).collect();
         let closed_bytes = closed.iter().map(|segment| segment.length()).sum();
         let boot = Uuid::now_v7();
-        let (open, file) = Segment::create(directory, boot, 0)?;
-        let (open, staged) = (Arc::new(open), Vec::new());
-        let queue = Queue { closed, closed_bytes, open, file, staged, is_stuck: false, shipped: 0 };
-        Ok(Self {
+        let open = Arc::new(Segment::new(directory, boot, 0));
+        let queue =
+            Queue { closed, closed_bytes, open, file: None, staged: Vec::new(), failure: None, shipped: 0 };
+        let spool = Self {
             boot,
             directory: directory.to_owned(),
             capacity,
             queue: Mutex::new(queue),
+            marked_end: Mutex::default(),
             written: Notify::new(),
-        })
+        };
+        spool.flush().ok();
+        Ok(spool)
     }
 
     pub fn unshipped_bytes(&self) -> u64 {
@@ -89,10 +102,15 @@ impl Spool {
         self.queue.lock().has_room(self.capacity)
     }
 
+    /// Whether the disk has refused the last write.
+    pub fn is_stuck(&self) -> bool {
+        self.queue.lock().failure.is_some()
+    }
+
     /// Stages the line on which a call's admission depends, and returns the segment that will hold it.
     pub fn admit(&self, line: &[u8]) -> Result<Arc<Segment>, SpoolError> {
         let mut queue = self.queue.lock();
-        if queue.is_stuck {
+        if queue.failure.is_some() {
             self.flush_locked(&mut queue)?;
         }
         if !queue.has_room(self.capacity) {
@@ -108,7 +126,7 @@ impl Spool {
     pub fn stage(&self, line: &[u8]) -> u64 {
         let mut queue = self.queue.lock();
         queue.staged.extend_from_slice(line);
-        queue.open.start + queue.open.length() + queue.staged.len() as u64
+        queue.open.end() + queue.staged.len() as u64
     }
 
     /// As `stage`, and writes it now if the disk lets it.
@@ -125,29 +143,66 @@ impl Spool {
     fn flush_locked(&self, queue: &mut Queue) -> io::Result<()> {
         let written = self.write_staged(queue);
         if let Err(error) = &written
-            && !queue.is_stuck
+            && queue.failure.is_none()
         {
             tracing::error!("cannot write the audit spool, so no new call is admitted: {error}");
         }
-        queue.is_stuck = written.is_err();
+        queue.failure = written.as_ref().err().map(io::Error::kind);
         written
     }
 
     fn write_staged(&self, queue: &mut Queue) -> io::Result<()> {
+        let is_untested = queue.file.is_none() || queue.failure.is_some();
+        let file = match &mut queue.file {
+            Some(file) => file,
+            none => none.insert(queue.open.open_for_writing()?),
+        };
         if !queue.staged.is_empty() {
-            queue.open.append(&queue.file, &queue.staged)?;
+            queue.open.append(file, &queue.staged)?;
             queue.staged.clear();
             queue.staged.shrink_to(KEPT_STAGING_BYTES);
             self.written.notify_one();
+        } else if is_untested {
+            queue.open.try_writing(file)?;
         }
-        // Only with nothing staged, so that each line goes to the segment that `admit` named.
-        let length = queue.open.length();
-        if length > MAX_SEGMENT_BYTES.min(self.capacity / 16) {
-            let (next, file) = Segment::create(&self.directory, self.boot, queue.open.start + length)?;
-            queue.closed.push_back(std::mem::replace(&mut queue.open, Arc::new(next)));
-            queue.closed_bytes += length;
-            queue.file = file;
+        if queue.open.length() > MAX_SEGMENT_BYTES.min(self.capacity / 16) {
+            self.start_next_segment(queue);
+            queue.file = Some(queue.open.open_for_writing()?);
         }
+        Ok(())
+    }
+
+    fn start_next_segment(&self, queue: &mut Queue) {
+        let next = Arc::new(Segment::new(&self.directory, self.boot, queue.open.end()));
+        queue.closed_bytes += queue.open.length();
+        queue.closed.push_back(std::mem::replace(&mut queue.open, next));
+        queue.file = None;
+    }
+
+    /// Waits until a line that was flushed is on the disk itself. `named` is what `admit` returned for it.
+    pub fn sync(&self, named: &Segment) -> io::Result<()> {
+        let queue = self.queue.lock();
+        // After a full disk, the line may have gone to a later segment.
+        let may_hold_it = |segment: &&Arc<Segment>| {
+            segment.boot == named.boot && segment.start >= named.start && segment.length() > 0
+        };
+        let segments = Vec::from_iter(queue.closed.iter().chain([&queue.open]).filter(may_hold_it).cloned());
+        drop(queue);
+        segments.iter().try_for_each(|segment| segment.sync())
+    }
+
+    /// Notes on the disk how much this run has written, so that the next one notices if less is there.
+    pub fn mark_end(&self) -> io::Result<()> {
+        let mut marked_end = self.marked_end.lock();
+        let end = self.queue.lock().open.end();
+        let marker = |end| end_marker(&self.directory, self.boot, end);
+        match marked_end.take() {
+            None if end == 0 => return Ok(()),
+            None => drop(File::create(marker(end))?),
+            Some(marked) if marked == end => {}
+            Some(marked) => std::fs::rename(marker(marked), marker(end))?,
+        }
+        *marked_end = Some(end);
         Ok(())
     }
 
@@ -156,6 +211,10 @@ impl Spool {
         let mut queue = self.queue.lock();
         // Shipping frees the space that a stuck spool waits for, so it goes on either way.
         let ending = self.flush_locked(&mut queue).is_ok() && ending;
+        // Only a closed segment is deleted once it is shipped, and the open one may be what fills the disk.
+        if matches!(queue.failure, Some(StorageFull | QuotaExceeded)) && queue.open.length() > 0 {
+            self.start_next_segment(&mut queue);
+        }
         let segment = queue.closed.front().unwrap_or(&queue.open).clone();
         let is_closed = ending || !queue.closed.is_empty();
         let successor =
@@ -165,15 +224,27 @@ impl Spool {
         if from == length && !is_closed {
             return Ok(None);
         }
-        let mut lines = segment.read(from, MAX_BATCH_BYTES)?;
-        let reaches_end = from + lines.len() as u64 >= length;
-        // At the end, half a line is a write that a crash cut short; its call was never sent.
+
+        let wanted = (length - from).min(MAX_BATCH_BYTES);
+        let mut lines = segment.read(from, wanted)?;
+        let is_damaged = (lines.len() as u64) < wanted;
+        if is_damaged {
+            tracing::error!(
+                "{} was cut short or deleted, so the audit will show a gap",
+                segment.path.display()
+            );
+            // The handle may be that of a file which no longer has a name.
+            self.queue.lock().file = None;
+        }
+        let reaches_end = is_damaged || from + wanted == length;
+        // Half a line at the end is left out. Flightdeck sees from the next offset that it is missing.
         let uncut = if reaches_end { 0 } else { lines.len() };
         lines.truncate(memchr::memrchr(b'\n', &lines).map_or(uncut, |end| end + 1));
         let ends_segment = is_closed && reaches_end;
         Ok(Some(Batch {
             boot: segment.boot,
             offset: segment.start + from,
+            reaches: if reaches_end { length } else { from + lines.len() as u64 },
             lines: lines.into(),
             last: ends_segment && successor != Some(segment.boot),
             more_waiting: successor.is_some() || !reaches_end,
@@ -183,23 +254,30 @@ impl Spool {
 
     pub fn acknowledge(&self, batch: &Batch) -> io::Result<()> {
         let mut queue = self.queue.lock();
+        queue.shipped = batch.reaches;
         if !batch.ends_segment {
-            queue.shipped += batch.lines.len() as u64;
             return Ok(());
         }
-        let done = match queue.closed.pop_front() {
-            Some(done) => {
-                queue.closed_bytes -= done.length();
-                queue.shipped = 0;
-                done
+        let Some(done) = queue.closed.pop_front() else {
+            // This run is over, and all of it is stored.
+            let last = queue.open.clone();
+            drop(queue);
+            if let Some(end) = self.marked_end.lock().take() {
+                remove_if_present(&end_marker(&self.directory, self.boot, end))?;
             }
-            None => {
-                queue.shipped = queue.open.length();
-                queue.open.clone()
-            }
+            return remove_if_present(&last.path);
         };
+        queue.closed_bytes -= done.length();
+        queue.shipped = 0;
         drop(queue);
-        std::fs::remove_file(&done.path)
+        remove_if_present(&done.path)
+    }
+}
+
+fn remove_if_present(path: &Path) -> io::Result<()> {
+    match std::fs::remove_file(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        removed => removed,
     }
 }
 
@@ -209,77 +287,6 @@ impl Queue {
     }
 
     fn has_room(&self, capacity: u64) -> bool {
-        !self.is_stuck && self.bytes() < capacity / 10 * 9
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::io::Write;
-
-    use super::*;
-
-    /// Ships everything, and returns the lines and how many runs were reported as over.
-    fn drain(spool: &Spool) -> (Vec<u8>, usize) {
-        let (mut lines, mut ended) = (Vec::new(), 0);
-        while let Some(batch) = spool.next_batch(false).unwrap() {
-            lines.extend_from_slice(&batch.lines);
-            ended += usize::from(batch.last);
-            spool.acknowledge(&batch).unwrap();
-        }
-        (lines, ended)
-    }
-
-    #[test]
-    fn at_nine_tenths_only_results_are_taken_until_it_is_shipped() {
-        let directory = tempfile::tempdir().unwrap();
-        let spool = Spool::open(directory.path(), 1000).unwrap();
-        assert_eq!(std::iter::from_fn(|| spool.admit(b"123456789\n").ok()).count(), 90);
-        spool.append(b"result\n");
-        assert_eq!(drain(&spool), ([b"123456789\n".repeat(90), b"result\n".to_vec()].concat(), 0));
-        assert!(spool.admit(b"again\n").is_ok());
-    }
-
-    #[test]
-    fn a_line_lands_in_the_segment_that_was_named_whoever_flushes_it() {
-        let directory = tempfile::tempdir().unwrap();
-        let spool = Spool::open(directory.path(), 1000).unwrap();
-        for number in 0..20 {
-            let intent = format!("intent {number:02}\n");
-            let segment = spool.admit(intent.as_bytes()).unwrap();
-            spool.append(b"another call's result\n");
-            assert!(std::fs::read_to_string(&segment.path).unwrap().contains(&intent));
-        }
-        assert!(directory.path().read_dir().unwrap().count() > 5);
-    }
-
-    #[test]
-    fn what_the_disk_refuses_is_kept_and_stops_admission_until_it_is_written() {
-        let directory = tempfile::tempdir().unwrap();
-        let spool = Spool::open(directory.path(), 1000).unwrap();
-        let read_only = File::open(&spool.admit(b"intent\n").unwrap().path).unwrap();
-        let writable = std::mem::replace(&mut spool.queue.lock().file, read_only);
-        assert!(spool.flush().is_err());
-        spool.append(b"not sent\n");
-        assert!(matches!(spool.admit(b"refused\n"), Err(SpoolError::Io(_))));
-
-        spool.queue.lock().file = writable;
-        spool.admit(b"again\n").unwrap();
-        assert_eq!(drain(&spool).0, b"intent\nnot sent\nagain\n");
-    }
-
-    #[test]
-    fn a_crashed_run_is_shipped_without_its_torn_line_and_reported_as_over() {
-        let directory = tempfile::tempdir().unwrap();
-        let crashed = Spool::open(directory.path(), 160).unwrap();
-        crashed.append(b"first event\n");
-        let segment = crashed.admit(b"second\n").unwrap();
-        crashed.flush().unwrap();
-        File::options().append(true).open(&segment.path).unwrap().write_all(b"third ev").unwrap();
-
-        let spool = Spool::open(directory.path(), 160).unwrap();
-        spool.append(b"new run\n");
-        assert_eq!(drain(&spool), (b"first event\nsecond\nnew run\n".to_vec(), 1));
-        assert_eq!(directory.path().read_dir().unwrap().count(), 1);
+        self.failure.is_none() && self.bytes() < capacity / 10 * 9
     }
 }

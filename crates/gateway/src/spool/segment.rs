@@ -1,7 +1,8 @@
 //! One file of the spool: JSON lines, named after the run that wrote it and its offset in that run.
 
+use std::collections::HashMap;
 use std::fs::File;
-use std::io;
+use std::io::{self, Read, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -9,6 +10,12 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use uuid::Uuid;
 
 const SUFFIX: &str = ".v1.jsonl";
+/// An empty file, whose name says that the run has written at least this much.
+const END_SUFFIX: &str = ".v1.end";
+
+pub fn end_marker(directory: &Path, boot: Uuid, end: u64) -> PathBuf {
+    directory.join(format!("{boot}_{end:020}{END_SUFFIX}"))
+}
 
 pub struct Segment {
     pub boot: Uuid,
@@ -23,16 +30,23 @@ impl Segment {
         Self { boot, start, path, length: length.into(), name_is_durable: false.into() }
     }
 
-    pub fn create(directory: &Path, boot: Uuid, start: u64) -> io::Result<(Self, File)> {
-        let path = directory.join(format!("{boot}_{start:020}{SUFFIX}"));
-        let file = File::create(&path)?;
-        Ok((Self::at(path, boot, start, 0), file))
+    /// Its file is made by `open_for_writing`.
+    pub fn new(directory: &Path, boot: Uuid, start: u64) -> Self {
+        Self::at(directory.join(format!("{boot}_{start:020}{SUFFIX}")), boot, start, 0)
+    }
+
+    pub fn open_for_writing(&self) -> io::Result<File> {
+        File::options().write(true).create(true).truncate(false).open(&self.path)
     }
 
     /// What earlier runs left, oldest first.
+    ///
+    /// Each run ends in an empty segment at the furthest offset that it is known to have reached. If files
+    /// were cut short or deleted, Flightdeck sees from that offset that bytes are missing, and records a gap.
     pub fn list(directory: &Path) -> io::Result<Vec<Self>> {
         let parse = |name: &str| {
-            let (boot, start) = name.strip_suffix(SUFFIX)?.split_once('_')?;
+            let (boot, start) =
+                name.strip_suffix(SUFFIX).or(name.strip_suffix(END_SUFFIX))?.split_once('_')?;
             Some((boot.parse().ok()?, start.parse().ok()?))
         };
         let mut segments = Vec::new();
@@ -42,12 +56,31 @@ impl Segment {
                 segments.push(Self::at(entry.path(), boot, start, entry.metadata()?.len()));
             }
         }
+        let mut ends = HashMap::new();
+        for segment in &segments {
+            let end = ends.entry(segment.boot).or_insert(0);
+            *end = segment.end().max(*end);
+        }
+        for (boot, end) in ends {
+            segments.push(Self::at(end_marker(directory, boot, end), boot, end, 0));
+        }
         segments.sort_by_key(|segment| (segment.boot, segment.start));
         Ok(segments)
     }
 
     pub fn length(&self) -> u64 {
         self.length.load(Ordering::Acquire)
+    }
+
+    /// Where it ends among the bytes of its run.
+    pub fn end(&self) -> u64 {
+        self.start + self.length()
+    }
+
+    /// Finds out whether the disk takes more, and leaves the file as it was.
+    pub fn try_writing(&self, file: &File) -> io::Result<()> {
+        file.write_all_at(b"\n", self.length())?;
+        file.set_len(self.length())
     }
 
     /// Writes at the known end, so that whatever a failed write left behind is overwritten.
@@ -62,10 +95,22 @@ impl Segment {
         Ok(())
     }
 
-    pub fn read(&self, from: u64, most: u64) -> io::Result<Vec<u8>> {
-        let mut bytes = vec![0; (self.length() - from).min(most) as usize];
-        File::open(&self.path)?.read_exact_at(&mut bytes, from)?;
+    /// Returns fewer bytes than it is asked for only if the file was cut short or deleted.
+    pub fn read(&self, from: u64, count: u64) -> io::Result<Vec<u8>> {
+        let mut bytes = Vec::with_capacity(count as usize);
+        if count == 0 || self.was_deleted() {
+            return Ok(bytes);
+        }
+        let mut file = File::open(&self.path)?;
+        file.seek(SeekFrom::Start(from))?;
+        file.take(count).read_to_end(&mut bytes)?;
         Ok(bytes)
+    }
+
+    /// A whole directory that is gone, such as a volume that is not mounted, may come back with the file.
+    fn was_deleted(&self) -> bool {
+        let is_missing = || self.path.try_exists().is_ok_and(|exists| !exists);
+        is_missing() && self.path.parent().is_some_and(Path::is_dir) && is_missing()
     }
 
     /// Waits until what was written is on the disk itself.

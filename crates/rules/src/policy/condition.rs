@@ -167,6 +167,10 @@ impl Condition {
         added.map_err(|why| why.to_string())
     }
 
+    pub fn variables(&self) -> Vec<&'static str> {
+        self.variables.iter().copied().collect()
+    }
+
     pub fn reads(&self, variable: &str) -> bool {
         self.variables.contains(variable)
     }

@@ -4,6 +4,9 @@ mod condition;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeMap;
+use std::sync::{Mutex, PoisonError};
+
 use condition::{Condition, Parsed};
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize};
@@ -65,6 +68,23 @@ impl<'de> Deserialize<'de> for Mode {
         choice(&mut Value::deserialize(input)?, &[("enforce", Self::Enforce), ("observe", Self::Observe)])
             .map_err(|why| serde::de::Error::custom(format!("`mode` {why}")))
     }
+}
+
+type Variables = Result<Vec<&'static str>, String>;
+
+/// The variables that a rule's `when` reads, or why it does not compile.
+///
+/// The answers are remembered, because every gateway's every configuration asks about every rule.
+pub(crate) fn variables_in(condition: &str) -> Variables {
+    const MAX_REMEMBERED: usize = 10_000;
+    static REMEMBERED: Mutex<BTreeMap<String, Variables>> = Mutex::new(BTreeMap::new());
+
+    let mut remembered = REMEMBERED.lock().unwrap_or_else(PoisonError::into_inner);
+    if remembered.len() > MAX_REMEMBERED {
+        remembered.clear();
+    }
+    let compile = || Condition::compile(condition).map(|compiled| compiled.variables());
+    remembered.entry(condition.to_owned()).or_insert_with(compile).clone()
 }
 
 struct Rule {

@@ -32,7 +32,8 @@ impl Edit<'_> {
         let (name, digest) = (&spec.name, spec.secret.as_ref().map(|secret| Digest::of(secret).0));
         let expires_at = spec.expires_at.map(|time| time.trunc_subsecs(6));
         let stored: Option<StoredKey> = sqlx::query_as(
-            "SELECT * FROM api_keys WHERE digest = $3 OR ($3 IS NULL AND workspace_id = $1 AND name = $2)
+            "SELECT workspace_id, name, expires_at, agent, revoked_at FROM api_keys
+             WHERE digest = $3 OR ($3 IS NULL AND workspace_id = $1 AND name = $2)
              ORDER BY created_at DESC LIMIT 1",
         )
         .bind(workspace_id)

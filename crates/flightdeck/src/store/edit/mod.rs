@@ -10,13 +10,13 @@ mod workspaces;
 use arrestor_rules::audit::PLATFORM;
 use arrestor_rules::call::Plane;
 use arrestor_rules::fleet::WorkspaceSpec;
-use arrestor_rules::settings::InstallSettings;
 use arrestor_rules::upstream::upstream_uri;
 use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::Value;
 
 use super::change::{Change, event};
+use super::settings::install_settings_from;
 use super::{Store, Versions};
 use crate::access::Actor;
 use crate::error::{Error, Result};
@@ -25,6 +25,8 @@ use crate::error::{Error, Result};
 pub struct Edit<'a> {
     change: Change<'a>,
     actor: &'a Actor,
+    /// The workspaces whose configuration was given, whether or not that changes it.
+    applied_to: Vec<String>,
     report: Report,
 }
 
@@ -48,7 +50,8 @@ struct Difference {
 
 impl Store {
     pub async fn edit<'a>(&'a self, actor: &'a Actor, workspace_ids: &[impl AsRef<str>]) -> Result<Edit<'a>> {
-        Ok(Edit { change: self.begin_in(workspace_ids).await?, actor, report: Report::default() })
+        let change = self.begin_in(workspace_ids).await?;
+        Ok(Edit { change, actor, applied_to: Vec::new(), report: Report::default() })
     }
 
     /// Tries each workspace alone first, so that a long file locks only the ones that it changes.
@@ -73,6 +76,7 @@ impl Store {
         for spec in changed {
             edit.apply(spec, prune).await?;
         }
+        edit.applied_to = specs.iter().map(|spec| spec.id.clone()).collect();
         Ok(edit)
     }
 
@@ -94,6 +98,7 @@ impl Edit<'_> {
     pub async fn apply(&mut self, spec: &WorkspaceSpec, prune: bool) -> Result<()> {
         let id = &spec.id;
         self.actor.enter(id)?;
+        self.applied_to.push(id.clone());
         match self.is_disabled(id).await? {
             None => self.create_workspace(id).await?,
             Some(true) => self.note(id, "it is disabled, and stays so until it is enabled"),
@@ -158,8 +163,7 @@ impl Edit<'_> {
 
     /// Whether a URL that is set now may not lead to a private address. Refuses one that plainly does.
     async fn confines(&mut self, workspace_id: &str, url: &str) -> Result<bool> {
-        let install = InstallSettings::resolve(&self.change.install_settings().await?)
-            .map_err(|why| Error::Internal(why.to_string()))?;
+        let install = install_settings_from(&self.change.install_settings().await?)?;
         let (is_confined, uri) =
             (self.actor.workspace_id.is_some(), upstream_uri(url).map_err(|why| invalid(workspace_id, why))?);
         install
@@ -180,6 +184,15 @@ impl Edit<'_> {
 
     fn note(&mut self, workspace_id: &str, note: &str) {
         self.report.notes.push(format!("workspace `{workspace_id}`: {note}"));
+    }
+
+    /// Names what the running gateways would not enforce as it is now written.
+    pub async fn note_gaps(&mut self) -> Result<()> {
+        if !self.applied_to.is_empty() {
+            let notes = self.change.gaps_in(&self.applied_to).await?;
+            self.add_notes(notes);
+        }
+        Ok(())
     }
 
     pub fn abandon(self) -> Report {

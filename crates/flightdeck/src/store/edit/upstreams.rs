@@ -160,6 +160,38 @@ impl Edit<'_> {
         Ok(())
     }
 
+    /// Gives another start to each URL that has this one. The credentials go along.
+    pub async fn move_upstreams(&mut self, workspace_id: &str, from: &str, to: &str) -> Result<()> {
+        for plane in Plane::ALL {
+            let query = sqlx::query_as(
+                "SELECT id, sealed_credentials, offer FROM upstreams
+                 WHERE workspace_id = $1 AND plane = $2 AND starts_with(url, $3)",
+            );
+            let query = query.bind(workspace_id).bind(plane.name()).bind(from);
+            let rows: Vec<(String, Vec<u8>, Option<Json<Offer>>)> =
+                query.fetch_all(&mut *self.change.sql).await?;
+            for (id, sealed, offer) in rows {
+                let owner = Owner(Kind::Upstream(plane), workspace_id, &id);
+                let stored: Credentials = self.change.store.open_credentials(owner, &sealed)?;
+                let (api, models, prices) = offer
+                    .map(|Json(offer)| (Some(offer.api), offer.models, offer.prices))
+                    .unwrap_or_default();
+                let url = stored.url.replacen(from, to, 1);
+                let spec = UpstreamSpec {
+                    id,
+                    url,
+                    headers: Some(stored.headers),
+                    api_key: stored.api_key,
+                    api,
+                    models,
+                    prices,
+                };
+                self.put_upstream(workspace_id, plane, &spec).await?;
+            }
+        }
+        Ok(())
+    }
+
     pub async fn delete_upstream(&mut self, workspace_id: &str, plane: Plane, id: &str) -> Result<()> {
         let delete = sqlx::query("DELETE FROM upstreams WHERE workspace_id = $1 AND plane = $2 AND id = $3");
         if delete

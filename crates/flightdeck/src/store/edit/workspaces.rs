@@ -1,7 +1,8 @@
+use arrestor_rules::abilities::known_settings;
 use arrestor_rules::audit::kind;
 use arrestor_rules::fleet::WorkspaceSpec;
 use arrestor_rules::revocations::Entry;
-use arrestor_rules::settings::{InstallSettings, Overrides, WorkspaceSettings};
+use arrestor_rules::settings::{Overrides, WorkspaceSettings};
 use chrono::Utc;
 use serde_json::{Map, Value, json};
 use sqlx::types::Json;
@@ -10,6 +11,7 @@ use super::{Edit, invalid};
 use crate::error::{Error, Result};
 use crate::store::approvals::Void;
 use crate::store::principals::Chosen;
+use crate::store::settings::install_settings_from;
 
 impl Edit<'_> {
     /// `None` if there is no such workspace.
@@ -91,8 +93,7 @@ impl Edit<'_> {
             .bind(Json(&settings))
             .execute(&mut *self.change.sql)
             .await?;
-        let install = InstallSettings::resolve(&self.change.install_settings().await?);
-        let install = install.map_err(|why| Error::Internal(format!("the install-wide settings: {why}")))?;
-        WorkspaceSettings::resolve(&install, &settings).map_err(|why| invalid(id, why))
+        let install = install_settings_from(&self.change.install_settings().await?)?;
+        WorkspaceSettings::resolve(&install, &known_settings(&settings)).map_err(|why| invalid(id, why))
     }
 }

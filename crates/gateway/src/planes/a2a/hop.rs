@@ -11,8 +11,8 @@ use arrestor_rules::sse::Event;
 use http::{HeaderMap, HeaderName};
 
 use super::relay::Relay;
-use super::{Ask, OPAQUE};
-use crate::pipeline::{self, Proposal, Waiting};
+use super::{Ask, OPAQUE, is_protocol_header};
+use crate::pipeline::{self, Extras, Proposal, Waiting};
 use crate::planes::Response;
 use crate::planes::session::Session;
 use crate::snapshot::Caller;
@@ -65,6 +65,19 @@ fn skill(ask: &Ask, message: &Object) -> Result<String, Refusal> {
     Ok(skill.into())
 }
 
+fn extras(ask: &Ask) -> Extras {
+    let head = &ask.exchange.head;
+    let envelope = Object::parse(ask.text).expect("the request has been parsed");
+    let mut extras = Extras::default();
+    extras.add_members("request", &envelope, &["jsonrpc", "id", "method", "params"]);
+    // The version belongs to the connection, and the skill is shown as the call's own.
+    extras.add_headers(&head.headers, |name| {
+        is_protocol_header(name) && !matches!(name, "a2a-version" | "x-a2a-skill")
+    });
+    extras.add_query(head.uri.query());
+    extras
+}
+
 pub async fn send(ask: &Ask<'_>, is_streaming: bool) -> Result<Response, Refusal> {
     let (exchange, workspace, message) = (ask.exchange, &ask.caller.workspace, ask.params.object("message")?);
     let context_id = message.text("contextId")?.or(message.text("context_id")?).filter(|id| !id.is_empty());
@@ -102,6 +115,7 @@ pub async fn send(ask: &Ask<'_>, is_streaming: bool) -> Result<Response, Refusal
         on_hold: &on_hold,
         notice_interval: NOTICE_INTERVAL,
         opaque: OPAQUE,
+        extras: &|| extras(ask),
         ..Proposal::new(call, &arguments, 2 * ask.text.len())
     };
     let mut permit = exchange.govern(ask.caller.clone(), proposal).await?;
@@ -112,8 +126,11 @@ pub async fn send(ask: &Ask<'_>, is_streaming: bool) -> Result<Response, Refusal
             .expect("the request has been parsed")
     });
     let headers = HeaderMap::from_iter([(CHAIN_HEADER, onward.parse().expect("base64 suits a header"))]);
-    let request =
+    let mut request =
         ask.request(headers, session.as_ref(), redacted.unwrap_or_else(|| ask.text.into()).into())?;
+    if let Some(approved) = permit.approved_extras() {
+        approved.restore_baggage(request.headers_mut());
+    }
     let relay = Relay::new(ask, permit.flight().call.clone(), permit.flight().inspector());
     let dispatched = permit.dispatch(|mut flight| async move {
         flight.departs();

@@ -161,11 +161,8 @@ impl Ask<'_> {
         }
         let inspector =
             |side| Inspector::new(shared, &self.caller, &call, side).filter(|_| kind != Kind::Card);
-        let body = filter::message(
-            &mut inspector(Side::Request),
-            Bytes::copy_from_slice(self.text.as_bytes()),
-            &["id"],
-        )?;
+        let body =
+            filter::request(inspector(Side::Request), Bytes::copy_from_slice(self.text.as_bytes()), &["id"])?;
         let request = self.request(HeaderMap::new(), session.as_ref(), body)?;
         let relay = Relay::new(self, call.clone(), inspector(Side::Response));
         let mut response = relay.run(request, None).await?;

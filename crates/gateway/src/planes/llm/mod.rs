@@ -26,7 +26,7 @@ use wildmatch::WildMatch;
 use super::filter::Streaming;
 use super::session::Session;
 use super::{Exchange, Response, Upstream, describe, request};
-use crate::pipeline::{self, Proposal};
+use crate::pipeline::{self, Extras, Proposal};
 use crate::snapshot::Caller;
 
 pub struct Provider {
@@ -93,6 +93,20 @@ fn find_provider(caller: &Caller, api: Api, model: &str) -> Result<Arc<Provider>
     })
 }
 
+fn is_protocol_header(name: &str) -> bool {
+    matches!(name, "openai-beta" | "idempotency-key" | "x-app") || name.starts_with("anthropic-")
+}
+
+fn extras(exchange: &Exchange) -> Extras {
+    // The version belongs to the client, and the SDKs make a new idempotency key for each call.
+    let is_reviewed =
+        |name: &str| is_protocol_header(name) && !matches!(name, "anthropic-version" | "idempotency-key");
+    let mut extras = Extras::default();
+    extras.add_headers(&exchange.head.headers, is_reviewed);
+    extras.add_query(exchange.head.uri.query());
+    extras
+}
+
 async fn call(
     exchange: &Exchange,
     dialect: Dialect,
@@ -123,6 +137,7 @@ async fn call(
     let proposal = Proposal {
         estimate: tally.most(output_limit),
         opaque: Dialect::OPAQUE,
+        extras: &|| extras(exchange),
         ..Proposal::new(call, text, body.len())
     };
     let (hides_usage, uri) = (dialect.lacks_usage(&asked)?, provider.uri(route, exchange.head.uri.query())?);
@@ -133,16 +148,16 @@ async fn call(
         sent = json::replaced(sent.as_deref().unwrap_or(text), &["stream_options", "include_usage"], "true");
     }
     let sent = sent.map_or_else(|| body.slice_ref(text.as_bytes()), Into::into);
-    let is_own = |name: &str| {
-        matches!(name, "openai-beta" | "idempotency-key" | "x-app") || name.starts_with("anthropic-")
-    };
     let mut request = provider.upstream.request(
         Method::POST,
-        exchange.passed_headers(is_own),
+        exchange.passed_headers(is_protocol_header),
         session.as_ref().map(|it| &it.id),
         sent,
     );
     *request.uri_mut() = uri;
+    if let Some(approved) = permit.approved_extras() {
+        approved.restore_baggage(request.headers_mut());
+    }
     permit
         .dispatch(move |flight| Relay { worker, flight, dialect, tally, hides_usage }.run(provider, request))
         .await

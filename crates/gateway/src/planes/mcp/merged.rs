@@ -19,7 +19,7 @@ use super::progress::Progress;
 use super::said::Kind;
 use super::{
     CAPABILITIES_KEY, HANDSHAKE_REVISION, IMPLEMENTATION, REVISIONS, SESSION_HEADER, Server, VERSION_HEADER,
-    VERSION_KEY, client, names, rpc,
+    VERSION_KEY, client, meta, names, rpc,
 };
 use crate::pipeline::Proposal;
 use crate::planes::{Body, Response, json_response};
@@ -175,6 +175,7 @@ async fn call_tool(
     let tool = ToolCall { name: name.into(), ..tool };
     let proposal = Proposal {
         cancel_handle: &|| message.id.map(|id| hop.cancel_handle(id)),
+        extras: &|| meta::for_review(&message.meta),
         on_hold: &|waiting| progress.held(waiting),
         ..Proposal::new(hop.tool_call(server, &tool).await?, tool.arguments, message.size)
     };

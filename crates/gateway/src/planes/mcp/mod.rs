@@ -7,6 +7,7 @@ pub mod endpoint;
 mod headers;
 mod hop;
 mod merged;
+mod meta;
 mod names;
 mod native;
 mod progress;

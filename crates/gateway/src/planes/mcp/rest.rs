@@ -7,8 +7,8 @@ use arrestor_rules::text::excerpt;
 use http::Method;
 use hyper::body::Incoming;
 
-use super::find_server;
 use super::hop::Hop;
+use super::{find_server, meta};
 use crate::pipeline::Proposal;
 use crate::planes::{Exchange, Response, json_response, request};
 
@@ -30,7 +30,10 @@ pub async fn call_tool(exchange: &Exchange, server: &str, body: Incoming) -> Res
         let mut hop = Hop::new(exchange, caller, server, &meta)?;
         hop.join_model_session(&meta).await;
         let server = find_server(&hop.caller, server)?;
-        let proposal = Proposal::new(hop.tool_call(server, &tool).await?, tool.arguments, body.len());
+        let proposal = Proposal {
+            extras: &|| meta::for_review(&meta),
+            ..Proposal::new(hop.tool_call(server, &tool).await?, tool.arguments, body.len())
+        };
         let permit = exchange.govern(hop.caller.clone(), proposal).await?;
         hop.client(server).dispatch(permit, tool.arguments, &meta, None).await?.into_result(server)
     };

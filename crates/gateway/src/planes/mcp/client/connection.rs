@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use arc_swap::ArcSwapOption;
+use arrestor_cluster::NoteKind;
 use arrestor_rules::digest::Digest;
 use arrestor_rules::json;
 use arrestor_rules::refusal::Refusal;
@@ -82,7 +83,13 @@ impl Client {
     }
 
     fn note(&self) -> Option<Note<'_>> {
-        Some(Note::new(&self.worker.shared, &self.caller, "upstream session", &self.agent()?.0, SHARED_FOR))
+        Some(Note::new(
+            &self.worker.shared,
+            &self.caller,
+            NoteKind::UpstreamSession,
+            &self.agent()?.0,
+            SHARED_FOR,
+        ))
     }
 
     pub(super) async fn connect(&self) -> Result<Arc<Connection>, Refusal> {

@@ -24,7 +24,7 @@ use super::catalogue::Tool;
 use super::headers::encode_header;
 use super::progress::Progress;
 use super::said::Kind;
-use super::{NAME_HEADER, Server, find_server};
+use super::{NAME_HEADER, Server, find_server, meta};
 use crate::pipeline::{Flight, Inspector, Permit};
 use crate::planes::upstream::MAY_HAVE_ACTED;
 use crate::server::Worker;
@@ -77,6 +77,9 @@ impl Client {
         meta: &Object<'_>,
         progress: Option<Progress>,
     ) -> Result<Answer, Refusal> {
+        let approved = meta::as_approved(meta, permit.approved_extras());
+        let approved = approved.as_deref().map(Object::parse).transpose()?;
+        let meta = approved.as_ref().unwrap_or(meta);
         // The rest describes the caller's own dealings with the gateway.
         let is_for_server =
             |key: &str| key != "progressToken" && !key.starts_with("io.modelcontextprotocol/");
@@ -118,7 +121,11 @@ impl Client {
     ) -> Result<Answer, Refusal> {
         let (name, mut state, mut retried) = (json::quoted(&flight.call.operation), None::<String>, false);
         for _ in 0..MAX_ROUNDS {
-            let (connection, tool) = (self.connect().await.map_err(not_sent)?, &flight.call.operation);
+            // Once a round has run, the call as a whole was sent, whatever becomes of the next one.
+            let has_run = state.is_some();
+            let round_not_sent = |refusal| if has_run { self.broke_off(&refusal) } else { not_sent(refusal) };
+            let connection = self.connect().await.map_err(round_not_sent)?;
+            let tool = &flight.call.operation;
             let mut headers = HeaderMap::with_capacity(12);
             flight.trace.pass_on(&mut headers);
             if connection.is_stateless() {
@@ -129,14 +136,21 @@ impl Client {
             params.extend(state.as_deref().map(|state| ("requestState", state)));
             flight.departs();
             let request = Request { meta, headers, progress, ..Request::new("tools/call", &params) };
-            let reply = self.ask(&connection, request).await?;
+            let reply = match self.ask(&connection, request).await {
+                Err(refusal) if has_run && refusal.cause == Cause::UpstreamUnreachable => {
+                    return Err(self.broke_off(&refusal));
+                }
+                reply => reply?,
+            };
 
             // Only a request that the server turned away without running it is ever sent again.
             if (reply.has_lost_session || reply.wants_other_headers()) && !retried {
                 retried = true;
-                flight.settle(Outcome::NotSent, reply.status.as_u16());
+                if !has_run {
+                    flight.settle(Outcome::NotSent, reply.status.as_u16());
+                }
                 if reply.wants_other_headers() {
-                    Box::pin(self.list_tools()).await.map_err(not_sent)?;
+                    Box::pin(self.list_tools()).await.map_err(round_not_sent)?;
                 }
                 continue;
             }
@@ -157,6 +171,12 @@ impl Client {
         }
         let id = &self.server.id;
         Err(self.server.failed(format_args!("asks for input, which only a client of /mcp/{id} can give")))
+    }
+
+    /// For a further round that could not be sent. The caller must not take the call for one that is safe to repeat.
+    fn broke_off(&self, cause: &Refusal) -> Refusal {
+        let why = cause.message.trim_end_matches(MAY_HAVE_ACTED);
+        self.server.lost(format_args!("a round of the call ran, and the next could not be sent: {why}"))
     }
 
     /// Every page, each tool once.

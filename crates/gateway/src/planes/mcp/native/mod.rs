@@ -3,7 +3,7 @@
 mod relay;
 
 use arrestor_rules::content::Inspection;
-use arrestor_rules::json;
+use arrestor_rules::json::{self, Object};
 use arrestor_rules::mcp::{Message, ToolCall};
 use arrestor_rules::refusal::{Cause, Refusal};
 use bytes::Bytes;
@@ -13,8 +13,10 @@ use serde_json::value::RawValue;
 use super::headers::{decode_header, encode_header};
 use super::hop::Hop;
 use super::progress::Progress;
-use super::{OPAQUE, SESSION_HEADER, continuation, find_server, rpc};
-use crate::pipeline::{self, Inspector, Proposal, Side};
+use super::{
+    METHOD_HEADER, NAME_HEADER, OPAQUE, SESSION_HEADER, VERSION_HEADER, continuation, find_server, meta, rpc,
+};
+use crate::pipeline::{self, Extras, Proposal, Side};
 use crate::planes::interim::Interim;
 use crate::planes::reply::Reply;
 use crate::planes::{Response, filter};
@@ -48,7 +50,7 @@ pub async fn pass(
         let method = method.unwrap_or("message");
         if HARMLESS.contains(&method) { None } else { hop.inspector(server, method, side) }
     };
-    let body = filter::message(&mut inspector(Side::Request), body, &OPAQUE)?;
+    let body = filter::request(inspector(Side::Request), body, &OPAQUE)?;
     let request =
         server.request(hop.exchange.head.method.clone(), upstream_headers(hop), hop.session_id(), body);
     let upstream = server.send(&worker.outbound, request).await?;
@@ -79,19 +81,14 @@ pub async fn call_tool(
     progress: Progress,
 ) -> Result<Response, Refusal> {
     let call = hop.tool_call(find_server(&hop.caller, server)?, &tool).await?;
-    let (continues, mut body) = match continuation::open(&hop.caller, &call, message) {
+    let (continues, body) = match continuation::open(&hop.caller, &call, message) {
         Some((round, unsealed)) => (Some(round), unsealed.into()),
         None => (None, body),
     };
-    // The answers to a server's questions are sent too, though no approval covers them.
-    if let Some(answers) = message.params.get("inputResponses")?
-        && let Some(mut inspector) =
-            Inspector::new(&hop.exchange.worker.shared, &hop.caller, &call, Side::Request)
-    {
-        body = with_param(body, "inputResponses", inspector.json(answers.get(), &[])?);
-    }
     let proposal = Proposal {
         cancel_handle: &|| Some(hop.cancel_handle(id)),
+        answers: message.params.get("inputResponses")?.map(RawValue::get),
+        extras: &|| extras(hop, message, &body),
         continues,
         on_hold: &|waiting| progress.held(waiting),
         ..Proposal::new(call, tool.arguments, body.len())
@@ -103,7 +100,12 @@ pub async fn call_tool(
     if let Some(scanner) = redacted.as_ref().and(hop.caller.workspace.scanner.as_ref()) {
         redact_param_headers(&mut headers, Inspection::new(scanner.clone()));
     }
+    if let Some(approved) = permit.approved_extras() {
+        approved.restore_baggage(&mut headers);
+    }
     let body = with_param(body, "arguments", redacted);
+    let body = with_param(body, "inputResponses", permit.take_redacted_answers());
+    let body = with_param(body, "_meta", meta::as_approved(&message.meta, permit.approved_extras()));
     let response = permit.dispatch(|mut flight| async move {
         // Leaving is how this era cancels. What a person released runs to its end, so that its outcome is known.
         let may_cancel = rpc::is_stateless(&headers) && !flight.was_held();
@@ -122,6 +124,26 @@ pub async fn call_tool(
         ended.map_err(|refusal| flight.fail(refusal))
     });
     Ok(seal_transport_session(hop, response.await?))
+}
+
+/// `body` is the message as it will be sent, with the server's own `requestState`.
+fn extras(hop: &Hop, message: &Message, body: &[u8]) -> Extras {
+    let mut extras = meta::for_review(&message.meta);
+    extras.add_members("request", &message.envelope, &["jsonrpc", "id", "method", "params"]);
+    let sent = Object::parse(str::from_utf8(body).unwrap_or_default()).and_then(|sent| sent.object("params"));
+    let params = sent.expect("the message has been parsed");
+    extras.add_members("params", &params, &["name", "arguments", "_meta", "inputResponses"]);
+
+    let mut headers = upstream_headers(hop);
+    if let Some(scanner) = &hop.caller.workspace.scanner {
+        redact_param_headers(&mut headers, Inspection::new(scanner.clone()));
+    }
+    // These belong to the connection, or were checked against the body.
+    for header in [SESSION_HEADER, VERSION_HEADER, METHOD_HEADER, NAME_HEADER] {
+        headers.remove(header);
+    }
+    extras.add_headers(&headers, |name| name.starts_with("mcp-") || name == "last-event-id");
+    extras
 }
 
 fn with_param(message: Bytes, name: &str, value: Option<String>) -> Bytes {

@@ -1,0 +1,89 @@
+//! The demo workspace. It is set up once, and from then on it is the user's to edit.
+
+use std::net::SocketAddr;
+use std::path::Path;
+
+use anyhow::Context;
+use arrestor_flightdeck::Maintenance;
+use arrestor_net::listen;
+use serde_json::{Value, json};
+
+use super::{model, routes};
+use crate::admin::Admin;
+use crate::dev::home::DEMO_KEY;
+
+const WORKSPACE: &str = "demo";
+const PROVIDER: &str = "demo";
+const AGENT: &str = "demo-pricing";
+/// In the data directory. It holds the address of the demo's upstreams.
+const ADDRESS_FILE: &str = "demo-address";
+
+/// Serves the demo's upstreams until the process ends, and returns the fleet file to apply.
+pub async fn start(
+    admin: &Admin,
+    flightdeck: &Maintenance,
+    data_dir: &Path,
+    key: &str,
+) -> anyhow::Result<Value> {
+    let exists = admin.list("workspaces").await?.iter().any(|workspace| workspace["id"] == WORKSPACE);
+    let address_file = data_dir.join(ADDRESS_FILE);
+    let last_address = if exists { last_address(admin, &address_file).await? } else { None };
+
+    let as_before = last_address.and_then(|address| listen(address, "").ok());
+    let listener = match as_before {
+        Some(listener) => listener,
+        None => listen(([127, 0, 0, 1], 0).into(), "the demo upstreams")?,
+    };
+    let address = listener.local_addr()?;
+    tokio::spawn(axum::serve(listener, routes()).into_future());
+    if let Some(taken) = last_address.filter(|last| *last != address) {
+        flightdeck.move_upstreams(WORKSPACE, taken, address).await?;
+    }
+    std::fs::write(&address_file, address.to_string())
+        .with_context(|| format!("cannot write {}", address_file.display()))?;
+
+    let keys = json!([{ "name": "demo", "secret": key }]);
+    let workspaces = if !exists {
+        json!([first_setup(address, &keys)])
+    } else if std::env::var_os(DEMO_KEY).is_some() {
+        json!([{ "id": WORKSPACE, "keys": keys }])
+    } else {
+        json!([])
+    };
+    Ok(json!({ "workspaces": workspaces }))
+}
+
+fn first_setup(address: SocketAddr, keys: &Value) -> Value {
+    json!({
+        "id": WORKSPACE,
+        "settings": { "approval.required-tools": "payment_refund" },
+        "keys": keys,
+        "mcp-servers": [{ "id": "crm", "url": format!("http://{address}/mcp") }],
+        "providers": [{
+            "id": PROVIDER,
+            "api": "openai",
+            "url": format!("http://{address}/v1"),
+            "models": model::NAME,
+            "prices": { model::NAME: { "input": 2.5, "output": 10 } },
+        }],
+        "agents": [{ "id": AGENT, "url": format!("http://{address}/pricing") }],
+    })
+}
+
+/// Where the demo's upstreams listened in the last run.
+async fn last_address(admin: &Admin, address_file: &Path) -> anyhow::Result<Option<SocketAddr>> {
+    if let Ok(Ok(saved)) = std::fs::read_to_string(address_file).map(|text| text.parse()) {
+        return Ok(Some(saved));
+    }
+    // The first release kept no such file, so the upstreams that it registered must tell.
+    for (list, id, path) in [("agents", AGENT, "/pricing"), ("providers", PROVIDER, "/v1")] {
+        let upstreams = admin.list(&format!("workspaces/{WORKSPACE}/{list}")).await?;
+        let url = upstreams.iter().find(|upstream| upstream["id"] == id).and_then(|it| it["url"].as_str());
+        let port =
+            url.and_then(|url| url.strip_prefix("http://127.0.0.1:")?.strip_suffix(path)?.parse().ok());
+        if let Some(port) = port {
+            return Ok(Some(SocketAddr::from(([127, 0, 0, 1], port))));
+        }
+    }
+    Ok(None)
+}

@@ -1,0 +1,43 @@
+//! The servers' log. Whatever becomes of its reader, no work waits for it or fails because of it.
+
+use std::io::{IsTerminal, stderr};
+
+use anyhow::Context;
+use parking_lot::Mutex;
+use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
+use tracing_subscriber::EnvFilter;
+
+/// How many lines may wait for a slow reader. Further ones are dropped.
+const MAX_WAITING_LINES: usize = 10_000;
+
+/// The thread that writes the lines.
+static WRITER: Mutex<Option<WorkerGuard>> = Mutex::new(None);
+
+pub fn start(level: &str) -> anyhow::Result<()> {
+    // When a stop cuts a COMMIT's wait short, sqlx adds a ROLLBACK, about which Postgres warns needlessly.
+    let usual = format!("warn,openraft=off,sqlx::postgres::notice=error,arrestor={level}");
+    let filter = std::env::var("ARRESTOR_LOG").unwrap_or(usual);
+    let filter = EnvFilter::try_new(filter).context("ARRESTOR_LOG is invalid")?;
+
+    let queue = NonBlockingBuilder::default().buffered_lines_limit(MAX_WAITING_LINES).thread_name("log");
+    let (lines, writer) = queue.finish(stderr());
+    *WRITER.lock() = Some(writer);
+
+    let logs = tracing_subscriber::fmt()
+        .with_env_filter(filter)
+        .with_target(false)
+        .with_writer(lines)
+        // The library would report its own errors with `eprintln!`, which panics on a closed pipe.
+        .log_internal_errors(false);
+    match std::env::var("ARRESTOR_LOG_FORMAT").unwrap_or_default().trim().to_lowercase().as_str() {
+        "json" => logs.json().flatten_event(true).init(),
+        "text" | "" => logs.with_ansi(stderr().is_terminal()).init(),
+        other => anyhow::bail!("ARRESTOR_LOG_FORMAT must be text or json, not `{other}`"),
+    }
+    Ok(())
+}
+
+/// Gives the waiting lines a second to be written. Call it before the process ends.
+pub fn finish() {
+    WRITER.lock().take();
+}

@@ -1,0 +1,49 @@
+//! Brings the schema up to date, while replicas of the release before go on working.
+
+use std::time::Duration;
+
+use anyhow::anyhow;
+use sqlx::migrate::MigrateError;
+use sqlx::{Connection, Executor};
+use tokio::time::sleep;
+
+use super::Lane;
+
+/// Postgres's code for a lock that did not come within `lock_timeout`.
+const LOCK_NOT_AVAILABLE: &str = "55P03";
+const MAX_ATTEMPTS: u32 = 60;
+
+/// While a migration waits for a lock, kills wait behind it. So it soon gives way, and tries again.
+pub async fn run(lane: &Lane) -> anyhow::Result<()> {
+    for _ in 0..MAX_ATTEMPTS {
+        match attempt(lane).await {
+            Err(MigrateError::ExecuteMigration(error, version)) if lacks_lock(&error) => {
+                tracing::warn!(
+                    "migration {version} needs a lock that another session holds, and tries again"
+                );
+                sleep(Duration::from_secs(1)).await;
+            }
+            outcome => return outcome.map_err(|error| anyhow!(error.to_string())),
+        }
+    }
+    Err(anyhow!("another session keeps a lock that it needs; look in pg_stat_activity"))
+}
+
+fn lacks_lock(error: &sqlx::Error) -> bool {
+    error
+        .as_database_error()
+        .and_then(|refusal| refusal.code())
+        .is_some_and(|code| code == LOCK_NOT_AVAILABLE)
+}
+
+async fn attempt(lane: &Lane) -> Result<(), MigrateError> {
+    let mut connection = lane.connection().await?;
+    let mut transaction = connection.begin().await?;
+    // The lock belongs to the transaction, because a session's lock does not survive PgBouncer.
+    transaction.execute("SELECT pg_advisory_xact_lock(hashtext('arrestor migrations'))").await?;
+    transaction.execute("SET LOCAL lock_timeout = '200ms'").await?;
+    let mut migrator = sqlx::migrate!("../../migrations");
+    // Migrations only add, so a replica of this release can run beside one of the next.
+    migrator.set_locking(false).set_ignore_missing(true).run_direct(None, &mut *transaction, false).await?;
+    Ok(transaction.commit().await?)
+}

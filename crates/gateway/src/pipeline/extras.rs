@@ -1,0 +1,96 @@
+//! What a held call sends beside its arguments. The reviewer is shown it, and nothing else may be sent.
+//!
+//! A call with other extras is another call, and needs an approval of its own. The exceptions are `_meta` and
+//! baggage, which real clients vary from one try to the next. There a retry joins, and is sent with the
+//! values that were approved.
+
+use std::collections::BTreeMap;
+
+use arrestor_rules::digest::Digest;
+use arrestor_rules::json::{self, Object};
+use http::{HeaderMap, HeaderValue};
+
+const META: &str = "params._meta";
+const BAGGAGE: &str = "headers.baggage";
+pub(super) const INPUT_RESPONSES: &str = "params.inputResponses";
+const REQUEST_STATE: &str = "params.requestState";
+
+/// Each value's JSON, by a name such as `params._meta`, `headers.anthropic-beta` or `query`.
+#[derive(Clone, Default, PartialEq, Eq)]
+pub struct Extras(BTreeMap<String, String>);
+
+impl Extras {
+    /// Reads what `to_json` wrote.
+    pub(super) fn parse(text: &str) -> Self {
+        let object = Object::parse(text).unwrap_or_default();
+        Self(object.members().map(|(name, value)| (name.into(), value.get().into())).collect())
+    }
+
+    /// Empty if there are none.
+    pub(super) fn to_json(&self) -> String {
+        if self.0.is_empty() {
+            return String::new();
+        }
+        json::object(self.0.iter().map(|(name, value)| (name.as_str(), value.as_str())))
+    }
+
+    pub fn add(&mut self, name: &str, json: &str) {
+        self.0.insert(name.into(), json.into());
+    }
+
+    /// Adds the members of an object in the message, but for those that are `covered` in another way.
+    pub fn add_members(&mut self, place: &str, object: &Object, covered: &[&str]) {
+        for (name, value) in object.members() {
+            if !covered.contains(&name) && value.get() != "null" {
+                self.add(&format!("{place}.{name}"), value.get());
+            }
+        }
+    }
+
+    /// Adds the baggage, and the headers that `is_reviewed` picks.
+    pub fn add_headers(&mut self, headers: &HeaderMap, is_reviewed: impl Fn(&str) -> bool) {
+        for name in headers.keys().filter(|name| *name == "baggage" || is_reviewed(name.as_str())) {
+            let lines = headers.get_all(name).iter().map(|line| String::from_utf8_lossy(line.as_bytes()));
+            self.add(&format!("headers.{name}"), &json::quoted(&Vec::from_iter(lines).join(",")));
+        }
+    }
+
+    pub fn add_query(&mut self, query: Option<&str>) {
+        if let Some(query) = query {
+            self.add("query", &json::quoted(query));
+        }
+    }
+
+    pub fn set_meta(&mut self, json: &str) {
+        self.add(META, json);
+    }
+
+    pub fn meta(&self) -> Option<&str> {
+        self.0.get(META).map(String::as_str)
+    }
+
+    /// Replaces the baggage of a request by the one that was approved.
+    pub fn restore_baggage(&self, headers: &mut HeaderMap) {
+        headers.remove("baggage");
+        let approved = self.0.get(BAGGAGE).map(|json| json::unquoted(json));
+        if let Some(Ok(value)) = approved.map(|text| HeaderValue::from_bytes(text.as_bytes())) {
+            headers.insert("baggage", value);
+        }
+    }
+
+    /// What must stay the same from one round of a call to the next.
+    pub(super) fn without_answers(mut self) -> Self {
+        self.0.remove(INPUT_RESPONSES);
+        self.0.remove(REQUEST_STATE);
+        self
+    }
+
+    /// Extends the binding of a call. One without extras keeps the binding that it had in the first release.
+    pub(super) fn bind(&self, mut binding: Digest) -> Digest {
+        for (name, json) in self.0.iter().filter(|(name, _)| *name != META && *name != BAGGAGE) {
+            let value = json::canonical_digest(json).unwrap_or_else(|_| Digest::of(json));
+            binding = Digest::of_parts(&[&binding.0, name.as_bytes(), &value.0]);
+        }
+        binding
+    }
+}

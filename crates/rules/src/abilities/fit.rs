@@ -1,0 +1,225 @@
+//! Cuts a configuration down to what one gateway understands.
+//!
+//! It works on plain JSON, since a later release may have written what this one has no types for.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+
+use super::Abilities;
+use crate::Time;
+use crate::policy::variables_in;
+use crate::text::excerpt;
+
+type Object = Map<String, Value>;
+
+const DENIAL: &str = "this gateway cannot enforce a rule of this workspace until it is upgraded";
+
+/// Something in the configuration that a gateway does not enforce as it was written.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Gap {
+    /// `None` if it is about the whole installation.
+    pub workspace_id: Option<String>,
+    /// What is missing, and what happens in its place.
+    pub text: String,
+}
+
+impl fmt::Display for Gap {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.workspace_id {
+            Some(id) => write!(f, "workspace `{id}`: {}", self.text),
+            None => f.write_str(&self.text),
+        }
+    }
+}
+
+/// An entry of the revocation list that is in force, and of a kind that the gateway is not sent.
+#[derive(Clone)]
+pub struct Stop {
+    pub kind: String,
+    pub workspace_id: String,
+    /// The caller that it stops. Without one, it may stop anyone in the workspace.
+    pub key_name: Option<String>,
+    pub ends_at: Option<Time>,
+}
+
+/// Removes from `configuration` all that the gateway would misread, and returns what was removed.
+///
+/// Where that would lift a stop, a denial or a required approval, a rule that denies takes its place.
+pub fn fit(configuration: &mut Object, abilities: &Abilities, stops: &[Stop]) -> Vec<Gap> {
+    let mut fitter = Fitter { abilities, workspace_id: None, gaps: Vec::new() };
+    fitter.strip_fields(configuration, "configuration", "the configuration");
+    fitter.strip_settings(configuration);
+    for workspace in objects_in(configuration, "workspaces") {
+        fitter.workspace_id = Some(text_of(workspace, "id"));
+        fitter.fit_workspace(workspace, stops);
+    }
+    fitter.gaps
+}
+
+struct Fitter<'a> {
+    abilities: &'a Abilities,
+    /// The workspace that is being fitted.
+    workspace_id: Option<String>,
+    gaps: Vec<Gap>,
+}
+
+impl Fitter<'_> {
+    fn report(&mut self, text: String) {
+        self.gaps.push(Gap { workspace_id: self.workspace_id.clone(), text });
+    }
+
+    fn fit_workspace(&mut self, workspace: &mut Object, stops: &[Stop]) {
+        self.strip_fields(workspace, "workspace", "the workspace");
+        for key in objects_in(workspace, "keys") {
+            let owner = format!("key `{}`", text_of(key, "name"));
+            self.strip_fields(key, "key", &owner);
+        }
+        retain_objects(workspace, "upstreams", |upstream| self.fit_upstream(upstream));
+        retain_objects(workspace, "policies", |rule| self.fit_rule(rule));
+
+        let mut denials = Vec::new();
+        let stripped = self.strip_settings(workspace);
+        if let Some(key) = stripped.iter().find(|key| key.starts_with("approval.required-")) {
+            self.report(format!("every call is denied, since any might need approval under `{key}`"));
+            denials.push(denial(None));
+        }
+        for stop in stops {
+            if Some(&stop.workspace_id) == self.workspace_id.as_ref() {
+                denials.push(self.deny_stopped(stop));
+            }
+        }
+        // The first rule that matches decides, so these come first.
+        if let Some(Value::Array(rules)) = workspace.get_mut("policies") {
+            rules.splice(..0, denials);
+        }
+    }
+
+    fn deny_stopped(&mut self, stop: &Stop) -> Value {
+        let mut conditions = Vec::new();
+        let mut calls = "every call".to_owned();
+        if let Some(name) = &stop.key_name {
+            // A JSON string is a CEL string too.
+            conditions.push(format!("key == {}", json!(name)));
+            calls += &format!(" of key `{name}`");
+        }
+        if let Some(end) = stop.ends_at {
+            conditions.push(format!("now < timestamp({})", json!(end)));
+        }
+        self.report(format!("a stop of the kind `{}` is not understood, so {calls} is denied", stop.kind));
+        denial((!conditions.is_empty()).then(|| conditions.join(" && ")))
+    }
+
+    /// Returns whether the upstream can be served at all.
+    fn fit_upstream(&mut self, upstream: &mut Object) -> bool {
+        let owner = format!("upstream `{}`", text_of(upstream, "id"));
+        self.strip_fields(upstream, "upstream", &owner);
+        let mut is_served = upstream.contains_key("plane");
+        if let Some(Value::Object(offer)) = upstream.get_mut("offer") {
+            self.strip_fields(offer, "offer", &owner);
+            is_served &= offer.contains_key("api");
+            let prices = offer.get_mut("prices").and_then(Value::as_object_mut);
+            for price in prices.into_iter().flat_map(Object::values_mut).filter_map(Value::as_object_mut) {
+                self.strip_fields(price, "price", &owner);
+            }
+        }
+        if !is_served {
+            self.report(format!("{owner} is not served"));
+        }
+        is_served
+    }
+
+    /// Returns whether the rule stays.
+    fn fit_rule(&mut self, rule: &mut Object) -> bool {
+        let owner = format!("policy `{}`", text_of(rule, "id"));
+        let stops_nothing = text_of(rule, "action") == "allow" || text_of(rule, "mode") == "observe";
+        let mut stripped = self.strip_fields(rule, "policy", &owner);
+        if !self.reads_condition(rule) {
+            self.report(format!("the `when` of {owner} is not understood"));
+            rule.remove("when");
+            stripped.push("when".into());
+        }
+        if stripped.is_empty() {
+            return true;
+        }
+        if stops_nothing {
+            self.report(format!("{owner} is left out"));
+            return false;
+        }
+        // The calls of an unknown plane may travel inside those of any other.
+        if stripped.iter().any(|field| field == "planes") {
+            rule.remove("tools");
+            rule.remove("when");
+        }
+        rule.remove("mode");
+        rule.insert("action".into(), "deny".into());
+        rule.insert("message".into(), DENIAL.into());
+        self.report(format!("{owner} denies every call that it might match"));
+        true
+    }
+
+    fn reads_condition(&self, rule: &Object) -> bool {
+        let Some(source) = rule.get("when").and_then(Value::as_str) else { return true };
+        variables_in(source).is_ok_and(|variables| self.abilities.reads("variable", &json!(variables)))
+    }
+
+    /// Returns the keys of the settings that it has removed.
+    fn strip_settings(&mut self, holder: &mut Object) -> Vec<String> {
+        match holder.get_mut("settings") {
+            Some(Value::Object(settings)) => self.strip_fields(settings, "setting", "the settings"),
+            _ => Vec::new(),
+        }
+    }
+
+    /// Removes the fields that are not understood, and returns the names of those that said anything.
+    fn strip_fields(&mut self, object: &mut Object, kind: &str, owner: &str) -> Vec<String> {
+        let mut stripped = Vec::new();
+        object.retain(|name, value| {
+            let field = format!("{kind}.{name}");
+            if self.abilities.reads(&field, value) {
+                return true;
+            }
+            if !is_empty(value) {
+                // Only a choice among names is repeated. Any other value may be a secret.
+                let is_choice = self.abilities.0.contains(&field);
+                let what = if is_choice { format!("{name}: {value}") } else { name.clone() };
+                self.report(format!("`{}` of {owner} is not understood", excerpt(&what)));
+                stripped.push(name.clone());
+            }
+            false
+        });
+        stripped
+    }
+}
+
+/// A rule that denies calls of every plane.
+fn denial(condition: Option<String>) -> Value {
+    json!({ "id": "upgrade-needed", "when": condition, "action": "deny", "message": DENIAL })
+}
+
+fn is_empty(value: &Value) -> bool {
+    match value {
+        Value::Null => true,
+        Value::Array(items) => items.is_empty(),
+        Value::Object(members) => members.is_empty(),
+        _ => false,
+    }
+}
+
+fn text_of(object: &Object, field: &str) -> String {
+    object.get(field).and_then(Value::as_str).unwrap_or_default().to_owned()
+}
+
+fn objects_in<'a>(holder: &'a mut Object, list: &str) -> impl Iterator<Item = &'a mut Object> + use<'a> {
+    let items = holder.get_mut(list).and_then(Value::as_array_mut);
+    items.into_iter().flatten().filter_map(Value::as_object_mut)
+}
+
+/// What is no object stays in the list, and makes the gateway refuse that workspace.
+fn retain_objects(holder: &mut Object, list: &str, mut keep: impl FnMut(&mut Object) -> bool) {
+    if let Some(Value::Array(items)) = holder.get_mut(list) {
+        items.retain_mut(|item| item.as_object_mut().is_none_or(&mut keep));
+    }
+}

@@ -1,0 +1,80 @@
+//! What a gateway understands, so that servers of two releases can work together.
+//!
+//! An ability is a name. `policy.action` says that a gateway reads that field, and `policy.action=deny` that
+//! it knows that value. A field for which no value is listed takes any value.
+
+mod fit;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeSet;
+use std::sync::LazyLock;
+
+pub use fit::{Gap, Stop, fit};
+use serde_json::Value;
+
+use crate::settings::Overrides;
+
+/// The abilities of the first release, whose gateways do not state theirs. This file never changes.
+const FIRST_RELEASE: &str = include_str!("first_release.txt");
+
+/// What has been added since. A test fails until each new setting, field, value and variable is here.
+const ADDED: &[&str] = &[];
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Abilities(BTreeSet<String>);
+
+impl Abilities {
+    /// The abilities of this build.
+    pub fn own() -> &'static Self {
+        static OWN: LazyLock<Abilities> = LazyLock::new(|| {
+            let names = FIRST_RELEASE.lines().chain(ADDED.iter().copied());
+            Abilities(names.map(String::from).collect())
+        });
+        &OWN
+    }
+
+    /// The abilities that a gateway has stated. One that states none is of the first release.
+    pub fn stated(names: &[String]) -> Self {
+        if names.is_empty() {
+            return Self(FIRST_RELEASE.lines().map(String::from).collect());
+        }
+        Self(names.iter().cloned().collect())
+    }
+
+    pub fn names(&self) -> Vec<String> {
+        self.0.iter().cloned().collect()
+    }
+
+    /// The kinds of entry in the revocation list that both this gateway and this build can read.
+    pub fn kinds_of_stop(&self) -> Vec<&str> {
+        let shared = self.0.intersection(&Self::own().0);
+        shared.filter_map(|name| name.strip_prefix("stop=")).collect()
+    }
+
+    /// Whether a field with this value would be read as it is meant.
+    fn reads(&self, field: &str, value: &Value) -> bool {
+        if !self.0.contains(field) {
+            return false;
+        }
+        let prefix = format!("{field}=");
+        let has_choices = self.0.range(prefix.clone()..).next().is_some_and(|name| name.starts_with(&prefix));
+        if !has_choices {
+            return true;
+        }
+        let values = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+        let mut choices = values.iter().filter_map(Value::as_str);
+        choices.all(|choice| self.0.contains(&format!("{prefix}{}", choice.to_lowercase())))
+    }
+}
+
+/// The stored settings, without those of a later release that shares the database.
+///
+/// Settings about approvals all stay, so that reading them fails and nothing is decided under weaker rules.
+pub fn known_settings(stored: &Overrides) -> Overrides {
+    let mut known = stored.clone();
+    known.retain(|key, value| {
+        key.starts_with("approval.") || Abilities::own().reads(&format!("setting.{key}"), value)
+    });
+    known
+}
