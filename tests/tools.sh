@@ -31,6 +31,7 @@ need_python() {
 }
 
 # unpack_debs PREFIX PACKAGE...: unpacks packages and the dependencies that the system lacks.
+# With DEBIAN_SUITE set, they come from that release of Debian, with all of their dependencies.
 unpack_debs() {
     local prefix=$1 state=$1/apt deb
     shift
@@ -43,6 +44,16 @@ Debug::NoLocking "true";
 #clear APT::Update::Post-Invoke;
 #clear APT::Update::Post-Invoke-Success;
 CONFIG
+    if [[ -n ${DEBIAN_SUITE:-} ]]; then
+        local keyring=/usr/share/keyrings/debian-archive-keyring.gpg
+        echo "deb [signed-by=$keyring] http://deb.debian.org/debian $DEBIAN_SUITE main" >"$state/sources.list"
+        touch "$state/status"
+        cat >>"$state/config" <<CONFIG
+Dir::Etc::SourceList "$state/sources.list";
+Dir::Etc::SourceParts "-";
+Dir::State::status "$state/status";
+CONFIG
+    fi
     apt-get -qq -c "$state/config" update
     apt-get -qq -c "$state/config" install --download-only --reinstall --no-install-recommends "$@"
     for deb in "$state"/archives/*.deb; do dpkg -x "$deb" "$prefix"; done
@@ -209,3 +220,37 @@ need_redis() { install_package "$TOOLS/redis" redis-server redis-server 'usr/bin
 
 # A library that gives a process a hosts file of its own.
 need_nss_wrapper() { need_conda nss-wrapper nss_wrapper; }
+
+# Transaction mode needs PgBouncer 1.21, the first that tracks prepared statements.
+is_pgbouncer_21() { [[ $("$1" --version 2>/dev/null) =~ ^PgBouncer\ 1\.(2[1-9]|[3-9][0-9]) ]]; }
+
+# $TOOLS/pgbouncer/bin/pgbouncer, from PATH or else Debian 13: Debian 12's is too old, and conda-forge has none.
+need_pgbouncer() {
+    local prefix=$TOOLS/pgbouncer launcher=$TOOLS/pgbouncer/bin/pgbouncer launch loader
+    is_pgbouncer_21 "$launcher" && return
+    rm -rf "$prefix"
+    mkdir -p "$prefix/bin"
+    if is_pgbouncer_21 pgbouncer; then
+        launch=("$(command -v pgbouncer)")
+    else
+        have apt-get || die "put PgBouncer 1.21 or later on PATH and rerun"
+        say "installing $prefix"
+        DEBIAN_SUITE=trixie unpack_debs "$prefix" pgbouncer
+        # It needs the C library that it came with, and so that library's loader.
+        loader=$(compgen -G "$prefix/usr/lib/*-linux-*/ld-linux*")
+        launch=("$loader" --library-path "${loader%/*}" "$prefix/usr/sbin/pgbouncer")
+    fi
+    printf '#!/usr/bin/env bash\nexec %s"$@"\n' "$(printf '%q ' "${launch[@]}")" >"$launcher"
+    chmod +x "$launcher"
+}
+
+# $TOOLS/faketime/libfaketime.so, a library that gives a process a wrong clock.
+need_faketime() {
+    local prefix=$TOOLS/faketime
+    [[ -e $prefix/libfaketime.so ]] && return
+    have apt-get || die "link libfaketimeMT.so.1 to $prefix/libfaketime.so and rerun"
+    say "installing $prefix"
+    rm -rf "$prefix"
+    unpack_debs "$prefix" libfaketime
+    ln -s "$prefix"/usr/lib/*/faketime/libfaketimeMT.so.1 "$prefix/libfaketime.so"
+}

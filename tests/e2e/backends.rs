@@ -1,49 +1,8 @@
 //! The same behaviour from one gateway's own state, from Raft and from Redis.
 
-use std::process::Command;
-
 use futures_util::future::join_all;
 
 use crate::harness::*;
-
-struct RedisServer {
-    process: Process,
-    port: String,
-}
-
-impl RedisServer {
-    /// It takes a password, and TLS on `tls_port`.
-    fn start(arrestor: &Deployment, tls_port: u16) -> Self {
-        for (name, pem) in ["ca", "cert", "key"].into_iter().zip(issue_certificate()) {
-            std::fs::write(arrestor.path(name), pem).unwrap();
-        }
-        let (mut command, port) = (Command::new(tool("redis/bin/redis-server")), free_port().to_string());
-        command.args([
-            "--bind",
-            "127.0.0.1",
-            "--port",
-            &port,
-            "--tls-port",
-            &tls_port.to_string(),
-            "--save",
-            "",
-        ]);
-        command.args(
-            "--requirepass hunter2 --tls-cert-file cert --tls-key-file key --tls-auth-clients no".split(' '),
-        );
-        command.current_dir(arrestor.directory.path());
-        Self { process: Process::spawn(command), port }
-    }
-
-    async fn ask(&self, words: &[&str]) -> String {
-        run(Command::new(tool("redis/bin/redis-cli"))
-            .args(["-p", &self.port])
-            .args(words)
-            .env("REDISCLI_AUTH", "hunter2"))
-        .await
-        .success()
-    }
-}
 
 async fn on_redis(setup: Setup) -> (Deployment, RedisServer) {
     let (mut arrestor, port) = (Deployment::with(Setup { gateways: 0, ..setup }).await, free_port());
@@ -168,4 +127,25 @@ async fn an_outage_releases_no_call_that_this_gateway_held_even_if_the_shared_st
     arrestor.flightdeck.process.kill();
     arrestor.acme("run").call("refund").await.refused(403, "mcp_approval_unavailable");
     arrestor.acme("run").call("refund_another").await.ok();
+}
+
+#[tokio::test]
+async fn a_redis_user_who_lacks_a_permission_shows_as_unhealthy_with_the_cause() {
+    let (arrestor, redis) = on_redis(pods::patient()).await;
+    let gateway = &arrestor.gateways[0];
+    for (denied, cause) in
+        [("-@scripting", "'evalsha'"), ("-append", "'append'"), ("-del", "'del'"), ("-publish", "'publish'")]
+    {
+        redis.ask(&["ACL", "SETUSER", "default", denied]).await;
+        redis.ask(&["CLIENT", "KILL", "TYPE", "normal"]).await;
+        gateway.process.await_log(cause).await;
+        assert_eq!(metric(&gateway.url, "arrestor_cluster_healthy").await, 0, "{denied}");
+        gateway.acme(denied).call("lookup").await.ok();
+
+        redis.ask(&["ACL", "SETUSER", "default", "+@all"]).await;
+        await_redis(&arrestor).await;
+    }
+    // A permission that is taken away from a connection that stays open.
+    redis.ask(&["ACL", "SETUSER", "default", "-@scripting"]).await;
+    until("the probe", async || metric(&gateway.url, "arrestor_cluster_healthy").await == 0).await;
 }

@@ -137,3 +137,30 @@ async fn a_call_that_is_approved_and_then_over_budget_names_the_approval_that_it
     arrestor.admin.resolve(&approval_id, "approve").await.ok();
     assert_eq!(held.await.unwrap().refused(402, "mcp_budget_exceeded")["approval_id"], approval_id);
 }
+
+#[tokio::test]
+async fn a_cost_counts_once_whichever_call_first_hears_that_it_is_stored() {
+    let settings = json!({ "budget.session-calls": 100, "budget.session-usd": 5, "budget.daily-usd": 5 });
+    let config = "gateway.agentic.loop-detection.enabled: false";
+    let arrestor = Deployment::with(Setup { config, settings, gateways: 1 }).await;
+    let _provider = arrestor.add_provider().await;
+    let agent = arrestor.acme("run");
+    agent.chat(json!({})).await.ok();
+    arrestor.admin.items("usage", 1).await;
+
+    // A read of the totals waits for this lock, which shows that a tool call is the one that fetches them.
+    let lock = arrestor.postgres.hold("LOCK TABLE spend").await;
+    let is_reading =
+        "SELECT count(*) FROM pg_stat_activity WHERE wait_event_type = 'Lock' AND query LIKE '%day_cost%'";
+    let mut tool_call = agent.begin("lookup", json!({}));
+    until("a fresh read", async || {
+        if tool_call.is_finished() {
+            tool_call = agent.begin("lookup", json!({}));
+        }
+        arrestor.postgres.number(is_reading).await > 0
+    })
+    .await;
+    drop(lock);
+    tool_call.await.unwrap().ok();
+    assert_eq!(taken(&agent).await, format!("${CALL_USD}"));
+}

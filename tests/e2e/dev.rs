@@ -93,3 +93,36 @@ async fn a_fleet_file_takes_the_place_of_the_demo() {
     let killed = dev.admin.act("sessions/unseen/kill?wait=true").await.ok();
     assert_has(&killed, json!({ "workspaceId": "mine", "confirmed": ["gateway-1"] }));
 }
+
+#[tokio::test]
+async fn edits_to_the_demo_last_wherever_its_upstreams_must_listen() {
+    let (home, postgres) = (TempDir::new().unwrap(), Postgres::start().await);
+    let flags = ["--database-url", &postgres.url];
+    let mut dev = Dev::start(&home, &flags).await;
+    let (server, provider) = ("workspaces/demo/mcp-servers/crm", "workspaces/demo/providers/demo");
+    let url = async |dev: &Dev, route: &str| dev.admin.get(route).await.ok()["url"].take();
+    let with_header = json!({ "url": url(&dev, server).await, "headers": { "x-team": "billing" } });
+    dev.admin.put(server, with_header).await.ok();
+    let prices = json!({ "*": { "input": 7.0, "output": 9.0 } });
+    let repriced = json!({ "url": url(&dev, provider).await, "api": "openai", "api-key": "k", "models": "*", "prices": prices });
+    dev.admin.put(provider, repriced).await.ok();
+    dev.admin.delete("workspaces/demo/agents/demo-pricing").await.ok();
+
+    for (is_port_taken, is_from_first_release) in [(false, false), (true, false), (true, true)] {
+        let before = url(&dev, server).await;
+        dev.interrupt().await;
+        let address = before.as_str().unwrap().split('/').nth(2).unwrap();
+        // If this fails, something else has taken the port.
+        let _squatter = is_port_taken.then(|| std::net::TcpListener::bind(address));
+        if is_from_first_release {
+            std::fs::remove_file(home.path().join(".arrestor/dev/demo-address")).unwrap();
+        }
+
+        dev = Dev::start(&home, &flags).await;
+        assert_eq!(dev.admin.get(server).await.ok()["headerNames"], json!(["x-team"]));
+        assert_eq!(dev.admin.get(provider).await.ok()["prices"], prices);
+        dev.admin.items("workspaces/demo/agents", 0).await;
+        assert_says(&dev.follow("Run into a loop").await, "120.00 USD");
+        assert_says(&dev.follow("Call the demo model").await, "This is a demo");
+    }
+}

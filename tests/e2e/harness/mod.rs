@@ -3,14 +3,17 @@
 mod balancer;
 mod cable;
 mod certificates;
+mod clock;
 mod http;
 mod impostor;
 mod outsiders;
 mod planes;
 pub mod pods;
+mod pooler;
 mod postgres;
 mod process;
 mod receiver;
+mod redis;
 mod rpc;
 mod sdk_servers;
 mod upstream;
@@ -24,12 +27,15 @@ use std::time::{Duration, Instant};
 pub use balancer::Balancer;
 pub use cable::Cable;
 pub use certificates::issue_certificate;
+pub use clock::MachineClock;
 pub use http::{Admin, Agent, Reply, client, metric};
 pub use outsiders::{Driven, Fixture, Sdk, everything, node, python, tool};
 pub use planes::{CALL_USD, PROVIDER_KEY};
+pub use pooler::Pooler;
 pub use postgres::Postgres;
 pub use process::{Outcome, Process, free_port, run};
 pub use receiver::Receiver;
+pub use redis::RedisServer;
 pub use rpc::{Events, Rpc};
 pub use rustix::process::Signal;
 pub use sdk_servers::{executed, sdk_server, use_everything};
@@ -94,9 +100,10 @@ pub async fn serve(routes: axum::Router) -> String {
     url
 }
 
-/// The binary, with none of the caller's settings.
+/// The binary, with none of the caller's settings. `ARRESTOR_BIN` names another build to test.
 pub fn arrestor() -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_arrestor"));
+    let binary = std::env::var_os("ARRESTOR_BIN").unwrap_or(env!("CARGO_BIN_EXE_arrestor").into());
+    let mut command = Command::new(binary);
     command.env_clear();
     command
 }
@@ -217,6 +224,12 @@ impl Deployment {
         command.envs(["ARRESTOR_VERIFY_KEY", "ARRESTOR_FLEET_TOKEN"].map(|name| (name, &self.secrets[name])));
         command.env("ARRESTOR_FLIGHTDECK", &self.internal_url).envs(variables.iter().copied());
         Server { url: format!("http://127.0.0.1:{port}"), process: Process::spawn(command) }
+    }
+
+    /// Restarts Flightdeck, so that it reaches Postgres through this address.
+    pub async fn reach_postgres_through(&mut self, address: &str) {
+        self.flightdeck.process.command.env("ARRESTOR_DATABASE_URL", Postgres::url_at(address));
+        self.flightdeck.restart().await;
     }
 
     pub fn path(&self, name: &str) -> PathBuf {

@@ -10,12 +10,13 @@ use rustix::process::{Signal, geteuid};
 use sqlx::{AssertSqlSafe, Connection, PgConnection};
 use tempfile::TempDir;
 
-use super::{Process, eventually, free_port, run};
+use super::{Process, eventually, free_port, run, until};
 
 /// Postgres refuses to run as root.
 const NOBODY: u32 = 65_534;
 
 pub struct Postgres {
+    pub address: String,
     pub url: String,
     pub process: Process,
     directory: TempDir,
@@ -44,14 +45,32 @@ fn server_program(name: &str, directory: &Path) -> Command {
 
 impl Postgres {
     pub async fn start() -> Self {
-        let (directory, port) = (TempDir::new().unwrap(), free_port());
+        let directory = TempDir::new().unwrap();
         let flags = ["--no-sync", "--auth=trust", "--username=arrestor", "--encoding=UTF8", "--locale=C"];
         run(server_program("initdb", directory.path()).args(flags)).await.success();
+        Self::serve(directory).await
+    }
+
+    /// A read-only server that follows this one.
+    pub async fn standby(&self) -> Self {
+        let directory = TempDir::new().unwrap();
+        let flags = ["--write-recovery-conf", "--no-sync", "--checkpoint=fast", "--dbname", &self.url];
+        run(server_program("pg_basebackup", directory.path()).args(flags)).await.success();
+        Self::serve(directory).await
+    }
+
+    pub fn url_at(address: &str) -> String {
+        format!("postgres://arrestor@{address}/postgres")
+    }
+
+    async fn serve(directory: TempDir) -> Self {
+        let port = free_port();
         let mut server = server_program("postgres", directory.path());
         // No test cuts the power, and a killed process loses nothing that it has written.
         server.args(["-h", "127.0.0.1", "-p", &port.to_string(), "-k", "", "-c", "fsync=off"]);
-        let url = format!("postgres://arrestor@127.0.0.1:{port}/postgres");
-        let postgres = Self { url, process: Process::spawn(server), directory };
+        let address = format!("127.0.0.1:{port}");
+        let postgres =
+            Self { url: Self::url_at(&address), address, process: Process::spawn(server), directory };
         postgres.connect().await;
         postgres
     }
@@ -62,6 +81,25 @@ impl Postgres {
 
     pub async fn execute(&self, statements: &str) {
         sqlx::raw_sql(AssertSqlSafe(statements)).execute(&mut self.connect().await).await.unwrap();
+    }
+
+    /// Runs statements in a transaction, whose locks last until the connection is dropped.
+    pub async fn hold(&self, statements: &str) -> PgConnection {
+        let mut connection = self.connect().await;
+        sqlx::raw_sql(AssertSqlSafe(format!("BEGIN; {statements}"))).execute(&mut connection).await.unwrap();
+        connection
+    }
+
+    pub async fn number(&self, query: &str) -> i64 {
+        sqlx::query_scalar(AssertSqlSafe(query)).fetch_one(&mut self.connect().await).await.unwrap()
+    }
+
+    /// Waits until this many statements that hold these words wait for a lock.
+    pub async fn await_blocked(&self, words: &str, count: i64) {
+        let query = format!(
+            "SELECT count(*) FROM pg_stat_activity WHERE wait_event_type = 'Lock' AND query LIKE '%{words}%'"
+        );
+        until("blocked statements", async || self.number(&query).await >= count).await;
     }
 
     pub async fn dump(&self) -> String {

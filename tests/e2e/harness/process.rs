@@ -57,10 +57,33 @@ impl Process {
     pub fn restart_ignoring_file_size_signal(&mut self) {
         let mut shell = Command::new("sh");
         shell.args(["-c", r#"trap '' XFSZ; exec "$@""#, "sh"]);
+        self.restart_under(shell);
+    }
+
+    /// Restarts it so that every write to a file fails, until `limit_file_size` says otherwise.
+    pub fn restart_on_full_disk(&mut self) {
+        let mut shell = Command::new("sh");
+        shell.args(["-c", r#"trap '' XFSZ; ulimit -S -f 0; exec "$@""#, "sh"]);
+        self.restart_under(shell);
+    }
+
+    fn restart_under(&mut self, mut shell: Command) {
         shell.arg(self.command.get_program()).args(self.command.get_args()).env_clear();
         shell.envs(self.command.get_envs().filter_map(|(name, value)| Some((name, value?))));
         self.kill();
         *self = Self::spawn(shell);
+    }
+
+    /// Restarts it with a pipe for its log, which nobody reads. The next restart has the usual log again.
+    pub fn restart_with_unread_log(&mut self) {
+        self.command.stderr(Stdio::piped());
+        self.restart();
+        self.command.stderr(self.log.as_file().try_clone().unwrap());
+    }
+
+    /// Closes that pipe, so that every further write to it fails.
+    pub fn break_log(&mut self) {
+        self.child.stderr = None;
     }
 
     pub fn limit_file_size(&self, bytes: Option<u64>) {

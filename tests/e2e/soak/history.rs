@@ -156,6 +156,8 @@ pub struct History {
     pub decisions: Vec<Decision>,
     pub listings: Vec<Listing>,
     pub held_checkpoints: Vec<SignedCheckpoint>,
+    /// Before this, Flightdeck and Postgres could be reached all the time.
+    pub outages_from: Option<Time>,
     /// When each gateway was started again.
     pub restarts: Vec<(usize, Time)>,
     /// The links that reviewers were sent, by approval.

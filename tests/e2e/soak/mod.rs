@@ -20,7 +20,7 @@ use crew::{Crew, Fate};
 use fastrand::Rng;
 use faults::Fault;
 use history::{History, Phase};
-use site::Site;
+use site::{Backend, Site};
 use tokio::task::JoinSet;
 use world::World;
 
@@ -64,15 +64,15 @@ async fn probe_once_agreed(world: &World, phase: Phase) {
     operators::read_list(world, &world.admins[0]).await.unwrap();
 }
 
-async fn soak(seed: u64, rounds: usize) -> History {
+async fn soak(seed: u64, rounds: usize, backend: Backend) -> History {
     let (mut random, crews) = (Rng::with_seed(seed), Fate::ALL.len() * (rounds + 2));
-    let (mut site, world) = Site::start(crews, seed.is_multiple_of(2)).await;
+    let (mut site, world) = Site::start(crews, seed.is_multiple_of(2), backend).await;
     agents::leave_an_approval_open(&world).await;
     // A backup from before every stop, so that the gateways must hand them all back.
     let dump = site.postgres().dump().await;
     let work = start_work(&world, crews, &mut random).await;
 
-    let mut faults = Fault::endless(random.fork());
+    let mut faults = Fault::endless(backend, random.fork());
     for round in 0..rounds {
         let storm = [faults.next().unwrap(), faults.next().unwrap()];
         eprintln!("round {round}: {storm:?}");
@@ -95,12 +95,23 @@ async fn soak(seed: u64, rounds: usize) -> History {
     History { stored: before_restore, restored: after_restore, ..world.history().clone() }
 }
 
-#[tokio::test(flavor = "multi_thread")]
-async fn every_promise_holds_through_crashes_freezes_and_partitions() {
-    let (seed, rounds) = (setting("SOAK_SEED", 1), setting("SOAK_ROUNDS", Fault::ALL.len() / 2));
-    assert!(rounds * 2 >= Fault::ALL.len(), "SOAK_ROUNDS is too few for every fault to strike");
-    let history = soak(seed as u64, rounds).await;
+async fn assert_every_promise_holds(backend: Backend, usual_seed: usize) {
+    let fault_count = Fault::all(backend).len();
+    let seed = setting("SOAK_SEED", usual_seed);
+    let rounds = setting("SOAK_ROUNDS", fault_count / 2);
+    assert!(rounds * 2 >= fault_count, "SOAK_ROUNDS is too few for every fault to strike");
+    let history = soak(seed as u64, rounds, backend).await;
     eprintln!("seed {seed}: {history}");
     checks::assert_all_hold(&history);
     checks::assert_each_can_fail(&history);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn every_promise_holds_on_raft() {
+    assert_every_promise_holds(Backend::Raft, 1).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn every_promise_holds_on_redis() {
+    assert_every_promise_holds(Backend::Redis, 2).await;
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use chrono::Utc;
+use chrono::{DateTime, Utc};
 use parking_lot::Mutex;
 
 use super::crew::{Crew, Fate};
@@ -23,6 +23,14 @@ pub enum Node {
     Gateway(usize),
     Flightdeck(usize),
     Postgres,
+    Redis,
+}
+
+/// What the gateways share their state through.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Backend {
+    Raft,
+    Redis,
 }
 
 #[derive(Default)]
@@ -41,6 +49,12 @@ impl Network {
 pub struct Site {
     pub deployment: Deployment,
     replica: Server,
+    standby: Postgres,
+    pub redis: Option<RedisServer>,
+    /// One for each gateway.
+    pub clocks: Vec<MachineClock>,
+    /// The session whose locks keep Flightdeck busy.
+    pub blocker: Option<sqlx::PgConnection>,
     network: Network,
     recorded: Arc<Mutex<History>>,
 }
@@ -90,7 +104,7 @@ fn fleet(upstream: &str, crews: usize) -> Value {
 }
 
 impl Site {
-    pub async fn start(crews: usize, pushes: bool) -> (Self, Arc<World>) {
+    pub async fn start(crews: usize, pushes: bool, backend: Backend) -> (Self, Arc<World>) {
         let config = match pushes {
             true => "gateway.revocations: { poll-interval: 1s }",
             false => "gateway.revocations: { poll-interval: 300ms, push: false }",
@@ -108,7 +122,16 @@ impl Site {
             Some(&deployment.path("config.yaml")),
         );
         let internal_urls = [deployment.internal_url.clone(), replica_url];
-        let mut site = Self { deployment, replica, network: Network::default(), recorded: recorded.clone() };
+        let mut site = Self {
+            standby: deployment.postgres.standby().await,
+            redis: (backend == Backend::Redis).then(|| RedisServer::start(&deployment, free_port())),
+            clocks: (0..GATEWAYS).map(|_| MachineClock::ahead_by(0)).collect(),
+            blocker: None,
+            network: Network::default(),
+            recorded: recorded.clone(),
+            deployment,
+            replica,
+        };
         site.lay_cables_to_postgres().await;
         site.start_gateways(&internal_urls).await;
 
@@ -128,11 +151,10 @@ impl Site {
     }
 
     async fn lay_cables_to_postgres(&mut self) {
-        let url = self.postgres().url.clone();
-        let address = url.split(['@', '/']).nth(3).unwrap();
+        let address = self.postgres().address.clone();
         for node in (0..FLIGHTDECKS).map(Node::Flightdeck) {
-            let cable = self.network.lay(node, Node::Postgres, address).await;
-            self.server(node).process.command.env("ARRESTOR_DATABASE_URL", url.replace(address, &cable));
+            let cable = self.network.lay(node, Node::Postgres, &address).await;
+            self.server(node).process.command.env("ARRESTOR_DATABASE_URL", Postgres::url_at(&cable));
             self.server(node).restart().await;
         }
     }
@@ -140,25 +162,75 @@ impl Site {
     async fn start_gateways(&mut self, internal_urls: &[String]) {
         let listen = pods::addresses(GATEWAYS);
         for number in 0..GATEWAYS {
-            let (node, mut peers, mut flightdecks) = (Node::Gateway(number), Vec::new(), Vec::new());
-            for (peer, address) in listen.iter().enumerate() {
-                peers.push(self.network.lay(node, Node::Gateway(peer), address).await);
-            }
+            let node = Node::Gateway(number);
+            let sharing = self.lay_cables_for_sharing(node, &listen).await;
+            let mut flightdecks = Vec::new();
             for (replica, url) in internal_urls.iter().enumerate() {
                 flightdecks
                     .push(format!("http://{}", self.network.lay(node, Node::Flightdeck(replica), url).await));
             }
             flightdecks.rotate_left(number % FLIGHTDECKS);
-            let variables = [
+            let flightdecks = flightdecks.join(",");
+            let mut variables = self.clocks[number].variables();
+            variables.extend([
                 ("ARRESTOR_CLUSTER_LISTEN", listen[number].as_str()),
-                ("ARRESTOR_CLUSTER_PEERS", &peers.join(",")),
-                ("ARRESTOR_FLIGHTDECK", &flightdecks.join(",")),
+                (sharing.0, &sharing.1),
+                ("ARRESTOR_FLIGHTDECK", &flightdecks),
                 ("ARRESTOR_SPOOL_SIZE", "256KiB"),
-            ];
+            ]);
             let gateway = self.deployment.spawn_gateway(&gateway_name(number), &variables);
             self.deployment.gateways.push(gateway);
         }
-        pods::await_leader(&self.deployment).await;
+        if self.redis.is_none() {
+            pods::await_leader(&self.deployment).await;
+        }
+        for gateway in &self.deployment.gateways {
+            gateway.await_status("/readyz", 200).await;
+            until("shared state", async || metric(&gateway.url, "arrestor_cluster_healthy").await == 1).await;
+        }
+    }
+
+    /// Returns the variable that tells this gateway how to share its state.
+    async fn lay_cables_for_sharing(&mut self, node: Node, peers: &[String]) -> (&'static str, String) {
+        if let Some(redis) = &self.redis {
+            let cable = self.network.lay(node, Node::Redis, &format!("127.0.0.1:{}", redis.port)).await;
+            return ("ARRESTOR_REDIS_URL", format!("redis://:hunter2@{cable}"));
+        }
+        let mut cables = Vec::new();
+        for (peer, address) in peers.iter().enumerate() {
+            cables.push(self.network.lay(node, Node::Gateway(peer), address).await);
+        }
+        ("ARRESTOR_CLUSTER_PEERS", cables.join(","))
+    }
+
+    fn cables_to_postgres(&self) -> impl Iterator<Item = &Cable> {
+        self.network.0.iter().filter(|([_, to], _)| *to == Node::Postgres).map(|(_, cable)| cable)
+    }
+
+    /// The database's address leads to a read-only server, until the site is healed.
+    pub fn point_to_standby(&self) {
+        for cable in self.cables_to_postgres() {
+            cable.point_to(&self.standby.address);
+            cable.close_connections();
+        }
+    }
+
+    /// Waits until the gateway's machine is seen to be ahead. Its answers carry that machine's `Date`.
+    pub async fn await_skew(&self, gateway: usize) {
+        let url = format!("{}/healthz", self.deployment.gateways[gateway].url);
+        until("a wrong clock", async || {
+            let date = Reply::to(client().get(&url)).await.headers["date"].to_str().unwrap().to_owned();
+            (DateTime::parse_from_rfc2822(&date).unwrap().to_utc() - Utc::now()).num_seconds() > 10
+        })
+        .await;
+    }
+
+    /// Its log stays broken until it is restarted for another reason.
+    pub async fn break_log(&mut self, node: Node) {
+        self.server(node).process.restart_with_unread_log();
+        self.note_restart(node);
+        self.server(node).await_status("/healthz", 200).await;
+        self.server(node).process.break_log();
     }
 
     pub fn postgres(&mut self) -> &mut Postgres {
@@ -170,7 +242,7 @@ impl Site {
             Node::Gateway(number) => &mut self.deployment.gateways[number],
             Node::Flightdeck(0) => &mut self.deployment.flightdeck,
             Node::Flightdeck(_) => &mut self.replica,
-            Node::Postgres => unreachable!("Postgres is no server of Arrestor's"),
+            Node::Postgres | Node::Redis => unreachable!("that is no server of Arrestor's"),
         }
     }
 
@@ -197,6 +269,10 @@ impl Site {
 
     pub fn restart(&mut self, node: Node) {
         self.server(node).process.restart();
+        self.note_restart(node);
+    }
+
+    fn note_restart(&self, node: Node) {
         if let Node::Gateway(number) = node {
             self.recorded.lock().restarts.push((number, Utc::now()));
         }
@@ -205,6 +281,15 @@ impl Site {
     /// Undoes every fault, and waits until each server is ready.
     pub async fn heal(&mut self) {
         self.network.0.iter().for_each(|(_, cable)| cable.set_cut(false));
+        self.cables_to_postgres().for_each(|cable| cable.point_to(&self.deployment.postgres.address));
+        self.clocks.iter().for_each(|clock| clock.set(0));
+        self.blocker = None;
+        if let Some(RedisServer { process, .. }) = &mut self.redis {
+            process.signal(Signal::CONT);
+            if !process.is_running() {
+                process.restart();
+            }
+        }
         if !self.postgres().process.is_running() {
             self.postgres().restart().await;
         }

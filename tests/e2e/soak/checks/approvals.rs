@@ -104,6 +104,18 @@ pub const CHECKS: &[Check] = &[
         },
     },
     Check {
+        promise: "P3: a Flightdeck that is only busy is no outage",
+        violations: |history| {
+            let is_early = |at: Time| history.outages_from.is_none_or(|from| at < from);
+            report(released(history, "outage").filter(|(attempt, _)| is_early(attempt.ended)))
+        },
+        forge: |history| {
+            history.outages_from = None;
+            let is_released = |it: &Event| it.is("INTENT") && it.data.released_by.is_some();
+            first(&mut history.stored.events, is_released).data.released_by = Some("outage".into());
+        },
+    },
+    Check {
         promise: "P4: no claim commits after a stop",
         violations: |history| {
             let by_session =

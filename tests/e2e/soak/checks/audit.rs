@@ -2,6 +2,8 @@ use std::collections::HashSet;
 
 use arrestor_rules::audit::{Broken, SignedCheckpoint, Verifier};
 
+use chrono::TimeDelta;
+
 use super::{Check, first, report};
 use crate::harness::{ACME_KEY, PROVIDER_KEY};
 use crate::soak::evidence::{Event, Stored};
@@ -10,7 +12,26 @@ use crate::soak::history::{Answer, Errand, History, Phase, group_by};
 /// Ten a minute, in the two minutes that a burst can touch.
 const MOST_RECORDED_REFUSALS: usize = 20;
 
+/// A gateway learns the time to within one poll's round trip.
+const CLOCK_TOLERANCE: TimeDelta = TimeDelta::seconds(5);
+
 pub const CHECKS: &[Check] = &[
+    Check {
+        promise: "A1: an intent has the true time, whatever its gateway's clock says",
+        violations: |history| {
+            // A call may go on after its caller has left, so only the upstream's own record bounds its time.
+            let intents = group_by(history.stored.events_of("INTENT"), |intent| intent.attempt());
+            report(history.forwarded().filter(|(attempt, arrival)| {
+                let span = attempt.began - CLOCK_TOLERANCE..arrival.at + CLOCK_TOLERANCE;
+                intents.get(&attempt.id).into_iter().flatten().any(|intent| !span.contains(&intent.timestamp))
+            }))
+        },
+        forge: |history| {
+            for event in &mut history.stored.events {
+                event.timestamp += TimeDelta::seconds(20);
+            }
+        },
+    },
     Check {
         promise: "A1: every call that an upstream saw has one intent",
         violations: |history| {
