@@ -254,3 +254,15 @@ need_faketime() {
     unpack_debs "$prefix" libfaketime
     ln -s "$prefix"/usr/lib/*/faketime/libfaketimeMT.so.1 "$prefix/libfaketime.so"
 }
+
+# Exports DATEFUDGE_LIBRARY, a library that shifts a process's clock. Unlike libfaketime, it suits Postgres.
+need_datefudge() {
+    local prefix=$TOOLS/datefudge
+    export DATEFUDGE_LIBRARY=$prefix/datefudge.so
+    [[ -e $DATEFUDGE_LIBRARY ]] && return
+    have apt-get || die "link datefudge.so to $DATEFUDGE_LIBRARY and rerun"
+    say "installing $prefix"
+    rm -rf "$prefix"
+    unpack_debs "$prefix" datefudge
+    ln -s "$prefix"/usr/lib/*/datefudge/datefudge.so "$DATEFUDGE_LIBRARY"
+}

@@ -87,6 +87,7 @@ async fn slow_reads_starve_no_kill_approval_or_budget_and_have_a_time_limit() {
     let held = arrestor.acme("run").begin("refund", json!({}));
     let approval = arrestor.admin.pending().await;
     assert_eq!(arrestor.upstream.count(), 0);
+    assert_says(&arrestor.console_page("approvals").await, &approval);
     arrestor.admin.resolve(&approval, "approve").await.ok();
     held.await.unwrap().ok();
     assert_eq!(arrestor.admin.kill("doomed").await["confirmed"], json!(["g1"]));

@@ -153,12 +153,13 @@ async fn a_further_round_adds_its_answers_and_nothing_else() {
 }
 
 #[tokio::test]
-async fn the_command_line_shows_the_extras() {
+async fn the_command_line_and_the_console_show_the_extras() {
     let arrestor = deployment().await;
     let held: JoinHandle<_> =
         tokio::spawn(Reply::to(refund(&arrestor, "/mcp/crm", json!({ "_meta": { "tenant": "ours" } }))));
     let shown =
         run(&mut arrestor.cli(&["approvals", "show", &arrestor.admin.pending().await])).await.success();
     assert_says(&shown, r#""tenant": "ours""#);
+    assert_says(&arrestor.console_page("approvals").await, "tenant&#34;: &#34;ours");
     held.abort();
 }

@@ -152,3 +152,22 @@ async fn a_kill_never_lands_in_a_deleted_workspace() {
     arrestor.admin.act("sessions/nightly/kill?wait=true").await.ok();
     arrestor.acme("nightly").call("lookup").await.refused(403, KILLED);
 }
+
+#[tokio::test]
+async fn a_restarted_gateway_hears_what_it_has_missed_before_it_serves() {
+    let mut arrestor = Deployment::start().await;
+    arrestor.gateways[0].process.end(Signal::TERM);
+    arrestor.admin.act("sessions/doomed/kill?workspace_id=acme").await.ok();
+    let rule = json!([{ "id": "new", "tools": ["refund"], "action": "deny" }]);
+    arrestor.admin.put("workspaces/acme/policies", rule).await.ok();
+
+    let slow_poll = arrestor.postgres.hold("LOCK TABLE revocations").await;
+    arrestor.gateways[0].process.restart();
+    arrestor.postgres.await_blocked("revocations", 1).await;
+    let killed = arrestor.acme("doomed").begin("lookup", json!({}));
+    let denied = arrestor.acme("run").begin("refund", json!({}));
+    arrestor.admin.items("workspaces", 2).await;
+    drop(slow_poll);
+    killed.await.unwrap().refused(403, "mcp_session_killed");
+    denied.await.unwrap().refused(403, "mcp_policy_denied");
+}

@@ -174,6 +174,9 @@ async fn a_voided_grant_names_both_who_approved_it_and_who_voided_it() {
         });
         assert_has(&arrestor.admin.get(&route).await.ok(), expected);
     }
+    let history = arrestor.console_page("approvals/history").await;
+    assert_says(&history, "token:admin<small>checked");
+    assert_says(&history, "Then voided by owner");
 }
 
 #[tokio::test]

@@ -52,7 +52,7 @@ async fn unknown_settings_and_apis_are_named_and_spoil_nothing() {
     .unwrap();
     let dry_run = run(&mut arrestor.cli(&["apply", "-f", "fleet.yaml", "--dry-run"])).await.success();
     let applied = run(&mut arrestor.cli(&["apply", "-f", "fleet.yaml"])).await.success();
-    for output in [dry_run, applied, fleet(&arrestor).await] {
+    for output in [dry_run, applied, fleet(&arrestor).await, arrestor.console_page("").await] {
         for name in ["g1", "capture.content", "mask", "gemini", "gateway.later"] {
             assert_says(&output, name);
         }
@@ -136,7 +136,7 @@ async fn a_gateway_is_sent_only_what_it_says_that_it_understands() {
     let settings = json!({ "budget.daily-usd": 5, "pii.action": "log" });
     let arrestor = Deployment::with(Setup { settings, gateways: 0, ..Setup::default() }).await;
     let settings_for = async |names: Vec<String>| {
-        let signed = arrestor.as_gateway().get_configuration(wire::Abilities { names }).await.unwrap();
+        let signed = arrestor.as_gateway().get_configuration_for(wire::Abilities { names }).await.unwrap();
         serde_json::from_str::<Value>(&signed.get_ref().payload).unwrap()["workspaces"][0]["settings"].take()
     };
     arrestor.postgres.execute(r#"UPDATE workspaces SET settings = settings || '{"later": 1}'"#).await;

@@ -53,7 +53,7 @@ class Steps:
         self.kills = Kills(fleet, self.agents, history)
 
     def replace(self, replica: Replica, build: Build) -> None:
-        """Replaces one replica as docs/operations.md says, with work of every kind left open across it."""
+        """Replaces one replica as docs/upgrades.md says, with work of every kind left open across it."""
         fleet = self._fleet
         started_at = time.monotonic()
         is_gateway = replica in fleet.gateways

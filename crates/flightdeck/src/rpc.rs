@@ -115,7 +115,11 @@ impl Flightdeck for Rpc {
         Ok(Response::new(Empty {}))
     }
 
-    async fn get_configuration(&self, request: Request<wire::Abilities>) -> Answer<Signed> {
+    async fn get_configuration(&self, _: Request<Empty>) -> Answer<Signed> {
+        self.get_configuration_for(Request::new(wire::Abilities::default())).await
+    }
+
+    async fn get_configuration_for(&self, request: Request<wire::Abilities>) -> Answer<Signed> {
         let configuration =
             self.0.store.configuration_for(Abilities::stated(&request.get_ref().names)).await?;
         Ok(Response::new(self.0.signing_keys.sign(&configuration).into()))

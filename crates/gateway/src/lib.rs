@@ -139,8 +139,13 @@ impl Gateway {
         tasks.spawn(link::ship::mark_ends(shared.clone()));
         tasks.spawn(pipeline::ask_about_holds(shared.clone()));
         tasks.spawn(tidy(shared.clone()));
+        let serve = async {
+            // Callers that connect meanwhile wait in the listener's queue.
+            link::catch_up(shared).await;
+            server::serve(shared, self.listener, &self.trust).await
+        };
         tokio::select! {
-            served = server::serve(shared, self.listener, &self.trust) => served?,
+            served = serve => served?,
             failure = first_failure(&mut tasks) => return Err(failure),
         }
         shared.cluster.leave().await;

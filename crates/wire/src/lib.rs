@@ -2,7 +2,7 @@
 
 use arrestor_rules::call::SessionId;
 use arrestor_rules::{Time, abilities, revocations, signing};
-use tonic::{IntoRequest, Request, Status};
+use tonic::Status;
 
 mod generated {
     tonic::include_proto!("arrestor.flightdeck.v1");
@@ -15,13 +15,6 @@ pub mod cluster {
 
 /// Room for the largest request body, and for the configuration of a large fleet.
 pub const MAX_MESSAGE_BYTES: usize = 128 << 20;
-
-/// On the wire the two are the same, so a client may still ask for the configuration with `Empty`.
-impl IntoRequest<Abilities> for Empty {
-    fn into_request(self) -> Request<Abilities> {
-        Request::new(Abilities::default())
-    }
-}
 
 impl From<abilities::Gap> for Gap {
     fn from(gap: abilities::Gap) -> Self {

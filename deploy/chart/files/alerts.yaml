@@ -48,8 +48,16 @@ groups:
         expr: increase(arrestor_configurations_refused_total[10m]) > 0
         labels: { severity: warning }
         annotations:
-          summary: "{{ $labels.instance }} refused a configuration."
-          description: It serves from the last good one. Its log says why.
+          summary: "{{ $labels.instance }} refused a configuration, or part of one."
+          description: "`arrestor fleet` and its log say what is not in force."
+
+      - alert: ArrestorClockSkewed
+        expr: abs(arrestor_clock_skew_seconds) > 2
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: The clock of {{ $labels.instance }} is {{ $value | humanizeDuration }} from the database's.
+          description: The gateway goes by the database's clock. Check which of the two is wrong.
 
       - alert: ArrestorSpoolFilling
         expr: arrestor_spool_bytes / arrestor_spool_capacity_bytes > 0.25

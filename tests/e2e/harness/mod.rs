@@ -249,6 +249,18 @@ impl Deployment {
         self.admin.put("workspaces/acme/settings", settings).await.ok();
     }
 
+    /// The HTML of a page of the console, as the owner sees it.
+    pub async fn console_page(&self, path: &str) -> String {
+        let url = &self.flightdeck.url;
+        let form = format!("token={}", self.secrets["ARRESTOR_OWNER_TOKEN"]);
+        let signed_in = Reply::to(client().post(format!("{url}/sign-in")).body(form)).await;
+        let (cookie, _attributes) =
+            signed_in.headers["set-cookie"].to_str().unwrap().split_once(';').unwrap();
+        let page = Reply::to(client().get(format!("{url}/{path}")).header("cookie", cookie)).await;
+        assert_eq!(page.status, 200, "{}", page.text);
+        page.text
+    }
+
     /// A command that is set up to talk to this deployment.
     pub fn cli(&self, arguments: &[&str]) -> Command {
         let mut command = arrestor();

@@ -48,6 +48,11 @@ impl Item {
         visible(&self.raw(path))
     }
 
+    /// For an item that is no object, as in a list of sentences.
+    pub fn own_text(&self) -> String {
+        visible(&plain(&self.0))
+    }
+
     pub fn json(&self, path: &str) -> String {
         format!("{:#}", self.get(path))
     }

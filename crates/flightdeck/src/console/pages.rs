@@ -1,5 +1,7 @@
 //! What each page shows.
 
+use std::time::Duration;
+
 use arrestor_rules::audit::kind;
 use arrestor_rules::json::legible;
 use arrestor_rules::roles::Need;
@@ -15,6 +17,8 @@ use super::visit::{Problem, Visit, render};
 use crate::error::Error;
 use crate::store::calls::Filter;
 use crate::store::listing::{Direction, Paging};
+
+const PRECEDING_CALLS_WAIT: Duration = Duration::from_secs(1);
 
 type Page = Result<Html<String>, Problem>;
 
@@ -113,22 +117,38 @@ pub async fn session(visit: Visit) -> Page {
     page!("session.html", visit, { "sessions": [session.0], "calls": calls })
 }
 
-/// Adds what a card shows beside the approval itself: legible arguments, and the preceding calls.
-async fn add_card_details(visit: &Visit, approval: &mut Value) -> Result<(), Error> {
+/// Adds all that the call would send, as a card shows it.
+async fn add_what_is_sent(visit: &Visit, approval: &mut Value) -> Result<(), Error> {
     let item = Item(approval.clone());
     // Read again as it was sent, since a `Value` would round a long number.
-    let arguments = visit.app.store.approval(None, &item.raw("id")).await?.arguments;
-    approval["shown"] =
-        tokio::task::spawn_blocking(move || legible(arguments.0.get())).await.unwrap_or_default().into();
-    approval["preceding"] =
-        timeline(visit, &item, &item.raw("requestedAt"), Paging { limit: 5, cursor: None }).await?;
+    let stored = visit.app.store.approval(None, &item.raw("id")).await?;
+    let lay_out = move || (legible(stored.arguments.0.get()), stored.legible_extras());
+    let (arguments, extras) = tokio::task::spawn_blocking(lay_out).await.unwrap_or_default();
+    approval["shown"] = arguments.into();
+    approval["shownExtras"] = extras.into();
     Ok(())
+}
+
+/// Adds the calls that came before each approval. Reviewers can decide without them, so they wait only briefly.
+async fn add_preceding_calls(visit: &Visit, approvals: &mut [Value]) {
+    let search = async {
+        for approval in approvals {
+            let item = Item(approval.clone());
+            let paging = Paging { limit: 5, cursor: None };
+            let calls = timeline(visit, &item, &item.raw("requestedAt"), paging).await;
+            approval["preceding"] = calls.unwrap_or_default();
+        }
+    };
+    tokio::time::timeout(PRECEDING_CALLS_WAIT, search).await.ok();
 }
 
 pub async fn approvals(visit: Visit) -> Page {
     let mut queue = visit.get_with("approvals?status=pending&limit=20", &["cursor"]).await?;
-    for approval in queue["items"].as_array_mut().into_iter().flatten() {
-        add_card_details(&visit, approval).await?;
+    if let Some(approvals) = queue["items"].as_array_mut() {
+        for approval in approvals.iter_mut() {
+            add_what_is_sent(&visit, approval).await?;
+        }
+        add_preceding_calls(&visit, approvals).await;
     }
     page!("approvals.html", visit, { "queue": queue })
 }
@@ -139,7 +159,8 @@ pub async fn approval_card(visit: Visit) -> Page {
         return Err(Error::NotFound("there is no such approval".into()).into());
     };
     let mut approval = visit.get_with(&format!("approvals/{id}?"), &[]).await?;
-    add_card_details(&visit, &mut approval).await?;
+    add_what_is_sent(&visit, &mut approval).await?;
+    add_preceding_calls(&visit, std::slice::from_mut(&mut approval)).await;
     page!("approvals.html", visit, { "queue": { "items": [approval] } })
 }
 

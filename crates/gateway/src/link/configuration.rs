@@ -8,9 +8,10 @@ use anyhow::{Context, ensure};
 use arrestor_net::trouble::Trouble;
 use arrestor_rules::abilities::Abilities;
 use arrestor_rules::configuration::RawConfiguration;
-use arrestor_wire::{self as wire, Signed};
+use arrestor_wire::{self as wire, Empty, Signed};
 use prost::Message;
 use tokio::time::timeout;
+use tonic::{Code, Response, Status};
 
 use super::{Client, Link, TIMEOUT};
 use crate::Shared;
@@ -72,8 +73,6 @@ struct Fetched {
 }
 
 async fn fetch(shared: &Arc<Shared>) -> anyhow::Result<Fetched> {
-    let abilities = &wire::Abilities { names: Abilities::own().names() };
-    let request = |mut client: Client| async move { client.get_configuration(abilities.clone()).await };
     let signed = shared.link.ask(TIMEOUT * 5, request).await?;
     let shared = shared.clone();
     tokio::task::spawn_blocking(move || {
@@ -83,6 +82,15 @@ async fn fetch(shared: &Arc<Shared>) -> anyhow::Result<Fetched> {
         Ok(Fetched { snapshot: snapshot.context("the last good one stays in force")?, sealed })
     })
     .await?
+}
+
+async fn request(mut replica: Client) -> Result<Response<Signed>, Status> {
+    let abilities = wire::Abilities { names: Abilities::own().names() };
+    match replica.get_configuration_for(abilities).await {
+        // A Flightdeck of the first release has only the other method.
+        Err(status) if status.code() == Code::Unimplemented => replica.get_configuration(Empty {}).await,
+        answer => answer,
+    }
 }
 
 async fn save(shared: &Arc<Shared>, sealed: &[u8]) -> anyhow::Result<()> {

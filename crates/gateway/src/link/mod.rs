@@ -14,7 +14,7 @@ use arrestor_rules::signing::VerifyKeys;
 use arrestor_wire::flightdeck_client::FlightdeckClient;
 use arrestor_wire::{Empty, MAX_MESSAGE_BYTES};
 use futures_util::future::join_all;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, SetOnce};
 use tonic::{Code, Response, Status};
 
 use crate::{Options, Shared};
@@ -32,6 +32,8 @@ pub struct Link {
     verify_keys: VerifyKeys,
     pub poll_now: Notify,
     configure_now: Notify,
+    /// Set once a poll has found the list and the configuration current, or has failed.
+    has_caught_up: SetOnce<()>,
     outage_check: SingleFlight<bool>,
 }
 
@@ -47,6 +49,7 @@ impl Link {
             verify_keys: options.verify_key.clone(),
             poll_now: Notify::new(),
             configure_now: Notify::new(),
+            has_caught_up: SetOnce::new(),
             outage_check: SingleFlight::default(),
         })
     }
@@ -88,6 +91,14 @@ async fn is_out_of_reach(mut replica: Client) -> bool {
         // A Flightdeck gives these answers itself: one of the first release, or one with another fleet token.
         Ok(Err(status)) => !matches!(status.code(), Code::Unimplemented | Code::Unauthenticated),
         Err(_timeout) => true,
+    }
+}
+
+/// Waits briefly for what has changed since the last run saved its files, such as a kill.
+pub async fn catch_up(shared: &Shared) {
+    let has_saved_state = shared.snapshot.load().is_some();
+    if has_saved_state {
+        tokio::time::timeout(TIMEOUT, shared.link.has_caught_up.wait()).await.ok();
     }
 }
 

@@ -26,6 +26,9 @@ pub async fn run(shared: Arc<Shared>) {
     loop {
         let started = Instant::now();
         let polled = poll(&shared).await;
+        if polled.is_err() {
+            shared.link.has_caught_up.set(()).ok();
+        }
         // After a failed poll too, since auto-kills go on while Flightdeck is down.
         disk_trouble.note("save the revocation list, which is in force", save(&shared).await);
         let polled = if shared.is_ready() {
@@ -76,16 +79,17 @@ async fn poll(shared: &Arc<Shared>) -> anyhow::Result<bool> {
     }
 
     let offered = (page.position.epoch, response.configuration_version);
-    if shared
-        .snapshot
-        .load()
-        .as_ref()
-        .is_none_or(|held| (held.position.epoch, held.position.version) != offered)
-    {
+    let configured = shared.snapshot.load().as_ref().map(|held| (held.position.epoch, held.position.version));
+    if configured != Some(offered) {
         shared.link.configure_now.notify_one();
     }
-    let (moved, shared) = (held != Some(page.position), shared.clone());
-    spawn_blocking(move || shared.containment.apply(page)).await?;
+    let is_current = configured == Some(offered) && !page.more;
+    let moved = held != Some(page.position);
+    let applier = shared.clone();
+    spawn_blocking(move || applier.containment.apply(page)).await?;
+    if is_current {
+        shared.link.has_caught_up.set(()).ok();
+    }
     Ok(moved || has_new_skew)
 }
 
