@@ -87,11 +87,11 @@ impl Journal {
         let reaches = saved.state.position.map(|position| (position.epoch, position.version));
         ensure!(reaches >= Some(summary.reaches), "it ends before the list's last version");
         if first_line(&bytes) != summary.extent.first_line {
+            // Without a summary of this very file, a crash cannot be told from damage.
             return check_ending(&bytes);
         }
         // Half a line beyond this length was cut off by a crash, and was never confirmed.
-        ensure!(bytes.len() >= summary.extent.length, "it was cut short");
-        Ok(())
+        check_ending(bytes.get(..summary.extent.length).unwrap_or_default())
     }
 
     /// Applies the whole lines. After a damaged one, the list has a hole, so only auto-kills are taken.
@@ -173,7 +173,6 @@ fn first_line(bytes: &[u8]) -> Digest {
     Digest::of(bytes.split(|byte| *byte == b'\n').next().unwrap_or_default())
 }
 
-/// Without a summary of this very file, a crash cannot be told from damage.
 fn check_ending(bytes: &[u8]) -> anyhow::Result<()> {
     if !bytes.ends_with(b"\n") {
         bail!("it was cut short");
