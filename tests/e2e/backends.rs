@@ -149,3 +149,30 @@ async fn a_redis_user_who_lacks_a_permission_shows_as_unhealthy_with_the_cause()
     redis.ask(&["ACL", "SETUSER", "default", "-@scripting"]).await;
     until("the probe", async || metric(&gateway.url, "arrestor_cluster_healthy").await == 0).await;
 }
+
+#[tokio::test]
+async fn a_redis_that_passes_its_probes_but_fails_calls_shows_as_unhealthy() {
+    let (arrestor, redis) = on_redis(pods::patient()).await;
+    let gateway = &arrestor.gateways[0];
+    redis.ask(&["ACL", "SETUSER", "default", "resetkeys", "~arrestor:1:probe"]).await;
+    gateway.acme("run").call("lookup").await.ok();
+    // A probe logs this once it has passed.
+    gateway.process.await_log("cannot share a call's state through Redis").await;
+    assert_eq!(metric(&gateway.url, "arrestor_cluster_healthy").await, 0);
+
+    redis.ask(&["ACL", "SETUSER", "default", "allkeys"]).await;
+    gateway.acme("run").call("lookup").await.ok();
+    await_redis(&arrestor).await;
+}
+
+#[tokio::test]
+async fn a_redis_that_is_too_slow_for_calls_is_logged() {
+    let (arrestor, redis) = on_redis(Setup::default()).await;
+    let gateway = &arrestor.gateways[0];
+    let is_logged = async || {
+        redis.ask(&["CLIENT", "PAUSE", "1000"]).await;
+        gateway.acme("run").call("lookup").await;
+        gateway.process.log().contains("no answer within 50ms")
+    };
+    until("the warning", is_logged).await;
+}

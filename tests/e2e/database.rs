@@ -16,6 +16,7 @@ async fn assert_shows_as_read_only(arrestor: &Deployment) {
     flightdeck.process.await_log("the server is read-only").await;
     assert_eq!(metric(&flightdeck.url, "arrestor_database_up").await, 0);
     Reply::to(client().get(format!("{}/readyz", flightdeck.url))).await.fails(503, "read-only");
+    assert!(flightdeck.answers("/readyz?tolerant", 200).await);
     arrestor.admin.act(KILL).await.fails(503, "read-only");
 }
 
@@ -108,6 +109,58 @@ async fn a_database_that_is_only_busy_releases_no_call() {
         refusal.unwrap().refused(403, "mcp_approval_unavailable");
     }
     assert_eq!(arrestor.upstream.count(), 0);
+}
+
+#[tokio::test]
+async fn a_budget_whose_total_cannot_be_read_lets_calls_through_only_in_an_outage() {
+    let mut arrestor = Deployment::with(Setup::settings(json!({ "budget.session-calls": 1 }))).await;
+    arrestor.acme("spent").call("lookup").await.ok();
+    arrestor.admin.items("sessions", 1).await;
+    arrestor.gateways[0].restart().await;
+
+    let lock = arrestor.postgres.hold("LOCK TABLE spend").await;
+    arrestor.acme("spent").call("lookup").await.refused(503, "gateway_not_ready");
+    drop(lock);
+    arrestor.acme("spent").call("lookup").await.refused(402, "mcp_budget_exceeded");
+
+    arrestor.postgres.crash();
+    arrestor.flightdeck.await_status("/readyz?tolerant", 503).await;
+    arrestor.acme("new").call("lookup").await.ok();
+}
+
+#[tokio::test]
+async fn reads_of_single_sessions_that_hang_starve_no_poll_or_approval() {
+    let arrestor = Deployment::with(releasing_in_an_outage()).await;
+    let _lock = arrestor.postgres.hold("LOCK TABLE sessions").await;
+    let mut reads = JoinSet::new();
+    for _ in 0..30 {
+        let admin = arrestor.admin.clone();
+        reads.spawn(async move { admin.get("sessions/run?workspace_id=acme").await });
+    }
+    arrestor.postgres.await_blocked("FROM sessions", 2).await;
+
+    arrestor.as_gateway().poll(arrestor_wire::PollRequest::default()).await.unwrap();
+    let _held = arrestor.acme("run").begin("refund", json!({}));
+    let is_open = async || arrestor.postgres.number("SELECT count(*) FROM approvals").await == 1;
+    until("the approval", is_open).await;
+    assert_eq!(arrestor.upstream.count(), 0);
+}
+
+#[tokio::test]
+async fn a_call_that_was_refused_for_the_cap_leaves_no_note_of_an_approval() {
+    let mut arrestor = Deployment::with(releasing_in_an_outage()).await;
+    arrestor.configure(json!({ "approval.max-open-per-key": 1, "approval.max-hold-seconds": 0 })).await;
+    assert_says(&arrestor.acme("held").call("refund").await.text, "approval_pending");
+    arrestor.acme("surplus").call("refund").await.refused(429, "mcp_too_many_approvals");
+
+    arrestor.flightdeck.process.kill();
+    arrestor.acme("held").call("refund").await.refused(403, "mcp_approval_unavailable");
+    // One more header does not make the held call a new one.
+    let message = json!({ "name": "refund" });
+    let varied =
+        arrestor.gateways[0].rpc("/mcp/crm").with("x-session-id", "held").with("mcp-param-region", "eu");
+    assert_says(&Reply::to(varied.request("tools/call", message)).await.text, "mcp_approval_unavailable");
+    arrestor.acme("surplus").call("refund").await.ok();
 }
 
 #[tokio::test]

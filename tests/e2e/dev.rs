@@ -14,7 +14,10 @@ struct Dev {
 
 impl Dev {
     async fn start(home: &TempDir, flags: &[&str]) -> Self {
-        let mut command = arrestor();
+        Self::start_as(arrestor(), home, flags).await
+    }
+
+    async fn start_as(mut command: Command, home: &TempDir, flags: &[&str]) -> Self {
         command.args(["dev", "--listen", "0", "--flightdeck-listen", "0"]).args(flags);
         command.current_dir(home.path()).env("HOME", home.path());
         let process = Process::spawn(command);
@@ -125,4 +128,29 @@ async fn edits_to_the_demo_last_wherever_its_upstreams_must_listen() {
         assert_says(&dev.follow("Run into a loop").await, "120.00 USD");
         assert_says(&dev.follow("Call the demo model").await, "This is a demo");
     }
+}
+
+#[tokio::test]
+async fn it_starts_after_the_demos_key_is_edited_or_revoked_and_after_the_demo_is_deleted() {
+    let (home, postgres) = (TempDir::new().unwrap(), Postgres::start().await);
+    let start = async || {
+        let mut command = arrestor();
+        command.env("ARRESTOR_DEMO_KEY", ACME_KEY);
+        Dev::start_as(command, &home, &["--database-url", &postgres.url]).await
+    };
+    let key = "workspaces/demo/keys/demo";
+    let dev = start().await;
+    let bound = json!({ "id": "demo", "keys": [{ "name": "demo", "agent": "demo-pricing" }] });
+    dev.admin.post("config/import", json!({ "workspaces": [bound] })).await.ok();
+    dev.interrupt().await;
+
+    let mut dev = start().await;
+    assert_eq!(dev.admin.get(key).await.ok()["agent"], "demo-pricing");
+    for deleted in [key, "workspaces/demo"] {
+        dev.admin.delete(deleted).await.ok();
+        dev.interrupt().await;
+        dev = start().await;
+        assert_says(&dev.welcome, "the demo is left as it is");
+    }
+    dev.admin.items("workspaces", 0).await;
 }

@@ -109,9 +109,21 @@ fn spool_file(arrestor: &Deployment) -> PathBuf {
     paths.find(|path| path.extension().is_some_and(|extension| extension == "jsonl")).unwrap()
 }
 
+/// Every line is still an event.
+fn change_a_letter(path: &Path) {
+    let whole = fs::read_to_string(path).unwrap();
+    fs::write(path, whole.replacen(r#""run""#, r#""rum""#, 1)).unwrap();
+}
+
 #[tokio::test]
 async fn a_damaged_spool_is_on_record_as_a_gap() {
-    for damage in [cut_in_half, cut_last_line, delete] {
+    let damages: [(fn(&Path), &str); 4] = [
+        (cut_in_half, "spool_bytes_missing"),
+        (cut_last_line, "spool_bytes_missing"),
+        (delete, "spool_bytes_missing"),
+        (change_a_letter, "spool_bytes_changed"),
+    ];
+    for (damage, reason) in damages {
         let mut arrestor = Deployment::start().await;
         arrestor.flightdeck.process.kill();
         for tool in ["a", "b", "c"] {
@@ -122,6 +134,6 @@ async fn a_damaged_spool_is_on_record_as_a_gap() {
 
         arrestor.flightdeck.restart().await;
         arrestor.gateways[0].restart().await;
-        assert_eq!(arrestor.admin.event("AUDIT_GAP").await["data"]["reason"], "spool_bytes_missing");
+        assert_eq!(arrestor.admin.event("AUDIT_GAP").await["data"]["reason"], reason);
     }
 }

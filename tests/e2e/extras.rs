@@ -115,6 +115,69 @@ async fn a_model_call_or_a_hop_with_another_query_or_header_needs_its_own_approv
     }
 }
 
+#[tokio::test]
+async fn what_a_retry_may_change_has_no_room_for_anything_else() {
+    let arrestor = deployment().await;
+    let client_info = "io.modelcontextprotocol/clientInfo";
+    let first = json!({ client_info: { "name": "ours", "version": "1" }, "callId": "call_1" });
+    approve(&arrestor, refund(&arrestor, "/mcp/crm", json!({ "_meta": first }))).await;
+
+    let retry = json!({
+        client_info: { "name": "theirs", "version": "1" }, "io.modelcontextprotocol/logLevel": "theirs",
+        "callId": "theirs".repeat(100),
+    });
+    Reply::to(refund(&arrestor, "/mcp/crm", json!({ "_meta": retry }))).await.ok();
+    let sent = arrestor.upstream.calls().pop().unwrap();
+    assert_eq!(sent.params["_meta"], json!({ client_info: { "name": "ours", "version": "1" } }));
+}
+
+#[tokio::test]
+async fn a_grant_for_counting_tokens_releases_no_message() {
+    let arrestor = deployment().await;
+    let _provider = arrestor.add_provider().await;
+    let rule = json!({ "id": "models", "planes": ["llm"], "action": "require-approval" });
+    arrestor.import(json!({ "policies": [rule] })).await;
+    let body =
+        json!({ "model": "claude-test", "max_tokens": 9, "messages": [{ "role": "user", "content": "hi" }] });
+    let request = |route: &str| arrestor.acme("run").request(Method::POST, route).json(&body);
+
+    let shown = approve(&arrestor, request("/v1/messages/count_tokens")).await;
+    assert_needs_own_approval(&arrestor, request("/v1/messages")).await;
+    assert_eq!(shown, json!({ "route": "messages/count_tokens" }));
+}
+
+#[tokio::test]
+async fn a_hop_with_another_chain_or_with_more_than_an_id_needs_its_own_approval() {
+    let arrestor = deployment().await;
+    let peer = arrestor.add_peer("python").await;
+    let hop = || arrestor.acme("run").message("pricing", "quote");
+    Reply::to(arrestor.acme("run").message("b", "hi")).await.ok();
+    let chain = peer.requests().await.pop().unwrap()["headers"]["x-delegation-chain"].take();
+
+    approve(&arrestor, hop()).await;
+    let delegated = hop().header("x-delegation-chain", chain.as_str().unwrap());
+    assert_eq!(assert_needs_own_approval(&arrestor, delegated).await, json!({ "delegatedBy": ["b"] }));
+
+    let built = hop().build().unwrap();
+    let mut body: Value = serde_json::from_slice(built.body().unwrap().as_bytes().unwrap()).unwrap();
+    body["params"]["message"]["messageId"] = json!({ "tenant": "theirs" });
+    assert_needs_own_approval(&arrestor, hop().json(&body)).await;
+    Reply::to(hop()).await.ok();
+}
+
+#[tokio::test]
+async fn json_that_few_programs_can_hold_hides_no_card_from_the_queue() {
+    let arrestor = deployment().await;
+    let body = r#"{"name": "refund", "arguments": {"amount": 1e999}, "_meta": {"note": "cut \ud83d"}}"#;
+    let request = arrestor.acme("run").request(Method::POST, "/mcp/crm/tools/call");
+    assert_says(
+        &Reply::to(request.header("content-type", "application/json").body(body)).await.text,
+        "pending",
+    );
+    assert_says(&arrestor.console_page("approvals").await, "1e999");
+    assert_says(&arrestor.console_page("approvals/history").await, "refund");
+}
+
 /// A server that asks one question, and then answers with the parameters that it was sent.
 async fn server_that_asks() -> String {
     let answer = async |body: String| {
@@ -144,6 +207,9 @@ async fn a_further_round_adds_its_answers_and_nothing_else() {
         refund(&arrestor, "/mcp/crm", second.clone()).header("mcp-param-region", "eu"),
     )
     .await;
+    let mut unasked = second.clone();
+    unasked["inputResponses"]["recipient"] = "theirs".into();
+    assert_needs_own_approval(&arrestor, refund(&arrestor, "/mcp/crm", unasked)).await;
     let sent =
         Reply::to(refund(&arrestor, "/mcp/crm", second)).await.ok()["result"]["structuredContent"].take();
     assert_has(

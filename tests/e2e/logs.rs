@@ -1,5 +1,9 @@
 //! A log that nobody takes harms nothing.
 
+use std::io::Write;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+
 use crate::harness::*;
 
 #[tokio::test]
@@ -38,4 +42,18 @@ async fn a_gateway_whose_log_is_never_read_goes_on_serving_and_stops_when_told()
     assert_eq!(arrestor.admin.kill("doomed").await["confirmed"], json!(["g1"]));
     arrestor.gateways[0].process.signal(Signal::TERM);
     assert!(arrestor.gateways[0].process.exit().await.success());
+}
+
+#[tokio::test]
+async fn a_server_that_fails_ends_though_its_log_is_full() {
+    let mut arrestor = Deployment::start().await;
+    let (mut log, _reader) = UnixStream::pair().unwrap();
+    log.set_nonblocking(true).unwrap();
+    while log.write(b"x").is_ok() {}
+    log.set_nonblocking(false).unwrap();
+
+    let gateway = &mut arrestor.gateways[0].process;
+    gateway.command.env("ARRESTOR_DATA_DIR", "/dev/null/nowhere").stderr(OwnedFd::from(log));
+    gateway.restart();
+    assert_eq!(gateway.exit().await.code(), Some(1));
 }

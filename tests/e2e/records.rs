@@ -198,3 +198,14 @@ async fn a_flood_of_tool_uses_does_not_let_an_outage_release_a_held_call() {
     arrestor.flightdeck.process.kill();
     arrestor.acme("run").call("refund").await.refused(403, "mcp_approval_unavailable");
 }
+
+#[tokio::test]
+async fn a_hop_that_is_refused_for_its_push_notifications_is_on_record() {
+    let arrestor = Deployment::with(Setup::settings(json!({ "pii.action": "redact" }))).await;
+    let _peer = arrestor.add_peer("python").await;
+    let message = json!({ "messageId": "1", "role": "ROLE_USER", "parts": [{ "text": "hi" }] });
+    let params = json!({ "message": message, "configuration": { "taskPushNotificationConfig": {} } });
+    let body = json!({ "jsonrpc": "2.0", "id": 1, "method": "SendMessage", "params": params });
+    let refused = Reply::to(arrestor.acme("run").message("pricing", "hi").json(&body)).await;
+    assert_eq!(arrestor.admin.event("A2A_HOP_DENIED").await["data"]["code"], refused.verdict().1);
+}

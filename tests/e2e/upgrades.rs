@@ -99,6 +99,13 @@ async fn a_stop_of_an_unknown_kind_fails_closed_and_delays_no_kill() {
     arrestor.acme("run").call("lookup").await.refused(403, "mcp_policy_denied");
     arrestor.gateways[0].agent(&format!("{ACME_KEY}-2"), "run").call("lookup").await.ok();
 
+    // A gateway of the later release gets the entry itself from this replica.
+    let abilities = [Abilities::own().names(), vec!["stop=pause".into()]].concat();
+    let later = wire::Gateway { abilities, ..Default::default() };
+    let poll = PollRequest { gateway: Some(later), deployment: "not reported".into(), ..Default::default() };
+    let list = arrestor.as_gateway().poll(poll).await.unwrap().into_inner().revocations.unwrap();
+    assert_says(&list.payload, r#""kind":"pause""#);
+
     arrestor.postgres.execute(&publish(true)).await;
     await_current(&arrestor).await;
     arrestor.acme("run").call("lookup").await.ok();
@@ -123,6 +130,14 @@ async fn one_workspaces_bad_configuration_spoils_no_others() {
     assert_says(&fleet(&arrestor).await, "the last good one stays");
     arrestor.acme("run").call("refund").await.ok();
     assert_globex_is_unspoilt(&arrestor, "second").await;
+    arrestor.gateways[0].restart().await;
+    arrestor.acme("after-a-restart").call("refund").await.ok();
+
+    store(&arrestor, &change(r#"{"session.when-missing": "refuse"}"#)).await;
+    arrestor.acme("run").call("refund").await.refused(503, "gateway_not_ready");
+    store(&arrestor, "UPDATE workspaces SET settings = '{}' WHERE id = 'acme'").await;
+    assert!(!arrestor.path("g1/configuration-last-good.v1").exists());
+    store(&arrestor, &change(r#"{"upstream.timeout-seconds": "soon"}"#)).await;
 
     // The last good one would not hold this call.
     store(&arrestor, &change(r#"{"approval.required-tools": ["refund"]}"#)).await;

@@ -1,14 +1,21 @@
 //! The servers' log. Whatever becomes of its reader, no work waits for it or fails because of it.
 
+use std::backtrace::{Backtrace, BacktraceStatus};
 use std::io::{IsTerminal, stderr};
+use std::sync::mpsc;
+use std::time::Duration;
 
 use anyhow::Context;
 use parking_lot::Mutex;
 use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
 use tracing_subscriber::EnvFilter;
 
+use crate::process::remark;
+
 /// How many lines may wait for a slow reader. Further ones are dropped.
 const MAX_WAITING_LINES: usize = 10_000;
+/// How long a server that is ending waits for its reader.
+const LAST_WRITES_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The thread that writes the lines.
 static WRITER: Mutex<Option<WorkerGuard>> = Mutex::new(None);
@@ -34,10 +41,29 @@ pub fn start(level: &str) -> anyhow::Result<()> {
         "text" | "" => logs.with_ansi(stderr().is_terminal()).init(),
         other => anyhow::bail!("ARRESTOR_LOG_FORMAT must be text or json, not `{other}`"),
     }
+    // The usual hook writes to stderr itself. A task that waited there would never be seen to have failed.
+    std::panic::set_hook(Box::new(|panic| {
+        tracing::error!("{panic}");
+        let backtrace = Backtrace::capture();
+        if backtrace.status() == BacktraceStatus::Captured {
+            tracing::error!("{backtrace}");
+        }
+        let ends_process = std::thread::current().name() == Some("main");
+        if ends_process {
+            finish(String::new());
+        }
+    }));
     Ok(())
 }
 
-/// Gives the waiting lines a second to be written. Call it before the process ends.
-pub fn finish() {
-    WRITER.lock().take();
+/// Writes the waiting lines, and then `last_words`. Call it before the process ends.
+pub fn finish(last_words: String) {
+    let Some(writer) = WRITER.lock().take() else { return remark(last_words) };
+    let (written, is_written) = mpsc::channel();
+    std::thread::spawn(move || {
+        drop(writer);
+        remark(last_words);
+        written.send(()).ok();
+    });
+    is_written.recv_timeout(LAST_WRITES_TIMEOUT).ok();
 }

@@ -63,12 +63,12 @@ enum Command {
 
 #[tokio::main]
 async fn main() -> ExitCode {
-    let outcome = run(Command::parse()).await;
-    log::finish();
-    outcome.unwrap_or_else(|error| {
-        process::remark(format_args!("error: {error:#}\n"));
-        ExitCode::FAILURE
-    })
+    let (code, last_words) = match run(Command::parse()).await {
+        Ok(code) => (code, String::new()),
+        Err(error) => (ExitCode::FAILURE, format!("error: {error:#}\n")),
+    };
+    log::finish(last_words);
+    code
 }
 
 async fn run(command: Command) -> anyhow::Result<ExitCode> {

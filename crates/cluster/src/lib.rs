@@ -293,7 +293,8 @@ impl Cluster {
     /// False while calls are judged on this gateway's own state, though it should be shared.
     pub fn is_healthy(&self) -> bool {
         let writes_fail = self.member.as_ref().is_some_and(|member| member.writer.is_down());
-        self.role() != Role::Joining && !writes_fail
+        let calls_fail = self.redis.as_ref().is_some_and(|redis| redis.fails_calls());
+        self.role() != Role::Joining && !writes_fail && !calls_fail
     }
 
     /// Whether calls should come here yet. A cluster that is down keeps no gateway unready for long.

@@ -18,6 +18,15 @@ pub struct Group {
     pub founder: u64,
 }
 
+impl Group {
+    /// It is younger than the group that its founder has left, even by a slow clock. Otherwise the whole fleet
+    /// would give up its history to join one gateway that was cut off.
+    pub fn found(founder: u64, now_ms: i64, left: Option<Self>) -> Self {
+        let earliest_ms = left.map_or(i64::MIN, |left| left.founded_at_ms + 1);
+        Self { founded_at_ms: now_ms.max(earliest_ms), founder }
+    }
+}
+
 /// A Raft node's place in its group.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Seat {
@@ -151,6 +160,12 @@ mod tests {
 
     const OLD: Group = Group { founded_at_ms: 1, founder: 9 };
     const YOUNG: Group = Group { founded_at_ms: 2, founder: 1 };
+
+    #[test]
+    fn a_group_that_a_slow_clock_has_founded_is_younger_than_the_one_it_left() {
+        assert!(Group::found(0, OLD.founded_at_ms - 600_000, Some(OLD)) > OLD);
+        assert_eq!(Group::found(YOUNG.founder, YOUNG.founded_at_ms, None), YOUNG);
+    }
 
     fn gateway(id: u64, group: Option<Group>) -> Report {
         let seat = group.map(|group| Seat { group, id, term: 1, is_new: false });

@@ -91,8 +91,8 @@ pub async fn find_group(member: Arc<Member>) {
                     since = Instant::now();
                 }
                 Move::Found => {
-                    let group =
-                        Group { founded_at_ms: Utc::now().timestamp_millis(), founder: member.process };
+                    let left = own.seat.map(|seat| seat.group);
+                    let group = Group::found(member.process, Utc::now().timestamp_millis(), left);
                     member.replace_node(group, true).await;
                     since = Instant::now();
                 }

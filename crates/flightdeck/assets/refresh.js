@@ -62,7 +62,7 @@ export async function refreshRow(row) {
   const { status, page } = await fetchPage(row.dataset.row);
   const fresh = page?.querySelector("[data-row]");
   if (fresh) changePage(() => patchRow(row, fresh, askedAt));
-  if (status === 404) markFinished(row, "Gone");
+  if (status === 410) markFinished(row, "Gone");
 }
 
 // The open rows that `page` lacks, starting with those that have waited longest.

@@ -74,6 +74,14 @@ pub struct Flightdeck {
     rpc: Router,
 }
 
+impl Shared {
+    /// The probe runs to its end, even if this caller leaves. Otherwise the next would have to start it again.
+    async fn reaches_database(self: &Arc<Self>) -> bool {
+        let shared = self.clone();
+        tokio::spawn(async move { shared.store.is_reachable().await }).await.unwrap_or(true)
+    }
+}
+
 /// What the process that hosts Flightdeck may do, and no caller of the API.
 pub struct Maintenance(Arc<Shared>);
 

@@ -126,7 +126,9 @@ impl Flightdeck for Rpc {
     }
 
     async fn ship(&self, request: Request<Shipment>) -> Answer<Empty> {
-        self.0.events_stored.inc_by(self.0.store.ingest(request.get_ref()).await?);
+        let changed_bytes = request.metadata().get(arrestor_wire::CHANGED_BYTES);
+        let changed_bytes = changed_bytes.and_then(|bytes| bytes.to_str().ok()?.parse().ok());
+        self.0.events_stored.inc_by(self.0.store.ingest(request.get_ref(), changed_bytes).await?);
         Ok(Response::new(Empty {}))
     }
 
@@ -141,14 +143,14 @@ impl Flightdeck for Rpc {
             Ok(Err(Error::Unavailable(_))) | Err(_) => {}
             Ok(Err(other)) => return Err(other.into()),
         }
-        if timeout(JOIN_PROBE_TIMEOUT, store.is_reachable()).await == Ok(false) {
+        if timeout(JOIN_PROBE_TIMEOUT, self.0.reaches_database()).await == Ok(false) {
             return Err(Error::Unavailable("it cannot be reached".into()).into());
         }
         Ok(Response::new(JoinResponse { hold: None, is_busy: true }))
     }
 
     async fn check_database(&self, _: Request<Empty>) -> Answer<DatabaseState> {
-        Ok(Response::new(DatabaseState { is_reachable: self.0.store.is_reachable().await }))
+        Ok(Response::new(DatabaseState { is_reachable: self.0.reaches_database().await }))
     }
 
     async fn open_approval(&self, request: Request<OpenRequest>) -> Answer<Hold> {

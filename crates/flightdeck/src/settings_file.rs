@@ -12,6 +12,7 @@ use tokio::time::sleep;
 
 use crate::Shared;
 use crate::store::Store;
+use crate::tasks::{JOB_TIMEOUT, within};
 
 pub struct SettingsFile {
     path: Option<PathBuf>,
@@ -48,7 +49,7 @@ impl SettingsFile {
     }
 
     pub async fn apply(&self, store: &Store) -> anyhow::Result<()> {
-        store.set_install_settings(self.parse()?).await.with_context(|| self.name())
+        within(JOB_TIMEOUT, store.set_install_settings(self.parse()?)).await.with_context(|| self.name())
     }
 
     /// Applies each change of the file, once two reads agree, so that a half-saved file never counts.

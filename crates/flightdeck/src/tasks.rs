@@ -12,7 +12,7 @@ use crate::error::{Error, Result};
 /// A database that takes longer to tell its versions is not up, as far as a kill is concerned.
 const HEALTH_TIMEOUT: Duration = Duration::from_secs(5);
 /// A job that takes longer is waiting for a server that has vanished, and starts again.
-const JOB_TIMEOUT: Duration = Duration::from_mins(1);
+pub const JOB_TIMEOUT: Duration = Duration::from_mins(1);
 /// After an outage, the gateways that are alive poll and ship again well within this time.
 const TIME_TO_RETURN: Duration = Duration::from_secs(20);
 
@@ -78,6 +78,6 @@ async fn repeat<F: Future<Output = Result<()>>>(job: &str, pause: Duration, run:
     }
 }
 
-async fn within<T>(limit: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
+pub async fn within<T>(limit: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
     timeout(limit, work).await.map_err(|_| Error::Unavailable(format!("no answer within {limit:?}")))?
 }

@@ -61,8 +61,13 @@ impl Clock {
         ((self.now() - doubt).timestamp_millis(), length.as_millis() as i64 + doubt.num_milliseconds())
     }
 
+    /// Whether Flightdeck has told the time in this run.
+    pub fn is_set(&self) -> bool {
+        self.is_set.load(Ordering::Acquire)
+    }
+
     fn doubt(&self) -> TimeDelta {
-        if self.is_set.load(Ordering::Acquire) { TimeDelta::zero() } else { self.doubt }
+        if self.is_set() { TimeDelta::zero() } else { self.doubt }
     }
 
     /// Takes the time from the answer to a poll. The clock moves only as far as that answer proves it wrong.
@@ -76,7 +81,7 @@ impl Clock {
     /// How far the machine's clock is ahead, to a tenth of a second. `None` until Flightdeck has told the time.
     pub fn skew_ms(&self) -> Option<i64> {
         let tenths = (self.reading().skew_ms as f64 / 100.0).round() as i64;
-        self.is_set.load(Ordering::Acquire).then_some(tenths * 100)
+        self.is_set().then_some(tenths * 100)
     }
 
     pub fn reading(&self) -> Reading {

@@ -38,6 +38,11 @@ impl DataDir {
         self.path.join("configuration.v1")
     }
 
+    /// It exists only while some workspace of the newest configuration is unusable.
+    pub fn last_good_configuration(&self) -> PathBuf {
+        self.path.join("configuration-last-good.v1")
+    }
+
     pub fn revocations(&self) -> PathBuf {
         self.path.join("revocations.v1")
     }
@@ -64,4 +69,11 @@ pub fn replace(path: &Path, contents: &[u8]) -> io::Result<File> {
 /// Makes a file's name as durable as its contents.
 pub fn sync_parent(path: &Path) -> io::Result<()> {
     path.parent().map_or(Ok(()), |parent| File::open(parent)?.sync_all())
+}
+
+pub fn remove_if_present(path: &Path) -> io::Result<()> {
+    match fs::remove_file(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        removed => removed,
+    }
 }

@@ -33,7 +33,7 @@ use data_dir::DataDir;
 use link::Link;
 use metrics::Metrics;
 pub use options::{DEFAULT_HELD_SIZE, DEFAULT_SPOOL_SIZE, Options};
-use pipeline::{Holds, Ledgers, Recorder};
+use pipeline::{Holds, Recorder, Totals};
 use prometheus_client::registry::Registry;
 use snapshot::Snapshot;
 use spool::Spool;
@@ -52,7 +52,7 @@ struct Shared {
     containment: Containment,
     cluster: Cluster,
     holds: Holds,
-    ledgers: Ledgers,
+    totals: Totals,
     recorder: Recorder,
     link: Link,
     data_dir: DataDir,
@@ -102,7 +102,7 @@ impl Gateway {
             snapshot: ArcSwapOption::from_pointee(link::configuration::restore(&data_dir, &link)),
             site: Site::new(address, options.public_url),
             holds: Holds::new(options.max_held_size.as_u64() as usize),
-            ledgers: Ledgers::default(),
+            totals: Totals::default(),
             recorder: Recorder::new(spool, &name, clock.clone()),
             tracer: trace::Tracer::from_environment(&trust, &name)?,
             metrics: Metrics::register(&mut registry),

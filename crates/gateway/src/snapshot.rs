@@ -30,6 +30,8 @@ pub struct Snapshot {
     pub unserved_keys: HashSet<Digest>,
     /// What this gateway was sent, and could not take on.
     pub gaps: Vec<Gap>,
+    /// Whether some workspace is served as an earlier configuration had it.
+    pub needs_last_good: bool,
     workspaces: HashMap<String, Arc<Workspace>>,
 }
 
@@ -52,7 +54,7 @@ pub struct Workspace {
     pub policy: Policy,
     pub scanner: Option<Arc<Scanner>>,
     pub sealing: KeyRing,
-    /// Stands for its rules and its required approvals.
+    /// Stands for its policies, and for the settings that say which calls may go unreviewed.
     guards: Digest,
 }
 
@@ -74,6 +76,7 @@ impl Snapshot {
             callers: HashMap::new(),
             unserved_keys: HashSet::new(),
             gaps,
+            needs_last_good: false,
             workspaces: HashMap::new(),
         };
         let sealing = common.sealing_keys.parse().context("its sealing keys are invalid")?;
@@ -105,6 +108,7 @@ impl Snapshot {
                     self.unserved_keys.extend(keys.iter().map(|key| key.digest));
                     return Ok(());
                 };
+                self.needs_last_good = true;
                 usable.clone()
             }
         };
@@ -124,9 +128,13 @@ impl Snapshot {
 }
 
 fn guards_of(spec: &Value) -> Digest {
+    let is_guard = |key: &str| {
+        key.starts_with("approval.required-")
+            || matches!(key, "approval.default-action" | "session.when-missing" | "revocations.when-stale")
+    };
     let settings = spec["settings"].as_object().into_iter().flatten();
-    let required = Vec::from_iter(settings.filter(|(key, _)| key.starts_with("approval.required-")));
-    Digest::of(json!([spec["policies"], required]).to_string())
+    let guards = Vec::from_iter(settings.filter(|(key, _)| is_guard(key)));
+    Digest::of(json!([spec["policies"], guards]).to_string())
 }
 
 impl Workspace {

@@ -16,6 +16,9 @@ pub mod cluster {
 /// Room for the largest request body, and for the configuration of a large fleet.
 pub const MAX_MESSAGE_BYTES: usize = 128 << 20;
 
+/// Metadata of a shipment that ends a spool file which has changed on the disk. It holds that file's size.
+pub const CHANGED_BYTES: &str = "arrestor-changed-bytes";
+
 impl From<abilities::Gap> for Gap {
     fn from(gap: abilities::Gap) -> Self {
         Self { workspace_id: gap.workspace_id, text: gap.text }

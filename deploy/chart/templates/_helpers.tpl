@@ -101,9 +101,15 @@ livenessProbe:
   httpGet: { path: /healthz, port: http }
   timeoutSeconds: 5
 readinessProbe:
+  {{- if eq (last .) "flightdeck" }}
+  # A replica whose database is only busy or read-only stays in reach, or gateways would see an outage.
+  httpGet: { path: "/readyz?tolerant", port: http }
+  timeoutSeconds: 5
+  {{- else }}
   httpGet: { path: /readyz, port: http }
-  periodSeconds: 5
   timeoutSeconds: 3
+  {{- end }}
+  periodSeconds: 5
 # Serves on until load balancers have heard that the pod is going.
 lifecycle:
   preStop:

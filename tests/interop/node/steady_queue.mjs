@@ -22,7 +22,7 @@ export async function newCall(person, arrestor) {
     await person.press(spot);
     await person.sees("Decided.");
     assert.deepEqual(await arrestor.approvedTools(), ["refund_small"]);
-    await person.readsNotice("approved", `refund_small on crm, session ${MARKUP}, in acme`);
+    await person.readsNotice("approved", `refund_small on crm, session ${MARKUP}, in acme: { "amount": 3 }`);
     await person.sees("Approved by owner", person.row("refund_small"));
   });
   await person.sees("1 new at the end · 1 finished");

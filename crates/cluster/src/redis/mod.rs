@@ -18,7 +18,7 @@ use parking_lot::Mutex;
 use redis::aio::MultiplexedConnection;
 use redis::{AsyncConnectionConfig, Client, RedisError, RedisResult, TlsCertificates};
 use tokio::sync::mpsc;
-use tokio::time::{interval, sleep, timeout};
+use tokio::time::{Instant, interval, sleep, timeout};
 
 use crate::accounts::{IDLE_MS, Reservation, Settlement, Shortfall};
 use crate::machine::{Command, Reply};
@@ -27,6 +27,8 @@ use crate::{FORMAT, News};
 
 const PROBE_INTERVAL: Duration = Duration::from_millis(200);
 const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long a failed call counts against Redis's health, if no call succeeds after it.
+const FAILURE_MEMORY: Duration = Duration::from_secs(10);
 
 pub struct Redis {
     client: Client,
@@ -36,6 +38,9 @@ pub struct Redis {
     has_connected: AtomicBool,
     /// The error with which Redis last answered a call. The next probe takes it, and looks for the cause.
     refusal: Mutex<Option<RedisError>>,
+    /// When the last call failed. Probes can pass while every call fails, since they wait far longer.
+    call_failed_at: Mutex<Option<Instant>>,
+    slowness: Mutex<Trouble>,
     /// Channels span databases, so this one is named after its own.
     kills_channel: String,
 }
@@ -76,6 +81,8 @@ impl Redis {
             is_down: true.into(),
             has_connected: false.into(),
             refusal: Mutex::default(),
+            call_failed_at: Mutex::default(),
+            slowness: Mutex::default(),
             kills_channel,
         })
     }
@@ -88,15 +95,25 @@ impl Redis {
         !self.is_down.load(Ordering::Relaxed)
     }
 
+    pub fn fails_calls(&self) -> bool {
+        self.call_failed_at.lock().is_some_and(|at| at.elapsed() < FAILURE_MEMORY)
+    }
+
     /// `None` if Redis did not answer in time, or is known to be down. Nothing is ever sent twice.
     pub async fn submit(&self, command: Command, patience: Duration) -> Option<Reply> {
         let is_urgent = matches!(command, Command::Kill(_));
         let connection = self.connection.load_full().filter(|_| self.is_up() || is_urgent)?;
-        match timeout(patience, self.send((*connection).clone(), command)).await {
-            Ok(Ok(reply)) => return reply,
-            Ok(Err(refusal)) => *self.refusal.lock() = Some(refusal),
-            Err(_timeout) => {}
+        let answer = timeout(patience, self.send((*connection).clone(), command)).await;
+        let answer = answer.map_err(|_| format!("no answer within {patience:?} (`cluster-timeout`)"));
+        match self.slowness.lock().note("share state through Redis", answer) {
+            Some(Ok(reply)) => {
+                *self.call_failed_at.lock() = None;
+                return reply;
+            }
+            Some(Err(refusal)) => *self.refusal.lock() = Some(refusal),
+            None => {}
         }
+        *self.call_failed_at.lock() = Some(Instant::now());
         self.is_down.store(true, Ordering::Relaxed);
         None
     }
@@ -167,6 +184,7 @@ impl Redis {
         self.connection.store(Some(connection.clone().into()));
         self.is_down.store(false, Ordering::Relaxed);
         self.has_connected.store(true, Ordering::Relaxed);
+        *self.call_failed_at.lock() = None;
         if !std::mem::take(last_failure).is_empty() {
             tracing::info!("Redis answers again");
         }

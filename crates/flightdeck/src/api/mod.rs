@@ -18,12 +18,13 @@ mod webhooks;
 mod workspaces;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use arrestor_rules::call::Plane;
-use axum::extract::{DefaultBodyLimit, Request, State};
+use axum::extract::{DefaultBodyLimit, RawQuery, Request, State};
 use axum::http::header::{AUTHORIZATION, CONTENT_TYPE, WWW_AUTHENTICATE};
 use axum::http::{HeaderMap, StatusCode};
-use axum::middleware::{Next, from_fn_with_state, map_response};
+use axum::middleware::{Next, from_fn, from_fn_with_state, map_response};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use axum::{Extension, Json, Router};
@@ -31,9 +32,12 @@ use serde_json::json;
 
 use crate::access::{Actor, is_forged};
 use crate::error::Error;
+use crate::tasks::within;
 use crate::{Shared, console, links};
 
 const MAX_BODY_BYTES: usize = 4 << 20;
+const QUICK_ANSWER: Duration = Duration::from_millis(500);
+const CHANGE_TIMEOUT: Duration = Duration::from_mins(5);
 
 pub type App = State<Arc<Shared>>;
 
@@ -42,7 +46,7 @@ type On = Extension<Plane>;
 
 pub fn router(shared: &Arc<Shared>) -> Router {
     let admin = routes::all().fold(Router::new(), |router, route| router.route(&route.path, route.handler));
-    let admin = admin.layer(from_fn_with_state(shared.clone(), authenticate));
+    let admin = admin.layer(from_fn_with_state(shared.clone(), authenticate)).layer(from_fn(limit_changes));
     Router::new()
         .nest("/v1/admin", admin.clone())
         .route(
@@ -50,7 +54,7 @@ pub fn router(shared: &Arc<Shared>) -> Router {
             get(([(CONTENT_TYPE, "application/json")], format!("{:#}\n", route::openapi(routes::all())))),
         )
         .route("/healthz", get("ok\n"))
-        .route("/readyz", get(async |State(app): App| app.store.versions().await.map(|_| "ready\n")))
+        .route("/readyz", get(readiness))
         .route("/metrics", get(async |State(app): App, headers: HeaderMap| app.scrape.answer(&headers)))
         // Stated, or the merge below would put a bare one in its place.
         .fallback(StatusCode::NOT_FOUND)
@@ -59,6 +63,26 @@ pub fn router(shared: &Arc<Shared>) -> Router {
         .route("/links/{token}", get(links::show).post(links::decide))
         .merge(console::router(admin.with_state(shared.clone())))
         .with_state(shared.clone())
+}
+
+/// With `?tolerant`, a database that is busy or read-only passes. Kubernetes takes an unready replica out of the
+/// gateways' reach, and they would take that for an outage.
+async fn readiness(State(app): App, RawQuery(query): RawQuery) -> Result<&'static str, Error> {
+    if query.as_deref() != Some("tolerant") {
+        app.store.versions().await?;
+    } else if within(QUICK_ANSWER, app.store.versions()).await.is_err() && !app.reaches_database().await {
+        return Err(Error::Unavailable("it cannot be reached".into()));
+    }
+    Ok("ready\n")
+}
+
+/// A change whose server has vanished would otherwise keep its connection for as long as its client waits.
+async fn limit_changes(request: Request, next: Next) -> Result<Response, Error> {
+    let only_reads = request.method().is_safe() || request.uri().path() == "/replay";
+    if only_reads {
+        return Ok(next.run(request).await);
+    }
+    within(CHANGE_TIMEOUT, async { Ok(next.run(request).await) }).await
 }
 
 /// The console's pages come with their actor. Its script sends the cookie, and a program a token.

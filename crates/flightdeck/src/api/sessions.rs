@@ -139,7 +139,7 @@ pub async fn kill(
 
     let versions = app.store.kill(&workspace_id, &id, order).await?;
     app.sessions_killed.get_or_create(&[("source", KillSource::Operator.name())]).inc();
-    wait.for_list(&app.store, versions, app.store.session(&workspace_id, id.as_str()).await?).await
+    wait.for_list(&app.store, versions, app.store.changed_session(&workspace_id, id.as_str()).await?).await
 }
 
 pub async fn revive(
@@ -153,5 +153,5 @@ pub async fn revive(
     let workspace_id = target(&app.store, &mut params, &id).await?;
     let wait = Wait::read(params, false)?;
     let versions = app.store.revive(&workspace_id, &id, &by.name, input::reason(reason.as_deref())?).await?;
-    wait.for_list(&app.store, versions, app.store.session(&workspace_id, id.as_str()).await?).await
+    wait.for_list(&app.store, versions, app.store.changed_session(&workspace_id, id.as_str()).await?).await
 }

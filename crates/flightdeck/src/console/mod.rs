@@ -3,11 +3,13 @@
 mod item;
 mod oidc;
 mod pages;
+mod script;
 mod sign_in;
 mod visit;
 
 use std::sync::Arc;
 
+use axum::http::StatusCode;
 use axum::http::header::{
     CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, REFERRER_POLICY, X_CONTENT_TYPE_OPTIONS,
 };
@@ -35,10 +37,10 @@ pub fn router(admin_api: Router) -> Router<Arc<Shared>> {
     Router::new()
         .route("/", get(pages::overview))
         .route("/sessions", get(pages::sessions))
-        .route("/sessions/row", get(pages::session_row))
+        .route("/sessions/row", get(pages::session_row).layer(map_response(missing_as_gone)))
         .route("/session", get(pages::session))
         .route("/approvals", get(pages::approvals))
-        .route("/approvals/card", get(pages::approval_card))
+        .route("/approvals/card", get(pages::approval_card).layer(map_response(missing_as_gone)))
         .route("/approvals/history", get(pages::history))
         .route("/calls", get(pages::calls))
         .route("/audit", get(pages::audit))
@@ -51,15 +53,16 @@ pub fn router(admin_api: Router) -> Router<Arc<Shared>> {
         .route("/sign-in/callback", get(oidc::finish))
         .route("/sign-out", post(sign_in::sign_out))
         .route("/console.css", asset("text/css", include_str!("../../assets/console.css")))
-        .route("/console.js", asset("text/javascript", include_str!("../../assets/console.js")))
-        .route("/forms.js", asset("text/javascript", include_str!("../../assets/forms.js")))
-        .route("/lists.js", asset("text/javascript", include_str!("../../assets/lists.js")))
-        .route("/notice.js", asset("text/javascript", include_str!("../../assets/notice.js")))
-        .route("/presses.js", asset("text/javascript", include_str!("../../assets/presses.js")))
-        .route("/refresh.js", asset("text/javascript", include_str!("../../assets/refresh.js")))
-        .route("/rows.js", asset("text/javascript", include_str!("../../assets/rows.js")))
-        .route("/times.js", asset("text/javascript", include_str!("../../assets/times.js")))
+        .route("/console.js", asset("text/javascript", &script::SCRIPT))
         .route("/icon.svg", asset("image/svg+xml", include_str!("../../assets/icon.svg")))
         .layer(Extension(admin_api))
         .layer(map_response(protect))
+}
+
+/// The script cannot go by a 404, which is also what a replica of the first release says of every row.
+async fn missing_as_gone(mut response: Response) -> Response {
+    if response.status() == StatusCode::NOT_FOUND {
+        *response.status_mut() = StatusCode::GONE;
+    }
+    response
 }

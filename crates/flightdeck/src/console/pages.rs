@@ -6,6 +6,7 @@ use arrestor_rules::audit::kind;
 use arrestor_rules::json::legible;
 use arrestor_rules::roles::Need;
 use arrestor_rules::settings::WorkspaceSettings;
+use arrestor_rules::text::excerpt;
 use askama::Template;
 use axum::response::Html;
 use chrono::{TimeDelta, Utc};
@@ -19,6 +20,8 @@ use crate::store::calls::Filter;
 use crate::store::listing::{Direction, Paging};
 
 const PRECEDING_CALLS_WAIT: Duration = Duration::from_secs(1);
+/// More than an excerpt has room for.
+const EXCERPT_WORDS: usize = 200;
 
 type Page = Result<Html<String>, Problem>;
 
@@ -124,6 +127,8 @@ async fn add_what_is_sent(visit: &Visit, approval: &mut Value) -> Result<(), Err
     let stored = visit.app.store.approval(None, &item.raw("id")).await?;
     let lay_out = move || (legible(stored.arguments.0.get()), stored.legible_extras());
     let (arguments, extras) = tokio::task::spawn_blocking(lay_out).await.unwrap_or_default();
+    let words = Vec::from_iter(arguments.split_whitespace().take(EXCERPT_WORDS));
+    approval["excerpt"] = excerpt(&words.join(" ")).into();
     approval["shown"] = arguments.into();
     approval["shownExtras"] = extras.into();
     Ok(())

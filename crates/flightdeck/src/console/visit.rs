@@ -11,7 +11,8 @@ use axum::extract::FromRequestParts;
 use axum::http::request::Parts;
 use axum::http::{Request, StatusCode};
 use axum::response::{Html, IntoResponse, Redirect, Response};
-use serde_json::Value;
+use serde_json::value::RawValue;
+use serde_json::{Map, Value};
 use tower::ServiceExt;
 
 use super::item::{Item, query};
@@ -82,6 +83,26 @@ impl FromRequestParts<Arc<Shared>> for Visit {
     }
 }
 
+/// Reads an answer, but not what a caller wrote. That may be JSON which no `Value` can hold, such as `1e999`.
+fn without_callers_json(answer: &RawValue) -> serde_json::Result<Value> {
+    let Ok(members) = serde_json::from_str::<BTreeMap<String, &RawValue>>(answer.get()) else {
+        return serde_json::from_str(answer.get());
+    };
+    let mut object = Map::new();
+    for (name, json) in members {
+        let value = match name.as_str() {
+            "arguments" | "extras" => continue,
+            "items" => {
+                let items: Vec<&RawValue> = serde_json::from_str(json.get())?;
+                items.into_iter().map(without_callers_json).collect::<Result<_, _>>()?
+            }
+            _ => serde_json::from_str(json.get())?,
+        };
+        object.insert(name, value);
+    }
+    Ok(object.into())
+}
+
 impl Visit {
     pub async fn get(&self, route: &str) -> Result<Value, Problem> {
         let request = Request::get(format!("/{route}")).extension(self.actor.clone()).body(Body::empty());
@@ -89,7 +110,8 @@ impl Visit {
             self.api.clone().oneshot(request.map_err(|why| Error::Invalid(why.to_string()))?).await;
         let (status, body) =
             (response.status(), to_bytes(response.into_body(), usize::MAX).await.unwrap_or_default());
-        let answer: Value = serde_json::from_slice(&body).unwrap_or_default();
+        let answer = serde_json::from_slice(&body).and_then(without_callers_json);
+        let answer = answer.map_err(|why| Error::Internal(format!("cannot read {route}: {why}")))?;
         if status.is_success() {
             Ok(answer)
         } else {

@@ -15,6 +15,7 @@ use serde_json::{Value, json};
 use uuid::Uuid;
 
 use super::change::{Change, event};
+use super::database::Lane;
 use super::listing::{Direction, List, Listing, Paging};
 use super::{Store, bind_columns};
 use crate::error::{Error, Result};
@@ -234,17 +235,21 @@ impl Store {
     }
 
     pub async fn approval(&self, workspace_id: Option<&str>, id: &str) -> Result<Approval> {
+        Self::read_approval(&self.database.lookups, workspace_id, id).await
+    }
+
+    async fn read_approval(lane: &Lane, workspace_id: Option<&str>, id: &str) -> Result<Approval> {
         let missing = || Error::NotFound(format!("there is no approval `{}`", excerpt(id)));
         let id: Uuid = id.parse().map_err(|_| missing())?;
         let approval = listing(IN_FULL).filter("id = ?", Some(id)).filter("workspace_id = ?", workspace_id);
-        approval.first(&self.database.urgent).await?.ok_or_else(missing)
+        approval.first(lane).await?.ok_or_else(missing)
     }
 
     pub async fn count_pending_approvals(&self, workspace_id: Option<&str>) -> Result<i64> {
         let query = sqlx::query_scalar(
             "SELECT count(*) FROM approvals WHERE status = 'pending' AND ($1::text IS NULL OR workspace_id = $1)",
         );
-        Ok(query.bind(workspace_id).fetch_one(&self.database.urgent).await?)
+        Ok(query.bind(workspace_id).fetch_one(&self.database.lookups).await?)
     }
 
     /// One conditional UPDATE decides, so of two reviewers, or a reviewer and the clock, one wins.
@@ -254,7 +259,7 @@ impl Store {
         id: &str,
         decision: Decision<'_>,
     ) -> Result<Approval> {
-        let subject = self.approval(workspace_id, id).await?.subject;
+        let subject = Self::read_approval(&self.database.urgent, workspace_id, id).await?.subject;
         let (status, kind) = match decision.approve {
             true => (Status::Approved, kind::APPROVAL_GRANTED),
             false => (Status::Denied, kind::APPROVAL_DENIED),
@@ -275,7 +280,7 @@ impl Store {
         .await?;
         let Some(decided) = decided else {
             drop(change);
-            let ending = match self.approval(workspace_id, id).await?.status {
+            let ending = match Self::read_approval(&self.database.urgent, workspace_id, id).await?.status {
                 Status::Approved => "was already approved",
                 Status::Denied => "was already denied",
                 Status::Pending | Status::TimedOut => "has timed out",

@@ -64,6 +64,12 @@ impl Store {
         })
     }
 
+    /// The turns that routine work needs on the urgent connections, for a read that is no `Change`.
+    pub(super) async fn routine_turns(&self) -> Result<[SemaphorePermit<'_>; 2]> {
+        let routine_turn = take_turn(&self.database.routine_turns).await?;
+        Ok([routine_turn, take_turn(&self.database.transaction_turns).await?])
+    }
+
     /// Begins a change that a person asked for, of these workspaces and no others.
     pub(super) async fn begin_in(&self, workspace_ids: &[impl AsRef<str>]) -> Result<Change<'_>> {
         let mut change = self.begin_with(begin_with_lock_timeout!("'30s'"), None).await?;

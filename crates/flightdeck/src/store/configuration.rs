@@ -74,7 +74,10 @@ impl StoredConfiguration {
 
 impl Store {
     pub async fn configuration_for(&self, abilities: Abilities) -> Result<RawConfiguration> {
+        // After a change, every gateway asks at once.
+        let turns = self.routine_turns().await?;
         let stored = self.configuration_snapshot(&self.database.urgent, None).await?;
+        drop(turns);
         // It compiles every rule's condition.
         let fitting = tokio::task::spawn_blocking(move || stored.fitted_to(&abilities));
         fitting.await.map_err(|why| Error::Internal(why.to_string()))

@@ -112,7 +112,7 @@ impl Store {
         let missing =
             || Error::NotFound(format!("webhook `{}` has no delivery `{}`", webhook.id, excerpt(id)));
         let id: Uuid = id.parse().map_err(|_| missing())?;
-        log(webhook).filter("id = ?", Some(id)).first(&self.database.urgent).await?.ok_or_else(missing)
+        log(webhook).filter("id = ?", Some(id)).first(&self.database.lookups).await?.ok_or_else(missing)
     }
 
     /// The delivery is left to the caller for a while.

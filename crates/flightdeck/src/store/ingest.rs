@@ -36,7 +36,9 @@ fn parse(line: &[u8]) -> Option<Event<'_, CallData<'_>>> {
 
 impl Store {
     /// Returns how many of the shipment's events were new.
-    pub async fn ingest(&self, shipment: &Shipment) -> Result<u64> {
+    ///
+    /// `changed_bytes` is the size of the spool file that it ends, if that has changed on the gateway's disk.
+    pub async fn ingest(&self, shipment: &Shipment, changed_bytes: Option<u64>) -> Result<u64> {
         let boot = parse_id(&shipment.boot)?;
         let (start, end) = (shipment.offset as i64, shipment.offset as i64 + shipment.lines.len() as i64);
         let mut change = self.begin_routine().await?;
@@ -53,7 +55,9 @@ impl Store {
         let lines: Vec<_> = lines.map(|line| (line, parse(line))).collect();
         let chains =
             lines.iter().map(|(_, event)| event.as_ref().map_or(PLATFORM, |event| &event.workspace_id));
-        let mut chains: Vec<_> = chains.chain((stored < start).then_some(PLATFORM)).collect();
+        let ends_changed_file = changed_bytes.is_some() && stored < end;
+        let has_gap = stored < start || ends_changed_file;
+        let mut chains: Vec<_> = chains.chain(has_gap.then_some(PLATFORM)).collect();
         chains.dedup();
         change.lock_chains(&chains).await?;
 
@@ -61,6 +65,10 @@ impl Store {
             |kind, data| Event { gateway: Some((&shipment.gateway).into()), ..event(kind, PLATFORM, data) };
         if stored < start {
             let gap = json!({ "reason": "spool_bytes_missing", "boot": boot, "bytes": start - stored });
+            change.record(&from_gateway(kind::AUDIT_GAP, gap));
+        }
+        if ends_changed_file {
+            let gap = json!({ "reason": "spool_bytes_changed", "boot": boot, "bytes": changed_bytes });
             change.record(&from_gateway(kind::AUDIT_GAP, gap));
         }
         let mut tally = Tally::default();

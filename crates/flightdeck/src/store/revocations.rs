@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use arrestor_rules::Time;
 use arrestor_rules::abilities::Abilities;
 use arrestor_rules::revocations::{Entry, Page, Position};
+use serde_json::Value;
 use sqlx::types::Json;
 use uuid::Uuid;
 
@@ -25,7 +26,7 @@ struct Row {
     stamp: Option<Uuid>,
     since_stamp: Option<Uuid>,
     issued_at: Time,
-    entries: Json<Vec<Entry>>,
+    entries: Json<Vec<Value>>,
 }
 
 /// What an entry is about, within its workspace.
@@ -47,7 +48,7 @@ impl Store {
         limit: i64,
         nonce: String,
         reader: &Abilities,
-    ) -> Result<(Page, Versions)> {
+    ) -> Result<(Page<Value>, Versions)> {
         let row: Row = sqlx::query_as(
             "WITH changed AS (
                  SELECT entry, version FROM revocations

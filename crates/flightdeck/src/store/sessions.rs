@@ -5,6 +5,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::Store;
+use super::database::Lane;
 use super::listing::{Direction, List, Listing, Paging, SortKey};
 use crate::error::{Error, Result};
 
@@ -96,10 +97,19 @@ impl Store {
     }
 
     pub async fn session(&self, workspace_id: &str, id: &str) -> Result<Session> {
+        Self::read_session(&self.database.lookups, workspace_id, id).await
+    }
+
+    /// For the answer to a kill or a revival, which must not wait behind other reads.
+    pub async fn changed_session(&self, workspace_id: &str, id: &str) -> Result<Session> {
+        Self::read_session(&self.database.urgent, workspace_id, id).await
+    }
+
+    async fn read_session(lane: &Lane, workspace_id: &str, id: &str) -> Result<Session> {
         let session = Listing::new(SESSIONS, Sort::LastSeen.key(), Direction::Descending)
             .filter("workspace_id = ?", Some(workspace_id))
             .filter("session_id = ?", Some(id));
-        session.first(&self.database.urgent).await?.ok_or_else(|| Error::not_in(workspace_id, "session", id))
+        session.first(lane).await?.ok_or_else(|| Error::not_in(workspace_id, "session", id))
     }
 
     /// The existing workspaces that know this session, or all of them if none does.
@@ -114,6 +124,6 @@ impl Store {
     /// The workspaces that know this session, deleted ones too.
     pub async fn workspaces_with_session(&self, id: &str) -> Result<Vec<String>> {
         let query = sqlx::query_scalar("SELECT workspace_id FROM sessions WHERE session_id = $1 ORDER BY 1");
-        Ok(query.bind(id).fetch_all(&self.database.urgent).await?)
+        Ok(query.bind(id).fetch_all(&self.database.lookups).await?)
     }
 }

@@ -8,15 +8,18 @@ use anyhow::{Context, bail, ensure};
 use arrestor_net::seal::KeyRing;
 use arrestor_rules::Time;
 use arrestor_rules::digest::Digest;
+use chrono::TimeDelta;
 
 use super::state::{Change, State};
-use super::summary::{Extent, Summary, SummaryFile};
+use super::summary::{Extent, Summary, SummaryFile, own_kinds_of_stop};
 use crate::clock::Reading;
 use crate::data_dir::{self, DataDir};
 
 const CONTEXT: &[u8] = b"revocations";
 /// How far the file may outgrow twice its compact size before it is written anew.
 const SLACK_BYTES: usize = 1 << 20;
+/// The first release went by its machine's clock, which may have been fast by this much.
+const FIRST_RELEASE_SKEW: TimeDelta = TimeDelta::hours(1);
 
 pub struct Journal {
     path: PathBuf,
@@ -77,7 +80,7 @@ impl Journal {
         let Some(summary) = summary? else {
             // The first release kept the time of the last confirmation as the file's own.
             saved.heard_at = self.path.metadata()?.modified()?.into();
-            saved.clock.reached = saved.heard_at;
+            saved.clock.reached = saved.heard_at - FIRST_RELEASE_SKEW;
             return replayed.and(check_ending(&bytes));
         };
         saved.heard_at = summary.heard_at;
@@ -86,6 +89,13 @@ impl Journal {
 
         let reaches = saved.state.position.map(|position| (position.epoch, position.version));
         ensure!(reaches >= Some(summary.reaches), "it ends before the list's last version");
+        if summary.kinds_of_stop != own_kinds_of_stop()
+            && let Some(position) = &mut saved.state.position
+        {
+            // Another release was sent other entries, so the list is read from its start, on top of this one.
+            position.version = 0;
+            position.stamp = None;
+        }
         if first_line(&bytes) != summary.extent.first_line {
             // Without a summary of this very file, a crash cannot be told from damage.
             return check_ending(&bytes);

@@ -166,7 +166,10 @@ impl Containment {
         // A file of which nothing could be read stays as it is: it may open once the fleet token is right.
         let Some(position) = self.position() else { return Ok(()) };
         if journal.needs_rewrite() {
-            self.state.write().prune(self.clock.earliest());
+            // No poll brings back what is forgotten, so this waits until the time is certain.
+            if self.clock.is_set() {
+                self.state.write().prune(self.clock.earliest());
+            }
             let changes: Vec<_> = self.state.read().changes().collect();
             journal.rewrite(&changes)?;
         }
@@ -175,6 +178,7 @@ impl Containment {
             reaches: (position.epoch, position.version),
             heard_at: self.heard_at(),
             clock: self.clock.reading(),
+            kinds_of_stop: summary::own_kinds_of_stop(),
         };
         let unsynced = journal.unsynced_file()?;
         drop(journal);

@@ -8,6 +8,7 @@ use std::path::PathBuf;
 use anyhow::ensure;
 use arrestor_net::seal::KeyRing;
 use arrestor_rules::Time;
+use arrestor_rules::abilities::Abilities;
 use arrestor_rules::digest::Digest;
 use serde::{Deserialize, Serialize};
 
@@ -36,6 +37,12 @@ pub struct Summary {
     /// When Flightdeck last confirmed the list.
     pub heard_at: Time,
     pub clock: Reading,
+    /// Stands for the kinds of stop that the list was fetched with. It has no entry of any other.
+    pub kinds_of_stop: u64,
+}
+
+pub fn own_kinds_of_stop() -> u64 {
+    Digest::of(Abilities::own().kinds_of_stop().join(" ")).short()
 }
 
 pub struct SummaryFile {

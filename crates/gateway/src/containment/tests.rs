@@ -118,3 +118,41 @@ fn a_kill_that_could_not_be_saved_keeps_the_next_run_from_trusting_the_file() {
     containment.apply(page_with_kill(OPERATOR_KILLS + 1));
     assert!(!reads_as_complete(&data_dir));
 }
+
+#[test]
+fn a_list_that_was_fetched_with_other_kinds_of_stop_stays_in_force_and_is_read_again() {
+    let home = TempDir::new().unwrap();
+    let data_dir = open(&home);
+    run_once(&data_dir);
+    let mut file = summary::SummaryFile::new(&data_dir);
+    let saved = file.read().unwrap().unwrap();
+    file.write(&Summary { kinds_of_stop: saved.kinds_of_stop ^ 1, ..saved }).unwrap();
+
+    for _restart in 0..2 {
+        let containment = Containment::restore(&data_dir);
+        assert!(containment.is_complete());
+        assert_eq!(containment.entries().len(), OPERATOR_KILLS as usize);
+        assert_eq!(containment.position().unwrap().version, 0);
+    }
+}
+
+#[test]
+fn a_fast_clock_under_the_first_release_ends_no_kill_at_the_upgrade() {
+    let home = TempDir::new().unwrap();
+    let data_dir = open(&home);
+    run_once(&data_dir);
+    fs::remove_file(data_dir.revocations_summary()).unwrap();
+    let journal = fs::File::open(data_dir.revocations()).unwrap();
+
+    // The auto-kill lasts an hour, and that release saved the time by its own clock.
+    journal.set_modified((Utc::now() + TimeDelta::minutes(90)).into()).unwrap();
+    assert_eq!(Containment::restore(&data_dir).unreported(10).len(), 1);
+
+    // A clock that was further off is put right by the first poll, and nothing is forgotten before that.
+    fs::remove_file(data_dir.revocations_summary()).unwrap();
+    let journal = fs::File::open(data_dir.revocations()).unwrap();
+    journal.set_modified((Utc::now() + TimeDelta::days(1)).into()).unwrap();
+    let containment = Containment::restore(&data_dir);
+    containment.clock.set(Utc::now(), tokio::time::Instant::now());
+    assert_eq!(containment.unreported(10).len(), 1);
+}

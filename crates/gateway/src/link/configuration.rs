@@ -1,7 +1,10 @@
 //! Fetches and saves the configuration, apart from the poll so that it can never delay a kill.
 
-use std::io::ErrorKind;
+use std::fs;
+use std::io::{self, ErrorKind};
+use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
@@ -23,13 +26,18 @@ const SAVE_RETRY_PAUSE: Duration = Duration::from_secs(5);
 
 /// The configuration that the last run saved, if it is still trustworthy.
 pub fn restore(data_dir: &DataDir, link: &Link) -> Option<Snapshot> {
-    let sealed = match std::fs::read(data_dir.configuration()) {
+    let last_good = read(&data_dir.last_good_configuration(), data_dir, link, None);
+    read(&data_dir.configuration(), data_dir, link, last_good.as_ref())
+}
+
+fn read(path: &Path, data_dir: &DataDir, link: &Link, last_good: Option<&Snapshot>) -> Option<Snapshot> {
+    let sealed = match fs::read(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => return None,
         sealed => sealed,
     };
     let open = || {
         let signed = Signed::decode(data_dir.keys.open(CONTEXT, &sealed?)?.as_slice())?;
-        Snapshot::build(link.verify_keys.open(&signed.into())?, None)
+        Snapshot::build(link.verify_keys.open(&signed.into())?, last_good)
     };
     open()
         .inspect_err(|why| {
@@ -41,18 +49,20 @@ pub fn restore(data_dir: &DataDir, link: &Link) -> Option<Snapshot> {
 pub async fn run(shared: Arc<Shared>) {
     let mut trouble = Trouble::default();
     let mut disk_trouble = Trouble::default();
-    // The sealed configuration that is in force, for as long as the disk refuses it.
+    // The configuration that is in force, for as long as the disk refuses it.
     let mut unsaved = None;
     loop {
         let mut snapshot = None;
         let is_due = timeout(SAVE_RETRY_PAUSE, shared.link.configure_now.notified()).await.is_ok();
         if is_due && let Some(fetched) = trouble.note("take on the new configuration", fetch(&shared).await) {
+            shared.link.has_configured.store(true, Ordering::Relaxed);
+            let needs_last_good = fetched.snapshot.needs_last_good;
+            unsaved = Some(Arc::new(ToSave { sealed: fetched.sealed, needs_last_good }));
             snapshot = Some(fetched.snapshot);
-            unsaved = Some(fetched.sealed);
         }
         // Saved first, so that no version is confirmed which a restart would lose.
-        if let Some(sealed) = &unsaved
-            && disk_trouble.note("save the configuration", save(&shared, sealed).await).is_some()
+        if let Some(to_save) = &unsaved
+            && disk_trouble.note("save the configuration", save(&shared, to_save).await).is_some()
         {
             unsaved = None;
         }
@@ -93,14 +103,33 @@ async fn request(mut replica: Client) -> Result<Response<Signed>, Status> {
     }
 }
 
-async fn save(shared: &Arc<Shared>, sealed: &[u8]) -> anyhow::Result<()> {
-    let path = shared.data_dir.configuration();
-    let sealed = sealed.to_vec();
-    let replace = move || {
+struct ToSave {
+    sealed: Vec<u8>,
+    /// Whether some workspace is served from an earlier configuration.
+    needs_last_good: bool,
+}
+
+async fn save(shared: &Arc<Shared>, to_save: &Arc<ToSave>) -> anyhow::Result<()> {
+    let shared = shared.clone();
+    let to_save = to_save.clone();
+    Ok(tokio::task::spawn_blocking(move || write(&shared.data_dir, &to_save)).await??)
+}
+
+fn write(data_dir: &DataDir, to_save: &ToSave) -> io::Result<()> {
+    let path = data_dir.configuration();
+    let last_good = data_dir.last_good_configuration();
+    if to_save.needs_last_good && path.exists() && !last_good.exists() {
+        fs::rename(&path, &last_good)?;
+    }
+    if let Err(error) = data_dir::replace(&path, &to_save.sealed) {
         // The older one must not outlive a restart, since it may lack an approval that is required now.
-        data_dir::replace(&path, &sealed).inspect_err(|_| _ = std::fs::remove_file(&path))
-    };
-    Ok(tokio::task::spawn_blocking(replace).await?.map(drop)?)
+        fs::remove_file(&path).ok();
+        return Err(error);
+    }
+    if !to_save.needs_last_good {
+        data_dir::remove_if_present(&last_good)?;
+    }
+    Ok(())
 }
 
 fn accept(shared: &Shared, signed: Signed) -> anyhow::Result<Snapshot> {

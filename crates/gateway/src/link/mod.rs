@@ -5,7 +5,7 @@ pub mod poll;
 pub mod ship;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use arrestor_net::channel::{self, FleetChannel};
@@ -34,7 +34,12 @@ pub struct Link {
     configure_now: Notify,
     /// Set once a poll has found the list and the configuration current, or has failed.
     has_caught_up: SetOnce<()>,
+    /// Whether this run has fetched a configuration. The saved one may have been fitted to another release.
+    has_configured: AtomicBool,
+    /// How many requests Flightdeck has answered.
+    answers: AtomicU64,
     outage_check: SingleFlight<bool>,
+    is_known_outage: AtomicBool,
 }
 
 impl Link {
@@ -50,7 +55,10 @@ impl Link {
             poll_now: Notify::new(),
             configure_now: Notify::new(),
             has_caught_up: SetOnce::new(),
+            has_configured: false.into(),
+            answers: 0.into(),
             outage_check: SingleFlight::default(),
+            is_known_outage: false.into(),
         })
     }
 
@@ -65,6 +73,8 @@ impl Link {
             let why = match tokio::time::timeout(timeout, rpc(client.clone())).await {
                 Ok(Ok(response)) => {
                     self.preferred.store(index, Ordering::Relaxed);
+                    self.answers.fetch_add(1, Ordering::Relaxed);
+                    self.is_known_outage.store(false, Ordering::Relaxed);
                     return Ok(response.into_inner());
                 }
                 Ok(Err(status)) => channel::describe(&status),
@@ -78,19 +88,45 @@ impl Link {
     /// Whether every replica is out of reach, or cannot reach Postgres. One that is only busy is no outage.
     pub async fn is_outage(&self) -> bool {
         let check = async {
-            let replicas = self.replicas.iter().map(|(_, client)| is_out_of_reach(client.clone()));
-            join_all(replicas).await.into_iter().all(|is_out| is_out)
+            let answers_before = self.answers.load(Ordering::Relaxed);
+            let replicas = self.replicas.iter().map(|(_, client)| reach(client.clone()));
+            let reaches = join_all(replicas).await;
+            // A replica that is short of CPU may miss this question, while it answers others.
+            let has_answered = self.answers.load(Ordering::Relaxed) != answers_before;
+            let is_outage = reaches.iter().all(|reach| match reach {
+                Reach::Reached => false,
+                Reach::Silent => !has_answered,
+                Reach::Failed => true,
+            });
+            self.is_known_outage.store(is_outage, Ordering::Relaxed);
+            is_outage
         };
         self.outage_check.ask(check).await
     }
+
+    /// Whether the last check found an outage, and Flightdeck has answered nothing since.
+    pub fn is_known_outage(&self) -> bool {
+        self.is_known_outage.load(Ordering::Relaxed)
+    }
 }
 
-async fn is_out_of_reach(mut replica: Client) -> bool {
+/// Whether Postgres can be reached through one replica.
+enum Reach {
+    Reached,
+    Silent,
+    Failed,
+}
+
+async fn reach(mut replica: Client) -> Reach {
     match tokio::time::timeout(OUTAGE_TIMEOUT, replica.check_database(Empty {})).await {
-        Ok(Ok(database)) => !database.get_ref().is_reachable,
-        // A Flightdeck gives these answers itself: one of the first release, or one with another fleet token.
-        Ok(Err(status)) => !matches!(status.code(), Code::Unimplemented | Code::Unauthenticated),
-        Err(_timeout) => true,
+        Ok(Ok(database)) if database.get_ref().is_reachable => Reach::Reached,
+        Ok(Ok(_)) => Reach::Failed,
+        Ok(Err(status)) => match status.code() {
+            // A replica of the first release, one with another fleet token, and one that sheds load.
+            Code::Unimplemented | Code::Unauthenticated | Code::ResourceExhausted => Reach::Reached,
+            _ => Reach::Failed,
+        },
+        Err(_timeout) => Reach::Silent,
     }
 }
 

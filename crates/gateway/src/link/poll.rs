@@ -1,6 +1,7 @@
 //! Polls the revocation list. The poll alone delivers every kill; a push only makes it early.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use anyhow::Context;
 use arrestor_net::trouble::Trouble;
@@ -80,7 +81,7 @@ async fn poll(shared: &Arc<Shared>) -> anyhow::Result<bool> {
 
     let offered = (page.position.epoch, response.configuration_version);
     let configured = shared.snapshot.load().as_ref().map(|held| (held.position.epoch, held.position.version));
-    if configured != Some(offered) {
+    if configured != Some(offered) || !shared.link.has_configured.load(Ordering::Relaxed) {
         shared.link.configure_now.notify_one();
     }
     let is_current = configured == Some(offered) && !page.more;

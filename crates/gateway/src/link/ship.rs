@@ -5,11 +5,12 @@ use std::time::Duration;
 
 use anyhow::Context;
 use arrestor_net::trouble::Trouble;
-use arrestor_wire::Shipment;
+use arrestor_wire::{CHANGED_BYTES, Shipment};
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
+use tonic::Request;
 
-use super::RETRY_PAUSE;
+use super::{Client, RETRY_PAUSE};
 use crate::Shared;
 
 /// Under load, this pause is what makes the batches large.
@@ -54,7 +55,17 @@ pub(super) async fn next(shared: &Arc<Shared>, ending: bool) -> anyhow::Result<b
         lines: batch.lines.clone(),
         last: batch.last,
     };
-    shared.link.ask(STORE_TIMEOUT, |mut client| async move { client.ship(shipment.clone()).await }).await?;
+    let ship = |mut client: Client| async move {
+        let mut request = Request::new(shipment.clone());
+        if let Some(bytes) = batch.changed_bytes {
+            request.metadata_mut().insert(CHANGED_BYTES, bytes.into());
+        }
+        client.ship(request).await
+    };
+    shared.link.ask(STORE_TIMEOUT, ship).await?;
+    if batch.changed_bytes.is_some() {
+        tracing::error!(boot = %batch.boot, "a spool file had changed on the disk, so its records may be wrong");
+    }
     shared.recorder.spool.acknowledge(&batch).context("cannot delete a shipped spool file")?;
     Ok(batch.more_waiting)
 }

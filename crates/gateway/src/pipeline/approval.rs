@@ -23,7 +23,8 @@ use crate::snapshot::Caller;
 
 /// Time for Flightdeck's own verdict on an expiry to arrive, before its silence counts as an outage.
 const EXPIRY_GRACE: Duration = Duration::from_millis(2500);
-const NOTED: Option<&str> = Some("open");
+/// What a note reads once several calls rely on it. Until then it has the id of the call that wrote it.
+const SHARED: Option<&str> = Some("open");
 
 /// What the caller of a held call is told.
 #[derive(Clone, Copy)]
@@ -114,17 +115,20 @@ impl<'a> Approval<'a> {
             return self.default_action().await;
         }
         // Before opening: should that fail, the approval may exist all the same, and then only a claim may release.
-        let note = self.note();
+        let note = self.note(self.binding);
+        let own_text = self.proposal.call.id.to_string();
         if let Some(note) = &note {
-            note.swap(None, NOTED).await;
-            // One that was there already gets a full lifetime again.
-            note.swap(NOTED, NOTED).await;
+            write_note(note, &own_text).await;
         }
         let hold = match joined {
             Joined::Approval(hold) => hold,
             _ => Box::pin(self.open()).await.ok_or_else(unavailable)?,
         };
         if hold.state() == HoldState::TooMany {
+            // Otherwise a flood of refused calls could evict the notes of held ones.
+            if let Some(note) = note {
+                note.swap(Some(&own_text), None).await;
+            }
             let limit = self.caller.workspace.settings.approval.max_open_per_key;
             return Err(Cause::TooManyApprovals.saying(format_args!(
                 "This key already has {limit} approvals open (`approval.max-open-per-key`)"
@@ -135,27 +139,31 @@ impl<'a> Approval<'a> {
         let claimed = self.claim_when_decided(hold, approval_id, guard).await;
         let (caller, by) = claimed.map_err(|refusal| refusal.for_approval(approval_id))?;
         if let Some(note) = note {
-            note.swap(NOTED, None).await;
+            note.swap(Some(&own_text), None).await;
+            note.swap(SHARED, None).await;
         }
         Ok((caller, Released { by, approval_id: Some(approval_id) }))
     }
 
     /// Where an outage releases calls, this tells every gateway that such a call has an approval already.
-    fn note(&self) -> Option<Note<'a>> {
+    fn note(&self, binding: Digest) -> Option<Note<'a>> {
         let rules = &self.caller.workspace.settings.approval;
         let until_unclaimable = 2 * Duration::from_secs(rules.timeout_seconds.into());
-        (rules.default_action == DefaultAction::Approve).then(|| {
-            Note::new(self.shared, self.caller, NoteKind::Approval, &self.binding.0, until_unclaimable)
-        })
+        (rules.default_action == DefaultAction::Approve)
+            .then(|| Note::new(self.shared, self.caller, NoteKind::Approval, &binding.0, until_unclaimable))
     }
 
     async fn default_action(&self) -> Result<(Arc<Caller>, Released), Refusal> {
-        match self.note() {
-            Some(note) if !note.may_exist().await => {
-                Ok((self.recheck()?, Released { by: Release::Outage, approval_id: None }))
+        // A gateway of the first release notes a call without its extras.
+        let mut bindings = vec![self.binding, self.proposal.call.binding(&self.caller.key)];
+        bindings.dedup();
+        for binding in bindings {
+            match self.note(binding) {
+                Some(note) if !note.may_exist().await => {}
+                _ => return Err(unavailable()),
             }
-            _ => Err(unavailable()),
         }
+        Ok((self.recheck()?, Released { by: Release::Outage, approval_id: None }))
     }
 
     async fn open(&self) -> Option<Hold> {
@@ -286,6 +294,16 @@ impl<'a> Approval<'a> {
             (HoldState::Cancelled, _) => cancelled(),
             _ => unavailable(),
         }
+    }
+}
+
+async fn write_note(note: &Note<'_>, own_text: &str) {
+    let Some(earlier) = note.swap(None, Some(own_text)).await.filter(|text| **text != *own_text) else {
+        return;
+    };
+    // It gets a full lifetime again, and its writer can no longer withdraw it.
+    if note.swap(Some(&earlier), SHARED).await.is_none() {
+        note.swap(None, SHARED).await;
     }
 }
 

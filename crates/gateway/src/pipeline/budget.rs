@@ -1,76 +1,24 @@
 //! Reserves a call's share of each budget before it is sent, and settles it after.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use arrestor_cluster::{Claim, Mark, Reservation, Settlement, Shortfall};
 use arrestor_rules::budget::Meter;
-use arrestor_rules::call::{Call, Plane, SessionId};
+use arrestor_rules::call::{Call, Plane};
 use arrestor_rules::digest::Digest;
 use arrestor_rules::refusal::{Cause, Refusal};
 use arrestor_rules::usage::Usd;
-use arrestor_wire::{Spend, SpendRequest};
-use chrono::{Datelike, NaiveDate};
-use hashlink::LruCache;
-use parking_lot::Mutex;
+use chrono::Datelike;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::in_background;
+use super::totals::Subject;
 use crate::Shared;
 use crate::snapshot::Caller;
 
 /// A running call renews it. A dead gateway's reservations end with it.
 const LEASE: Duration = Duration::from_secs(15);
-const FRESH_FOR: Duration = Duration::from_secs(1);
-const READ_TIMEOUT: Duration = Duration::from_secs(1);
-/// After a failure, so that an outage slows few calls.
-const READ_PAUSE: Duration = Duration::from_secs(2);
-const MAX_LEDGERS: usize = 100_000;
-
-/// A workspace, a session if a cap needs one, and a day.
-type Subject = (Arc<str>, Option<SessionId>, NaiveDate);
-type Ledger = Arc<tokio::sync::Mutex<(Option<Instant>, Spend)>>;
-
-/// What Flightdeck last said has been spent.
-pub struct Ledgers {
-    known: Mutex<LruCache<Subject, Ledger>>,
-    failed_at: Mutex<Option<Instant>>,
-}
-
-impl Default for Ledgers {
-    fn default() -> Self {
-        Self { known: Mutex::new(LruCache::new(MAX_LEDGERS)), failed_at: Mutex::default() }
-    }
-}
-
-impl Ledgers {
-    /// Totals always go with their `shipped`. An account that got them alone would count a cost twice: in
-    /// the total, and as not yet shipped.
-    async fn read(&self, shared: &Shared, key: Subject) -> Spend {
-        let ledger = {
-            let mut known = self.known.lock();
-            let ledger = known.remove(&key).unwrap_or_default();
-            known.insert(key.clone(), ledger.clone());
-            ledger
-        };
-        let (read_at, spend) = &mut *ledger.lock().await;
-        let is_pausing = self.failed_at.lock().is_some_and(|at| at.elapsed() < READ_PAUSE);
-        if !is_pausing && read_at.is_none_or(|at| at.elapsed() > FRESH_FOR) {
-            let (workspace_id, session_id, day) =
-                (key.0.to_string(), key.1.map(|id| id.to_string()), key.2.to_string());
-            let request = &SpendRequest { workspace_id, session_id, day };
-            match shared
-                .link
-                .ask(READ_TIMEOUT, |mut client| async move { client.get_spend(request.clone()).await })
-                .await
-            {
-                Ok(fresh) => (*read_at, *spend) = (Some(Instant::now()), fresh),
-                Err(_) => *self.failed_at.lock() = Some(Instant::now()),
-            }
-        }
-        spend.clone()
-    }
-}
 
 /// Dropping it gives the reservation back unused.
 pub struct Reserved {
@@ -114,8 +62,8 @@ pub async fn reserve(
         return Ok(None);
     }
     let session = call.session.clone().filter(|_| meters.iter().any(|meter| meter.is_per_session()));
-    let spend =
-        shared.ledgers.read(shared, (workspace.id.clone(), session, call.received_at.date_naive())).await;
+    let subject = Subject { workspace_id: workspace.id.clone(), session, day: call.received_at.date_naive() };
+    let spend = shared.totals.read(&shared.link, subject).await?;
     let stored = [spend.session_calls, spend.session_cost, spend.day_cost, spend.month_cost];
     let claim = |(&meter, &cap): (&Meter, &u64)| {
         let amount = if meter.is_money() { estimate.unwrap_or_default().0 } else { 1 };

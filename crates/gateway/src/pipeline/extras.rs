@@ -9,11 +9,19 @@ use std::collections::BTreeMap;
 use arrestor_rules::digest::Digest;
 use arrestor_rules::json::{self, Object};
 use http::{HeaderMap, HeaderValue};
+use serde_json::value::RawValue;
 
 const META: &str = "params._meta";
 const BAGGAGE: &str = "headers.baggage";
 pub(super) const INPUT_RESPONSES: &str = "params.inputResponses";
 const REQUEST_STATE: &str = "params.requestState";
+/// As long as the standard lets `tracestate` be, with its quotes.
+const MAX_ID_BYTES: usize = 514;
+
+/// Whether a value can pass for an id, which a retry may change. Anything more could carry unreviewed content.
+pub fn is_id(value: &RawValue) -> bool {
+    value.get().len() <= MAX_ID_BYTES && !value.get().starts_with(['{', '['])
+}
 
 /// Each value's JSON, by a name such as `params._meta`, `headers.anthropic-beta` or `query`.
 #[derive(Clone, Default, PartialEq, Eq)]
@@ -76,6 +84,13 @@ impl Extras {
         if let Some(Ok(value)) = approved.map(|text| HeaderValue::from_bytes(text.as_bytes())) {
             headers.insert("baggage", value);
         }
+    }
+
+    /// Whether it answers only these questions.
+    pub(super) fn answers_only(&self, questions: &[String]) -> bool {
+        let Some(answers) = self.0.get(INPUT_RESPONSES).filter(|json| *json != "null") else { return true };
+        let is_asked = |name: &str| questions.iter().any(|question| question == name);
+        Object::parse(answers).is_ok_and(|answers| answers.members().all(|(name, _)| is_asked(name)))
     }
 
     /// What must stay the same from one round of a call to the next.

@@ -11,6 +11,7 @@ mod note;
 mod permit;
 mod recorder;
 mod round;
+mod totals;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -26,15 +27,15 @@ use arrestor_rules::policy::{Facts, Ruling};
 use arrestor_rules::refusal::{Cause, Refusal};
 use arrestor_rules::settings::WhenMissing;
 use arrestor_rules::usage::Usd;
-pub use budget::Ledgers;
 use claim_guard::ClaimGuard;
 pub use content::{Inspector, Side};
-pub use extras::Extras;
+pub use extras::{Extras, is_id};
 pub use holds::{Holds, ask_about_holds, cancel_hold};
 pub use note::Note;
 pub use permit::{Edits, Flight, Permit};
 pub use recorder::{Recorder, note_cut};
 pub use round::Round;
+pub use totals::Totals;
 
 use crate::Shared;
 use crate::snapshot::Caller;
@@ -146,6 +147,12 @@ pub fn screen(
 pub fn screen_on_record(shared: &Shared, caller: &Caller, call: &Call) -> Result<(), Refusal> {
     let screened = screen(shared, caller, call.session.as_ref(), call.received_at);
     screened.map(drop).inspect_err(|refusal| recorder::refused(shared, caller, call, refusal))
+}
+
+/// Records a refusal that a plane has decided on by itself, and hands it back.
+pub fn refuse_on_record(shared: &Shared, caller: &Caller, call: &Call, refusal: Refusal) -> Refusal {
+    recorder::refused(shared, caller, call, &refusal);
+    refusal
 }
 
 /// Resolves once the key is revoked, its workspace is disabled or the session is killed.

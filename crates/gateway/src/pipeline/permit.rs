@@ -174,8 +174,8 @@ impl Flight {
         Call { arguments_digest: self.grounds.asked_digest, ..self.call.clone() }.binding(&self.caller.key)
     }
 
-    pub fn next_round(&self) -> Round {
-        Round::following(&self.call, &self.grounds, self.shared.clock.now())
+    pub fn next_round(&self, questions: Vec<String>) -> Round {
+        Round::following(&self.call, &self.grounds, questions, self.shared.clock.now())
     }
 
     /// From here on, only an answer can make the outcome anything but unknown.

@@ -29,16 +29,20 @@ pub struct Round {
     /// The extras that the first round was approved with, as JSON.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     extras: Option<String>,
+    /// The names of what the server has asked. The first release did not keep them.
+    #[serde(default)]
+    questions: Option<Vec<String>>,
 }
 
 impl Round {
-    pub(super) fn following(call: &Call, grounds: &Grounds, now: Time) -> Self {
+    pub(super) fn following(call: &Call, grounds: &Grounds, questions: Vec<String>, now: Time) -> Self {
         Self {
             after: call.id,
             approval_id: grounds.released.and_then(|released| released.approval_id),
             number: grounds.continues.as_ref().map_or(1, |own| own.number) + 1,
             expires_at: now + LIFETIME,
             extras: grounds.approved_extras.clone().map(|extras| extras.without_answers().to_json()),
+            questions: Some(questions),
         }
     }
 
@@ -64,6 +68,9 @@ impl Round {
             return note.swap(None, Some(&call_id)).await.as_deref() == Some(&call_id);
         };
         // A further round may add the answers that the server asked for, and nothing else.
+        if self.questions.as_ref().is_some_and(|questions| !extras.answers_only(questions)) {
+            return false;
+        }
         let asked = extras.clone().without_answers().bind(Digest::default());
         if self.approved_extras().is_some_and(|approved| approved.bind(Digest::default()) != asked) {
             return false;

@@ -2,6 +2,7 @@
 //!
 //! Lines are staged, then flushed, so that the calls of a busy moment share one write.
 
+mod checksum;
 mod segment;
 #[cfg(test)]
 mod tests;
@@ -19,6 +20,8 @@ pub use segment::Segment;
 use segment::end_marker;
 use tokio::sync::Notify;
 use uuid::Uuid;
+
+use crate::data_dir::remove_if_present;
 
 const MAX_SEGMENT_BYTES: u64 = 8 << 20;
 const MAX_BATCH_BYTES: u64 = 1 << 20;
@@ -65,6 +68,8 @@ pub struct Batch {
     /// Whether it ends a run that is over.
     pub last: bool,
     pub more_waiting: bool,
+    /// The size of the file that it ends, if that has changed on the disk.
+    pub changed_bytes: Option<u64>,
     /// How far into its segment it reaches.
     reaches: u64,
     ends_segment: bool,
@@ -191,10 +196,14 @@ impl Spool {
         segments.iter().try_for_each(|segment| segment.sync())
     }
 
-    /// Notes on the disk how much this run has written, so that the next one notices if less is there.
+    /// Notes on the disk how much this run has written, so that the next one notices if less is there,
+    /// or something else.
     pub fn mark_end(&self) -> io::Result<()> {
         let mut marked_end = self.marked_end.lock();
-        let end = self.queue.lock().open.end();
+        let queue = self.queue.lock();
+        let end = queue.open.end();
+        let segments = Vec::from_iter(queue.closed.iter().chain([&queue.open]).cloned());
+        drop(queue);
         let marker = |end| end_marker(&self.directory, self.boot, end);
         match marked_end.take() {
             None if end == 0 => return Ok(()),
@@ -203,7 +212,7 @@ impl Spool {
             Some(marked) => std::fs::rename(marker(marked), marker(end))?,
         }
         *marked_end = Some(end);
-        Ok(())
+        segments.iter().try_for_each(|segment| segment.save_sum())
     }
 
     /// The oldest lines that Flightdeck has not stored. `ending` says that this run writes no more.
@@ -241,7 +250,9 @@ impl Spool {
         let uncut = if reaches_end { 0 } else { lines.len() };
         lines.truncate(memchr::memrchr(b'\n', &lines).map_or(uncut, |end| end + 1));
         let ends_segment = is_closed && reaches_end;
+        let has_changed = ends_segment && wanted > 0 && segment.has_changed()?;
         Ok(Some(Batch {
+            changed_bytes: has_changed.then_some(length),
             boot: segment.boot,
             offset: segment.start + from,
             reaches: if reaches_end { length } else { from + lines.len() as u64 },
@@ -265,19 +276,12 @@ impl Spool {
             if let Some(end) = self.marked_end.lock().take() {
                 remove_if_present(&end_marker(&self.directory, self.boot, end))?;
             }
-            return remove_if_present(&last.path);
+            return last.delete();
         };
         queue.closed_bytes -= done.length();
         queue.shipped = 0;
         drop(queue);
-        remove_if_present(&done.path)
-    }
-}
-
-fn remove_if_present(path: &Path) -> io::Result<()> {
-    match std::fs::remove_file(path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-        removed => removed,
+        done.delete()
     }
 }
 

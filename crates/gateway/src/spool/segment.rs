@@ -7,7 +7,11 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
+use parking_lot::Mutex;
 use uuid::Uuid;
+
+use super::checksum::{SavedSum, Sum};
+use crate::data_dir::remove_if_present;
 
 const SUFFIX: &str = ".v1.jsonl";
 /// An empty file, whose name says that the run has written at least this much.
@@ -23,11 +27,22 @@ pub struct Segment {
     pub path: PathBuf,
     length: AtomicU64,
     name_is_durable: AtomicBool,
+    /// Of all that this run has written, or as far as an earlier run has saved it.
+    sum: Mutex<Sum>,
+    saved_sum: Mutex<SavedSum>,
 }
 
 impl Segment {
     fn at(path: PathBuf, boot: Uuid, start: u64, length: u64) -> Self {
-        Self { boot, start, path, length: length.into(), name_is_durable: false.into() }
+        Self {
+            boot,
+            start,
+            path,
+            length: length.into(),
+            name_is_durable: false.into(),
+            sum: Mutex::default(),
+            saved_sum: Mutex::default(),
+        }
     }
 
     /// Its file is made by `open_for_writing`.
@@ -50,10 +65,22 @@ impl Segment {
             Some((boot.parse().ok()?, start.parse().ok()?))
         };
         let mut segments = Vec::new();
+        let mut sums = Vec::new();
         for entry in std::fs::read_dir(directory)? {
             let entry = entry?;
             if let Some((boot, start)) = entry.file_name().to_str().and_then(parse) {
                 segments.push(Self::at(entry.path(), boot, start, entry.metadata()?.len()));
+            }
+            sums.extend(Sum::parse(&entry.path()));
+        }
+        for (about, sum) in sums {
+            let mut saved = SavedSum::Some(sum);
+            match segments.iter_mut().find(|segment| segment.path == about) {
+                Some(segment) => {
+                    segment.sum = sum.into();
+                    segment.saved_sum = saved.into();
+                }
+                None => saved.delete(&about)?,
             }
         }
         let mut ends = HashMap::new();
@@ -91,8 +118,27 @@ impl Segment {
             file.set_len(end).ok();
             return Err(error);
         }
+        let mut sum = self.sum.lock();
+        *sum = sum.extended_by(lines);
         self.length.store(end + lines.len() as u64, Ordering::Release);
         Ok(())
+    }
+
+    pub fn save_sum(&self) -> io::Result<()> {
+        let sum = *self.sum.lock();
+        self.saved_sum.lock().replace(&self.path, sum)
+    }
+
+    /// Whether the file holds other bytes than were written. One that is only short shows as a gap anyway.
+    pub fn has_changed(&self) -> io::Result<bool> {
+        let written = *self.sum.lock();
+        let found = Sum::default().extended_by(&self.read(0, written.length)?);
+        Ok(found.length == written.length && found != written)
+    }
+
+    pub fn delete(&self) -> io::Result<()> {
+        remove_if_present(&self.path)?;
+        self.saved_sum.lock().delete(&self.path)
     }
 
     /// Returns fewer bytes than it is asked for only if the file was cut short or deleted.

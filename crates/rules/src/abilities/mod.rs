@@ -46,10 +46,9 @@ impl Abilities {
         self.0.iter().cloned().collect()
     }
 
-    /// The kinds of entry in the revocation list that both this gateway and this build can read.
+    /// The kinds of entry in the revocation list that this gateway can read.
     pub fn kinds_of_stop(&self) -> Vec<&str> {
-        let shared = self.0.intersection(&Self::own().0);
-        shared.filter_map(|name| name.strip_prefix("stop=")).collect()
+        self.0.iter().filter_map(|name| name.strip_prefix("stop=")).collect()
     }
 
     /// Whether a field with this value would be read as it is meant.

@@ -3,6 +3,7 @@
 mod list;
 
 pub use list::RevocationList;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -153,9 +154,11 @@ pub struct Position {
 }
 
 /// The entries that changed after version `since`, up to `position`.
+///
+/// Flightdeck leaves the entries unread, since a replica of a later release may have written them.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Page {
+pub struct Page<E = Entry> {
     #[serde(flatten)]
     pub position: Position,
     pub since: i64,
@@ -165,10 +168,10 @@ pub struct Page {
     pub more: bool,
     pub issued_at: Time,
     pub nonce: String,
-    pub entries: Vec<Entry>,
+    pub entries: Vec<E>,
 }
 
-impl Document for Page {
+impl<E: Serialize + DeserializeOwned> Document for Page<E> {
     const PURPOSE: &'static str = "arrestor.revocations.v1";
 }
 

@@ -13,6 +13,7 @@ use crate::admin::Admin;
 use crate::dev::home::DEMO_KEY;
 
 const WORKSPACE: &str = "demo";
+const KEY_NAME: &str = "demo";
 const PROVIDER: &str = "demo";
 const AGENT: &str = "demo-pricing";
 /// In the data directory. It holds the address of the demo's upstreams.
@@ -23,7 +24,7 @@ pub async fn start(
     admin: &Admin,
     flightdeck: &Maintenance,
     data_dir: &Path,
-    key: &str,
+    secret: &str,
 ) -> anyhow::Result<Value> {
     let exists = admin.list("workspaces").await?.iter().any(|workspace| workspace["id"] == WORKSPACE);
     let address_file = data_dir.join(ADDRESS_FILE);
@@ -42,22 +43,28 @@ pub async fn start(
     std::fs::write(&address_file, address.to_string())
         .with_context(|| format!("cannot write {}", address_file.display()))?;
 
-    let keys = json!([{ "name": "demo", "secret": key }]);
+    let mut key = json!({ "name": KEY_NAME, "secret": secret });
     let workspaces = if !exists {
-        json!([first_setup(address, &keys)])
+        json!([first_setup(address, &key)])
     } else if std::env::var_os(DEMO_KEY).is_some() {
-        json!([{ "id": WORKSPACE, "keys": keys }])
+        // The variable gives the secret, and all else about the key stays as it is.
+        let keys = admin.list(&format!("workspaces/{WORKSPACE}/keys")).await?;
+        if let Some(stored) = keys.iter().find(|it| it["name"] == KEY_NAME && it["revokedAt"].is_null()) {
+            key["expires-at"] = stored["expiresAt"].clone();
+            key["agent"] = stored["agent"].clone();
+        }
+        json!([{ "id": WORKSPACE, "keys": [key] }])
     } else {
         json!([])
     };
     Ok(json!({ "workspaces": workspaces }))
 }
 
-fn first_setup(address: SocketAddr, keys: &Value) -> Value {
+fn first_setup(address: SocketAddr, key: &Value) -> Value {
     json!({
         "id": WORKSPACE,
         "settings": { "approval.required-tools": "payment_refund" },
-        "keys": keys,
+        "keys": [key],
         "mcp-servers": [{ "id": "crm", "url": format!("http://{address}/mcp") }],
         "providers": [{
             "id": PROVIDER,

@@ -29,7 +29,7 @@ const EXPORT_LIMIT: Duration = Duration::from_mins(10);
 pub struct Database {
     /// Kills, polls, approvals, and all else that writes.
     pub urgent: Lane,
-    /// Reads that an index keeps short: budget totals, the configuration, the queue of approvals.
+    /// Reads that an index keeps short: budget totals, the queue of approvals, one session.
     pub lookups: Lane,
     /// Reads that grow with the history: calls, sessions, events and usage.
     pub searches: Lane,
@@ -120,7 +120,12 @@ impl Database {
         let answers = self.answers.subscribe();
         let mut connection = match timeout(PROBE_TIMEOUT, self.options.connect()).await {
             Ok(Ok(connection)) => connection,
-            Ok(Err(error)) => return comes_from_running_server(&error),
+            Ok(Err(error)) if comes_from_running_server(&error) => return true,
+            // The fault may be this process's own, such as having no file handle left.
+            Ok(Err(_)) => {
+                timeout(PROBE_TIMEOUT / 6, self.urgent.connection()).await.ok();
+                return answers.has_changed().unwrap_or(false);
+            }
             // The embedded database lets a second connection wait until the first is closed.
             Err(_) if self.connections == 1 => return true,
             // A server under load may be slow to take a connection, while it works on those that it has.

@@ -8,7 +8,8 @@ use arrestor_rules::delegation::{Chain, Hop};
 use arrestor_rules::json::{self, Object};
 use arrestor_rules::refusal::{Cause, Refusal};
 use arrestor_rules::sse::Event;
-use http::{HeaderMap, HeaderName};
+use http::HeaderName;
+use serde_json::{Value, json};
 
 use super::relay::Relay;
 use super::{Ask, OPAQUE, is_protocol_header};
@@ -65,7 +66,8 @@ fn skill(ask: &Ask, message: &Object) -> Result<String, Refusal> {
     Ok(skill.into())
 }
 
-fn extras(ask: &Ask) -> Extras {
+/// `delegators` are the agents in the chain that the request came with.
+fn extras(ask: &Ask, delegators: &Value) -> Extras {
     let head = &ask.exchange.head;
     let envelope = Object::parse(ask.text).expect("the request has been parsed");
     let mut extras = Extras::default();
@@ -75,6 +77,9 @@ fn extras(ask: &Ask) -> Extras {
         is_protocol_header(name) && !matches!(name, "a2a-version" | "x-a2a-skill")
     });
     extras.add_query(head.uri.query());
+    if head.headers.contains_key(CHAIN_HEADER) {
+        extras.add("delegatedBy", &delegators.to_string());
+    }
     extras
 }
 
@@ -86,7 +91,8 @@ pub async fn send(ask: &Ask<'_>, is_streaming: bool) -> Result<Response, Refusal
     // Each retry has a new message id, and must join its approval all the same.
     let id_member =
         ["messageId", "message_id"].into_iter().find_map(|name| Some((name, message.member(name)?)));
-    let without_id = message.edited(&[(id_member.map_or("messageId", |(name, _)| name), None)]);
+    let id_member = id_member.filter(|(_, id)| pipeline::is_id(id));
+    let without_id = message.edited(id_member.map(|(name, _)| (name, None)).as_slice());
     let arguments = ask.params.edited(&[("message", Some(&without_id))]);
     let mut call = exchange.call(
         session.as_ref(),
@@ -94,6 +100,7 @@ pub async fn send(ask: &Ask<'_>, is_streaming: bool) -> Result<Response, Refusal
         skill,
         json::canonical_digest(&arguments)?,
     );
+    ask.check_push(false, &call)?;
 
     let depends_on_skill =
         !workspace.settings.approval.skills.is_empty() || workspace.policy.depends_on_skill();
@@ -104,6 +111,7 @@ pub async fn send(ask: &Ask<'_>, is_streaming: bool) -> Result<Response, Refusal
     }
     let onward = serde_json::to_vec(&chain.extended_by(&call)).expect("a chain is text and numbers");
     let onward = workspace.sealing.seal_text(&sealing_context(&ask.caller), &onward);
+    let delegators = json!(chain.agents);
     call.hop = Some(Box::new(Hop { chain, card_skills }));
 
     let on_hold = |waiting: Waiting| {
@@ -115,7 +123,7 @@ pub async fn send(ask: &Ask<'_>, is_streaming: bool) -> Result<Response, Refusal
         on_hold: &on_hold,
         notice_interval: NOTICE_INTERVAL,
         opaque: OPAQUE,
-        extras: &|| extras(ask),
+        extras: &|| extras(ask, &delegators),
         ..Proposal::new(call, &arguments, 2 * ask.text.len())
     };
     let mut permit = exchange.govern(ask.caller.clone(), proposal).await?;
@@ -125,12 +133,13 @@ pub async fn send(ask: &Ask<'_>, is_streaming: bool) -> Result<Response, Refusal
         json::replaced(ask.text, &["params"], &with_id.unwrap_or(params))
             .expect("the request has been parsed")
     });
-    let headers = HeaderMap::from_iter([(CHAIN_HEADER, onward.parse().expect("base64 suits a header"))]);
-    let mut request =
-        ask.request(headers, session.as_ref(), redacted.unwrap_or_else(|| ask.text.into()).into())?;
+    let mut headers = exchange.passed_headers(is_protocol_header);
+    headers.insert(CHAIN_HEADER, onward.parse().expect("base64 suits a header"));
     if let Some(approved) = permit.approved_extras() {
-        approved.restore_baggage(request.headers_mut());
+        approved.restore_baggage(&mut headers);
     }
+    let request =
+        ask.request(headers, session.as_ref(), redacted.unwrap_or_else(|| ask.text.into()).into())?;
     let relay = Relay::new(ask, permit.flight().call.clone(), permit.flight().inspector());
     let dispatched = permit.dispatch(|mut flight| async move {
         flight.departs();

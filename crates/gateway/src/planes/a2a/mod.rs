@@ -6,7 +6,7 @@ mod relay;
 
 use std::sync::Arc;
 
-use arrestor_rules::call::Plane;
+use arrestor_rules::call::{Call, Plane};
 use arrestor_rules::digest::Digest;
 use arrestor_rules::json::{self, Object};
 use arrestor_rules::jsonrpc;
@@ -124,7 +124,6 @@ async fn handle(
     let kind = Kind::of(&method).ok_or_else(unknown)?;
     let agent = find_agent(&caller, exchange.head.uri.path().split('/').nth(2).unwrap_or_default())?;
     let ask = Ask { exchange, caller, agent, id, text, params: envelope.object("params")?, interim };
-    ask.check_push(kind)?;
     match kind {
         Kind::Send | Kind::Stream => hop::send(&ask, kind == Kind::Stream).await,
         _ => ask.pass(kind, &method).await,
@@ -133,16 +132,21 @@ async fn handle(
 
 impl Ask<'_> {
     /// Notifications go from the agent straight to a URL of the caller's choice, past the content rules.
-    fn check_push(&self, kind: Kind) -> Result<(), Refusal> {
+    fn check_push(&self, is_push_method: bool, call: &Call) -> Result<(), Refusal> {
         let configuration = self.params.object("configuration")?;
         let names_push =
             |(name, value): (&str, &RawValue)| name.to_lowercase().contains("push") && value.get() != "null";
         if self.caller.workspace.scanner.is_some()
-            && (kind == Kind::SetPush || configuration.members().any(names_push))
+            && (is_push_method || configuration.members().any(names_push))
         {
-            return Err(
-                Cause::PushRefused.saying("Push notifications would bypass this workspace's content rules")
-            );
+            let refusal =
+                Cause::PushRefused.saying("Push notifications would bypass this workspace's content rules");
+            return Err(pipeline::refuse_on_record(
+                &self.exchange.worker.shared,
+                &self.caller,
+                call,
+                refusal,
+            ));
         }
         Ok(())
     }
@@ -153,6 +157,7 @@ impl Ask<'_> {
         let (_, session) = hop::origin(self, None)?;
         let call =
             exchange.call(session.as_ref(), self.agent.upstream.id.clone(), method.into(), Digest::of("{}"));
+        self.check_push(kind == Kind::SetPush, &call)?;
         match kind {
             Kind::WindDown | Kind::Card => {
                 _ = pipeline::screen(shared, &self.caller, None, exchange.received_at)?
@@ -163,7 +168,7 @@ impl Ask<'_> {
             |side| Inspector::new(shared, &self.caller, &call, side).filter(|_| kind != Kind::Card);
         let body =
             filter::request(inspector(Side::Request), Bytes::copy_from_slice(self.text.as_bytes()), &["id"])?;
-        let request = self.request(HeaderMap::new(), session.as_ref(), body)?;
+        let request = self.request(exchange.passed_headers(is_protocol_header), session.as_ref(), body)?;
         let relay = Relay::new(self, call.clone(), inspector(Side::Response));
         let mut response = relay.run(request, None).await?;
         if kind == Kind::Card {
@@ -175,13 +180,11 @@ impl Ask<'_> {
     /// Calls go to the registered URL, whatever the agent's card says.
     fn request(
         &self,
-        own: HeaderMap,
+        headers: HeaderMap,
         session: Option<&Session>,
         body: Bytes,
     ) -> Result<Request<Bytes>, Refusal> {
-        let (upstream, mut headers) =
-            (&self.agent.upstream, self.exchange.passed_headers(is_protocol_header));
-        headers.extend(own);
+        let upstream = &self.agent.upstream;
         let mut request = upstream.request(Method::POST, headers, session.map(|it| &it.id), body);
         *request.uri_mut() = upstream.uri_with(upstream.uri.path(), self.exchange.head.uri.query())?;
         Ok(request)

@@ -97,13 +97,17 @@ fn is_protocol_header(name: &str) -> bool {
     matches!(name, "openai-beta" | "idempotency-key" | "x-app") || name.starts_with("anthropic-")
 }
 
-fn extras(exchange: &Exchange) -> Extras {
+fn extras(exchange: &Exchange, route: &str) -> Extras {
     // The version belongs to the client, and the SDKs make a new idempotency key for each call.
     let is_reviewed =
         |name: &str| is_protocol_header(name) && !matches!(name, "anthropic-version" | "idempotency-key");
     let mut extras = Extras::default();
     extras.add_headers(&exchange.head.headers, is_reviewed);
     extras.add_query(exchange.head.uri.query());
+    // One body may suit several routes. Each API's usual one goes without saying.
+    if !matches!(route, "chat/completions" | "messages") {
+        extras.add("route", &json::quoted(route));
+    }
     extras
 }
 
@@ -137,7 +141,7 @@ async fn call(
     let proposal = Proposal {
         estimate: tally.most(output_limit),
         opaque: Dialect::OPAQUE,
-        extras: &|| extras(exchange),
+        extras: &|| extras(exchange, route),
         ..Proposal::new(call, text, body.len())
     };
     let (hides_usage, uri) = (dialect.lacks_usage(&asked)?, provider.uri(route, exchange.head.uri.query())?);
@@ -148,16 +152,13 @@ async fn call(
         sent = json::replaced(sent.as_deref().unwrap_or(text), &["stream_options", "include_usage"], "true");
     }
     let sent = sent.map_or_else(|| body.slice_ref(text.as_bytes()), Into::into);
-    let mut request = provider.upstream.request(
-        Method::POST,
-        exchange.passed_headers(is_protocol_header),
-        session.as_ref().map(|it| &it.id),
-        sent,
-    );
-    *request.uri_mut() = uri;
+    let mut headers = exchange.passed_headers(is_protocol_header);
     if let Some(approved) = permit.approved_extras() {
-        approved.restore_baggage(request.headers_mut());
+        approved.restore_baggage(&mut headers);
     }
+    let mut request =
+        provider.upstream.request(Method::POST, headers, session.as_ref().map(|it| &it.id), sent);
+    *request.uri_mut() = uri;
     permit
         .dispatch(move |flight| Relay { worker, flight, dialect, tally, hides_usage }.run(provider, request))
         .await

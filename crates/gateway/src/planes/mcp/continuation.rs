@@ -21,8 +21,9 @@ struct Sealed<'a> {
 /// The `input_required` result, with a state that opens only for the same caller, tool and arguments.
 pub fn seal(flight: &Flight, result: &str) -> Option<String> {
     let (result, caller) = (Object::parse(result).ok()?, &flight.caller);
-    let plain =
-        serde_json::to_vec(&Sealed { round: flight.next_round(), state: result.member(STATE) }).ok()?;
+    let requests = result.object("inputRequests").unwrap_or_default();
+    let round = flight.next_round(requests.members().map(|(name, _)| name.to_owned()).collect());
+    let plain = serde_json::to_vec(&Sealed { round, state: result.member(STATE) }).ok()?;
     let sealed = caller.workspace.sealing.seal_text(&flight.binding_as_asked().0, &plain);
     Some(result.edited(&[(STATE, Some(&json::quoted(&sealed)))]))
 }

@@ -175,7 +175,7 @@ async fn call_tool(
     let tool = ToolCall { name: name.into(), ..tool };
     let proposal = Proposal {
         cancel_handle: &|| message.id.map(|id| hop.cancel_handle(id)),
-        extras: &|| meta::for_review(&message.meta),
+        extras: &|| meta::for_review_without_protocol(&message.meta),
         on_hold: &|waiting| progress.held(waiting),
         ..Proposal::new(hop.tool_call(server, &tool).await?, tool.arguments, message.size)
     };

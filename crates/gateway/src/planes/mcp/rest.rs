@@ -31,7 +31,7 @@ pub async fn call_tool(exchange: &Exchange, server: &str, body: Incoming) -> Res
         hop.join_model_session(&meta).await;
         let server = find_server(&hop.caller, server)?;
         let proposal = Proposal {
-            extras: &|| meta::for_review(&meta),
+            extras: &|| meta::for_review_without_protocol(&meta),
             ..Proposal::new(hop.tool_call(server, &tool).await?, tool.arguments, body.len())
         };
         let permit = exchange.govern(hop.caller.clone(), proposal).await?;
