@@ -23,6 +23,8 @@ QUERIES = [
     "audit/events?session_id=killed-for-good",
 ]
 OTHERS = ["activity", "approvals/export", "config/export", "revocations"]
+# Each start of Flightdeck makes a new version of the configuration.
+GROWS_AT_EACH_START = "configurationLag"
 RESOURCES = {
     "keys": "name",
     "mcp-servers": "id",
@@ -100,10 +102,10 @@ def changes(old: Any, new: Any, place: str = "") -> Iterator[str]:
     """Every value of `old` that `new` has lost or changed. An object may gain fields, but a list no items."""
     if isinstance(old, dict) and isinstance(new, dict):
         for name in old:
-            if name in new:
-                yield from changes(old[name], new[name], f"{place} .{name}")
-            else:
+            if name not in new:
                 yield f"{place} .{name} is gone"
+            elif name != GROWS_AT_EACH_START:
+                yield from changes(old[name], new[name], f"{place} .{name}")
     elif isinstance(old, list) and isinstance(new, list):
         if len(old) != len(new):
             yield f"{place} had {len(old)} items, and has {len(new)}"

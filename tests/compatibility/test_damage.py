@@ -28,13 +28,15 @@ def test_damage_to_the_database(stopped: Deployment, recording: Recording, upstr
     stopped.postgres.sql("""
         UPDATE kills SET reason = 'Damaged' WHERE session_id = 'killed-for-good';
         DELETE FROM revocations WHERE subject = 'session recovered';
-        UPDATE upstreams SET sealed_credentials = sealed_credentials || '\\x00'::bytea WHERE id = 'anthropic';
     """)
     shutil.rmtree(stopped.gateway_directory)
     stopped.start_flightdeck()
     changed = answers.changed_answers(stopped.admin, recording.json("answers.json"))
     assert any(change.endswith("was 'Refund loop', and is 'Damaged'") for change in changed)
 
+    stopped.postgres.sql("""
+        UPDATE upstreams SET sealed_credentials = sealed_credentials || '\\x00'::bytea WHERE id = 'anthropic';
+    """)
     stopped.start_gateway()
     agent = Agent(stopped.gateway.url, key("acme"))
     with pytest.raises(AssertionError, match="recovered"):

@@ -129,21 +129,19 @@ async fn a_budget_whose_total_cannot_be_read_lets_calls_through_only_in_an_outag
 }
 
 #[tokio::test]
-async fn reads_of_single_sessions_that_hang_starve_no_poll_or_approval() {
-    let arrestor = Deployment::with(releasing_in_an_outage()).await;
+async fn reads_of_single_sessions_that_hang_starve_no_revocation_or_poll() {
+    let arrestor = Deployment::start().await;
     let _lock = arrestor.postgres.hold("LOCK TABLE sessions").await;
     let mut reads = JoinSet::new();
     for _ in 0..30 {
         let admin = arrestor.admin.clone();
         reads.spawn(async move { admin.get("sessions/run?workspace_id=acme").await });
     }
-    arrestor.postgres.await_blocked("FROM sessions", 2).await;
+    arrestor.postgres.await_blocked("session_id", 2).await;
 
-    arrestor.as_gateway().poll(arrestor_wire::PollRequest::default()).await.unwrap();
-    let _held = arrestor.acme("run").begin("refund", json!({}));
-    let is_open = async || arrestor.postgres.number("SELECT count(*) FROM approvals").await == 1;
-    until("the approval", is_open).await;
-    assert_eq!(arrestor.upstream.count(), 0);
+    let revoked = arrestor.admin.delete("workspaces/acme/keys/agent?wait=true").await.ok();
+    assert_eq!(revoked["confirmed"], json!(["g1"]));
+    arrestor.acme("run").call("lookup").await.refused(401, "invalid_api_key");
 }
 
 #[tokio::test]

@@ -150,7 +150,6 @@ async fn it_starts_after_the_demos_key_is_edited_or_revoked_and_after_the_demo_i
         dev.admin.delete(deleted).await.ok();
         dev.interrupt().await;
         dev = start().await;
-        assert_says(&dev.welcome, "the demo is left as it is");
+        assert_says(&dev.welcome, "was revoked, and stays so");
     }
-    dev.admin.items("workspaces", 0).await;
 }

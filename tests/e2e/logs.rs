@@ -53,7 +53,7 @@ async fn a_server_that_fails_ends_though_its_log_is_full() {
     log.set_nonblocking(false).unwrap();
 
     let gateway = &mut arrestor.gateways[0].process;
-    gateway.command.env("ARRESTOR_DATA_DIR", "/dev/null/nowhere").stderr(OwnedFd::from(log));
+    gateway.command.env("ARRESTOR_FLIGHTDECK", "not an address").stderr(OwnedFd::from(log));
     gateway.restart();
     assert_eq!(gateway.exit().await.code(), Some(1));
 }

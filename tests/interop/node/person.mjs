@@ -3,7 +3,11 @@
 import assert from "node:assert/strict";
 import { eventually } from "./deployment.mjs";
 
+// The browser takes a second tap within this time, and near the first, for a double tap.
+const DOUBLE_TAP_MS = 500;
+
 export class Person {
+  pressedAt = 0;
   // Every change that the page has asked of the admin API.
   sent = [];
 
@@ -54,14 +58,16 @@ export class Person {
 
   // Scrolls to a button, waits until it takes presses, and returns its middle.
   async aim(button) {
+    await eventually("the last press to be over", () => performance.now() - this.pressedAt > DOUBLE_TAP_MS);
     await button.evaluate((element) => element.scrollIntoView({ block: "center" }));
     await this.waitsUntilReady(button);
     const { x, y, width, height } = await button.boundingBox();
     return { x: x + width / 2, y: y + height / 2 };
   }
 
-  press({ x, y }) {
-    return this.isPhone ? this.page.touchscreen.tap(x, y) : this.page.mouse.click(x, y);
+  async press({ x, y }) {
+    await (this.isPhone ? this.page.touchscreen.tap(x, y) : this.page.mouse.click(x, y));
+    this.pressedAt = performance.now();
   }
 
   async pressTwice(spot) {

@@ -133,13 +133,8 @@ async fn start(
         Some(own) => own,
         None => demo::workspace::start(&admin, &maintenance, &options.data_dir, &demo_key).await?,
     };
-    let (notes, has_demo) = match apply::import(&admin, &fleet, apply::Mode::default()).await {
-        Ok(report) => (report.notes, options.fleet.is_none()),
-        // Its user may have deleted the demo or revoked its key, and that must not keep `dev` from starting.
-        Err(why) if options.fleet.is_none() => (vec![format!("the demo is left as it is: {why:#}")], false),
-        Err(why) => return Err(why),
-    };
-    let notes: String = notes.iter().map(|note| format!("Note: {note}\n")).collect();
+    let report = apply::import(&admin, &fleet, apply::Mode::default()).await?;
+    let notes: String = report.notes.iter().map(|note| format!("Note: {note}\n")).collect();
 
     let (mut urls, cluster) = (Vec::new(), free_addresses(options.gateways)?);
     let peers: Vec<_> = cluster.iter().filter(|_| cluster.len() > 1).map(ToString::to_string).collect();
@@ -182,7 +177,7 @@ async fn start(
         token = owner_token.current(),
         verify_key = signing_key.verify_keys(),
     );
-    if has_demo {
+    if options.fleet.is_none() {
         welcome += &demo::tour(&urls[0], &demo_key);
     }
     Ok(welcome + "\nReady.\n")
