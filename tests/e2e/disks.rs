@@ -117,8 +117,8 @@ fn change_a_letter(path: &Path) {
 
 #[tokio::test]
 async fn a_damaged_spool_is_on_record_as_a_gap() {
-    let damages: [(fn(&Path), &str); 4] = [
-        (cut_in_half, "spool_bytes_missing"),
+    let damages = [
+        (cut_in_half as fn(&Path), "spool_bytes_missing"),
         (cut_last_line, "spool_bytes_missing"),
         (delete, "spool_bytes_missing"),
         (change_a_letter, "spool_bytes_changed"),
