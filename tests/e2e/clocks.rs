@@ -30,7 +30,10 @@ async fn a_fast_clock_ends_no_kill_early_and_shows_in_the_fleet() {
 
     let skew_ms = arrestor.admin.items("fleet", 1).await[0]["clockSkewMs"].as_i64().unwrap();
     assert!((skew_ms / 1000 - TEN_MINUTES).abs() < 30, "{skew_ms}");
-    assert_says(&run(&mut arrestor.cli(&["fleet"])).await.success(), "On skewed: the clock is +");
+    assert_says(
+        &run(&mut arrestor.cli(&["fleet"])).await.success(),
+        "On skewed: the machine's clock is off by +",
+    );
     let scrape = Reply::to(client().get(format!("{}/metrics", arrestor.gateways[0].url))).await.text;
     assert!(
         scrape.contains("arrestor_clock_skew_seconds 60")

@@ -100,6 +100,28 @@ async fn slow_reads_starve_no_kill_approval_or_budget_and_have_a_time_limit() {
 }
 
 #[tokio::test]
+async fn kills_that_wait_for_one_workspaces_lock_delay_no_others() {
+    let arrestor = Deployment::with(releasing_in_an_outage()).await;
+    let lock =
+        arrestor.postgres.hold("SELECT FROM audit_chains WHERE workspace_id = 'globex' FOR UPDATE").await;
+    let mut waiting = JoinSet::new();
+    for number in 0..20 {
+        let admin = arrestor.admin.clone();
+        waiting.spawn(
+            async move { admin.act(&format!("sessions/run-{number}/kill?workspace_id=globex")).await },
+        );
+    }
+    arrestor.postgres.await_blocked("audit_chains", 1).await;
+
+    let held = arrestor.acme("run").begin("refund", json!({}));
+    arrestor.admin.resolve(&arrestor.admin.pending().await, "approve").await.ok();
+    held.await.unwrap().ok();
+    assert_eq!(arrestor.admin.kill("doomed").await["confirmed"], json!(["g1"]));
+    drop(lock);
+    assert!(waiting.join_all().await.iter().all(|killed| killed.status == 200));
+}
+
+#[tokio::test]
 async fn a_database_that_is_only_busy_releases_no_call() {
     let arrestor = Deployment::with(releasing_in_an_outage()).await;
     let _lock = arrestor.postgres.hold("LOCK TABLE approvals").await;

@@ -14,10 +14,7 @@ struct Dev {
 
 impl Dev {
     async fn start(home: &TempDir, flags: &[&str]) -> Self {
-        Self::start_as(arrestor(), home, flags).await
-    }
-
-    async fn start_as(mut command: Command, home: &TempDir, flags: &[&str]) -> Self {
+        let mut command = arrestor();
         command.args(["dev", "--listen", "0", "--flightdeck-listen", "0"]).args(flags);
         command.current_dir(home.path()).env("HOME", home.path());
         let process = Process::spawn(command);
@@ -133,11 +130,8 @@ async fn edits_to_the_demo_last_wherever_its_upstreams_must_listen() {
 #[tokio::test]
 async fn it_starts_after_the_demos_key_is_edited_or_revoked_and_after_the_demo_is_deleted() {
     let (home, postgres) = (TempDir::new().unwrap(), Postgres::start().await);
-    let start = async || {
-        let mut command = arrestor();
-        command.env("ARRESTOR_DEMO_KEY", ACME_KEY);
-        Dev::start_as(command, &home, &["--database-url", &postgres.url]).await
-    };
+    let flags = ["--database-url", &postgres.url];
+    let start = async || Dev::start(&home, &flags).await;
     let key = "workspaces/demo/keys/demo";
     let dev = start().await;
     let bound = json!({ "id": "demo", "keys": [{ "name": "demo", "agent": "demo-pricing" }] });

@@ -173,6 +173,11 @@ async fn a_voided_grant_names_both_who_approved_it_and_who_voided_it() {
             "decidedAt": granted["decidedAt"], "voiding": { "by": "owner" },
         });
         assert_has(&arrestor.admin.get(&route).await.ok(), expected);
+        let shown =
+            run(&mut arrestor.cli(&["approvals", "show", granted["id"].as_str().unwrap()])).await.success();
+        for words in ["decidedBy: token:admin", "reason: checked", r#""by":"owner""#] {
+            assert_says(&shown, words);
+        }
     }
     let history = arrestor.console_page("approvals/history").await;
     assert_says(&history, "token:admin<small>checked");

@@ -172,3 +172,15 @@ async fn a_gateway_is_sent_only_what_it_says_that_it_understands() {
         arrestor.admin.put("workspaces/acme/settings?wait=false", json!({ "budget.daily-usd": 6 })).await;
     assert_says(&changed.text, "on older: workspace `acme`: `budget.daily-usd`");
 }
+
+#[tokio::test]
+async fn a_gateway_of_the_first_release_is_named_in_the_fleet() {
+    let arrestor = Deployment::start().await;
+    let boot = uuid::Uuid::new_v4().to_string();
+    let gateway = wire::Gateway { name: "old".into(), boot, poll_interval_ms: 60_000, ..Default::default() };
+    arrestor.as_gateway().poll(PollRequest { gateway: Some(gateway), ..Default::default() }).await.unwrap();
+    arrestor.admin.items("fleet", 2).await;
+    let shown = fleet(&arrestor).await;
+    assert_says(&shown, "On old: it is of the first release");
+    assert!(!shown.contains("On g1"), "{shown}");
+}

@@ -63,7 +63,7 @@ pub async fn show(options: Options) -> anyhow::Result<()> {
         let skew = gateway["clockSkewMs"].as_f64().unwrap_or_default() / 1000.0;
         if skew.abs() > TOLERATED_SKEW_SECONDS {
             print(format_args!(
-                "On {name}: the clock is {skew:+} s from the database's, which it goes by.\n"
+                "On {name}: the machine's clock is off by {skew:+} s. The gateway goes by the database's.\n"
             ))?;
         }
     }

@@ -251,6 +251,11 @@ pub async fn approvals(options: Options<Approvals>) -> anyhow::Result<ExitCode> 
                     "tool",
                     "rule",
                     "expiresAt",
+                    "decidedBy",
+                    "decidedAt",
+                    "reason",
+                    "voiding",
+                    "claimedAt",
                 ];
                 let arguments = legible(it.member("arguments").map_or("null", RawValue::get));
                 let extras =

@@ -10,12 +10,15 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::timeout;
 
 use super::chains::Chains;
+use super::lock_queues::LockQueues;
 use super::revocations::Unpublished;
 use super::{Store, Versions};
 use crate::error::{Error, Result};
 
 /// How long a transaction waits for the others to leave it a connection.
 const TURN_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long a change waits in all, for its place in the queue, its connection and its locks.
+const LOCK_TIMEOUT: Duration = Duration::from_secs(35);
 
 /// A replica that freezes must not keep its locks, and nobody waits for one without end.
 macro_rules! begin_with_lock_timeout {
@@ -42,7 +45,26 @@ pub struct Change<'a> {
 
 async fn take_turn(turns: &Semaphore) -> Result<SemaphorePermit<'_>> {
     let turn = timeout(TURN_TIMEOUT, turns.acquire()).await.ok().and_then(std::result::Result::ok);
-    turn.ok_or_else(|| Error::Unavailable("it is busy with other changes".into()))
+    turn.ok_or_else(busy)
+}
+
+/// Runs `begin` only at the front of the workspace's queue, and then takes its lock.
+async fn lock_in_turn<'a>(
+    queues: &LockQueues,
+    workspace_ids: &[impl AsRef<str>],
+    begin: impl Future<Output = Result<Change<'a>>>,
+) -> Result<Change<'a>> {
+    let lock = async {
+        let _front = queues.reach_front(workspace_ids).await;
+        let mut change = begin.await?;
+        change.lock_chains(workspace_ids).await?;
+        Ok(change)
+    };
+    timeout(LOCK_TIMEOUT, lock).await.map_err(|_| busy())?
+}
+
+fn busy() -> Error {
+    Error::Unavailable("it is busy with other changes".into())
 }
 
 impl Store {
@@ -72,9 +94,8 @@ impl Store {
 
     /// Begins a change that a person asked for, of these workspaces and no others.
     pub(super) async fn begin_in(&self, workspace_ids: &[impl AsRef<str>]) -> Result<Change<'_>> {
-        let mut change = self.begin_with(begin_with_lock_timeout!("'30s'"), None).await?;
-        change.lock_chains(workspace_ids).await?;
-        Ok(change)
+        let begin = self.begin_with(begin_with_lock_timeout!("'30s'"), None);
+        lock_in_turn(&self.people_queues, workspace_ids, begin).await
     }
 
     /// Begins work for gateways or timers, which gives way to what people ask for.
@@ -84,9 +105,7 @@ impl Store {
     }
 
     pub(super) async fn begin_routine_in(&self, workspace_ids: &[impl AsRef<str>]) -> Result<Change<'_>> {
-        let mut change = self.begin_routine().await?;
-        change.lock_chains(workspace_ids).await?;
-        Ok(change)
+        lock_in_turn(&self.routine_queues, workspace_ids, self.begin_routine()).await
     }
 }
 

@@ -11,6 +11,9 @@ use super::listing::{Direction, List, Listing, Paging};
 use super::{Store, Versions, indexable, parse_id};
 use crate::error::Result;
 
+const FIRST_RELEASE_LACKS: &str = "it is of the first release, so a retry can change what an approved call sends \
+    beside its arguments, and kills end by its own clock";
+
 #[derive(Serialize, sqlx::FromRow, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Gateway {
@@ -136,6 +139,9 @@ impl Store {
             });
             let gaps = withheld.iter().chain(&gateway.reported_gaps);
             gateway.lacks = gaps.filter(is_shown).map(Gap::to_string).collect();
+            if gateway.abilities.is_empty() {
+                gateway.lacks.push(FIRST_RELEASE_LACKS.into());
+            }
         }
         Ok(list)
     }

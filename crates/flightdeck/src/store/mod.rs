@@ -23,6 +23,7 @@ mod holds;
 mod ingest;
 pub mod kills;
 pub mod listing;
+mod lock_queues;
 mod outbox;
 pub mod principals;
 mod replay;
@@ -41,6 +42,7 @@ use std::borrow::Cow;
 use arrestor_net::seal::KeyRing;
 use arrestor_rules::audit::ChainKeys;
 use database::Database;
+use lock_queues::LockQueues;
 use tokio::sync::Notify;
 use uuid::Uuid;
 
@@ -51,6 +53,9 @@ const MAX_INDEXED_CHARS: usize = 512;
 pub struct Store {
     database: Database,
     known_gaps: gaps::KnownGaps,
+    /// Routine work queues apart, so that a kill never waits behind much of it.
+    people_queues: LockQueues,
+    routine_queues: LockQueues,
     chain_keys: ChainKeys,
     /// Seals what rests in the database: upstream credentials and the heads of chains.
     vault: KeyRing,
@@ -75,6 +80,8 @@ impl Store {
         let store = Self {
             database: Database::open(url, connections).await?,
             known_gaps: gaps::KnownGaps::default(),
+            people_queues: LockQueues::default(),
+            routine_queues: LockQueues::default(),
             chain_keys: ChainKeys::new(master_key.for_purpose("audit-chain").keys()),
             vault: master_key.for_purpose("database"),
             gateway_sealing: master_key.for_purpose("gateways"),

@@ -100,9 +100,7 @@ fn note_skew(shared: &Shared, reported_ms: Option<i64>) -> bool {
     let has_changed = reported_ms.is_none_or(|reported_ms| (skew_ms - reported_ms).abs() > TOLERATED_SKEW_MS);
     if has_changed && skew_ms.abs() > TOLERATED_SKEW_MS {
         let seconds = skew_ms as f64 / 1000.0;
-        tracing::warn!(
-            "this machine's clock is {seconds:+} s from the database's, which the gateway goes by"
-        );
+        tracing::warn!("this machine's clock is off by {seconds:+} s; the gateway goes by the database's");
     }
     has_changed
 }

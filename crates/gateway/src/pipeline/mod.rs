@@ -112,7 +112,7 @@ pub fn authenticate(shared: &Shared, key: Option<Digest>, now: Time) -> Result<A
     let snapshot = shared.snapshot.load();
     let Some(snapshot) = snapshot.as_ref().filter(|_| shared.containment.is_complete()) else {
         return Err(Cause::NotReady
-            .saying("This gateway has not had its configuration and revocation list from Flightdeck"));
+            .saying("This gateway is waiting for its configuration and revocation list from Flightdeck"));
     };
     let caller = key.and_then(|key| snapshot.callers.get(&key));
     if caller.is_none() && key.is_some_and(|key| snapshot.unserved_keys.contains(&key)) {

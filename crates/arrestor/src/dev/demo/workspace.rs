@@ -10,7 +10,6 @@ use serde_json::{Value, json};
 
 use super::{model, routes};
 use crate::admin::Admin;
-use crate::dev::home::DEMO_KEY;
 
 const WORKSPACE: &str = "demo";
 const KEY_NAME: &str = "demo";
@@ -44,20 +43,16 @@ pub async fn start(
         .with_context(|| format!("cannot write {}", address_file.display()))?;
 
     let mut key = json!({ "name": KEY_NAME, "secret": secret });
-    let workspaces = if !exists {
-        json!([first_setup(address, &key)])
-    } else if std::env::var_os(DEMO_KEY).is_some() {
-        // The variable gives the secret, and all else about the key stays as it is.
-        let keys = admin.list(&format!("workspaces/{WORKSPACE}/keys")).await?;
-        if let Some(stored) = keys.iter().find(|it| it["name"] == KEY_NAME && it["revokedAt"].is_null()) {
-            key["expires-at"] = stored["expiresAt"].clone();
-            key["agent"] = stored["agent"].clone();
-        }
-        json!([{ "id": WORKSPACE, "keys": [key] }])
-    } else {
-        json!([])
-    };
-    Ok(json!({ "workspaces": workspaces }))
+    if !exists {
+        return Ok(json!({ "workspaces": [first_setup(address, &key)] }));
+    }
+    // The key gets the secret that `dev` prints, and all else about it stays as it is.
+    let keys = admin.list(&format!("workspaces/{WORKSPACE}/keys")).await?;
+    if let Some(stored) = keys.iter().find(|it| it["name"] == KEY_NAME && it["revokedAt"].is_null()) {
+        key["expires-at"] = stored["expiresAt"].clone();
+        key["agent"] = stored["agent"].clone();
+    }
+    Ok(json!({ "workspaces": [{ "id": WORKSPACE, "keys": [key] }] }))
 }
 
 fn first_setup(address: SocketAddr, key: &Value) -> Value {
