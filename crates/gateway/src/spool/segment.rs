@@ -89,7 +89,12 @@ impl Segment {
             *end = segment.end().max(*end);
         }
         for (boot, end) in ends {
-            segments.push(Self::at(end_marker(directory, boot, end), boot, end, 0));
+            let marker = end_marker(directory, boot, end);
+            // The run's other files are deleted first, so only this one can tell a later start that its
+            // end is still unreported. If the disk refuses it, Flightdeck ends the run once it is silent.
+            File::create(&marker).ok();
+            segments.retain(|segment| segment.path != marker);
+            segments.push(Self::at(marker, boot, end, 0));
         }
         segments.sort_by_key(|segment| (segment.boot, segment.start));
         Ok(segments)

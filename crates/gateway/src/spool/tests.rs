@@ -66,6 +66,33 @@ fn a_crashed_run_is_shipped_without_its_torn_line_and_reported_as_over() {
     assert_eq!(directory.path().read_dir().unwrap().count(), 1);
 }
 
+#[test]
+fn a_crashed_run_is_reported_as_over_wherever_the_next_run_crashes_in_shipping_it() {
+    for has_marked_its_end in [false, true] {
+        for batches_before_the_crash in 0.. {
+            let directory = tempfile::tempdir().unwrap();
+            let first = Spool::open(directory.path(), 1000).unwrap();
+            first.append(b"intent\n");
+            if has_marked_its_end {
+                first.mark_end().unwrap();
+            }
+
+            let second = Spool::open(directory.path(), 1000).unwrap();
+            for _ in 0..batches_before_the_crash {
+                second.acknowledge(&second.next_batch(false).unwrap().unwrap()).unwrap();
+            }
+            let was_about_to_report = second.next_batch(false).unwrap().unwrap().last;
+
+            let third = Spool::open(directory.path(), 1000).unwrap();
+            let (_, ended_runs) = drain(&third);
+            assert_eq!(ended_runs, 2, "after {batches_before_the_crash} batches");
+            if was_about_to_report {
+                break;
+            }
+        }
+    }
+}
+
 /// Ships everything, and returns how many bytes of the given run Flightdeck would find missing.
 fn missing_bytes(spool: &Spool, boot: Uuid) -> u64 {
     let mut stored = 0;
