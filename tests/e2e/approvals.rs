@@ -210,14 +210,11 @@ async fn a_grant_waits_for_the_identical_call_and_is_used_once() {
 async fn a_workspace_that_is_locked_causes_no_outage_in_another() {
     let arrestor = requiring_approval(1, json!({ "approval.default-action": "approve" })).await;
     arrestor.admin.put("workspaces/globex/settings", json!({ "approval.required-tools": "*" })).await.ok();
-    let mut lock = arrestor.postgres.connect().await;
-    let statement = "BEGIN; SELECT FROM audit_chains WHERE workspace_id = 'globex' FOR UPDATE";
-    sqlx::raw_sql(statement).execute(&mut lock).await.unwrap();
+    let _lock =
+        arrestor.postgres.hold("SELECT FROM audit_chains WHERE workspace_id = 'globex' FOR UPDATE").await;
     let stuck: Vec<_> =
         (0..8).map(|n| refund(&arrestor.gateways[0].agent(GLOBEX_KEY, &n.to_string()), 1)).collect();
-    let waiting = "SELECT count(*) >= 5 FROM pg_stat_activity WHERE wait_event_type = 'Lock'";
-    let mut observer = arrestor.postgres.connect().await;
-    until("the queue", async || sqlx::query_scalar(waiting).fetch_one(&mut observer).await.unwrap()).await;
+    arrestor.postgres.await_blocked("audit_chains", 1).await;
 
     let bystander = refund(&arrestor.acme("run"), 1);
     join_all(stuck).await;
