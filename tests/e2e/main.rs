@@ -11,6 +11,7 @@ mod budgets;
 mod clocks;
 mod cluster;
 mod commands;
+mod connections;
 mod console;
 mod content;
 mod database;

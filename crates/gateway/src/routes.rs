@@ -4,13 +4,12 @@ use std::sync::Arc;
 
 use arrestor_rules::refusal::Cause;
 use http::{HeaderMap, HeaderValue, Method, StatusCode};
-use hyper::body::Incoming;
 
 use crate::Shared;
-use crate::planes::{Body, Exchange, Response, a2a, llm, mcp};
+use crate::planes::{Body, Exchange, RequestBody, Response, a2a, llm, mcp};
 use crate::server::Worker;
 
-pub async fn answer(worker: &Arc<Worker>, request: http::Request<Incoming>) -> Response {
+pub async fn answer(worker: &Arc<Worker>, request: http::Request<RequestBody>) -> Response {
     let (shared, (head, body)) = (&worker.shared, request.into_parts());
     let exchange = Exchange::new(worker, head);
     let (head, trace_id) = (&exchange.head, exchange.trace_id);

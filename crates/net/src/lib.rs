@@ -9,6 +9,7 @@ pub mod single_flight;
 pub mod site;
 pub mod tasks;
 pub mod trouble;
+pub mod unread_body;
 
 use std::error::Error;
 use std::net::{IpAddr, SocketAddr};

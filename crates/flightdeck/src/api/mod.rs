@@ -20,6 +20,7 @@ mod workspaces;
 use std::sync::Arc;
 use std::time::Duration;
 
+use arrestor_net::unread_body;
 use arrestor_rules::call::Plane;
 use axum::extract::{DefaultBodyLimit, RawQuery, Request, State};
 use axum::http::header::{AUTHORIZATION, CONTENT_TYPE, WWW_AUTHENTICATE};
@@ -62,6 +63,7 @@ pub fn router(shared: &Arc<Shared>) -> Router {
         .layer(map_response(explain))
         .route("/links/{token}", get(links::show).post(links::decide))
         .merge(console::router(admin.with_state(shared.clone())))
+        .layer(from_fn(unread_body::middleware))
         .with_state(shared.clone())
 }
 

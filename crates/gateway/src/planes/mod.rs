@@ -23,6 +23,7 @@ use http::request::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{Either, Full};
+pub use request::RequestBody;
 use serde_json::{Value, json};
 use session::Session;
 use tokio_util::task::task_tracker::TaskTrackerToken;

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use arrestor_net::unread_body::LentBody;
 use arrestor_rules::refusal::{Cause, Refusal};
 use bytes::{Bytes, BytesMut};
 use http_body_util::BodyExt;
@@ -12,7 +13,9 @@ const MAX_BYTES: usize = 16 << 20;
 const MAX_PAUSE: Duration = Duration::from_secs(10);
 const MAX_TIME: Duration = Duration::from_mins(1);
 
-pub async fn read(mut body: Incoming) -> Result<Bytes, Refusal> {
+pub type RequestBody = LentBody<Incoming>;
+
+pub async fn read(mut body: RequestBody) -> Result<Bytes, Refusal> {
     let (mut all, deadline) = (BytesMut::new(), Instant::now() + MAX_TIME);
     loop {
         if all.len() as u64 + body.size_hint().lower() > MAX_BYTES as u64 {

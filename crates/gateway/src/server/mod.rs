@@ -9,6 +9,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use arrestor_net::outbound::{Outbound, Trust};
+use arrestor_net::unread_body;
+use http::header::CONNECTION;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
@@ -86,8 +88,12 @@ async fn converse(worker: Arc<Worker>, mut stream: TcpStream) {
         pace.set_answering(true);
         // Boxed, so that an idle connection does not keep the space for a whole request.
         Box::pin(async move {
-            let response = routes::answer(worker, request).await;
-            pace.set_answering(false);
+            let response = unread_body::answer(request, |request| routes::answer(worker, request)).await;
+            // What still arrives on a connection that closes is the rest of this body, and no new head.
+            let closes = response.headers().get(CONNECTION).is_some_and(|value| value == "close");
+            if !closes {
+                pace.set_answering(false);
+            }
             Ok::<_, Infallible>(response)
         })
     });

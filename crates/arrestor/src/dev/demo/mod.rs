@@ -7,6 +7,8 @@ pub mod workspace;
 
 use std::convert::Infallible;
 
+use arrestor_net::unread_body;
+use axum::middleware::from_fn;
 use axum::response::sse::{Event, Sse};
 use axum::response::{IntoResponse, Response};
 
@@ -25,7 +27,11 @@ pub async fn run(Options { listen }: Options) -> anyhow::Result<()> {
 }
 
 fn routes() -> axum::Router {
-    crm::routes().route("/healthz", axum::routing::get("ok\n")).merge(model::routes()).merge(peer::routes())
+    crm::routes()
+        .route("/healthz", axum::routing::get("ok\n"))
+        .merge(model::routes())
+        .merge(peer::routes())
+        .layer(from_fn(unread_body::middleware))
 }
 
 fn event_stream(messages: Vec<String>) -> Response {

@@ -15,7 +15,6 @@ use arrestor_rules::text::excerpt;
 use bytes::Bytes;
 pub use card::Agent;
 use http::{HeaderMap, Method, Request};
-use hyper::body::Incoming;
 use relay::Relay;
 use serde_json::json;
 use serde_json::value::RawValue;
@@ -23,7 +22,7 @@ use uuid::Uuid;
 
 use super::interim::{self, Interim};
 use super::session::Session;
-use super::{Exchange, Response, describe, filter, json_response, request};
+use super::{Exchange, RequestBody, Response, describe, filter, json_response, request};
 use crate::pipeline::{self, Inspector, Side};
 use crate::snapshot::Caller;
 
@@ -94,7 +93,7 @@ pub async fn show_card(exchange: &Exchange, agent: &str) -> Response {
     shown.await.unwrap_or_else(|refusal| refuse(exchange, &refusal, None))
 }
 
-pub async fn answer(exchange: Exchange, body: Incoming) -> Response {
+pub async fn answer(exchange: Exchange, body: RequestBody) -> Response {
     let handler = |interim| async move {
         let mut id = None;
         let handled = handle(&exchange, body, interim, &mut id).await;
@@ -105,7 +104,7 @@ pub async fn answer(exchange: Exchange, body: Incoming) -> Response {
 
 async fn handle(
     exchange: &Exchange,
-    body: Incoming,
+    body: RequestBody,
     interim: Interim,
     request_id: &mut Option<Box<RawValue>>,
 ) -> Result<Response, Refusal> {

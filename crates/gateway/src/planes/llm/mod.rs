@@ -16,7 +16,6 @@ use arrestor_rules::upstream::{Api, Offer};
 use arrestor_rules::usage::Price;
 use dialect::Dialect;
 use http::{Method, Uri};
-use hyper::body::Incoming;
 use relay::Relay;
 use serde_json::{Value, json};
 use tokens::Tally;
@@ -25,7 +24,7 @@ use wildmatch::WildMatch;
 
 use super::filter::Streaming;
 use super::session::Session;
-use super::{Exchange, Response, Upstream, describe, request};
+use super::{Exchange, RequestBody, Response, Upstream, describe, request};
 use crate::pipeline::{self, Extras, Proposal};
 use crate::snapshot::Caller;
 
@@ -54,7 +53,7 @@ impl Provider {
     }
 }
 
-pub async fn answer(exchange: &Exchange, body: Incoming) -> Response {
+pub async fn answer(exchange: &Exchange, body: RequestBody) -> Response {
     let route = exchange.head.uri.path().trim_start_matches("/v1").trim_matches('/');
     let answered = match Dialect::at(route) {
         Some(dialect) => call(exchange, dialect, route, body).await,
@@ -115,7 +114,7 @@ async fn call(
     exchange: &Exchange,
     dialect: Dialect,
     route: &str,
-    body: Incoming,
+    body: RequestBody,
 ) -> Result<Response, Refusal> {
     exchange.require(Method::POST)?;
     let (caller, worker) = (exchange.authenticate()?, exchange.worker.clone());

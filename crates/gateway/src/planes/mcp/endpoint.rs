@@ -5,7 +5,6 @@ use arrestor_rules::mcp::Message;
 use arrestor_rules::refusal::{Cause, Refusal};
 use bytes::Bytes;
 use http::Method;
-use hyper::body::Incoming;
 use serde_json::value::RawValue;
 
 use super::hop::Hop;
@@ -13,9 +12,9 @@ use super::progress::Progress;
 use super::{headers, merged, native, rpc};
 use crate::pipeline;
 use crate::planes::interim::{self, Interim};
-use crate::planes::{Exchange, Response, request};
+use crate::planes::{Exchange, RequestBody, Response, request};
 
-pub async fn answer(exchange: Exchange, body: Incoming) -> Response {
+pub async fn answer(exchange: Exchange, body: RequestBody) -> Response {
     let handler = |interim| async move {
         let mut request_id = None;
         let handled = handle(&exchange, body, interim, &mut request_id).await;
@@ -26,7 +25,7 @@ pub async fn answer(exchange: Exchange, body: Incoming) -> Response {
 
 async fn handle(
     exchange: &Exchange,
-    body: Incoming,
+    body: RequestBody,
     interim: Interim,
     request_id: &mut Option<Box<RawValue>>,
 ) -> Result<Response, Refusal> {

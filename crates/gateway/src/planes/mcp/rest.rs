@@ -5,14 +5,13 @@ use arrestor_rules::mcp::ToolCall;
 use arrestor_rules::refusal::Cause;
 use arrestor_rules::text::excerpt;
 use http::Method;
-use hyper::body::Incoming;
 
 use super::hop::Hop;
 use super::{find_server, meta};
 use crate::pipeline::Proposal;
-use crate::planes::{Exchange, Response, json_response, request};
+use crate::planes::{Exchange, RequestBody, Response, json_response, request};
 
-pub async fn call_tool(exchange: &Exchange, server: &str, body: Incoming) -> Response {
+pub async fn call_tool(exchange: &Exchange, server: &str, body: RequestBody) -> Response {
     let called = async {
         exchange.require(Method::POST)?;
         let caller = exchange.authenticate()?;

@@ -1,0 +1,135 @@
+//! Discards the part of a request's body that its handler did not read, as happens with a wrong key.
+//!
+//! Left alone, hyper answers as if the connection stayed open, and then closes it. The client loses the next
+//! request that it sends there. A client that is still writing the body loses the answer too.
+
+#[cfg(test)]
+mod tests;
+
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use axum::BoxError;
+use axum::middleware::Next;
+use bytes::Bytes;
+use http::header::{CONNECTION, EXPECT};
+use http::{HeaderValue, Request, Response};
+use http_body_util::{BodyExt, Limited};
+use hyper::body::{Body, Frame, SizeHint};
+use tokio::sync::oneshot;
+use tokio::time::timeout;
+
+/// How long an answer waits for the rest of the body, in order to keep the connection.
+const MAX_ANSWER_DELAY: Duration = Duration::from_millis(100);
+/// Past any of these three limits the connection is cut, so that no stranger can keep a server reading.
+const MAX_DISCARDED_BYTES: usize = 64 << 20;
+const MAX_DISCARD_PAUSE: Duration = Duration::from_secs(2);
+const MAX_DISCARD_TIME: Duration = Duration::from_secs(30);
+
+/// Lets `handler` answer. Afterwards the connection is fit for another request, or the answer says that it closes.
+pub async fn answer<B, R, F>(
+    request: Request<B>,
+    handler: impl FnOnce(Request<LentBody<B>>) -> F,
+) -> Response<R>
+where
+    B: Body<Data = Bytes, Error: Into<BoxError>> + Send + Unpin + 'static,
+    F: Future<Output = Response<R>>,
+{
+    // Reading from such a client before the answer would ask it for a body that nobody wants.
+    let client_awaits_consent = request.headers().contains_key(EXPECT);
+    let (owner, mut given_back) = oneshot::channel();
+    let response = handler(request.map(|body| LentBody(Some(Loan { body, owner })))).await;
+    let mut unread = match given_back.try_recv() {
+        Ok(Leftover::Unread(body)) => Limited::new(body, MAX_DISCARDED_BYTES),
+        Ok(Leftover::Broken) => return with_connection_close(response),
+        Err(_nothing_is_left) => return response,
+    };
+    if !client_awaits_consent && timeout(MAX_ANSWER_DELAY, discard(&mut unread)).await == Ok(true) {
+        return response;
+    }
+    // hyper keeps the connection for as long as the body is being read.
+    tokio::spawn(async move { timeout(MAX_DISCARD_TIME, discard(&mut unread)).await });
+    with_connection_close(response)
+}
+
+/// [`answer`] for an axum router. It belongs outside every layer that may refuse a request.
+pub async fn middleware(request: axum::extract::Request, next: Next) -> axum::response::Response {
+    answer(request, |request| next.run(request.map(axum::body::Body::new))).await
+}
+
+fn with_connection_close<R>(mut response: Response<R>) -> Response<R> {
+    response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+    response
+}
+
+/// Returns whether it reached the body's end.
+async fn discard(body: &mut (impl Body + Unpin)) -> bool {
+    loop {
+        match timeout(MAX_DISCARD_PAUSE, body.frame()).await {
+            Ok(Some(Ok(_))) => {}
+            Ok(None) => return true,
+            Ok(Some(Err(_))) | Err(_) => return false,
+        }
+    }
+}
+
+/// A request's body, which goes back to [`answer`] if it is dropped before its end.
+pub struct LentBody<B: Body>(Option<Loan<B>>);
+
+struct Loan<B> {
+    body: B,
+    /// Sending fails only if the client has left, and then nothing remains to be done.
+    owner: oneshot::Sender<Leftover<B>>,
+}
+
+/// What is left of a body that its handler did not read to the end.
+enum Leftover<B> {
+    Unread(B),
+    /// Reading failed, so nobody knows where the next request would begin.
+    Broken,
+}
+
+impl<B: Body + Unpin> Body for LentBody<B> {
+    type Data = B::Data;
+    type Error = B::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<B::Data>, B::Error>>> {
+        let Some(loan) = &mut self.0 else {
+            return Poll::Ready(None);
+        };
+        let frame = ready!(Pin::new(&mut loan.body).poll_frame(cx));
+        if frame.is_none() {
+            self.0 = None;
+        } else if let Some(Err(_)) = frame
+            && let Some(loan) = self.0.take()
+        {
+            loan.owner.send(Leftover::Broken).ok();
+        }
+        Poll::Ready(frame)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.0.as_ref().is_none_or(|loan| loan.body.is_end_stream())
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        match &self.0 {
+            Some(loan) => loan.body.size_hint(),
+            None => SizeHint::with_exact(0),
+        }
+    }
+}
+
+impl<B: Body> Drop for LentBody<B> {
+    fn drop(&mut self) {
+        if let Some(Loan { body, owner }) = self.0.take()
+            && !body.is_end_stream()
+        {
+            owner.send(Leftover::Unread(body)).ok();
+        }
+    }
+}
