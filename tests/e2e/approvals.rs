@@ -88,6 +88,30 @@ async fn a_timeout_takes_the_default_action_and_is_never_recorded_as_a_grant() {
     assert_eq!(metric(&arrestor.gateways[0].url, "mcp_approval_timeout_total").await, 2);
 }
 
+/// A grant that lasted only as long as such a timeout could lapse before a waiting gateway has heard of it.
+#[tokio::test]
+async fn a_grant_outlasts_a_very_short_timeout() {
+    let approval = json!({ "timeout-seconds": 5, "max-hold-seconds": 1, "default-action": "approve" });
+    let arrestor = requiring_approval(1, json!({ "approval": approval })).await;
+    let leave_pending = async |session: &str| {
+        let pending = arrestor.acme(session).call("payment_refund").await;
+        pending.refused(409, "mcp_approval_pending")["approval_id"].as_str().unwrap().to_owned()
+    };
+    let retry_one_timeout_after_the_decision = async |session: &str| {
+        let is_due = format!(
+            "SELECT count(*) FROM approvals WHERE session_id = '{session}' AND decided_at < now() - interval '5 s'"
+        );
+        until("one more timeout to pass", async || arrestor.postgres.number(&is_due).await == 1).await;
+        arrestor.acme(session).call("payment_refund").await.ok();
+    };
+
+    leave_pending("timed-out").await;
+    arrestor.admin.resolve(&leave_pending("approved").await, "approve").await.ok();
+    retry_one_timeout_after_the_decision("approved").await;
+    retry_one_timeout_after_the_decision("timed-out").await;
+    assert_eq!(arrestor.upstream.count(), 2);
+}
+
 #[tokio::test]
 async fn in_an_outage_a_new_call_gets_the_default_action_and_a_held_one_is_refused() {
     const UNAVAILABLE: &str = "mcp_approval_unavailable";

@@ -1,6 +1,7 @@
 //! Approvals as reviewers see them, and the three ways in which one is decided.
 
 use arrestor_rules::Time;
+use arrestor_rules::approval::MIN_GRANT_LIFETIME;
 use arrestor_rules::audit::kind::Step;
 use arrestor_rules::audit::{Event, kind};
 use arrestor_rules::call::Plane;
@@ -267,7 +268,8 @@ impl Store {
         let mut change = self.begin_in(&[&subject.workspace_id]).await?;
         let decided: Option<Subject> = sqlx::query_as(returning_subject!(
             "UPDATE approvals SET status = $2, decided_at = clock_timestamp(), decided_by = $3, reason = $4, channel = $5,
-                 claimable_until = CASE WHEN $2 = 'approved' THEN clock_timestamp() + (expires_at - requested_at) END,
+                 claimable_until = CASE WHEN $2 = 'approved'
+                     THEN clock_timestamp() + greatest(expires_at - requested_at, $6) END,
                  unheard_until = CASE WHEN $2 = 'denied' THEN clock_timestamp() + (expires_at - requested_at) END
              WHERE id = $1 AND status = 'pending' AND expires_at > clock_timestamp()"
         ))
@@ -276,6 +278,7 @@ impl Store {
         .bind(decision.actor)
         .bind(decision.reason)
         .bind(decision.channel)
+        .bind(MIN_GRANT_LIFETIME)
         .fetch_optional(&mut *change.sql)
         .await?;
         let Some(decided) = decided else {
@@ -313,12 +316,14 @@ impl Store {
         let expired: Vec<Subject> = sqlx::query_as(returning_subject!(
             "UPDATE approvals SET status = 'timed_out', decided_at = expires_at, channel = 'timeout',
                  decided_by = $2, reason = $3,
-                 claimable_until = CASE WHEN default_action = 'approve' THEN expires_at + (expires_at - requested_at) END
+                 claimable_until = CASE WHEN default_action = 'approve'
+                     THEN expires_at + greatest(expires_at - requested_at, $4) END
              WHERE status = 'pending' AND expires_at <= now() AND workspace_id = ANY ($1)"
         ))
         .bind(&workspace_ids)
         .bind(actor)
         .bind(reason)
+        .bind(MIN_GRANT_LIFETIME)
         .fetch_all(&mut *change.sql)
         .await?;
         for subject in expired {
