@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from datetime import datetime
 from pathlib import Path
 
-from benchmark.processes import require, wait_for
+from benchmark.processes import Failure, wait_for
 from deploy.machine import answers, listens, variables
 
 from .admin import Admin
@@ -86,7 +86,8 @@ class Deployment:
 
 def wait_until_ready(server: Process) -> None:
     def is_ready() -> bool:
-        require(listens("127.0.0.1", server.port), f"the server has ended:\n{server.log()}")
+        if not listens("127.0.0.1", server.port):
+            raise Failure(f"the server has ended:\n{server.last_words()}")
         return answers(f"{server.url}/readyz")
 
     wait_for(f"{server.url} to be ready", is_ready)

@@ -1,18 +1,21 @@
 """A server on a shifted clock, which can be stopped and started again on the same port."""
 
+import os
 import signal
 import socket
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
-from benchmark.processes import Failure, serve
+from benchmark.processes import Failure, serve, wait_for
 from deploy.machine import http
 
 from .clock import Clock
 
 
 class Process:
+    _pid: int
+
     def __init__(self, name: str, directory: Path, clock: Clock, cleanup: ExitStack) -> None:
         self._log = directory / f"{name}.log"
         self._clock = clock
@@ -31,12 +34,21 @@ class Process:
         environment = {**self._clock.variables(), **(variables or {})}
         server = serve(*command, port=self.port, log=self._log, stop=stop, variables=environment, user=user)
         try:
-            self._running.enter_context(server)
+            self._pid = self._running.enter_context(server).pid
         except Failure as failure:
             raise Failure(f"{failure}:\n{self.log()}") from None
 
     def stop(self) -> None:
         self._running.close()
+
+    def last_words(self) -> str:
+        """The whole log of a server that is ending by itself. It closes its port before it says why."""
+        wait_for("the server to end", self._has_ended)
+        return self.log()
+
+    def _has_ended(self) -> bool:
+        # The exit status is left uncollected, for `stop`.
+        return os.waitid(os.P_PID, self._pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
 
     def log(self) -> str:
         """What it has printed since its last start."""
