@@ -1,8 +1,10 @@
 //! A server that answers before it has read the whole request costs the client neither that answer nor the next.
 
+use std::time::Duration;
+
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use crate::harness::*;
 
@@ -92,7 +94,7 @@ impl Connection {
         self.0.read_exact(&mut body).await.unwrap();
         Answer {
             status: head.split(' ').nth(1).unwrap().parse().unwrap(),
-            says_close: head.contains("\r\nconnection: close\r\n"),
+            says_close: head.contains("\r\nconnection: close\r\n") && !head.contains("keep-alive"),
         }
     }
 }
@@ -139,6 +141,11 @@ async fn a_refusal_that_comes_before_the_body_says_that_the_connection_closes() 
             assert_eq!(refusal.status, status, "{url} with {headers}");
             assert!(refusal.says_close, "{url} with {headers}");
         }
+
+        let mut old_client = Connection::open(&url).await;
+        let headers = "host: localhost\r\nconnection: keep-alive\r\ncontent-length: 2";
+        old_client.send(&format!("POST {url} HTTP/1.0\r\n{headers}\r\n\r\n")).await;
+        assert!(old_client.answer().await.says_close, "{url} over HTTP/1.0");
     }
 }
 
@@ -165,4 +172,23 @@ async fn a_client_that_sends_a_large_body_before_it_reads_gets_its_refusal() {
     ] {
         assert_eq!(refusal_of(&url, &format!("authorization: Bearer {token}")).await, 413, "{url}");
     }
+}
+
+#[tokio::test]
+async fn a_slow_upload_gets_one_refusal_and_is_not_taken_for_a_slow_head() {
+    // One a second, for longer than a head may take.
+    const BODY_BYTES: usize = 12;
+    let arrestor = Deployment::start().await;
+    let url = format!("{}/mcp", arrestor.gateways[0].url);
+    let mut connection = Connection::open(&url).await;
+    connection.send_head(&url, &format!("content-length: {BODY_BYTES}")).await;
+    assert_eq!(connection.answer().await.status, 401);
+    for _ in 0..BODY_BYTES {
+        connection.send("x").await;
+        sleep(Duration::from_secs(1)).await;
+    }
+
+    let mut rest = String::new();
+    timeout(PATIENCE, connection.0.read_to_string(&mut rest)).await.unwrap().unwrap();
+    assert_eq!(rest, "");
 }

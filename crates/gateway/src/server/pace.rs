@@ -31,6 +31,7 @@ fn refusal() -> String {
 #[derive(Default)]
 pub struct Pace {
     head_has_begun: AtomicBool,
+    /// While this is set, what arrives is no new head. It stays set after a connection's last answer.
     is_answering: AtomicBool,
 }
 

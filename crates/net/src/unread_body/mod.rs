@@ -14,17 +14,18 @@ use axum::BoxError;
 use axum::middleware::Next;
 use bytes::Bytes;
 use http::header::{CONNECTION, EXPECT};
-use http::{HeaderValue, Request, Response};
+use http::{HeaderValue, Request, Response, Version};
 use http_body_util::{BodyExt, Limited};
 use hyper::body::{Body, Frame, SizeHint};
 use tokio::sync::oneshot;
+use tokio::sync::oneshot::error::TryRecvError;
 use tokio::time::timeout;
 
 /// How long an answer waits for the rest of the body, in order to keep the connection.
 const MAX_ANSWER_DELAY: Duration = Duration::from_millis(100);
 /// Past any of these three limits the connection is cut, so that no stranger can keep a server reading.
 const MAX_DISCARDED_BYTES: usize = 64 << 20;
-const MAX_DISCARD_PAUSE: Duration = Duration::from_secs(2);
+const MAX_DISCARD_PAUSE: Duration = Duration::from_secs(5);
 const MAX_DISCARD_TIME: Duration = Duration::from_secs(30);
 
 /// Lets `handler` answer. Afterwards the connection is fit for another request, or the answer says that it closes.
@@ -36,21 +37,24 @@ where
     B: Body<Data = Bytes, Error: Into<BoxError>> + Send + Unpin + 'static,
     F: Future<Output = Response<R>>,
 {
-    // Reading from such a client before the answer would ask it for a body that nobody wants.
-    let client_awaits_consent = request.headers().contains_key(EXPECT);
+    // With `Expect: 100-continue`, reading before the answer would ask the client for a body that nobody wants.
+    let client_awaits_continue = request.headers().contains_key(EXPECT);
+    let version = request.version();
     let (owner, mut given_back) = oneshot::channel();
-    let response = handler(request.map(|body| LentBody(Some(Loan { body, owner })))).await;
+    let response = handler(request.map(|body| LentBody::new(body, owner))).await;
     let mut unread = match given_back.try_recv() {
+        // The body was read to its end.
+        Err(TryRecvError::Closed) => return response,
+        // The body broke, or the handler has kept it. Either way nothing can be discarded.
+        Ok(Leftover::Broken) | Err(TryRecvError::Empty) => return with_connection_close(response, version),
         Ok(Leftover::Unread(body)) => Limited::new(body, MAX_DISCARDED_BYTES),
-        Ok(Leftover::Broken) => return with_connection_close(response),
-        Err(_nothing_is_left) => return response,
     };
-    if !client_awaits_consent && timeout(MAX_ANSWER_DELAY, discard(&mut unread)).await == Ok(true) {
+    if !client_awaits_continue && timeout(MAX_ANSWER_DELAY, discard(&mut unread)).await == Ok(true) {
         return response;
     }
     // hyper keeps the connection for as long as the body is being read.
     tokio::spawn(async move { timeout(MAX_DISCARD_TIME, discard(&mut unread)).await });
-    with_connection_close(response)
+    with_connection_close(response, version)
 }
 
 /// [`answer`] for an axum router. It belongs outside every layer that may refuse a request.
@@ -58,20 +62,23 @@ pub async fn middleware(request: axum::extract::Request, next: Next) -> axum::re
     answer(request, |request| next.run(request.map(axum::body::Body::new))).await
 }
 
-fn with_connection_close<R>(mut response: Response<R>) -> Response<R> {
+fn with_connection_close<R>(mut response: Response<R>, request_version: Version) -> Response<R> {
+    // If the versions differed, hyper would add `keep-alive` for a client of HTTP/1.0.
+    *response.version_mut() = request_version;
     response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
     response
 }
 
 /// Returns whether it reached the body's end.
 async fn discard(body: &mut (impl Body + Unpin)) -> bool {
-    loop {
+    while !body.is_end_stream() {
         match timeout(MAX_DISCARD_PAUSE, body.frame()).await {
             Ok(Some(Ok(_))) => {}
             Ok(None) => return true,
             Ok(Some(Err(_))) | Err(_) => return false,
         }
     }
+    true
 }
 
 /// A request's body, which goes back to [`answer`] if it is dropped before its end.
@@ -79,7 +86,7 @@ pub struct LentBody<B: Body>(Option<Loan<B>>);
 
 struct Loan<B> {
     body: B,
-    /// Sending fails only if the client has left, and then nothing remains to be done.
+    /// Sending fails only once the request is answered or abandoned, and then nothing remains to be done.
     owner: oneshot::Sender<Leftover<B>>,
 }
 
@@ -88,6 +95,15 @@ enum Leftover<B> {
     Unread(B),
     /// Reading failed, so nobody knows where the next request would begin.
     Broken,
+}
+
+impl<B: Body> LentBody<B> {
+    fn new(body: B, owner: oneshot::Sender<Leftover<B>>) -> Self {
+        if body.is_end_stream() {
+            return Self(None);
+        }
+        Self(Some(Loan { body, owner }))
+    }
 }
 
 impl<B: Body + Unpin> Body for LentBody<B> {

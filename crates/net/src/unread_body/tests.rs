@@ -97,3 +97,11 @@ async fn a_body_that_broke_in_the_handler_ends_the_connection() {
     });
     assert!(says_close(&response.await));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_body_that_the_answer_still_holds_ends_the_connection_unless_it_is_empty() {
+    let echo = async |request: Request<LentBody<Body>>| Response::new(request.into_body());
+    let (_client, request) = request_in_pieces();
+    assert!(answer(request, echo).await.headers().contains_key(CONNECTION));
+    assert!(!answer(Request::new(Body::empty()), echo).await.headers().contains_key(CONNECTION));
+}

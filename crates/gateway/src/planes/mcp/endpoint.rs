@@ -34,6 +34,8 @@ async fn handle(
     match head.method {
         Method::POST => {}
         Method::GET | Method::DELETE => {
+            // Given back now, to be discarded, because the answer may be a stream that outlives the request.
+            drop(body);
             let hop = Hop::new(exchange, caller, server, &Object::default())?;
             return match server {
                 "" => Box::pin(merged::without_message(&hop)).await,
