@@ -241,9 +241,10 @@ async fn a_workspace_that_is_locked_causes_no_outage_in_another() {
     arrestor.postgres.await_blocked("audit_chains", 1).await;
 
     let bystander = refund(&arrestor.acme("run"), 1);
+    arrestor.admin.pending().await;
     join_all(stuck).await;
     arrestor.admin.kill("run").await;
-    assert_eq!(bystander.await.unwrap().status, 403);
+    bystander.await.unwrap().refused(403, "mcp_session_killed");
     assert_eq!(arrestor.upstream.count(), 0);
 }
 

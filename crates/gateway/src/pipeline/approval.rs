@@ -189,7 +189,7 @@ impl<'a> Approval<'a> {
             max_open_per_key: rules.max_open_per_key,
             extras: self.extras.to_json(),
         };
-        let hold = ask(self.shared, &self.shared.holds.changes, |mut client| async move {
+        let hold = ask(self.shared, &self.shared.holds.change_lane(self.caller), |mut client| async move {
             client.open_approval(request()).await
         })
         .await?;
@@ -251,7 +251,7 @@ impl<'a> Approval<'a> {
 
     async fn claim(&self, hold: &Hold) -> Option<Hold> {
         let claim = |mut client: Client| async move { client.claim(hold.clone()).await };
-        ask(self.shared, &self.shared.holds.changes, claim).await
+        ask(self.shared, &self.shared.holds.change_lane(self.caller), claim).await
     }
 
     /// Much can change while a call waits.

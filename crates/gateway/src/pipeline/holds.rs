@@ -2,8 +2,8 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use arrestor_rules::digest::Digest;
@@ -31,7 +31,8 @@ pub struct Holds {
     bytes_by_key: Mutex<HashMap<Digest, usize>>,
     /// A join decides whether a call waits or takes the default action. No other RPC may delay or fail one.
     pub(super) joins: Lane,
-    pub(super) changes: Lane,
+    /// By workspace id. A change may wait for its workspace's lock, which must not hold up or fail another's.
+    change_lanes: Mutex<HashMap<Arc<str>, Weak<Lane>>>,
 }
 
 pub struct Lane {
@@ -68,8 +69,22 @@ impl Default for Lane {
 
 impl Holds {
     pub fn new(max_bytes: usize) -> Self {
-        let (joins, changes) = (Lane::default(), Lane::default());
-        Self { waiters: Mutex::default(), max_bytes, bytes_by_key: Mutex::default(), joins, changes }
+        Self {
+            waiters: Mutex::default(),
+            max_bytes,
+            bytes_by_key: Mutex::default(),
+            joins: Lane::default(),
+            change_lanes: Mutex::default(),
+        }
+    }
+
+    /// The lane for the RPCs that change an approval of this caller's workspace. It lasts while it is in use.
+    pub(super) fn change_lane(&self, caller: &Caller) -> Arc<Lane> {
+        let mut lanes = self.change_lanes.lock();
+        lanes.retain(|_, lane| lane.strong_count() > 0);
+        let lane = lanes.get(&caller.workspace.id).and_then(Weak::upgrade).unwrap_or_default();
+        lanes.insert(caller.workspace.id.clone(), Arc::downgrade(&lane));
+        lane
     }
 
     pub fn count(&self) -> usize {
@@ -100,11 +115,9 @@ pub async fn cancel_hold(shared: &Shared, caller: &Caller, handle: Digest) {
     }
     if caller.workspace.settings.approval.holds_tools() || !caller.workspace.policy.is_empty() {
         let request = &CancelRequest { cancel_handle: handle.0.to_vec() };
-        ask(
-            shared,
-            &shared.holds.changes,
-            |mut client| async move { client.cancel_hold(request.clone()).await },
-        )
+        ask(shared, &shared.holds.change_lane(caller), |mut client| async move {
+            client.cancel_hold(request.clone()).await
+        })
         .await;
     }
 }

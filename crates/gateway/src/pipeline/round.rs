@@ -86,7 +86,7 @@ impl Round {
             |mut client: crate::link::Client| async move { client.continue_claim(request.clone()).await };
         guard.arm(caller, call, approval_id);
         let is_continued =
-            ask(shared, &shared.holds.changes, rpc).await.is_some_and(|answer| answer.continued);
+            ask(shared, &shared.holds.change_lane(caller), rpc).await.is_some_and(|answer| answer.continued);
         if !is_continued {
             guard.disarm();
         }
