@@ -105,10 +105,15 @@ async fn a_grant_outlasts_a_very_short_timeout() {
         arrestor.acme(session).call("payment_refund").await.ok();
     };
 
-    leave_pending("timed-out").await;
-    arrestor.admin.resolve(&leave_pending("approved").await, "approve").await.ok();
-    retry_one_timeout_after_the_decision("approved").await;
-    retry_one_timeout_after_the_decision("timed-out").await;
+    let granted_by_a_reviewer = async {
+        arrestor.admin.resolve(&leave_pending("approved").await, "approve").await.ok();
+        retry_one_timeout_after_the_decision("approved").await;
+    };
+    let released_by_default = async {
+        leave_pending("timed-out").await;
+        retry_one_timeout_after_the_decision("timed-out").await;
+    };
+    tokio::join!(granted_by_a_reviewer, released_by_default);
     assert_eq!(arrestor.upstream.count(), 2);
 }
 
@@ -246,6 +251,19 @@ async fn a_workspace_that_is_locked_causes_no_outage_in_another() {
     arrestor.admin.kill("run").await;
     bystander.await.unwrap().refused(403, "mcp_session_killed");
     assert_eq!(arrestor.upstream.count(), 0);
+}
+
+#[tokio::test]
+async fn a_workspace_that_is_locked_keeps_no_approval_of_another_from_timing_out() {
+    let arrestor = requiring_approval(1, json!({ "approval.timeout-seconds": 3 })).await;
+    let approval = json!({ "required-tools": "*", "timeout-seconds": 3, "max-hold-seconds": 0 });
+    arrestor.admin.put("workspaces/globex/settings", json!({ "approval": approval })).await.ok();
+    let globex = arrestor.gateways[0].agent(GLOBEX_KEY, "run");
+    globex.call("payment_refund").await.refused(409, "mcp_approval_pending");
+    let _lock =
+        arrestor.postgres.hold("SELECT FROM audit_chains WHERE workspace_id = 'globex' FOR UPDATE").await;
+
+    arrestor.acme("run").call("payment_refund").await.refused(408, "mcp_approval_timeout");
 }
 
 #[tokio::test]

@@ -9,6 +9,7 @@ use arrestor_rules::call::SessionId;
 use arrestor_rules::digest::Digest;
 use arrestor_rules::json::legible;
 use arrestor_rules::text::excerpt;
+use futures_util::{StreamExt, stream};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
@@ -20,6 +21,9 @@ use super::database::Lane;
 use super::listing::{Direction, List, Listing, Paging};
 use super::{Store, bind_columns};
 use crate::error::{Error, Result};
+
+/// Few, so that timeouts in many workspaces at once do not queue ahead of new approvals.
+const CONCURRENT_EXPIRIES: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, sqlx::Type, JsonSchema)]
 #[serde(rename_all = "snake_case")]
@@ -303,24 +307,36 @@ impl Store {
     }
 
     pub async fn expire_approvals(&self) -> Result<()> {
+        self.expire_due(None).await
+    }
+
+    /// Stores the timeouts that are due: all of them, or those in the workspaces where one of `only` is due.
+    ///
+    /// Each workspace has its own transaction, so that one whose lock is taken holds up no other.
+    pub(super) async fn expire_due(&self, only: Option<&[Uuid]>) -> Result<()> {
         let workspace_ids: Vec<String> = sqlx::query_scalar(
-            "SELECT DISTINCT workspace_id FROM approvals WHERE status = 'pending' AND expires_at <= now()",
+            "SELECT DISTINCT workspace_id FROM approvals
+             WHERE status = 'pending' AND expires_at <= now() AND ($1::uuid[] IS NULL OR id = ANY ($1))",
         )
+        .bind(only)
         .fetch_all(&self.database.urgent)
         .await?;
-        if workspace_ids.is_empty() {
-            return Ok(());
-        }
-        let mut change = self.begin_routine_in(&workspace_ids).await?;
+        let expiries = stream::iter(workspace_ids).map(|workspace_id| self.expire_in(workspace_id));
+        let outcomes: Vec<Result<()>> = expiries.buffer_unordered(CONCURRENT_EXPIRIES).collect().await;
+        outcomes.into_iter().collect()
+    }
+
+    async fn expire_in(&self, workspace_id: String) -> Result<()> {
+        let mut change = self.begin_routine_in(&[&workspace_id]).await?;
         let (actor, reason) = ("default-action", "nobody decided in time");
         let expired: Vec<Subject> = sqlx::query_as(returning_subject!(
             "UPDATE approvals SET status = 'timed_out', decided_at = expires_at, channel = 'timeout',
                  decided_by = $2, reason = $3,
                  claimable_until = CASE WHEN default_action = 'approve'
                      THEN expires_at + greatest(expires_at - requested_at, $4) END
-             WHERE status = 'pending' AND expires_at <= now() AND workspace_id = ANY ($1)"
+             WHERE status = 'pending' AND expires_at <= now() AND workspace_id = $1"
         ))
-        .bind(&workspace_ids)
+        .bind(&workspace_id)
         .bind(actor)
         .bind(reason)
         .bind(MIN_GRANT_LIFETIME)

@@ -201,10 +201,10 @@ impl Store {
 
     /// Those of the holds that need wait no longer.
     pub async fn ended_holds(&self, asked: &[Hold]) -> Result<Vec<Hold>> {
-        // An expiry that cannot be stored now must not hold up the decisions that are.
-        timeout(Duration::from_secs(1), self.expire_approvals()).await.ok();
         let ids = asked.iter().map(|hold| Ok((parse_id(&hold.approval_id)?, parse_id(&hold.call_id)?)));
         let (approval_ids, call_ids): (Vec<_>, Vec<_>) = ids.collect::<Result<_>>()?;
+        // An expiry that cannot be stored now must not hold up the decisions that are.
+        timeout(Duration::from_secs(1), self.expire_due(Some(&approval_ids))).await.ok();
         let mut holds = look_up(&self.database.urgent, &approval_ids, &call_ids).await?;
         holds.retain(|hold| hold.state() != HoldState::Pending);
         Ok(holds)
