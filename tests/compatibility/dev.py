@@ -7,7 +7,7 @@ import signal
 import tarfile
 from pathlib import Path
 
-from benchmark.processes import require, wait_for
+from benchmark.processes import Failure, wait_for
 from deploy.machine import listens, variables
 
 from . import answers
@@ -46,7 +46,8 @@ class Dev:
         self.agent = Agent(self.gateway.url, key(WORKSPACE))
 
     def _is_ready(self) -> bool:
-        require(listens("127.0.0.1", self.gateway.port), f"`arrestor dev` has ended:\n{self.gateway.log()}")
+        if not listens("127.0.0.1", self.gateway.port):
+            raise Failure(f"`arrestor dev` has ended:\n{self.gateway.last_words()}")
         return "\nReady.\n" in self.gateway.log()
 
     def sign_in_link(self) -> str:

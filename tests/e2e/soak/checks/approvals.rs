@@ -1,6 +1,7 @@
 use std::collections::HashMap;
 
 use arrestor_rules::Time;
+use arrestor_rules::approval::MIN_GRANT_LIFETIME;
 use chrono::TimeDelta;
 
 use super::{Check, first, report};
@@ -259,11 +260,16 @@ fn sent_without_approval(history: &History) -> Vec<String> {
     }))
 }
 
+fn grant_lifetime(approval: &Approval) -> TimeDelta {
+    let timeout = approval.expires_at - approval.requested_at;
+    timeout.max(TimeDelta::from_std(MIN_GRANT_LIFETIME).unwrap())
+}
+
 /// Until when a retry would have joined it.
 fn joinable_until(approval: &Approval) -> Time {
-    let (lifetime, decided) = (approval.expires_at - approval.requested_at, approval.decided_at);
+    let decided = approval.decided_at;
     match approval.status.as_str() {
-        "approved" => approval.claimed_at.unwrap_or(decided.unwrap() + lifetime),
+        "approved" => approval.claimed_at.unwrap_or(decided.unwrap() + grant_lifetime(approval)),
         _ => decided.unwrap_or(approval.expires_at).min(approval.expires_at),
     }
 }
@@ -287,12 +293,11 @@ fn released_by_outage(history: &History) -> Vec<String> {
             let has_restarted = |(gateway, at): &(usize, Time)| {
                 *gateway == opener.gateway && (opener.began..intent.timestamp).contains(at)
             };
+            let timeout = approval.expires_at - approval.requested_at;
+            let remembered_until = opener.began + timeout + grant_lifetime(approval);
             intent.gateway == Some(gateway_name(opener.gateway))
                 && (approval.requested_at..joinable_until(approval)).contains(&attempt.began)
-                && intent.timestamp
-                    < approval
-                        .claimed_at
-                        .unwrap_or(opener.began + (approval.expires_at - approval.requested_at) * 2)
+                && intent.timestamp < approval.claimed_at.unwrap_or(remembered_until)
                 && !history.restarts.iter().any(has_restarted)
         };
         !attempt.errand.crew.is_bystander
