@@ -1,5 +1,7 @@
 //! Kills, revoked keys and disabled workspaces.
 
+use arrestor_wire::{self as wire, PollRequest};
+
 use crate::harness::*;
 
 const KILLED: &str = "mcp_session_killed";
@@ -170,4 +172,25 @@ async fn a_restarted_gateway_hears_what_it_has_missed_before_it_serves() {
     drop(slow_poll);
     killed.await.unwrap().refused(403, "mcp_session_killed");
     denied.await.unwrap().refused(403, "mcp_policy_denied");
+}
+
+#[tokio::test]
+async fn a_poll_that_is_stored_after_a_gateways_goodbye_does_not_bring_it_back() {
+    let arrestor = Deployment::with(Setup { gateways: 0, ..Setup::default() }).await;
+    let poll = async |boot: u8, leaving: bool| {
+        let boot = format!("00000000-0000-4000-8000-{boot:012}");
+        let gateway = wire::Gateway { name: "g1".into(), boot, leaving, ..Default::default() };
+        let request = PollRequest { gateway: Some(gateway), ..Default::default() };
+        arrestor.as_gateway().poll(request).await.unwrap();
+    };
+    let is_live = async || arrestor.admin.items("fleet", 1).await[0]["live"] == true;
+    poll(1, false).await;
+    poll(1, true).await;
+    until("the goodbye", async || !is_live().await).await;
+
+    poll(1, false).await;
+    assert_has(&arrestor.admin.kill("run").await, json!({ "unconfirmed": [], "silent": [] }));
+
+    poll(2, false).await;
+    until("the next run to count", is_live).await;
 }

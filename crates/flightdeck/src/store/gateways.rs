@@ -59,6 +59,7 @@ impl Store {
         if !gateway.abilities.is_empty() && !gateway.leaving {
             self.note_report(gateway).await?;
         }
+        // Reports may be stored out of order. A goodbye ends only its own run, and no poll of that run undoes it.
         sqlx::query(
             "INSERT INTO gateways AS known (name, boot, release, list_version, configuration_version, spool_bytes,
                  seen_at, live_until, has_left, cluster_role, epoch, is_ahead)
@@ -67,7 +68,7 @@ impl Store {
              SET boot = $2, release = $3, list_version = $4, configuration_version = $5, spool_bytes = $6,
                  seen_at = now(), live_until = excluded.live_until, has_left = $8, cluster_role = $9, epoch = $10,
                  is_ahead = $11
-             WHERE NOT $8 OR known.boot = $2",
+             WHERE CASE WHEN $8 THEN known.boot = $2 ELSE NOT (known.has_left AND known.boot = $2) END",
         )
         .bind(indexable(&gateway.name))
         .bind(parse_id(&gateway.boot)?)

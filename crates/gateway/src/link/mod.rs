@@ -143,7 +143,8 @@ pub async fn leave(shared: &Arc<Shared>) {
     let drain = async {
         poll::say_goodbye(shared).await?;
         while ship::next(shared, true).await? {}
-        anyhow::Ok(())
+        // Again, to report the empty spool. A Flightdeck of the first release also lets a late poll undo a goodbye.
+        poll::say_goodbye(shared).await
     };
     tokio::time::timeout(Duration::from_secs(5), drain).await.ok();
     let bytes = shared.recorder.spool.unshipped_bytes();
