@@ -7,7 +7,7 @@ import socket
 import subprocess
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -35,6 +35,17 @@ def wait_for(what: str, is_done: Callable[[], bool], seconds: float = 60, pause:
 def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return int(listener.getsockname()[1])
+
+
+def reserve_port(cleanup: ExitStack) -> int:
+    """A port that stays bound, so that no other program is given it while its server is down.
+
+    The server can still listen there, because this socket does not, and both allow reuse.
+    """
+    holder = cleanup.enter_context(socket.socket())
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    return int(holder.getsockname()[1])
 
 
 def run(*command: object, user: int | None = None, check: bool = True) -> str:
@@ -71,6 +82,12 @@ class Server:
     @property
     def url(self) -> str:
         return f"http://127.0.0.1:{self.port}"
+
+    def exit_status(self) -> int | None:
+        """Its status or signal, or None while it runs."""
+        # WNOWAIT leaves the process for `serve` to collect.
+        ended = os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        return ended.si_status if ended else None
 
     def cpu_seconds(self) -> float:
         """User and system time, with that of its children, living or ended."""

@@ -7,13 +7,13 @@ from contextlib import ExitStack, contextmanager
 from datetime import datetime
 from pathlib import Path
 
-from benchmark.processes import Failure, wait_for
-from deploy.machine import answers, listens, variables
+from benchmark.processes import reserve_port, wait_for
+from deploy.machine import answers, variables
 
 from .admin import Admin
 from .clock import Clock
 from .postgres import Postgres
-from .process import Process, reserve_port
+from .process import Process
 
 GATEWAY = "gateway-1"
 PUBLIC_URL = "http://arrestor.example.com"
@@ -86,8 +86,7 @@ class Deployment:
 
 def wait_until_ready(server: Process) -> None:
     def is_ready() -> bool:
-        if not listens("127.0.0.1", server.port):
-            raise Failure(f"the server has ended:\n{server.last_words()}")
+        server.require_listening()
         return answers(f"{server.url}/readyz")
 
     wait_for(f"{server.url} to be ready", is_ready)

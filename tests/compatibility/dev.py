@@ -7,15 +7,14 @@ import signal
 import tarfile
 from pathlib import Path
 
-from benchmark.processes import Failure, wait_for
-from deploy.machine import listens, variables
+from benchmark.processes import reserve_port, wait_for
+from deploy.machine import variables
 
 from . import answers
 from .admin import Admin
 from .agent import ALLOWED, Agent, approval_id
 from .deployment import Site, wait_until_shipped
 from .fleet import APPROVALS, WEBHOOKS, key, workspace
-from .process import reserve_port
 from .recording import Recording
 
 ARCHIVE = "dev.tar.xz"
@@ -46,8 +45,7 @@ class Dev:
         self.agent = Agent(self.gateway.url, key(WORKSPACE))
 
     def _is_ready(self) -> bool:
-        if not listens("127.0.0.1", self.gateway.port):
-            raise Failure(f"`arrestor dev` has ended:\n{self.gateway.last_words()}")
+        self.gateway.require_listening()
         return "\nReady.\n" in self.gateway.log()
 
     def sign_in_link(self) -> str:

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from benchmark.client import administer, ask
-from benchmark.processes import require, run, wait_for
+from benchmark.processes import require, reserve_port, run, wait_for
 from benchmark.stores import database_url, start_postgres, start_redis
 
 from .balancer import Balancer
-from .replicas import RELEASED, Replica, reserve_port
+from .replicas import RELEASED, Replica
 from .workspaces import INSTALL_SETTINGS, fleet_file
 
 FLIGHTDECKS = 2

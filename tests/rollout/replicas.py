@@ -3,7 +3,6 @@
 import filecmp
 import os
 import signal
-import socket
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -12,7 +11,7 @@ from http.client import HTTPException
 from pathlib import Path
 
 from benchmark.client import ask
-from benchmark.processes import Server, require, serve, wait_for
+from benchmark.processes import Server, require, reserve_port, serve, wait_for
 
 from .history import NEVER, Process
 
@@ -31,17 +30,6 @@ PRESENT = Build("present", os.environ["ARRESTOR_BIN"])
 
 # docs/running.md allows a gateway 20 s for calls, 4 s to leave the cluster and 5 s to ship.
 SECONDS_TO_STOP = 30
-
-
-def reserve_port(cleanup: ExitStack) -> int:
-    """The port stays bound, so that no other program is given it while its replica is down.
-
-    The replica can still listen there, because this socket does not, and both allow reuse.
-    """
-    holder = cleanup.enter_context(socket.socket())
-    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    holder.bind(("127.0.0.1", 0))
-    return int(holder.getsockname()[1])
 
 
 class Replica:
@@ -82,12 +70,7 @@ class Replica:
         wait_for(f"{self.name} to turn unready", lambda: not self.is_ready())
 
     def await_exit(self) -> None:
-        wait_for(f"{self.name} to exit", lambda: self._exit_status() is not None, SECONDS_TO_STOP)
-        status = self._exit_status()
+        wait_for(f"{self.name} to exit", lambda: self.server.exit_status() is not None, SECONDS_TO_STOP)
+        status = self.server.exit_status()
         require(status == 0, f"{self.name} ended with the status or signal {status}")
         self._running.close()
-
-    def _exit_status(self) -> int | None:
-        # WNOWAIT leaves the process for `serve` to collect.
-        ended = os.waitid(os.P_PID, self.server.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-        return ended.si_status if ended else None
