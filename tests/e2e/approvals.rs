@@ -254,6 +254,36 @@ async fn a_workspace_that_is_locked_causes_no_outage_in_another() {
 }
 
 #[tokio::test]
+async fn a_burst_of_approvals_in_many_workspaces_waits_for_a_slow_database() {
+    let arrestor = Deployment::start().await;
+    let keys: Vec<String> = (0..40).map(|team| format!("team-{team}-key-0123456789abcdefghij")).collect();
+    let workspaces = keys.iter().enumerate().map(|(team, key)| {
+        json!({
+            "id": format!("team-{team}"),
+            "settings": { "approval": { "required-tools": "*", "max-hold-seconds": 0 } },
+            "keys": [{ "name": "agent", "secret": key }],
+            "mcp-servers": [{ "id": "crm", "url": arrestor.upstream.url }],
+        })
+    });
+    arrestor.admin.post("config/import", json!({ "workspaces": Vec::from_iter(workspaces) })).await.ok();
+    // At this pace, the whole burst takes Flightdeck longer than a gateway waits for one answer.
+    let slow_inserts = "
+        CREATE FUNCTION wait() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM pg_sleep(0.04); RETURN NEW; END';
+        CREATE TRIGGER wait BEFORE INSERT ON approvals FOR EACH ROW EXECUTE FUNCTION wait()";
+    arrestor.postgres.execute(slow_inserts).await;
+
+    let mut calls = Vec::new();
+    for session in 0..8 {
+        for key in &keys {
+            calls.push(refund(&arrestor.gateways[0].agent(key, &session.to_string()), 1));
+        }
+    }
+    for call in calls {
+        call.await.unwrap().refused(409, "mcp_approval_pending");
+    }
+}
+
+#[tokio::test]
 async fn a_workspace_that_is_locked_keeps_no_approval_of_another_from_timing_out() {
     let arrestor = requiring_approval(1, json!({ "approval.timeout-seconds": 3 })).await;
     let approval = json!({ "required-tools": "*", "timeout-seconds": 3, "max-hold-seconds": 0 });

@@ -21,7 +21,9 @@ use crate::link::{self, Client};
 use crate::snapshot::Caller;
 
 /// A burst of new holds queues here, where waiting cannot be mistaken for an outage.
-const CONCURRENT_RPCS: usize = 8;
+const RPCS_PER_LANE: usize = 8;
+/// For all workspaces together. It is several lanes wide, so that a stuck lane leaves room for the others.
+const CHANGE_RPCS: usize = 4 * RPCS_PER_LANE;
 /// What a held call takes beside its body: its connection's buffers, and its task.
 const OVERHEAD_BYTES: usize = 16 << 10;
 
@@ -33,10 +35,13 @@ pub struct Holds {
     pub(super) joins: Lane,
     /// By workspace id. A change may wait for its workspace's lock, which must not hold up or fail another's.
     change_lanes: Mutex<HashMap<Arc<str>, Weak<Lane>>>,
+    change_turns: Arc<Semaphore>,
 }
 
 pub struct Lane {
     turns: Semaphore,
+    /// Turns that this lane shares with others. An RPC needs one of these as well.
+    shared_turns: Option<Arc<Semaphore>>,
     failures: AtomicU64,
 }
 
@@ -61,9 +66,9 @@ pub struct Ticket<'a> {
     pub news: watch::Receiver<News>,
 }
 
-impl Default for Lane {
-    fn default() -> Self {
-        Self { turns: Semaphore::new(CONCURRENT_RPCS), failures: AtomicU64::new(0) }
+impl Lane {
+    fn new(shared_turns: Option<Arc<Semaphore>>) -> Self {
+        Self { turns: Semaphore::new(RPCS_PER_LANE), shared_turns, failures: AtomicU64::new(0) }
     }
 }
 
@@ -73,8 +78,9 @@ impl Holds {
             waiters: Mutex::default(),
             max_bytes,
             bytes_by_key: Mutex::default(),
-            joins: Lane::default(),
+            joins: Lane::new(None),
             change_lanes: Mutex::default(),
+            change_turns: Arc::new(Semaphore::new(CHANGE_RPCS)),
         }
     }
 
@@ -82,7 +88,10 @@ impl Holds {
     pub(super) fn change_lane(&self, caller: &Caller) -> Arc<Lane> {
         let mut lanes = self.change_lanes.lock();
         lanes.retain(|_, lane| lane.strong_count() > 0);
-        let lane = lanes.get(&caller.workspace.id).and_then(Weak::upgrade).unwrap_or_default();
+        if let Some(lane) = lanes.get(&caller.workspace.id).and_then(Weak::upgrade) {
+            return lane;
+        }
+        let lane = Arc::new(Lane::new(Some(self.change_turns.clone())));
         lanes.insert(caller.workspace.id.clone(), Arc::downgrade(&lane));
         lane
     }
@@ -147,9 +156,13 @@ pub(super) async fn ask<T, F>(shared: &Shared, lane: &Lane, rpc: impl Fn(Client)
 where
     F: Future<Output = Result<Response<T>, Status>>,
 {
-    let Lane { turns, failures } = lane;
+    let Lane { turns, shared_turns, failures } = lane;
     let failures_before = failures.load(Ordering::Relaxed);
     let _turn = turns.acquire().await;
+    let _shared_turn = match shared_turns {
+        Some(shared_turns) => Some(shared_turns.acquire().await),
+        None => None,
+    };
     // Those who queued behind a failure do not each wait out the timeout.
     if failures.load(Ordering::Relaxed) != failures_before {
         return None;
