@@ -88,9 +88,9 @@ async fn a_timeout_takes_the_default_action_and_is_never_recorded_as_a_grant() {
     assert_eq!(metric(&arrestor.gateways[0].url, "mcp_approval_timeout_total").await, 2);
 }
 
-/// A grant that lasted only as long as such a timeout could lapse before a waiting gateway has heard of it.
+/// A decision that lasted only as long as such a timeout could lapse before the caller has heard of it.
 #[tokio::test]
-async fn a_grant_outlasts_a_very_short_timeout() {
+async fn a_decision_outlasts_a_very_short_timeout() {
     let approval = json!({ "timeout-seconds": 5, "max-hold-seconds": 1, "default-action": "approve" });
     let arrestor = requiring_approval(1, json!({ "approval": approval })).await;
     let leave_pending = async |session: &str| {
@@ -102,18 +102,22 @@ async fn a_grant_outlasts_a_very_short_timeout() {
             "SELECT count(*) FROM approvals WHERE session_id = '{session}' AND decided_at < now() - interval '5 s'"
         );
         until("one more timeout to pass", async || arrestor.postgres.number(&is_due).await == 1).await;
-        arrestor.acme(session).call("payment_refund").await.ok();
+        arrestor.acme(session).call("payment_refund").await
     };
 
     let granted_by_a_reviewer = async {
         arrestor.admin.resolve(&leave_pending("approved").await, "approve").await.ok();
-        retry_one_timeout_after_the_decision("approved").await;
+        retry_one_timeout_after_the_decision("approved").await.ok();
     };
     let released_by_default = async {
         leave_pending("timed-out").await;
-        retry_one_timeout_after_the_decision("timed-out").await;
+        retry_one_timeout_after_the_decision("timed-out").await.ok();
     };
-    tokio::join!(granted_by_a_reviewer, released_by_default);
+    let denied_by_a_reviewer = async {
+        arrestor.admin.resolve(&leave_pending("denied").await, "deny").await.ok();
+        retry_one_timeout_after_the_decision("denied").await.refused(403, "mcp_approval_denied");
+    };
+    tokio::join!(granted_by_a_reviewer, released_by_default, denied_by_a_reviewer);
     assert_eq!(arrestor.upstream.count(), 2);
 }
 

@@ -7,8 +7,9 @@ use wildmatch::WildMatch;
 
 use crate::call::{Call, Plane};
 
-/// A grant lasts one more timeout, and at least this long. A gateway needs time to hear of it, and to claim it.
-pub const MIN_GRANT_LIFETIME: Duration = Duration::from_secs(10);
+/// An unused grant or an unheard denial lasts one more timeout, and at least this long, so that it can reach
+/// the caller.
+pub const MIN_DECISION_LIFETIME: Duration = Duration::from_secs(10);
 
 /// What happens to a call that nobody decided on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,7 +1,7 @@
 //! Approvals as reviewers see them, and the three ways in which one is decided.
 
 use arrestor_rules::Time;
-use arrestor_rules::approval::MIN_GRANT_LIFETIME;
+use arrestor_rules::approval::MIN_DECISION_LIFETIME;
 use arrestor_rules::audit::kind::Step;
 use arrestor_rules::audit::{Event, kind};
 use arrestor_rules::call::Plane;
@@ -274,7 +274,8 @@ impl Store {
             "UPDATE approvals SET status = $2, decided_at = clock_timestamp(), decided_by = $3, reason = $4, channel = $5,
                  claimable_until = CASE WHEN $2 = 'approved'
                      THEN clock_timestamp() + greatest(expires_at - requested_at, $6) END,
-                 unheard_until = CASE WHEN $2 = 'denied' THEN clock_timestamp() + (expires_at - requested_at) END
+                 unheard_until = CASE WHEN $2 = 'denied'
+                     THEN clock_timestamp() + greatest(expires_at - requested_at, $6) END
              WHERE id = $1 AND status = 'pending' AND expires_at > clock_timestamp()"
         ))
         .bind(subject.id)
@@ -282,7 +283,7 @@ impl Store {
         .bind(decision.actor)
         .bind(decision.reason)
         .bind(decision.channel)
-        .bind(MIN_GRANT_LIFETIME)
+        .bind(MIN_DECISION_LIFETIME)
         .fetch_optional(&mut *change.sql)
         .await?;
         let Some(decided) = decided else {
@@ -339,7 +340,7 @@ impl Store {
         .bind(&workspace_id)
         .bind(actor)
         .bind(reason)
-        .bind(MIN_GRANT_LIFETIME)
+        .bind(MIN_DECISION_LIFETIME)
         .fetch_all(&mut *change.sql)
         .await?;
         for subject in expired {

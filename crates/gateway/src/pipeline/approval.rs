@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use arrestor_cluster::NoteKind;
 use arrestor_rules::Time;
-use arrestor_rules::approval::{DefaultAction, MIN_GRANT_LIFETIME};
+use arrestor_rules::approval::{DefaultAction, MIN_DECISION_LIFETIME};
 use arrestor_rules::audit::Release;
 use arrestor_rules::digest::Digest;
 use arrestor_rules::refusal::{Cause, Refusal};
@@ -149,7 +149,7 @@ impl<'a> Approval<'a> {
     fn note(&self, binding: Digest) -> Option<Note<'a>> {
         let rules = &self.caller.workspace.settings.approval;
         let until_timeout = Duration::from_secs(rules.timeout_seconds.into());
-        let until_unclaimable = until_timeout + until_timeout.max(MIN_GRANT_LIFETIME);
+        let until_unclaimable = until_timeout + until_timeout.max(MIN_DECISION_LIFETIME);
         (rules.default_action == DefaultAction::Approve)
             .then(|| Note::new(self.shared, self.caller, NoteKind::Approval, &binding.0, until_unclaimable))
     }

@@ -1,7 +1,7 @@
 use std::collections::HashMap;
 
 use arrestor_rules::Time;
-use arrestor_rules::approval::MIN_GRANT_LIFETIME;
+use arrestor_rules::approval::MIN_DECISION_LIFETIME;
 use chrono::TimeDelta;
 
 use super::{Check, first, report};
@@ -262,7 +262,7 @@ fn sent_without_approval(history: &History) -> Vec<String> {
 
 fn grant_lifetime(approval: &Approval) -> TimeDelta {
     let timeout = approval.expires_at - approval.requested_at;
-    timeout.max(TimeDelta::from_std(MIN_GRANT_LIFETIME).unwrap())
+    timeout.max(TimeDelta::from_std(MIN_DECISION_LIFETIME).unwrap())
 }
 
 /// Until when a retry would have joined it.
