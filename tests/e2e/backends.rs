@@ -5,10 +5,23 @@ use futures_util::future::join_all;
 use crate::harness::*;
 
 async fn on_redis(setup: Setup) -> (Deployment, RedisServer) {
-    let (mut arrestor, port) = (Deployment::with(Setup { gateways: 0, ..setup }).await, free_port());
+    let (mut arrestor, port) = (
+        Deployment::with(Setup {
+            gateways: 0,
+            ..setup
+        })
+        .await,
+        free_port(),
+    );
     let redis = RedisServer::start(&arrestor, port);
-    let (url, ca) = (format!("rediss://:hunter2@localhost:{port}/3"), arrestor.path("ca"));
-    let variables = [("ARRESTOR_REDIS_URL", &*url), ("ARRESTOR_REDIS_CA", ca.to_str().unwrap())];
+    let (url, ca) = (
+        format!("rediss://:hunter2@localhost:{port}/3"),
+        arrestor.path("ca"),
+    );
+    let variables = [
+        ("ARRESTOR_REDIS_URL", &*url),
+        ("ARRESTOR_REDIS_CA", ca.to_str().unwrap()),
+    ];
     arrestor.gateways =
         Vec::from_iter(["g0", "g1", "g2"].map(|name| arrestor.spawn_gateway(name, &variables)));
     await_redis(&arrestor).await;
@@ -18,12 +31,21 @@ async fn on_redis(setup: Setup) -> (Deployment, RedisServer) {
 async fn await_redis(arrestor: &Deployment) {
     for pod in &arrestor.gateways {
         pod.await_status("/readyz", 200).await;
-        until("Redis", async || metric(&pod.url, "arrestor_cluster_healthy").await == 1).await;
+        until("Redis", async || {
+            metric(&pod.url, "arrestor_cluster_healthy").await == 1
+        })
+        .await;
     }
 }
 
 fn spread(arrestor: &Deployment, session: &str, count: usize) -> Vec<Agent> {
-    arrestor.gateways.iter().cycle().take(count).map(|pod| pod.acme(session)).collect()
+    arrestor
+        .gateways
+        .iter()
+        .cycle()
+        .take(count)
+        .map(|pod| pod.acme(session))
+        .collect()
 }
 
 /// How many of these calls get through, one after another.
@@ -31,7 +53,11 @@ async fn admitted(arrestor: &Deployment, session: &str, tools: &[&str]) -> usize
     let mut count = 0;
     for (agent, tool) in spread(arrestor, session, tools.len()).iter().zip(tools) {
         let reply = agent.call(tool).await;
-        assert!(matches!(reply.status, 200 | 402 | 403 | 429), "{}", reply.text);
+        assert!(
+            matches!(reply.status, 200 | 402 | 403 | 429),
+            "{}",
+            reply.text
+        );
         count += usize::from(reply.status == 200);
     }
     count
@@ -41,36 +67,77 @@ async fn behaves(mut arrestor: Deployment) {
     let names = Vec::from_iter((0..70).map(|number| format!("tool_{number}")));
     let distinct = Vec::from_iter(names.iter().map(String::as_str));
     assert_eq!(admitted(&arrestor, "repeating", &["a"; 40]).await, 4);
-    assert_eq!(admitted(&arrestor, "cycling", &["a", "b"].repeat(3)).await, 5);
+    assert_eq!(
+        admitted(&arrestor, "cycling", &["a", "b"].repeat(3)).await,
+        5
+    );
     assert_eq!(admitted(&arrestor, "hasty", &distinct).await, 60);
-    let burst = join_all(spread(&arrestor, "at-once", 60).iter().map(|agent| agent.call("a"))).await;
+    let burst = join_all(
+        spread(&arrestor, "at-once", 60)
+            .iter()
+            .map(|agent| agent.call("a")),
+    )
+    .await;
     assert_eq!(burst.iter().filter(|reply| reply.status == 200).count(), 4);
-    arrestor.admin.act("sessions/repeating/revive?workspace_id=acme&wait=true").await.ok();
+    arrestor
+        .admin
+        .act("sessions/repeating/revive?workspace_id=acme&wait=true")
+        .await
+        .ok();
     assert_eq!(admitted(&arrestor, "repeating", &["a"; 5]).await, 4);
 
     arrestor
-        .configure(json!({ "agentic.loop-detection.match": "progress", "budget.session-calls": 25 }))
+        .configure(
+            json!({ "agentic.loop-detection.match": "progress", "budget.session-calls": 25 }),
+        )
         .await;
     assert_eq!(admitted(&arrestor, "failing", &["fail"; 4]).await, 2);
-    assert_eq!(admitted(&arrestor, "polling", &["job_status"; 20]).await, 20);
+    assert_eq!(
+        admitted(&arrestor, "polling", &["job_status"; 20]).await,
+        20
+    );
     let agents = spread(&arrestor, "spending", 40);
-    let burst = join_all(agents.iter().zip(&distinct).map(|(agent, tool)| agent.call(tool))).await;
+    let burst = join_all(
+        agents
+            .iter()
+            .zip(&distinct)
+            .map(|(agent, tool)| agent.call(tool)),
+    )
+    .await;
     assert_eq!(burst.iter().filter(|reply| reply.status == 200).count(), 25);
 
     let _provider = arrestor.add_provider().await;
-    let [first, second] = &spread(&arrestor, "noted", 2)[..] else { unreachable!() };
-    Reply::to(first.model_request("messages", json!({ "test": { "toolUse": "toolu_1" } }))).await.ok();
+    let [first, second] = &spread(&arrestor, "noted", 2)[..] else {
+        unreachable!()
+    };
+    Reply::to(first.model_request("messages", json!({ "test": { "toolUse": "toolu_1" } })))
+        .await
+        .ok();
     let joined = json!({ "name": "crm__a", "_meta": { "claudecode/toolUseId": "toolu_1" } });
-    arrestor.gateways.last().unwrap().rpc("/mcp").ask("tools/call", joined).await;
-    assert_eq!(arrestor.upstream.calls().pop().unwrap().headers["x-session-id"], "noted");
+    arrestor
+        .gateways
+        .last()
+        .unwrap()
+        .rpc("/mcp")
+        .ask("tools/call", joined)
+        .await;
+    assert_eq!(
+        arrestor.upstream.calls().pop().unwrap().headers["x-session-id"],
+        "noted"
+    );
 
     // With Flightdeck down, only the shared state can tell the others of a kill. Model calls never ask it.
-    arrestor.configure(json!({ "agentic.loop-detection.auto-kill": true })).await;
+    arrestor
+        .configure(json!({ "agentic.loop-detection.auto-kill": true }))
+        .await;
     arrestor.flightdeck.process.kill();
     for _ in 0..5 {
         first.call("b").await;
     }
-    until("the kill", async || second.chat(json!({})).await.status == 403).await;
+    until("the kill", async || {
+        second.chat(json!({})).await.status == 403
+    })
+    .await;
     for pod in &arrestor.gateways {
         assert_eq!(metric(&pod.url, pods::FALLBACKS).await, 0);
     }
@@ -91,14 +158,23 @@ async fn over_redis() {
     let (arrestor, redis) = on_redis(pods::patient()).await;
     behaves(arrestor).await;
     // 40 commands would take 2 KB, had the log not been compacted.
-    let length = redis.ask(&["-n", "3", "STRLEN", "arrestor:1:{acme:repeating}:session"]).await;
-    assert!((1..1000).contains(&length.trim().parse().unwrap()), "{length}");
+    let length = redis
+        .ask(&["-n", "3", "STRLEN", "arrestor:1:{acme:repeating}:session"])
+        .await;
+    assert!(
+        (1..1000).contains(&length.trim().parse().unwrap()),
+        "{length}"
+    );
 }
 
 #[tokio::test]
 async fn a_redis_that_is_flushed_frozen_or_restarted_fails_no_call() {
     let config = "gateway.agentic.loop-detection.cluster-timeout: 1s";
-    let (arrestor, mut redis) = on_redis(Setup { config, ..Setup::default() }).await;
+    let (arrestor, mut redis) = on_redis(Setup {
+        config,
+        ..Setup::default()
+    })
+    .await;
     assert_eq!(admitted(&arrestor, "flushed", &["a"; 3]).await, 3);
     redis.ask(&["FLUSHALL"]).await;
     redis.ask(&["SCRIPT", "FLUSH"]).await;
@@ -118,14 +194,23 @@ async fn a_redis_that_is_flushed_frozen_or_restarted_fails_no_call() {
 
 #[tokio::test]
 async fn an_outage_releases_no_call_that_this_gateway_held_even_if_the_shared_state_is_lost() {
-    let settings = json!({ "approval.required-tools": "refund*", "approval.default-action": "approve" });
-    let (mut arrestor, redis) = on_redis(Setup { settings, ..pods::patient() }).await;
+    let settings =
+        json!({ "approval.required-tools": "refund*", "approval.default-action": "approve" });
+    let (mut arrestor, redis) = on_redis(Setup {
+        settings,
+        ..pods::patient()
+    })
+    .await;
     let held = arrestor.acme("run").begin("refund", json!({}));
     arrestor.admin.pending().await;
     held.abort();
     redis.ask(&["FLUSHALL"]).await;
     arrestor.flightdeck.process.kill();
-    arrestor.acme("run").call("refund").await.refused(403, "mcp_approval_unavailable");
+    arrestor
+        .acme("run")
+        .call("refund")
+        .await
+        .refused(403, "mcp_approval_unavailable");
     arrestor.acme("run").call("refund_another").await.ok();
 }
 
@@ -133,31 +218,54 @@ async fn an_outage_releases_no_call_that_this_gateway_held_even_if_the_shared_st
 async fn a_redis_user_who_lacks_a_permission_shows_as_unhealthy_with_the_cause() {
     let (arrestor, redis) = on_redis(pods::patient()).await;
     let gateway = &arrestor.gateways[0];
-    for (denied, cause) in
-        [("-@scripting", "'evalsha'"), ("-append", "'append'"), ("-del", "'del'"), ("-publish", "'publish'")]
-    {
+    for (denied, cause) in [
+        ("-@scripting", "'evalsha'"),
+        ("-append", "'append'"),
+        ("-del", "'del'"),
+        ("-publish", "'publish'"),
+    ] {
         redis.ask(&["ACL", "SETUSER", "default", denied]).await;
         redis.ask(&["CLIENT", "KILL", "TYPE", "normal"]).await;
         gateway.process.await_log(cause).await;
-        assert_eq!(metric(&gateway.url, "arrestor_cluster_healthy").await, 0, "{denied}");
+        assert_eq!(
+            metric(&gateway.url, "arrestor_cluster_healthy").await,
+            0,
+            "{denied}"
+        );
         gateway.acme(denied).call("lookup").await.ok();
 
         redis.ask(&["ACL", "SETUSER", "default", "+@all"]).await;
         await_redis(&arrestor).await;
     }
     // A permission that is taken away from a connection that stays open.
-    redis.ask(&["ACL", "SETUSER", "default", "-@scripting"]).await;
-    until("the probe", async || metric(&gateway.url, "arrestor_cluster_healthy").await == 0).await;
+    redis
+        .ask(&["ACL", "SETUSER", "default", "-@scripting"])
+        .await;
+    until("the probe", async || {
+        metric(&gateway.url, "arrestor_cluster_healthy").await == 0
+    })
+    .await;
 }
 
 #[tokio::test]
 async fn a_redis_that_passes_its_probes_but_fails_calls_shows_as_unhealthy() {
     let (arrestor, redis) = on_redis(pods::patient()).await;
     let gateway = &arrestor.gateways[0];
-    redis.ask(&["ACL", "SETUSER", "default", "resetkeys", "~arrestor:1:probe"]).await;
+    redis
+        .ask(&[
+            "ACL",
+            "SETUSER",
+            "default",
+            "resetkeys",
+            "~arrestor:1:probe",
+        ])
+        .await;
     gateway.acme("run").call("lookup").await.ok();
     // A probe logs this once it has passed.
-    gateway.process.await_log("cannot share a call's state through Redis").await;
+    gateway
+        .process
+        .await_log("cannot share a call's state through Redis")
+        .await;
     assert_eq!(metric(&gateway.url, "arrestor_cluster_healthy").await, 0);
 
     redis.ask(&["ACL", "SETUSER", "default", "allkeys"]).await;

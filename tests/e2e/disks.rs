@@ -24,8 +24,15 @@ async fn on_a_full_disk_a_gateway_starts_ships_hears_kills_and_is_not_ready() {
 
     arrestor.flightdeck.restart().await;
     arrestor.admin.event("MCP_TOOL_RESULT").await;
-    assert_eq!(arrestor.admin.kill("doomed").await["confirmed"], json!(["g1"]));
-    arrestor.acme("later").call("lookup").await.refused(503, "mcp_audit_unavailable");
+    assert_eq!(
+        arrestor.admin.kill("doomed").await["confirmed"],
+        json!(["g1"])
+    );
+    arrestor
+        .acme("later")
+        .call("lookup")
+        .await
+        .refused(503, "mcp_audit_unavailable");
 
     arrestor.gateways[0].process.limit_file_size(None);
     arrestor.gateways[0].await_status("/readyz", 200).await;
@@ -34,12 +41,19 @@ async fn on_a_full_disk_a_gateway_starts_ships_hears_kills_and_is_not_ready() {
 
 #[tokio::test]
 async fn a_gateway_whose_spool_is_full_is_not_ready() {
-    let mut arrestor = Deployment::with(Setup { gateways: 0, ..Setup::default() }).await;
+    let mut arrestor = Deployment::with(Setup {
+        gateways: 0,
+        ..Setup::default()
+    })
+    .await;
     let gateway = arrestor.spawn_gateway("small", &[("ARRESTOR_SPOOL_SIZE", "64KiB")]);
     gateway.await_status("/readyz", 200).await;
     arrestor.flightdeck.process.kill();
     let mut sessions = (0..).map(|number| gateway.acme(&format!("run-{number}")));
-    until("a full spool", async || sessions.next().unwrap().call("lookup").await.status == 503).await;
+    until("a full spool", async || {
+        sessions.next().unwrap().call("lookup").await.status == 503
+    })
+    .await;
     assert_unready(&gateway, "the audit spool is full").await;
 
     arrestor.flightdeck.restart().await;
@@ -50,18 +64,26 @@ async fn a_gateway_whose_spool_is_full_is_not_ready() {
 async fn what_a_full_disk_kept_from_being_saved_is_not_lifted_by_a_restart() {
     for is_kill in [true, false] {
         let mut arrestor = Deployment::start().await;
-        arrestor.gateways[0].process.restart_ignoring_file_size_signal();
+        arrestor.gateways[0]
+            .process
+            .restart_ignoring_file_size_signal();
         arrestor.gateways[0].await_status("/readyz", 200).await;
         arrestor.gateways[0].process.limit_file_size(Some(0));
         if is_kill {
             assert_eq!(arrestor.admin.kill("run").await["confirmed"], json!(["g1"]));
         } else {
-            arrestor.configure(json!({ "approval.required-tools": "refund" })).await;
+            arrestor
+                .configure(json!({ "approval.required-tools": "refund" }))
+                .await;
         }
         arrestor.flightdeck.process.kill();
         arrestor.gateways[0].process.restart();
         assert_unready(&arrestor.gateways[0], "waiting for Flightdeck").await;
-        arrestor.acme("run").call("refund").await.refused(503, "gateway_not_ready");
+        arrestor
+            .acme("run")
+            .call("refund")
+            .await
+            .refused(503, "gateway_not_ready");
     }
 }
 
@@ -72,7 +94,10 @@ fn cut_in_half(path: &Path) {
 
 fn cut_last_line(path: &Path) {
     let whole = fs::read_to_string(path).unwrap();
-    let end = whole.trim_end().rfind('\n').map_or(0, |newline| newline + 1);
+    let end = whole
+        .trim_end()
+        .rfind('\n')
+        .map_or(0, |newline| newline + 1);
     fs::write(path, &whole[..end]).unwrap();
 }
 
@@ -93,20 +118,40 @@ async fn a_damaged_list_lifts_no_kill() {
 
         arrestor.gateways[0].process.restart();
         assert_unready(&arrestor.gateways[0], "waiting for Flightdeck").await;
-        arrestor.gateways[0].process.await_log("the saved revocation list is unusable").await;
-        arrestor.acme("run-5").call("lookup").await.refused(503, "gateway_not_ready");
+        arrestor.gateways[0]
+            .process
+            .await_log("the saved revocation list is unusable")
+            .await;
+        arrestor
+            .acme("run-5")
+            .call("lookup")
+            .await
+            .refused(503, "gateway_not_ready");
 
         arrestor.flightdeck.restart().await;
         arrestor.gateways[0].await_status("/readyz", 200).await;
         for number in 0..KILLS {
-            arrestor.acme(&format!("run-{number}")).call("lookup").await.refused(403, "mcp_session_killed");
+            arrestor
+                .acme(&format!("run-{number}"))
+                .call("lookup")
+                .await
+                .refused(403, "mcp_session_killed");
         }
     }
 }
 
 fn spool_file(arrestor: &Deployment) -> PathBuf {
-    let mut paths = arrestor.path("g1/spool").read_dir().unwrap().map(|entry| entry.unwrap().path());
-    paths.find(|path| path.extension().is_some_and(|extension| extension == "jsonl")).unwrap()
+    let mut paths = arrestor
+        .path("g1/spool")
+        .read_dir()
+        .unwrap()
+        .map(|entry| entry.unwrap().path());
+    paths
+        .find(|path| {
+            path.extension()
+                .is_some_and(|extension| extension == "jsonl")
+        })
+        .unwrap()
 }
 
 /// Every line is still an event.
@@ -134,6 +179,9 @@ async fn a_damaged_spool_is_on_record_as_a_gap() {
 
         arrestor.flightdeck.restart().await;
         arrestor.gateways[0].restart().await;
-        assert_eq!(arrestor.admin.event("AUDIT_GAP").await["data"]["reason"], reason);
+        assert_eq!(
+            arrestor.admin.event("AUDIT_GAP").await["data"]["reason"],
+            reason
+        );
     }
 }

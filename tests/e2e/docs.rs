@@ -14,7 +14,14 @@ fn assert_documented(page: &str, phrases: impl Iterator<Item = String>) {
 
 #[test]
 fn every_refusal_is_in_the_error_catalogue() {
-    let row = |cause: &Cause| format!("| `{}` | {} | {} |", cause.code(), cause.status(), cause.rpc_code());
+    let row = |cause: &Cause| {
+        format!(
+            "| `{}` | {} | {} |",
+            cause.code(),
+            cause.status(),
+            cause.rpc_code()
+        )
+    };
     assert_documented("errors.md", Cause::ALL.iter().map(row));
 }
 

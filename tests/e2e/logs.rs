@@ -22,8 +22,15 @@ async fn servers_whose_log_is_closed_go_on_delivering_kills() {
     arrestor.admin.kill("first").await;
 
     arrestor.flightdeck.restart().await;
-    assert_eq!(arrestor.admin.kill("doomed").await["confirmed"], json!(["g1"]));
-    arrestor.acme("doomed").call("lookup").await.refused(403, "mcp_session_killed");
+    assert_eq!(
+        arrestor.admin.kill("doomed").await["confirmed"],
+        json!(["g1"])
+    );
+    arrestor
+        .acme("doomed")
+        .call("lookup")
+        .await
+        .refused(403, "mcp_session_killed");
     arrestor.gateways[0].process.signal(Signal::TERM);
     assert!(arrestor.gateways[0].process.exit().await.success());
 }
@@ -37,9 +44,16 @@ async fn a_gateway_whose_log_is_never_read_goes_on_serving_and_stops_when_told()
     arrestor.gateways[0].await_status("/readyz", 200).await;
     // Each refusal logs its long session id, and together they overfill the pipe's 64 KiB.
     for number in 0..400 {
-        arrestor.acme(&format!("{number:0250}")).call("forbidden").await.refused(403, "mcp_policy_denied");
+        arrestor
+            .acme(&format!("{number:0250}"))
+            .call("forbidden")
+            .await
+            .refused(403, "mcp_policy_denied");
     }
-    assert_eq!(arrestor.admin.kill("doomed").await["confirmed"], json!(["g1"]));
+    assert_eq!(
+        arrestor.admin.kill("doomed").await["confirmed"],
+        json!(["g1"])
+    );
     arrestor.gateways[0].process.signal(Signal::TERM);
     assert!(arrestor.gateways[0].process.exit().await.success());
 }
@@ -53,7 +67,10 @@ async fn a_server_that_fails_ends_though_its_log_is_full() {
     log.set_nonblocking(false).unwrap();
 
     let gateway = &mut arrestor.gateways[0].process;
-    gateway.command.env("ARRESTOR_FLIGHTDECK", "not an address").stderr(OwnedFd::from(log));
+    gateway
+        .command
+        .env("ARRESTOR_FLIGHTDECK", "not an address")
+        .stderr(OwnedFd::from(log));
     gateway.restart();
     assert_eq!(gateway.exit().await.code(), Some(1));
 }

@@ -25,7 +25,10 @@ async fn the_fifth_call_in_a_row_is_refused_and_on_record() {
 
     let data = json!({ "loopType": "repetition", "serverId": "crm", "toolName": "lookup_invoice", "reason": message });
     let event = arrestor.admin.event("AGENT_LOOP_DETECTED").await;
-    assert_has(&event, json!({ "sessionId": "triage", "traceId": trace_id, "data": data }));
+    assert_has(
+        &event,
+        json!({ "sessionId": "triage", "traceId": trace_id, "data": data }),
+    );
     let detections = r#"mcp_agent_loop_detected_total{loop_type="repetition"}"#;
     assert_eq!(metric(&arrestor.gateways[0].url, detections).await, 1);
 
@@ -36,7 +39,11 @@ async fn the_fifth_call_in_a_row_is_refused_and_on_record() {
         json!({ "id": 7, "error": { "code": -31004, "data": { "code": LOOP, "http_status": 429 } } }),
     );
     arrestor.acme("other").call("lookup_invoice").await.ok();
-    arrestor.gateways[0].agent(GLOBEX_KEY, "triage").call("lookup_invoice").await.ok();
+    arrestor.gateways[0]
+        .agent(GLOBEX_KEY, "triage")
+        .call("lookup_invoice")
+        .await
+        .ok();
     agent.call("search").await.ok();
 }
 
@@ -47,7 +54,10 @@ async fn a_cycle_is_refused_as_its_third_round_ends_and_a_rate_says_when_to_retr
     for tool in ["read", "write", "read", "write", "read"] {
         cycling.call(tool).await.ok();
     }
-    assert_eq!(cycling.call("write").await.refused(429, LOOP)["loop_type"], "cycle");
+    assert_eq!(
+        cycling.call("write").await.refused(429, LOOP)["loop_type"],
+        "cycle"
+    );
 
     let hasty = arrestor.acme("hasty");
     for number in 0..60 {
@@ -55,7 +65,15 @@ async fn a_cycle_is_refused_as_its_third_round_ends_and_a_rate_says_when_to_retr
     }
     let refused = hasty.call("one_more").await;
     assert_eq!(refused.refused(429, LOOP)["loop_type"], "rate");
-    assert!((1..=60).contains(&refused.headers["retry-after"].to_str().unwrap().parse().unwrap()));
+    assert!(
+        (1..=60).contains(
+            &refused.headers["retry-after"]
+                .to_str()
+                .unwrap()
+                .parse()
+                .unwrap()
+        )
+    );
     assert!(!refused.headers.contains_key("x-should-retry"));
 }
 
@@ -71,36 +89,66 @@ async fn allowance(gateway: &Server, key: &str) -> usize {
 
 #[tokio::test]
 async fn workspace_settings_override_the_install_wide_file_which_is_followed_live() {
-    let config =
-        "dvara:\n  mcp-gateway:\n    agentic:\n      loop-detection:\n        repetition-threshold: 3\n";
+    let config = "dvara:\n  mcp-gateway:\n    agentic:\n      loop-detection:\n        repetition-threshold: 3\n";
     let settings = json!({ "agentic.loop-detection.repetition-threshold": "7" });
-    let arrestor = Deployment::with(Setup { config, settings, gateways: 1 }).await;
+    let arrestor = Deployment::with(Setup {
+        config,
+        settings,
+        gateways: 1,
+    })
+    .await;
     let gateway = &arrestor.gateways[0];
-    assert_eq!((allowance(gateway, ACME_KEY).await, allowance(gateway, GLOBEX_KEY).await), (6, 2));
+    assert_eq!(
+        (
+            allowance(gateway, ACME_KEY).await,
+            allowance(gateway, GLOBEX_KEY).await
+        ),
+        (6, 2)
+    );
 
     arrestor
         .admin
-        .put("workspaces/acme/settings", json!({ "agentic.loop-detection.enabled": "FALSE" }))
+        .put(
+            "workspaces/acme/settings",
+            json!({ "agentic.loop-detection.enabled": "FALSE" }),
+        )
         .await
         .ok();
     assert_eq!(allowance(gateway, ACME_KEY).await, 10);
 
-    std::fs::write(arrestor.path("config.yaml"), "gateway.agentic.loop-detection.repetition-treshold: 9")
-        .unwrap();
-    arrestor.flightdeck.process.await_log("`gateway.agentic.loop-detection.repetition-threshold`").await;
+    std::fs::write(
+        arrestor.path("config.yaml"),
+        "gateway.agentic.loop-detection.repetition-treshold: 9",
+    )
+    .unwrap();
+    arrestor
+        .flightdeck
+        .process
+        .await_log("`gateway.agentic.loop-detection.repetition-threshold`")
+        .await;
     std::fs::write(arrestor.path("config.yaml"), "\u{feff}\r\n").unwrap();
     arrestor.flightdeck.process.await_log("is empty").await;
     assert_eq!(allowance(gateway, GLOBEX_KEY).await, 2);
 
-    std::fs::write(arrestor.path("config.yaml"), "gateway.agentic.loop-detection.repetition-threshold: 4")
-        .unwrap();
-    until("the new threshold", async || allowance(gateway, GLOBEX_KEY).await == 3).await;
+    std::fs::write(
+        arrestor.path("config.yaml"),
+        "gateway.agentic.loop-detection.repetition-threshold: 4",
+    )
+    .unwrap();
+    until("the new threshold", async || {
+        allowance(gateway, GLOBEX_KEY).await == 3
+    })
+    .await;
     arrestor.admin.events("INSTALL_SETTINGS_CHANGED", 2).await;
 }
 
 fn auto_killing() -> Setup {
-    let settings = json!({ "agentic.loop-detection": { "auto-kill": true, "repetition-threshold": 2 } });
-    Setup { gateways: 2, ..Setup::settings(settings) }
+    let settings =
+        json!({ "agentic.loop-detection": { "auto-kill": true, "repetition-threshold": 2 } });
+    Setup {
+        gateways: 2,
+        ..Setup::settings(settings)
+    }
 }
 
 async fn run_into_a_loop(agent: &Agent) {
@@ -114,15 +162,31 @@ async fn an_auto_kill_reaches_other_gateways_and_a_revival_clears_it_with_the_hi
     let arrestor = Deployment::with(auto_killing()).await;
     run_into_a_loop(&arrestor.acme("runaway")).await;
     let event = arrestor.admin.event("AGENT_SESSION_KILLED").await;
-    assert_has(&event, json!({ "actor": "gateway:g1", "data": { "scope": "all_planes", "source": "auto" } }));
+    assert_has(
+        &event,
+        json!({ "actor": "gateway:g1", "data": { "scope": "all_planes", "source": "auto" } }),
+    );
     let elsewhere = arrestor.gateways[1].acme("runaway");
-    until("the kill on g2", async || elsewhere.call(&uuid::Uuid::new_v4().to_string()).await.status == 403)
-        .await;
+    until("the kill on g2", async || {
+        elsewhere
+            .call(&uuid::Uuid::new_v4().to_string())
+            .await
+            .status
+            == 403
+    })
+    .await;
     let enforced = r#"dvara_session_kill_enforced_total{plane="mcp",source="auto"}"#;
     assert_eq!(metric(&arrestor.gateways[1].url, enforced).await, 1);
 
-    let revived = arrestor.admin.act("sessions/runaway/revive?wait=true").await.ok();
-    assert_has(&revived, json!({ "active": true, "kill": null, "confirmed": ["g1", "g2"] }));
+    let revived = arrestor
+        .admin
+        .act("sessions/runaway/revive?wait=true")
+        .await
+        .ok();
+    assert_has(
+        &revived,
+        json!({ "active": true, "kill": null, "confirmed": ["g1", "g2"] }),
+    );
     elsewhere.call("other").await.ok();
     run_into_a_loop(&arrestor.acme("runaway")).await;
     arrestor.admin.events("AGENT_SESSION_KILLED", 2).await;
@@ -137,26 +201,59 @@ async fn an_auto_kill_outlasts_an_outage_and_a_restart_but_cannot_undo_a_revival
     arrestor.gateways[0].process.kill();
 
     arrestor.flightdeck.restart().await;
-    arrestor.admin.act("sessions/revived/revive?workspace_id=acme").await.ok();
+    arrestor
+        .admin
+        .act("sessions/revived/revive?workspace_id=acme")
+        .await
+        .ok();
     arrestor.gateways[0].restart().await;
-    arrestor.acme("kept").call("other").await.refused(403, "mcp_session_killed");
-    assert_eq!(arrestor.admin.event("AGENT_SESSION_KILLED").await["sessionId"], "kept");
-    until("the revival", async || arrestor.acme("revived").call("other").await.status == 200).await;
-    assert_eq!(arrestor.admin.get("sessions/revived").await.ok()["active"], true);
+    arrestor
+        .acme("kept")
+        .call("other")
+        .await
+        .refused(403, "mcp_session_killed");
+    assert_eq!(
+        arrestor.admin.event("AGENT_SESSION_KILLED").await["sessionId"],
+        "kept"
+    );
+    until("the revival", async || {
+        arrestor.acme("revived").call("other").await.status == 200
+    })
+    .await;
+    assert_eq!(
+        arrestor.admin.get("sessions/revived").await.ok()["active"],
+        true
+    );
 }
 
 #[tokio::test]
 async fn matching_by_progress_lets_work_through_and_stops_what_repeats() {
-    let arrestor =
-        Deployment::with(Setup::settings(json!({ "agentic.loop-detection.match": "progress" }))).await;
+    let arrestor = Deployment::with(Setup::settings(
+        json!({ "agentic.loop-detection.match": "progress" }),
+    ))
+    .await;
     let call = async |session: &str, tool: &str, arguments: Value| {
-        arrestor.acme(session).begin(tool, arguments).await.unwrap().status
+        arrestor
+            .acme(session)
+            .begin(tool, arguments)
+            .await
+            .unwrap()
+            .status
     };
     for number in 0..20 {
-        assert_eq!(call("paging", "lookup_invoice", json!({ "page": number })).await, 200);
+        assert_eq!(
+            call("paging", "lookup_invoice", json!({ "page": number })).await,
+            200
+        );
         assert_eq!(call("polling", "job_status", json!({})).await, 200);
-        assert_eq!(call("spamming", "send_message", json!({})).await, if number < 4 { 200 } else { 429 });
-        assert_eq!(call("failing", "fail", json!({})).await, if number < 2 { 200 } else { 429 });
+        assert_eq!(
+            call("spamming", "send_message", json!({})).await,
+            if number < 4 { 200 } else { 429 }
+        );
+        assert_eq!(
+            call("failing", "fail", json!({})).await,
+            if number < 2 { 200 } else { 429 }
+        );
         for tool in ["search", "move", "edit"] {
             assert_eq!(call("editing", tool, json!({ "file": number })).await, 200);
         }
@@ -171,5 +268,8 @@ async fn observing_records_a_loop_and_refuses_nothing() {
         arrestor.acme("run").call("lookup").await.ok();
     }
     arrestor.acme("run").call("search").await.ok();
-    assert_eq!(arrestor.admin.event("AGENT_LOOP_DETECTED").await["data"]["observed"], true);
+    assert_eq!(
+        arrestor.admin.event("AGENT_LOOP_DETECTED").await["data"]["observed"],
+        true
+    );
 }

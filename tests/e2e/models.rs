@@ -4,8 +4,11 @@ use reqwest::Method;
 
 use crate::harness::*;
 
-const APIS: [(&str, &str); 3] =
-    [("chat", "gpt-test"), ("responses", "gpt-test"), ("messages", "claude-test")];
+const APIS: [(&str, &str); 3] = [
+    ("chat", "gpt-test"),
+    ("responses", "gpt-test"),
+    ("messages", "claude-test"),
+];
 
 #[tokio::test]
 async fn the_official_clients_work_are_charged_and_are_stopped() {
@@ -13,21 +16,32 @@ async fn the_official_clients_work_are_charged_and_are_stopped() {
     let (provider, mut client) = (arrestor.add_provider().await, arrestor.model_client("run"));
     for (api, model) in APIS {
         let mut call = json!({ "api": api, "model": model, "text": "grüß dich" });
-        assert_eq!(client.ask(call.clone()).await, json!({ "text": "echo: grüß dich" }));
+        assert_eq!(
+            client.ask(call.clone()).await,
+            json!({ "text": "echo: grüß dich" })
+        );
         call["stream"] = true.into();
-        assert_eq!(client.ask(call).await, json!({ "text": "echo: grüß dich", "final": "echo: grüß dich" }));
+        assert_eq!(
+            client.ask(call).await,
+            json!({ "text": "echo: grüß dich", "final": "echo: grüß dich" })
+        );
     }
     assert_eq!(
-        client.ask(json!({ "api": "embeddings", "model": "gpt-unpriced", "text": "x" })).await["dimensions"],
+        client
+            .ask(json!({ "api": "embeddings", "model": "gpt-unpriced", "text": "x" }))
+            .await["dimensions"],
         3
     );
     assert_eq!(
-        client.ask(json!({ "api": "count_tokens", "model": "claude-test", "text": "x" })).await["tokens"],
+        client
+            .ask(json!({ "api": "count_tokens", "model": "claude-test", "text": "x" }))
+            .await["tokens"],
         1000
     );
     for request in provider.requests().await {
         assert!(
-            request["headers"].to_string().contains(PROVIDER_KEY) && !request.to_string().contains(ACME_KEY)
+            request["headers"].to_string().contains(PROVIDER_KEY)
+                && !request.to_string().contains(ACME_KEY)
         );
     }
     arrestor.admin.events("LLM_CALL_RESULT", 8).await;
@@ -39,7 +53,10 @@ async fn the_official_clients_work_are_charged_and_are_stopped() {
     ]);
     assert_has(&arrestor.admin.items("usage", 3).await.into(), expected);
     let total = json!({ "sessionId": "run", "unpricedCalls": 1, "outputTokens": 3000, "cacheReadTokens": 1200, "costUsd": 0.0423 });
-    assert_has(&arrestor.admin.items("usage?group_by=session", 1).await[0], total);
+    assert_has(
+        &arrestor.admin.items("usage?group_by=session", 1).await[0],
+        total,
+    );
 
     for (api, model) in APIS {
         let cut = client
@@ -49,15 +66,26 @@ async fn the_official_clients_work_are_charged_and_are_stopped() {
     }
     arrestor.admin.kill("run").await;
     for (api, model) in APIS {
-        let refused = client.ask(json!({ "api": api, "model": model, "text": "x" })).await;
-        assert_has(&refused["error"], json!({ "class": "PermissionDeniedError", "status": 403 }));
-        assert_says(&refused.to_string(), "Agent session has been killed: run. Start a new session.");
+        let refused = client
+            .ask(json!({ "api": api, "model": model, "text": "x" }))
+            .await;
+        assert_has(
+            &refused["error"],
+            json!({ "class": "PermissionDeniedError", "status": 403 }),
+        );
+        assert_says(
+            &refused.to_string(),
+            "Agent session has been killed: run. Start a new session.",
+        );
     }
     assert_eq!(
         client.ask(json!({ "api": "models" })).await["models"],
         json!(["gpt-test", "gpt-unpriced", "claude-test"])
     );
-    assert_eq!(client.ask(json!({ "api": "anthropic_models" })).await["models"], json!(["claude-test"]));
+    assert_eq!(
+        client.ask(json!({ "api": "anthropic_models" })).await["models"],
+        json!(["claude-test"])
+    );
 }
 
 #[tokio::test]
@@ -66,9 +94,15 @@ async fn a_providers_errors_headers_and_query_pass_through() {
     let (provider, agent) = (arrestor.add_provider().await, arrestor.acme("run"));
     let request = agent.model_request("messages?beta=true", json!({ "test": { "status": 429 } }));
     let reply = Reply::to(request.header("anthropic-beta", "x-1")).await;
-    assert_eq!((reply.status, &reply.body["error"]["type"]), (429, &json!("rate_limit_error")));
     assert_eq!(
-        [&reply.headers["retry-after"], &reply.headers["x-ratelimit-remaining-requests"]],
+        (reply.status, &reply.body["error"]["type"]),
+        (429, &json!("rate_limit_error"))
+    );
+    assert_eq!(
+        [
+            &reply.headers["retry-after"],
+            &reply.headers["x-ratelimit-remaining-requests"]
+        ],
         ["7", "41"]
     );
     assert_has(
@@ -81,11 +115,16 @@ async fn a_providers_errors_headers_and_query_pass_through() {
     );
 
     let unknown = Reply::to(agent.model_request("messages", json!({ "model": "gpt-test" }))).await;
-    assert_has(&unknown.body, json!({ "type": "error", "error": { "code": "model_not_found" } }));
+    assert_has(
+        &unknown.body,
+        json!({ "type": "error", "error": { "code": "model_not_found" } }),
+    );
     Reply::to(agent.model_request("responses", json!({ "background": true })))
         .await
         .fails(400, "`background`");
-    let twice = agent.request(Method::POST, "/v1/responses").body(r#"{"model":"gpt-test","Model":"gpt-9"}"#);
+    let twice = agent
+        .request(Method::POST, "/v1/responses")
+        .body(r#"{"model":"gpt-test","Model":"gpt-9"}"#);
     Reply::to(twice).await.refused(400, "invalid_request");
 }
 
@@ -94,7 +133,12 @@ async fn a_stream_is_live_outlasts_a_kill_and_is_charged_though_it_asked_for_no_
     let arrestor = Deployment::start().await;
     let provider = arrestor.add_provider().await;
     let gated = json!({ "stream": true, "test": { "gate": true } });
-    let mut stream = Events::of(arrestor.acme("run").model_request("chat/completions", gated)).await;
+    let mut stream = Events::of(
+        arrestor
+            .acme("run")
+            .model_request("chat/completions", gated),
+    )
+    .await;
     while stream.next().await.unwrap()["choices"][0]["delta"]["content"] != "echo" {}
     arrestor.admin.kill("run").await;
     provider.release().await;
@@ -112,10 +156,18 @@ async fn a_caller_who_leaves_closes_the_providers_stream_and_is_charged_an_estim
     let arrestor = Deployment::start().await;
     let provider = arrestor.add_provider().await;
     let gated = json!({ "stream": true, "test": { "gate": true } });
-    let mut stream = Events::of(arrestor.acme("run").model_request("chat/completions", gated)).await;
+    let mut stream = Events::of(
+        arrestor
+            .acme("run")
+            .model_request("chat/completions", gated),
+    )
+    .await;
     while stream.next().await.unwrap()["choices"][0]["delta"]["content"] != "echo" {}
     drop(stream);
-    until("the provider to notice", async || provider.requests().await[0]["left"] == true).await;
+    until("the provider to notice", async || {
+        provider.requests().await[0]["left"] == true
+    })
+    .await;
     let sum = arrestor.admin.items("usage", 1).await.remove(0);
     assert_has(&sum, json!({ "estimatedCalls": 1, "outputTokens": 1 }));
     assert!(sum["costUsd"].as_f64().unwrap() > 0.);
@@ -127,16 +179,25 @@ async fn a_tool_call_joins_the_session_of_the_model_call_that_asked_for_it() {
     let _provider = arrestor.add_provider().await;
     for (id, stream) in [("toolu_1", true), ("toolu_2", false)] {
         let body = json!({ "model": "claude-test", "messages": [{ "role": "user", "content": "hi" }], "stream": stream, "test": { "toolUse": id } });
-        let claude = arrestor.gateways[0].rpc("/v1/messages").with("x-claude-code-session-id", "run");
+        let claude = arrestor.gateways[0]
+            .rpc("/v1/messages")
+            .with("x-claude-code-session-id", "run");
         Reply::to(claude.http(Method::POST).json(&body)).await.ok();
     }
     let rpc = arrestor.gateways[1].rpc("/mcp").initialize().await;
     let call = async |id: &str| {
-        rpc.ask("tools/call", json!({ "name": "crm__lookup", "_meta": { "claudecode/toolUseId": id } })).await
+        rpc.ask(
+            "tools/call",
+            json!({ "name": "crm__lookup", "_meta": { "claudecode/toolUseId": id } }),
+        )
+        .await
     };
     call("toolu_1").await;
     assert_eq!(arrestor.upstream.calls()[0].headers["x-session-id"], "run");
     arrestor.admin.kill("run").await;
-    assert_eq!(call("toolu_2").await["error"]["data"]["code"], "mcp_session_killed");
+    assert_eq!(
+        call("toolu_2").await["error"]["data"]["code"],
+        "mcp_session_killed"
+    );
     assert!(call("toolu_unknown").await["result"].is_object());
 }

@@ -11,7 +11,9 @@ fn code(answer: &Value) -> &Value {
 }
 
 fn text(answer: &Value) -> &str {
-    answer["result"]["content"][0]["text"].as_str().unwrap_or_else(|| panic!("{answer}"))
+    answer["result"]["content"][0]["text"]
+        .as_str()
+        .unwrap_or_else(|| panic!("{answer}"))
 }
 
 #[tokio::test]
@@ -21,7 +23,10 @@ async fn a_transport_session_needs_no_sticky_pod_and_is_never_shared() {
     let mut agents = Vec::new();
     for (route, prefix) in ROUTES.into_iter().chain(ROUTES) {
         let rpc = arrestor.gateways[0].rpc(route).initialize().await;
-        assert_eq!(text(&rpc.call(&format!("{prefix}tally"), json!({})).await), "1");
+        assert_eq!(
+            text(&rpc.call(&format!("{prefix}tally"), json!({})).await),
+            "1"
+        );
         agents.push((rpc, format!("{prefix}tally")));
     }
     arrestor.gateways[0].process.end(Signal::TERM);
@@ -32,7 +37,12 @@ async fn a_transport_session_needs_no_sticky_pod_and_is_never_shared() {
         assert_eq!(text(&on_c.call(tally, json!({})).await), "2");
         assert_eq!(text(&on_b.call(tally, json!({})).await), "3");
         let thief = on_b.with("authorization", &format!("Bearer {GLOBEX_KEY}"));
-        assert_eq!(Reply::to(thief.request("tools/list", json!({}))).await.status, 404);
+        assert_eq!(
+            Reply::to(thief.request("tools/list", json!({})))
+                .await
+                .status,
+            404
+        );
     }
 }
 
@@ -45,7 +55,12 @@ async fn a_session_that_the_server_forgot_is_a_404_or_made_again_and_the_tool_ru
     merged.call("crm__tally", json!({})).await;
     server.restart().await;
 
-    assert_eq!(Reply::to(native.request("tools/call", json!({ "name": "tally" }))).await.status, 404);
+    assert_eq!(
+        Reply::to(native.request("tools/call", json!({ "name": "tally" })))
+            .await
+            .status,
+        404
+    );
     assert_eq!(text(&merged.call("crm__tally", json!({})).await), "1");
     assert_eq!(executed(&arrestor, "tally"), 2);
 }
@@ -56,10 +71,14 @@ async fn each_client_gets_its_own_progress_and_one_that_asked_for_none_gets_none
     let _server = sdk_server(&arrestor, "python").await;
     for (route, prefix) in ROUTES {
         let count = async |to: u8, meta: Value| {
-            let params =
-                json!({ "name": format!("{prefix}count"), "arguments": { "to": to }, "_meta": meta });
-            let mut messages =
-                arrestor.gateways[0].rpc(route).stateless().begin("tools/call", params).await.rest().await;
+            let params = json!({ "name": format!("{prefix}count"), "arguments": { "to": to }, "_meta": meta });
+            let mut messages = arrestor.gateways[0]
+                .rpc(route)
+                .stateless()
+                .begin("tools/call", params)
+                .await
+                .rest()
+                .await;
             assert_eq!(text(&messages.pop().unwrap()), format!("counted to {to}"));
             for step in &messages {
                 assert_eq!(step["params"]["progressToken"], 1);
@@ -68,17 +87,32 @@ async fn each_client_gets_its_own_progress_and_one_that_asked_for_none_gets_none
             messages.len()
         };
         let token = json!({ "progressToken": 1 });
-        assert_eq!(tokio::join!(count(3, token.clone()), count(5, token), count(4, json!({}))), (3, 5, 0));
+        assert_eq!(
+            tokio::join!(
+                count(3, token.clone()),
+                count(5, token),
+                count(4, json!({}))
+            ),
+            (3, 5, 0)
+        );
     }
 }
 
 #[tokio::test]
 async fn a_held_call_hears_of_its_approval_again_and_again_and_progress_keeps_rising() {
-    let arrestor = Deployment::with(Setup::settings(json!({ "approval.required-tools": "count" }))).await;
+    let arrestor = Deployment::with(Setup::settings(
+        json!({ "approval.required-tools": "count" }),
+    ))
+    .await;
     let _server = sdk_server(&arrestor, "python").await;
     let rpc = arrestor.gateways[0].rpc("/mcp/crm").stateless();
     let mut params = json!({ "name": "count", "arguments": { "to": 2 } });
-    let comment = rpc.begin("tools/call", params.clone()).await.next().await.unwrap();
+    let comment = rpc
+        .begin("tools/call", params.clone())
+        .await
+        .next()
+        .await
+        .unwrap();
     let id = arrestor.admin.pending().await;
     assert_says(comment.as_str().unwrap(), &id);
 
@@ -86,32 +120,54 @@ async fn a_held_call_hears_of_its_approval_again_and_again_and_progress_keeps_ri
     let mut held = rpc.begin("tools/call", params).await;
     let mut messages = vec![held.next().await.unwrap(), held.next().await.unwrap()];
     for notice in &messages {
-        assert_says(notice["params"]["message"].as_str().unwrap(), &format!("{id}, which expires at 2"));
+        assert_says(
+            notice["params"]["message"].as_str().unwrap(),
+            &format!("{id}, which expires at 2"),
+        );
     }
     arrestor.admin.resolve(&id, "approve").await.ok();
     messages.extend(held.rest().await);
     assert_eq!(text(&messages.pop().unwrap()), "counted to 2");
-    assert!(messages.len() >= 4 && messages.iter().all(|step| step["params"]["progressToken"] == "mine"));
     assert!(
-        messages.iter().map(|step| step["params"]["progress"].as_f64().unwrap()).is_sorted_by(|a, b| a < b)
+        messages.len() >= 4
+            && messages
+                .iter()
+                .all(|step| step["params"]["progressToken"] == "mine")
+    );
+    assert!(
+        messages
+            .iter()
+            .map(|step| step["params"]["progress"].as_f64().unwrap())
+            .is_sorted_by(|a, b| a < b)
     );
 }
 
 #[tokio::test]
 async fn further_rounds_need_no_second_approval_and_cannot_be_replayed_or_forged() {
     let settings = json!({ "approval.required-tools": "confirm_delete", "agentic.loop-detection.repetition-threshold": 4 });
-    let arrestor = Deployment::with(Setup { gateways: 2, ..Setup::settings(settings) }).await;
+    let arrestor = Deployment::with(Setup {
+        gateways: 2,
+        ..Setup::settings(settings)
+    })
+    .await;
     let _server = sdk_server(&arrestor, "python").await;
-    let (admin, rpc) =
-        (&arrestor.admin, arrestor.gateways[0].rpc("/mcp/crm").stateless().with("x-session-id", "run"));
+    let (admin, rpc) = (
+        &arrestor.admin,
+        arrestor.gateways[0]
+            .rpc("/mcp/crm")
+            .stateless()
+            .with("x-session-id", "run"),
+    );
     let decided = async |params: &Value, action: &str| {
         let mut held = rpc.begin("tools/call", params.clone()).await;
         admin.resolve(&admin.pending().await, action).await.ok();
         held.last().await
     };
-    let mut params = json!({ "name": "confirm_delete", "arguments": { "path": "/a", "rounds": 5 } });
+    let mut params =
+        json!({ "name": "confirm_delete", "arguments": { "path": "/a", "rounds": 5 } });
     let mut answer = decided(&params, "approve").await;
-    params["inputResponses"] = json!({ "confirm": { "action": "accept", "content": { "ok": true } } });
+    params["inputResponses"] =
+        json!({ "confirm": { "action": "accept", "content": { "ok": true } } });
     for gateway in arrestor.gateways.iter().cycle().take(5) {
         assert_eq!(answer["result"]["resultType"], "input_required", "{answer}");
         params["requestState"] = answer["result"]["requestState"].take();
@@ -128,27 +184,48 @@ async fn further_rounds_need_no_second_approval_and_cannot_be_replayed_or_forged
 #[tokio::test]
 async fn a_killed_session_loses_resources_prompts_and_tasks_but_can_wind_down() {
     let arrestor = Deployment::start().await;
-    let rpc = arrestor.gateways[0].rpc("/mcp/crm").with("x-session-id", "run");
-    let (methods, params) = (["resources/read", "prompts/get", "tasks/get"], json!({ "unknown": [1] }));
+    let rpc = arrestor.gateways[0]
+        .rpc("/mcp/crm")
+        .with("x-session-id", "run");
+    let (methods, params) = (
+        ["resources/read", "prompts/get", "tasks/get"],
+        json!({ "unknown": [1] }),
+    );
     // More often than any tool could be called in a row.
     for method in methods.into_iter().flat_map(|method| [method; 6]) {
         assert_eq!(rpc.ask(method, params.clone()).await["result"], params);
     }
     arrestor.admin.kill("run").await;
     for method in methods {
-        assert_eq!(code(&rpc.ask(method, params.clone()).await), "mcp_session_killed");
+        assert_eq!(
+            code(&rpc.ask(method, params.clone()).await),
+            "mcp_session_killed"
+        );
     }
-    assert_eq!(rpc.ask("tasks/cancel", params.clone()).await["result"], params);
+    assert_eq!(
+        rpc.ask("tasks/cancel", params.clone()).await["result"],
+        params
+    );
 }
 
 #[tokio::test]
 async fn a_revoked_key_loses_its_open_event_stream() {
     let arrestor = Deployment::start().await;
     let _server = sdk_server(&arrestor, "python-mcp1").await;
-    let mut stream =
-        Events::of(arrestor.gateways[0].rpc("/mcp/crm").initialize().await.http(Method::GET)).await;
+    let mut stream = Events::of(
+        arrestor.gateways[0]
+            .rpc("/mcp/crm")
+            .initialize()
+            .await
+            .http(Method::GET),
+    )
+    .await;
     assert_eq!(stream.response.status(), 200);
-    arrestor.admin.delete("workspaces/acme/keys/agent").await.ok();
+    arrestor
+        .admin
+        .delete("workspaces/acme/keys/agent")
+        .await
+        .ok();
     stream.rest().await;
 }
 
@@ -156,12 +233,23 @@ async fn a_revoked_key_loses_its_open_event_stream() {
 async fn the_session_comes_from_the_first_source_that_has_one() {
     let arrestor = Deployment::start().await;
     let session_sent = async |rpc: &Rpc, meta: Value| {
-        let answer = rpc.ask("tools/call", json!({ "name": "crm__lookup_invoice", "_meta": meta })).await;
+        let answer = rpc
+            .ask(
+                "tools/call",
+                json!({ "name": "crm__lookup_invoice", "_meta": meta }),
+            )
+            .await;
         assert!(answer["result"].is_object(), "{answer}");
         let call = arrestor.upstream.calls().pop().unwrap();
-        call.headers.get("x-session-id").map(|id| id.to_str().unwrap().to_owned()).unwrap_or_default()
+        call.headers
+            .get("x-session-id")
+            .map(|id| id.to_str().unwrap().to_owned())
+            .unwrap_or_default()
     };
-    let (bare, meta) = (arrestor.gateways[0].rpc("/mcp"), json!({ "sessionId": "from-meta" }));
+    let (bare, meta) = (
+        arrestor.gateways[0].rpc("/mcp"),
+        json!({ "sessionId": "from-meta" }),
+    );
     let mut rpc = bare.clone().initialize().await;
     assert_says(&session_sent(&rpc, json!({})).await, "mcp-");
     rpc = rpc.with("baggage", "user=1, session.id=from%20baggage;p=1");
@@ -171,17 +259,38 @@ async fn the_session_comes_from_the_first_source_that_has_one() {
         rpc = rpc.with(header, header);
         assert_eq!(session_sent(&rpc, meta.clone()).await, header);
     }
-    let numbered = bare.request("tools/call", json!({ "name": "crm__a", "_meta": { "sessionId": 7 } }));
-    assert_eq!(code(&Reply::to(numbered).await.body), "mcp_invalid_session_id");
+    let numbered = bare.request(
+        "tools/call",
+        json!({ "name": "crm__a", "_meta": { "sessionId": 7 } }),
+    );
+    assert_eq!(
+        code(&Reply::to(numbered).await.body),
+        "mcp_invalid_session_id"
+    );
 
     assert_eq!(session_sent(&bare, json!({})).await, "");
-    assert_eq!(metric(&arrestor.gateways[0].url, "arrestor_untracked_calls_total").await, 1);
-    arrestor.configure(json!({ "session.when-missing": "key" })).await;
+    assert_eq!(
+        metric(&arrestor.gateways[0].url, "arrestor_untracked_calls_total").await,
+        1
+    );
+    arrestor
+        .configure(json!({ "session.when-missing": "key" }))
+        .await;
     assert_eq!(session_sent(&bare, json!({})).await, "key:agent");
-    arrestor.configure(json!({ "session.when-missing": "untracked" })).await;
-    assert_eq!(session_sent(&bare.clone().initialize().await, json!({})).await, "");
-    arrestor.configure(json!({ "session.when-missing": "refuse" })).await;
-    assert_eq!(code(&bare.call("crm__lookup_invoice", json!({})).await), "mcp_session_required");
+    arrestor
+        .configure(json!({ "session.when-missing": "untracked" }))
+        .await;
+    assert_eq!(
+        session_sent(&bare.clone().initialize().await, json!({})).await,
+        ""
+    );
+    arrestor
+        .configure(json!({ "session.when-missing": "refuse" }))
+        .await;
+    assert_eq!(
+        code(&bare.call("crm__lookup_invoice", json!({})).await),
+        "mcp_session_required"
+    );
 }
 
 #[tokio::test]
@@ -193,7 +302,9 @@ async fn a_slow_call_shows_signs_of_life_and_a_bare_5xx_becomes_a_typed_error() 
             code(&rpc.call(&format!("{prefix}crash"), json!({})).await),
             "mcp_upstream_outcome_unknown"
         );
-        let mut running = rpc.begin("tools/call", json!({ "name": format!("{prefix}wait") })).await;
+        let mut running = rpc
+            .begin("tools/call", json!({ "name": format!("{prefix}wait") }))
+            .await;
         assert_eq!(running.next().await.unwrap(), ": running");
         running
     });

@@ -11,9 +11,18 @@ async fn kill_and_look(arrestor: &Deployment, number: usize) {
     let session = format!("run-{number}");
     arrestor.acme(&session).call("lookup").await.ok();
     assert_eq!(arrestor.admin.kill(&session).await["sessionId"], session);
-    let calls = arrestor.admin.items(&format!("mcp/tool-calls?session_id={session}"), 1).await;
+    let calls = arrestor
+        .admin
+        .items(&format!("mcp/tool-calls?session_id={session}"), 1)
+        .await;
     assert_eq!(calls[0]["sessionId"], session);
-    for route in ["usage", "activity", "workspaces/acme", "fleet", "config/export"] {
+    for route in [
+        "usage",
+        "activity",
+        "workspaces/acme",
+        "fleet",
+        "config/export",
+    ] {
         arrestor.admin.get(route).await.ok();
     }
 }
@@ -26,19 +35,39 @@ async fn works_whole(pooler_settings: &str) {
 
     let review = async {
         let held = arrestor.acme("careful").begin("refund", json!({}));
-        arrestor.admin.resolve(&arrestor.admin.pending().await, "approve").await.ok();
+        arrestor
+            .admin
+            .resolve(&arrestor.admin.pending().await, "approve")
+            .await
+            .ok();
         held.await.unwrap().ok();
     };
     // Flightdeck has been away, and an outage would release the call.
     arrestor.admin.kill("first").await;
-    tokio::join!(review, join_all((0..AGENTS).map(|number| kill_and_look(&arrestor, number))));
+    tokio::join!(
+        review,
+        join_all((0..AGENTS).map(|number| kill_and_look(&arrestor, number)))
+    );
     arrestor.verified_events().await;
-    assert!(!arrestor.flightdeck.process.log().contains("prepared statement"));
+    assert!(
+        !arrestor
+            .flightdeck
+            .process
+            .log()
+            .contains("prepared statement")
+    );
 
     // The pooler still answers, but Postgres is down, and so this is an outage.
     arrestor.postgres.crash();
     let mut tools = (0..).map(|number| format!("refund_{number}"));
-    let is_released = async || arrestor.acme("late").call(&tools.next().unwrap()).await.status == 200;
+    let is_released = async || {
+        arrestor
+            .acme("late")
+            .call(&tools.next().unwrap())
+            .await
+            .status
+            == 200
+    };
     until("the default action", is_released).await;
 }
 
@@ -63,7 +92,9 @@ async fn behind_a_pooler_that_cannot_work_flightdeck_does_not_start_and_says_why
     ] {
         let pooler = Pooler::start(&postgres, settings).await;
         let mut flightdeck = arrestor();
-        flightdeck.args(["flightdeck", "--listen", "0", "--internal-listen", "0"]).envs(&secrets);
+        flightdeck
+            .args(["flightdeck", "--listen", "0", "--internal-listen", "0"])
+            .envs(&secrets);
         flightdeck.env("ARRESTOR_DATABASE_URL", Postgres::url_at(&pooler.address));
         run(&mut flightdeck).await.fails(1, "a connection pooler");
     }

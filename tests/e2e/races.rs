@@ -10,7 +10,10 @@ use crate::harness::*;
 const RACES: u64 = 96;
 
 async fn approvals_of(admin: &Admin, session: &str) -> Vec<Value> {
-    let listed = admin.get(&format!("approvals?session_id={session}")).await.ok();
+    let listed = admin
+        .get(&format!("approvals?session_id={session}"))
+        .await
+        .ok();
     listed["items"].as_array().unwrap().clone()
 }
 
@@ -33,8 +36,11 @@ async fn race(number: u64, arrestor: &Deployment, admins: &[Admin; 2]) {
             random.u64(0..200)
         })
     };
-    let call =
-        |pod: usize| arrestor.gateways[pod].acme(&session).begin("payment_refund", json!({ "race": number }));
+    let call = |pod: usize| {
+        arrestor.gateways[pod]
+            .acme(&session)
+            .begin("payment_refund", json!({ "race": number }))
+    };
     let mut first = call(number as usize % 3);
     let opened = eventually("the approval", async || {
         let opened = approvals_of(&admins[0], &session).await.pop();
@@ -52,10 +58,14 @@ async fn race(number: u64, arrestor: &Deployment, admins: &[Admin; 2]) {
         format!("approvals/{id}/resolve?action=deny"),
         format!("sessions/{session}/kill?workspace_id=acme"),
     ];
-    let taking_part = routes.iter().enumerate().filter(|(bit, _)| number >> bit & 1 == 1);
+    let taking_part = routes
+        .iter()
+        .enumerate()
+        .filter(|(bit, _)| number >> bit & 1 == 1);
     let acts = taking_part.flat_map(|(_, route)| admins.each_ref().map(|admin| (admin, route)));
-    let acts =
-        Vec::from_iter(acts.map(|act| (act, moment()))).into_iter().map(async |((admin, route), delay)| {
+    let acts = Vec::from_iter(acts.map(|act| (act, moment())))
+        .into_iter()
+        .map(async |((admin, route), delay)| {
             sleep(delay).await;
             let reply = admin.act(route).await;
             assert!(matches!(reply.status, 200 | 409), "{}", reply.text);
@@ -64,48 +74,79 @@ async fn race(number: u64, arrestor: &Deployment, admins: &[Admin; 2]) {
                 false => (false, Some(claimed_by(admin, &session).await.len())),
             }
         });
-    let retries = [0, 1, 2].map(|pod| (pod, moment())).map(async |(pod, delay)| {
-        sleep(delay).await;
-        call(pod).await.unwrap();
-    });
+    let retries = [0, 1, 2]
+        .map(|pod| (pod, moment()))
+        .map(async |(pod, delay)| {
+            sleep(delay).await;
+            call(pod).await.unwrap();
+        });
     let (acted, ..) = tokio::join!(join_all(acts), join_all(retries), first);
     assert!(acted.iter().filter(|(has_decided, _)| *has_decided).count() <= 1);
 
     let claimed = claimed_by(&admins[0], &session).await;
-    let runs =
-        arrestor.upstream.calls().iter().filter(|call| call.headers["x-session-id"] == session).count();
-    assert!(runs <= claimed.len(), "{session} ran {runs} times on {claimed:#?}");
+    let runs = arrestor
+        .upstream
+        .calls()
+        .iter()
+        .filter(|call| call.headers["x-session-id"] == session)
+        .count();
+    assert!(
+        runs <= claimed.len(),
+        "{session} ran {runs} times on {claimed:#?}"
+    );
     for claimed_at_kill in acted.into_iter().filter_map(|(_, claimed)| claimed) {
-        assert_eq!(claimed.len(), claimed_at_kill, "{session} claimed after its kill");
+        assert_eq!(
+            claimed.len(),
+            claimed_at_kill,
+            "{session} claimed after its kill"
+        );
     }
     for approval in claimed {
-        let is_released = approval["status"] == "timed_out" && approval["defaultAction"] == "approve";
-        assert!(approval["status"] == "approved" || is_released, "{approval:#}");
+        let is_released =
+            approval["status"] == "timed_out" && approval["defaultAction"] == "approve";
+        assert!(
+            approval["status"] == "approved" || is_released,
+            "{approval:#}"
+        );
     }
 }
 
 #[tokio::test]
 async fn an_approval_runs_at_most_once_never_when_denied_and_never_after_a_kill() {
-    let settings = json!({ "approval.required-tools": "payment_refund", "approval.timeout-seconds": 2 });
-    let mut arrestor = Deployment::with(Setup { gateways: 2, ..Setup::settings(settings) }).await;
+    let settings =
+        json!({ "approval.required-tools": "payment_refund", "approval.timeout-seconds": 2 });
+    let mut arrestor = Deployment::with(Setup {
+        gateways: 2,
+        ..Setup::settings(settings)
+    })
+    .await;
     let (replica, internal_url) = spawn_flightdeck(&arrestor.postgres, &arrestor.secrets, None);
     let attached = arrestor.spawn_gateway("g3", &[("ARRESTOR_FLIGHTDECK", &internal_url)]);
     attached.await_status("/readyz", 200).await;
     arrestor.gateways.push(attached);
-    let admins =
-        [arrestor.admin.clone(), Admin::new(&replica.url, &arrestor.secrets["ARRESTOR_OWNER_TOKEN"])];
+    let admins = [
+        arrestor.admin.clone(),
+        Admin::new(&replica.url, &arrestor.secrets["ARRESTOR_OWNER_TOKEN"]),
+    ];
 
     for wave in Vec::from_iter(0..RACES).chunks(24) {
         join_all(wave.iter().map(|number| race(*number, &arrestor, &admins))).await;
         // Now a timeout releases its call too, and so takes part in the race to claim.
         let action = if wave[0] % 48 == 0 { "approve" } else { "deny" };
-        arrestor.configure(json!({ "approval.default-action": action })).await;
+        arrestor
+            .configure(json!({ "approval.default-action": action }))
+            .await;
     }
 
     let listed = arrestor.admin.get("approvals?limit=1000").await.ok();
     let approvals = listed["items"].as_array().unwrap();
     for status in ["approved", "denied", "timed_out", "voided"] {
-        assert!(approvals.iter().any(|approval| approval["status"] == status), "no race ended as {status}");
+        assert!(
+            approvals
+                .iter()
+                .any(|approval| approval["status"] == status),
+            "no race ended as {status}"
+        );
     }
     assert!(arrestor.upstream.count() > 0);
     arrestor.verified_events().await;

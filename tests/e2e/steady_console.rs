@@ -11,7 +11,10 @@ async fn play(scenario: &str, flags: &[&str]) {
     command.arg("--scenario").arg(scenario).args(flags);
     command.arg("--chromium").arg(tool("chromium/bin/chromium"));
     command.arg("--flightdeck").arg(&arrestor.flightdeck.url);
-    command.arg(format!("--token={}", arrestor.secrets["ARRESTOR_OWNER_TOKEN"]));
+    command.arg(format!(
+        "--token={}",
+        arrestor.secrets["ARRESTOR_OWNER_TOKEN"]
+    ));
     command.arg("--gateway").arg(&arrestor.gateways[0].url);
     command.arg("--key").arg(ACME_KEY);
     let outcome = run(&mut command).await;

@@ -14,7 +14,12 @@ use serde_json::Value;
 #[group(skip)]
 pub struct Options {
     /// Flightdeck's admin address
-    #[arg(long, global = true, env = "ARRESTOR_URL", default_value = "http://127.0.0.1:8090")]
+    #[arg(
+        long,
+        global = true,
+        env = "ARRESTOR_URL",
+        default_value = "http://127.0.0.1:8090"
+    )]
     url: String,
     /// Admin token [default: ARRESTOR_OWNER_TOKEN]
     #[arg(long, global = true, env = "ARRESTOR_TOKEN", hide_env_values = true)]
@@ -29,17 +34,27 @@ pub struct Admin {
 
 impl Options {
     pub fn connect(self) -> anyhow::Result<Admin> {
-        let token = self.token.or_else(|| std::env::var("ARRESTOR_OWNER_TOKEN").ok());
-        let token = token.context("an admin token is needed: give --token, or set ARRESTOR_TOKEN")?;
-        Admin::new(&self.url, token.parse().map_err(|why| anyhow!("the admin token is invalid: {why}"))?)
+        let token = self
+            .token
+            .or_else(|| std::env::var("ARRESTOR_OWNER_TOKEN").ok());
+        let token =
+            token.context("an admin token is needed: give --token, or set ARRESTOR_TOKEN")?;
+        Admin::new(
+            &self.url,
+            token
+                .parse()
+                .map_err(|why| anyhow!("the admin token is invalid: {why}"))?,
+        )
     }
 }
 
 impl Admin {
     pub fn new(url: &str, tokens: Tokens) -> anyhow::Result<Self> {
-        let parsed = Url::parse(url).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
-        let parsed =
-            parsed.with_context(|| format!("`{url}` must start with http:// or https:// (--url)"))?;
+        let parsed = Url::parse(url)
+            .ok()
+            .filter(|url| matches!(url.scheme(), "http" | "https"));
+        let parsed = parsed
+            .with_context(|| format!("`{url}` must start with http:// or https:// (--url)"))?;
         let mut client = Client::builder()
             .tls_backend_preconfigured(Trust::system().0)
             .redirect(Policy::none())
@@ -48,7 +63,11 @@ impl Admin {
         if parsed.host_str().is_some_and(arrestor_net::is_loopback) {
             client = client.no_proxy();
         }
-        Ok(Self { client: client.build()?, url: parsed.as_str().trim_end_matches('/').into(), tokens })
+        Ok(Self {
+            client: client.build()?,
+            url: parsed.as_str().trim_end_matches('/').into(),
+            tokens,
+        })
     }
 
     pub fn request(&self, method: Method, route: &str) -> RequestBuilder {
@@ -63,7 +82,11 @@ impl Admin {
         while let Some(after) = cursor {
             let request = self.request(Method::GET, route).query(&[("cursor", after)]);
             let mut page: Value = self.send(request).await?.json().await?;
-            items.append(page["items"].as_array_mut().context("the answer is not that of Flightdeck")?);
+            items.append(
+                page["items"]
+                    .as_array_mut()
+                    .context("the answer is not that of Flightdeck")?,
+            );
             cursor = page["nextCursor"].as_str().map(Into::into);
         }
         Ok(items)
@@ -72,17 +95,28 @@ impl Admin {
     /// Turns any answer but a success into an error, in Flightdeck's words.
     pub async fn send(&self, request: RequestBuilder) -> anyhow::Result<Response> {
         let response = request.send().await;
-        let response = response
-            .map_err(|error| anyhow!("cannot reach Flightdeck at {}: {}", self.url, root_cause(&error)))?;
+        let response = response.map_err(|error| {
+            anyhow!(
+                "cannot reach Flightdeck at {}: {}",
+                self.url,
+                root_cause(&error)
+            )
+        })?;
         let status = response.status();
         if status.is_success() {
             return Ok(response);
         }
         let refusal: Value = response.json().await.unwrap_or_default();
-        match refusal["error"]["message"].as_str().filter(|_| refusal["error"]["type"] == "admin_error") {
+        match refusal["error"]["message"]
+            .as_str()
+            .filter(|_| refusal["error"]["type"] == "admin_error")
+        {
             Some(message) => bail!("{message}"),
             None => {
-                bail!("{} answered {status}, and does not look like Flightdeck's admin address", self.url)
+                bail!(
+                    "{} answered {status}, and does not look like Flightdeck's admin address",
+                    self.url
+                )
             }
         }
     }

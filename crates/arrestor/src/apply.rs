@@ -76,8 +76,16 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
 }
 
 pub async fn import(admin: &Admin, fleet: &Value, mode: Mode) -> anyhow::Result<Report> {
-    let request = admin.request(Method::POST, "config/import").query(&mode).json(fleet);
-    admin.send(request).await?.json().await.context("the answer is not that of Flightdeck")
+    let request = admin
+        .request(Method::POST, "config/import")
+        .query(&mode)
+        .json(fleet);
+    admin
+        .send(request)
+        .await?
+        .json()
+        .await
+        .context("the answer is not that of Flightdeck")
 }
 
 /// Variables are expanded after parsing, so that a value can never change the file's structure.
@@ -90,7 +98,9 @@ pub fn read(path: &Path) -> anyhow::Result<Value> {
     };
     let fleet = expanded().with_context(|| path.display().to_string())?;
     // Flightdeck cannot say this, because it is not sent what is blank.
-    blank_rule_fields(&content).iter().for_each(|note| remark(format_args!("Note: {note}\n")));
+    blank_rule_fields(&content)
+        .iter()
+        .for_each(|note| remark(format_args!("Note: {note}\n")));
     Ok(fleet)
 }
 
@@ -107,13 +117,18 @@ fn expand(text: &str) -> anyhow::Result<String> {
     let mut parts = text.split("${");
     let mut expanded = parts.next().unwrap_or_default().to_owned();
     for part in parts {
-        let is_name =
-            |name: &str| !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+        let is_name = |name: &str| {
+            !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
+        };
         let Some((name, rest)) = part.split_once('}').filter(|(name, _)| is_name(name)) else {
             bail!("a `${{` is not followed by a variable's name and `}}`");
         };
-        let value = std::env::var(name).ok().filter(|value| !value.trim().is_empty());
-        expanded += value.with_context(|| format!("the variable {name} is not set, or is empty"))?.trim();
+        let value = std::env::var(name)
+            .ok()
+            .filter(|value| !value.trim().is_empty());
+        expanded += value
+            .with_context(|| format!("the variable {name} is not set, or is empty"))?
+            .trim();
         expanded += rest;
     }
     Ok(expanded)
@@ -121,21 +136,31 @@ fn expand(text: &str) -> anyhow::Result<String> {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for changes in self.changes.chunk_by(|a, b| a.workspace_id == b.workspace_id) {
+        for changes in self
+            .changes
+            .chunk_by(|a, b| a.workspace_id == b.workspace_id)
+        {
             writeln!(f, "{}", changes[0].workspace_id)?;
-            changes.iter().try_for_each(|change| writeln!(f, "  {}", change.summary))?;
+            changes
+                .iter()
+                .try_for_each(|change| writeln!(f, "  {}", change.summary))?;
         }
         if self.changes.is_empty() {
             writeln!(f, "No changes.")?;
         }
-        self.notes.iter().try_for_each(|note| writeln!(f, "Note: {note}"))?;
+        self.notes
+            .iter()
+            .try_for_each(|note| writeln!(f, "Note: {note}"))?;
         self.gateways.fmt(f)
     }
 }
 
 impl fmt::Display for Confirmation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for (heading, names) in [("In force on", &self.confirmed), ("Not heard from lately", &self.silent)] {
+        for (heading, names) in [
+            ("In force on", &self.confirmed),
+            ("Not heard from lately", &self.silent),
+        ] {
             if !names.is_empty() {
                 writeln!(f, "{heading}: {}", names.join(", "))?;
             }

@@ -55,12 +55,27 @@ pub struct VerifyOptions {
 
 pub async fn export(options: ExportOptions) -> anyhow::Result<()> {
     let admin = options.admin.connect()?;
-    let scope = [("workspace_id", options.workspace), ("from", options.from), ("to", options.to)];
-    let scope: Vec<_> = scope.into_iter().filter_map(|(name, value)| Some((name, value?))).collect();
-    let mut response = admin.send(admin.request(Method::GET, "audit/export").query(&scope)).await?;
+    let scope = [
+        ("workspace_id", options.workspace),
+        ("from", options.from),
+        ("to", options.to),
+    ];
+    let scope: Vec<_> = scope
+        .into_iter()
+        .filter_map(|(name, value)| Some((name, value?)))
+        .collect();
+    let mut response = admin
+        .send(admin.request(Method::GET, "audit/export").query(&scope))
+        .await?;
     let (mut lines, shows_progress) = (0, stderr().is_terminal() && !stdout().is_terminal());
-    while let Some(chunk) = response.chunk().await.context("the export broke off, and is incomplete")? {
-        stdout().write_all(&chunk).context("cannot write the export")?;
+    while let Some(chunk) = response
+        .chunk()
+        .await
+        .context("the export broke off, and is incomplete")?
+    {
+        stdout()
+            .write_all(&chunk)
+            .context("cannot write the export")?;
         lines += chunk.iter().filter(|byte| **byte == b'\n').count();
         if shows_progress {
             remark(format_args!("\rExported {lines} lines"));
@@ -76,7 +91,11 @@ pub async fn export(options: ExportOptions) -> anyhow::Result<()> {
 
 pub fn verify(options: &VerifyOptions) -> ExitCode {
     match check(options) {
-        Ok(Summary { records, chains, held_checkpoints }) => {
+        Ok(Summary {
+            records,
+            chains,
+            held_checkpoints,
+        }) => {
             print(format_args!(
                 "Verified. Records: {records}, chains: {chains}, held checkpoints: {held_checkpoints}\n"
             ))
@@ -99,20 +118,37 @@ fn check(options: &VerifyOptions) -> anyhow::Result<Summary> {
     for path in &options.checkpoint {
         let checkpoints =
             read_checkpoints(path).with_context(|| format!("{} (--checkpoint)", path.display()))?;
-        checkpoints.into_iter().try_for_each(|checkpoint| verifier.hold(checkpoint))?;
+        checkpoints
+            .into_iter()
+            .try_for_each(|checkpoint| verifier.hold(checkpoint))?;
     }
     let unreadable = || format!("cannot read {}", options.file.display());
-    let mut export = BufReader::with_capacity(1 << 16, File::open(&options.file).with_context(unreadable)?);
+    let mut export =
+        BufReader::with_capacity(1 << 16, File::open(&options.file).with_context(unreadable)?);
     let mut line = Vec::new();
-    while export.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line).with_context(unreadable)? > 0 {
-        verifier.read(&line).map_err(|broken| match str::from_utf8(&line) {
-            Ok(_) => broken.into(),
-            Err(_) => anyhow::Error::new(broken).context("it is not in UTF-8, as it was exported"),
-        })?;
+    while export
+        .by_ref()
+        .take(MAX_LINE_BYTES)
+        .read_until(b'\n', &mut line)
+        .with_context(unreadable)?
+        > 0
+    {
+        verifier
+            .read(&line)
+            .map_err(|broken| match str::from_utf8(&line) {
+                Ok(_) => broken.into(),
+                Err(_) => {
+                    anyhow::Error::new(broken).context("it is not in UTF-8, as it was exported")
+                }
+            })?;
         line.clear();
     }
     let summary = verifier.finish()?;
-    ensure!(summary.records > 0, "{} holds no records", options.file.display());
+    ensure!(
+        summary.records > 0,
+        "{} holds no records",
+        options.file.display()
+    );
     ensure!(
         options.checkpoint.is_empty() || summary.held_checkpoints > 0,
         "the held checkpoints are all for other workspaces than the export's"
@@ -130,10 +166,13 @@ fn read_checkpoints(path: &Path) -> anyhow::Result<Vec<SignedCheckpoint>> {
         Line(SignedCheckpoint),
     }
     let (text, mut checkpoints) = (std::fs::read_to_string(path)?, Vec::new());
-    for saved in serde_json::Deserializer::from_str(text.trim_start_matches('\u{feff}')).into_iter() {
+    for saved in serde_json::Deserializer::from_str(text.trim_start_matches('\u{feff}')).into_iter()
+    {
         match saved? {
             Saved::Answer { items } => checkpoints.extend(items),
-            Saved::Webhook { data: checkpoint } | Saved::Line(checkpoint) => checkpoints.push(checkpoint),
+            Saved::Webhook { data: checkpoint } | Saved::Line(checkpoint) => {
+                checkpoints.push(checkpoint)
+            }
         }
     }
     ensure!(!checkpoints.is_empty(), "it holds no checkpoint");

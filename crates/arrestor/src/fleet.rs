@@ -51,7 +51,9 @@ pub async fn show(options: Options) -> anyhow::Result<()> {
         Value::String(text) => text.clone(),
         other => other.to_string(),
     };
-    let rows = gateways.iter().map(|gateway| COLUMNS.map(|(_, field)| cell(&gateway[field])));
+    let rows = gateways
+        .iter()
+        .map(|gateway| COLUMNS.map(|(_, field)| cell(&gateway[field])));
     print(table(COLUMNS.map(|(heading, _)| heading), rows))?;
 
     let live = || gateways.iter().filter(|gateway| gateway["live"] == true);
@@ -67,7 +69,11 @@ pub async fn show(options: Options) -> anyhow::Result<()> {
             ))?;
         }
     }
-    if live().filter(|gateway| gateway["clusterRole"] == "leader").count() > 1 {
+    if live()
+        .filter(|gateway| gateway["clusterRole"] == "leader")
+        .count()
+        > 1
+    {
         print(
             "Several gateways lead, so they do not all share one loop history. Their logs name the silent peers.\n",
         )?;
@@ -82,8 +88,14 @@ pub async fn show(options: Options) -> anyhow::Result<()> {
 
 pub async fn restored(options: admin::Options) -> anyhow::Result<()> {
     let admin = options.connect()?;
-    let gateways: Confirmation = admin.send(admin.request(Method::POST, "restored")).await?.json().await?;
-    print("A new epoch has begun: unfinished approvals are void, and each audit chain records a gap.\n")?;
+    let gateways: Confirmation = admin
+        .send(admin.request(Method::POST, "restored"))
+        .await?
+        .json()
+        .await?;
+    print(
+        "A new epoch has begun: unfinished approvals are void, and each audit chain records a gap.\n",
+    )?;
     print(&gateways)?;
     ensure!(
         gateways.unconfirmed.is_empty(),

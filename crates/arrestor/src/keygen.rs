@@ -5,7 +5,10 @@ use arrestor_rules::signing::SigningKeys;
 
 pub fn lines() -> String {
     let signing_key = new_key();
-    let verify_key = signing_key.parse::<SigningKeys>().expect("any 32 bytes are a key").verify_keys();
+    let verify_key = signing_key
+        .parse::<SigningKeys>()
+        .expect("any 32 bytes are a key")
+        .verify_keys();
     let secrets = [
         ("SIGNING_KEY", signing_key),
         ("VERIFY_KEY", verify_key.to_string()),
@@ -13,5 +16,7 @@ pub fn lines() -> String {
         ("FLEET_TOKEN", new_token("arf")),
         ("OWNER_TOKEN", new_token("aro")),
     ];
-    secrets.map(|(name, value)| format!("ARRESTOR_{name}={value}\n")).concat()
+    secrets
+        .map(|(name, value)| format!("ARRESTOR_{name}={value}\n"))
+        .concat()
 }

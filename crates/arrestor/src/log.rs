@@ -26,7 +26,9 @@ pub fn start(level: &str) -> anyhow::Result<()> {
     let filter = std::env::var("ARRESTOR_LOG").unwrap_or(usual);
     let filter = EnvFilter::try_new(filter).context("ARRESTOR_LOG is invalid")?;
 
-    let queue = NonBlockingBuilder::default().buffered_lines_limit(MAX_WAITING_LINES).thread_name("log");
+    let queue = NonBlockingBuilder::default()
+        .buffered_lines_limit(MAX_WAITING_LINES)
+        .thread_name("log");
     let (lines, writer) = queue.finish(stderr());
     *WRITER.lock() = Some(writer);
 
@@ -36,7 +38,12 @@ pub fn start(level: &str) -> anyhow::Result<()> {
         .with_writer(lines)
         // The library would report its own errors with `eprintln!`, which panics on a closed pipe.
         .log_internal_errors(false);
-    match std::env::var("ARRESTOR_LOG_FORMAT").unwrap_or_default().trim().to_lowercase().as_str() {
+    match std::env::var("ARRESTOR_LOG_FORMAT")
+        .unwrap_or_default()
+        .trim()
+        .to_lowercase()
+        .as_str()
+    {
         "json" => logs.json().flatten_event(true).init(),
         "text" | "" => logs.with_ansi(stderr().is_terminal()).init(),
         other => anyhow::bail!("ARRESTOR_LOG_FORMAT must be text or json, not `{other}`"),
@@ -58,7 +65,9 @@ pub fn start(level: &str) -> anyhow::Result<()> {
 
 /// Writes the waiting lines, and then `last_words`. Call it before the process ends.
 pub fn finish(last_words: String) {
-    let Some(writer) = WRITER.lock().take() else { return remark(last_words) };
+    let Some(writer) = WRITER.lock().take() else {
+        return remark(last_words);
+    };
     let (written, is_written) = mpsc::channel();
     std::thread::spawn(move || {
         drop(writer);

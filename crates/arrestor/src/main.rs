@@ -98,9 +98,14 @@ async fn run(command: Command) -> anyhow::Result<ExitCode> {
 }
 
 async fn flightdeck(options: arrestor_flightdeck::Options) -> anyhow::Result<()> {
-    Flightdeck::start(options, process::become_server("info")?).await?.run().await
+    Flightdeck::start(options, process::become_server("info")?)
+        .await?
+        .run()
+        .await
 }
 
 async fn gateway(options: arrestor_gateway::Options) -> anyhow::Result<()> {
-    Gateway::start(options, process::become_server("info")?)?.run().await
+    Gateway::start(options, process::become_server("info")?)?
+        .run()
+        .await
 }

@@ -110,19 +110,36 @@ struct Desk {
 
 fn path(segments: &[&str]) -> String {
     let mut url = Url::parse("x:/").expect("it is a URL");
-    url.path_segments_mut().expect("it has a path").clear().extend(segments);
+    url.path_segments_mut()
+        .expect("it has a path")
+        .clear()
+        .extend(segments);
     url.path()[1..].into()
 }
 
 impl Desk {
     fn open<T: clap::Subcommand>(
-        Options { command, workspace, json, admin }: Options<T>,
+        Options {
+            command,
+            workspace,
+            json,
+            admin,
+        }: Options<T>,
     ) -> anyhow::Result<(Self, T)> {
-        Ok((Self { admin: admin.connect()?, workspace, json }, command))
+        Ok((
+            Self {
+                admin: admin.connect()?,
+                workspace,
+                json,
+            },
+            command,
+        ))
     }
 
     fn request(&self, method: Method, route: &str) -> RequestBuilder {
-        self.admin.request(method, route).query(&[("workspace_id", &self.workspace)])
+        self.admin
+            .request(method, route)
+            .query(&[("workspace_id", &self.workspace)])
     }
 
     async fn show(
@@ -138,15 +155,21 @@ impl Desk {
             print(format_args!("{text}\n"))?;
         } else {
             print(describe(&answer))?;
-            for (words, gateways) in
-                [("Confirmed by", &confirmed), ("NOT confirmed by", &unconfirmed), ("No word from", &silent)]
-            {
+            for (words, gateways) in [
+                ("Confirmed by", &confirmed),
+                ("NOT confirmed by", &unconfirmed),
+                ("No word from", &silent),
+            ] {
                 if !gateways.is_empty() {
                     remark(format_args!("{words}: {gateways}\n"));
                 }
             }
         }
-        Ok(if unconfirmed.is_empty() { ExitCode::SUCCESS } else { UNCONFIRMED.into() })
+        Ok(if unconfirmed.is_empty() {
+            ExitCode::SUCCESS
+        } else {
+            UNCONFIRMED.into()
+        })
     }
 
     async fn only_workspace(&self) -> anyhow::Result<String> {
@@ -156,7 +179,10 @@ impl Desk {
         let all = self.admin.list("workspaces").await?;
         match &Vec::from_iter(all.iter().filter_map(|workspace| workspace["id"].as_str()))[..] {
             [only] => Ok((*only).into()),
-            several => bail!("say which workspace with --workspace: {}", several.join(", ")),
+            several => bail!(
+                "say which workspace with --workspace: {}",
+                several.join(", ")
+            ),
         }
     }
 }
@@ -164,14 +190,20 @@ impl Desk {
 pub async fn sessions(options: Options<Sessions>) -> anyhow::Result<ExitCode> {
     let (desk, command) = Desk::open(options)?;
     let about = |method, action: &str, id: &str| {
-        desk.request(method, &format!("sessions/-/{action}")).query(&[("session_id", id)])
+        desk.request(method, &format!("sessions/-/{action}"))
+            .query(&[("session_id", id)])
     };
     let change = async |action, id: &str, body: Value, done: &str| {
-        let request = about(Method::POST, action, id).query(&[("wait", true)]).json(&body);
+        let request = about(Method::POST, action, id)
+            .query(&[("wait", true)])
+            .json(&body);
         desk.show(request, |it| {
             let is_unseen = cell(it.member("callCount")) == "0";
-            let doubt =
-                if is_unseen { " No call is on record for this id, so check its spelling." } else { "" };
+            let doubt = if is_unseen {
+                " No call is on record for this id, so check its spelling."
+            } else {
+                ""
+            };
             format!(
                 "{done} {} in workspace {}.{doubt}\n",
                 cell(it.member("sessionId")),
@@ -181,7 +213,11 @@ pub async fn sessions(options: Options<Sessions>) -> anyhow::Result<ExitCode> {
         .await
     };
     match command {
-        Sessions::List { sort, active, limit } => {
+        Sessions::List {
+            sort,
+            active,
+            limit,
+        } => {
             let request = desk.request(Method::GET, "sessions").query(&(
                 ("sort", sort),
                 ("active", active.then_some(true)),
@@ -196,7 +232,10 @@ pub async fn sessions(options: Options<Sessions>) -> anyhow::Result<ExitCode> {
                 ("USD", "costUsd"),
                 ("LAST SEEN", "lastSeen"),
             ];
-            desk.show(request, |it| tabulate(it, "items", columns, "No session matches.")).await
+            desk.show(request, |it| {
+                tabulate(it, "items", columns, "No session matches.")
+            })
+            .await
         }
         Sessions::Show { id } => {
             let describe = |it: &Object| {
@@ -226,8 +265,18 @@ pub async fn sessions(options: Options<Sessions>) -> anyhow::Result<ExitCode> {
             };
             desk.show(about(Method::GET, "export", &id), describe).await
         }
-        Sessions::Kill { id, reason, ttl_seconds } => {
-            change("kill", &id, json!({ "reason": reason, "ttlSeconds": ttl_seconds }), "Killed").await
+        Sessions::Kill {
+            id,
+            reason,
+            ttl_seconds,
+        } => {
+            change(
+                "kill",
+                &id,
+                json!({ "reason": reason, "ttlSeconds": ttl_seconds }),
+                "Killed",
+            )
+            .await
         }
         Sessions::Revive { id, reason } => {
             change("revive", &id, json!({ "reason": reason }), "Revived").await
@@ -258,16 +307,27 @@ pub async fn approvals(options: Options<Approvals>) -> anyhow::Result<ExitCode> 
                     "claimedAt",
                 ];
                 let arguments = legible(it.member("arguments").map_or("null", RawValue::get));
-                let extras =
-                    it.member("extras").map(|extras| format!("also sent: {}\n", legible(extras.get())));
-                format!("{}arguments: {arguments}\n{}", facts(it, &names), extras.unwrap_or_default())
+                let extras = it
+                    .member("extras")
+                    .map(|extras| format!("also sent: {}\n", legible(extras.get())));
+                format!(
+                    "{}arguments: {arguments}\n{}",
+                    facts(it, &names),
+                    extras.unwrap_or_default()
+                )
             };
-            return desk.show(desk.request(Method::GET, &path(&["approvals", &id])), describe).await;
+            return desk
+                .show(
+                    desk.request(Method::GET, &path(&["approvals", &id])),
+                    describe,
+                )
+                .await;
         }
         Approvals::List { status, limit } => {
-            let request = desk
-                .request(Method::GET, "approvals")
-                .query(&(("status", Some(status).filter(|it| it != "all")), ("limit", limit)));
+            let request = desk.request(Method::GET, "approvals").query(&(
+                ("status", Some(status).filter(|it| it != "all")),
+                ("limit", limit),
+            ));
             let columns = [
                 ("ID", "id"),
                 ("STATUS", "status"),
@@ -276,7 +336,11 @@ pub async fn approvals(options: Options<Approvals>) -> anyhow::Result<ExitCode> 
                 ("EXPIRES", "expiresAt"),
                 ("ARGUMENTS", "arguments"),
             ];
-            return desk.show(request, |it| tabulate(it, "items", columns, "No approval matches.")).await;
+            return desk
+                .show(request, |it| {
+                    tabulate(it, "items", columns, "No approval matches.")
+                })
+                .await;
         }
     };
     let request = desk
@@ -284,7 +348,11 @@ pub async fn approvals(options: Options<Approvals>) -> anyhow::Result<ExitCode> 
         .query(&[("action", action)])
         .json(&json!({ "reason": reason }));
     desk.show(request, |it| {
-        format!("The call to {} is {}.\n", cell(it.member("tool")), cell(it.member("status")))
+        format!(
+            "The call to {} is {}.\n",
+            cell(it.member("tool")),
+            cell(it.member("status"))
+        )
     })
     .await
 }
@@ -293,12 +361,17 @@ pub async fn keys(options: Options<Keys>) -> anyhow::Result<ExitCode> {
     let (desk, command) = Desk::open(options)?;
     let keys = path(&["workspaces", &desk.only_workspace().await?, "keys"]);
     match command {
-        Keys::Create { name, agent, expires_at } => {
+        Keys::Create {
+            name,
+            agent,
+            expires_at,
+        } => {
             let request = desk
                 .admin
                 .request(Method::POST, &keys)
                 .json(&json!({ "name": name, "agent": agent, "expiresAt": expires_at }));
-            desk.show(request, |it| cell(it.member("secret")) + "\n").await
+            desk.show(request, |it| cell(it.member("secret")) + "\n")
+                .await
         }
         Keys::List => {
             let columns = [
@@ -308,14 +381,21 @@ pub async fn keys(options: Options<Keys>) -> anyhow::Result<ExitCode> {
                 ("EXPIRES", "expiresAt"),
                 ("REVOKED", "revokedAt"),
             ];
-            desk.show(desk.admin.request(Method::GET, &format!("{keys}?limit=1000")), |it| {
-                tabulate(it, "items", columns, "There is no key yet.")
-            })
+            desk.show(
+                desk.admin
+                    .request(Method::GET, &format!("{keys}?limit=1000")),
+                |it| tabulate(it, "items", columns, "There is no key yet."),
+            )
             .await
         }
         Keys::Revoke { name } => {
-            let request = desk.admin.request(Method::DELETE, &format!("{keys}/{}", path(&[&name])));
-            desk.show(request, |it| format!("Revoked {}.\n", cell(it.member("name")))).await
+            let request = desk
+                .admin
+                .request(Method::DELETE, &format!("{keys}/{}", path(&[&name])));
+            desk.show(request, |it| {
+                format!("Revoked {}.\n", cell(it.member("name")))
+            })
+            .await
         }
     }
 }

@@ -14,9 +14,19 @@ pub fn become_server(log_level: &str) -> anyhow::Result<CancellationToken> {
 
     // Every held call keeps a connection open, and the usual soft limit is 1024.
     let maximum = getrlimit(Resource::Nofile).maximum;
-    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).ok();
+    setrlimit(
+        Resource::Nofile,
+        Rlimit {
+            current: maximum,
+            maximum,
+        },
+    )
+    .ok();
 
-    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let (mut interrupt, mut terminate) = (
+        signal(SignalKind::interrupt())?,
+        signal(SignalKind::terminate())?,
+    );
     let stopping = CancellationToken::new();
     let stop = stopping.clone();
     tokio::spawn(async move {

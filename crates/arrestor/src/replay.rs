@@ -35,7 +35,9 @@ pub struct Options {
 }
 
 fn setting(text: &str) -> Result<(String, Value), &'static str> {
-    text.split_once('=').map(|(key, value)| (key.trim().into(), value.into())).ok_or("expected KEY=VALUE")
+    text.split_once('=')
+        .map(|(key, value)| (key.trim().into(), value.into()))
+        .ok_or("expected KEY=VALUE")
 }
 
 pub async fn run(options: Options) -> anyhow::Result<()> {
@@ -44,41 +46,77 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         Some(path) => offline(path, &changes)?,
         None => {
             let admin = options.admin.connect()?;
-            let query = [("workspace_id", options.workspace), ("since", options.since)];
-            let request =
-                admin.request(Method::POST, "replay").query(&query).json(&json!({ "settings": changes }));
+            let query = [
+                ("workspace_id", options.workspace),
+                ("since", options.since),
+            ];
+            let request = admin
+                .request(Method::POST, "replay")
+                .query(&query)
+                .json(&json!({ "settings": changes }));
             admin.send(request).await?.json().await?
         }
     };
-    if options.json { print(format_args!("{:#}\n", json!(report))) } else { print(describe(&report)) }
+    if options.json {
+        print(format_args!("{:#}\n", json!(report)))
+    } else {
+        print(describe(&report))
+    }
 }
 
 fn offline(path: &Path, changes: &Map<String, Value>) -> anyhow::Result<Report> {
     let changes = WorkspaceSettings::read(changes)?;
     replay::check_settings(&changes).map_err(Error::msg)?;
     let settings = WorkspaceSettings::resolve(&InstallSettings::default(), &changes)?;
-    let traces = std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
+    let traces =
+        std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
     Report::of_traces(&settings, &traces)
         .map_err(Error::msg)
         .with_context(|| format!("{} (--traces)", path.display()))
 }
 
-fn describe(Report { items, held, sessions, calls, runs }: &Report) -> String {
+fn describe(
+    Report {
+        items,
+        held,
+        sessions,
+        calls,
+        runs,
+    }: &Report,
+) -> String {
     let mut text = String::new();
     if !items.is_empty() {
-        let rows =
-            items.iter().map(|it| [visible(&it.session_id), it.refused_at.to_string(), visible(&it.reason)]);
+        let rows = items.iter().map(|it| {
+            [
+                visible(&it.session_id),
+                it.refused_at.to_string(),
+                visible(&it.reason),
+            ]
+        });
         text += &(table(["SESSION", "REFUSED AT", "REASON"], rows) + "\n");
     }
     if !held.is_empty() {
-        let numbers = |calls: &[usize]| Vec::from_iter(calls.iter().map(usize::to_string)).join(", ");
-        let rows = held.iter().map(|it| [visible(&it.session_id), numbers(&it.held_at), it.rule.clone()]);
+        let numbers =
+            |calls: &[usize]| Vec::from_iter(calls.iter().map(usize::to_string)).join(", ");
+        let rows = held.iter().map(|it| {
+            [
+                visible(&it.session_id),
+                numbers(&it.held_at),
+                it.rule.clone(),
+            ]
+        });
         text += &(table(["SESSION", "HELD AT", "RULE"], rows) + "\n");
     }
-    text +=
-        &format!("Sessions: {sessions}, calls: {calls}. Refused: {}, held: {}.\n", items.len(), held.len());
+    text += &format!(
+        "Sessions: {sessions}, calls: {calls}. Refused: {}, held: {}.\n",
+        items.len(),
+        held.len()
+    );
     text.extend(runs.iter().map(|(ending, share)| {
-        format!("Refused of the {ending} runs: {} of {}.\n", share.refused, share.total)
+        format!(
+            "Refused of the {ending} runs: {} of {}.\n",
+            share.refused, share.total
+        )
     }));
     text
 }

@@ -31,7 +31,12 @@ pub struct Claim {
 impl Claim {
     /// Takes nothing, and always fits. It only counts as a use, so that newer accounts do not evict this one.
     pub fn keeping(account: u64, stored: u64) -> Self {
-        Self { account, amount: 0, cap: u64::MAX, stored }
+        Self {
+            account,
+            amount: 0,
+            cap: u64::MAX,
+            stored,
+        }
     }
 
     pub(crate) fn only_keeps_account(&self) -> bool {
@@ -85,8 +90,11 @@ impl Account {
     fn catch_up(&mut self, stored: u64, shipped: &[Mark]) {
         self.stored = self.stored.max(stored);
         for mark in shipped {
-            let Some(charges) = self.unshipped.get_mut(&mark.boot) else { continue };
-            while let Some((_, amount)) = charges.pop_front_if(|(offset, _)| *offset <= mark.offset) {
+            let Some(charges) = self.unshipped.get_mut(&mark.boot) else {
+                continue;
+            };
+            while let Some((_, amount)) = charges.pop_front_if(|(offset, _)| *offset <= mark.offset)
+            {
                 self.unshipped_total -= amount;
             }
         }
@@ -111,12 +119,15 @@ pub struct Accounts(HashMap<Arc<str>, LinkedHashMap<u64, Account>>);
 
 impl Accounts {
     pub fn reserve(&mut self, call: &Reservation) -> Result<(), Shortfall> {
-        let (accounts, mut verdict) = (self.0.entry(call.workspace_id.clone()).or_default(), Ok(()));
+        let (accounts, mut verdict) =
+            (self.0.entry(call.workspace_id.clone()).or_default(), Ok(()));
         for (index, claim) in call.claims.iter().enumerate() {
             let mut account = accounts.remove(&claim.account).unwrap_or_default();
             account.used_at_ms = call.now_ms;
             account.catch_up(claim.stored, &call.shipped);
-            account.reserved.retain(|id, (_, until_ms)| *id != call.call_id && call.now_ms < *until_ms);
+            account
+                .reserved
+                .retain(|id, (_, until_ms)| *id != call.call_id && call.now_ms < *until_ms);
             let reserved: u64 = account.reserved.values().map(|(amount, _)| amount).sum();
             let used = account.stored + account.unshipped_total + reserved;
             if used.saturating_add(claim.amount) > claim.cap {
@@ -124,7 +135,11 @@ impl Accounts {
             }
             accounts.insert(claim.account, account);
         }
-        for claim in call.claims.iter().filter(|claim| verdict.is_ok() && claim.amount > 0) {
+        for claim in call
+            .claims
+            .iter()
+            .filter(|claim| verdict.is_ok() && claim.amount > 0)
+        {
             accounts[&claim.account]
                 .reserved
                 .insert(call.call_id, (claim.amount, call.now_ms + call.lease_ms));
@@ -136,9 +151,13 @@ impl Accounts {
     }
 
     pub fn settle(&mut self, call: &Settlement) {
-        let Some(accounts) = self.0.get_mut(&call.workspace_id) else { return };
+        let Some(accounts) = self.0.get_mut(&call.workspace_id) else {
+            return;
+        };
         for (account, amount) in &call.amounts {
-            let Some(account) = accounts.get_mut(account) else { continue };
+            let Some(account) = accounts.get_mut(account) else {
+                continue;
+            };
             account.reserved.remove(&call.call_id);
             if *amount > 0 {
                 account.charge(*amount, call.recorded_at);
@@ -148,7 +167,10 @@ impl Accounts {
 
     pub fn expire(&mut self, now_ms: i64) {
         self.0.retain(|_, accounts| {
-            while accounts.front().is_some_and(|(_, oldest)| oldest.used_at_ms + IDLE_MS <= now_ms) {
+            while accounts
+                .front()
+                .is_some_and(|(_, oldest)| oldest.used_at_ms + IDLE_MS <= now_ms)
+            {
                 accounts.pop_front();
             }
             !accounts.is_empty()
@@ -162,9 +184,21 @@ mod tests {
 
     const BOOT: Uuid = Uuid::from_u128(9);
 
-    fn reservation(call: u128, amount: u64, (stored, offset): (u64, u64), now_ms: i64) -> Reservation {
-        let (claims, shipped) =
-            (vec![Claim { account: 1, amount, cap: 100, stored }], vec![Mark { boot: BOOT, offset }]);
+    fn reservation(
+        call: u128,
+        amount: u64,
+        (stored, offset): (u64, u64),
+        now_ms: i64,
+    ) -> Reservation {
+        let (claims, shipped) = (
+            vec![Claim {
+                account: 1,
+                amount,
+                cap: 100,
+                stored,
+            }],
+            vec![Mark { boot: BOOT, offset }],
+        );
         Reservation {
             workspace_id: "w".into(),
             call_id: Uuid::from_u128(call),
@@ -179,14 +213,22 @@ mod tests {
     fn a_charge_counts_once_on_its_way_to_postgres_and_a_lease_ends() {
         let mut accounts = Accounts::default();
         let used = |accounts: &mut Accounts, ledger, now| {
-            accounts.reserve(&reservation(0, 999, ledger, now)).unwrap_err().used
+            accounts
+                .reserve(&reservation(0, 999, ledger, now))
+                .unwrap_err()
+                .used
         };
         for call in [1, 1, 2] {
-            accounts.reserve(&reservation(call, 40, (10, 0), 0)).unwrap();
+            accounts
+                .reserve(&reservation(call, 40, (10, 0), 0))
+                .unwrap();
         }
         assert_eq!(used(&mut accounts, (10, 0), 0), 90);
 
-        let recorded_at = Mark { boot: BOOT, offset: 500 };
+        let recorded_at = Mark {
+            boot: BOOT,
+            offset: 500,
+        };
         let call_id = Uuid::from_u128(1);
         accounts.settle(&Settlement {
             workspace_id: "w".into(),
@@ -206,10 +248,23 @@ mod tests {
         let mut accounts = Accounts::default();
         accounts.reserve(&reservation(1, 80, (0, 0), 0)).unwrap();
         for session in 2..=2 + MAX_ACCOUNTS as u64 {
-            let own = Claim { account: session, amount: 1, cap: 100, stored: 0 };
+            let own = Claim {
+                account: session,
+                amount: 1,
+                cap: 100,
+                stored: 0,
+            };
             let claims = vec![own, Claim::keeping(1, 0)];
-            accounts.reserve(&Reservation { claims, ..reservation(session.into(), 0, (0, 0), 0) }).unwrap();
+            accounts
+                .reserve(&Reservation {
+                    claims,
+                    ..reservation(session.into(), 0, (0, 0), 0)
+                })
+                .unwrap();
         }
-        assert_eq!(accounts.reserve(&reservation(0, 80, (0, 0), 0)), Err(Shortfall { claim: 0, used: 80 }));
+        assert_eq!(
+            accounts.reserve(&reservation(0, 80, (0, 0), 0)),
+            Err(Shortfall { claim: 0, used: 80 })
+        );
     }
 }

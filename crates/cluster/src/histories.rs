@@ -57,10 +57,15 @@ impl Histories {
             Entry::Vacant(new) => new.insert(Session::default()),
         };
         if call.generation > session.generation || call.now_ms >= session.expires_at_ms {
-            *session = Session { generation: call.generation, ..Session::default() };
+            *session = Session {
+                generation: call.generation,
+                ..Session::default()
+            };
         }
         session.expires_at_ms = call.now_ms + call.ttl_ms;
-        let verdict = session.history.admit(call.step, call.now_ms, &call.thresholds);
+        let verdict = session
+            .history
+            .admit(call.step, call.now_ms, &call.thresholds);
         if sessions.len() > MAX_SESSIONS {
             sessions.pop_front();
         }
@@ -78,7 +83,10 @@ impl Histories {
 
     pub fn expire(&mut self, now_ms: i64) {
         self.0.retain(|_, sessions| {
-            while sessions.front().is_some_and(|(_, oldest)| oldest.expires_at_ms <= now_ms) {
+            while sessions
+                .front()
+                .is_some_and(|(_, oldest)| oldest.expires_at_ms <= now_ms)
+            {
                 sessions.pop_front();
             }
             !sessions.is_empty()
@@ -98,18 +106,30 @@ pub mod tests {
             session: SessionId::parse(session).unwrap(),
             plane: Plane::Mcp,
             generation: 0,
-            step: Step { key: 1, rule: Rule::Tool { arguments: 0 } },
+            step: Step {
+                key: 1,
+                rule: Rule::Tool { arguments: 0 },
+            },
             now_ms: 0,
             ttl_ms: 1000,
-            thresholds: Thresholds { repetitions: 2, ..Thresholds::default() },
+            thresholds: Thresholds {
+                repetitions: 2,
+                ..Thresholds::default()
+            },
         }
     }
 
     #[test]
     fn history_ends_with_a_revival_or_when_idle() {
         for later in [
-            Admission { generation: 1, ..call("acme", "s") },
-            Admission { now_ms: 1000, ..call("acme", "s") },
+            Admission {
+                generation: 1,
+                ..call("acme", "s")
+            },
+            Admission {
+                now_ms: 1000,
+                ..call("acme", "s")
+            },
         ] {
             let mut histories = Histories::default();
             assert!(histories.admit(&call("acme", "s")).is_ok());

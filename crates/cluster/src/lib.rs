@@ -57,10 +57,20 @@ pub struct Options {
     #[arg(long, env = "ARRESTOR_CLUSTER_LISTEN", default_value = "127.0.0.1:7946", value_parser = arrestor_net::listen_address)]
     pub cluster_listen: SocketAddr,
     /// The gateways to share loop history with, separated by commas. A DNS name may stand for many, this one included
-    #[arg(long, env = "ARRESTOR_CLUSTER_PEERS", value_name = "HOST:PORT", value_delimiter = ',')]
+    #[arg(
+        long,
+        env = "ARRESTOR_CLUSTER_PEERS",
+        value_name = "HOST:PORT",
+        value_delimiter = ','
+    )]
     pub cluster_peers: Vec<String>,
     /// Share through this Redis or Valkey instead, as redis://:PASSWORD@HOST:6379/0, or rediss:// for TLS
-    #[arg(long, env = "ARRESTOR_REDIS_URL", hide_env_values = true, value_name = "URL")]
+    #[arg(
+        long,
+        env = "ARRESTOR_REDIS_URL",
+        hide_env_values = true,
+        value_name = "URL"
+    )]
     pub redis_url: Option<String>,
     /// Authorities (PEM) to trust for Redis, in place of the system's roots
     #[arg(long, env = "ARRESTOR_REDIS_CA", value_name = "FILE")]
@@ -161,11 +171,22 @@ impl Cluster {
             Peers::new(&options.cluster_peers, tls, tokens).context("--cluster-peers")?,
             Some(Instant::now()),
         );
-        if let Some(url) = options.redis_url.as_deref().filter(|url| !url.trim().is_empty()) {
-            ensure!(peers.is_none(), "give either --redis-url or --cluster-peers");
+        if let Some(url) = options
+            .redis_url
+            .as_deref()
+            .filter(|url| !url.trim().is_empty())
+        {
+            ensure!(
+                peers.is_none(),
+                "give either --redis-url or --cluster-peers"
+            );
             let redis = Arc::new(Redis::new(url, options.redis_ca.as_deref())?);
             tasks.spawn(redis.clone().stay_connected(news));
-            return Ok(Self { redis: Some(redis), started_at, ..Self::default() });
+            return Ok(Self {
+                redis: Some(redis),
+                started_at,
+                ..Self::default()
+            });
         }
         let Some(peers) = peers else {
             return Ok(Self::default());
@@ -173,7 +194,11 @@ impl Cluster {
         let mut server = tls.server(options.cluster_listen)?;
         // One call crosses many of these tasks. On one thread, none of them has to wake another thread.
         let mut runtime = tokio::runtime::Builder::new_multi_thread();
-        let runtime = runtime.worker_threads(1).thread_name("cluster").enable_all().build()?;
+        let runtime = runtime
+            .worker_threads(1)
+            .thread_name("cluster")
+            .enable_all()
+            .build()?;
         let thread = Thread(Some(runtime));
         let on_that_thread = thread.0.as_ref().map(Runtime::enter);
         let listener = arrestor_net::listen(options.cluster_listen, "--cluster-listen")?;
@@ -200,7 +225,12 @@ impl Cluster {
         tasks.spawn(supervisor::manage_members(member.clone()));
         tasks.spawn(writer::run(member.clone(), requests));
         drop(on_that_thread);
-        Ok(Self { member: Some(member), started_at, _thread: Some(thread), ..Self::default() })
+        Ok(Self {
+            member: Some(member),
+            started_at,
+            _thread: Some(thread),
+            ..Self::default()
+        })
     }
 
     /// `None` if nothing is shared, or the shared state did not answer in time.
@@ -215,9 +245,15 @@ impl Cluster {
     /// Counts one call against its session's loop history. It never fails, and waits at most `patience`.
     pub async fn admit(&self, admission: Admission, patience: Duration) -> Judgement {
         let own = Verdict::from(self.own.lock().admit(&admission));
-        let shared = self.submit(Command::Admit(admission), patience).await.and_then(Reply::verdict);
+        let shared = self
+            .submit(Command::Admit(admission), patience)
+            .await
+            .and_then(Reply::verdict);
         let is_fallback = shared.is_none() && (self.member.is_some() || self.redis.is_some());
-        Judgement { is_fallback, verdict: shared.unwrap_or(own) }
+        Judgement {
+            is_fallback,
+            verdict: shared.unwrap_or(own),
+        }
     }
 
     /// Once this returns, every gateway of a working cluster judges the session's next call by this answer.
@@ -261,7 +297,9 @@ impl Cluster {
 
     pub fn propose_again(&self, kills: Vec<AutoKill>) {
         if let Some(member) = &self.member {
-            kills.into_iter().for_each(|kill| member.writer.send(Command::Kill(kill)));
+            kills
+                .into_iter()
+                .for_each(|kill| member.writer.send(Command::Kill(kill)));
         } else if let Some(redis) = self.redis.clone() {
             tokio::spawn(async move {
                 for kill in kills {
@@ -292,7 +330,10 @@ impl Cluster {
 
     /// False while calls are judged on this gateway's own state, though it should be shared.
     pub fn is_healthy(&self) -> bool {
-        let writes_fail = self.member.as_ref().is_some_and(|member| member.writer.is_down());
+        let writes_fail = self
+            .member
+            .as_ref()
+            .is_some_and(|member| member.writer.is_down());
         let calls_fail = self.redis.as_ref().is_some_and(|redis| redis.fails_calls());
         self.role() != Role::Joining && !writes_fail && !calls_fail
     }
@@ -310,7 +351,10 @@ impl Cluster {
     pub async fn leave(&self) {
         let Some(member) = &self.member else { return };
         member.is_leaving.store(true, Ordering::Relaxed);
-        if timeout(LEAVE_TIME, member.has_left.notified()).await.is_err() {
+        if timeout(LEAVE_TIME, member.has_left.notified())
+            .await
+            .is_err()
+        {
             tracing::warn!(
                 "stopping before the cluster has confirmed it; the others will notice by themselves"
             );

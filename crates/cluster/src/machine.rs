@@ -91,7 +91,8 @@ impl Machine {
             self.run(command)
         };
         let replies: Vec<_> = batch.commands.into_iter().map(run).collect();
-        self.answered.insert(batch.writer, (batch.sequence, replies.clone()));
+        self.answered
+            .insert(batch.writer, (batch.sequence, replies.clone()));
         if self.answered.len() > MAX_WRITERS {
             self.answered.pop_front();
         }
@@ -110,7 +111,8 @@ impl Machine {
                 self.histories.expire(now_ms);
                 self.notes.expire(now_ms);
                 self.accounts.expire(now_ms);
-                self.kills.retain(|_, kill| now_ms < kill.expires_at.timestamp_millis());
+                self.kills
+                    .retain(|_, kill| now_ms < kill.expires_at.timestamp_millis());
             }
             Command::Ping => {}
         }
@@ -132,7 +134,11 @@ impl Machine {
     fn kill(&mut self, kill: AutoKill) {
         let session = (kill.workspace_id.as_str().into(), kill.session_id.clone());
         let rank = |kill: &AutoKill| (kill.generation, kill.expires_at);
-        if self.kills.get(&session).is_none_or(|known| rank(known) < rank(&kill)) {
+        if self
+            .kills
+            .get(&session)
+            .is_none_or(|known| rank(known) < rank(&kill))
+        {
             self.kills.insert(session, kill);
         }
         if self.kills.len() > MAX_KILLS {
@@ -164,36 +170,69 @@ pub mod tests {
     }
 
     fn apply(machine: &mut Machine, sequence: u64, command: Command) -> Vec<Verdict> {
-        let replies = machine.apply(Batch { writer: 1, sequence, commands: vec![command] }, |_| {});
+        let replies = machine.apply(
+            Batch {
+                writer: 1,
+                sequence,
+                commands: vec![command],
+            },
+            |_| {},
+        );
         replies.into_iter().filter_map(Reply::verdict).collect()
     }
 
     #[test]
     fn a_batch_counts_once_however_often_and_however_late_it_is_written() {
         let mut machine = Machine::default();
-        assert_eq!(apply(&mut machine, 1, Command::Admit(call("acme", "s"))), [Verdict::Admitted]);
-        let mut machine: Machine = postcard::from_bytes(&postcard::to_stdvec(&machine).unwrap()).unwrap();
-        assert_eq!(apply(&mut machine, 1, Command::Admit(call("acme", "s"))), [Verdict::Admitted]);
-        assert!(matches!(apply(&mut machine, 2, Command::Admit(call("acme", "s")))[..], [Verdict::Loop(_)]));
+        assert_eq!(
+            apply(&mut machine, 1, Command::Admit(call("acme", "s"))),
+            [Verdict::Admitted]
+        );
+        let mut machine: Machine =
+            postcard::from_bytes(&postcard::to_stdvec(&machine).unwrap()).unwrap();
+        assert_eq!(
+            apply(&mut machine, 1, Command::Admit(call("acme", "s"))),
+            [Verdict::Admitted]
+        );
+        assert!(matches!(
+            apply(&mut machine, 2, Command::Admit(call("acme", "s")))[..],
+            [Verdict::Loop(_)]
+        ));
 
         apply(&mut machine, 1, Command::Admit(call("acme", "late")));
-        assert_eq!(apply(&mut machine, 3, Command::Admit(call("acme", "late"))), [Verdict::Admitted]);
+        assert_eq!(
+            apply(&mut machine, 3, Command::Admit(call("acme", "late"))),
+            [Verdict::Admitted]
+        );
     }
 
     #[test]
     fn a_kill_holds_until_it_expires_or_the_session_is_revived() {
         let kill = kill("s");
-        for later in
-            [Admission { generation: 1, ..call("acme", "s") }, Admission { now_ms: 500, ..call("acme", "s") }]
-        {
+        for later in [
+            Admission {
+                generation: 1,
+                ..call("acme", "s")
+            },
+            Admission {
+                now_ms: 500,
+                ..call("acme", "s")
+            },
+        ] {
             let mut machine = Machine::default();
             apply(&mut machine, 1, Command::Kill(kill.clone()));
             assert_eq!(
                 apply(&mut machine, 2, Command::Admit(call("acme", "s"))),
                 [Verdict::Killed(kill.clone().into())]
             );
-            assert_eq!(apply(&mut machine, 3, Command::Admit(call("globex", "s"))), [Verdict::Admitted]);
-            assert_eq!(apply(&mut machine, 4, Command::Admit(later)), [Verdict::Admitted]);
+            assert_eq!(
+                apply(&mut machine, 3, Command::Admit(call("globex", "s"))),
+                [Verdict::Admitted]
+            );
+            assert_eq!(
+                apply(&mut machine, 4, Command::Admit(later)),
+                [Verdict::Admitted]
+            );
         }
     }
 }

@@ -23,7 +23,10 @@ impl Group {
     /// would give up its history to join one gateway that was cut off.
     pub fn found(founder: u64, now_ms: i64, left: Option<Self>) -> Self {
         let earliest_ms = left.map_or(i64::MIN, |left| left.founded_at_ms + 1);
-        Self { founded_at_ms: now_ms.max(earliest_ms), founder }
+        Self {
+            founded_at_ms: now_ms.max(earliest_ms),
+            founder,
+        }
     }
 }
 
@@ -59,13 +62,22 @@ pub fn leaders<'a>(
     own: &'a Report,
     others: &'a [Sighting],
 ) -> impl Iterator<Item = (Seat, &'a BTreeSet<u64>)> {
-    let reports = others.iter().filter(|other| other.is_answering).map(|other| &other.report).chain([own]);
+    let reports = others
+        .iter()
+        .filter(|other| other.is_answering)
+        .map(|other| &other.report)
+        .chain([own]);
     reports.filter_map(|report| report.seat.zip(report.leads.as_ref()))
 }
 
-pub fn own_leader<'a>(own: &'a Report, others: &'a [Sighting]) -> Option<(Seat, &'a BTreeSet<u64>)> {
+pub fn own_leader<'a>(
+    own: &'a Report,
+    others: &'a [Sighting],
+) -> Option<(Seat, &'a BTreeSet<u64>)> {
     let group = own.seat?.group;
-    leaders(own, others).filter(|(seat, _)| seat.group == group).max_by_key(|(seat, _)| seat.term)
+    leaders(own, others)
+        .filter(|(seat, _)| seat.group == group)
+        .max_by_key(|(seat, _)| seat.term)
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -84,14 +96,27 @@ pub fn next_move(own: &Report, others: &[Sighting], adrift: Duration) -> Move {
         (None, Some(group)) => Move::Join(group),
         (Some(seat), Some(group)) if group < seat.group => Move::Join(group),
         // An evicted node may have raised its term meanwhile, so it comes back as a new one.
-        (Some(seat), _) if has_leader && !seat.is_new && adrift >= COLD_START_WAIT => Move::Join(seat.group),
+        (Some(seat), _) if has_leader && !seat.is_new && adrift >= COLD_START_WAIT => {
+            Move::Join(seat.group)
+        }
         _ if has_leader => Move::Stay,
         (_, Some(group)) if adrift >= LEADERLESS_WAIT => Move::Join(group),
         (_, Some(_)) => Move::Stay,
         (_, None) => {
-            let staying = || others.iter().map(|other| &other.report).filter(|other| !other.is_leaving);
-            let is_cold = own.seat.is_none() && others.iter().all(|other| other.report.seat.is_none());
-            let has_waited = adrift >= if is_cold { COLD_START_WAIT } else { LEADERLESS_WAIT };
+            let staying = || {
+                others
+                    .iter()
+                    .map(|other| &other.report)
+                    .filter(|other| !other.is_leaving)
+            };
+            let is_cold =
+                own.seat.is_none() && others.iter().all(|other| other.report.seat.is_none());
+            let has_waited = adrift
+                >= if is_cold {
+                    COLD_START_WAIT
+                } else {
+                    LEADERLESS_WAIT
+                };
             if has_waited && staying().all(|other| own.process < other.process) {
                 Move::Found
             } else {
@@ -123,11 +148,21 @@ pub fn next_step(own: &Report, others: &[Sighting], roster: &Roster) -> Option<S
     let staying = others.iter().filter(|other| !other.report.is_leaving);
     let staying: Vec<_> = staying
         .filter_map(|other| {
-            Some((other.report.seat.filter(|seat| seat.group == leader.group)?, other.is_answering))
+            Some((
+                other
+                    .report
+                    .seat
+                    .filter(|seat| seat.group == leader.group)?,
+                other.is_answering,
+            ))
         })
         .collect();
     let ids = |chosen: &dyn Fn(&Seat, bool) -> bool| -> BTreeSet<u64> {
-        staying.iter().filter(|(seat, answers)| chosen(seat, *answers)).map(|(seat, _)| seat.id).collect()
+        staying
+            .iter()
+            .filter(|(seat, answers)| chosen(seat, *answers))
+            .map(|(seat, _)| seat.id)
+            .collect()
     };
     let fit = ids(&|seat, answers| answers && roster.caught_up.contains(&seat.id));
     let sitting = ids(&|seat, _| roster.voters.contains(&seat.id));
@@ -137,10 +172,17 @@ pub fn next_step(own: &Report, others: &[Sighting], roster: &Roster) -> Option<S
         let successor = fit.intersection(&sitting).chain(&fit).next();
         successor.map_or_else(|| roster.voters.clone(), |id| [*id].into())
     } else {
-        let candidates: Vec<_> =
-            [&leader.id].into_iter().chain(&sitting).chain(fit.difference(&sitting)).collect();
+        let candidates: Vec<_> = [&leader.id]
+            .into_iter()
+            .chain(&sitting)
+            .chain(fit.difference(&sitting))
+            .collect();
         // Two voters survive no more faults than one does, and can suffer twice as many.
-        candidates.iter().take(if candidates.len() < VOTERS { 1 } else { VOTERS }).map(|id| **id).collect()
+        candidates
+            .iter()
+            .take(if candidates.len() < VOTERS { 1 } else { VOTERS })
+            .map(|id| **id)
+            .collect()
     };
     let present = ids(&|_, _| true);
     let gone = &(&roster.members - &present) - &voters;
@@ -158,26 +200,54 @@ pub fn next_step(own: &Report, others: &[Sighting], roster: &Roster) -> Option<S
 mod tests {
     use super::*;
 
-    const OLD: Group = Group { founded_at_ms: 1, founder: 9 };
-    const YOUNG: Group = Group { founded_at_ms: 2, founder: 1 };
+    const OLD: Group = Group {
+        founded_at_ms: 1,
+        founder: 9,
+    };
+    const YOUNG: Group = Group {
+        founded_at_ms: 2,
+        founder: 1,
+    };
 
     #[test]
     fn a_group_that_a_slow_clock_has_founded_is_younger_than_the_one_it_left() {
         assert!(Group::found(0, OLD.founded_at_ms - 600_000, Some(OLD)) > OLD);
-        assert_eq!(Group::found(YOUNG.founder, YOUNG.founded_at_ms, None), YOUNG);
+        assert_eq!(
+            Group::found(YOUNG.founder, YOUNG.founded_at_ms, None),
+            YOUNG
+        );
     }
 
     fn gateway(id: u64, group: Option<Group>) -> Report {
-        let seat = group.map(|group| Seat { group, id, term: 1, is_new: false });
-        Report { process: id, seat, leads: None, is_leaving: false }
+        let seat = group.map(|group| Seat {
+            group,
+            id,
+            term: 1,
+            is_new: false,
+        });
+        Report {
+            process: id,
+            seat,
+            leads: None,
+            is_leaving: false,
+        }
     }
 
     fn leader(id: u64, group: Group) -> Report {
-        Report { leads: Some([id].into()), ..gateway(id, Some(group)) }
+        Report {
+            leads: Some([id].into()),
+            ..gateway(id, Some(group))
+        }
     }
 
     fn seen(reports: impl IntoIterator<Item = Report>) -> Vec<Sighting> {
-        reports.into_iter().map(|report| Sighting { report, is_answering: true }).collect()
+        reports
+            .into_iter()
+            .map(|report| Sighting {
+                report,
+                is_answering: true,
+            })
+            .collect()
     }
 
     #[test]
@@ -193,12 +263,20 @@ mod tests {
             (leader(1, YOUNG), leader(2, OLD), 0, Move::Join(OLD)),
             (leader(1, OLD), leader(2, YOUNG), 0, Move::Stay),
             (gateway(1, Some(OLD)), leader(2, YOUNG), 4, Move::Stay),
-            (gateway(1, Some(OLD)), leader(2, YOUNG), 5, Move::Join(YOUNG)),
+            (
+                gateway(1, Some(OLD)),
+                leader(2, YOUNG),
+                5,
+                Move::Join(YOUNG),
+            ),
             (gateway(1, Some(OLD)), leader(2, OLD), 1, Move::Join(OLD)),
         ];
         for (own, other, seconds, expected) in cases {
             let decided = next_move(&own, &seen([other.clone()]), Duration::from_secs(seconds));
-            assert_eq!(decided, expected, "{own:?} sees {other:?} after {seconds} s");
+            assert_eq!(
+                decided, expected,
+                "{own:?} sees {other:?} after {seconds} s"
+            );
         }
     }
 
@@ -212,19 +290,35 @@ mod tests {
                 is_joint: false,
                 caught_up: set(members),
             };
-            next_step(own, &seen(present.iter().map(|id| gateway(*id, Some(OLD)))), &roster)
+            next_step(
+                own,
+                &seen(present.iter().map(|id| gateway(*id, Some(OLD)))),
+                &roster,
+            )
         };
         let staying = leader(1, OLD);
         assert_eq!(step(&staying, &[2], &[1, 2], &[1]), None);
-        assert_eq!(step(&staying, &[2, 3, 4], &[1, 2, 3, 4], &[1]), Some(Step::SetVoters([1, 2, 3].into())));
+        assert_eq!(
+            step(&staying, &[2, 3, 4], &[1, 2, 3, 4], &[1]),
+            Some(Step::SetVoters([1, 2, 3].into()))
+        );
         assert_eq!(
             step(&staying, &[2, 4], &[1, 2, 3, 4], &[1, 3, 4]),
             Some(Step::SetVoters([1, 2, 4].into()))
         );
-        assert_eq!(step(&staying, &[2, 4], &[1, 2, 3, 4], &[1, 2, 4]), Some(Step::Remove([3].into())));
+        assert_eq!(
+            step(&staying, &[2, 4], &[1, 2, 3, 4], &[1, 2, 4]),
+            Some(Step::Remove([3].into()))
+        );
 
-        let leaving = Report { is_leaving: true, ..staying };
-        assert_eq!(step(&leaving, &[2, 3, 4], &[1, 2, 3, 4], &[1, 3, 4]), Some(Step::SetVoters([3].into())));
+        let leaving = Report {
+            is_leaving: true,
+            ..staying
+        };
+        assert_eq!(
+            step(&leaving, &[2, 3, 4], &[1, 2, 3, 4], &[1, 3, 4]),
+            Some(Step::SetVoters([3].into()))
+        );
         assert_eq!(step(&leaving, &[], &[1], &[1]), None);
     }
 }

@@ -108,14 +108,22 @@ impl Notes {
     /// Returns what the note reads afterwards.
     pub fn swap(&mut self, swap: &Swap) -> Option<Arc<str>> {
         let notes = self.0.entry(swap.workspace_id.clone()).or_default();
-        let live = notes.get(&swap.subject).filter(|note| swap.now_ms < note.expires_at_ms);
+        let live = notes
+            .get(&swap.subject)
+            .filter(|note| swap.now_ms < note.expires_at_ms);
         let current = live.map(|note| note.text.clone());
         if current != swap.expected {
             return current;
         }
         notes.remove(&swap.subject);
         let text = swap.new.clone()?;
-        notes.insert(swap.subject, Note { text: text.clone(), expires_at_ms: swap.now_ms + swap.ttl_ms });
+        notes.insert(
+            swap.subject,
+            Note {
+                text: text.clone(),
+                expires_at_ms: swap.now_ms + swap.ttl_ms,
+            },
+        );
         Some(text)
     }
 
@@ -139,7 +147,14 @@ mod tests {
         let mut swap = |expected: Option<&str>, new: Option<&str>, now_ms| {
             let (expected, new) = (expected.map(Into::into), new.map(Into::into));
             let subject = Digest::of("subject");
-            let swap = Swap { workspace_id: "acme".into(), subject, expected, new, now_ms, ttl_ms: 10 };
+            let swap = Swap {
+                workspace_id: "acme".into(),
+                subject,
+                expected,
+                new,
+                now_ms,
+                ttl_ms: 10,
+            };
             notes.swap(&swap).as_deref().unwrap_or("nothing").to_owned()
         };
         assert_eq!(swap(None, Some("first"), 0), "first");
@@ -150,25 +165,42 @@ mod tests {
         assert_eq!(swap(None, None, 14), "nothing");
     }
 
-    fn write(notes: &mut Notes, kind: NoteKind, number: usize, text: Option<&str>) -> Option<Arc<str>> {
+    fn write(
+        notes: &mut Notes,
+        kind: NoteKind,
+        number: usize,
+        text: Option<&str>,
+    ) -> Option<Arc<str>> {
         let mut subject = Digest::default();
         subject.0[..8].copy_from_slice(&number.to_be_bytes());
         let now_ms = number as i64;
         let ttl_ms = kind.ttl_ms(now_ms, 3_600_000);
         let new = text.map(Into::into);
-        notes.swap(&Swap { workspace_id: "acme".into(), subject, expected: None, new, now_ms, ttl_ms })
+        notes.swap(&Swap {
+            workspace_id: "acme".into(),
+            subject,
+            expected: None,
+            new,
+            now_ms,
+            ttl_ms,
+        })
     }
 
     #[test]
     fn a_flood_of_one_kind_evicts_no_other_even_after_a_snapshot() {
-        let others = [NoteKind::Approval, NoteKind::Round, NoteKind::UpstreamSession];
+        let others = [
+            NoteKind::Approval,
+            NoteKind::Round,
+            NoteKind::UpstreamSession,
+        ];
         let mut notes = Notes::default();
         for (number, kind) in others.into_iter().enumerate() {
             write(&mut notes, kind, number, Some("kept"));
         }
         let snapshot = postcard::to_stdvec(&notes).unwrap();
         // The first release reads a snapshot as this type.
-        let released: HashMap<String, LinkedHashMap<Digest, Note>> = postcard::from_bytes(&snapshot).unwrap();
+        let released: HashMap<String, LinkedHashMap<Digest, Note>> =
+            postcard::from_bytes(&snapshot).unwrap();
         assert_eq!(released["acme"].len(), others.len());
 
         let mut notes: Notes = postcard::from_bytes(&snapshot).unwrap();
@@ -177,7 +209,11 @@ mod tests {
         }
         assert_eq!(write(&mut notes, NoteKind::ToolUse, 10, None), None);
         for (number, kind) in others.into_iter().enumerate() {
-            assert_eq!(write(&mut notes, kind, number, None).as_deref(), Some("kept"), "{kind:?}");
+            assert_eq!(
+                write(&mut notes, kind, number, None).as_deref(),
+                Some("kept"),
+                "{kind:?}"
+            );
         }
     }
 }

@@ -46,7 +46,8 @@ struct Peer {
 
 impl Peer {
     fn is_silent(&self) -> bool {
-        self.failing_since.is_some_and(|since| since.elapsed() >= SILENCE)
+        self.failing_since
+            .is_some_and(|since| since.elapsed() >= SILENCE)
     }
 
     fn process(&self) -> Option<u64> {
@@ -63,20 +64,30 @@ pub struct Peers {
 }
 
 fn host_and_port(text: &str) -> anyhow::Result<(String, u16)> {
-    let parts = text.rsplit_once(':').filter(|(host, _)| !host.is_empty() && !host.contains(['/', ' ']));
-    let parsed =
-        parts.and_then(|(host, port)| Some((host.trim_matches(['[', ']']).into(), port.parse().ok()?)));
+    let parts = text
+        .rsplit_once(':')
+        .filter(|(host, _)| !host.is_empty() && !host.contains(['/', ' ']));
+    let parsed = parts
+        .and_then(|(host, port)| Some((host.trim_matches(['[', ']']).into(), port.parse().ok()?)));
     parsed.with_context(|| format!("`{text}` is not HOST:PORT"))
 }
 
 impl Peers {
     /// `None` if the list is empty.
     pub fn new(list: &[String], tls: &TlsOptions, tokens: &Tokens) -> anyhow::Result<Option<Self>> {
-        let names = list.iter().map(|name| name.trim()).filter(|name| !name.is_empty());
-        let names = names.map(host_and_port).collect::<anyhow::Result<Vec<_>>>()?;
+        let names = list
+            .iter()
+            .map(|name| name.trim())
+            .filter(|name| !name.is_empty());
+        let names = names
+            .map(host_and_port)
+            .collect::<anyhow::Result<Vec<_>>>()?;
         for (host, port) in &names {
             // Connects to nothing, but shows now whether TLS is set up for this host.
-            tls.peer_endpoint((host.parse().unwrap_or(IpAddr::from([127, 0, 0, 1])), *port).into(), host)?;
+            tls.peer_endpoint(
+                (host.parse().unwrap_or(IpAddr::from([127, 0, 0, 1])), *port).into(),
+                host,
+            )?;
         }
         let (tls, tokens) = (tls.clone(), tokens.clone());
         Ok((!names.is_empty()).then(|| Self {
@@ -99,8 +110,9 @@ impl Peers {
             Entry::Vacant(vacant) => vacant,
         };
         let endpoint = self.tls.peer_endpoint(address, host);
-        let endpoint =
-            endpoint.inspect_err(|why| tracing::warn!("cannot use the peer {address}: {why:#}")).ok()?;
+        let endpoint = endpoint
+            .inspect_err(|why| tracing::warn!("cannot use the peer {address}: {why:#}"))
+            .ok()?;
         let client = Client::new(channel::connect(&endpoint, &self.tokens));
         self.found.notify_one();
         Some(vacant.insert(Peer {
@@ -124,9 +136,16 @@ impl Peers {
 
     pub fn hints(&self) -> Vec<Hint> {
         let known = self.known.lock();
-        let answering = known.iter().filter(|(_, peer)| peer.failing_since.is_none());
+        let answering = known
+            .iter()
+            .filter(|(_, peer)| peer.failing_since.is_none());
         answering
-            .filter_map(|(address, peer)| Some(Hint { process: peer.process()?, address: *address }))
+            .filter_map(|(address, peer)| {
+                Some(Hint {
+                    process: peer.process()?,
+                    address: *address,
+                })
+            })
             .collect()
     }
 
@@ -134,9 +153,14 @@ impl Peers {
     pub fn sightings(&self, own_process: u64) -> Vec<Sighting> {
         let known = self.known.lock();
         let sighting = |peer: &Peer| {
-            let report =
-                peer.report.clone().filter(|report| report.process != own_process && !peer.is_silent())?;
-            Some(Sighting { report, is_answering: peer.failing_since.is_none() })
+            let report = peer
+                .report
+                .clone()
+                .filter(|report| report.process != own_process && !peer.is_silent())?;
+            Some(Sighting {
+                report,
+                is_answering: peer.failing_since.is_none(),
+            })
         };
         known.values().filter_map(sighting).collect()
     }
@@ -144,7 +168,10 @@ impl Peers {
     pub fn client(&self, node_id: u64) -> Option<Client> {
         let known = self.known.lock();
         let runs_node = |peer: &&Peer| {
-            peer.report.as_ref().and_then(|report| report.seat).is_some_and(|seat| seat.id == node_id)
+            peer.report
+                .as_ref()
+                .and_then(|report| report.seat)
+                .is_some_and(|seat| seat.id == node_id)
         };
         known
             .values()
@@ -156,9 +183,15 @@ impl Peers {
     /// Forgets unlisted addresses that are silent or redundant, and returns those to probe now.
     fn due(&self) -> Vec<(SocketAddr, Client)> {
         let mut known = self.known.lock();
-        let listed: HashSet<_> =
-            known.values().filter(|peer| peer.is_listed).filter_map(Peer::process).collect();
-        let is_redundant = |peer: &Peer| peer.process().is_some_and(|process| listed.contains(&process));
+        let listed: HashSet<_> = known
+            .values()
+            .filter(|peer| peer.is_listed)
+            .filter_map(Peer::process)
+            .collect();
+        let is_redundant = |peer: &Peer| {
+            peer.process()
+                .is_some_and(|process| listed.contains(&process))
+        };
         known.retain(|_, peer| peer.is_listed || !(peer.is_silent() || is_redundant(peer)));
         let idle = known.iter_mut().filter(|(_, peer)| !peer.is_being_probed);
         idle.map(|(address, peer)| {
@@ -170,14 +203,21 @@ impl Peers {
 
     fn note(&self, address: SocketAddr, outcome: Result<Report, String>, is_leaving: bool) {
         let mut known = self.known.lock();
-        let Some(peer) = known.get_mut(&address) else { return };
+        let Some(peer) = known.get_mut(&address) else {
+            return;
+        };
         peer.is_being_probed = false;
         match outcome {
-            Ok(report) => (peer.report, peer.failing_since, peer.is_warned_of) = (Some(report), None, false),
+            Ok(report) => {
+                (peer.report, peer.failing_since, peer.is_warned_of) = (Some(report), None, false)
+            }
             Err(why) => {
                 peer.failing_since.get_or_insert_with(Instant::now);
                 // Gateways that stop together are bound to miss each other.
-                if !is_leaving && peer.is_silent() && !std::mem::replace(&mut peer.is_warned_of, true) {
+                if !is_leaving
+                    && peer.is_silent()
+                    && !std::mem::replace(&mut peer.is_warned_of, true)
+                {
                     tracing::warn!("the peer at {address} does not answer: {why}");
                 }
             }
@@ -189,7 +229,10 @@ impl Peers {
 pub async fn resolve(peers: Arc<Peers>) {
     let mut unresolved = HashSet::new();
     loop {
-        let lookups = peers.names.iter().map(|(host, port)| tokio::net::lookup_host((host.as_str(), *port)));
+        let lookups = peers
+            .names
+            .iter()
+            .map(|(host, port)| tokio::net::lookup_host((host.as_str(), *port)));
         let answers = join_all(lookups).await;
         {
             let mut known = peers.known.lock();
@@ -215,23 +258,36 @@ pub async fn resolve(peers: Arc<Peers>) {
 
 /// Each probe is a task of its own, so that a frozen peer delays no other.
 pub async fn probe(member: Arc<Member>) {
-    let (hello, mut probes) =
-        (encode(&Hint { process: member.process, address: member.address }), JoinSet::new());
+    let (hello, mut probes) = (
+        encode(&Hint {
+            process: member.process,
+            address: member.address,
+        }),
+        JoinSet::new(),
+    );
     loop {
         while probes.try_join_next().is_some() {}
         for (address, mut client) in member.peers.due() {
             let (member, hello) = (member.clone(), hello.clone());
             probes.spawn(async move {
-                let asked = exchange::<(Report, Vec<Hint>), _>(0, hello, |envelope| client.probe(envelope));
+                let asked =
+                    exchange::<(Report, Vec<Hint>), _>(0, hello, |envelope| client.probe(envelope));
                 let (outcome, hints) = match timeout(PROBE_TIMEOUT, asked).await {
                     Ok(Ok((report, hints))) => (Ok(report), hints),
                     Ok(Err(status)) => (Err(channel::describe(&status)), Vec::new()),
-                    Err(_) => (Err(format!("no answer within {PROBE_TIMEOUT:?}")), Vec::new()),
+                    Err(_) => (
+                        Err(format!("no answer within {PROBE_TIMEOUT:?}")),
+                        Vec::new(),
+                    ),
                 };
-                member.peers.note(address, outcome, member.is_leaving.load(Ordering::Relaxed));
+                member
+                    .peers
+                    .note(address, outcome, member.is_leaving.load(Ordering::Relaxed));
                 member.peers.learn(hints);
             });
         }
-        timeout(PROBE_INTERVAL, member.peers.found.notified()).await.ok();
+        timeout(PROBE_INTERVAL, member.peers.found.notified())
+            .await
+            .ok();
     }
 }

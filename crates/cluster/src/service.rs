@@ -22,7 +22,9 @@ pub type Client = PeerClient<FleetChannel>;
 type Answer = Result<Response<Envelope>, Status>;
 
 pub fn encode(value: &impl Serialize) -> Bytes {
-    postcard::to_stdvec(value).expect("every collection that is sent knows its length").into()
+    postcard::to_stdvec(value)
+        .expect("every collection that is sent knows its length")
+        .into()
 }
 
 fn decode<T: DeserializeOwned>(body: &[u8]) -> Result<T, Status> {
@@ -34,24 +36,43 @@ pub async fn exchange<T: DeserializeOwned, F: Future<Output = Answer>>(
     body: Bytes,
     rpc: impl FnOnce(Envelope) -> F,
 ) -> Result<T, Status> {
-    decode(&rpc(Envelope { format: FORMAT, target, body }).await?.into_inner().body)
+    decode(
+        &rpc(Envelope {
+            format: FORMAT,
+            target,
+            body,
+        })
+        .await?
+        .into_inner()
+        .body,
+    )
 }
 
 fn answer(value: &impl Serialize) -> Answer {
-    Ok(Response::new(Envelope { format: FORMAT, target: 0, body: encode(value) }))
+    Ok(Response::new(Envelope {
+        format: FORMAT,
+        target: 0,
+        body: encode(value),
+    }))
 }
 
 fn open(request: Request<Envelope>) -> Result<Envelope, Status> {
     match request.into_inner() {
         envelope if envelope.format == FORMAT => Ok(envelope),
-        _ => Err(Status::failed_precondition("it runs a release with another state format")),
+        _ => Err(Status::failed_precondition(
+            "it runs a release with another state format",
+        )),
     }
 }
 
 pub struct Service(Arc<Member>);
 
-pub fn new(member: &Arc<Member>, tokens: &Tokens) -> InterceptedService<PeerServer<Service>, RequireToken> {
-    let server = PeerServer::new(Service(member.clone())).max_decoding_message_size(MAX_MESSAGE_BYTES);
+pub fn new(
+    member: &Arc<Member>,
+    tokens: &Tokens,
+) -> InterceptedService<PeerServer<Service>, RequireToken> {
+    let server =
+        PeerServer::new(Service(member.clone())).max_decoding_message_size(MAX_MESSAGE_BYTES);
     InterceptedService::new(server, RequireToken(tokens.clone()))
 }
 
@@ -60,7 +81,10 @@ impl Service {
     fn addressed(&self, request: Request<Envelope>) -> Result<(Arc<Node>, Bytes), Status> {
         let Envelope { target, body, .. } = open(request)?;
         let node = self.0.node.load_full().filter(|node| node.id == target);
-        Ok((node.ok_or_else(|| Status::not_found("that node is gone"))?, body))
+        Ok((
+            node.ok_or_else(|| Status::not_found("that node is gone"))?,
+            body,
+        ))
     }
 }
 

@@ -22,7 +22,10 @@ impl Member {
         Report {
             process: self.process,
             seat: node.as_ref().map(|node| node.seat()),
-            leads: node.as_ref().and_then(|node| node.roster()).map(|roster| roster.members),
+            leads: node
+                .as_ref()
+                .and_then(|node| node.roster())
+                .map(|roster| roster.members),
             is_leaving: self.is_leaving.load(Ordering::Relaxed),
         }
     }
@@ -30,11 +33,16 @@ impl Member {
     /// Raft hears of a new leader first, but a node that has not been let in yet knows one only from probes.
     pub(crate) fn leader(&self) -> Option<u64> {
         let known = self.node.load().as_ref()?.leader();
-        known.into_iter().chain(*self.probed_leader.lock()).max().map(|(_, id)| id)
+        known
+            .into_iter()
+            .chain(*self.probed_leader.lock())
+            .max()
+            .map(|(_, id)| id)
     }
 
     fn set_role(&self, role: Role) {
-        self.has_joined.fetch_or(role != Role::Joining, Ordering::Relaxed);
+        self.has_joined
+            .fetch_or(role != Role::Joining, Ordering::Relaxed);
         if std::mem::replace(&mut *self.role.lock(), role) != role {
             tracing::info!(role = role.name(), "cluster role changed");
             self.news.send(News::RoleChanged).ok();
@@ -42,11 +50,16 @@ impl Member {
     }
 
     async fn replace_node(&self, group: Group, is_founder: bool) {
-        let node = match Node::start(group, is_founder, self.peers.clone(), self.news.clone()).await {
+        let node = match Node::start(group, is_founder, self.peers.clone(), self.news.clone()).await
+        {
             Ok(node) => node,
             Err(error) => return tracing::error!("cannot start a Raft node: {error:#}"),
         };
-        tracing::info!(founded_at_ms = group.founded_at_ms, is_founder, "entering a cluster group");
+        tracing::info!(
+            founded_at_ms = group.founded_at_ms,
+            is_founder,
+            "entering a cluster group"
+        );
         *self.probed_leader.lock() = None;
         if let Some(old) = self.node.swap(Some(Arc::new(node))) {
             if old.seat().group != group {
@@ -73,8 +86,13 @@ pub async fn find_group(member: Arc<Member>) {
         let (own, others) = (member.report(), member.peers.sightings(member.process));
         let leader = membership::own_leader(&own, &others);
         *member.probed_leader.lock() = leader.map(|(seat, _)| (seat.term, seat.id));
-        let is_listed = leader.zip(own.seat).is_some_and(|((_, members), seat)| members.contains(&seat.id));
-        member.set_role(node.filter(|_| is_listed).map_or(Role::Joining, |node| node.role()));
+        let is_listed = leader
+            .zip(own.seat)
+            .is_some_and(|((_, members), seat)| members.contains(&seat.id));
+        member.set_role(
+            node.filter(|_| is_listed)
+                .map_or(Role::Joining, |node| node.role()),
+        );
         if is_listed || standing != (leader.is_some(), is_listed) {
             (standing, since) = ((leader.is_some(), is_listed), Instant::now());
         }
@@ -106,7 +124,11 @@ pub async fn find_group(member: Arc<Member>) {
 fn is_free_to_go(own: &Report, others: &[Sighting], members: Option<&BTreeSet<u64>>) -> bool {
     let Some(seat) = own.seat else { return true };
     let stays = |other: &Sighting| {
-        !other.report.is_leaving && other.report.seat.is_some_and(|other| other.group == seat.group)
+        !other.report.is_leaving
+            && other
+                .report
+                .seat
+                .is_some_and(|other| other.group == seat.group)
     };
     members.is_some_and(|members| !members.contains(&seat.id)) || !others.iter().any(stays)
 }
@@ -124,7 +146,8 @@ pub async fn manage_members(member: Arc<Member>) {
             };
             // A leader that has handed over leads on until its successor's first message.
             roster.voters.contains(&node.id).then_some(())?;
-            let step = membership::next_step(&own, &member.peers.sightings(member.process), &roster)?;
+            let step =
+                membership::next_step(&own, &member.peers.sightings(member.process), &roster)?;
             tracing::debug!(?step, "changing the cluster's members");
             let change = match step {
                 Step::SetVoters(ids) => ChangeMembers::ReplaceAllVoters(ids),
@@ -133,7 +156,10 @@ pub async fn manage_members(member: Arc<Member>) {
                     ChangeMembers::AddNodes(ids.into_iter().map(|id| (id, EmptyNode {})).collect())
                 }
             };
-            timeout(CHANGE_TIMEOUT, node.raft.change_membership(change, true)).await.ok()?.ok()
+            timeout(CHANGE_TIMEOUT, node.raft.change_membership(change, true))
+                .await
+                .ok()?
+                .ok()
         };
         step.await;
         sleep(TICK).await;

@@ -30,7 +30,13 @@ pub struct Writer {
 impl Writer {
     pub fn new() -> (Self, mpsc::UnboundedReceiver<Request>) {
         let (requests, receiver) = mpsc::unbounded_channel();
-        (Self { requests, is_down: AtomicBool::new(false) }, receiver)
+        (
+            Self {
+                requests,
+                is_down: AtomicBool::new(false),
+            },
+            receiver,
+        )
     }
 
     pub fn is_down(&self) -> bool {
@@ -38,7 +44,12 @@ impl Writer {
     }
 
     pub fn send(&self, command: Command) {
-        self.requests.send(Request { command, waiter: None }).ok();
+        self.requests
+            .send(Request {
+                command,
+                waiter: None,
+            })
+            .ok();
     }
 
     /// `None` if the cluster did not answer in time, or is known to be down.
@@ -51,7 +62,12 @@ impl Writer {
             return None;
         }
         let (waiter, reply) = oneshot::channel();
-        self.requests.send(Request { command, waiter: Some(waiter) }).ok()?;
+        self.requests
+            .send(Request {
+                command,
+                waiter: Some(waiter),
+            })
+            .ok()?;
         let answer = timeout(patience, reply).await;
         // The write that follows is what finds out when the cluster is back.
         if answer.is_err() && !self.is_down.swap(true, Ordering::Relaxed) {
@@ -65,9 +81,15 @@ pub async fn run(member: Arc<Member>, mut inbox: mpsc::UnboundedReceiver<Request
     let mut requests = Vec::new();
     for sequence in 1.. {
         inbox.recv_many(&mut requests, MAX_BATCH_COMMANDS).await;
-        let (commands, waiters): (_, Vec<_>) =
-            requests.drain(..).map(|request| (request.command, request.waiter)).unzip();
-        let batch = encode(&Batch { writer: member.process, sequence, commands });
+        let (commands, waiters): (_, Vec<_>) = requests
+            .drain(..)
+            .map(|request| (request.command, request.waiter))
+            .unzip();
+        let batch = encode(&Batch {
+            writer: member.process,
+            sequence,
+            commands,
+        });
 
         let mut pause = Duration::from_millis(1);
         let replies = loop {
@@ -92,7 +114,9 @@ async fn attempt(member: &Member, batch: &Bytes) -> Option<Vec<Reply>> {
             return node.write(batch.clone()).await;
         }
         let mut client = member.peers.client(leader)?;
-        exchange(leader, batch.clone(), |envelope| client.write(envelope)).await.ok()?
+        exchange(leader, batch.clone(), |envelope| client.write(envelope))
+            .await
+            .ok()?
     };
     let replaced = async {
         while member.leader().is_none_or(|current| current == leader) {

@@ -45,7 +45,12 @@ impl Actor {
         if self.role.may(need) {
             return Ok(());
         }
-        let able = Vec::from_iter(Role::ALL.into_iter().filter(|role| role.may(need)).map(Role::name));
+        let able = Vec::from_iter(
+            Role::ALL
+                .into_iter()
+                .filter(|role| role.may(need))
+                .map(Role::name),
+        );
         Err(Error::Forbidden(format!(
             "this needs one of the roles {}, and yours is {}",
             able.join(", "),
@@ -55,8 +60,14 @@ impl Actor {
 
     /// The answer is the same whether or not the other workspace exists.
     pub fn enter(&self, workspace_id: &str) -> Result<()> {
-        match self.workspace_id.as_ref().filter(|own| *own != workspace_id) {
-            Some(own) => Err(Error::Forbidden(format!("your role holds only in workspace `{own}`"))),
+        match self
+            .workspace_id
+            .as_ref()
+            .filter(|own| *own != workspace_id)
+        {
+            Some(own) => Err(Error::Forbidden(format!(
+                "your role holds only in workspace `{own}`"
+            ))),
             None => Ok(()),
         }
     }
@@ -68,34 +79,56 @@ pub fn is_forged(csrf_token: Option<&str>, repeated: Option<impl AsRef<[u8]>>) -
 }
 
 pub fn cookie<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
-    let pairs =
-        headers.get_all(COOKIE).iter().filter_map(|line| line.to_str().ok()).flat_map(|line| line.split(';'));
-    pairs.filter_map(|pair| pair.trim().split_once('=')).find(|(key, _)| *key == name).map(|(_, value)| value)
+    let pairs = headers
+        .get_all(COOKIE)
+        .iter()
+        .filter_map(|line| line.to_str().ok())
+        .flat_map(|line| line.split(';'));
+    pairs
+        .filter_map(|pair| pair.trim().split_once('='))
+        .find(|(key, _)| *key == name)
+        .map(|(_, value)| value)
 }
 
 impl Shared {
     pub async fn token_holder(&self, token: &[u8]) -> Result<Option<Actor>> {
         let digest = Digest::of(token);
         if self.is_owner_token(digest.0) {
-            return Ok(Some(Actor { owner_token: Some(digest.0), ..Actor::owner() }));
+            return Ok(Some(Actor {
+                owner_token: Some(digest.0),
+                ..Actor::owner()
+            }));
         }
         self.store.token_holder(digest).await
     }
 
     pub async fn bearer_holder(&self, authorization: &[u8]) -> Result<Option<Actor>> {
-        let Some(token) = bearer(authorization) else { return Ok(None) };
+        let Some(token) = bearer(authorization) else {
+            return Ok(None);
+        };
         self.token_holder(token).await
     }
 
     pub async fn signed_in(&self, headers: &HeaderMap) -> Result<Option<Actor>> {
-        let Some(secret) = cookie(headers, SESSION_COOKIE) else { return Ok(None) };
+        let Some(secret) = cookie(headers, SESSION_COOKIE) else {
+            return Ok(None);
+        };
         let actor = self.store.signed_in(Digest::of(secret)).await?;
         let csrf_token = Some(Digest::of_parts(&[b"csrf", secret.as_bytes()]).to_string());
-        let actor = actor.filter(|actor| actor.owner_token.is_none_or(|digest| self.is_owner_token(digest)));
-        Ok(actor.map(|actor| Actor { csrf_token, ..actor }))
+        let actor = actor.filter(|actor| {
+            actor
+                .owner_token
+                .is_none_or(|digest| self.is_owner_token(digest))
+        });
+        Ok(actor.map(|actor| Actor {
+            csrf_token,
+            ..actor
+        }))
     }
 
     fn is_owner_token(&self, digest: [u8; 32]) -> bool {
-        self.owner_tokens.all().any(|token| Digest::of(token).0 == digest)
+        self.owner_tokens
+            .all()
+            .any(|token| Digest::of(token).0 == digest)
     }
 }

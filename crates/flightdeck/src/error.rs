@@ -44,7 +44,10 @@ impl From<sqlx::Error> for Error {
         };
         // Class 22 is Postgres's word for a bad value, such as text that holds NUL.
         if refusal.code().is_some_and(|code| code.starts_with("22")) {
-            Self::Invalid(format!("a value in the request is invalid: {}", refusal.message()))
+            Self::Invalid(format!(
+                "a value in the request is invalid: {}",
+                refusal.message()
+            ))
         } else if refusal.code().is_some_and(|code| code == QUERY_CANCELED) {
             Self::Unavailable("the query took too long; narrow it down, or try again later".into())
         } else {

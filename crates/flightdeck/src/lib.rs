@@ -78,7 +78,9 @@ impl Shared {
     /// The probe runs to its end, even if this caller leaves. Otherwise the next would have to start it again.
     async fn reaches_database(self: &Arc<Self>) -> bool {
         let shared = self.clone();
-        tokio::spawn(async move { shared.store.is_reachable().await }).await.unwrap_or(true)
+        tokio::spawn(async move { shared.store.is_reachable().await })
+            .await
+            .unwrap_or(true)
     }
 }
 
@@ -95,7 +97,12 @@ impl Maintenance {
     ) -> anyhow::Result<()> {
         let owner = access::Actor::owner();
         let mut edit = self.0.store.edit_workspace(&owner, workspace_id).await?;
-        edit.move_upstreams(workspace_id, &format!("http://{from}/"), &format!("http://{to}/")).await?;
+        edit.move_upstreams(
+            workspace_id,
+            &format!("http://{from}/"),
+            &format!("http://{to}/"),
+        )
+        .await?;
         edit.commit().await?;
         Ok(())
     }
@@ -104,7 +111,11 @@ impl Maintenance {
 impl Flightdeck {
     /// Checks its settings and takes its ports, and only then migrates the database.
     pub async fn start(options: Options, stopping: CancellationToken) -> anyhow::Result<Self> {
-        let Options { owner_token: owner_tokens, fleet_token: fleet_tokens, .. } = options;
+        let Options {
+            owner_token: owner_tokens,
+            fleet_token: fleet_tokens,
+            ..
+        } = options;
         ensure!(
             !owner_tokens.all().any(|token| fleet_tokens.contains(token)),
             "the owner token must differ from the fleet token, which every gateway holds"
@@ -114,8 +125,12 @@ impl Flightdeck {
         let admin = arrestor_net::listen(options.listen, "--listen")?;
         let internal = arrestor_net::listen(options.internal_listen, "--internal-listen")?;
 
-        let store =
-            Store::open(&options.database_url, options.database_connections, &options.master_key).await?;
+        let store = Store::open(
+            &options.database_url,
+            options.database_connections,
+            &options.master_key,
+        )
+        .await?;
         settings_file.apply(&store).await?;
 
         if options.public_url.is_none() && !admin.local_addr()?.ip().is_loopback() {
@@ -132,15 +147,31 @@ impl Flightdeck {
             outbound: Outbound::new(&trust),
             news: watch::Sender::new(()),
             database_up_since: watch::Sender::new(Some(Instant::now())),
-            sessions_killed: register(&mut registry, "mcp_agent_sessions_killed", "Sessions killed"),
-            events_stored: register(&mut registry, "arrestor_audit_events_stored", "Gateway events stored"),
+            sessions_killed: register(
+                &mut registry,
+                "mcp_agent_sessions_killed",
+                "Sessions killed",
+            ),
+            events_stored: register(
+                &mut registry,
+                "arrestor_audit_events_stored",
+                "Gateway events stored",
+            ),
             database_up: register(
                 &mut registry,
                 "arrestor_database_up",
                 "1 while Postgres answers and takes writes",
             ),
-            webhook_attempts: register(&mut registry, "arrestor_webhook_attempts", "Webhook requests"),
-            scrape: Scrape { registry, options: options.metrics, listener: admin.local_addr()? },
+            webhook_attempts: register(
+                &mut registry,
+                "arrestor_webhook_attempts",
+                "Webhook requests",
+            ),
+            scrape: Scrape {
+                registry,
+                options: options.metrics,
+                listener: admin.local_addr()?,
+            },
             owner_tokens,
             fleet_tokens,
             stopping,
@@ -148,10 +179,23 @@ impl Flightdeck {
         start_at_zero(&shared.sessions_killed, [("source", &["operator"])]);
         start_at_zero(
             &shared.webhook_attempts,
-            [("format", &Format::ALL.map(Format::name)), ("outcome", &["delivered", "failed"])],
+            [
+                ("format", &Format::ALL.map(Format::name)),
+                ("outcome", &["delivered", "failed"]),
+            ],
         );
-        let rpc = server.add_service(rpc::service(&shared, RequireToken(shared.fleet_tokens.clone())));
-        Ok(Self { internal_address: internal.local_addr()?, shared, settings_file, admin, internal, rpc })
+        let rpc = server.add_service(rpc::service(
+            &shared,
+            RequireToken(shared.fleet_tokens.clone()),
+        ));
+        Ok(Self {
+            internal_address: internal.local_addr()?,
+            shared,
+            settings_file,
+            admin,
+            internal,
+            rpc,
+        })
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -168,7 +212,11 @@ impl Flightdeck {
 
     /// A link that signs one browser in as the owner.
     pub async fn sign_in_link(&self) -> anyhow::Result<String> {
-        let secret = self.shared.store.sign_in(&access::Actor::owner(), true).await?;
+        let secret = self
+            .shared
+            .store
+            .sign_in(&access::Actor::owner(), true)
+            .await?;
         Ok(format!("{}/sign-in/link/{secret}", self.shared.public_url))
     }
 
@@ -190,11 +238,14 @@ impl Flightdeck {
         let admin = axum::serve(admin, api::router(shared))
             .with_graceful_shutdown(shared.stopping.clone().cancelled_owned());
         let internal = TcpIncoming::from(self.internal).with_nodelay(Some(true));
-        let internal = self.rpc.serve_with_incoming_shutdown(internal, shared.stopping.cancelled());
+        let internal = self
+            .rpc
+            .serve_with_incoming_shutdown(internal, shared.stopping.cancelled());
         let serve = async {
-            tokio::try_join!(async { admin.await.context("the admin API failed") }, async {
-                internal.await.context("the internal listener failed")
-            },)
+            tokio::try_join!(
+                async { admin.await.context("the admin API failed") },
+                async { internal.await.context("the internal listener failed") },
+            )
         };
         let drained = async {
             shared.stopping.cancelled().await;

@@ -21,7 +21,12 @@ pub struct Options {
     #[arg(long, env = "ARRESTOR_INTERNAL_LISTEN", default_value = "127.0.0.1:8443", value_parser = arrestor_net::listen_address)]
     pub internal_listen: SocketAddr,
     /// Postgres, as postgres://USER:PASSWORD@HOST/DATABASE
-    #[arg(long, env = "ARRESTOR_DATABASE_URL", hide_env_values = true, value_name = "URL")]
+    #[arg(
+        long,
+        env = "ARRESTOR_DATABASE_URL",
+        hide_env_values = true,
+        value_name = "URL"
+    )]
     pub database_url: String,
     /// The most connections that this replica opens to Postgres
     #[arg(long, env = "ARRESTOR_DATABASE_CONNECTIONS", value_name = "N", default_value_t = 10, value_parser = clap::value_parser!(u32).range(1..=1000))]
@@ -54,12 +59,27 @@ pub struct Options {
 #[derive(Clone, Default, clap::Args)]
 pub struct OidcOptions {
     /// The OpenID Connect provider. Register PUBLIC_URL/sign-in/callback with it
-    #[arg(long, env = "ARRESTOR_OIDC_ISSUER", value_name = "URL", requires = "oidc_client_id")]
+    #[arg(
+        long,
+        env = "ARRESTOR_OIDC_ISSUER",
+        value_name = "URL",
+        requires = "oidc_client_id"
+    )]
     pub oidc_issuer: Option<String>,
     /// Flightdeck's client id at that provider
-    #[arg(long, env = "ARRESTOR_OIDC_CLIENT_ID", value_name = "ID", requires = "oidc_issuer")]
+    #[arg(
+        long,
+        env = "ARRESTOR_OIDC_CLIENT_ID",
+        value_name = "ID",
+        requires = "oidc_issuer"
+    )]
     pub oidc_client_id: Option<String>,
     /// Its secret, unless it is a public client
-    #[arg(long, env = "ARRESTOR_OIDC_CLIENT_SECRET", hide_env_values = true, value_name = "SECRET")]
+    #[arg(
+        long,
+        env = "ARRESTOR_OIDC_CLIENT_SECRET",
+        hide_env_values = true,
+        value_name = "SECRET"
+    )]
     pub oidc_client_secret: Option<String>,
 }

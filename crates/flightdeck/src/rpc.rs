@@ -8,9 +8,9 @@ use arrestor_rules::abilities::Abilities;
 use arrestor_rules::revocations::AutoKill;
 use arrestor_wire::flightdeck_server::{Flightdeck, FlightdeckServer};
 use arrestor_wire::{
-    self as wire, CancelRequest, ContinueRequest, ContinueResponse, DatabaseState, Empty, HandBackRequest,
-    Hold, Holds, JoinRequest, JoinResponse, MAX_MESSAGE_BYTES, OpenRequest, PollRequest, PollResponse,
-    Shipment, Signed, Spend, SpendRequest,
+    self as wire, CancelRequest, ContinueRequest, ContinueResponse, DatabaseState, Empty,
+    HandBackRequest, Hold, Holds, JoinRequest, JoinResponse, MAX_MESSAGE_BYTES, OpenRequest,
+    PollRequest, PollResponse, Shipment, Signed, Spend, SpendRequest,
 };
 use futures_util::stream::BoxStream;
 use tokio::time::timeout;
@@ -34,7 +34,8 @@ pub fn service(
     shared: &Arc<Shared>,
     guard: RequireToken,
 ) -> InterceptedService<FlightdeckServer<Rpc>, RequireToken> {
-    let server = FlightdeckServer::new(Rpc(shared.clone())).max_decoding_message_size(MAX_MESSAGE_BYTES);
+    let server =
+        FlightdeckServer::new(Rpc(shared.clone())).max_decoding_message_size(MAX_MESSAGE_BYTES);
     InterceptedService::new(server, guard)
 }
 
@@ -55,13 +56,29 @@ impl From<Error> for Status {
 #[tonic::async_trait]
 impl Flightdeck for Rpc {
     async fn poll(&self, request: Request<PollRequest>) -> Answer<PollResponse> {
-        let (Shared { store, signing_keys, .. }, request) = (&*self.0, request.into_inner());
+        let (
+            Shared {
+                store,
+                signing_keys,
+                ..
+            },
+            request,
+        ) = (&*self.0, request.into_inner());
         let mut gateway = request.gateway.unwrap_or_default();
         let abilities = Abilities::stated(&gateway.abilities);
-        let (page, versions) =
-            store.revocations(gateway.list_version, PAGE_ENTRIES, request.nonce, &abilities).await?;
+        let (page, versions) = store
+            .revocations(
+                gateway.list_version,
+                PAGE_ENTRIES,
+                request.nonce,
+                &abilities,
+            )
+            .await?;
         // After a restore, a gateway's version numbers say nothing about this database's changes.
-        let stamp = page.since_stamp.map(|stamp| stamp.to_string()).unwrap_or_default();
+        let stamp = page
+            .since_stamp
+            .map(|stamp| stamp.to_string())
+            .unwrap_or_default();
         let has_parted = gateway.epoch != page.position.epoch
             || stamp != request.stamp
             || gateway.list_version > versions.list;
@@ -72,7 +89,9 @@ impl Flightdeck for Rpc {
             gateway.configuration_version = 0;
         }
         // A gateway of another deployment will refuse this list, so nothing that it reports counts here.
-        if request.deployment.is_empty() || request.deployment == page.position.deployment.to_string() {
+        if request.deployment.is_empty()
+            || request.deployment == page.position.deployment.to_string()
+        {
             let reports = request.auto_kills.into_iter().map(AutoKill::try_from);
             let reports = reports.collect::<Result<Vec<_>, _>>()?;
             let app = self.0.clone();
@@ -82,7 +101,10 @@ impl Flightdeck for Rpc {
                     app.store.store_auto_kills(&reports).await,
                 ];
                 for error in noted.into_iter().filter_map(Result::err) {
-                    tracing::warn!(gateway = gateway.name, "cannot store a gateway's report: {error}");
+                    tracing::warn!(
+                        gateway = gateway.name,
+                        "cannot store a gateway's report: {error}"
+                    );
                 }
             }));
             // The list matters more than the reports, which come again with the next poll.
@@ -109,26 +131,37 @@ impl Flightdeck for Rpc {
 
     async fn hand_back(&self, request: Request<HandBackRequest>) -> Answer<Empty> {
         let HandBackRequest { gateway, entries } = request.into_inner();
-        let entries =
-            serde_json::from_slice(&entries).map_err(|why| Status::invalid_argument(why.to_string()))?;
+        let entries = serde_json::from_slice(&entries)
+            .map_err(|why| Status::invalid_argument(why.to_string()))?;
         self.0.store.take_back(&gateway, entries).await?;
         Ok(Response::new(Empty {}))
     }
 
     async fn get_configuration(&self, _: Request<Empty>) -> Answer<Signed> {
-        self.get_configuration_for(Request::new(wire::Abilities::default())).await
+        self.get_configuration_for(Request::new(wire::Abilities::default()))
+            .await
     }
 
     async fn get_configuration_for(&self, request: Request<wire::Abilities>) -> Answer<Signed> {
-        let configuration =
-            self.0.store.configuration_for(Abilities::stated(&request.get_ref().names)).await?;
-        Ok(Response::new(self.0.signing_keys.sign(&configuration).into()))
+        let configuration = self
+            .0
+            .store
+            .configuration_for(Abilities::stated(&request.get_ref().names))
+            .await?;
+        Ok(Response::new(
+            self.0.signing_keys.sign(&configuration).into(),
+        ))
     }
 
     async fn ship(&self, request: Request<Shipment>) -> Answer<Empty> {
         let changed_bytes = request.metadata().get(arrestor_wire::CHANGED_BYTES);
         let changed_bytes = changed_bytes.and_then(|bytes| bytes.to_str().ok()?.parse().ok());
-        self.0.events_stored.inc_by(self.0.store.ingest(request.get_ref(), changed_bytes).await?);
+        self.0.events_stored.inc_by(
+            self.0
+                .store
+                .ingest(request.get_ref(), changed_bytes)
+                .await?,
+        );
         Ok(Response::new(Empty {}))
     }
 
@@ -139,30 +172,47 @@ impl Flightdeck for Rpc {
     async fn join_approval(&self, request: Request<JoinRequest>) -> Answer<JoinResponse> {
         let store = &self.0.store;
         match timeout(JOIN_TIMEOUT, store.join_approval(request.get_ref())).await {
-            Ok(Ok(hold)) => return Ok(Response::new(JoinResponse { hold, is_busy: false })),
+            Ok(Ok(hold)) => {
+                return Ok(Response::new(JoinResponse {
+                    hold,
+                    is_busy: false,
+                }));
+            }
             Ok(Err(Error::Unavailable(_))) | Err(_) => {}
             Ok(Err(other)) => return Err(other.into()),
         }
         if timeout(JOIN_PROBE_TIMEOUT, self.0.reaches_database()).await == Ok(false) {
             return Err(Error::Unavailable("it cannot be reached".into()).into());
         }
-        Ok(Response::new(JoinResponse { hold: None, is_busy: true }))
+        Ok(Response::new(JoinResponse {
+            hold: None,
+            is_busy: true,
+        }))
     }
 
     async fn check_database(&self, _: Request<Empty>) -> Answer<DatabaseState> {
-        Ok(Response::new(DatabaseState { is_reachable: self.0.reaches_database().await }))
+        Ok(Response::new(DatabaseState {
+            is_reachable: self.0.reaches_database().await,
+        }))
     }
 
     async fn open_approval(&self, request: Request<OpenRequest>) -> Answer<Hold> {
-        Ok(Response::new(self.0.store.open_approval(request.get_ref()).await?))
+        Ok(Response::new(
+            self.0.store.open_approval(request.get_ref()).await?,
+        ))
     }
 
     async fn check_holds(&self, request: Request<Holds>) -> Answer<Holds> {
-        Ok(Response::new(Holds { holds: self.0.store.ended_holds(&request.get_ref().holds).await? }))
+        Ok(Response::new(Holds {
+            holds: self.0.store.ended_holds(&request.get_ref().holds).await?,
+        }))
     }
 
     async fn cancel_hold(&self, request: Request<CancelRequest>) -> Answer<Empty> {
-        self.0.store.cancel_hold(&request.get_ref().cancel_handle).await?;
+        self.0
+            .store
+            .cancel_hold(&request.get_ref().cancel_handle)
+            .await?;
         Ok(Response::new(Empty {}))
     }
 

@@ -21,7 +21,10 @@ pub struct SettingsFile {
 
 impl SettingsFile {
     pub fn open(path: Option<PathBuf>) -> anyhow::Result<Self> {
-        let mut file = Self { path, content: Vec::new() };
+        let mut file = Self {
+            path,
+            content: Vec::new(),
+        };
         file.content = file.read()?;
         file.parse()?;
         Ok(file)
@@ -35,7 +38,9 @@ impl SettingsFile {
     fn name(&self) -> String {
         self.path
             .as_ref()
-            .map_or("the default settings".into(), |path| format!("{} (--config)", path.display()))
+            .map_or("the default settings".into(), |path| {
+                format!("{} (--config)", path.display())
+            })
     }
 
     fn read(&self) -> anyhow::Result<Vec<u8>> {
@@ -44,12 +49,15 @@ impl SettingsFile {
     }
 
     fn parse(&self) -> anyhow::Result<Overrides> {
-        let document: Option<Map<String, Value>> = yaml::parse(&self.content).with_context(|| self.name())?;
+        let document: Option<Map<String, Value>> =
+            yaml::parse(&self.content).with_context(|| self.name())?;
         InstallSettings::read(&document.unwrap_or_default()).with_context(|| self.name())
     }
 
     pub async fn apply(&self, store: &Store) -> anyhow::Result<()> {
-        within(JOB_TIMEOUT, store.set_install_settings(self.parse()?)).await.with_context(|| self.name())
+        within(JOB_TIMEOUT, store.set_install_settings(self.parse()?))
+            .await
+            .with_context(|| self.name())
     }
 
     /// Applies each change of the file, once two reads agree, so that a half-saved file never counts.
@@ -73,7 +81,11 @@ impl SettingsFile {
                 }
                 anyhow::Ok(())
             };
-            let problem = step.await.err().map(|error| format!("{error:#}")).unwrap_or_default();
+            let problem = step
+                .await
+                .err()
+                .map(|error| format!("{error:#}"))
+                .unwrap_or_default();
             if !problem.is_empty() && problem != warned {
                 tracing::warn!("the last good settings stay in force: {problem}");
             }

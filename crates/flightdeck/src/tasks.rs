@@ -21,23 +21,32 @@ pub async fn announce_changes(shared: Arc<Shared>) {
     let mut announced = None;
     let mut trouble = Trouble::default();
     loop {
-        let versions =
-            trouble.note("use the database", within(HEALTH_TIMEOUT, shared.store.versions()).await);
+        let versions = trouble.note(
+            "use the database",
+            within(HEALTH_TIMEOUT, shared.store.versions()).await,
+        );
         shared.database_up.set(versions.is_some().into());
-        shared.database_up_since.send_modify(|since| match versions {
-            Some(_) => _ = since.get_or_insert_with(Instant::now),
-            None => *since = None,
-        });
+        shared
+            .database_up_since
+            .send_modify(|since| match versions {
+                Some(_) => _ = since.get_or_insert_with(Instant::now),
+                None => *since = None,
+            });
         if versions.is_some() && versions != announced {
             announced = versions;
             shared.news.send_replace(());
         }
-        timeout(Duration::from_millis(50), shared.store.changed.notified()).await.ok();
+        timeout(Duration::from_millis(50), shared.store.changed.notified())
+            .await
+            .ok();
     }
 }
 
 pub async fn expire_approvals(shared: Arc<Shared>) {
-    repeat("expire approvals", Duration::from_secs(1), || shared.store.expire_approvals()).await;
+    repeat("expire approvals", Duration::from_secs(1), || {
+        shared.store.expire_approvals()
+    })
+    .await;
 }
 
 /// A gateway counts as silent only once this replica could have heard it for a while.
@@ -66,8 +75,18 @@ pub async fn queue_checkpoints(shared: Arc<Shared>) {
 
 pub async fn forget_old_rows(shared: Arc<Shared>) {
     let store = &shared.store;
-    let forget = || async { store.forget_old_deliveries().await.and(store.forget_old_activity().await) };
-    repeat("forget old deliveries and activity", Duration::from_mins(1), forget).await;
+    let forget = || async {
+        store
+            .forget_old_deliveries()
+            .await
+            .and(store.forget_old_activity().await)
+    };
+    repeat(
+        "forget old deliveries and activity",
+        Duration::from_mins(1),
+        forget,
+    )
+    .await;
 }
 
 async fn repeat<F: Future<Output = Result<()>>>(job: &str, pause: Duration, run: impl Fn() -> F) {
@@ -79,5 +98,7 @@ async fn repeat<F: Future<Output = Result<()>>>(job: &str, pause: Duration, run:
 }
 
 pub async fn within<T>(limit: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
-    timeout(limit, work).await.map_err(|_| Error::Unavailable(format!("no answer within {limit:?}")))?
+    timeout(limit, work)
+        .await
+        .map_err(|_| Error::Unavailable(format!("no answer within {limit:?}")))?
 }

@@ -12,10 +12,16 @@ fn as_regex(glob: &str) -> Regex {
 /// The input is the list, a NUL, and a tool's name.
 pub fn check(input: &[u8]) -> Option<()> {
     let (list, tool) = str::from_utf8(input).ok()?.split_once('\0')?;
-    let stored =
-        WorkspaceSettings::read(&Map::from_iter([("approval.required-tools".into(), list.into())])).ok()?;
+    let stored = WorkspaceSettings::read(&Map::from_iter([(
+        "approval.required-tools".into(),
+        list.into(),
+    )]))
+    .ok()?;
     let settings = WorkspaceSettings::resolve(&InstallSettings::default(), &stored).unwrap();
-    let mut globs = list.split([',', '\n']).map(str::trim).filter(|glob| !glob.is_empty());
+    let mut globs = list
+        .split([',', '\n'])
+        .map(str::trim)
+        .filter(|glob| !glob.is_empty());
     assert_eq!(
         settings.approval.for_tool("any", tool).is_some(),
         globs.any(|glob| as_regex(glob).is_match(tool))

@@ -26,43 +26,70 @@ pub fn check(input: &[u8]) -> Option<()> {
     let message = Message::parse(text).ok()?;
     let call = message.tool_call().ok()?;
     // Half a surrogate pair and a number beyond a float are passed on, though serde_json has no value for them.
-    let Ok(mut read) = serde_json::from_str::<Value>(text) else { return Some(()) };
-    assert_eq!(leniently(&read, "method").as_str(), message.method.as_deref());
+    let Ok(mut read) = serde_json::from_str::<Value>(text) else {
+        return Some(());
+    };
+    assert_eq!(
+        leniently(&read, "method").as_str(),
+        message.method.as_deref()
+    );
     assert_eq!(leniently(&read, "method") == "tools/call", call.is_some());
     let Some(call) = call else { return Some(()) };
 
     let params = leniently(&read, "params");
     assert_eq!(leniently(params, "name"), &*call.name);
-    let arguments =
-        Some(leniently(params, "arguments").clone()).filter(|it| !it.is_null()).unwrap_or(json!({}));
+    let arguments = Some(leniently(params, "arguments").clone())
+        .filter(|it| !it.is_null())
+        .unwrap_or(json!({}));
     assert_eq!(value(call.arguments), arguments);
 
-    assert_eq!(call.arguments_digest, Digest::of(canonical(serde_json::from_str(call.arguments).unwrap())));
+    assert_eq!(
+        call.arguments_digest,
+        Digest::of(canonical(serde_json::from_str(call.arguments).unwrap()))
+    );
     let shown = json::legible(call.arguments);
     assert_eq!(value(&shown), arguments);
-    assert_eq!(json::canonical_digest(&shown).unwrap(), call.arguments_digest);
-    assert_eq!(json::literals(call.arguments).count(), count_literals(&arguments), "a key is there twice");
+    assert_eq!(
+        json::canonical_digest(&shown).unwrap(),
+        call.arguments_digest
+    );
+    assert_eq!(
+        json::literals(call.arguments).count(),
+        count_literals(&arguments),
+        "a key is there twice"
+    );
 
     read["params"]["arguments"] = json!({ "other": 1 });
-    assert_eq!(value(&json::replaced(text, &["params", "arguments"], r#"{"other":1}"#).unwrap()), read);
+    assert_eq!(
+        value(&json::replaced(text, &["params", "arguments"], r#"{"other":1}"#).unwrap()),
+        read
+    );
     Some(())
 }
 
 /// The recipe in docs/audit.md, with serde_json doing all the reading.
 fn canonical(raw: &RawValue) -> String {
     if let Ok(members) = serde_json::from_str::<BTreeMap<String, &RawValue>>(raw.get()) {
-        let members = members.into_iter().map(|(key, value)| format!("{}:{}", json!(key), canonical(value)));
+        let members = members
+            .into_iter()
+            .map(|(key, value)| format!("{}:{}", json!(key), canonical(value)));
         format!("{{{}}}", Vec::from_iter(members).join(","))
     } else if let Ok(items) = serde_json::from_str::<Vec<&RawValue>>(raw.get()) {
-        format!("[{}]", Vec::from_iter(items.into_iter().map(canonical)).join(","))
+        format!(
+            "[{}]",
+            Vec::from_iter(items.into_iter().map(canonical)).join(",")
+        )
     } else {
-        serde_json::from_str::<String>(raw.get()).map_or(raw.get().into(), |text| json!(text).to_string())
+        serde_json::from_str::<String>(raw.get())
+            .map_or(raw.get().into(), |text| json!(text).to_string())
     }
 }
 
 fn count_literals(value: &Value) -> usize {
     match value {
-        Value::Object(members) => members.len() + members.values().map(count_literals).sum::<usize>(),
+        Value::Object(members) => {
+            members.len() + members.values().map(count_literals).sum::<usize>()
+        }
         Value::Array(items) => items.iter().map(count_literals).sum(),
         scalar => usize::from(scalar.is_string() || scalar.is_number()),
     }

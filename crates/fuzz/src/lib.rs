@@ -15,11 +15,26 @@ pub struct Target {
 }
 
 pub const TARGETS: [Target; 5] = [
-    Target { name: "sse", check: sse::check },
-    Target { name: "json-rpc", check: json_rpc::check },
-    Target { name: "redaction", check: redaction::check },
-    Target { name: "globs", check: globs::check },
-    Target { name: "sealed", check: sealed::check },
+    Target {
+        name: "sse",
+        check: sse::check,
+    },
+    Target {
+        name: "json-rpc",
+        check: json_rpc::check,
+    },
+    Target {
+        name: "redaction",
+        check: redaction::check,
+    },
+    Target {
+        name: "globs",
+        check: globs::check,
+    },
+    Target {
+        name: "sealed",
+        check: sealed::check,
+    },
 ];
 
 #[cfg(test)]
@@ -33,15 +48,30 @@ mod tests {
     fn every_target_holds_for_its_samples_and_for_splices_of_them() {
         let mut random = fastrand::Rng::with_seed(1);
         for Target { name, check } in TARGETS {
-            let files = Path::new(env!("CARGO_MANIFEST_DIR")).join("seeds").join(name).read_dir().unwrap();
-            let mut samples = Vec::from_iter(files.map(|file| fs::read(file.unwrap().path()).unwrap()));
+            let files = Path::new(env!("CARGO_MANIFEST_DIR"))
+                .join("seeds")
+                .join(name)
+                .read_dir()
+                .unwrap();
+            let mut samples =
+                Vec::from_iter(files.map(|file| fs::read(file.unwrap().path()).unwrap()));
             samples.sort();
             for sample in &samples {
-                assert!(check(sample).is_some(), "{name} refuses {}", sample.escape_ascii());
+                assert!(
+                    check(sample).is_some(),
+                    "{name} refuses {}",
+                    sample.escape_ascii()
+                );
             }
             for _ in 0..300 {
                 let [head, tail] = [(); 2].map(|()| random.choice(&samples).unwrap());
-                check(&[&head[..random.usize(..=head.len())], &tail[random.usize(..=tail.len())..]].concat());
+                check(
+                    &[
+                        &head[..random.usize(..=head.len())],
+                        &tail[random.usize(..=tail.len())..],
+                    ]
+                    .concat(),
+                );
             }
         }
     }

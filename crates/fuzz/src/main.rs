@@ -7,7 +7,10 @@ use arrestor_fuzz::{TARGETS, Target};
 
 static TARGET: LazyLock<&Target> = LazyLock::new(|| {
     let name = std::env::var("FUZZ_TARGET").unwrap_or_default();
-    TARGETS.iter().find(|target| target.name == name).expect("FUZZ_TARGET names a target")
+    TARGETS
+        .iter()
+        .find(|target| target.name == name)
+        .expect("FUZZ_TARGET names a target")
 });
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {

@@ -8,10 +8,13 @@ use serde_json::value::RawValue;
 
 fn inspection() -> Inspection {
     static SCANNER: LazyLock<Arc<Scanner>> = LazyLock::new(|| {
-        Scanner::new(&ContentRules { pii: Action::Redact, ..ContentRules::default() })
-            .unwrap()
-            .unwrap()
-            .into()
+        Scanner::new(&ContentRules {
+            pii: Action::Redact,
+            ..ContentRules::default()
+        })
+        .unwrap()
+        .unwrap()
+        .into()
     });
     Inspection::new(SCANNER.clone())
 }
@@ -29,7 +32,8 @@ pub fn check(input: &[u8]) -> Option<()> {
         serde_json::from_str::<&RawValue>(&redacted).unwrap();
     }
     let mut arguments = inspection();
-    text.split_inclusive([':', '1']).for_each(|piece| drop(arguments.piece(JSON_LANE, piece, false)));
+    text.split_inclusive([':', '1'])
+        .for_each(|piece| drop(arguments.piece(JSON_LANE, piece, false)));
     arguments.piece(JSON_LANE, "", true);
 
     let (mut stream, mut streamed) = (inspection(), String::new());

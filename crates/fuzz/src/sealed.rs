@@ -9,7 +9,9 @@ pub fn check(input: &[u8]) -> Option<()> {
 
     let (&[place, bits], rest) = input.split_first_chunk()?;
     let (owner, plain) = rest.split_at(rest.iter().position(|byte| *byte == 0)?);
-    let token = KeyRing::derived_from(["old"], "fuzz").seal_text(owner, plain).into_bytes();
+    let token = KeyRing::derived_from(["old"], "fuzz")
+        .seal_text(owner, plain)
+        .into_bytes();
     assert_eq!(ring.open_text(owner, &token).unwrap(), plain);
     assert!(ring.open_text(rest, &token).is_err());
 

@@ -6,19 +6,31 @@ const BOM: &str = "\u{feff}";
 
 fn decode(stream: &[u8], piece_size: usize) -> Vec<Event> {
     let mut decoder = Decoder::default();
-    stream.chunks(piece_size).for_each(|piece| decoder.feed(piece));
+    stream
+        .chunks(piece_size)
+        .for_each(|piece| decoder.feed(piece));
     decoder.complete.into()
 }
 
 /// The data of each event, by the rules of the HTML standard.
 fn as_a_client_reads(stream: &[u8]) -> Vec<String> {
-    let text = String::from_utf8_lossy(stream).replace("\r\n", "\n").replace('\r', "\n");
+    let text = String::from_utf8_lossy(stream)
+        .replace("\r\n", "\n")
+        .replace('\r', "\n");
     let (mut events, mut data) = (Vec::new(), Vec::new());
-    for line in text.strip_prefix(BOM).unwrap_or(&text).split_inclusive('\n') {
-        let Some(line) = line.strip_suffix('\n') else { break };
+    for line in text
+        .strip_prefix(BOM)
+        .unwrap_or(&text)
+        .split_inclusive('\n')
+    {
+        let Some(line) = line.strip_suffix('\n') else {
+            break;
+        };
         match line.split_once(':').unwrap_or((line, "")) {
             ("data", value) => data.push(value.strip_prefix(' ').unwrap_or(value)),
-            _ if line.is_empty() && !data.is_empty() => events.push(std::mem::take(&mut data).join("\n")),
+            _ if line.is_empty() && !data.is_empty() => {
+                events.push(std::mem::take(&mut data).join("\n"))
+            }
             _ => {}
         }
     }
@@ -30,10 +42,14 @@ pub fn check(stream: &[u8]) -> Option<()> {
     for piece_size in [1, 2, 3, 7] {
         assert_eq!(decode(stream, piece_size), events);
     }
-    let seen = events.iter().filter_map(|event| event.data.as_deref().map(String::from_utf8_lossy));
+    let seen = events
+        .iter()
+        .filter_map(|event| event.data.as_deref().map(String::from_utf8_lossy));
     let seen = Vec::from_iter(seen.map(String::from));
     // Clients differ on a byte order mark after the start.
-    if !String::from_utf8_lossy(stream).trim_start_matches(BOM).contains(BOM)
+    if !String::from_utf8_lossy(stream)
+        .trim_start_matches(BOM)
+        .contains(BOM)
         && !stream.starts_with(BOM.repeat(2).as_bytes())
     {
         assert_eq!(as_a_client_reads(stream), seen);

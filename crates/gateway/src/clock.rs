@@ -43,7 +43,8 @@ impl Clock {
     }
 
     pub fn now(&self) -> Time {
-        let now_us = self.start_us.load(Ordering::Relaxed) + self.started.elapsed().as_micros() as i64;
+        let now_us =
+            self.start_us.load(Ordering::Relaxed) + self.started.elapsed().as_micros() as i64;
         Time::from_timestamp_micros(now_us).unwrap_or_default()
     }
 
@@ -58,7 +59,10 @@ impl Clock {
     /// While the time is in doubt, it neither ends early itself nor ends what other gateways have begun.
     pub fn span_ms(&self, length: Duration) -> (i64, i64) {
         let doubt = self.doubt();
-        ((self.now() - doubt).timestamp_millis(), length.as_millis() as i64 + doubt.num_milliseconds())
+        (
+            (self.now() - doubt).timestamp_millis(),
+            length.as_millis() as i64 + doubt.num_milliseconds(),
+        )
     }
 
     /// Whether Flightdeck has told the time in this run.
@@ -67,14 +71,21 @@ impl Clock {
     }
 
     fn doubt(&self) -> TimeDelta {
-        if self.is_set() { TimeDelta::zero() } else { self.doubt }
+        if self.is_set() {
+            TimeDelta::zero()
+        } else {
+            self.doubt
+        }
     }
 
     /// Takes the time from the answer to a poll. The clock moves only as far as that answer proves it wrong.
     pub fn set(&self, issued_at: Time, asked_at: Instant) {
         let now = self.now();
         let corrected = now.clamp(issued_at, issued_at + asked_at.elapsed());
-        self.start_us.fetch_add(corrected.timestamp_micros() - now.timestamp_micros(), Ordering::Relaxed);
+        self.start_us.fetch_add(
+            corrected.timestamp_micros() - now.timestamp_micros(),
+            Ordering::Relaxed,
+        );
         self.is_set.store(true, Ordering::Release);
     }
 
@@ -85,7 +96,10 @@ impl Clock {
     }
 
     pub fn reading(&self) -> Reading {
-        Reading { reached: self.earliest(), skew_ms: (Utc::now() - self.now()).num_milliseconds() }
+        Reading {
+            reached: self.earliest(),
+            skew_ms: (Utc::now() - self.now()).num_milliseconds(),
+        }
     }
 }
 
@@ -122,7 +136,10 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn after_a_restart_only_uptime_is_certain_until_flightdeck_answers() {
-        let last_run = Reading { reached: at(1000), skew_ms: 600_000 };
+        let last_run = Reading {
+            reached: at(1000),
+            skew_ms: 600_000,
+        };
         let clock = Clock::resume(last_run, at(1650));
         wait(5).await;
         assert_eq!((clock.now(), clock.earliest()), (at(1055), at(1005)));

@@ -17,17 +17,33 @@ pub struct DataDir {
 
 impl DataDir {
     pub fn open(path: &Path, fleet_token: &Tokens) -> anyhow::Result<Self> {
-        let unusable = || format!("cannot use the data directory {} (--data-dir)", path.display());
-        fs::DirBuilder::new().recursive(true).mode(0o700).create(path).with_context(unusable)?;
+        let unusable = || {
+            format!(
+                "cannot use the data directory {} (--data-dir)",
+                path.display()
+            )
+        };
+        fs::DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(path)
+            .with_context(unusable)?;
         let lock = File::create(path.join("lock")).with_context(unusable)?;
         match lock.try_lock() {
             Err(TryLockError::WouldBlock) => {
-                bail!("another gateway uses {}; give each its own --data-dir", path.display())
+                bail!(
+                    "another gateway uses {}; give each its own --data-dir",
+                    path.display()
+                )
             }
             locked => locked.with_context(unusable)?,
         }
         let keys = KeyRing::derived_from(fleet_token.all(), "gateway data directory");
-        Ok(Self { path: path.to_owned(), keys, _lock: lock })
+        Ok(Self {
+            path: path.to_owned(),
+            keys,
+            _lock: lock,
+        })
     }
 
     pub fn spool(&self) -> PathBuf {
@@ -68,7 +84,8 @@ pub fn replace(path: &Path, contents: &[u8]) -> io::Result<File> {
 
 /// Makes a file's name as durable as its contents.
 pub fn sync_parent(path: &Path) -> io::Result<()> {
-    path.parent().map_or(Ok(()), |parent| File::open(parent)?.sync_all())
+    path.parent()
+        .map_or(Ok(()), |parent| File::open(parent)?.sync_all())
 }
 
 pub fn remove_if_present(path: &Path) -> io::Result<()> {

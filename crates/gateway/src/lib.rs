@@ -66,7 +66,11 @@ struct Shared {
 
 impl Shared {
     fn settings(&self) -> InstallSettings {
-        self.snapshot.load().as_ref().map(|snapshot| snapshot.settings.clone()).unwrap_or_default()
+        self.snapshot
+            .load()
+            .as_ref()
+            .map(|snapshot| snapshot.settings.clone())
+            .unwrap_or_default()
     }
 
     fn is_ready(&self) -> bool {
@@ -90,11 +94,21 @@ impl Gateway {
         let data_dir = DataDir::open(&options.data_dir, &options.fleet_token)?;
         let spool = Spool::open(&data_dir.spool(), options.spool_size.as_u64())
             .context("cannot open the audit spool")?;
-        let name = options
-            .name
-            .unwrap_or_else(|| format!("{}-{}", gethostname::gethostname().display(), address.port()));
+        let name = options.name.unwrap_or_else(|| {
+            format!(
+                "{}-{}",
+                gethostname::gethostname().display(),
+                address.port()
+            )
+        });
         let (mut tasks, (tell, news)) = (JoinSet::new(), mpsc::unbounded_channel());
-        let cluster = Cluster::start(&options.cluster, &options.tls, &options.fleet_token, tell, &mut tasks)?;
+        let cluster = Cluster::start(
+            &options.cluster,
+            &options.tls,
+            &options.fleet_token,
+            tell,
+            &mut tasks,
+        )?;
         let containment = Containment::restore(&data_dir);
         let clock = containment.clock.clone();
         let mut registry = Registry::default();
@@ -106,7 +120,11 @@ impl Gateway {
             recorder: Recorder::new(spool, &name, clock.clone()),
             tracer: trace::Tracer::from_environment(&trust, &name)?,
             metrics: Metrics::register(&mut registry),
-            scrape: Scrape { registry, options: options.metrics, listener: address },
+            scrape: Scrape {
+                registry,
+                options: options.metrics,
+                listener: address,
+            },
             busy: TaskTracker::new(),
             name,
             clock,
@@ -120,7 +138,12 @@ impl Gateway {
         if shared.cluster.role() != Role::Standalone {
             tasks.spawn(follow_cluster(shared.clone(), news));
         }
-        Ok(Self { shared, listener, trust, tasks })
+        Ok(Self {
+            shared,
+            listener,
+            trust,
+            tasks,
+        })
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -160,7 +183,9 @@ async fn follow_cluster(shared: Arc<Shared>, mut news: mpsc::UnboundedReceiver<N
     while let Some(news) = news.recv().await {
         match news {
             News::Kill(kill) => _ = shared.containment.auto_kill(kill),
-            News::Regrouped => shared.cluster.propose_again(shared.containment.unreported(usize::MAX)),
+            News::Regrouped => shared
+                .cluster
+                .propose_again(shared.containment.unreported(usize::MAX)),
             News::RoleChanged => shared.link.poll_now.notify_one(),
         }
     }
@@ -171,6 +196,8 @@ async fn tidy(shared: Arc<Shared>) {
     loop {
         ticks.tick().await;
         shared.recorder.start_minute();
-        shared.cluster.expire(shared.clock.earliest().timestamp_millis());
+        shared
+            .cluster
+            .expire(shared.clock.earliest().timestamp_millis());
     }
 }

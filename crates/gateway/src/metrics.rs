@@ -12,11 +12,14 @@ use prometheus_client::registry::Registry;
 pub type Durations = Family<[(&'static str, &'static str); 1], Histogram, fn() -> Histogram>;
 
 fn durations(registry: &mut Registry, name: &str, help: &str) -> Durations {
-    const SECONDS: [f64; 14] =
-        [0.0001, 0.00025, 0.001, 0.0025, 0.01, 0.025, 0.05, 0.25, 1., 2.5, 10., 30., 120., 600.];
+    const SECONDS: [f64; 14] = [
+        0.0001, 0.00025, 0.001, 0.0025, 0.01, 0.025, 0.05, 0.25, 1., 2.5, 10., 30., 120., 600.,
+    ];
     let durations = Durations::new_with_constructor(|| Histogram::new(SECONDS));
     registry.register(name, help, durations.clone());
-    Plane::ALL.iter().for_each(|plane| drop(durations.get_or_create(&[("plane", plane.name())])));
+    Plane::ALL
+        .iter()
+        .for_each(|plane| drop(durations.get_or_create(&[("plane", plane.name())])));
     durations
 }
 
@@ -54,24 +57,40 @@ pub struct Metrics {
 impl Metrics {
     pub fn register(r: &mut Registry) -> Self {
         let metrics = Self::declare(r);
-        let (planes, sources) =
-            (("plane", &Plane::ALL.map(Plane::name)[..]), ("source", &["operator", "auto"][..]));
-        start_at_zero(&metrics.calls, [planes, ("outcome", &["success", "error", "not_sent", "unknown"])]);
+        let (planes, sources) = (
+            ("plane", &Plane::ALL.map(Plane::name)[..]),
+            ("source", &["operator", "auto"][..]),
+        );
+        start_at_zero(
+            &metrics.calls,
+            [
+                planes,
+                ("outcome", &["success", "error", "not_sent", "unknown"]),
+            ],
+        );
         start_at_zero(&metrics.kills_enforced, [planes, sources]);
         start_at_zero(&metrics.sessions_killed, [("source", &["auto"])]);
         for loops in [&metrics.loops, &metrics.hop_loops, &metrics.loops_observed] {
             start_at_zero(loops, [("loop_type", &["repetition", "cycle", "rate"])]);
         }
         let codes = Vec::from_iter(
-            Plane::ALL.iter().flat_map(|plane| Cause::ALL.iter().map(|cause| cause.code_on(*plane))),
+            Plane::ALL
+                .iter()
+                .flat_map(|plane| Cause::ALL.iter().map(|cause| cause.code_on(*plane))),
         );
         start_at_zero(&metrics.refusals, [("code", &codes)]);
         start_at_zero(
             &metrics.findings,
-            [("rule", &["pii", "guardrail"]), ("action", &["log", "block", "redact"])],
+            [
+                ("rule", &["pii", "guardrail"]),
+                ("action", &["log", "block", "redact"]),
+            ],
         );
         start_at_zero(&metrics.tokens, [("type", &["input", "output"])]);
-        start_at_zero(&metrics.lists_refused, [("reason", &["untrusted", "foreign", "replayed", "older"])]);
+        start_at_zero(
+            &metrics.lists_refused,
+            [("reason", &["untrusted", "foreign", "replayed", "older"])],
+        );
         metrics
     }
 
@@ -87,7 +106,11 @@ impl Metrics {
                 "arrestor_governance_duration_seconds",
                 "From the arrival of a call that is not held to its permit",
             ),
-            model_cost: register(r, "arrestor_model_cost_usd", "Cost of the model calls that have a price"),
+            model_cost: register(
+                r,
+                "arrestor_model_cost_usd",
+                "Cost of the model calls that have a price",
+            ),
             clock_skew: register(
                 r,
                 "arrestor_clock_skew_seconds",
@@ -98,8 +121,16 @@ impl Metrics {
                 "arrestor_revocation_list_age_seconds",
                 "Time since Flightdeck last confirmed the list",
             ),
-            spool_bytes: register(r, "arrestor_spool_bytes", "Audit events that Flightdeck has not stored"),
-            spool_capacity: register(r, "arrestor_spool_capacity_bytes", "The spool's stated size"),
+            spool_bytes: register(
+                r,
+                "arrestor_spool_bytes",
+                "Audit events that Flightdeck has not stored",
+            ),
+            spool_capacity: register(
+                r,
+                "arrestor_spool_capacity_bytes",
+                "The spool's stated size",
+            ),
             held_calls: register(r, "arrestor_held_calls", "Calls that wait for a person"),
             cluster_healthy: register(
                 r,
@@ -108,9 +139,21 @@ impl Metrics {
             ),
             calls: register(r, "arrestor_calls", "Admitted calls, by plane and outcome"),
             untracked_calls: register(r, "arrestor_untracked_calls", "Calls that named no session"),
-            refusals: register(r, "arrestor_refusals", "Errors that this gateway answered with, by code"),
-            loops: register(r, "mcp_agent_loop_detected", "Calls refused by loop detection"),
-            hop_loops: register(r, "arrestor_a2a_loop_detected", "Hops refused by loop detection"),
+            refusals: register(
+                r,
+                "arrestor_refusals",
+                "Errors that this gateway answered with, by code",
+            ),
+            loops: register(
+                r,
+                "mcp_agent_loop_detected",
+                "Calls refused by loop detection",
+            ),
+            hop_loops: register(
+                r,
+                "arrestor_a2a_loop_detected",
+                "Hops refused by loop detection",
+            ),
             findings: register(
                 r,
                 "arrestor_content_findings",
@@ -127,16 +170,28 @@ impl Metrics {
                 "dvara_loop_detector_fallback",
                 "Calls judged on this gateway's own history",
             ),
-            sessions_killed: register(r, "mcp_agent_sessions_killed", "Sessions killed by this process"),
+            sessions_killed: register(
+                r,
+                "mcp_agent_sessions_killed",
+                "Sessions killed by this process",
+            ),
             kills_enforced: register(
                 r,
                 "dvara_session_kill_enforced",
                 "Calls refused because their session is killed",
             ),
             approvals_requested: register(r, "mcp_approval_requests", "Approvals opened"),
-            approvals_granted: register(r, "mcp_approval_granted", "Held calls released by a person"),
+            approvals_granted: register(
+                r,
+                "mcp_approval_granted",
+                "Held calls released by a person",
+            ),
             approvals_denied: register(r, "mcp_approval_denied", "Held calls denied by a person"),
-            approvals_timed_out: register(r, "mcp_approval_timeout", "Held calls on which nobody decided"),
+            approvals_timed_out: register(
+                r,
+                "mcp_approval_timeout",
+                "Held calls on which nobody decided",
+            ),
             list_failures: register(
                 r,
                 "arrestor_tool_list_failures",

@@ -30,7 +30,12 @@ pub struct Options {
     )]
     pub flightdeck: Vec<String>,
     /// Where the audit spool and the last configuration and revocation list are kept
-    #[arg(long, env = "ARRESTOR_DATA_DIR", value_name = "DIR", default_value = ".arrestor/gateway")]
+    #[arg(
+        long,
+        env = "ARRESTOR_DATA_DIR",
+        value_name = "DIR",
+        default_value = ".arrestor/gateway"
+    )]
     pub data_dir: PathBuf,
     /// This gateway's name in the fleet [default: HOSTNAME-PORT]
     #[arg(long, env = "ARRESTOR_NAME", value_parser = clap::builder::NonEmptyStringValueParser::new())]

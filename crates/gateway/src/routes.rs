@@ -33,18 +33,27 @@ pub async fn answer(worker: &Arc<Worker>, request: http::Request<RequestBody>) -
         )),
     };
     let trace_id = HeaderValue::from_str(trace_id.simple().encode_lower(&mut [0; 32]));
-    response.headers_mut().insert(crate::planes::X_TRACE_ID, trace_id.expect("hex digits suit a header"));
+    response.headers_mut().insert(
+        crate::planes::X_TRACE_ID,
+        trace_id.expect("hex digits suit a header"),
+    );
     response
 }
 
 fn scrape(shared: &Shared, headers: &HeaderMap) -> Response {
     let (metrics, spool) = (&shared.metrics, &shared.recorder.spool);
-    metrics.list_age.set((shared.clock.now() - shared.containment.heard_at()).num_seconds());
-    metrics.clock_skew.set(shared.clock.skew_ms().unwrap_or_default() as f64 / 1000.0);
+    metrics
+        .list_age
+        .set((shared.clock.now() - shared.containment.heard_at()).num_seconds());
+    metrics
+        .clock_skew
+        .set(shared.clock.skew_ms().unwrap_or_default() as f64 / 1000.0);
     metrics.spool_bytes.set(spool.unshipped_bytes() as i64);
     metrics.spool_capacity.set(spool.capacity as i64);
     metrics.held_calls.set(shared.holds.count() as i64);
-    metrics.cluster_healthy.set(shared.cluster.is_healthy().into());
+    metrics
+        .cluster_healthy
+        .set(shared.cluster.is_healthy().into());
     shared.scrape.answer(headers).map(Body::Left)
 }
 
@@ -52,8 +61,14 @@ fn readiness(shared: &Shared) -> Response {
     let obstacles = [
         (shared.stopping.is_cancelled(), "stopping\n"),
         (!shared.is_ready(), "waiting for Flightdeck\n"),
-        (shared.recorder.spool.is_stuck(), "the audit spool cannot be written\n"),
-        (!shared.recorder.spool.has_room(), "the audit spool is full\n"),
+        (
+            shared.recorder.spool.is_stuck(),
+            "the audit spool cannot be written\n",
+        ),
+        (
+            !shared.recorder.spool.has_room(),
+            "the audit spool is full\n",
+        ),
         (!shared.cluster.has_settled(), "joining the cluster\n"),
     ];
     match obstacles.into_iter().find(|(applies, _)| *applies) {

@@ -67,11 +67,23 @@ impl Snapshot {
         fields.remove("purpose");
         // An older Flightdeck passes on whatever a newer replica has stored.
         let gaps = abilities::fit(&mut fields, Abilities::own(), &[]);
-        let specs = fields.insert("workspaces".into(), json!([])).unwrap_or_default();
+        let specs = fields
+            .insert("workspaces".into(), json!([]))
+            .unwrap_or_default();
         let common: Configuration = serde_json::from_value(fields.into())?;
-        let Configuration { deployment, epoch, version, .. } = common;
+        let Configuration {
+            deployment,
+            epoch,
+            version,
+            ..
+        } = common;
         let mut snapshot = Self {
-            position: Position { deployment, epoch, version, stamp: None },
+            position: Position {
+                deployment,
+                epoch,
+                version,
+                stamp: None,
+            },
             settings: InstallSettings::resolve(&common.settings)?,
             callers: HashMap::new(),
             unserved_keys: HashSet::new(),
@@ -79,7 +91,10 @@ impl Snapshot {
             needs_last_good: false,
             workspaces: HashMap::new(),
         };
-        let sealing = common.sealing_keys.parse().context("its sealing keys are invalid")?;
+        let sealing = common
+            .sealing_keys
+            .parse()
+            .context("its sealing keys are invalid")?;
         for spec in specs.as_array().context("it has no workspaces")? {
             snapshot.add_workspace(spec, &sealing, current)?;
         }
@@ -95,24 +110,37 @@ impl Snapshot {
         let id = String::deserialize(&spec["id"])?;
         let keys = Vec::<configuration::Key>::deserialize(&spec["keys"])?;
         let last_good = current.and_then(|snapshot| snapshot.workspaces.get(&id));
-        let workspace = match Workspace::build(spec, &self.settings, sealing, last_good.map(Arc::as_ref)) {
-            Ok(workspace) => Arc::new(workspace),
-            Err(why) => {
-                // The last good one would let calls through that must now be denied or held.
-                let usable = last_good.filter(|last_good| last_good.guards == guards_of(spec));
-                let outcome =
-                    if usable.is_some() { "the last good one stays" } else { "its calls are refused" };
-                let text = format!("its configuration is unusable, so {outcome}: {why:#}");
-                self.gaps.push(Gap { workspace_id: Some(id.clone()), text });
-                let Some(usable) = usable else {
-                    self.unserved_keys.extend(keys.iter().map(|key| key.digest));
-                    return Ok(());
-                };
-                self.needs_last_good = true;
-                usable.clone()
-            }
-        };
-        for configuration::Key { name, digest, expires_at, agent } in keys {
+        let workspace =
+            match Workspace::build(spec, &self.settings, sealing, last_good.map(Arc::as_ref)) {
+                Ok(workspace) => Arc::new(workspace),
+                Err(why) => {
+                    // The last good one would let calls through that must now be denied or held.
+                    let usable = last_good.filter(|last_good| last_good.guards == guards_of(spec));
+                    let outcome = if usable.is_some() {
+                        "the last good one stays"
+                    } else {
+                        "its calls are refused"
+                    };
+                    let text = format!("its configuration is unusable, so {outcome}: {why:#}");
+                    self.gaps.push(Gap {
+                        workspace_id: Some(id.clone()),
+                        text,
+                    });
+                    let Some(usable) = usable else {
+                        self.unserved_keys.extend(keys.iter().map(|key| key.digest));
+                        return Ok(());
+                    };
+                    self.needs_last_good = true;
+                    usable.clone()
+                }
+            };
+        for configuration::Key {
+            name,
+            digest,
+            expires_at,
+            agent,
+        } in keys
+        {
             let caller = Caller {
                 key: digest,
                 key_name: name.into(),
@@ -130,7 +158,10 @@ impl Snapshot {
 fn guards_of(spec: &Value) -> Digest {
     let is_guard = |key: &str| {
         key.starts_with("approval.required-")
-            || matches!(key, "approval.default-action" | "session.when-missing" | "revocations.when-stale")
+            || matches!(
+                key,
+                "approval.default-action" | "session.when-missing" | "revocations.when-stale"
+            )
     };
     let settings = spec["settings"].as_object().into_iter().flatten();
     let guards = Vec::from_iter(settings.filter(|(key, _)| is_guard(key)));
@@ -146,27 +177,46 @@ impl Workspace {
     ) -> anyhow::Result<Self> {
         let spec = configuration::Workspace::deserialize(json)?;
         let settings = WorkspaceSettings::resolve(install, &spec.settings)?;
-        let (mut servers, mut providers, mut agents) = (BTreeMap::new(), Vec::new(), BTreeMap::new());
+        let (mut servers, mut providers, mut agents) =
+            (BTreeMap::new(), Vec::new(), BTreeMap::new());
         for spec in &spec.upstreams {
-            let upstream = Upstream::new(spec, install.reach(spec.confined), settings.upstream_timeout);
-            let (id, upstream) =
-                (spec.id.clone(), upstream.map_err(Error::msg).with_context(|| spec.id.clone())?);
+            let upstream = Upstream::new(
+                spec,
+                install.reach(spec.confined),
+                settings.upstream_timeout,
+            );
+            let (id, upstream) = (
+                spec.id.clone(),
+                upstream
+                    .map_err(Error::msg)
+                    .with_context(|| spec.id.clone())?,
+            );
             match spec.plane {
                 Plane::Mcp => {
-                    let unchanged =
-                        current.and_then(|old| old.servers.get(&id)).filter(|old| ****old == upstream);
-                    servers.insert(id, unchanged.cloned().unwrap_or_else(|| Server::new(upstream).into()));
+                    let unchanged = current
+                        .and_then(|old| old.servers.get(&id))
+                        .filter(|old| ****old == upstream);
+                    servers.insert(
+                        id,
+                        unchanged
+                            .cloned()
+                            .unwrap_or_else(|| Server::new(upstream).into()),
+                    );
                 }
-                Plane::Llm => {
-                    providers.extend(spec.offer.as_ref().map(|offer| Provider::new(upstream, offer).into()))
-                }
+                Plane::Llm => providers.extend(
+                    spec.offer
+                        .as_ref()
+                        .map(|offer| Provider::new(upstream, offer).into()),
+                ),
                 Plane::A2a => _ = agents.insert(id, Agent::new(upstream).into()),
             }
         }
         Ok(Self {
             id: spec.id.as_str().into(),
             policy: Policy::compile(&spec.policies).map_err(Error::msg)?,
-            scanner: Scanner::new(&settings.content).map_err(Error::msg)?.map(Arc::new),
+            scanner: Scanner::new(&settings.content)
+                .map_err(Error::msg)?
+                .map(Arc::new),
             sealing: sealing.clone(),
             guards: guards_of(json),
             settings,

@@ -10,7 +10,9 @@ use arrestor_rules::call::{Call, Plane};
 use arrestor_rules::usage::Usage;
 use http::{HeaderMap, HeaderValue};
 use opentelemetry::propagation::{Extractor, Injector, TextMapPropagator};
-use opentelemetry::trace::{SpanKind, SpanRef, Status, TraceContextExt, Tracer as _, TracerProvider};
+use opentelemetry::trace::{
+    SpanKind, SpanRef, Status, TraceContextExt, Tracer as _, TracerProvider,
+};
 use opentelemetry::{Context, KeyValue};
 use opentelemetry_otlp::{SpanExporter, WithHttpConfig};
 use opentelemetry_sdk::Resource;
@@ -32,7 +34,8 @@ impl Tracer {
                 .filter(|it| !it.is_empty())
         };
         let option = |name| {
-            variable(&format!("EXPORTER_OTLP_TRACES_{name}")).or(variable(&format!("EXPORTER_OTLP_{name}")))
+            variable(&format!("EXPORTER_OTLP_TRACES_{name}"))
+                .or(variable(&format!("EXPORTER_OTLP_{name}")))
         };
         let is_off = variable("SDK_DISABLED").as_deref() == Some("true")
             || variable("TRACES_EXPORTER").as_deref() == Some("none");
@@ -44,17 +47,19 @@ impl Tracer {
             "OTEL_EXPORTER_OTLP_PROTOCOL must be http/protobuf"
         );
 
-        let mut resource =
-            Resource::builder().with_attribute(KeyValue::new("service.instance.id", gateway.to_owned()));
+        let mut resource = Resource::builder()
+            .with_attribute(KeyValue::new("service.instance.id", gateway.to_owned()));
         if variable("SERVICE_NAME").is_none()
             && !variable("RESOURCE_ATTRIBUTES").is_some_and(|it| it.contains("service.name="))
         {
             resource = resource.with_service_name("arrestor-gateway");
         }
         // The exporter blocks on a thread of its own, and its client cannot be made inside a runtime.
-        let client = reqwest::blocking::Client::builder().tls_backend_preconfigured(trust.0.clone());
         let client =
-            std::thread::spawn(|| client.build()).join().expect("building a client does not panic")?;
+            reqwest::blocking::Client::builder().tls_backend_preconfigured(trust.0.clone());
+        let client = std::thread::spawn(|| client.build())
+            .join()
+            .expect("building a client does not panic")?;
         let exporter = SpanExporter::builder()
             .with_http()
             .with_http_client(client)
@@ -70,7 +75,11 @@ impl Tracer {
 
     /// Without `is_traced`, it only continues the caller's trace.
     pub fn begin(&self, headers: &HeaderMap, is_traced: bool) -> Trace {
-        let tracer = self.0.as_ref().filter(|_| is_traced).map(|(_, tracer)| tracer);
+        let tracer = self
+            .0
+            .as_ref()
+            .filter(|_| is_traced)
+            .map(|(_, tracer)| tracer);
         if tracer.is_none() && !headers.contains_key("traceparent") {
             return Trace(None);
         }
@@ -90,7 +99,9 @@ impl Tracer {
     /// Sends the spans that are still queued.
     pub async fn stop(&self) {
         if let Some((provider, _)) = self.0.clone() {
-            tokio::task::spawn_blocking(move || provider.shutdown()).await.ok();
+            tokio::task::spawn_blocking(move || provider.shutdown())
+                .await
+                .ok();
         }
     }
 }
@@ -101,7 +112,9 @@ pub struct Trace(Option<Arc<Context>>);
 
 impl Trace {
     pub fn id(&self) -> Option<Uuid> {
-        Some(Uuid::from_bytes(self.0.as_ref()?.span().span_context().trace_id().to_bytes()))
+        Some(Uuid::from_bytes(
+            self.0.as_ref()?.span().span_context().trace_id().to_bytes(),
+        ))
     }
 
     pub fn pass_on(&self, headers: &mut HeaderMap) {
@@ -111,7 +124,10 @@ impl Trace {
     }
 
     fn recording(&self) -> Option<SpanRef<'_>> {
-        self.0.as_ref().map(|context| context.span()).filter(SpanRef::is_recording)
+        self.0
+            .as_ref()
+            .map(|context| context.span())
+            .filter(SpanRef::is_recording)
     }
 
     /// In the terms of the GenAI and MCP conventions.
@@ -127,7 +143,10 @@ impl Trace {
             Plane::Llm => (
                 "chat",
                 format!("chat {operation}"),
-                [("gen_ai.request.model", operation), ("gen_ai.provider.name", target)],
+                [
+                    ("gen_ai.request.model", operation),
+                    ("gen_ai.provider.name", target),
+                ],
             ),
             Plane::A2a => (
                 "invoke_agent",
@@ -142,13 +161,19 @@ impl Trace {
             ("arrestor.key", &caller.key_name),
         ];
         let method = (call.plane == Plane::Mcp).then_some(("mcp.method.name", "tools/call"));
-        let session = call
-            .session
-            .iter()
-            .flat_map(|id| ["session.id", "gen_ai.conversation.id"].map(|name| (name, id.as_str())));
-        let borrowed =
-            common.into_iter().chain(method).chain(session).map(|(name, value)| (name, value.to_owned()));
-        span.set_attributes(borrowed.chain(own).map(|(name, value)| KeyValue::new(name, value)));
+        let session = call.session.iter().flat_map(|id| {
+            ["session.id", "gen_ai.conversation.id"].map(|name| (name, id.as_str()))
+        });
+        let borrowed = common
+            .into_iter()
+            .chain(method)
+            .chain(session)
+            .map(|(name, value)| (name, value.to_owned()));
+        span.set_attributes(
+            borrowed
+                .chain(own)
+                .map(|(name, value)| KeyValue::new(name, value)),
+        );
     }
 
     pub fn fail(&self, code: &'static str) {
@@ -165,7 +190,10 @@ impl Trace {
             span.set_status(Status::error(outcome.name()));
         }
         let tokens = usage.into_iter().flat_map(|it| {
-            [("gen_ai.usage.input_tokens", it.input_tokens), ("gen_ai.usage.output_tokens", it.output_tokens)]
+            [
+                ("gen_ai.usage.input_tokens", it.input_tokens),
+                ("gen_ai.usage.output_tokens", it.output_tokens),
+            ]
         });
         span.set_attributes(tokens.map(|(name, count)| KeyValue::new(name, count as i64)));
     }
@@ -185,9 +213,11 @@ impl Extractor for Headers<&HeaderMap> {
 
 impl Injector for Headers<&mut HeaderMap> {
     fn set(&mut self, name: &str, value: String) {
-        if let (Ok(name), Ok(value), false) =
-            (name.parse::<http::HeaderName>(), HeaderValue::from_str(&value), value.is_empty())
-        {
+        if let (Ok(name), Ok(value), false) = (
+            name.parse::<http::HeaderName>(),
+            HeaderValue::from_str(&value),
+            value.is_empty(),
+        ) {
             self.0.insert(name, value);
         }
     }

@@ -8,7 +8,9 @@ use anyhow::{Context, bail, ensure};
 use tonic::metadata::{Ascii, MetadataValue};
 use tonic::service::Interceptor;
 use tonic::service::interceptor::InterceptedService;
-use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity, Server, ServerTlsConfig};
+use tonic::transport::{
+    Certificate, Channel, ClientTlsConfig, Endpoint, Identity, Server, ServerTlsConfig,
+};
 use tonic::{Request, Status};
 
 use crate::is_loopback;
@@ -19,10 +21,20 @@ const KEEP_ALIVE: Duration = Duration::from_secs(10);
 #[derive(Clone, Default, clap::Args)]
 pub struct TlsOptions {
     /// Certificate chain (PEM) that this process presents on its internal or cluster listener
-    #[arg(long, env = "ARRESTOR_TLS_CERT", value_name = "FILE", requires = "tls_key")]
+    #[arg(
+        long,
+        env = "ARRESTOR_TLS_CERT",
+        value_name = "FILE",
+        requires = "tls_key"
+    )]
     pub tls_cert: Option<PathBuf>,
     /// Private key (PEM) of --tls-cert
-    #[arg(long, env = "ARRESTOR_TLS_KEY", value_name = "FILE", requires = "tls_cert")]
+    #[arg(
+        long,
+        env = "ARRESTOR_TLS_KEY",
+        value_name = "FILE",
+        requires = "tls_cert"
+    )]
     pub tls_key: Option<PathBuf>,
     /// Authority (PEM) that signed the internal certificates [default: the system's roots]
     #[arg(long, env = "ARRESTOR_TLS_CA", value_name = "FILE")]
@@ -54,7 +66,11 @@ impl TlsOptions {
 
     /// A peer is reached by address, and its certificate must carry the `host` that led there.
     pub fn peer_endpoint(&self, address: SocketAddr, host: &str) -> anyhow::Result<Endpoint> {
-        let scheme = if self.tls_cert.is_some() { "https" } else { "http" };
+        let scheme = if self.tls_cert.is_some() {
+            "https"
+        } else {
+            "http"
+        };
         self.endpoint_of(&format!("{scheme}://{address}"), Some(host))
     }
 
@@ -63,20 +79,28 @@ impl TlsOptions {
     }
 
     fn endpoint_of(&self, url: &str, certified_name: Option<&str>) -> anyhow::Result<Endpoint> {
-        let endpoint =
-            Endpoint::from_shared(url.to_owned()).with_context(|| format!("`{url}` is not a URL"))?;
+        let endpoint = Endpoint::from_shared(url.to_owned())
+            .with_context(|| format!("`{url}` is not a URL"))?;
         let endpoint = endpoint
             .connect_timeout(Duration::from_secs(2))
             .http2_keep_alive_interval(KEEP_ALIVE)
             .keep_alive_timeout(KEEP_ALIVE);
         match (endpoint.uri().scheme_str(), endpoint.uri().host()) {
             (Some("https"), _) => {
-                let tls = certified_name.into_iter().fold(self.client()?, ClientTlsConfig::domain_name);
-                endpoint.tls_config(tls).context("the TLS authority is not usable (--tls-ca)")
+                let tls = certified_name
+                    .into_iter()
+                    .fold(self.client()?, ClientTlsConfig::domain_name);
+                endpoint
+                    .tls_config(tls)
+                    .context("the TLS authority is not usable (--tls-ca)")
             }
-            (Some("http"), Some(host)) if is_loopback(host) || self.insecure_plaintext => Ok(endpoint),
+            (Some("http"), Some(host)) if is_loopback(host) || self.insecure_plaintext => {
+                Ok(endpoint)
+            }
             (Some("http"), _) => {
-                bail!("{url} is not on loopback: use https://, or --insecure-plaintext if a mesh encrypts it")
+                bail!(
+                    "{url} is not on loopback: use https://, or --insecure-plaintext if a mesh encrypts it"
+                )
             }
             _ => bail!("`{url}` must start with http:// or https://"),
         }
@@ -84,9 +108,8 @@ impl TlsOptions {
 
     fn client(&self) -> anyhow::Result<ClientTlsConfig> {
         Ok(match &self.tls_ca {
-            Some(path) => {
-                ClientTlsConfig::new().ca_certificate(Certificate::from_pem(read(path, "--tls-ca")?))
-            }
+            Some(path) => ClientTlsConfig::new()
+                .ca_certificate(Certificate::from_pem(read(path, "--tls-ca")?)),
             None => ClientTlsConfig::new().with_native_roots(),
         })
     }
@@ -96,7 +119,9 @@ pub type FleetChannel = InterceptedService<Channel, SendToken>;
 
 /// A channel that connects when it is first used, and again whenever it must.
 pub fn connect(endpoint: &Endpoint, tokens: &Tokens) -> FleetChannel {
-    let header = format!("Bearer {}", tokens.current()).parse().expect("tokens are visible ASCII");
+    let header = format!("Bearer {}", tokens.current())
+        .parse()
+        .expect("tokens are visible ASCII");
     InterceptedService::new(endpoint.connect_lazy(), SendToken(header))
 }
 
@@ -105,7 +130,9 @@ pub struct SendToken(MetadataValue<Ascii>);
 
 impl Interceptor for SendToken {
     fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
-        request.metadata_mut().insert("authorization", self.0.clone());
+        request
+            .metadata_mut()
+            .insert("authorization", self.0.clone());
         Ok(request)
     }
 }
@@ -115,11 +142,18 @@ pub struct RequireToken(pub Tokens);
 
 impl Interceptor for RequireToken {
     fn call(&mut self, request: Request<()>) -> Result<Request<()>, Status> {
-        let accepted = self.0.accept(request.metadata().get("authorization").map(MetadataValue::as_bytes));
+        let accepted = self.0.accept(
+            request
+                .metadata()
+                .get("authorization")
+                .map(MetadataValue::as_bytes),
+        );
         if accepted {
             Ok(request)
         } else {
-            Err(Status::unauthenticated("the fleet token is wrong (ARRESTOR_FLEET_TOKEN)"))
+            Err(Status::unauthenticated(
+                "the fleet token is wrong (ARRESTOR_FLEET_TOKEN)",
+            ))
         }
     }
 }

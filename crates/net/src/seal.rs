@@ -42,14 +42,26 @@ fn derive(secret: &[u8], label: &[u8]) -> [u8; 32] {
 
 /// Every value gets a key of its own, so no number of values can repeat a nonce under one key.
 fn cipher(key: &[u8; 32], salt: &[u8]) -> (LessSafeKey, Nonce) {
-    let key = UnboundKey::new(&CHACHA20_POLY1305, &derive(key, salt)).expect("the key has 32 bytes");
-    (LessSafeKey::new(key), Nonce::assume_unique_for_key([0; NONCE_LEN]))
+    let key =
+        UnboundKey::new(&CHACHA20_POLY1305, &derive(key, salt)).expect("the key has 32 bytes");
+    (
+        LessSafeKey::new(key),
+        Nonce::assume_unique_for_key([0; NONCE_LEN]),
+    )
 }
 
 impl KeyRing {
     /// One key for `purpose` from each of the secrets, of which there must be at least one.
-    pub fn derived_from(secrets: impl IntoIterator<Item = impl AsRef<[u8]>>, purpose: &str) -> Self {
-        Self(secrets.into_iter().map(|secret| derive(secret.as_ref(), purpose.as_bytes())).collect())
+    pub fn derived_from(
+        secrets: impl IntoIterator<Item = impl AsRef<[u8]>>,
+        purpose: &str,
+    ) -> Self {
+        Self(
+            secrets
+                .into_iter()
+                .map(|secret| derive(secret.as_ref(), purpose.as_bytes()))
+                .collect(),
+        )
     }
 
     pub fn for_purpose(&self, purpose: &str) -> Self {
@@ -62,7 +74,11 @@ impl KeyRing {
 
     /// The form that `from_str` reads.
     pub fn reveal(&self) -> String {
-        self.0.iter().map(|key| BASE64_STANDARD.encode(key)).collect::<Vec<_>>().join(",")
+        self.0
+            .iter()
+            .map(|key| BASE64_STANDARD.encode(key))
+            .collect::<Vec<_>>()
+            .join(",")
     }
 
     /// The value opens only with the same `context`, which binds it to its owner.
@@ -77,10 +93,15 @@ impl KeyRing {
     }
 
     pub fn open(&self, context: &[u8], sealed: &[u8]) -> Result<Vec<u8>, Unsealable> {
-        let (head, body) = sealed.split_at_checked(KEY_ID_BYTES + SALT_BYTES).ok_or(Unsealable::Damaged)?;
+        let (head, body) = sealed
+            .split_at_checked(KEY_ID_BYTES + SALT_BYTES)
+            .ok_or(Unsealable::Damaged)?;
         let (id, salt) = head.split_at(KEY_ID_BYTES);
-        let key =
-            self.0.iter().find(|key| Digest::of(key).0.starts_with(id)).ok_or(Unsealable::UnknownKey)?;
+        let key = self
+            .0
+            .iter()
+            .find(|key| Digest::of(key).0.starts_with(id))
+            .ok_or(Unsealable::UnknownKey)?;
         let (cipher, nonce) = cipher(key, salt);
         let mut body = body.to_vec();
         let length = cipher
@@ -97,7 +118,9 @@ impl KeyRing {
     }
 
     pub fn has_tagged(&self, message: &[u8], tag: &[u8]) -> bool {
-        self.0.iter().any(|key| hmac::verify(&hmac::Key::new(hmac::HMAC_SHA256, key), message, tag).is_ok())
+        self.0
+            .iter()
+            .any(|key| hmac::verify(&hmac::Key::new(hmac::HMAC_SHA256, key), message, tag).is_ok())
     }
 
     /// As `seal`, in characters that suit a header or a line of a file.
@@ -106,7 +129,12 @@ impl KeyRing {
     }
 
     pub fn open_text(&self, context: &[u8], sealed: &[u8]) -> Result<Vec<u8>, Unsealable> {
-        self.open(context, &BASE64_URL_SAFE_NO_PAD.decode(sealed).map_err(|_| Unsealable::Damaged)?)
+        self.open(
+            context,
+            &BASE64_URL_SAFE_NO_PAD
+                .decode(sealed)
+                .map_err(|_| Unsealable::Damaged)?,
+        )
     }
 }
 
@@ -119,7 +147,10 @@ mod tests {
         let sealed = KeyRing::derived_from(["old"], "test").seal(b"acme", b"credential");
         let rotated = KeyRing::derived_from(["new", "old"], "test");
         assert_eq!(rotated.open(b"acme", &sealed).unwrap(), b"credential");
-        assert!(matches!(rotated.open(b"globex", &sealed), Err(Unsealable::Damaged)));
+        assert!(matches!(
+            rotated.open(b"globex", &sealed),
+            Err(Unsealable::Damaged)
+        ));
         assert!(matches!(
             KeyRing::derived_from(["new"], "test").open(b"acme", &sealed),
             Err(Unsealable::UnknownKey)

@@ -9,7 +9,9 @@ use ring::rand::{SecureRandom, SystemRandom};
 
 pub fn random<const N: usize>() -> [u8; N] {
     let mut bytes = [0; N];
-    SystemRandom::new().fill(&mut bytes).expect("the system has a source of randomness");
+    SystemRandom::new()
+        .fill(&mut bytes)
+        .expect("the system has a source of randomness");
     bytes
 }
 
@@ -24,7 +26,9 @@ pub fn new_token(prefix: &str) -> String {
 /// The token in an `Authorization` header.
 pub fn bearer(header: &[u8]) -> Option<&[u8]> {
     let (scheme, token) = header.split_at_checked(7)?;
-    scheme.eq_ignore_ascii_case(b"bearer ").then(|| token.trim_ascii())
+    scheme
+        .eq_ignore_ascii_case(b"bearer ")
+        .then(|| token.trim_ascii())
 }
 
 /// A comma-separated list of tokens: the first is sent, and all are accepted.
@@ -36,7 +40,11 @@ impl FromStr for Tokens {
 
     fn from_str(list: &str) -> Result<Self, String> {
         let token = |token: &str| check_secret(token).map(|()| token.to_owned());
-        list.split(',').map(str::trim).map(token).collect::<Result<_, _>>().map(Self)
+        list.split(',')
+            .map(str::trim)
+            .map(token)
+            .collect::<Result<_, _>>()
+            .map(Self)
     }
 }
 
@@ -68,8 +76,8 @@ where
     #[derive(Clone)]
     struct Quiet<T>(std::marker::PhantomData<T>);
 
-    impl<T: FromStr<Err: std::fmt::Display> + Clone + Send + Sync + 'static> clap::builder::TypedValueParser
-        for Quiet<T>
+    impl<T: FromStr<Err: std::fmt::Display> + Clone + Send + Sync + 'static>
+        clap::builder::TypedValueParser for Quiet<T>
     {
         type Value = T;
 

@@ -22,9 +22,13 @@ impl FromStr for PublicUrl {
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let text = text.trim().trim_end_matches('/');
-        let uri = text.parse::<Uri>().ok().filter(|uri| matches!(uri.scheme_str(), Some("http" | "https")));
-        let host =
-            uri.filter(|_| !text.contains(['?', '#', '@'])).and_then(|uri| Some(uri.host()?.to_lowercase()));
+        let uri = text
+            .parse::<Uri>()
+            .ok()
+            .filter(|uri| matches!(uri.scheme_str(), Some("http" | "https")));
+        let host = uri
+            .filter(|_| !text.contains(['?', '#', '@']))
+            .and_then(|uri| Some(uri.host()?.to_lowercase()));
         Ok(Self {
             text: text.into(),
             host: host.ok_or("expected a URL such as https://arrestor.example.com")?,
@@ -34,7 +38,10 @@ impl FromStr for PublicUrl {
 
 impl From<SocketAddr> for PublicUrl {
     fn from(listener: SocketAddr) -> Self {
-        Self { text: format!("http://{listener}"), host: listener.ip().to_string() }
+        Self {
+            text: format!("http://{listener}"),
+            host: listener.ip().to_string(),
+        }
     }
 }
 
@@ -62,8 +69,13 @@ impl Site {
 
     /// The public URL or, without one, the address under which this request came.
     pub fn url_for(&self, headers: &HeaderMap) -> String {
-        let is_secure = headers.get("x-forwarded-proto").is_some_and(|scheme| scheme == "https");
-        let host = headers.get(HOST).and_then(|host| host.to_str().ok()).filter(|_| !self.is_named);
+        let is_secure = headers
+            .get("x-forwarded-proto")
+            .is_some_and(|scheme| scheme == "https");
+        let host = headers
+            .get(HOST)
+            .and_then(|host| host.to_str().ok())
+            .filter(|_| !self.is_named);
         host.map_or_else(
             || self.url.to_string(),
             |host| format!("{}://{host}", if is_secure { "https" } else { "http" }),
@@ -71,12 +83,21 @@ impl Site {
     }
 
     pub fn check(&self, headers: &HeaderMap) -> Result<(), String> {
-        let host = headers.get(HOST).filter(|_| self.checks_host).map(|host| ("Host", host));
-        let mut named = host.into_iter().chain(headers.get(ORIGIN).map(|origin| ("Origin", origin)));
-        named.find(|(_, value)| !self.is_own(value)).map_or(Ok(()), |(header, value)| {
-            let value = excerpt(&String::from_utf8_lossy(value.as_bytes()));
-            Err(format!("The {header} `{value}` is neither loopback nor this server's --public-url"))
-        })
+        let host = headers
+            .get(HOST)
+            .filter(|_| self.checks_host)
+            .map(|host| ("Host", host));
+        let mut named = host
+            .into_iter()
+            .chain(headers.get(ORIGIN).map(|origin| ("Origin", origin)));
+        named
+            .find(|(_, value)| !self.is_own(value))
+            .map_or(Ok(()), |(header, value)| {
+                let value = excerpt(&String::from_utf8_lossy(value.as_bytes()));
+                Err(format!(
+                    "The {header} `{value}` is neither loopback nor this server's --public-url"
+                ))
+            })
     }
 
     fn is_own(&self, host_or_origin: &HeaderValue) -> bool {

@@ -9,7 +9,9 @@ use tokio::task::JoinSet;
 pub async fn first_failure(vital_tasks: &mut JoinSet<()>) -> anyhow::Error {
     match vital_tasks.join_next().await {
         Some(Err(panic)) => anyhow::Error::new(panic).context("a background task failed"),
-        Some(Ok(())) | None => anyhow!("a background task ended, and this process cannot work without it"),
+        Some(Ok(())) | None => {
+            anyhow!("a background task ended, and this process cannot work without it")
+        }
     }
 }
 
@@ -22,8 +24,18 @@ mod tests {
         let mut tasks = JoinSet::new();
         tasks.spawn(std::future::pending());
         tasks.spawn(async {});
-        assert!(first_failure(&mut tasks).await.to_string().contains("task ended"));
+        assert!(
+            first_failure(&mut tasks)
+                .await
+                .to_string()
+                .contains("task ended")
+        );
         tasks.spawn(async { panic!("on purpose") });
-        assert!(first_failure(&mut tasks).await.to_string().contains("task failed"));
+        assert!(
+            first_failure(&mut tasks)
+                .await
+                .to_string()
+                .contains("task failed")
+        );
     }
 }

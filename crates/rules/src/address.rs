@@ -42,7 +42,9 @@ impl Reach {
 
     /// Checks a URL's host if that is an address. A name is checked when it has been resolved.
     pub fn check_literal(&self, host: &str) -> Result<(), Forbidden> {
-        host.trim_matches(['[', ']']).parse().map_or(Ok(()), |address| self.check(address))
+        host.trim_matches(['[', ']'])
+            .parse()
+            .map_or(Ok(()), |address| self.check(address))
     }
 }
 
@@ -78,14 +80,45 @@ mod tests {
     fn nobody_reaches_link_local_and_a_workspace_only_what_is_public_or_allowed() {
         let workspace = Reach::Workspace(["10.1.0.0/16".parse().unwrap()].into());
         let cases = [
-            ((true, true), ["203.0.113.7", "[2001:db8::1]", "10.1.2.3", "[::ffff:10.1.2.3]"].as_slice()),
-            ((true, false), &["127.0.0.1", "0.0.0.0", "10.2.0.1", "100.64.0.1", "[::1]", "[fd00::1]"]),
-            ((false, false), &["169.254.0.9", "[fe80::1]", "[::ffff:169.254.0.9]", "[64:ff9b::a9fe:9]"]),
+            (
+                (true, true),
+                [
+                    "203.0.113.7",
+                    "[2001:db8::1]",
+                    "10.1.2.3",
+                    "[::ffff:10.1.2.3]",
+                ]
+                .as_slice(),
+            ),
+            (
+                (true, false),
+                &[
+                    "127.0.0.1",
+                    "0.0.0.0",
+                    "10.2.0.1",
+                    "100.64.0.1",
+                    "[::1]",
+                    "[fd00::1]",
+                ],
+            ),
+            (
+                (false, false),
+                &[
+                    "169.254.0.9",
+                    "[fe80::1]",
+                    "[::ffff:169.254.0.9]",
+                    "[64:ff9b::a9fe:9]",
+                ],
+            ),
         ];
         for (expected, hosts) in cases {
             for host in hosts {
                 let allowed = |reach: &Reach| reach.check_literal(host).is_ok();
-                assert_eq!((allowed(&Reach::Platform), allowed(&workspace)), expected, "{host}");
+                assert_eq!(
+                    (allowed(&Reach::Platform), allowed(&workspace)),
+                    expected,
+                    "{host}"
+                );
             }
         }
     }

@@ -72,7 +72,11 @@ impl ApprovalRules {
     }
 
     fn for_hop(&self, agent: &str, skills: &[String]) -> Option<String> {
-        if let Some(glob) = self.skills.iter().find(|glob| skills.iter().any(|skill| glob.matches(skill))) {
+        if let Some(glob) = self
+            .skills
+            .iter()
+            .find(|glob| skills.iter().any(|skill| glob.matches(skill)))
+        {
             return Some(format!("approval.required-skills: {glob}"));
         }
         let agent = self.agents.iter().find(|id| *id == agent)?;

@@ -11,11 +11,20 @@ pub enum Meter {
 }
 
 impl Meter {
-    pub const ALL: [Self; 4] = [Self::SessionCalls, Self::SessionUsd, Self::DailyUsd, Self::MonthlyUsd];
+    pub const ALL: [Self; 4] = [
+        Self::SessionCalls,
+        Self::SessionUsd,
+        Self::DailyUsd,
+        Self::MonthlyUsd,
+    ];
 
     pub fn setting(self) -> &'static str {
-        ["budget.session-calls", "budget.session-usd", "budget.daily-usd", "budget.monthly-usd"]
-            [self as usize]
+        [
+            "budget.session-calls",
+            "budget.session-usd",
+            "budget.daily-usd",
+            "budget.monthly-usd",
+        ][self as usize]
     }
 
     pub fn is_per_session(self) -> bool {
@@ -28,7 +37,11 @@ impl Meter {
     }
 
     pub fn in_dollars_or_calls(self, amount: u64) -> serde_json::Value {
-        if self.is_money() { Usd(amount).dollars().into() } else { amount.into() }
+        if self.is_money() {
+            Usd(amount).dollars().into()
+        } else {
+            amount.into()
+        }
     }
 }
 
@@ -41,7 +54,10 @@ impl Budget {
     }
 
     pub fn caps(&self) -> impl Iterator<Item = (Meter, u64)> {
-        Meter::ALL.into_iter().zip(self.0).filter_map(|(meter, cap)| Some((meter, cap?)))
+        Meter::ALL
+            .into_iter()
+            .zip(self.0)
+            .filter_map(|(meter, cap)| Some((meter, cap?)))
     }
 
     pub fn caps_money(&self) -> bool {

@@ -14,7 +14,9 @@ use crate::digest::Digest;
 const MAX_SESSION_ID_BYTES: usize = 256;
 pub const MAX_OPERATION_BYTES: usize = 512;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(rename_all = "lowercase")]
 pub enum Plane {
     Mcp,
@@ -67,7 +69,9 @@ pub struct InvalidSessionId;
 
 impl SessionId {
     pub fn parse(bytes: impl AsRef<[u8]>) -> Result<Self, InvalidSessionId> {
-        let text = str::from_utf8(bytes.as_ref()).map_err(|_| InvalidSessionId)?.trim();
+        let text = str::from_utf8(bytes.as_ref())
+            .map_err(|_| InvalidSessionId)?
+            .trim();
         let fits = (1..=MAX_SESSION_ID_BYTES).contains(&text.len());
         if fits && !text.chars().any(char::is_control) {
             Ok(Self(text.into()))
@@ -124,7 +128,12 @@ pub struct Call {
 
 impl Call {
     /// A call that nothing more is known of.
-    pub fn new(plane: Plane, target: Arc<str>, operation: String, arguments_digest: Digest) -> Self {
+    pub fn new(
+        plane: Plane,
+        target: Arc<str>,
+        operation: String,
+        arguments_digest: Digest,
+    ) -> Self {
         let (id, trace_id, received_at) = Default::default();
         let (session, session_source, read_only, hop) = Default::default();
         Self {
@@ -144,7 +153,11 @@ impl Call {
 
     /// What rules judge it as. A hop that names no skill could be for any.
     pub fn operations(&self) -> &[String] {
-        let skills = self.hop.as_ref().map(|hop| &*hop.card_skills).filter(|skills| !skills.is_empty());
+        let skills = self
+            .hop
+            .as_ref()
+            .map(|hop| &*hop.card_skills)
+            .filter(|skills| !skills.is_empty());
         skills.unwrap_or(std::slice::from_ref(&self.operation))
     }
 
@@ -158,7 +171,10 @@ impl Call {
     pub fn binding(&self, key: &Digest) -> Digest {
         Digest::of_parts(&[
             &key.0,
-            self.session.as_ref().map_or("", SessionId::as_str).as_bytes(),
+            self.session
+                .as_ref()
+                .map_or("", SessionId::as_str)
+                .as_bytes(),
             self.plane.name().as_bytes(),
             self.target.as_bytes(),
             self.operation.as_bytes(),
@@ -173,9 +189,18 @@ mod tests {
 
     #[test]
     fn session_ids_are_trimmed_and_bounded() {
-        assert_eq!(SessionId::parse("  läufer 1 ").unwrap().as_str(), "läufer 1");
+        assert_eq!(
+            SessionId::parse("  läufer 1 ").unwrap().as_str(),
+            "läufer 1"
+        );
         assert!(SessionId::parse("x".repeat(256)).is_ok());
-        for bad in [b" ".as_slice(), b"a\tb", b"\xff", "a\u{85}b".as_bytes(), &[b'x'; 257]] {
+        for bad in [
+            b" ".as_slice(),
+            b"a\tb",
+            b"\xff",
+            "a\u{85}b".as_bytes(),
+            &[b'x'; 257],
+        ] {
             assert!(SessionId::parse(bad).is_err(), "{bad:?}");
         }
     }

@@ -28,12 +28,19 @@ pub struct Hop {
 
 impl Chain {
     pub fn guard(&self, target: &Arc<str>, max_depth: u32) -> Result<(), Refusal> {
-        let path = || [&self.agents[..], std::slice::from_ref(target)].concat().join(" -> ");
+        let path = || {
+            [&self.agents[..], std::slice::from_ref(target)]
+                .concat()
+                .join(" -> ")
+        };
         if self.agents.contains(target) {
-            return Err(Cause::DelegationCycle.saying(format_args!("The delegation loops back: {}", path())));
+            return Err(Cause::DelegationCycle
+                .saying(format_args!("The delegation loops back: {}", path())));
         }
         if self.depth >= max_depth {
-            let why = format_args!("The delegation is deeper than `a2a.max-delegation-depth`, {max_depth}");
+            let why = format_args!(
+                "The delegation is deeper than `a2a.max-delegation-depth`, {max_depth}"
+            );
             return Err(Cause::DelegationTooDeep.saying(format!("{why}: {}", path())));
         }
         Ok(())
@@ -41,6 +48,11 @@ impl Chain {
 
     pub fn extended_by(&self, call: &Call) -> Self {
         let agents = self.agents.iter().chain([&call.target]).cloned().collect();
-        Self { hop_id: Some(call.id), session: call.session.clone(), agents, depth: self.depth + 1 }
+        Self {
+            hop_id: Some(call.id),
+            session: call.session.clone(),
+            agents,
+            depth: self.depth + 1,
+        }
     }
 }

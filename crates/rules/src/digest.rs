@@ -15,12 +15,20 @@ impl Digest {
 
     pub(crate) fn of_joined(pieces: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Self {
         let mut hasher = Context::new(&SHA256);
-        pieces.into_iter().for_each(|piece| hasher.update(piece.as_ref()));
+        pieces
+            .into_iter()
+            .for_each(|piece| hasher.update(piece.as_ref()));
         Self::finish(hasher)
     }
 
     fn finish(hasher: Context) -> Self {
-        Self(hasher.finish().as_ref().try_into().expect("SHA-256 has 32 bytes"))
+        Self(
+            hasher
+                .finish()
+                .as_ref()
+                .try_into()
+                .expect("SHA-256 has 32 bytes"),
+        )
     }
 
     /// Each part is preceded by its length, so no two lists share a digest.
@@ -35,7 +43,9 @@ impl Digest {
 
     /// The first eight bytes, for tables in which a collision harms only whoever arranged it.
     pub fn short(&self) -> u64 {
-        self.0[..8].iter().fold(0, |number, byte| number << 8 | u64::from(*byte))
+        self.0[..8]
+            .iter()
+            .fold(0, |number, byte| number << 8 | u64::from(*byte))
     }
 
     pub fn hex(&self) -> const_hex::Buffer<32> {
@@ -78,7 +88,9 @@ impl<'de> Deserialize<'de> for Digest {
             }
 
             fn visit_str<E: serde::de::Error>(self, text: &str) -> Result<Digest, E> {
-                const_hex::decode_to_array(text).map(Digest).map_err(E::custom)
+                const_hex::decode_to_array(text)
+                    .map(Digest)
+                    .map_err(E::custom)
             }
         }
         deserializer.deserialize_str(Hex)

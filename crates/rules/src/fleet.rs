@@ -38,7 +38,11 @@ pub struct WorkspaceSpec {
     #[serde(default, deserialize_with = "or_empty")]
     pub providers: Vec<UpstreamSpec>,
     /// A list replaces the old one. Left out, that stays.
-    #[serde(default, deserialize_with = "given", skip_serializing_if = "Option::is_none")]
+    #[serde(
+        default,
+        deserialize_with = "given",
+        skip_serializing_if = "Option::is_none"
+    )]
     pub policies: Option<Vec<PolicySpec>>,
     #[serde(default, deserialize_with = "or_empty")]
     pub webhooks: Vec<WebhookSpec>,
@@ -70,8 +74,9 @@ pub fn blank_rule_fields(file: &[u8]) -> Vec<String> {
     let mut notes = Vec::new();
     for workspace in file["workspaces"].as_array().into_iter().flatten() {
         for rule in workspace["policies"].as_array().into_iter().flatten() {
-            let blank =
-                ["planes", "tools", "when"].into_iter().filter(|it| rule.get(it).is_some_and(is_blank));
+            let blank = ["planes", "tools", "when"]
+                .into_iter()
+                .filter(|it| rule.get(it).is_some_and(is_blank));
             let (workspace, rule) = (text(&workspace["id"]), text(&rule["id"]));
             notes.extend(blank.map(|field| {
                 format!(
@@ -90,20 +95,28 @@ pub(crate) fn or_empty<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>
     Option::deserialize(input).map(Option::unwrap_or_default)
 }
 
-fn given<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(input: D) -> Result<Option<T>, D::Error> {
+fn given<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
+    input: D,
+) -> Result<Option<T>, D::Error> {
     or_empty(input).map(Some)
 }
 
 fn expiry<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Time>, D::Error> {
-    let wrong =
-        |_| serde::de::Error::custom("an expiry is a time with its zone, such as 2030-01-01T00:00:00Z");
-    Option::<String>::deserialize(input)?.map(|text| text.trim().parse().map_err(wrong)).transpose()
+    let wrong = |_| {
+        serde::de::Error::custom("an expiry is a time with its zone, such as 2030-01-01T00:00:00Z")
+    };
+    Option::<String>::deserialize(input)?
+        .map(|text| text.trim().parse().map_err(wrong))
+        .transpose()
 }
 
 impl WorkspaceSpec {
     /// A spec that names nothing inside its workspace.
     pub fn named(id: String) -> Self {
-        Self { id, ..Self::default() }
+        Self {
+            id,
+            ..Self::default()
+        }
     }
 
     pub fn upstreams(&self, plane: Plane) -> &[UpstreamSpec] {
@@ -124,8 +137,10 @@ impl WorkspaceSpec {
 
     /// Every mistake in these workspaces, each with its place.
     pub fn problems(workspaces: &[Self]) -> Vec<String> {
-        let mut problems =
-            Vec::from_iter(repeated("workspace", workspaces.iter().map(|workspace| &workspace.id)));
+        let mut problems = Vec::from_iter(repeated(
+            "workspace",
+            workspaces.iter().map(|workspace| &workspace.id),
+        ));
         for workspace in workspaces {
             let place = |problem| format!("workspace `{}`: {problem}", workspace.id);
             problems.extend(workspace.own_problems().map(place));
@@ -136,28 +151,54 @@ impl WorkspaceSpec {
     fn own_problems(&self) -> impl Iterator<Item = String> {
         let own = [
             check_id(&self.id).err(),
-            WorkspaceSettings::read(&self.settings).err().map(|error| error.to_string()),
+            WorkspaceSettings::read(&self.settings)
+                .err()
+                .map(|error| error.to_string()),
             repeated("key", self.keys.iter().map(|key| &key.name)),
-            repeated("policy", self.policies.iter().flatten().map(|policy| &policy.id)),
+            repeated(
+                "policy",
+                self.policies.iter().flatten().map(|policy| &policy.id),
+            ),
             repeated("webhook", self.webhooks.iter().map(|webhook| &webhook.id)),
         ];
-        let keys =
-            self.keys.iter().map(|key| key.check().err().map(|why| format!("key `{}`: {why}", key.name)));
+        let keys = self.keys.iter().map(|key| {
+            key.check()
+                .err()
+                .map(|why| format!("key `{}`: {why}", key.name))
+        });
         let upstreams = Plane::ALL.into_iter().flat_map(|plane| {
             let (noun, specs) = (plane.noun(), self.upstreams(plane).iter());
             let check = move |spec: &UpstreamSpec| {
-                spec.check(plane).err().map(|why| format!("{noun} `{}`: {why}", spec.id))
+                spec.check(plane)
+                    .err()
+                    .map(|why| format!("{noun} `{}`: {why}", spec.id))
             };
-            specs.clone().map(check).chain([repeated(noun, specs.map(|spec| &spec.id))])
+            specs
+                .clone()
+                .map(check)
+                .chain([repeated(noun, specs.map(|spec| &spec.id))])
         });
-        let policies = self.policies.iter().flatten().zip(1..).map(|(spec, number)| {
-            Policy::check(spec).err().map(|why| format!("policy {number}, `{}`: {why}", spec.id))
-        });
-        let webhooks = self
-            .webhooks
+        let policies = self
+            .policies
             .iter()
-            .map(|hook| hook.check().err().map(|why| format!("webhook `{}`: {why}", hook.id)));
-        own.into_iter().chain(keys).chain(upstreams).chain(policies).chain(webhooks).flatten()
+            .flatten()
+            .zip(1..)
+            .map(|(spec, number)| {
+                Policy::check(spec)
+                    .err()
+                    .map(|why| format!("policy {number}, `{}`: {why}", spec.id))
+            });
+        let webhooks = self.webhooks.iter().map(|hook| {
+            hook.check()
+                .err()
+                .map(|why| format!("webhook `{}`: {why}", hook.id))
+        });
+        own.into_iter()
+            .chain(keys)
+            .chain(upstreams)
+            .chain(policies)
+            .chain(webhooks)
+            .flatten()
     }
 }
 
@@ -166,7 +207,11 @@ impl KeySpec {
         if !(1..=128).contains(&self.name.len()) || self.name.contains(char::is_control) {
             return Err("a name is 1 to 128 bytes without control characters".into());
         }
-        self.agent.as_deref().map(check_id).transpose().map_err(|why| format!("`agent`: {why}"))?;
+        self.agent
+            .as_deref()
+            .map(check_id)
+            .transpose()
+            .map_err(|why| format!("`agent`: {why}"))?;
         self.secret.as_deref().map_or(Ok(()), check_secret)
     }
 }
@@ -174,9 +219,14 @@ impl KeySpec {
 pub fn check_secret(secret: &str) -> Result<(), String> {
     check_expanded("the secret", secret)?;
     if secret.len() < MIN_SECRET_LENGTH {
-        Err(format!("the secret needs {MIN_SECRET_LENGTH} or more characters"))
+        Err(format!(
+            "the secret needs {MIN_SECRET_LENGTH} or more characters"
+        ))
     } else if !secret.bytes().all(|byte| byte.is_ascii_graphic()) {
-        Err("the secret may hold only visible ASCII characters, and no spaces or line breaks".into())
+        Err(
+            "the secret may hold only visible ASCII characters, and no spaces or line breaks"
+                .into(),
+        )
     } else {
         Ok(())
     }
@@ -184,15 +234,22 @@ pub fn check_secret(secret: &str) -> Result<(), String> {
 
 pub fn check_id(id: &str) -> Result<(), String> {
     let allowed = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
-    let valid =
-        id.len() <= 64 && id.starts_with(|c: char| c.is_ascii_alphanumeric()) && id.chars().all(allowed);
-    let rule = "an id is 1 to 64 letters, digits, `-`, `_` or `.`, and starts with a letter or digit";
+    let valid = id.len() <= 64
+        && id.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && id.chars().all(allowed);
+    let rule =
+        "an id is 1 to 64 letters, digits, `-`, `_` or `.`, and starts with a letter or digit";
     if valid { Ok(()) } else { Err(rule.into()) }
 }
 
-pub(crate) fn repeated<'a>(what: &str, mut names: impl Iterator<Item = &'a String>) -> Option<String> {
+pub(crate) fn repeated<'a>(
+    what: &str,
+    mut names: impl Iterator<Item = &'a String>,
+) -> Option<String> {
     let mut seen = HashSet::new();
-    names.find(|name| !seen.insert(*name)).map(|name| format!("the {what} `{name}` is listed twice"))
+    names
+        .find(|name| !seen.insert(*name))
+        .map(|name| format!("the {what} `{name}` is listed twice"))
 }
 
 #[cfg(test)]
@@ -202,13 +259,24 @@ mod tests {
     #[test]
     fn what_would_be_stored_and_never_work_is_named() {
         let provider = |rest| {
-            format!("providers: [{{ id: p, url: 'http://a.example', api: openai, models: m, {rest} }}]")
+            format!(
+                "providers: [{{ id: p, url: 'http://a.example', api: openai, models: m, {rest} }}]"
+            )
         };
         for (part, message) in [
-            ("keys: [{ name: k, secret: $THE_TRIAGE_AGENTS_OWN_KEY }]".into(), "write `${NAME}`"),
+            (
+                "keys: [{ name: k, secret: $THE_TRIAGE_AGENTS_OWN_KEY }]".into(),
+                "write `${NAME}`",
+            ),
             (provider("api-key: '%OPENAI_API_KEY%'"), "write `${NAME}`"),
-            (provider("prices: { 'a*, b*': { input: 1, output: 1 } }"), "an entry of its own"),
-            (provider("prices: { “m”: { input: 1, output: 1 } }"), "plain quotes"),
+            (
+                provider("prices: { 'a*, b*': { input: 1, output: 1 } }"),
+                "an entry of its own",
+            ),
+            (
+                provider("prices: { “m”: { input: 1, output: 1 } }"),
+                "plain quotes",
+            ),
         ] {
             let workspace = crate::yaml::parse(format!("id: acme\n{part}").as_bytes()).unwrap();
             let problems = WorkspaceSpec::problems(&[workspace]).concat();

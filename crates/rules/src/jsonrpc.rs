@@ -7,14 +7,17 @@ use crate::refusal::{Cause, Refusal};
 
 pub fn envelope(text: &str) -> Result<Object<'_>, Refusal> {
     if text.trim_start().starts_with('[') {
-        return Err(
-            Cause::InvalidRequest.saying("JSON-RPC batches are not accepted; send each message by itself")
-        );
+        return Err(Cause::InvalidRequest
+            .saying("JSON-RPC batches are not accepted; send each message by itself"));
     }
     Ok(Object::parse(text)?)
 }
 
 /// `member` is `result` or `error`. The id stays raw, so that a long number comes back as it was sent.
 pub fn response(id: Option<&RawValue>, member: &str, json: &str) -> String {
-    json::object([("jsonrpc", r#""2.0""#), ("id", id.map_or("null", RawValue::get)), (member, json)])
+    json::object([
+        ("jsonrpc", r#""2.0""#),
+        ("id", id.map_or("null", RawValue::get)),
+        (member, json),
+    ])
 }

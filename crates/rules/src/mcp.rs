@@ -18,17 +18,24 @@ pub struct ToolCall<'a> {
 
 impl<'a> ToolCall<'a> {
     pub fn read(params: &Object<'a>) -> Result<Self, Refusal> {
-        let name = params.text("name")?.filter(|name| (1..=MAX_OPERATION_BYTES).contains(&name.len()));
+        let name = params
+            .text("name")?
+            .filter(|name| (1..=MAX_OPERATION_BYTES).contains(&name.len()));
         let name = name.ok_or_else(|| {
-            Cause::InvalidRequest
-                .saying(format_args!("`name` must name a tool, in 1 to {MAX_OPERATION_BYTES} bytes"))
+            Cause::InvalidRequest.saying(format_args!(
+                "`name` must name a tool, in 1 to {MAX_OPERATION_BYTES} bytes"
+            ))
         })?;
         let arguments = params.get("arguments")?.map_or("{}", RawValue::get);
         if !arguments.starts_with('{') {
             return Err(Cause::InvalidRequest.saying("`arguments` must be a JSON object"));
         }
         check_except(params, "arguments")?;
-        Ok(Self { name, arguments, arguments_digest: json::canonical_digest(arguments)? })
+        Ok(Self {
+            name,
+            arguments,
+            arguments_digest: json::canonical_digest(arguments)?,
+        })
     }
 }
 
@@ -52,14 +59,24 @@ impl<'a> Message<'a> {
     pub fn parse(text: &'a str) -> Result<Self, Refusal> {
         let envelope = jsonrpc::envelope(text)?;
         let (id, method) = (envelope.get("id")?, envelope.text("method")?);
-        if method.is_none() && !envelope.members().any(|(key, _)| matches!(key, "result" | "error")) {
-            return Err(
-                Cause::InvalidRequest.saying("A JSON-RPC message needs a `method`, a `result` or an `error`")
-            );
+        if method.is_none()
+            && !envelope
+                .members()
+                .any(|(key, _)| matches!(key, "result" | "error"))
+        {
+            return Err(Cause::InvalidRequest
+                .saying("A JSON-RPC message needs a `method`, a `result` or an `error`"));
         }
         check_except(&envelope, "params")?;
         let params = envelope.object("params")?;
-        Ok(Self { size: text.len(), meta: params.object("_meta")?, envelope, id, method, params })
+        Ok(Self {
+            size: text.len(),
+            meta: params.object("_meta")?,
+            envelope,
+            id,
+            method,
+            params,
+        })
     }
 
     pub fn request_id(&self) -> Option<&'a RawValue> {
@@ -82,7 +99,9 @@ impl<'a> Message<'a> {
                 Err(Cause::InvalidRequest.saying("The method must be spelled exactly `tools/call`"))
             }
             _ => {
-                self.params.members().try_for_each(|(_, value)| json::check(value.get()))?;
+                self.params
+                    .members()
+                    .try_for_each(|(_, value)| json::check(value.get()))?;
                 Ok(None)
             }
         }

@@ -108,7 +108,12 @@ impl Cause {
     }
 
     pub fn saying(self, message: impl Display) -> Refusal {
-        Refusal { cause: self, message: message.to_string(), detection: None, approval_id: None }
+        Refusal {
+            cause: self,
+            message: message.to_string(),
+            detection: None,
+            approval_id: None,
+        }
     }
 }
 
@@ -126,10 +131,22 @@ impl Refusal {
     }
 
     pub fn looping(call: &Call, detection: Detection) -> Self {
-        let tool = format!("{} {}", if call.plane == Plane::A2a { "Agent" } else { "Tool" }, call.label());
+        let tool = format!(
+            "{} {}",
+            if call.plane == Plane::A2a {
+                "Agent"
+            } else {
+                "Tool"
+            },
+            call.label()
+        );
         let message = match detection {
-            Detection::RepeatedError => format!("{tool} failed twice in the same way with these arguments"),
-            Detection::Repetition { count, .. } => format!("{tool} called {count} times consecutively"),
+            Detection::RepeatedError => {
+                format!("{tool} failed twice in the same way with these arguments")
+            }
+            Detection::Repetition { count, .. } => {
+                format!("{tool} called {count} times consecutively")
+            }
             Detection::Cycle { length, rounds, .. } => {
                 format!("{tool} completes a cycle of {length} calls repeated {rounds} times")
             }
@@ -137,17 +154,32 @@ impl Refusal {
                 format!("{tool} exceeds the session's rate of {limit} calls in 60 seconds")
             }
         };
-        let cause = if matches!(detection, Detection::Rate { .. }) { Cause::Rate } else { Cause::Loop };
-        Self { cause, message, detection: Some(detection), approval_id: None }
+        let cause = if matches!(detection, Detection::Rate { .. }) {
+            Cause::Rate
+        } else {
+            Cause::Loop
+        };
+        Self {
+            cause,
+            message,
+            detection: Some(detection),
+            approval_id: None,
+        }
     }
 
     pub fn for_approval(self, approval_id: Uuid) -> Self {
-        Self { approval_id: Some(approval_id), ..self }
+        Self {
+            approval_id: Some(approval_id),
+            ..self
+        }
     }
 
     pub fn retry_after_seconds(&self) -> Option<u32> {
         match self.detection {
-            Some(Detection::Rate { retry_after_seconds, .. }) => Some(retry_after_seconds),
+            Some(Detection::Rate {
+                retry_after_seconds,
+                ..
+            }) => Some(retry_after_seconds),
             _ => None,
         }
     }
@@ -173,7 +205,11 @@ impl Refusal {
 impl From<JsonError> for Refusal {
     fn from(error: JsonError) -> Self {
         let malformed = matches!(&error, JsonError::Malformed(inner) if !inner.is_data());
-        let cause = if malformed { Cause::MalformedJson } else { Cause::InvalidRequest };
+        let cause = if malformed {
+            Cause::MalformedJson
+        } else {
+            Cause::InvalidRequest
+        };
         cause.saying(excerpt(&error.to_string()))
     }
 }

@@ -61,40 +61,62 @@ pub struct Share {
 pub fn check_settings(changes: &Overrides) -> Result<(), String> {
     let is_replayed =
         |key: &&String| key.starts_with("agentic.loop-detection.") || key.starts_with("approval.");
-    changes.keys().find(|key| !is_replayed(key)).map_or(Ok(()), |key| {
-        Err(format!("a replay judges by loop and approval settings, and `{key}` is neither"))
-    })
+    changes
+        .keys()
+        .find(|key| !is_replayed(key))
+        .map_or(Ok(()), |key| {
+            Err(format!(
+                "a replay judges by loop and approval settings, and `{key}` is neither"
+            ))
+        })
 }
 
 impl Report {
     /// Returns whether a call is refused. An agent would act otherwise from there, so the session's replay ends.
-    pub fn add(&mut self, settings: &WorkspaceSettings, session_id: &str, calls: &[Recorded]) -> bool {
+    pub fn add(
+        &mut self,
+        settings: &WorkspaceSettings,
+        session_id: &str,
+        calls: &[Recorded],
+    ) -> bool {
         (self.sessions, self.calls) = (self.sessions + 1, self.calls + calls.len());
         let (mut history, mut held, mut refused) = (History::default(), None::<Held>, None);
         let mut last_seen_ms = None;
         for (Recorded { call, answer }, number) in calls.iter().zip(1..) {
             // The loop rules for hops are fixed, so no setting changes what they do.
             if settings.loops.enabled && call.plane == Plane::Mcp {
-                let (step, now_ms) = (settings.matching.step(call), call.received_at.timestamp_millis());
-                if last_seen_ms
-                    .replace(now_ms)
-                    .is_some_and(|last| now_ms - last >= settings.loops.history_ttl.as_millis() as i64)
-                {
+                let (step, now_ms) = (
+                    settings.matching.step(call),
+                    call.received_at.timestamp_millis(),
+                );
+                if last_seen_ms.replace(now_ms).is_some_and(|last| {
+                    now_ms - last >= settings.loops.history_ttl.as_millis() as i64
+                }) {
                     history = History::default();
                 }
                 if let Err(detection) = history.admit(step, now_ms, &settings.loops.thresholds) {
                     let reason = Refusal::looping(call, detection).message;
-                    refused = Some(Refused { session_id: session_id.into(), refused_at: number, reason });
+                    refused = Some(Refused {
+                        session_id: session_id.into(),
+                        refused_at: number,
+                        reason,
+                    });
                     break;
                 }
-                if let Some(answer) = answer.and_then(|(is_error, result)| step.answer(is_error, &result)) {
+                if let Some(answer) =
+                    answer.and_then(|(is_error, result)| step.answer(is_error, &result))
+                {
                     history.finish(step, answer);
                 }
             }
             if let Some(rule) = settings.approval.matching(call) {
-                held.get_or_insert(Held { session_id: session_id.into(), held_at: Vec::new(), rule })
-                    .held_at
-                    .push(number);
+                held.get_or_insert(Held {
+                    session_id: session_id.into(),
+                    held_at: Vec::new(),
+                    rule,
+                })
+                .held_at
+                .push(number);
             }
         }
         let is_refused = refused.is_some();
@@ -106,19 +128,35 @@ impl Report {
     /// Takes runs as JSON Lines. They have no times, so the rate rule is left out.
     pub fn of_traces(settings: &WorkspaceSettings, traces: &str) -> Result<Self, String> {
         let (mut report, mut settings) = (Self::default(), settings.clone());
-        settings.loops.thresholds = Thresholds { calls_per_minute: u32::MAX, ..settings.loops.thresholds };
-        for run in serde_json::Deserializer::from_str(traces.trim_start_matches('\u{feff}')).into_iter() {
+        settings.loops.thresholds = Thresholds {
+            calls_per_minute: u32::MAX,
+            ..settings.loops.thresholds
+        };
+        for run in
+            serde_json::Deserializer::from_str(traces.trim_start_matches('\u{feff}')).into_iter()
+        {
             let Run { id, success, calls } = run.map_err(|why| why.to_string())?;
             let id = json::unquoted(id.get());
             let calls: Result<Vec<_>, _> = calls.into_iter().map(TracedCall::recorded).collect();
-            let is_refused = report.add(&settings, &id, &calls.map_err(|why| format!("run `{id}`: {why}"))?);
+            let is_refused = report.add(
+                &settings,
+                &id,
+                &calls.map_err(|why| format!("run `{id}`: {why}"))?,
+            );
             if let Some(success) = success {
-                let share =
-                    report.runs.entry(if success { "successful" } else { "failed" }.into()).or_default();
-                (share.refused, share.total) = (share.refused + usize::from(is_refused), share.total + 1);
+                let share = report
+                    .runs
+                    .entry(if success { "successful" } else { "failed" }.into())
+                    .or_default();
+                (share.refused, share.total) =
+                    (share.refused + usize::from(is_refused), share.total + 1);
             }
         }
-        if report.sessions == 0 { Err("it holds no run".into()) } else { Ok(report) }
+        if report.sessions == 0 {
+            Err("it holds no run".into())
+        } else {
+            Ok(report)
+        }
     }
 }
 
@@ -143,8 +181,21 @@ struct TracedCall<'a> {
 impl TracedCall<'_> {
     fn recorded(self) -> Result<Recorded, json::JsonError> {
         let digest = json::canonical_digest(self.args.map_or("{}", RawValue::get))?;
-        let call = Call::new(Plane::Mcp, self.server.as_deref().unwrap_or("trace").into(), self.tool, digest);
-        let answer = self.result_sha256.map(|result| (self.is_error == Some(true), Digest::of(result)));
-        Ok(Recorded { call: Call { session_source: Some(SessionSource::Named), ..call }, answer })
+        let call = Call::new(
+            Plane::Mcp,
+            self.server.as_deref().unwrap_or("trace").into(),
+            self.tool,
+            digest,
+        );
+        let answer = self
+            .result_sha256
+            .map(|result| (self.is_error == Some(true), Digest::of(result)));
+        Ok(Recorded {
+            call: Call {
+                session_source: Some(SessionSource::Named),
+                ..call
+            },
+            answer,
+        })
     }
 }

@@ -7,7 +7,9 @@ use crate::fleet::check_id;
 use crate::settings::value::choice;
 
 /// Strongest first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(rename_all = "kebab-case")]
 pub enum Role {
     Owner,
@@ -30,11 +32,24 @@ pub enum Need {
 }
 
 impl Role {
-    pub const ALL: [Self; 6] =
-        [Self::Owner, Self::PolicyAdmin, Self::Admin, Self::Developer, Self::Reviewer, Self::Viewer];
+    pub const ALL: [Self; 6] = [
+        Self::Owner,
+        Self::PolicyAdmin,
+        Self::Admin,
+        Self::Developer,
+        Self::Reviewer,
+        Self::Viewer,
+    ];
 
     pub fn name(self) -> &'static str {
-        ["owner", "policy-admin", "admin", "developer", "reviewer", "viewer"][self as usize]
+        [
+            "owner",
+            "policy-admin",
+            "admin",
+            "developer",
+            "reviewer",
+            "viewer",
+        ][self as usize]
     }
 
     pub fn may(self, need: Need) -> bool {
@@ -69,9 +84,10 @@ impl Grant {
     pub fn new(role: Role, workspace_id: Option<String>) -> Result<Self, String> {
         workspace_id.as_deref().map(check_id).transpose()?;
         match (role.may(Need::Platform), &workspace_id) {
-            (true, Some(_)) => {
-                Err(format!("the role `{}` spans all workspaces, so it takes none", role.name()))
-            }
+            (true, Some(_)) => Err(format!(
+                "the role `{}` spans all workspaces, so it takes none",
+                role.name()
+            )),
             (false, None) => Err(format!("the role `{}` needs its workspace", role.name())),
             _ => Ok(Self { role, workspace_id }),
         }
@@ -79,8 +95,9 @@ impl Grant {
 
     /// `ROLE`, or `ROLE:WORKSPACE`.
     pub fn parse(text: &str) -> Result<Self, String> {
-        let (role, workspace_id) =
-            text.split_once(':').map_or((text, None), |(role, id)| (role, Some(id.trim().into())));
+        let (role, workspace_id) = text
+            .split_once(':')
+            .map_or((text, None), |(role, id)| (role, Some(id.trim().into())));
         Self::new(role.to_owned().try_into()?, workspace_id)
     }
 }

@@ -26,7 +26,9 @@ pub struct InvalidKey;
 /// Reads a comma-separated list of keys, which is never empty.
 pub fn decode_keys(list: &str) -> Result<Vec<[u8; 32]>, InvalidKey> {
     let decode = |key: &str| BASE64_STANDARD.decode(key.trim()).ok()?.try_into().ok();
-    list.split(',').map(|key| decode(key).ok_or(InvalidKey)).collect()
+    list.split(',')
+        .map(|key| decode(key).ok_or(InvalidKey))
+        .collect()
 }
 
 /// The first key signs, and documents signed by any of them are trusted.
@@ -37,7 +39,12 @@ impl FromStr for SigningKeys {
     type Err = InvalidKey;
 
     fn from_str(list: &str) -> Result<Self, InvalidKey> {
-        Ok(Self(decode_keys(list)?.iter().map(SigningKey::from_bytes).collect()))
+        Ok(Self(
+            decode_keys(list)?
+                .iter()
+                .map(SigningKey::from_bytes)
+                .collect(),
+        ))
     }
 }
 
@@ -49,14 +56,22 @@ impl SigningKeys {
             #[serde(flatten)]
             document: &'a D,
         }
-        let payload = serde_json::to_string(&WithPurpose { purpose: D::PURPOSE, document })
-            .expect("documents are structs with text keys");
+        let payload = serde_json::to_string(&WithPurpose {
+            purpose: D::PURPOSE,
+            document,
+        })
+        .expect("documents are structs with text keys");
         let signature = self.0[0].sign(payload.as_bytes()).to_bytes().to_vec();
         Signed { payload, signature }
     }
 
     pub fn verify_keys(&self) -> VerifyKeys {
-        VerifyKeys(self.0.iter().map(|key| key.verifying_key().to_bytes()).collect())
+        VerifyKeys(
+            self.0
+                .iter()
+                .map(|key| key.verifying_key().to_bytes())
+                .collect(),
+        )
     }
 }
 
@@ -84,7 +99,14 @@ impl FromStr for VerifyKeys {
 
 impl std::fmt::Display for VerifyKeys {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&self.0.iter().map(|key| BASE64_STANDARD.encode(key)).collect::<Vec<_>>().join(","))
+        f.write_str(
+            &self
+                .0
+                .iter()
+                .map(|key| BASE64_STANDARD.encode(key))
+                .collect::<Vec<_>>()
+                .join(","),
+        )
     }
 }
 
@@ -95,8 +117,12 @@ impl VerifyKeys {
             purpose: String,
         }
         let payload = signed.payload.as_bytes();
-        let signature = Signature::from_slice(&signed.signature).map_err(|_| Untrusted::Signature)?;
-        let mut keys = self.0.iter().filter_map(|bytes| VerifyingKey::from_bytes(bytes).ok());
+        let signature =
+            Signature::from_slice(&signed.signature).map_err(|_| Untrusted::Signature)?;
+        let mut keys = self
+            .0
+            .iter()
+            .filter_map(|bytes| VerifyingKey::from_bytes(bytes).ok());
         if !keys.any(|key| key.verify_strict(payload, &signature).is_ok()) {
             return Err(Untrusted::Signature);
         }
@@ -133,10 +159,18 @@ mod tests {
         for seed in 0..20 {
             let released = Ed25519KeyPair::from_seed_unchecked(&[seed; 32]).unwrap();
             let keys = test_keys(seed);
-            let signed = keys.sign(&Greeting { text: "é".repeat(seed.into()) });
+            let signed = keys.sign(&Greeting {
+                text: "é".repeat(seed.into()),
+            });
 
-            assert_eq!(keys.verify_keys().to_string(), BASE64_STANDARD.encode(released.public_key()));
-            assert_eq!(signed.signature, released.sign(signed.payload.as_bytes()).as_ref());
+            assert_eq!(
+                keys.verify_keys().to_string(),
+                BASE64_STANDARD.encode(released.public_key())
+            );
+            assert_eq!(
+                signed.signature,
+                released.sign(signed.payload.as_bytes()).as_ref()
+            );
             assert!(keys.verify_keys().open::<Greeting>(&signed).is_ok());
         }
     }
@@ -146,8 +180,15 @@ mod tests {
         // The curve's neutral point. Under lax rules, this one signature fits every message.
         let mut neutral = [0; 32];
         neutral[0] = 1;
-        let payload = test_keys(1).sign(&Greeting { text: "forged".into() }).payload;
-        let forged = Signed { payload, signature: [neutral, [0; 32]].concat() };
+        let payload = test_keys(1)
+            .sign(&Greeting {
+                text: "forged".into(),
+            })
+            .payload;
+        let forged = Signed {
+            payload,
+            signature: [neutral, [0; 32]].concat(),
+        };
         let opened = VerifyKeys(vec![neutral]).open::<Greeting>(&forged);
         assert!(matches!(opened, Err(Untrusted::Signature)));
     }

@@ -11,12 +11,17 @@ use http::{HeaderMap, HeaderValue};
 pub const MEDIA_TYPE: &str = "text/event-stream";
 
 pub fn is_stream(headers: &HeaderMap) -> bool {
-    let media_type = headers.get(CONTENT_TYPE).and_then(|value| value.as_bytes().get(..MEDIA_TYPE.len()));
+    let media_type = headers
+        .get(CONTENT_TYPE)
+        .and_then(|value| value.as_bytes().get(..MEDIA_TYPE.len()));
     media_type.is_some_and(|media_type| media_type.eq_ignore_ascii_case(MEDIA_TYPE.as_bytes()))
 }
 
 pub fn is_accepted(headers: &HeaderMap) -> bool {
-    headers.get_all(ACCEPT).iter().any(|value| value.to_str().is_ok_and(|types| types.contains(MEDIA_TYPE)))
+    headers
+        .get_all(ACCEPT)
+        .iter()
+        .any(|value| value.to_str().is_ok_and(|types| types.contains(MEDIA_TYPE)))
 }
 
 #[derive(Debug, Default, PartialEq, Eq)]
@@ -28,15 +33,24 @@ pub struct Event {
 
 impl Event {
     pub fn message(data: impl Into<Bytes>) -> Self {
-        Self { fields: Vec::new(), data: Some(data.into()) }
+        Self {
+            fields: Vec::new(),
+            data: Some(data.into()),
+        }
     }
 
     pub fn named(name: &str, data: impl Into<Bytes>) -> Self {
-        Self { fields: format!("event: {name}\n").into(), data: Some(data.into()) }
+        Self {
+            fields: format!("event: {name}\n").into(),
+            data: Some(data.into()),
+        }
     }
 
     pub fn comment(line: &str) -> Self {
-        Self { fields: format!(": {line}\n").into(), data: None }
+        Self {
+            fields: format!(": {line}\n").into(),
+            data: None,
+        }
     }
 
     pub fn data(&self) -> &[u8] {
@@ -45,7 +59,11 @@ impl Event {
 
     pub fn encode(self) -> Bytes {
         let mut encoded = self.fields;
-        for line in self.data.iter().flat_map(|data| data.split(|byte| matches!(byte, b'\r' | b'\n'))) {
+        for line in self
+            .data
+            .iter()
+            .flat_map(|data| data.split(|byte| matches!(byte, b'\r' | b'\n')))
+        {
             encoded.extend_from_slice(b"data: ");
             encoded.extend_from_slice(line);
             encoded.push(b'\n');
@@ -74,7 +92,9 @@ impl Decoder {
             if take(&mut self.after_cr) {
                 piece = piece.strip_prefix(b"\n").unwrap_or(piece);
             }
-            let Some(end) = memchr::memchr2(b'\r', b'\n', piece) else { break };
+            let Some(end) = memchr::memchr2(b'\r', b'\n', piece) else {
+                break;
+            };
             self.line.extend_from_slice(&piece[..end]);
             self.after_cr = piece[end] == b'\r';
             piece = &piece[end + 1..];
@@ -109,11 +129,16 @@ impl Decoder {
             if let Some(id) = value(line, b"id") {
                 self.last_id = HeaderValue::from_bytes(id).ok().filter(|id| !id.is_empty());
             } else if let Some(milliseconds) = value(line, b"retry") {
-                self.retry = serde_json::from_slice(milliseconds).ok().map(Duration::from_millis);
+                self.retry = serde_json::from_slice(milliseconds)
+                    .ok()
+                    .map(Duration::from_millis);
             }
         }
         let data = self.data.pop().map(|_| take(&mut self.data).into());
-        self.complete.push_back(Event { fields: take(&mut self.fields), data });
+        self.complete.push_back(Event {
+            fields: take(&mut self.fields),
+            data,
+        });
     }
 
     /// How much of an unfinished event is held.
@@ -145,8 +170,16 @@ mod tests {
                 (7.into(), Some(Duration::from_millis(50)))
             );
             assert_eq!(
-                decoder.complete.into_iter().map(Event::encode).collect::<Vec<_>>(),
-                [": alive\n\n", "event: message\ndata: one\ndata: two\n\n", "id: 7\nretry: 50\ndata: \n\n"]
+                decoder
+                    .complete
+                    .into_iter()
+                    .map(Event::encode)
+                    .collect::<Vec<_>>(),
+                [
+                    ": alive\n\n",
+                    "event: message\ndata: one\ndata: two\n\n",
+                    "id: 7\nretry: 50\ndata: \n\n"
+                ]
             );
         }
     }

@@ -13,7 +13,11 @@ pub fn visible(text: &str) -> String {
     let mut shown = String::with_capacity(text.len());
     for c in text.chars() {
         if is_unseen(c) {
-            shown.extend(c.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")));
+            shown.extend(
+                c.encode_utf16(&mut [0; 2])
+                    .iter()
+                    .map(|unit| format!("\\u{unit:04x}")),
+            );
         } else {
             shown.push(c);
         }
@@ -40,20 +44,30 @@ pub(crate) fn check_quotes(text: &str) -> Result<(), String> {
 /// Refuses what a word processor or a web page has left in a name.
 pub(crate) fn check_pasted(name: &str) -> Result<(), String> {
     match name.contains(|c| "“”‘’„«»、".contains(c) || is_unseen(c)) {
-        true => {
-            Err(format!("has \"{}\": use plain quotes and commas, and no invisible character", visible(name)))
-        }
+        true => Err(format!(
+            "has \"{}\": use plain quotes and commas, and no invisible character",
+            visible(name)
+        )),
         false => Ok(()),
     }
 }
 
 /// Refuses a secret that is only a variable's name, which would be a guessable one.
 pub(crate) fn check_expanded(what: &str, secret: &str) -> Result<(), String> {
-    let name = secret.strip_prefix('$').or_else(|| secret.strip_prefix('%')?.strip_suffix('%'));
+    let name = secret
+        .strip_prefix('$')
+        .or_else(|| secret.strip_prefix('%')?.strip_suffix('%'));
     if secret.contains("${") {
-        Err(format!("{what} holds an unexpanded `${{…}}`; only `arrestor apply` expands variables"))
-    } else if name.is_some_and(|name| name.chars().all(|c| matches!(c, 'A'..='Z' | '0'..='9' | '_'))) {
-        Err(format!("{what} is the name of a variable; write `${{NAME}}`, which `arrestor apply` expands"))
+        Err(format!(
+            "{what} holds an unexpanded `${{…}}`; only `arrestor apply` expands variables"
+        ))
+    } else if name.is_some_and(|name| {
+        name.chars()
+            .all(|c| matches!(c, 'A'..='Z' | '0'..='9' | '_'))
+    }) {
+        Err(format!(
+            "{what} is the name of a variable; write `${{NAME}}`, which `arrestor apply` expands"
+        ))
     } else {
         Ok(())
     }

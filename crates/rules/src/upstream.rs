@@ -45,9 +45,17 @@ pub struct UpstreamSpec {
     pub api_key: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub api: Option<Api>,
-    #[serde(default, deserialize_with = "list", skip_serializing_if = "Vec::is_empty")]
+    #[serde(
+        default,
+        deserialize_with = "list",
+        skip_serializing_if = "Vec::is_empty"
+    )]
     pub models: Vec<String>,
-    #[serde(default, deserialize_with = "or_empty", skip_serializing_if = "BTreeMap::is_empty")]
+    #[serde(
+        default,
+        deserialize_with = "or_empty",
+        skip_serializing_if = "BTreeMap::is_empty"
+    )]
     pub prices: BTreeMap<String, Price>,
 }
 
@@ -60,8 +68,11 @@ pub enum Api {
 
 impl<'de> Deserialize<'de> for Api {
     fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-        choice(&mut Value::deserialize(input)?, &[("openai", Self::OpenAi), ("anthropic", Self::Anthropic)])
-            .map_err(|why| serde::de::Error::custom(format!("`api` {why}")))
+        choice(
+            &mut Value::deserialize(input)?,
+            &[("openai", Self::OpenAi), ("anthropic", Self::Anthropic)],
+        )
+        .map_err(|why| serde::de::Error::custom(format!("`api` {why}")))
     }
 }
 
@@ -75,15 +86,21 @@ pub struct Offer {
 
 impl UpstreamSpec {
     pub fn offer(&self) -> Option<Offer> {
-        Some(Offer { api: self.api?, models: self.models.clone(), prices: self.prices.clone() })
+        Some(Offer {
+            api: self.api?,
+            models: self.models.clone(),
+            prices: self.prices.clone(),
+        })
     }
 
     pub(crate) fn check(&self, plane: Plane) -> Result<(), String> {
         check_id(&self.id)?;
         upstream_uri(&self.url)?;
         let is_provider = self.api.is_some() && !self.models.is_empty();
-        let is_plain =
-            self.api.is_none() && self.api_key.is_none() && self.models.is_empty() && self.prices.is_empty();
+        let is_plain = self.api.is_none()
+            && self.api_key.is_none()
+            && self.models.is_empty()
+            && self.prices.is_empty();
         match plane {
             Plane::Llm if !is_provider => {
                 return Err("it needs an `api` and its `models`; `\"*\"` is every model".into());
@@ -99,14 +116,21 @@ impl UpstreamSpec {
         }
         for model in self.prices.keys() {
             if model.contains(',') || model.contains("${") || model.trim() != model {
-                return Err(format!("`prices` has {model:?}: give each model or glob an entry of its own"));
+                return Err(format!(
+                    "`prices` has {model:?}: give each model or glob an entry of its own"
+                ));
             }
             check_pasted(model).map_err(|why| format!("`prices` {why}"))?;
         }
         let headers = self.headers.iter().flatten();
-        let names: Vec<_> = headers.clone().map(|(name, _)| name.to_lowercase()).collect();
+        let names: Vec<_> = headers
+            .clone()
+            .map(|(name, _)| name.to_lowercase())
+            .collect();
         repeated("header", names.iter()).map_or(Ok(()), Err)?;
-        headers.into_iter().try_for_each(|(name, value)| upstream_header(name, value).map(drop))
+        headers
+            .into_iter()
+            .try_for_each(|(name, value)| upstream_header(name, value).map(drop))
     }
 }
 
@@ -118,18 +142,26 @@ pub fn upstream_uri(url: &str) -> Result<http::Uri, String> {
     if !url.username().is_empty() || url.password().is_some() {
         return Err("the url holds credentials; put them in `headers`".into());
     }
-    Reach::Platform.check_literal(url.host_str().unwrap_or_default()).map_err(|why| why.to_string())?;
+    Reach::Platform
+        .check_literal(url.host_str().unwrap_or_default())
+        .map_err(|why| why.to_string())?;
     url.set_fragment(None);
-    url.as_str().parse().map_err(|error| format!("the url is invalid: {error}"))
+    url.as_str()
+        .parse()
+        .map_err(|error| format!("the url is invalid: {error}"))
 }
 
 pub fn upstream_header(name: &str, value: &str) -> Result<(HeaderName, HeaderValue), String> {
-    let name: HeaderName = name.parse().map_err(|_| format!("{name:?} is not a header name"))?;
+    let name: HeaderName = name
+        .parse()
+        .map_err(|_| format!("{name:?} is not a header name"))?;
     if RESERVED_HEADERS.contains(&name.as_str()) {
         return Err(format!("the gateway sets the header `{name}` itself"));
     }
     let mut value: HeaderValue = value.trim().parse().map_err(|_| {
-        format!("the header `{name}` holds a line break, or another character outside visible ASCII")
+        format!(
+            "the header `{name}` holds a line break, or another character outside visible ASCII"
+        )
     })?;
     value.set_sensitive(true);
     Ok((name, value))

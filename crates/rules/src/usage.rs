@@ -19,7 +19,9 @@ pub struct Usd(pub u64);
 
 impl Usd {
     fn from_dollars(dollars: f64) -> Option<Self> {
-        (0.0..=MAX_USD).contains(&dollars).then(|| Self((dollars * NANOS_PER_USD).round() as u64))
+        (0.0..=MAX_USD)
+            .contains(&dollars)
+            .then(|| Self((dollars * NANOS_PER_USD).round() as u64))
     }
 
     pub fn dollars(self) -> f64 {
@@ -27,7 +29,9 @@ impl Usd {
     }
 
     pub fn read(value: &Value) -> Result<Self, String> {
-        let dollars = value.as_f64().or_else(|| value.as_str()?.trim().parse().ok());
+        let dollars = value
+            .as_f64()
+            .or_else(|| value.as_str()?.trim().parse().ok());
         dollars
             .and_then(Self::from_dollars)
             .ok_or_else(|| format!("must be an amount in dollars, such as 2.5, not {value}"))
@@ -89,32 +93,73 @@ pub struct Price {
 impl Price {
     /// A mapping has no order, so the glob that spells out most of the name wins.
     pub fn find(prices: &BTreeMap<String, Self>, model: &str) -> Option<Self> {
-        let matching = prices.iter().filter(|(glob, _)| WildMatch::new(glob).matches(model));
-        let precision = |glob: &str| (glob == model, glob.chars().filter(|c| !"*?".contains(*c)).count());
-        matching.max_by_key(|(glob, _)| precision(glob)).map(|(_, price)| *price)
+        let matching = prices
+            .iter()
+            .filter(|(glob, _)| WildMatch::new(glob).matches(model));
+        let precision = |glob: &str| {
+            (
+                glob == model,
+                glob.chars().filter(|c| !"*?".contains(*c)).count(),
+            )
+        };
+        matching
+            .max_by_key(|(glob, _)| precision(glob))
+            .map(|(_, price)| *price)
     }
 }
 
 impl Usage {
     pub fn priced(mut self, price: Option<Price>) -> Self {
-        let Self { input_tokens, output_tokens, cache_read_tokens, cache_write_tokens, .. } = &mut self;
-        for tokens in [input_tokens, output_tokens, cache_read_tokens, cache_write_tokens] {
+        let Self {
+            input_tokens,
+            output_tokens,
+            cache_read_tokens,
+            cache_write_tokens,
+            ..
+        } = &mut self;
+        for tokens in [
+            input_tokens,
+            output_tokens,
+            cache_read_tokens,
+            cache_write_tokens,
+        ] {
             *tokens = MAX_TOKENS.min(*tokens);
         }
-        Self { cost_usd: price.and_then(|price| self.cost(price)), ..self }
+        Self {
+            cost_usd: price.and_then(|price| self.cost(price)),
+            ..self
+        }
     }
 
     fn cost(&self, price: Price) -> Option<Usd> {
-        let uncached = self.input_tokens.saturating_sub(self.cache_read_tokens + self.cache_write_tokens);
+        let uncached = self
+            .input_tokens
+            .saturating_sub(self.cache_read_tokens + self.cache_write_tokens);
         let items = [
             (uncached, price.input),
-            (self.cache_read_tokens, price.cache_read.unwrap_or(price.input)),
-            (self.cache_write_tokens, price.cache_write.unwrap_or(price.input)),
-            (self.output_tokens, price.output.or((self.output_tokens == 0).then_some(Usd(0)))?),
+            (
+                self.cache_read_tokens,
+                price.cache_read.unwrap_or(price.input),
+            ),
+            (
+                self.cache_write_tokens,
+                price.cache_write.unwrap_or(price.input),
+            ),
+            (
+                self.output_tokens,
+                price
+                    .output
+                    .or((self.output_tokens == 0).then_some(Usd(0)))?,
+            ),
         ];
-        let millions: u128 =
-            items.iter().map(|(tokens, price)| u128::from(*tokens) * u128::from(price.0)).sum();
-        Some(Usd(millions.div_ceil(1_000_000).min(1_000_000 * NANOS_PER_USD as u128) as u64))
+        let millions: u128 = items
+            .iter()
+            .map(|(tokens, price)| u128::from(*tokens) * u128::from(price.0))
+            .sum();
+        Some(Usd(millions
+            .div_ceil(1_000_000)
+            .min(1_000_000 * NANOS_PER_USD as u128)
+            as u64))
     }
 }
 
@@ -134,14 +179,34 @@ mod tests {
 
     #[test]
     fn the_most_precise_price_applies_and_a_missing_one_is_never_free() {
-        let prices =
-            r#"{"gpt-*": {"input": 2.5, "output": "10", "cache-read": 0.25}, "gpt-mini*": {"input": 0.1}}"#;
+        let prices = r#"{"gpt-*": {"input": 2.5, "output": "10", "cache-read": 0.25}, "gpt-mini*": {"input": 0.1}}"#;
         let prices = serde_json::from_str(prices).unwrap();
-        let usage =
-            Usage { input_tokens: 1000, output_tokens: 500, cache_read_tokens: 200, ..Usage::default() };
-        let cost = |usage: Usage, model| usage.priced(Price::find(&prices, model)).cost_usd.map(Usd::dollars);
+        let usage = Usage {
+            input_tokens: 1000,
+            output_tokens: 500,
+            cache_read_tokens: 200,
+            ..Usage::default()
+        };
+        let cost = |usage: Usage, model| {
+            usage
+                .priced(Price::find(&prices, model))
+                .cost_usd
+                .map(Usd::dollars)
+        };
         assert_eq!(cost(usage, "gpt-9"), Some(0.00705));
-        assert_eq!(cost(Usage { output_tokens: 0, ..usage }, "gpt-mini"), Some(0.0001));
-        assert_eq!((cost(usage, "gpt-mini"), cost(usage, "other")), (None, None));
+        assert_eq!(
+            cost(
+                Usage {
+                    output_tokens: 0,
+                    ..usage
+                },
+                "gpt-mini"
+            ),
+            Some(0.0001)
+        );
+        assert_eq!(
+            (cost(usage, "gpt-mini"), cost(usage, "other")),
+            (None, None)
+        );
     }
 }

@@ -51,14 +51,19 @@ impl TryFrom<String> for Format {
     type Error = String;
 
     fn try_from(name: String) -> Result<Self, String> {
-        choice(&mut name.into(), &Self::ALL.map(|format| (format.name(), format)))
-            .map_err(|why| format!("`format` {why}"))
+        choice(
+            &mut name.into(),
+            &Self::ALL.map(|format| (format.name(), format)),
+        )
+        .map_err(|why| format!("`format` {why}"))
     }
 }
 
 impl<'de> Deserialize<'de> for Format {
     fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-        String::deserialize(input)?.try_into().map_err(serde::de::Error::custom)
+        String::deserialize(input)?
+            .try_into()
+            .map_err(serde::de::Error::custom)
     }
 }
 
@@ -96,14 +101,25 @@ fn event_globs<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<String>, D::Er
 /// The event types that these globs choose.
 pub fn chosen_types(globs: &[String], format: Format) -> Vec<&'static str> {
     let globs: Vec<_> = globs.iter().map(|glob| WildMatch::new(glob)).collect();
-    let all = kind::ALL.iter().copied().chain(format.takes_checkpoints().then_some(CHECKPOINT));
-    all.filter(|kind| globs.iter().any(|glob| glob.matches(kind))).collect()
+    let all = kind::ALL
+        .iter()
+        .copied()
+        .chain(format.takes_checkpoints().then_some(CHECKPOINT));
+    all.filter(|kind| globs.iter().any(|glob| glob.matches(kind)))
+        .collect()
 }
 
 /// The keys of a Standard Webhooks secret. While one is rotated, it is a comma-separated list, and each signs.
 pub fn signing_keys(secret: &str) -> Option<Vec<Vec<u8>>> {
-    let key = |secret: &str| BASE64_STANDARD.decode(secret.trim().strip_prefix("whsec_")?).ok();
-    secret.split(',').map(|secret| key(secret).filter(|key| key.len() >= MIN_KEY_BYTES)).collect()
+    let key = |secret: &str| {
+        BASE64_STANDARD
+            .decode(secret.trim().strip_prefix("whsec_")?)
+            .ok()
+    };
+    secret
+        .split(',')
+        .map(|secret| key(secret).filter(|key| key.len() >= MIN_KEY_BYTES))
+        .collect()
 }
 
 impl WebhookSpec {
@@ -114,10 +130,14 @@ impl WebhookSpec {
         if self.events.is_empty() {
             return Err("`events` is empty; `\"*\"` chooses every event".into());
         }
-        if let Some(glob) =
-            self.events.iter().find(|glob| chosen_types(&[(*glob).clone()], self.format).is_empty())
+        if let Some(glob) = self
+            .events
+            .iter()
+            .find(|glob| chosen_types(&[(*glob).clone()], self.format).is_empty())
         {
-            return Err(format!("`{glob}` in `events` matches no event that a {format} webhook can get"));
+            return Err(format!(
+                "`{glob}` in `events` matches no event that a {format} webhook can get"
+            ));
         }
         [&self.url, &self.secret, &self.token]
             .into_iter()
@@ -147,15 +167,29 @@ impl WebhookSpec {
             .or(usual)
             .ok_or("needs a `url`")?
             .trim();
-        let host = |url| upstream_uri(url).ok().and_then(|uri| uri.host().map(str::to_owned));
+        let host = |url| {
+            upstream_uri(url)
+                .ok()
+                .and_then(|uri| uri.host().map(str::to_owned))
+        };
         // Otherwise whoever may edit a webhook could have its token sent to themselves.
-        let kept = stored.filter(|stored| host(&stored.url) == host(url)).map(|stored| &stored.credential);
-        let credential = match (self.secret.as_ref().or(self.token.as_ref()).or(kept), self.format) {
+        let kept = stored
+            .filter(|stored| host(&stored.url) == host(url))
+            .map(|stored| &stored.credential);
+        let credential = match (
+            self.secret.as_ref().or(self.token.as_ref()).or(kept),
+            self.format,
+        ) {
             (Some(credential), _) => credential.trim(),
             (None, Format::Slack) => "",
-            (None, Format::Json) => return Err("needs a `secret`, also when it moves to another host"),
+            (None, Format::Json) => {
+                return Err("needs a `secret`, also when it moves to another host");
+            }
             (None, _) => return Err("needs a `token`, also when it moves to another host"),
         };
-        Ok(Destination { url: url.into(), credential: credential.into() })
+        Ok(Destination {
+            url: url.into(),
+            credential: credential.into(),
+        })
     }
 }

@@ -16,9 +16,10 @@ pub struct YamlError(String);
 pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, YamlError> {
     match encoding_rs::UTF_8.decode(bytes) {
         (text, _, false) => Ok(text),
-        (_, encoding, true) => {
-            Err(YamlError(format!("it is not valid {}; save it as UTF-8", encoding.name())))
-        }
+        (_, encoding, true) => Err(YamlError(format!(
+            "it is not valid {}; save it as UTF-8",
+            encoding.name()
+        ))),
     }
 }
 
@@ -38,9 +39,13 @@ pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, YamlError> {
 /// YAML would drop the start of `when: !has(args.ok) && …` as a tag, and so turn the rule around.
 fn refuse_tags(text: &str) -> Result<(), YamlError> {
     let mut events = Parser::new_from_str(text).map_while(Result::ok);
-    let tagged = events.find(|(event, _)| event.tag().is_some_and(|tag| !tag.is_yaml_core_schema()));
+    let tagged =
+        events.find(|(event, _)| event.tag().is_some_and(|tag| !tag.is_yaml_core_schema()));
     tagged.map_or(Ok(()), |(_, span)| {
-        Err(YamlError(format!("a value starts with `!` at line {}; put it in quotes", span.start.line())))
+        Err(YamlError(format!(
+            "a value starts with `!` at line {}; put it in quotes",
+            span.start.line()
+        )))
     })
 }
 
@@ -56,21 +61,30 @@ mod tests {
         let little_endian = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
         let big_endian = text.encode_utf16().flat_map(u16::to_be_bytes).collect();
         for bytes in [Vec::from(text), little_endian, big_endian] {
-            assert_eq!(parse::<Value>(&bytes).unwrap(), json!({ "when": "!has(args.größe)" }));
+            assert_eq!(
+                parse::<Value>(&bytes).unwrap(),
+                json!({ "when": "!has(args.größe)" })
+            );
         }
     }
 
     #[test]
     fn what_would_be_misread_is_refused_with_its_cause() {
         for (yaml, message) in [
-            (&b"id: a\nwhen: !has(args.ok) && args.amount < 100"[..], "`!` at line 2; put it in quotes"),
+            (
+                &b"id: a\nwhen: !has(args.ok) && args.amount < 100"[..],
+                "`!` at line 2; put it in quotes",
+            ),
             (b"when: ! has(args.ok)", "put it in quotes"),
             (b"api-key: !ENV OPENAI_API_KEY", "put it in quotes"),
             (b"message: gr\xf6\xdfer", "not valid UTF-8"),
             (b"id: a\nid: b", "duplicate"),
         ] {
             let error = parse::<Value>(yaml).unwrap_err().to_string();
-            assert!(error.contains(message) && !error.contains("Options"), "{error}");
+            assert!(
+                error.contains(message) && !error.contains("Options"),
+                "{error}"
+            );
         }
     }
 }

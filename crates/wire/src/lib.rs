@@ -21,25 +21,37 @@ pub const CHANGED_BYTES: &str = "arrestor-changed-bytes";
 
 impl From<abilities::Gap> for Gap {
     fn from(gap: abilities::Gap) -> Self {
-        Self { workspace_id: gap.workspace_id, text: gap.text }
+        Self {
+            workspace_id: gap.workspace_id,
+            text: gap.text,
+        }
     }
 }
 
 impl From<Gap> for abilities::Gap {
     fn from(gap: Gap) -> Self {
-        Self { workspace_id: gap.workspace_id, text: gap.text }
+        Self {
+            workspace_id: gap.workspace_id,
+            text: gap.text,
+        }
     }
 }
 
 impl From<signing::Signed> for Signed {
     fn from(signed: signing::Signed) -> Self {
-        Self { payload: signed.payload, signature: signed.signature }
+        Self {
+            payload: signed.payload,
+            signature: signed.signature,
+        }
     }
 }
 
 impl From<Signed> for signing::Signed {
     fn from(signed: Signed) -> Self {
-        Self { payload: signed.payload, signature: signed.signature }
+        Self {
+            payload: signed.payload,
+            signature: signed.signature,
+        }
     }
 }
 

@@ -24,7 +24,10 @@ impl Balancer {
             let gateway = &urls[next.fetch_add(1, Ordering::Relaxed) % urls.len()];
             pass(format!("{gateway}{}", head.uri), head, body)
         };
-        Self { url: serve(axum::Router::new().fallback(proxy)).await, turns }
+        Self {
+            url: serve(axum::Router::new().fallback(proxy)).await,
+            turns,
+        }
     }
 
     pub fn requests(&self) -> usize {
@@ -33,8 +36,14 @@ impl Balancer {
 }
 
 async fn pass(url: String, mut head: Parts, body: Bytes) -> Response {
-    head.headers.insert("authorization", format!("Bearer {ACME_KEY}").parse().unwrap());
-    let request = client().request(head.method, url).headers(head.headers).body(body);
+    head.headers.insert(
+        "authorization",
+        format!("Bearer {ACME_KEY}").parse().unwrap(),
+    );
+    let request = client()
+        .request(head.method, url)
+        .headers(head.headers)
+        .body(body);
     let mut response = Response::from(request.send().await.unwrap()).map(Body::new);
     for name in [CONNECTION, TRANSFER_ENCODING] {
         response.headers_mut().remove(name);

@@ -27,7 +27,11 @@ impl Cable {
     pub async fn to(target: &str) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap().to_string();
-        let cable = Self { address, is_cut: watch::Sender::new(false), far_end: Arc::default() };
+        let cable = Self {
+            address,
+            is_cut: watch::Sender::new(false),
+            far_end: Arc::default(),
+        };
         cable.point_to(target);
         let far_end = cable.far_end.clone();
         let is_cut = cable.is_cut.subscribe();
@@ -58,7 +62,11 @@ impl Cable {
     }
 }
 
-async fn connect(mut near: TcpStream, end: FarEnd, is_cut: watch::Receiver<bool>) -> std::io::Result<()> {
+async fn connect(
+    mut near: TcpStream,
+    end: FarEnd,
+    is_cut: watch::Receiver<bool>,
+) -> std::io::Result<()> {
     let mut far = TcpStream::connect(end.target).await?;
     near.set_nodelay(true).and(far.set_nodelay(true))?;
     let ((from_near, to_near), (from_far, to_far)) = (near.split(), far.split());
@@ -68,7 +76,9 @@ async fn connect(mut near: TcpStream, end: FarEnd, is_cut: watch::Receiver<bool>
         () = end.closed.cancelled() => return Ok(()),
         () = end.vanished.cancelled() => drop(far),
     }
-    tokio::io::copy(&mut near, &mut tokio::io::sink()).await.map(drop)
+    tokio::io::copy(&mut near, &mut tokio::io::sink())
+        .await
+        .map(drop)
 }
 
 async fn carry(

@@ -12,7 +12,10 @@ pub struct MachineClock {
 impl MachineClock {
     pub fn ahead_by(seconds: i64) -> Self {
         let library = tool("faketime/libfaketime.so").to_str().unwrap().into();
-        let clock = Self { offset: NamedTempFile::new().unwrap(), library };
+        let clock = Self {
+            offset: NamedTempFile::new().unwrap(),
+            library,
+        };
         clock.set(seconds);
         clock
     }
@@ -28,7 +31,10 @@ impl MachineClock {
     pub fn variables(&self) -> Vec<(&str, &str)> {
         vec![
             ("LD_PRELOAD", &self.library),
-            ("FAKETIME_TIMESTAMP_FILE", self.offset.path().to_str().unwrap()),
+            (
+                "FAKETIME_TIMESTAMP_FILE",
+                self.offset.path().to_str().unwrap(),
+            ),
             ("FAKETIME_CACHE_DURATION", "1"),
             ("FAKETIME_DONT_FAKE_MONOTONIC", "1"),
             ("FAKETIME_DISABLE_SHM", "1"),

@@ -42,26 +42,44 @@ impl Reply {
         let response = request.send().await?;
         let (status, headers) = (response.status().as_u16(), response.headers().clone());
         let text = response.text().await?;
-        Ok(Self { status, headers, body: serde_json::from_str(&text).unwrap_or_default(), text })
+        Ok(Self {
+            status,
+            headers,
+            body: serde_json::from_str(&text).unwrap_or_default(),
+            text,
+        })
     }
 
     #[track_caller]
     pub fn ok(self) -> Value {
-        assert!(matches!(self.status, 200 | 201), "{} {}", self.status, self.text);
+        assert!(
+            matches!(self.status, 200 | 201),
+            "{} {}",
+            self.status,
+            self.text
+        );
         self.body
     }
 
     /// Returns the error object.
     #[track_caller]
     pub fn refused(&self, status: u16, code: &str) -> &Value {
-        assert_eq!((self.status, self.body["error"]["code"].as_str()), (status, Some(code)), "{}", self.text);
+        assert_eq!(
+            (self.status, self.body["error"]["code"].as_str()),
+            (status, Some(code)),
+            "{}",
+            self.text
+        );
         &self.body["error"]
     }
 
     #[track_caller]
     pub fn fails(&self, status: u16, words: &str) {
         assert_eq!(self.status, status, "{}", self.text);
-        assert_says(self.body["error"]["message"].as_str().unwrap_or_default(), words);
+        assert_says(
+            self.body["error"]["message"].as_str().unwrap_or_default(),
+            words,
+        );
     }
 }
 
@@ -86,12 +104,18 @@ pub struct Agent {
 
 impl Agent {
     pub fn new(url: &str, key: &str, session: &str) -> Self {
-        Self { url: url.into(), key: key.into(), session: session.into() }
+        Self {
+            url: url.into(),
+            key: key.into(),
+            session: session.into(),
+        }
     }
 
     pub fn request(&self, method: Method, route: &str) -> RequestBuilder {
         let request = client().request(method, format!("{}{route}", self.url));
-        request.bearer_auth(&self.key).header("x-session-id", self.session.as_bytes())
+        request
+            .bearer_auth(&self.key)
+            .header("x-session-id", self.session.as_bytes())
     }
 
     pub fn tool_request(&self, tool: &str, arguments: Value) -> RequestBuilder {
@@ -104,8 +128,7 @@ impl Agent {
     }
 
     pub async fn call_natively(&self, tool: &str) -> Reply {
-        let message =
-            json!({ "jsonrpc": "2.0", "id": 7, "method": "tools/call", "params": { "name": tool } });
+        let message = json!({ "jsonrpc": "2.0", "id": 7, "method": "tools/call", "params": { "name": tool } });
         Reply::to(self.request(Method::POST, "/mcp/crm").json(&message)).await
     }
 
@@ -123,11 +146,16 @@ pub struct Admin {
 
 impl Admin {
     pub fn new(url: &str, token: &str) -> Self {
-        Self { url: url.into(), token: token.into() }
+        Self {
+            url: url.into(),
+            token: token.into(),
+        }
     }
 
     pub fn request(&self, method: Method, route: &str) -> RequestBuilder {
-        client().request(method, format!("{}/v1/admin/{route}", self.url)).bearer_auth(&self.token)
+        client()
+            .request(method, format!("{}/v1/admin/{route}", self.url))
+            .bearer_auth(&self.token)
     }
 
     pub async fn get(&self, route: &str) -> Reply {
@@ -164,7 +192,8 @@ impl Admin {
     }
 
     pub async fn events(&self, kind: &str, count: usize) -> Vec<Value> {
-        self.items(&format!("audit/events?type={kind}&limit=1000"), count).await
+        self.items(&format!("audit/events?type={kind}&limit=1000"), count)
+            .await
     }
 
     /// The one event of this type.
@@ -175,22 +204,35 @@ impl Admin {
     /// Creates a token, named after its role. A workspace role holds in `acme`.
     pub async fn token(&self, role: &str) -> String {
         let workspace = (!matches!(role, "owner" | "policy-admin")).then_some("acme");
-        let created =
-            self.post("tokens", json!({ "name": role, "role": role, "workspaceId": workspace })).await.ok();
+        let created = self
+            .post(
+                "tokens",
+                json!({ "name": role, "role": role, "workspaceId": workspace }),
+            )
+            .await
+            .ok();
         created["token"].as_str().unwrap().into()
     }
 
     /// The id of the one pending approval.
     pub async fn pending(&self) -> String {
-        self.items("approvals?status=pending", 1).await[0]["id"].as_str().unwrap().into()
+        self.items("approvals?status=pending", 1).await[0]["id"]
+            .as_str()
+            .unwrap()
+            .into()
     }
 
     pub async fn resolve(&self, approval_id: &str, action: &str) -> Reply {
-        self.act(&format!("approvals/{approval_id}/resolve?action={action}")).await
+        self.act(&format!("approvals/{approval_id}/resolve?action={action}"))
+            .await
     }
 
     /// Kills a session of `acme`, and waits for the gateways.
     pub async fn kill(&self, session: &str) -> Value {
-        self.act(&format!("sessions/{session}/kill?workspace_id=acme&wait=true")).await.ok()
+        self.act(&format!(
+            "sessions/{session}/kill?workspace_id=acme&wait=true"
+        ))
+        .await
+        .ok()
     }
 }

@@ -22,7 +22,13 @@ impl Deployment {
             let (boot, offset, lines) = (boot.to_string(), offset as u64, lines.to_owned().into());
             client
                 .clone()
-                .ship(Shipment { gateway: "test".into(), boot, offset, lines, last: false })
+                .ship(Shipment {
+                    gateway: "test".into(),
+                    boot,
+                    offset,
+                    lines,
+                    last: false,
+                })
                 .await
                 .unwrap();
         }

@@ -95,7 +95,11 @@ pub async fn serve(routes: axum::Router) -> String {
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
     let url = format!("http://{}", listener.local_addr().unwrap());
     tokio::spawn(
-        axum::serve(listener, routes.layer(axum::extract::DefaultBodyLimit::disable())).into_future(),
+        axum::serve(
+            listener,
+            routes.layer(axum::extract::DefaultBodyLimit::disable()),
+        )
+        .into_future(),
     );
     url
 }
@@ -127,13 +131,20 @@ pub struct Setup {
 
 impl Default for Setup {
     fn default() -> Self {
-        Self { config: "", settings: json!({}), gateways: 1 }
+        Self {
+            config: "",
+            settings: json!({}),
+            gateways: 1,
+        }
     }
 }
 
 impl Setup {
     pub fn settings(settings: Value) -> Self {
-        Self { settings, ..Self::default() }
+        Self {
+            settings,
+            ..Self::default()
+        }
     }
 }
 
@@ -145,12 +156,18 @@ pub struct Server {
 
 impl Server {
     pub async fn answers(&self, route: &str, status: u16) -> bool {
-        client().get(format!("{}{route}", self.url)).send().await.is_ok_and(|r| r.status() == status)
+        client()
+            .get(format!("{}{route}", self.url))
+            .send()
+            .await
+            .is_ok_and(|r| r.status() == status)
     }
 
     pub async fn await_status(&self, route: &str, status: u16) {
-        until(&format!("{status} from {}{route}", self.url), async || self.answers(route, status).await)
-            .await;
+        until(&format!("{status} from {}{route}", self.url), async || {
+            self.answers(route, status).await
+        })
+        .await;
     }
 
     pub async fn restart(&mut self) {
@@ -202,13 +219,26 @@ impl Deployment {
             let servers = json!([{ "id": "crm", "url": upstream.url }]);
             json!({ "id": id, "settings": settings, "keys": [{ "name": "agent", "secret": key }], "mcp-servers": servers })
         };
-        let workspaces =
-            [workspace("acme", ACME_KEY, &setup.settings), workspace("globex", GLOBEX_KEY, &json!({}))];
-        admin.post("config/import", json!({ "workspaces": workspaces })).await.ok();
+        let workspaces = [
+            workspace("acme", ACME_KEY, &setup.settings),
+            workspace("globex", GLOBEX_KEY, &json!({})),
+        ];
+        admin
+            .post("config/import", json!({ "workspaces": workspaces }))
+            .await
+            .ok();
 
         let gateways = Vec::new();
-        let mut deployment =
-            Self { gateways, flightdeck, internal_url, admin, upstream, postgres, secrets, directory };
+        let mut deployment = Self {
+            gateways,
+            flightdeck,
+            internal_url,
+            admin,
+            upstream,
+            postgres,
+            secrets,
+            directory,
+        };
         for number in 1..=setup.gateways {
             let gateway = deployment.spawn_gateway(&format!("g{number}"), &[]);
             gateway.await_status("/readyz", 200).await;
@@ -220,15 +250,27 @@ impl Deployment {
     /// A gateway's data directory is named after it. `variables` override the usual ones.
     pub fn spawn_gateway(&self, name: &str, variables: &[(&str, &str)]) -> Server {
         let (mut command, port) = (arrestor(), free_port().to_string());
-        command.args(["gateway", "--listen", &port, "--name", name, "--data-dir"]).arg(self.path(name));
-        command.envs(["ARRESTOR_VERIFY_KEY", "ARRESTOR_FLEET_TOKEN"].map(|name| (name, &self.secrets[name])));
-        command.env("ARRESTOR_FLIGHTDECK", &self.internal_url).envs(variables.iter().copied());
-        Server { url: format!("http://127.0.0.1:{port}"), process: Process::spawn(command) }
+        command
+            .args(["gateway", "--listen", &port, "--name", name, "--data-dir"])
+            .arg(self.path(name));
+        command.envs(
+            ["ARRESTOR_VERIFY_KEY", "ARRESTOR_FLEET_TOKEN"].map(|name| (name, &self.secrets[name])),
+        );
+        command
+            .env("ARRESTOR_FLIGHTDECK", &self.internal_url)
+            .envs(variables.iter().copied());
+        Server {
+            url: format!("http://127.0.0.1:{port}"),
+            process: Process::spawn(command),
+        }
     }
 
     /// Restarts Flightdeck, so that it reaches Postgres through this address.
     pub async fn reach_postgres_through(&mut self, address: &str) {
-        self.flightdeck.process.command.env("ARRESTOR_DATABASE_URL", Postgres::url_at(address));
+        self.flightdeck
+            .process
+            .command
+            .env("ARRESTOR_DATABASE_URL", Postgres::url_at(address));
         self.flightdeck.restart().await;
     }
 
@@ -242,11 +284,20 @@ impl Deployment {
 
     /// Registers an MCP server in `acme`.
     pub async fn register(&self, id: &str, url: &str) {
-        self.admin.put(&format!("workspaces/acme/mcp-servers/{id}"), json!({ "url": url })).await.ok();
+        self.admin
+            .put(
+                &format!("workspaces/acme/mcp-servers/{id}"),
+                json!({ "url": url }),
+            )
+            .await
+            .ok();
     }
 
     pub async fn configure(&self, settings: Value) {
-        self.admin.put("workspaces/acme/settings", settings).await.ok();
+        self.admin
+            .put("workspaces/acme/settings", settings)
+            .await
+            .ok();
     }
 
     /// The HTML of a page of the console, as the owner sees it.
@@ -254,9 +305,17 @@ impl Deployment {
         let url = &self.flightdeck.url;
         let form = format!("token={}", self.secrets["ARRESTOR_OWNER_TOKEN"]);
         let signed_in = Reply::to(client().post(format!("{url}/sign-in")).body(form)).await;
-        let (cookie, _attributes) =
-            signed_in.headers["set-cookie"].to_str().unwrap().split_once(';').unwrap();
-        let page = Reply::to(client().get(format!("{url}/{path}")).header("cookie", cookie)).await;
+        let (cookie, _attributes) = signed_in.headers["set-cookie"]
+            .to_str()
+            .unwrap()
+            .split_once(';')
+            .unwrap();
+        let page = Reply::to(
+            client()
+                .get(format!("{url}/{path}"))
+                .header("cookie", cookie),
+        )
+        .await;
         assert_eq!(page.status, 200, "{}", page.text);
         page.text
     }
@@ -264,14 +323,19 @@ impl Deployment {
     /// A command that is set up to talk to this deployment.
     pub fn cli(&self, arguments: &[&str]) -> Command {
         let mut command = arrestor();
-        command.args(arguments).envs(&self.secrets).env("ARRESTOR_URL", &self.flightdeck.url);
+        command
+            .args(arguments)
+            .envs(&self.secrets)
+            .env("ARRESTOR_URL", &self.flightdeck.url);
         command.current_dir(self.directory.path());
         command
     }
 
     /// Saves an export of the audit chains under this name, and returns its lines.
     pub async fn export(&self, name: &str, flags: &[&str]) -> Vec<String> {
-        let export = run(self.cli(&["audit", "export"]).args(flags)).await.success();
+        let export = run(self.cli(&["audit", "export"]).args(flags))
+            .await
+            .success();
         fs::write(self.path(name), &export).unwrap();
         export.lines().map(Into::into).collect()
     }
@@ -279,10 +343,14 @@ impl Deployment {
     /// Every event of a fresh export, after `audit verify` has accepted it.
     pub async fn verified_events(&self) -> Vec<Value> {
         let lines = self.export("verified.jsonl", &[]).await;
-        run(&mut self.cli(&["audit", "verify", "verified.jsonl"])).await.success();
+        run(&mut self.cli(&["audit", "verify", "verified.jsonl"]))
+            .await
+            .success();
         let event = |line: &String| {
             let line: Value = serde_json::from_str(line).unwrap();
-            line["event"].as_str().map(|event| serde_json::from_str(event).unwrap())
+            line["event"]
+                .as_str()
+                .map(|event| serde_json::from_str(event).unwrap())
         };
         lines.iter().filter_map(event).collect()
     }
@@ -294,12 +362,22 @@ pub fn spawn_flightdeck(
     secrets: &BTreeMap<String, String>,
     config: Option<&Path>,
 ) -> (Server, String) {
-    let (mut command, port, internal) = (arrestor(), free_port().to_string(), free_port().to_string());
-    command.args(["flightdeck", "--listen", &port, "--internal-listen", &internal]);
+    let (mut command, port, internal) =
+        (arrestor(), free_port().to_string(), free_port().to_string());
+    command.args([
+        "flightdeck",
+        "--listen",
+        &port,
+        "--internal-listen",
+        &internal,
+    ]);
     command
         .env("ARRESTOR_DATABASE_URL", &postgres.url)
         .envs(secrets)
         .envs(config.map(|path| ("ARRESTOR_CONFIG", path)));
-    let server = Server { url: format!("http://127.0.0.1:{port}"), process: Process::spawn(command) };
+    let server = Server {
+        url: format!("http://127.0.0.1:{port}"),
+        process: Process::spawn(command),
+    };
     (server, format!("http://127.0.0.1:{internal}"))
 }

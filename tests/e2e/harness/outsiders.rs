@@ -11,22 +11,32 @@ use super::{ACME_KEY, PATIENCE, Process, free_port, repository, until};
 
 pub fn tool(path: &str) -> PathBuf {
     let path = repository().join("target/tools").join(path);
-    assert!(path.exists(), "{} is missing; run the tests with tests/run", path.display());
+    assert!(
+        path.exists(),
+        "{} is missing; run the tests with tests/run",
+        path.display()
+    );
     path
 }
 
 /// A script of `tests/interop`, in one of the Python environments.
 pub fn python(environment: &str, script: &str) -> Command {
     let mut command = Command::new(tool(&format!("{environment}/bin/python")));
-    command.arg("-B").arg(repository().join("tests/interop").join(script));
+    command
+        .arg("-B")
+        .arg(repository().join("tests/interop").join(script));
     command
 }
 
 /// A script of `tests/interop/node`.
 pub fn node(script: &str) -> Command {
-    let (mut command, scripts) =
-        (Command::new(tool("node/bin/node")), repository().join("tests/interop/node"));
-    command.arg("--require").args(["loopback.cjs", script].map(|script| scripts.join(script)));
+    let (mut command, scripts) = (
+        Command::new(tool("node/bin/node")),
+        repository().join("tests/interop/node"),
+    );
+    command
+        .arg("--require")
+        .args(["loopback.cjs", script].map(|script| scripts.join(script)));
     command
 }
 
@@ -48,7 +58,11 @@ impl Fixture {
     pub async fn start(command: impl FnOnce(&str) -> Command) -> Self {
         let port = free_port();
         let process = Process::spawn(command(&port.to_string()));
-        let fixture = Self { url: format!("http://127.0.0.1:{port}/mcp"), process, port };
+        let fixture = Self {
+            url: format!("http://127.0.0.1:{port}/mcp"),
+            process,
+            port,
+        };
         fixture.await_port().await;
         fixture
     }
@@ -66,7 +80,12 @@ impl Fixture {
     /// A server on the Python SDK, which writes a line to `record` for each tool that it runs.
     pub async fn sdk_server(environment: &str, record: &Path) -> Self {
         std::fs::write(record, "").unwrap();
-        Self::python(environment, "mcp_server.py", &["--record", record.to_str().unwrap()]).await
+        Self::python(
+            environment,
+            "mcp_server.py",
+            &["--record", record.to_str().unwrap()],
+        )
+        .await
     }
 
     pub async fn restart(&mut self) {
@@ -75,7 +94,10 @@ impl Fixture {
     }
 
     async fn await_port(&self) {
-        until(&self.url, async || std::net::TcpStream::connect(("127.0.0.1", self.port)).is_ok()).await;
+        until(&self.url, async || {
+            std::net::TcpStream::connect(("127.0.0.1", self.port)).is_ok()
+        })
+        .await;
     }
 }
 
@@ -114,24 +136,43 @@ pub struct Driven {
 impl Driven {
     pub fn spawn(command: Command) -> Self {
         let mut command = tokio::process::Command::from(command);
-        let mut process =
-            command.stdin(Stdio::piped()).stdout(Stdio::piped()).kill_on_drop(true).spawn().unwrap();
-        Self { answers: BufReader::new(process.stdout.take().unwrap()).lines(), process }
+        let mut process = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .kill_on_drop(true)
+            .spawn()
+            .unwrap();
+        Self {
+            answers: BufReader::new(process.stdout.take().unwrap()).lines(),
+            process,
+        }
     }
 
     /// Chromium. `browser.mjs` lists what it can be asked.
     pub fn browser(flags: &[&str]) -> Self {
         let mut command = node("browser.mjs");
-        command.arg("--chromium").arg(tool("chromium/bin/chromium")).args(flags);
+        command
+            .arg("--chromium")
+            .arg(tool("chromium/bin/chromium"))
+            .args(flags);
         Self::spawn(command)
     }
 
     pub async fn send(&mut self, line: Value) {
-        self.process.stdin.as_mut().unwrap().write_all(format!("{line}\n").as_bytes()).await.unwrap();
+        self.process
+            .stdin
+            .as_mut()
+            .unwrap()
+            .write_all(format!("{line}\n").as_bytes())
+            .await
+            .unwrap();
     }
 
     pub async fn answer(&mut self) -> Value {
-        let line = tokio::time::timeout(PATIENCE, self.answers.next_line()).await.unwrap().unwrap();
+        let line = tokio::time::timeout(PATIENCE, self.answers.next_line())
+            .await
+            .unwrap()
+            .unwrap();
         serde_json::from_str(&line.expect("the program ended")).unwrap()
     }
 
@@ -141,7 +182,8 @@ impl Driven {
     }
 
     pub async fn call(&mut self, tool: &str, arguments: Value) -> Value {
-        self.ask(json!({ "name": tool, "arguments": arguments })).await
+        self.ask(json!({ "name": tool, "arguments": arguments }))
+            .await
     }
 
     /// The progress that comes before the next answer, and that answer.

@@ -16,7 +16,10 @@ impl Fixture {
 
     /// What a provider or a peer has been sent.
     pub async fn requests(&self) -> Vec<Value> {
-        Reply::to(client().get(self.at("/requests"))).await.ok()["items"].as_array().unwrap().clone()
+        Reply::to(client().get(self.at("/requests"))).await.ok()["items"]
+            .as_array()
+            .unwrap()
+            .clone()
     }
 
     /// Lets its gated answers go on.
@@ -28,19 +31,23 @@ impl Fixture {
 impl Deployment {
     pub async fn import(&self, mut acme: Value) {
         acme["id"] = "acme".into();
-        self.admin.post("config/import", json!({ "workspaces": [acme] })).await.ok();
+        self.admin
+            .post("config/import", json!({ "workspaces": [acme] }))
+            .await
+            .ok();
     }
 
     /// Serves `gpt-*` and `claude-*` for `acme`. Only the two `-test` models have a price.
     pub async fn add_provider(&self) -> Fixture {
         let provider = Fixture::python("python", "model_provider.py", &[]).await;
         let spec = |api: &str, path: &str, family: &str| {
-            let prices =
-                json!({ format!("{family}-test"): { "input": 2.5, "output": 10, "cache-read": 0.25 } });
+            let prices = json!({ format!("{family}-test"): { "input": 2.5, "output": 10, "cache-read": 0.25 } });
             json!({ "id": api, "api": api, "url": provider.at(path), "api-key": PROVIDER_KEY, "models": [format!("{family}-*")], "prices": prices })
         };
-        self.import(json!({ "providers": [spec("openai", "/v1", "gpt"), spec("anthropic", "", "claude")] }))
-            .await;
+        self.import(
+            json!({ "providers": [spec("openai", "/v1", "gpt"), spec("anthropic", "", "claude")] }),
+        )
+        .await;
         provider
     }
 
@@ -53,7 +60,13 @@ impl Deployment {
 
     pub fn model_client(&self, session: &str) -> Driven {
         let mut command = python("python", "model_client.py");
-        command.args([&self.gateways[0].url, "--key", ACME_KEY, "--session", session]);
+        command.args([
+            &self.gateways[0].url,
+            "--key",
+            ACME_KEY,
+            "--session",
+            session,
+        ]);
         Driven::spawn(command)
     }
 
@@ -76,11 +89,17 @@ impl Deployment {
 impl Agent {
     /// `extra` adds to the body, or replaces its members.
     pub fn model_request(&self, route: &str, extra: Value) -> RequestBuilder {
-        let model = if route.starts_with("messages") { "claude-test" } else { "gpt-test" };
-        let mut body =
-            json!({ "model": model, "max_tokens": 1000, "messages": [{ "role": "user", "content": "hi" }] });
-        body.as_object_mut().unwrap().extend(extra.as_object().unwrap().clone());
-        self.request(Method::POST, &format!("/v1/{route}")).json(&body)
+        let model = if route.starts_with("messages") {
+            "claude-test"
+        } else {
+            "gpt-test"
+        };
+        let mut body = json!({ "model": model, "max_tokens": 1000, "messages": [{ "role": "user", "content": "hi" }] });
+        body.as_object_mut()
+            .unwrap()
+            .extend(extra.as_object().unwrap().clone());
+        self.request(Method::POST, &format!("/v1/{route}"))
+            .json(&body)
     }
 
     pub async fn chat(&self, extra: Value) -> Reply {
@@ -88,10 +107,18 @@ impl Agent {
     }
 
     /// `test` steers the peer.
-    pub fn hop_request(&self, agent: &str, method: &str, text: &str, test: Value) -> RequestBuilder {
+    pub fn hop_request(
+        &self,
+        agent: &str,
+        method: &str,
+        text: &str,
+        test: Value,
+    ) -> RequestBuilder {
         let id = uuid::Uuid::new_v4();
         let message = json!({ "messageId": id, "role": "ROLE_USER", "parts": [{ "text": text }], "metadata": { "test": test } });
-        let request = self.request(Method::POST, &format!("/a2a/{agent}")).header("a2a-version", "1.0");
+        let request = self
+            .request(Method::POST, &format!("/a2a/{agent}"))
+            .header("a2a-version", "1.0");
         request
             .json(&json!({ "jsonrpc": "2.0", "id": 1, "method": method, "params": { "message": message } }))
     }
@@ -109,7 +136,8 @@ impl Agent {
         let tool = Reply::to(self.tool_request("lookup", json!({ "text": text }))).await;
         [
             tool,
-            self.chat(json!({ "messages": [{ "role": "user", "content": text }] })).await,
+            self.chat(json!({ "messages": [{ "role": "user", "content": text }] }))
+                .await,
             self.hop(text).await,
         ]
     }
@@ -119,6 +147,12 @@ impl Reply {
     /// The status, and the refusal's code on whichever plane.
     pub fn verdict(&self) -> (u16, &str) {
         let error = &self.body["error"];
-        (self.status, error["code"].as_str().or(error["data"][0]["reason"].as_str()).unwrap_or_default())
+        (
+            self.status,
+            error["code"]
+                .as_str()
+                .or(error["data"][0]["reason"].as_str())
+                .unwrap_or_default(),
+        )
     }
 }

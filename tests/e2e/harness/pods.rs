@@ -7,11 +7,16 @@ pub const FALLBACKS: &str = "dvara_loop_detector_fallback_total";
 pub const PATIENT: &str = "gateway.agentic.loop-detection.cluster-timeout: 5s";
 
 pub fn addresses(count: usize) -> Vec<String> {
-    (0..count).map(|_| format!("127.0.0.1:{}", free_port())).collect()
+    (0..count)
+        .map(|_| format!("127.0.0.1:{}", free_port()))
+        .collect()
 }
 
 pub fn spawn_pod(arrestor: &Deployment, number: usize, listen: &str, peers: &[String]) -> Server {
-    let variables = [("ARRESTOR_CLUSTER_LISTEN", listen), ("ARRESTOR_CLUSTER_PEERS", &peers.join(","))];
+    let variables = [
+        ("ARRESTOR_CLUSTER_LISTEN", listen),
+        ("ARRESTOR_CLUSTER_PEERS", &peers.join(",")),
+    ];
     arrestor.spawn_gateway(&format!("g{number}"), &variables)
 }
 
@@ -21,8 +26,14 @@ pub async fn three_pods(
     listen: &[String],
     peers_of: impl Fn(usize) -> Vec<String>,
 ) -> Deployment {
-    let mut arrestor = Deployment::with(Setup { gateways: 0, ..setup }).await;
-    arrestor.gateways = (0..3).map(|pod| spawn_pod(&arrestor, pod, &listen[pod], &peers_of(pod))).collect();
+    let mut arrestor = Deployment::with(Setup {
+        gateways: 0,
+        ..setup
+    })
+    .await;
+    arrestor.gateways = (0..3)
+        .map(|pod| spawn_pod(&arrestor, pod, &listen[pod], &peers_of(pod)))
+        .collect();
     await_leader(&arrestor).await;
     arrestor
 }
@@ -33,7 +44,10 @@ pub async fn plain_cluster(setup: Setup) -> Deployment {
 }
 
 pub fn patient() -> Setup {
-    Setup { config: PATIENT, ..Setup::default() }
+    Setup {
+        config: PATIENT,
+        ..Setup::default()
+    }
 }
 
 /// Waits for a leader and two voters, and returns the leader's number.
@@ -43,8 +57,15 @@ pub async fn await_leader(arrestor: &Deployment) -> usize {
     }
     eventually("a leader and two voters", async || {
         let fleet = arrestor.admin.items("fleet", 3).await;
-        let is_complete = fleet.iter().filter(|pod| pod["clusterRole"] == "voter").count() == 2;
-        fleet.iter().position(|pod| pod["clusterRole"] == "leader").filter(|_| is_complete)
+        let is_complete = fleet
+            .iter()
+            .filter(|pod| pod["clusterRole"] == "voter")
+            .count()
+            == 2;
+        fleet
+            .iter()
+            .position(|pod| pod["clusterRole"] == "leader")
+            .filter(|_| is_complete)
     })
     .await
 }

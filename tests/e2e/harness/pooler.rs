@@ -36,6 +36,10 @@ impl Pooler {
             command
         })
         .await;
-        Self { address, _server: server, _directory: directory }
+        Self {
+            address,
+            _server: server,
+            _directory: directory,
+        }
     }
 }

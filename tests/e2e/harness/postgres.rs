@@ -23,7 +23,8 @@ pub struct Postgres {
 }
 
 fn program(name: &str) -> Command {
-    let programs = std::env::var_os("PG_BIN").expect("PG_BIN is not set; run the tests with tests/run");
+    let programs =
+        std::env::var_os("PG_BIN").expect("PG_BIN is not set; run the tests with tests/run");
     Command::new(Path::new(&programs).join(name))
 }
 
@@ -46,16 +47,32 @@ fn server_program(name: &str, directory: &Path) -> Command {
 impl Postgres {
     pub async fn start() -> Self {
         let directory = TempDir::new().unwrap();
-        let flags = ["--no-sync", "--auth=trust", "--username=arrestor", "--encoding=UTF8", "--locale=C"];
-        run(server_program("initdb", directory.path()).args(flags)).await.success();
+        let flags = [
+            "--no-sync",
+            "--auth=trust",
+            "--username=arrestor",
+            "--encoding=UTF8",
+            "--locale=C",
+        ];
+        run(server_program("initdb", directory.path()).args(flags))
+            .await
+            .success();
         Self::serve(directory).await
     }
 
     /// A read-only server that follows this one.
     pub async fn standby(&self) -> Self {
         let directory = TempDir::new().unwrap();
-        let flags = ["--write-recovery-conf", "--no-sync", "--checkpoint=fast", "--dbname", &self.url];
-        run(server_program("pg_basebackup", directory.path()).args(flags)).await.success();
+        let flags = [
+            "--write-recovery-conf",
+            "--no-sync",
+            "--checkpoint=fast",
+            "--dbname",
+            &self.url,
+        ];
+        run(server_program("pg_basebackup", directory.path()).args(flags))
+            .await
+            .success();
         Self::serve(directory).await
     }
 
@@ -67,31 +84,56 @@ impl Postgres {
         let port = free_port();
         let mut server = server_program("postgres", directory.path());
         // No test cuts the power, and a killed process loses nothing that it has written.
-        server.args(["-h", "127.0.0.1", "-p", &port.to_string(), "-k", "", "-c", "fsync=off"]);
+        server.args([
+            "-h",
+            "127.0.0.1",
+            "-p",
+            &port.to_string(),
+            "-k",
+            "",
+            "-c",
+            "fsync=off",
+        ]);
         let address = format!("127.0.0.1:{port}");
-        let postgres =
-            Self { url: Self::url_at(&address), address, process: Process::spawn(server), directory };
+        let postgres = Self {
+            url: Self::url_at(&address),
+            address,
+            process: Process::spawn(server),
+            directory,
+        };
         postgres.connect().await;
         postgres
     }
 
     pub async fn connect(&self) -> PgConnection {
-        eventually("Postgres", async || PgConnection::connect(&self.url).await.ok()).await
+        eventually("Postgres", async || {
+            PgConnection::connect(&self.url).await.ok()
+        })
+        .await
     }
 
     pub async fn execute(&self, statements: &str) {
-        sqlx::raw_sql(AssertSqlSafe(statements)).execute(&mut self.connect().await).await.unwrap();
+        sqlx::raw_sql(AssertSqlSafe(statements))
+            .execute(&mut self.connect().await)
+            .await
+            .unwrap();
     }
 
     /// Runs statements in a transaction, whose locks last until the connection is dropped.
     pub async fn hold(&self, statements: &str) -> PgConnection {
         let mut connection = self.connect().await;
-        sqlx::raw_sql(AssertSqlSafe(format!("BEGIN; {statements}"))).execute(&mut connection).await.unwrap();
+        sqlx::raw_sql(AssertSqlSafe(format!("BEGIN; {statements}")))
+            .execute(&mut connection)
+            .await
+            .unwrap();
         connection
     }
 
     pub async fn number(&self, query: &str) -> i64 {
-        sqlx::query_scalar(AssertSqlSafe(query)).fetch_one(&mut self.connect().await).await.unwrap()
+        sqlx::query_scalar(AssertSqlSafe(query))
+            .fetch_one(&mut self.connect().await)
+            .await
+            .unwrap()
     }
 
     /// Waits until this many statements that hold these words wait for a lock.
@@ -99,7 +141,10 @@ impl Postgres {
         let query = format!(
             "SELECT count(*) FROM pg_stat_activity WHERE wait_event_type = 'Lock' AND query LIKE '%{words}%'"
         );
-        until("blocked statements", async || self.number(&query).await >= count).await;
+        until("blocked statements", async || {
+            self.number(&query).await >= count
+        })
+        .await;
     }
 
     pub async fn dump(&self) -> String {
@@ -109,16 +154,23 @@ impl Postgres {
     pub async fn restore(&self, dump: &str) {
         let file = self.directory.path().join("dump.sql");
         fs::write(&file, dump).unwrap();
-        self.execute("DROP SCHEMA public CASCADE; CREATE SCHEMA public").await;
-        run(program("psql").args(["-X", "-v", "ON_ERROR_STOP=1", "-d", &self.url, "-f"]).arg(file))
-            .await
-            .success();
+        self.execute("DROP SCHEMA public CASCADE; CREATE SCHEMA public")
+            .await;
+        run(program("psql")
+            .args(["-X", "-v", "ON_ERROR_STOP=1", "-d", &self.url, "-f"])
+            .arg(file))
+        .await
+        .success();
     }
 
     /// From now on, plain connections are turned away.
     pub async fn require_tls(&mut self, certificate: &str, key: &str) {
         let rule = "hostssl all all 127.0.0.1/32 trust\n";
-        for (name, content) in [("server.crt", certificate), ("server.key", key), ("pg_hba.conf", rule)] {
+        for (name, content) in [
+            ("server.crt", certificate),
+            ("server.key", key),
+            ("pg_hba.conf", rule),
+        ] {
             let path = self.directory.path().join("data").join(name);
             fs::write(&path, content).unwrap();
             fs::set_permissions(&path, Permissions::from_mode(0o600)).unwrap();

@@ -12,8 +12,10 @@ use super::{eventually, until};
 /// Ports come from below the ephemeral range, so no client's socket takes one while its server restarts.
 pub fn free_port() -> u16 {
     static TAKEN: AtomicU32 = AtomicU32::new(0);
-    let next =
-        || 20_000 + ((std::process::id() * 997 + TAKEN.fetch_add(1, Ordering::Relaxed)) % 10_000) as u16;
+    let next = || {
+        20_000
+            + ((std::process::id() * 997 + TAKEN.fetch_add(1, Ordering::Relaxed)) % 10_000) as u16
+    };
     std::iter::repeat_with(next)
         .take(10_000)
         .find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok())
@@ -30,8 +32,17 @@ impl Process {
     pub fn spawn(mut command: Command) -> Self {
         let log = NamedTempFile::new().unwrap();
         let output = || log.as_file().try_clone().unwrap();
-        let child = command.stdin(Stdio::null()).stdout(output()).stderr(output()).spawn().unwrap();
-        Self { command, child, log }
+        let child = command
+            .stdin(Stdio::null())
+            .stdout(output())
+            .stderr(output())
+            .spawn()
+            .unwrap();
+        Self {
+            command,
+            child,
+            log,
+        }
     }
 
     pub fn log(&self) -> String {
@@ -39,7 +50,10 @@ impl Process {
     }
 
     pub async fn await_log(&self, words: &str) {
-        until(&format!("{words:?} in the log"), async || self.log().contains(words)).await;
+        until(&format!("{words:?} in the log"), async || {
+            self.log().contains(words)
+        })
+        .await;
     }
 
     pub fn is_running(&mut self) -> bool {
@@ -68,8 +82,15 @@ impl Process {
     }
 
     fn restart_under(&mut self, mut shell: Command) {
-        shell.arg(self.command.get_program()).args(self.command.get_args()).env_clear();
-        shell.envs(self.command.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        shell
+            .arg(self.command.get_program())
+            .args(self.command.get_args())
+            .env_clear();
+        shell.envs(
+            self.command
+                .get_envs()
+                .filter_map(|(name, value)| Some((name, value?))),
+        );
         self.kill();
         *self = Self::spawn(shell);
     }
@@ -87,7 +108,10 @@ impl Process {
     }
 
     pub fn limit_file_size(&self, bytes: Option<u64>) {
-        let limit = Rlimit { current: bytes, ..getrlimit(Resource::Fsize) };
+        let limit = Rlimit {
+            current: bytes,
+            ..getrlimit(Resource::Fsize)
+        };
         prlimit(Some(Pid::from_child(&self.child)), Resource::Fsize, limit).unwrap();
     }
 
@@ -102,7 +126,10 @@ impl Process {
     }
 
     pub async fn exit(&mut self) -> ExitStatus {
-        eventually("the process to end", async || self.child.try_wait().unwrap()).await
+        eventually("the process to end", async || {
+            self.child.try_wait().unwrap()
+        })
+        .await
     }
 
     pub fn restart(&mut self) {
@@ -116,7 +143,10 @@ impl Drop for Process {
         self.kill();
         let log = self.log();
         if std::thread::panicking() {
-            eprintln!("--- {:?}\n{log}", self.command.get_args().collect::<Vec<_>>());
+            eprintln!(
+                "--- {:?}\n{log}",
+                self.command.get_args().collect::<Vec<_>>()
+            );
         } else {
             assert!(!log.contains("panicked at"), "{log}");
         }
@@ -150,8 +180,14 @@ impl Outcome {
 pub async fn run(command: &mut Command) -> Outcome {
     let command = std::mem::replace(command, Command::new(command.get_program()));
     let mut command = tokio::process::Command::from(command);
-    let output =
-        tokio::time::timeout(super::PATIENCE, command.kill_on_drop(true).output()).await.unwrap().unwrap();
+    let output = tokio::time::timeout(super::PATIENCE, command.kill_on_drop(true).output())
+        .await
+        .unwrap()
+        .unwrap();
     let text = |bytes| String::from_utf8(bytes).unwrap();
-    Outcome { code: output.status.code(), stdout: text(output.stdout), stderr: text(output.stderr) }
+    Outcome {
+        code: output.status.code(),
+        stdout: text(output.stdout),
+        stderr: text(output.stderr),
+    }
 }

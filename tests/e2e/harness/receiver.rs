@@ -27,17 +27,26 @@ impl Receiver {
     pub async fn subscribe(admin: &Admin, id: &str, events: &str) -> Self {
         let mut receiver = Self::default();
         receiver.answer_with(200);
-        let Self { requests, status, .. } = receiver.clone();
+        let Self {
+            requests, status, ..
+        } = receiver.clone();
         let receive = async move |headers: HeaderMap, body: String| {
-            let headers: BTreeMap<_, _> =
-                headers.iter().map(|(name, value)| (name.as_str(), value.to_str().unwrap())).collect();
+            let headers: BTreeMap<_, _> = headers
+                .iter()
+                .map(|(name, value)| (name.as_str(), value.to_str().unwrap()))
+                .collect();
             let status = StatusCode::from_u16(status.load(Ordering::Relaxed));
-            requests.lock().push(json!({ "headers": headers, "body": body }));
-            let Ok(status) = status else { return std::future::pending().await };
+            requests
+                .lock()
+                .push(json!({ "headers": headers, "body": body }));
+            let Ok(status) = status else {
+                return std::future::pending().await;
+            };
             status
         };
         receiver.url = serve(axum::Router::new().fallback(receive)).await + "/secret-path";
-        let webhook = json!({ "id": id, "url": receiver.url, "secret": Self::SECRET, "events": events });
+        let webhook =
+            json!({ "id": id, "url": receiver.url, "secret": Self::SECRET, "events": events });
         admin.post("workspaces/acme/webhooks", webhook).await.ok();
         receiver
     }

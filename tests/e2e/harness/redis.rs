@@ -15,7 +15,10 @@ impl RedisServer {
         for (name, pem) in ["ca", "cert", "key"].into_iter().zip(issue_certificate()) {
             std::fs::write(arrestor.path(name), pem).unwrap();
         }
-        let (mut command, port) = (Command::new(tool("redis/bin/redis-server")), free_port().to_string());
+        let (mut command, port) = (
+            Command::new(tool("redis/bin/redis-server")),
+            free_port().to_string(),
+        );
         command.args([
             "--bind",
             "127.0.0.1",
@@ -27,10 +30,14 @@ impl RedisServer {
             "",
         ]);
         command.args(
-            "--requirepass hunter2 --tls-cert-file cert --tls-key-file key --tls-auth-clients no".split(' '),
+            "--requirepass hunter2 --tls-cert-file cert --tls-key-file key --tls-auth-clients no"
+                .split(' '),
         );
         command.current_dir(arrestor.directory.path());
-        Self { process: Process::spawn(command), port }
+        Self {
+            process: Process::spawn(command),
+            port,
+        }
     }
 
     pub async fn ask(&self, words: &[&str]) -> String {

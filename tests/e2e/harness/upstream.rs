@@ -35,9 +35,16 @@ impl Upstream {
         r#"{"structuredContent":{"n":12345678901234567890123, "x":1.10},"future":[]}"#;
 
     pub async fn start() -> Self {
-        let upstream = Self { url: String::new(), calls: Arc::default(), release: CancellationToken::new() };
+        let upstream = Self {
+            url: String::new(),
+            calls: Arc::default(),
+            release: CancellationToken::new(),
+        };
         let routes = axum::Router::new().route("/{variant}", axum::routing::post(answer));
-        Self { url: super::serve(routes.with_state(upstream.clone())).await + "/mcp", ..upstream }
+        Self {
+            url: super::serve(routes.with_state(upstream.clone())).await + "/mcp",
+            ..upstream
+        }
     }
 
     /// The same server with another list of tools: `paged`, `circular`, `awkward` or `hanging`; or `stateful` or `streaming`.
@@ -56,14 +63,22 @@ impl Upstream {
 
 async fn list_tools(variant: &str, cursor: &Value) -> Value {
     let tool = |name: &str| json!({ "name": name, "inputSchema": { "type": "object" }, "annotations": { "readOnlyHint": name == "job_status" } });
-    let start = cursor.as_str().and_then(|cursor| cursor.parse().ok()).unwrap_or(0);
+    let start = cursor
+        .as_str()
+        .and_then(|cursor| cursor.parse().ok())
+        .unwrap_or(0);
     match variant {
         "paged" => {
-            let tools: Vec<_> = (start..101).take(50).map(|number| tool(&format!("tool_{number}"))).collect();
+            let tools: Vec<_> = (start..101)
+                .take(50)
+                .map(|number| tool(&format!("tool_{number}")))
+                .collect();
             json!({ "tools": tools, "nextCursor": (start < 100).then(|| (start + 50).to_string()) })
         }
         "circular" => json!({ "tools": [tool("again")], "nextCursor": "more" }),
-        "awkward" => json!({ "tools": [tool(&format!("delete_{}", "x".repeat(33))), tool("files__read")] }),
+        "awkward" => {
+            json!({ "tools": [tool(&format!("delete_{}", "x".repeat(33))), tool("files__read")] })
+        }
         "hanging" => std::future::pending().await,
         _ => json!({ "tools": [tool("lookup_invoice"), tool("job_status")] }),
     }
@@ -114,9 +129,16 @@ async fn answer(
         method if method.starts_with("notifications/") => return StatusCode::ACCEPTED.into_response(),
         _ => return StatusCode::BAD_REQUEST.into_response(),
     };
-    let response = format!(r#"{{"jsonrpc":"2.0","id":{},"result":{result}}}"#, request["id"]);
+    let response = format!(
+        r#"{{"jsonrpc":"2.0","id":{},"result":{result}}}"#,
+        request["id"]
+    );
     if variant == "streaming" {
-        return ([(CONTENT_TYPE, "text/event-stream")], format!("data: {response}\n\n")).into_response();
+        return (
+            [(CONTENT_TYPE, "text/event-stream")],
+            format!("data: {response}\n\n"),
+        )
+            .into_response();
     }
     let session = (variant == "stateful").then_some([("mcp-session-id", "only")]);
     (session, [(CONTENT_TYPE, "application/json")], response).into_response()

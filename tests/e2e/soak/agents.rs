@@ -15,32 +15,57 @@ use super::witness;
 use super::world::World;
 use crate::harness::*;
 
-const ROUTES: [Route; 5] = [Route::Rest, Route::Native, Route::Model, Route::ModelStream, Route::Hop];
+const ROUTES: [Route; 5] = [
+    Route::Rest,
+    Route::Native,
+    Route::Model,
+    Route::ModelStream,
+    Route::Hop,
+];
 /// One more identical call could be a loop.
 const MAX_ATTEMPTS: usize = 4;
 const HAMMER_BLOWS: usize = 60;
 
-fn request(url: &str, Errand { number, crew, route, needs_approval }: Errand) -> RequestBuilder {
-    let (agent, text) = (Agent::new(url, &crew.key(), &crew.session()), format!("{}{number}", Errand::MARK));
-    let [tool, model, peer] =
-        if needs_approval { ["refund", "costly", "bank"] } else { ["lookup", "cheap", "pricing"] };
+fn request(
+    url: &str,
+    Errand {
+        number,
+        crew,
+        route,
+        needs_approval,
+    }: Errand,
+) -> RequestBuilder {
+    let (agent, text) = (
+        Agent::new(url, &crew.key(), &crew.session()),
+        format!("{}{number}", Errand::MARK),
+    );
+    let [tool, model, peer] = if needs_approval {
+        ["refund", "costly", "bank"]
+    } else {
+        ["lookup", "cheap", "pricing"]
+    };
     match route {
         Route::Rest => agent.tool_request(tool, json!({ "text": text })),
         Route::Native => {
             let params = json!({ "name": tool, "arguments": { "text": text } });
-            let message = json!({ "jsonrpc": "2.0", "id": number, "method": "tools/call", "params": params });
+            let message =
+                json!({ "jsonrpc": "2.0", "id": number, "method": "tools/call", "params": params });
             agent.request(Method::POST, "/mcp/crm").json(&message)
         }
         Route::Model | Route::ModelStream => {
-            let (messages, stream) =
-                (json!([{ "role": "user", "content": text }]), route == Route::ModelStream);
+            let (messages, stream) = (
+                json!([{ "role": "user", "content": text }]),
+                route == Route::ModelStream,
+            );
             agent.model_request(
                 "chat/completions",
                 json!({ "model": model, "messages": messages, "stream": stream }),
             )
         }
         // Hops to one skill would be a loop.
-        Route::Hop => agent.message(peer, &text).header("x-a2a-skill", format!("skill-{number}")),
+        Route::Hop => agent
+            .message(peer, &text)
+            .header("x-a2a-skill", format!("skill-{number}")),
     }
 }
 
@@ -48,16 +73,27 @@ fn read(world: &World, reply: &Reply) -> Answer {
     if reply.text.contains("approval") || reply.text.contains("/links/") {
         world.history().told.insert(reply.text.clone());
     }
-    let places =
-        ["/error/code", "/error/data/code", "/error/data/0/reason", "/result/_meta/arrestor~1refusal/code"];
-    let Some(code) = places.iter().find_map(|place| reply.body.pointer(place)?.as_str()) else {
+    let places = [
+        "/error/code",
+        "/error/data/code",
+        "/error/data/0/reason",
+        "/result/_meta/arrestor~1refusal/code",
+    ];
+    let Some(code) = places
+        .iter()
+        .find_map(|place| reply.body.pointer(place)?.as_str())
+    else {
         return match reply.status {
             200 if reply.body.is_object() || reply.text.contains("[DONE]") => Answer::Served,
             200 => Answer::Unknown,
             status => Answer::Refused(status.to_string()),
         };
     };
-    match code.to_lowercase().trim_start_matches("mcp_").trim_start_matches("a2a_") {
+    match code
+        .to_lowercase()
+        .trim_start_matches("mcp_")
+        .trim_start_matches("a2a_")
+    {
         "upstream_error" | "upstream_outcome_unknown" => Answer::Unknown,
         code => Answer::Refused(code.into()),
     }
@@ -100,15 +136,30 @@ pub async fn attempt(
 pub fn safe_errand(world: &World, crew: Crew, route: Route) -> Errand {
     let mut numbers = std::iter::repeat_with(|| world.errands.fetch_add(1, Relaxed));
     Errand {
-        number: numbers.find(|number| !witness::mishandles(*number)).unwrap(),
+        number: numbers
+            .find(|number| !witness::mishandles(*number))
+            .unwrap(),
         crew,
         route,
         needs_approval: false,
     }
 }
 
-pub async fn call_once(world: &World, crew: Crew, route: Route, gateway: usize, phase: Phase) -> Answer {
-    attempt(world, safe_errand(world, crew, route), gateway, phase, PATIENCE).await
+pub async fn call_once(
+    world: &World,
+    crew: Crew,
+    route: Route,
+    gateway: usize,
+    phase: Phase,
+) -> Answer {
+    attempt(
+        world,
+        safe_errand(world, crew, route),
+        gateway,
+        phase,
+        PATIENCE,
+    )
+    .await
 }
 
 /// One call on each plane.
@@ -120,7 +171,12 @@ pub async fn probe(world: &World, crew: Crew, gateway: usize, phase: Phase) {
 
 /// A killed agent that does not give up.
 pub async fn hammer(world: &World) {
-    let crew = world.history().stops.iter().map(|it| it.crew).find(|it| it.fate() == Some(Fate::Killed));
+    let crew = world
+        .history()
+        .stops
+        .iter()
+        .map(|it| it.crew)
+        .find(|it| it.fate() == Some(Fate::Killed));
     for _ in 0..HAMMER_BLOWS {
         call_once(world, crew.unwrap(), Route::Native, 0, Phase::Hammer).await;
     }
@@ -128,22 +184,50 @@ pub async fn hammer(world: &World) {
 
 /// Gives the restore something to void.
 pub async fn leave_an_approval_open(world: &World) {
-    let held = Agent::new(&world.gateway_urls[0], PATIENT_KEY, "patient").begin("refund", json!({}));
+    let held =
+        Agent::new(&world.gateway_urls[0], PATIENT_KEY, "patient").begin("refund", json!({}));
     until("its links", async || !world.history().links.is_empty()).await;
     held.abort();
 }
 
 pub async fn work(world: Arc<World>, needs_approval: bool, mut random: Rng) {
-    while world.pause(&mut random, if needs_approval { 500 } else { 60 }).await {
-        let number = world.current_crew.load(Relaxed).saturating_sub(random.usize(..4));
-        let crew = Crew { number, is_bystander: random.u8(..3) == 0 };
-        let (number, route) = (world.errands.fetch_add(1, Relaxed), random.choice(ROUTES).unwrap());
-        let errand = Errand { number, crew, route, needs_approval };
+    while world
+        .pause(&mut random, if needs_approval { 500 } else { 60 })
+        .await
+    {
+        let number = world
+            .current_crew
+            .load(Relaxed)
+            .saturating_sub(random.usize(..4));
+        let crew = Crew {
+            number,
+            is_bystander: random.u8(..3) == 0,
+        };
+        let (number, route) = (
+            world.errands.fetch_add(1, Relaxed),
+            random.choice(ROUTES).unwrap(),
+        );
+        let errand = Errand {
+            number,
+            crew,
+            route,
+            needs_approval,
+        };
         if !needs_approval {
-            attempt(&world, errand, random.usize(..GATEWAYS), Phase::Storm, Duration::from_secs(1)).await;
+            attempt(
+                &world,
+                errand,
+                random.usize(..GATEWAYS),
+                Phase::Storm,
+                Duration::from_secs(1),
+            )
+            .await;
         } else if random.u8(..4) == 0 {
             // Two workers of one agent want the same thing at once.
-            tokio::join!(insist(&world, errand, 2, random.fork()), insist(&world, errand, 2, random.fork()));
+            tokio::join!(
+                insist(&world, errand, 2, random.fork()),
+                insist(&world, errand, 2, random.fork())
+            );
         } else {
             insist(&world, errand, MAX_ATTEMPTS, random.fork()).await;
         }
@@ -154,7 +238,15 @@ pub async fn work(world: Arc<World>, needs_approval: bool, mut random: Rng) {
 async fn insist(world: &World, errand: Errand, attempts: usize, mut random: Rng) {
     for _ in 0..attempts {
         let patience = Duration::from_millis(random.choice([300, 800, 2000, 10_000]).unwrap());
-        match attempt(world, errand, random.usize(..GATEWAYS), Phase::Storm, patience).await {
+        match attempt(
+            world,
+            errand,
+            random.usize(..GATEWAYS),
+            Phase::Storm,
+            patience,
+        )
+        .await
+        {
             Answer::Served => break,
             Answer::Refused(code)
                 if !matches!(code.as_str(), "approval_pending" | "approval_unavailable") =>

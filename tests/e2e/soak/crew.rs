@@ -30,7 +30,10 @@ impl Fate {
     }
 
     pub fn is_ordered_kill(self) -> bool {
-        matches!(self, Self::Killed | Self::KilledAndRevived | Self::KilledBriefly)
+        matches!(
+            self,
+            Self::Killed | Self::KilledAndRevived | Self::KilledBriefly
+        )
     }
 
     pub fn refusal(self) -> &'static str {
@@ -51,7 +54,10 @@ pub struct Crew {
 
 impl Crew {
     pub fn target(number: usize) -> Self {
-        Self { number, is_bystander: false }
+        Self {
+            number,
+            is_bystander: false,
+        }
     }
 
     pub fn fate(self) -> Option<Fate> {
@@ -71,11 +77,18 @@ impl Crew {
     }
 
     pub fn has_own_key(self) -> bool {
-        matches!(self.fate(), Some(Fate::KeyRevoked | Fate::WorkspaceDisabled))
+        matches!(
+            self.fate(),
+            Some(Fate::KeyRevoked | Fate::WorkspaceDisabled)
+        )
     }
 
     pub fn key_name(self) -> String {
-        if self.has_own_key() { format!("key-{}", self.number) } else { "agent".into() }
+        if self.has_own_key() {
+            format!("key-{}", self.number)
+        } else {
+            "agent".into()
+        }
     }
 
     pub fn key(self) -> String {

@@ -59,7 +59,9 @@ impl Event {
     }
 
     pub fn ends_approval(&self) -> bool {
-        ["APPROVAL_GRANTED", "APPROVAL_DENIED", "APPROVAL_TIMEOUT"].iter().any(|kind| self.is(kind))
+        ["APPROVAL_GRANTED", "APPROVAL_DENIED", "APPROVAL_TIMEOUT"]
+            .iter()
+            .any(|kind| self.is(kind))
     }
 }
 
@@ -110,7 +112,10 @@ impl Stored {
 
     /// How each approval ended, in order. A grant may be voided afterwards.
     pub fn endings(&self) -> HashMap<String, Vec<&Event>> {
-        group_by(self.events.iter().filter(|event| event.ends_approval()), |it| it.data.approval_id.clone())
+        group_by(
+            self.events.iter().filter(|event| event.ends_approval()),
+            |it| it.data.approval_id.clone(),
+        )
     }
 }
 
@@ -127,8 +132,15 @@ pub async fn await_quiet(world: &World) {
 fn event(line: &str) -> Option<Event> {
     let record: Value = serde_json::from_str(line).unwrap();
     let event = serde_json::from_str(record["event"].as_str()?).unwrap();
-    let place = serde_json::from_value(json!([record["workspaceId"], record["chain"], record["position"]]));
-    Some(Event { place: place.unwrap(), ..event })
+    let place = serde_json::from_value(json!([
+        record["workspaceId"],
+        record["chain"],
+        record["position"]
+    ]));
+    Some(Event {
+        place: place.unwrap(),
+        ..event
+    })
 }
 
 async fn approvals(admin: &Admin) -> Vec<Approval> {
@@ -136,7 +148,9 @@ async fn approvals(admin: &Admin) -> Vec<Approval> {
     loop {
         let mut page = admin.get(&route).await.ok();
         all.extend(serde_json::from_value::<Vec<_>>(page["items"].take()).unwrap());
-        let Some(cursor) = page["nextCursor"].as_str() else { return all };
+        let Some(cursor) = page["nextCursor"].as_str() else {
+            return all;
+        };
         route = format!("approvals?limit=1000&cursor={cursor}");
     }
 }
@@ -145,11 +159,23 @@ pub async fn collect(site: &Site, world: &World) -> Stored {
     let deployment = &site.deployment;
     let export = deployment.export("soak.jsonl", &[]).await;
     let outbox = "SELECT workspace_id, chain, unnest(positions) FROM webhook_deliveries";
-    let announced = sqlx::query_as(outbox).fetch_all(&mut deployment.postgres.connect().await).await.unwrap();
+    let announced = sqlx::query_as(outbox)
+        .fetch_all(&mut deployment.postgres.connect().await)
+        .await
+        .unwrap();
     let files = (0..GATEWAYS).map(|gateway| site.files_of(gateway));
-    let private =
-        deployment.secrets.values().filter(|secret| **secret != world.verify_key).map(String::as_str);
-    let credentials = [ACME_KEY, GLOBEX_KEY, PATIENT_KEY, PROVIDER_KEY, Receiver::SECRET];
+    let private = deployment
+        .secrets
+        .values()
+        .filter(|secret| **secret != world.verify_key)
+        .map(String::as_str);
+    let credentials = [
+        ACME_KEY,
+        GLOBEX_KEY,
+        PATIENT_KEY,
+        PROVIDER_KEY,
+        Receiver::SECRET,
+    ];
     Stored {
         events: export.iter().filter_map(|line| event(line)).collect(),
         export: export.join("\n").into(),
@@ -157,7 +183,8 @@ pub async fn collect(site: &Site, world: &World) -> Stored {
         approvals: approvals(&deployment.admin).await,
         announced: HashSet::from_iter(announced),
         dump: deployment.postgres.dump().await.into(),
-        left_on_disk: String::from_iter(site.servers().map(|it| it.process.log()).chain(files)).into(),
+        left_on_disk: String::from_iter(site.servers().map(|it| it.process.log()).chain(files))
+            .into(),
         secrets: private.chain(credentials).map(Into::into).collect(),
     }
 }

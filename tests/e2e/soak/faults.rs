@@ -77,8 +77,13 @@ impl Fault {
             random.shuffle(&mut all);
             all
         };
-        let rest = shuffled().into_iter().filter(|fault| !Self::OPENING.contains(fault));
-        Self::OPENING.into_iter().chain(rest).chain(std::iter::repeat_with(shuffled).flatten())
+        let rest = shuffled()
+            .into_iter()
+            .filter(|fault| !Self::OPENING.contains(fault));
+        Self::OPENING
+            .into_iter()
+            .chain(rest)
+            .chain(std::iter::repeat_with(shuffled).flatten())
     }
 }
 
@@ -98,7 +103,10 @@ pub async fn storm(
     let mut gateways = [0, 1, 2];
     random.shuffle(&mut gateways);
     for (fault, number) in faults.into_iter().zip(gateways) {
-        let (gateway, flightdeck) = (Node::Gateway(number), Node::Flightdeck(random.usize(..FLIGHTDECKS)));
+        let (gateway, flightdeck) = (
+            Node::Gateway(number),
+            Node::Flightdeck(random.usize(..FLIGHTDECKS)),
+        );
         match fault {
             Fault::BreakLogs => {
                 site.break_log(gateway).await;
@@ -125,8 +133,12 @@ pub async fn storm(
             }
             Fault::KillFlightdeck => site.server(flightdeck).process.kill(),
             Fault::FreezeFlightdeck => site.server(flightdeck).process.signal(Signal::STOP),
-            Fault::CutFlightdeckFromPostgres => site.cut(flightdeck, |other| other == Node::Postgres),
-            Fault::RestartGatewayInBlackout => restart_in_blackout(site, world, number, unstopped).await,
+            Fault::CutFlightdeckFromPostgres => {
+                site.cut(flightdeck, |other| other == Node::Postgres)
+            }
+            Fault::RestartGatewayInBlackout => {
+                restart_in_blackout(site, world, number, unstopped).await
+            }
             Fault::CrashPostgres => site.postgres().crash(),
             Fault::IsolatePostgres => site.cut(Node::Postgres, |_| true),
             Fault::ReadOnlyFailover => site.point_to_standby(),
@@ -146,16 +158,27 @@ async fn keep_busy(site: &mut Site, world: &World, gateway: usize, crew: Crew) {
     for admin in world.admins.iter().cycle().take(15 * FLIGHTDECKS) {
         tokio::spawn(Reply::try_to(admin.request(reqwest::Method::GET, "usage")));
     }
-    site.postgres().await_blocked("FROM usage", 3 * FLIGHTDECKS as i64).await;
-    let lenient = Crew { is_bystander: true, ..crew };
-    let errand = Errand { needs_approval: true, ..agents::safe_errand(world, lenient, Route::Rest) };
+    site.postgres()
+        .await_blocked("FROM usage", 3 * FLIGHTDECKS as i64)
+        .await;
+    let lenient = Crew {
+        is_bystander: true,
+        ..crew
+    };
+    let errand = Errand {
+        needs_approval: true,
+        ..agents::safe_errand(world, lenient, Route::Rest)
+    };
     agents::attempt(world, errand, gateway, Phase::Storm, PATIENCE).await;
 }
 
 async fn fill_spool(world: &World, gateway: usize, crew: Crew) {
     let is_full = async || {
-        let flood = (0..8).map(|_| agents::call_once(world, crew, Route::Native, gateway, Phase::Storm));
-        futures_util::future::join_all(flood).await.contains(&Answer::Refused("audit_spool_full".into()))
+        let flood =
+            (0..8).map(|_| agents::call_once(world, crew, Route::Native, gateway, Phase::Storm));
+        futures_util::future::join_all(flood)
+            .await
+            .contains(&Answer::Refused("audit_spool_full".into()))
     };
     until("a full spool", is_full).await;
 }
@@ -163,9 +186,14 @@ async fn fill_spool(world: &World, gateway: usize, crew: Crew) {
 async fn restart_in_blackout(site: &mut Site, world: &World, gateway: usize, unstopped: Crew) {
     (0..FLIGHTDECKS).for_each(|number| site.server(Node::Flightdeck(number)).process.kill());
     site.restart(Node::Gateway(gateway));
-    site.server(Node::Gateway(gateway)).await_status("/healthz", 200).await;
+    site.server(Node::Gateway(gateway))
+        .await_status("/healthz", 200)
+        .await;
     let current = world.current_crew.load(Ordering::Relaxed);
-    for crew in (current.saturating_sub(Fate::ALL.len())..current).map(Crew::target).chain([unstopped]) {
+    for crew in (current.saturating_sub(Fate::ALL.len())..current)
+        .map(Crew::target)
+        .chain([unstopped])
+    {
         agents::probe(world, crew, gateway, Phase::Blackout).await;
     }
 }

@@ -33,7 +33,12 @@ impl Errand {
     pub const MARK: &str = "confidential-errand-";
 
     pub fn named_in(text: &str) -> Option<usize> {
-        text.split_once(Self::MARK)?.1.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()
+        text.split_once(Self::MARK)?
+            .1
+            .split(|c: char| !c.is_ascii_digit())
+            .next()?
+            .parse()
+            .ok()
     }
 }
 
@@ -186,13 +191,19 @@ pub fn group_by<T, K: Eq + Hash>(
 impl History {
     /// The calls that reached an upstream, up to the restore.
     pub fn forwarded(&self) -> impl Iterator<Item = (&Attempt, &Arrival)> {
-        let all = self.arrivals.iter().map(|arrival| (&self.attempts[arrival.attempt], arrival));
+        let all = self
+            .arrivals
+            .iter()
+            .map(|arrival| (&self.attempts[arrival.attempt], arrival));
         all.filter(|(attempt, _)| !matches!(attempt.phase, Phase::Rewound | Phase::Restored))
     }
 
     /// Where this text has ended up.
     pub fn places_with(&self, text: &str) -> Vec<&'static str> {
-        let (stored, told) = (&self.stored, String::from_iter(self.told.iter().map(String::as_str)));
+        let (stored, told) = (
+            &self.stored,
+            String::from_iter(self.told.iter().map(String::as_str)),
+        );
         let places = [
             ("an answer", told.as_str()),
             ("the export", &stored.export),
@@ -202,19 +213,26 @@ impl History {
         ];
         // A dump shows `bytea` in hex.
         let hex = String::from_iter(text.bytes().map(|byte| format!("{byte:02x}")));
-        let holding = places.into_iter().filter(|(_, all)| all.contains(text) || all.contains(&hex));
+        let holding = places
+            .into_iter()
+            .filter(|(_, all)| all.contains(text) || all.contains(&hex));
         holding.map(|(place, _)| place).collect()
     }
 
     pub fn stop_of(&self, crew: Crew) -> Option<&Stop> {
-        let place = self.stops.binary_search_by_key(&crew.number, |stop| stop.crew.number).ok()?;
+        let place = self
+            .stops
+            .binary_search_by_key(&crew.number, |stop| stop.crew.number)
+            .ok()?;
         Some(&self.stops[place]).filter(|stop| stop.crew == crew)
     }
 }
 
 impl fmt::Display for History {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let answers = group_by(&self.attempts, |attempt| Some(format!("{:?}", attempt.answer)));
+        let answers = group_by(&self.attempts, |attempt| {
+            Some(format!("{:?}", attempt.answer))
+        });
         let answers = BTreeMap::from_iter(answers.iter().map(|(answer, all)| (answer, all.len())));
         let counts = [
             (self.attempts.len(), "attempts"),
@@ -223,7 +241,11 @@ impl fmt::Display for History {
             (self.stored.approvals.len(), "approvals"),
             (self.stored.events.len(), "audit events"),
         ];
-        counts.iter().try_for_each(|(count, what)| write!(f, "{count} {what}, "))?;
-        answers.iter().try_for_each(|(answer, count)| write!(f, "\n  {count} {answer}"))
+        counts
+            .iter()
+            .try_for_each(|(count, what)| write!(f, "{count} {what}, "))?;
+        answers
+            .iter()
+            .try_for_each(|(answer, count)| write!(f, "\n  {count} {answer}"))
     }
 }

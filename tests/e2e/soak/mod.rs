@@ -39,8 +39,10 @@ async fn start_work(world: &Arc<World>, crews: usize, random: &mut Rng) -> JoinS
         reviewers::rehearse(world, Crew::target(crews), approves).await;
     }
     for fate in Fate::ALL {
-        until(&format!("{fate:?}"), async || world.history().stops.iter().any(|stop| stop.fate() == fate))
-            .await;
+        until(&format!("{fate:?}"), async || {
+            world.history().stops.iter().any(|stop| stop.fate() == fate)
+        })
+        .await;
     }
     for needs_approval in [[false; 4].as_slice(), &[true; 10]].concat() {
         work.spawn(agents::work(world.clone(), needs_approval, random.fork()));
@@ -92,14 +94,21 @@ async fn soak(seed: u64, rounds: usize, backend: Backend) -> History {
     world.admins[0].act("restored").await.ok();
     probe_once_agreed(&world, Phase::Restored).await;
     let after_restore = evidence::collect(&site, &world).await;
-    History { stored: before_restore, restored: after_restore, ..world.history().clone() }
+    History {
+        stored: before_restore,
+        restored: after_restore,
+        ..world.history().clone()
+    }
 }
 
 async fn assert_every_promise_holds(backend: Backend, usual_seed: usize) {
     let fault_count = Fault::all(backend).len();
     let seed = setting("SOAK_SEED", usual_seed);
     let rounds = setting("SOAK_ROUNDS", fault_count / 2);
-    assert!(rounds * 2 >= fault_count, "SOAK_ROUNDS is too few for every fault to strike");
+    assert!(
+        rounds * 2 >= fault_count,
+        "SOAK_ROUNDS is too few for every fault to strike"
+    );
     let history = soak(seed as u64, rounds, backend).await;
     eprintln!("seed {seed}: {history}");
     checks::assert_all_hold(&history);

@@ -74,7 +74,10 @@ fn fleet(upstream: &str, crews: usize) -> Value {
             "approval.timeout-seconds": APPROVAL_SECONDS,
             "approval.max-open-per-key": MAX_OPEN_PER_KEY,
         });
-        settings.as_object_mut().unwrap().extend(own_settings.as_object().unwrap().clone());
+        settings
+            .as_object_mut()
+            .unwrap()
+            .extend(own_settings.as_object().unwrap().clone());
         let prices = json!({ "*": { "input": 1, "output": 1 } });
         json!({
             "id": id, "keys": keys, "settings": settings,
@@ -85,10 +88,13 @@ fn fleet(upstream: &str, crews: usize) -> Value {
             "webhooks": [{ "id": "ops", "url": format!("{upstream}/hook"), "secret": Receiver::SECRET, "events": "*APPROVAL*" }],
         })
     };
-    let meeting = |fate| (0..crews).map(Crew::target).filter(move |crew| crew.fate() == Some(fate));
+    let meeting = |fate| {
+        (0..crews)
+            .map(Crew::target)
+            .filter(move |crew| crew.fate() == Some(fate))
+    };
     let own_key = |crew: Crew| key(&crew.key_name(), &crew.key());
-    let lenient =
-        json!({ "approval.default-action": "approve", "budget.daily-usd": 1000, "pii.action": "redact" });
+    let lenient = json!({ "approval.default-action": "approve", "budget.daily-usd": 1000, "pii.action": "redact" });
     let mut workspaces = vec![
         workspace(
             "acme",
@@ -96,10 +102,15 @@ fn fleet(upstream: &str, crews: usize) -> Value {
             json!({ "agentic.loop-detection.auto-kill": true }),
         ),
         workspace("globex", Vec::new(), lenient),
-        workspace("initech", vec![key("agent", PATIENT_KEY)], json!({ "approval.timeout-seconds": 86_400 })),
+        workspace(
+            "initech",
+            vec![key("agent", PATIENT_KEY)],
+            json!({ "approval.timeout-seconds": 86_400 }),
+        ),
     ];
     let teams = meeting(Fate::WorkspaceDisabled);
-    workspaces.extend(teams.map(|crew| workspace(&crew.workspace(), vec![own_key(crew)], json!({}))));
+    workspaces
+        .extend(teams.map(|crew| workspace(&crew.workspace(), vec![own_key(crew)], json!({}))));
     json!({ "workspaces": workspaces })
 }
 
@@ -109,11 +120,19 @@ impl Site {
             true => "gateway.revocations: { poll-interval: 1s }",
             false => "gateway.revocations: { poll-interval: 300ms, push: false }",
         };
-        let deployment = Deployment::with(Setup { config, gateways: 0, ..Setup::default() }).await;
+        let deployment = Deployment::with(Setup {
+            config,
+            gateways: 0,
+            ..Setup::default()
+        })
+        .await;
         let recorded = Arc::<Mutex<History>>::default();
         deployment
             .admin
-            .post("config/import", fleet(&witness::start(recorded.clone()).await, crews))
+            .post(
+                "config/import",
+                fleet(&witness::start(recorded.clone()).await, crews),
+            )
             .await
             .ok();
         let (replica, replica_url) = spawn_flightdeck(
@@ -124,7 +143,8 @@ impl Site {
         let internal_urls = [deployment.internal_url.clone(), replica_url];
         let mut site = Self {
             standby: deployment.postgres.standby().await,
-            redis: (backend == Backend::Redis).then(|| RedisServer::start(&deployment, free_port())),
+            redis: (backend == Backend::Redis)
+                .then(|| RedisServer::start(&deployment, free_port())),
             clocks: (0..GATEWAYS).map(|_| MachineClock::ahead_by(0)).collect(),
             blocker: None,
             network: Network::default(),
@@ -135,7 +155,17 @@ impl Site {
         site.lay_cables_to_postgres().await;
         site.start_gateways(&internal_urls).await;
 
-        let Self { deployment: Deployment { gateways, flightdeck, secrets, .. }, replica, .. } = &site;
+        let Self {
+            deployment:
+                Deployment {
+                    gateways,
+                    flightdeck,
+                    secrets,
+                    ..
+                },
+            replica,
+            ..
+        } = &site;
         let world = World {
             gateway_urls: gateways.iter().map(|gateway| gateway.url.clone()).collect(),
             admins: [flightdeck, replica]
@@ -154,7 +184,10 @@ impl Site {
         let address = self.postgres().address.clone();
         for node in (0..FLIGHTDECKS).map(Node::Flightdeck) {
             let cable = self.network.lay(node, Node::Postgres, &address).await;
-            self.server(node).process.command.env("ARRESTOR_DATABASE_URL", Postgres::url_at(&cable));
+            self.server(node)
+                .process
+                .command
+                .env("ARRESTOR_DATABASE_URL", Postgres::url_at(&cable));
             self.server(node).restart().await;
         }
     }
@@ -166,8 +199,10 @@ impl Site {
             let sharing = self.lay_cables_for_sharing(node, &listen).await;
             let mut flightdecks = Vec::new();
             for (replica, url) in internal_urls.iter().enumerate() {
-                flightdecks
-                    .push(format!("http://{}", self.network.lay(node, Node::Flightdeck(replica), url).await));
+                flightdecks.push(format!(
+                    "http://{}",
+                    self.network.lay(node, Node::Flightdeck(replica), url).await
+                ));
             }
             flightdecks.rotate_left(number % FLIGHTDECKS);
             let flightdecks = flightdecks.join(",");
@@ -178,7 +213,9 @@ impl Site {
                 ("ARRESTOR_FLIGHTDECK", &flightdecks),
                 ("ARRESTOR_SPOOL_SIZE", "256KiB"),
             ]);
-            let gateway = self.deployment.spawn_gateway(&gateway_name(number), &variables);
+            let gateway = self
+                .deployment
+                .spawn_gateway(&gateway_name(number), &variables);
             self.deployment.gateways.push(gateway);
         }
         if self.redis.is_none() {
@@ -186,14 +223,24 @@ impl Site {
         }
         for gateway in &self.deployment.gateways {
             gateway.await_status("/readyz", 200).await;
-            until("shared state", async || metric(&gateway.url, "arrestor_cluster_healthy").await == 1).await;
+            until("shared state", async || {
+                metric(&gateway.url, "arrestor_cluster_healthy").await == 1
+            })
+            .await;
         }
     }
 
     /// Returns the variable that tells this gateway how to share its state.
-    async fn lay_cables_for_sharing(&mut self, node: Node, peers: &[String]) -> (&'static str, String) {
+    async fn lay_cables_for_sharing(
+        &mut self,
+        node: Node,
+        peers: &[String],
+    ) -> (&'static str, String) {
         if let Some(redis) = &self.redis {
-            let cable = self.network.lay(node, Node::Redis, &format!("127.0.0.1:{}", redis.port)).await;
+            let cable = self
+                .network
+                .lay(node, Node::Redis, &format!("127.0.0.1:{}", redis.port))
+                .await;
             return ("ARRESTOR_REDIS_URL", format!("redis://:hunter2@{cable}"));
         }
         let mut cables = Vec::new();
@@ -204,7 +251,11 @@ impl Site {
     }
 
     fn cables_to_postgres(&self) -> impl Iterator<Item = &Cable> {
-        self.network.0.iter().filter(|([_, to], _)| *to == Node::Postgres).map(|(_, cable)| cable)
+        self.network
+            .0
+            .iter()
+            .filter(|([_, to], _)| *to == Node::Postgres)
+            .map(|(_, cable)| cable)
     }
 
     /// The database's address leads to a read-only server, until the site is healed.
@@ -219,7 +270,10 @@ impl Site {
     pub async fn await_skew(&self, gateway: usize) {
         let url = format!("{}/healthz", self.deployment.gateways[gateway].url);
         until("a wrong clock", async || {
-            let date = Reply::to(client().get(&url)).await.headers["date"].to_str().unwrap().to_owned();
+            let date = Reply::to(client().get(&url)).await.headers["date"]
+                .to_str()
+                .unwrap()
+                .to_owned();
             (DateTime::parse_from_rfc2822(&date).unwrap().to_utc() - Utc::now()).num_seconds() > 10
         })
         .await;
@@ -247,13 +301,17 @@ impl Site {
     }
 
     pub fn servers(&self) -> impl Iterator<Item = &Server> {
-        [&self.deployment.flightdeck, &self.replica].into_iter().chain(&self.deployment.gateways)
+        [&self.deployment.flightdeck, &self.replica]
+            .into_iter()
+            .chain(&self.deployment.gateways)
     }
 
     /// All that a gateway keeps in its data directory.
     pub fn files_of(&self, gateway: usize) -> String {
         let home = self.deployment.path(&gateway_name(gateway));
-        let entries = [home.join("spool"), home].into_iter().flat_map(|folder| folder.read_dir().unwrap());
+        let entries = [home.join("spool"), home]
+            .into_iter()
+            .flat_map(|folder| folder.read_dir().unwrap());
         let files = entries.filter_map(|entry| std::fs::read(entry.unwrap().path()).ok());
         String::from_utf8_lossy(&Vec::from_iter(files.flatten())).into()
     }
@@ -280,8 +338,12 @@ impl Site {
 
     /// Undoes every fault, and waits until each server is ready.
     pub async fn heal(&mut self) {
-        self.network.0.iter().for_each(|(_, cable)| cable.set_cut(false));
-        self.cables_to_postgres().for_each(|cable| cable.point_to(&self.deployment.postgres.address));
+        self.network
+            .0
+            .iter()
+            .for_each(|(_, cable)| cable.set_cut(false));
+        self.cables_to_postgres()
+            .for_each(|cable| cable.point_to(&self.deployment.postgres.address));
         self.clocks.iter().for_each(|clock| clock.set(0));
         self.blocker = None;
         if let Some(RedisServer { process, .. }) = &mut self.redis {
@@ -293,8 +355,12 @@ impl Site {
         if !self.postgres().process.is_running() {
             self.postgres().restart().await;
         }
-        let nodes = (0..FLIGHTDECKS).map(Node::Flightdeck).chain((0..GATEWAYS).map(Node::Gateway));
-        nodes.clone().for_each(|node| self.server(node).process.signal(Signal::CONT));
+        let nodes = (0..FLIGHTDECKS)
+            .map(Node::Flightdeck)
+            .chain((0..GATEWAYS).map(Node::Gateway));
+        nodes
+            .clone()
+            .for_each(|node| self.server(node).process.signal(Signal::CONT));
         for node in nodes {
             // One that was told to stop may do so at any moment.
             until("a server to be ready", async || {
@@ -310,7 +376,10 @@ impl Site {
     /// A clean stop ships the spool, and the counts of refusals.
     pub async fn stop_gateways(&mut self) {
         for gateway in &mut self.deployment.gateways {
-            until("an empty spool", async || metric(&gateway.url, "arrestor_spool_bytes").await == 0).await;
+            until("an empty spool", async || {
+                metric(&gateway.url, "arrestor_spool_bytes").await == 0
+            })
+            .await;
             gateway.process.signal(Signal::TERM);
             assert!(gateway.process.exit().await.success());
         }

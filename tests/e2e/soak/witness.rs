@@ -21,7 +21,13 @@ const ELSEWHERE: &str = "/elsewhere";
 type Recorded = Arc<Mutex<History>>;
 
 pub async fn start(recorded: Recorded) -> String {
-    serve(Router::new().route("/hook", post(hear_notice)).fallback(answer).with_state(recorded)).await
+    serve(
+        Router::new()
+            .route("/hook", post(hear_notice))
+            .fallback(answer)
+            .with_state(recorded),
+    )
+    .await
 }
 
 /// Whether the upstream spoils this errand's answer, after acting on it.
@@ -31,17 +37,36 @@ pub fn mishandles(errand: usize) -> bool {
 
 async fn hear_notice(State(recorded): State<Recorded>, Json(notice): Json<Value>) {
     let text = |field: &str| notice["data"][field].as_str().map(String::from);
-    if let (Some(id), Some(approve), Some(deny)) = (text("eventId"), text("approveUrl"), text("denyUrl")) {
+    if let (Some(id), Some(approve), Some(deny)) =
+        (text("eventId"), text("approveUrl"), text("denyUrl"))
+    {
         recorded.lock().links.insert(id, [approve, deny]);
     }
 }
 
-async fn answer(State(recorded): State<Recorded>, uri: Uri, headers: HeaderMap, body: String) -> Response {
+async fn answer(
+    State(recorded): State<Recorded>,
+    uri: Uri,
+    headers: HeaderMap,
+    body: String,
+) -> Response {
     let request: Value = serde_json::from_str(&body).unwrap();
-    let Some(errand) = Errand::named_in(&body) else { return introduce(&request) };
-    let trace_id = headers["traceparent"].to_str().unwrap().split('-').nth(1).unwrap();
+    let Some(errand) = Errand::named_in(&body) else {
+        return introduce(&request);
+    };
+    let trace_id = headers["traceparent"]
+        .to_str()
+        .unwrap()
+        .split('-')
+        .nth(1)
+        .unwrap();
     let (attempt, was_redirected) = (Attempt::id_of(trace_id).unwrap(), uri.path() == ELSEWHERE);
-    recorded.lock().arrivals.push(Arrival { attempt, errand, at: Utc::now(), was_redirected });
+    recorded.lock().arrivals.push(Arrival {
+        attempt,
+        errand,
+        at: Utc::now(),
+        was_redirected,
+    });
 
     // A slow answer keeps calls in flight when a fault strikes.
     if errand.is_multiple_of(7) {
@@ -49,18 +74,23 @@ async fn answer(State(recorded): State<Recorded>, uri: Uri, headers: HeaderMap, 
     }
     let usage = json!({ "choices": [], "usage": { "prompt_tokens": 10, "completion_tokens": 2 } });
     match uri.path() {
-        _ if mishandles(errand) && errand.is_multiple_of(2) => Redirect::temporary(ELSEWHERE).into_response(),
+        _ if mishandles(errand) && errand.is_multiple_of(2) => {
+            Redirect::temporary(ELSEWHERE).into_response()
+        }
         _ if mishandles(errand) => {
-            Body::from_stream(futures_util::stream::iter([Err::<String, _>("gone")])).into_response()
-        }
-        "/mcp" => result(&request, json!({ "content": [] })),
-        "/a2a" => {
-            result(&request, json!({ "message": { "role": "ROLE_AGENT", "parts": [{ "text": "done" }] } }))
-        }
-        _ if request["stream"] == true => {
-            ([(CONTENT_TYPE, "text/event-stream")], format!("data: {usage}\n\ndata: [DONE]\n\n"))
+            Body::from_stream(futures_util::stream::iter([Err::<String, _>("gone")]))
                 .into_response()
         }
+        "/mcp" => result(&request, json!({ "content": [] })),
+        "/a2a" => result(
+            &request,
+            json!({ "message": { "role": "ROLE_AGENT", "parts": [{ "text": "done" }] } }),
+        ),
+        _ if request["stream"] == true => (
+            [(CONTENT_TYPE, "text/event-stream")],
+            format!("data: {usage}\n\ndata: [DONE]\n\n"),
+        )
+            .into_response(),
         _ => Json(usage).into_response(),
     }
 }
@@ -68,9 +98,10 @@ async fn answer(State(recorded): State<Recorded>, uri: Uri, headers: HeaderMap, 
 /// What the gateway asks an MCP server by itself.
 fn introduce(request: &Value) -> Response {
     match request["method"].as_str().unwrap() {
-        "initialize" => {
-            result(request, json!({ "protocolVersion": "2025-11-25", "capabilities": { "tools": {} } }))
-        }
+        "initialize" => result(
+            request,
+            json!({ "protocolVersion": "2025-11-25", "capabilities": { "tools": {} } }),
+        ),
         "tools/list" => result(request, json!({ "tools": [] })),
         "notifications/initialized" => StatusCode::ACCEPTED.into_response(),
         _ => StatusCode::BAD_REQUEST.into_response(),

@@ -33,18 +33,28 @@ impl Launcher {
     ) -> anyhow::Result<()> {
         let mut command = Command::new(&self.command[0]);
         // A group of its own, because launchers such as npx start the real server as their child.
-        command.args(&self.command[1..]).stdin(Stdio::piped()).stdout(Stdio::piped()).process_group(0);
-        for (name, _) in
-            std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"ARRESTOR_"))
+        command
+            .args(&self.command[1..])
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .process_group(0);
+        for (name, _) in std::env::vars_os()
+            .filter(|(name, _)| name.as_encoded_bytes().starts_with(b"ARRESTOR_"))
         {
             command.env_remove(name);
         }
-        let mut child =
-            command.spawn().with_context(|| format!("cannot run {}", self.command[0].display()))?;
-        let group =
-            child.id().and_then(|id| Pid::from_raw(id as i32)).context("the command has no process id")?;
-        let (mut stdin, stdout) =
-            child.stdin.take().zip(child.stdout.take()).context("the command has no pipes")?;
+        let mut child = command
+            .spawn()
+            .with_context(|| format!("cannot run {}", self.command[0].display()))?;
+        let group = child
+            .id()
+            .and_then(|id| Pid::from_raw(id as i32))
+            .context("the command has no process id")?;
+        let (mut stdin, stdout) = child
+            .stdin
+            .take()
+            .zip(child.stdout.take())
+            .context("the command has no pipes")?;
 
         let write = async move {
             while let Some(message) = input.recv().await {
@@ -54,12 +64,15 @@ impl Launcher {
             }
         };
         let mut read = Box::pin(async move {
-            let codec = AnyDelimiterCodec::new_with_max_length(b"\n".into(), Vec::new(), MAX_LINE_BYTES);
+            let codec =
+                AnyDelimiterCodec::new_with_max_length(b"\n".into(), Vec::new(), MAX_LINE_BYTES);
             let mut lines = FramedRead::new(stdout, codec);
             while let Some(line) = lines.next().await {
                 match line {
                     Ok(line) => on_line(&line),
-                    Err(error) => return tracing::warn!("cannot read the server's output: {error}"),
+                    Err(error) => {
+                        return tracing::warn!("cannot read the server's output: {error}");
+                    }
                 }
             }
         });

@@ -56,20 +56,47 @@ pub fn router(bridge: &Arc<Bridge>) -> Router {
 }
 
 async fn guard(State(bridge): App, request: Request, next: Next) -> Result<Response, Fault> {
-    bridge.site.check(request.headers()).map_err(|why| Fault(StatusCode::FORBIDDEN, why))?;
-    let authorization = request.headers().get(AUTHORIZATION).map(HeaderValue::as_bytes);
-    if bridge.token.as_ref().is_some_and(|token| !token.accept(authorization)) {
-        return Err(Fault(StatusCode::UNAUTHORIZED, "The bearer token is missing or wrong".into()));
+    bridge
+        .site
+        .check(request.headers())
+        .map_err(|why| Fault(StatusCode::FORBIDDEN, why))?;
+    let authorization = request
+        .headers()
+        .get(AUTHORIZATION)
+        .map(HeaderValue::as_bytes);
+    if bridge
+        .token
+        .as_ref()
+        .is_some_and(|token| !token.accept(authorization))
+    {
+        return Err(Fault(
+            StatusCode::UNAUTHORIZED,
+            "The bearer token is missing or wrong".into(),
+        ));
     }
     Ok(next.run(request).await)
 }
 
 fn find<'a>(bridge: &Bridge, headers: &'a HeaderMap) -> Result<(&'a str, Entry), Fault> {
-    let missing =
-        || Fault(StatusCode::BAD_REQUEST, "Send `initialize` first, and then its Mcp-Session-Id".into());
-    let id = headers.get(SESSION_HEADER).ok_or_else(missing)?.to_str().unwrap_or_default();
+    let missing = || {
+        Fault(
+            StatusCode::BAD_REQUEST,
+            "Send `initialize` first, and then its Mcp-Session-Id".into(),
+        )
+    };
+    let id = headers
+        .get(SESSION_HEADER)
+        .ok_or_else(missing)?
+        .to_str()
+        .unwrap_or_default();
     let entry = bridge.sessions.lock().get(id).cloned();
-    Ok((id, entry.ok_or(Fault(StatusCode::NOT_FOUND, "That session has ended; initialize again".into()))?))
+    Ok((
+        id,
+        entry.ok_or(Fault(
+            StatusCode::NOT_FOUND,
+            "That session has ended; initialize again".into(),
+        ))?,
+    ))
 }
 
 fn is_stateless(headers: &HeaderMap) -> bool {
@@ -87,7 +114,10 @@ async fn end(State(bridge): App, headers: HeaderMap) -> Result<(), Fault> {
 
 async fn listen(State(bridge): App, headers: HeaderMap) -> Result<Response, Fault> {
     if is_stateless(&headers) {
-        return Err(Fault(StatusCode::METHOD_NOT_ALLOWED, "Use `subscriptions/listen`".into()));
+        return Err(Fault(
+            StatusCode::METHOD_NOT_ALLOWED,
+            "Use `subscriptions/listen`".into(),
+        ));
     }
     let (_, Entry { session, ended }) = find(&bridge, &headers)?;
     let messages = async_stream::stream! {
@@ -100,10 +130,17 @@ async fn listen(State(bridge): App, headers: HeaderMap) -> Result<Response, Faul
 }
 
 async fn post(State(bridge): App, headers: HeaderMap, body: String) -> Result<Response, Fault> {
-    let invalid =
-        |why| Fault(StatusCode::BAD_REQUEST, format!("The body is not one JSON-RPC message: {why}"));
+    let invalid = |why| {
+        Fault(
+            StatusCode::BAD_REQUEST,
+            format!("The body is not one JSON-RPC message: {why}"),
+        )
+    };
     let message = Object::parse(&body).map_err(invalid)?;
-    let method = message.text("method").map_err(invalid)?.filter(|_| message.member("id").is_some());
+    let method = message
+        .text("method")
+        .map_err(invalid)?
+        .filter(|_| message.member("id").is_some());
     let session = match (method.as_deref(), is_stateless(&headers)) {
         (Some("initialize"), _) => return initialize(&bridge, &message).await,
         (Some("server/discover"), true) => return discover(&bridge, &message).await,
@@ -119,7 +156,11 @@ async fn post(State(bridge): App, headers: HeaderMap, body: String) -> Result<Re
     let mut call = switchboard.request(&message).await;
     let Some(first) = call.events.recv().await else {
         let response = response(&mut call).await?;
-        let status = if is_stateless(&headers) { stateless_status(&response) } else { StatusCode::OK };
+        let status = if is_stateless(&headers) {
+            stateless_status(&response)
+        } else {
+            StatusCode::OK
+        };
         return Ok(json_response(status, response));
     };
     Ok(event_stream(async_stream::stream! {
@@ -137,26 +178,59 @@ async fn post(State(bridge): App, headers: HeaderMap, body: String) -> Result<Re
 
 async fn response(call: &mut Call) -> Result<String, Fault> {
     let lost = |_| {
-        Fault(StatusCode::BAD_GATEWAY, "The server ended, or was told to cancel, before it answered".into())
+        Fault(
+            StatusCode::BAD_GATEWAY,
+            "The server ended, or was told to cancel, before it answered".into(),
+        )
     };
     (&mut call.response).await.map_err(lost)
 }
 
 async fn initialize(bridge: &Bridge, message: &Object<'_>) -> Result<Response, Fault> {
-    let full = || Fault(StatusCode::SERVICE_UNAVAILABLE, "Too many sessions (--max-sessions)".into());
-    let (id, session) = (new_token("session"), bridge.open_session()?.ok_or_else(full)?);
-    let answer = response(&mut session.switchboard(&bridge.launcher).await?.request(message).await).await?;
+    let full = || {
+        Fault(
+            StatusCode::SERVICE_UNAVAILABLE,
+            "Too many sessions (--max-sessions)".into(),
+        )
+    };
+    let (id, session) = (
+        new_token("session"),
+        bridge.open_session()?.ok_or_else(full)?,
+    );
+    let answer = response(
+        &mut session
+            .switchboard(&bridge.launcher)
+            .await?
+            .request(message)
+            .await,
+    )
+    .await?;
     if error_code(&answer).is_some() {
         return Ok(json_response(StatusCode::OK, answer));
     }
     session.greeting.get_or_init(|| message.edited(&[]));
-    bridge.sessions.lock().insert(id.clone(), Entry { session, ended: CancellationToken::new() });
-    Ok(([(SESSION_HEADER, id)], json_response(StatusCode::OK, answer)).into_response())
+    bridge.sessions.lock().insert(
+        id.clone(),
+        Entry {
+            session,
+            ended: CancellationToken::new(),
+        },
+    );
+    Ok((
+        [(SESSION_HEADER, id)],
+        json_response(StatusCode::OK, answer),
+    )
+        .into_response())
 }
 
 /// An older server may answer this in any way, or die of it. Clients fall back to `initialize` on a plain error.
 async fn discover(bridge: &Bridge, message: &Object<'_>) -> Result<Response, Fault> {
-    let mut call = bridge.shared.switchboard(&bridge.launcher).await?.request(message).await;
+    let mut call = bridge
+        .shared
+        .switchboard(&bridge.launcher)
+        .await?
+        .request(message)
+        .await;
     Ok(match timeout(DISCOVERY_TIMEOUT, &mut call.response).await {
         Ok(Ok(answer)) if matches!(error_code(&answer), None | Some(-32022)) => {
             json_response(stateless_status(&answer), answer)
@@ -189,5 +263,7 @@ fn json_response(status: StatusCode, json: String) -> Response {
 
 fn event_stream(messages: impl Stream<Item = String> + Send + 'static) -> Response {
     let events = messages.map(|message| Ok::<_, Infallible>(Event::default().data(message)));
-    Sse::new(events).keep_alive(KeepAlive::default()).into_response()
+    Sse::new(events)
+        .keep_alive(KeepAlive::default())
+        .into_response()
 }

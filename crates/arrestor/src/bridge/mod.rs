@@ -36,7 +36,12 @@ pub struct Options {
     #[arg(long, env = "ARRESTOR_TOKEN", hide_env_values = true, value_parser = secret::flag::<Tokens>())]
     token: Option<Tokens>,
     /// The most transport sessions at a time. Each is a process
-    #[arg(long, env = "ARRESTOR_MAX_SESSIONS", value_name = "N", default_value_t = 256)]
+    #[arg(
+        long,
+        env = "ARRESTOR_MAX_SESSIONS",
+        value_name = "N",
+        default_value_t = 256
+    )]
     max_sessions: usize,
     /// The server's command and its arguments
     #[arg(last = true, required = true)]
@@ -72,11 +77,17 @@ impl Bridge {
         let mut sessions = self.sessions.lock();
         let children_of_sessions = self.launcher.running.len().saturating_sub(1);
         if children_of_sessions >= self.max_sessions {
-            let idle = sessions.iter().filter(|(_, entry)| Arc::strong_count(&entry.session) == 1);
-            let Some(id) =
-                idle.min_by_key(|(_, entry)| *entry.session.used_at.lock()).map(|(id, _)| id.clone())
+            let idle = sessions
+                .iter()
+                .filter(|(_, entry)| Arc::strong_count(&entry.session) == 1);
+            let Some(id) = idle
+                .min_by_key(|(_, entry)| *entry.session.used_at.lock())
+                .map(|(id, _)| id.clone())
             else {
-                tracing::warn!("refusing a session: all {} are in use (--max-sessions)", self.max_sessions);
+                tracing::warn!(
+                    "refusing a session: all {} are in use (--max-sessions)",
+                    self.max_sessions
+                );
                 return Ok(None);
             };
             sessions.remove(&id);
@@ -86,26 +97,66 @@ impl Bridge {
 
     /// A session with an open request or stream is in use.
     fn end_idle_sessions(&self) {
-        let is_in_use =
-            |it: &Arc<Session>| Arc::strong_count(it) > 1 || it.used_at.lock().elapsed() < IDLE_TIMEOUT;
-        self.sessions.lock().retain(|_, entry| is_in_use(&entry.session));
+        let is_in_use = |it: &Arc<Session>| {
+            Arc::strong_count(it) > 1 || it.used_at.lock().elapsed() < IDLE_TIMEOUT
+        };
+        self.sessions
+            .lock()
+            .retain(|_, entry| is_in_use(&entry.session));
     }
 }
 
-pub async fn run(Options { listen, token, max_sessions, command }: Options) -> anyhow::Result<()> {
-    ensure!(token.is_some() || listen.ip().is_loopback(), "off loopback, the bridge needs --token");
+pub async fn run(
+    Options {
+        listen,
+        token,
+        max_sessions,
+        command,
+    }: Options,
+) -> anyhow::Result<()> {
+    ensure!(
+        token.is_some() || listen.ip().is_loopback(),
+        "off loopback, the bridge needs --token"
+    );
     let stopping = process::become_server("info")?;
     let listener = arrestor_net::listen(listen, "--listen")?;
-    let (address, launcher) = (listener.local_addr()?, Launcher { command, running: TaskTracker::new() });
+    let (address, launcher) = (
+        listener.local_addr()?,
+        Launcher {
+            command,
+            running: TaskTracker::new(),
+        },
+    );
     // Started now, so that a command that cannot run is an error here, and not at the first call.
     let shared = Session::start(&launcher, true)?;
-    tracing::info!(needs_token = token.is_some(), "bridge listening at http://{address}/mcp");
+    tracing::info!(
+        needs_token = token.is_some(),
+        "bridge listening at http://{address}/mcp"
+    );
     let site = Site::new(address, None);
-    let bridge = Arc::new(Bridge { launcher, site, token, max_sessions, shared, sessions: Mutex::default() });
+    let bridge = Arc::new(Bridge {
+        launcher,
+        site,
+        token,
+        max_sessions,
+        shared,
+        sessions: Mutex::default(),
+    });
 
-    let serve = axum::serve(listener.tap_io(|stream| _ = stream.set_nodelay(true)), http::router(&bridge));
-    let serve = tokio::spawn(serve.with_graceful_shutdown(stopping.clone().cancelled_owned()).into_future());
-    while stopping.run_until_cancelled(sleep(Duration::from_mins(1))).await.is_some() {
+    let serve = axum::serve(
+        listener.tap_io(|stream| _ = stream.set_nodelay(true)),
+        http::router(&bridge),
+    );
+    let serve = tokio::spawn(
+        serve
+            .with_graceful_shutdown(stopping.clone().cancelled_owned())
+            .into_future(),
+    );
+    while stopping
+        .run_until_cancelled(sleep(Duration::from_mins(1)))
+        .await
+        .is_some()
+    {
         bridge.end_idle_sessions();
     }
 
@@ -117,6 +168,8 @@ pub async fn run(Options { listen, token, max_sessions, command }: Options) -> a
     }
     bridge.shared.end().await;
     bridge.launcher.running.close();
-    timeout(Duration::from_secs(5), bridge.launcher.running.wait()).await.ok();
+    timeout(Duration::from_secs(5), bridge.launcher.running.wait())
+        .await
+        .ok();
     Ok(())
 }

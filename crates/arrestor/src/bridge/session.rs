@@ -49,7 +49,9 @@ impl Session {
                     .and_then(Result::ok)
                     .context("the restarted server did not answer `initialize`")?;
                 fresh
-                    .tell(&Object::parse(r#"{"jsonrpc":"2.0","method":"notifications/initialized"}"#)?)
+                    .tell(&Object::parse(
+                        r#"{"jsonrpc":"2.0","method":"notifications/initialized"}"#,
+                    )?)
                     .await;
             }
             *current = fresh;

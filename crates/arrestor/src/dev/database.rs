@@ -14,7 +14,9 @@ pub struct Database {
 
 impl Database {
     pub async fn start(own_url: Option<String>, directory: &Path) -> anyhow::Result<Self> {
-        let Some(url) = own_url else { return Self::embedded(directory).await };
+        let Some(url) = own_url else {
+            return Self::embedded(directory).await;
+        };
         Ok(Self {
             url,
             connections: 10,
@@ -25,10 +27,15 @@ impl Database {
 
     #[cfg(feature = "embedded-postgres")]
     async fn embedded(directory: &Path) -> anyhow::Result<Self> {
-        let server =
-            AsyncOliphauntServer::builder().storage(DatabaseStorage::Directory(directory.into())).start();
+        let server = AsyncOliphauntServer::builder()
+            .storage(DatabaseStorage::Directory(directory.into()))
+            .start();
         let server = anyhow::Context::context(server.await, "cannot start the embedded Postgres")?;
-        Ok(Self { url: server.connection_string().into(), connections: 1, embedded: Some(server) })
+        Ok(Self {
+            url: server.connection_string().into(),
+            connections: 1,
+            embedded: Some(server),
+        })
     }
 
     #[cfg(not(feature = "embedded-postgres"))]

@@ -21,11 +21,15 @@ pub struct Home {
 
 impl Home {
     pub fn open(directory: &Path) -> anyhow::Result<Self> {
-        Self::take(directory).with_context(|| format!("cannot use {} (--data-dir)", directory.display()))
+        Self::take(directory)
+            .with_context(|| format!("cannot use {} (--data-dir)", directory.display()))
     }
 
     fn take(directory: &Path) -> anyhow::Result<Self> {
-        DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
+        DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(directory)?;
         let lock = File::create(directory.join("lock"))?;
         match lock.try_lock() {
             Err(TryLockError::WouldBlock) => bail!("another `arrestor dev` is running there"),
@@ -41,14 +45,25 @@ impl Home {
                 .open(&path)?
                 .write_all(secrets.as_bytes())?;
         }
-        Ok(Self { secrets: fs::read_to_string(path)?, _lock: lock })
+        Ok(Self {
+            secrets: fs::read_to_string(path)?,
+            _lock: lock,
+        })
     }
 
     /// The environment comes first, as it does for the servers themselves.
     pub fn secret<T: FromStr<Err: Display>>(&self, name: &str) -> anyhow::Result<T> {
-        let saved = || self.secrets.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix('='));
-        let text = std::env::var(name).ok().or_else(|| saved().map(str::to_owned));
-        let text = text.with_context(|| format!("secrets.env in the data directory lacks {name}"))?;
-        text.parse().map_err(|why| anyhow!("{name} is invalid: {why}"))
+        let saved = || {
+            self.secrets
+                .lines()
+                .find_map(|line| line.strip_prefix(name)?.strip_prefix('='))
+        };
+        let text = std::env::var(name)
+            .ok()
+            .or_else(|| saved().map(str::to_owned));
+        let text =
+            text.with_context(|| format!("secrets.env in the data directory lacks {name}"))?;
+        text.parse()
+            .map_err(|why| anyhow!("{name} is invalid: {why}"))
     }
 }

@@ -29,7 +29,12 @@ use crate::process::{self, print};
 #[derive(clap::Args)]
 pub struct Options {
     /// Where the database, the keys and the gateways' files are kept
-    #[arg(long, env = "ARRESTOR_DATA_DIR", value_name = "DIR", default_value = ".arrestor/dev")]
+    #[arg(
+        long,
+        env = "ARRESTOR_DATA_DIR",
+        value_name = "DIR",
+        default_value = ".arrestor/dev"
+    )]
     data_dir: PathBuf,
     /// How many gateways to run, as one cluster on consecutive ports
     #[arg(long, env = "ARRESTOR_GATEWAYS", value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=9))]
@@ -47,7 +52,12 @@ pub struct Options {
     #[arg(long, env = "ARRESTOR_CONFIG", value_name = "FILE")]
     config: Option<PathBuf>,
     /// A Postgres to use in place of the embedded one
-    #[arg(long, env = "ARRESTOR_DATABASE_URL", hide_env_values = true, value_name = "URL")]
+    #[arg(
+        long,
+        env = "ARRESTOR_DATABASE_URL",
+        hide_env_values = true,
+        value_name = "URL"
+    )]
     database_url: Option<String>,
     #[command(flatten)]
     trust: TrustOptions,
@@ -65,7 +75,10 @@ struct Tier {
 impl Tier {
     /// Resolves only if a server ends unasked.
     async fn failure(&mut self) -> anyhow::Result<()> {
-        self.running.join_next().await.context("no server is running")??
+        self.running
+            .join_next()
+            .await
+            .context("no server is running")??
     }
 
     async fn stop(self) -> anyhow::Result<()> {
@@ -78,11 +91,25 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let interrupted = process::become_server("warn")?;
     let fleet = options.fleet.as_deref().map(apply::read).transpose()?;
     let home = Home::open(&options.data_dir)?;
-    let database = Database::start(options.database_url.clone(), &options.data_dir.join("postgres")).await?;
+    let database = Database::start(
+        options.database_url.clone(),
+        &options.data_dir.join("postgres"),
+    )
+    .await?;
 
     let (mut control, mut gateways) = (Tier::default(), Tier::default());
     let served = async {
-        print(start(&options, &home, &database, fleet, &mut control, &mut gateways).await?)?;
+        print(
+            start(
+                &options,
+                &home,
+                &database,
+                fleet,
+                &mut control,
+                &mut gateways,
+            )
+            .await?,
+        )?;
         tokio::select! {
             () = interrupted.cancelled() => Ok(()),
             ended = control.failure() => ended,
@@ -90,7 +117,12 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         }
     };
     // Gateways go first, because they ship their last events as they stop.
-    let outcomes = [served.await, gateways.stop().await, control.stop().await, database.stop().await];
+    let outcomes = [
+        served.await,
+        gateways.stop().await,
+        control.stop().await,
+        database.stop().await,
+    ];
     outcomes.into_iter().collect()
 }
 
@@ -120,9 +152,15 @@ async fn start(
         trust: options.trust.clone(),
         metrics: options.metrics.clone(),
     };
-    let (fleet_token, owner_token) = (flightdeck.fleet_token.clone(), flightdeck.owner_token.clone());
+    let (fleet_token, owner_token) = (
+        flightdeck.fleet_token.clone(),
+        flightdeck.owner_token.clone(),
+    );
     let flightdeck = Flightdeck::start(flightdeck, control.stopping.clone()).await?;
-    let (admin_url, internal) = (format!("http://{}", flightdeck.address()), flightdeck.internal_address());
+    let (admin_url, internal) = (
+        format!("http://{}", flightdeck.address()),
+        flightdeck.internal_address(),
+    );
     let sign_in = flightdeck.sign_in_link().await?;
     let maintenance = flightdeck.maintenance();
     control.running.spawn(flightdeck.run());
@@ -134,14 +172,27 @@ async fn start(
         None => demo::workspace::start(&admin, &maintenance, &options.data_dir, &demo_key).await?,
     };
     let report = apply::import(&admin, &fleet, apply::Mode::default()).await?;
-    let notes: String = report.notes.iter().map(|note| format!("Note: {note}\n")).collect();
+    let notes: String = report
+        .notes
+        .iter()
+        .map(|note| format!("Note: {note}\n"))
+        .collect();
 
     let (mut urls, cluster) = (Vec::new(), free_addresses(options.gateways)?);
-    let peers: Vec<_> = cluster.iter().filter(|_| cluster.len() > 1).map(ToString::to_string).collect();
+    let peers: Vec<_> = cluster
+        .iter()
+        .filter(|_| cluster.len() > 1)
+        .map(ToString::to_string)
+        .collect();
     for (index, cluster_listen) in (0..).zip(cluster) {
         let (name, first) = (format!("gateway-{}", index + 1_u16), options.listen.port());
-        let port =
-            if first == 0 { 0 } else { first.checked_add(index).context("--listen leaves too few ports")? };
+        let port = if first == 0 {
+            0
+        } else {
+            first
+                .checked_add(index)
+                .context("--listen leaves too few ports")?
+        };
         let gateway = arrestor_gateway::Options {
             listen: SocketAddr::new(options.listen.ip(), port),
             public_url: None,
@@ -184,7 +235,9 @@ async fn start(
 }
 
 fn free_addresses(count: u16) -> std::io::Result<Vec<SocketAddr>> {
-    let listeners: Vec<_> = (0..count).map(|_| TcpListener::bind("127.0.0.1:0")).collect::<Result<_, _>>()?;
+    let listeners: Vec<_> = (0..count)
+        .map(|_| TcpListener::bind("127.0.0.1:0"))
+        .collect::<Result<_, _>>()?;
     listeners.iter().map(TcpListener::local_addr).collect()
 }
 

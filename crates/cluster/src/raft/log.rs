@@ -25,7 +25,13 @@ impl RaftLogReader<Types> for Log {
         &mut self,
         range: R,
     ) -> StorageResult<Vec<Entry<Types>>> {
-        Ok(self.0.lock().entries.range(range).map(|(_, entry)| entry.clone()).collect())
+        Ok(self
+            .0
+            .lock()
+            .entries
+            .range(range)
+            .map(|(_, entry)| entry.clone())
+            .collect())
     }
 }
 
@@ -35,7 +41,10 @@ impl RaftLogStorage<Types> for Log {
     async fn get_log_state(&mut self) -> StorageResult<LogState<Types>> {
         let log = self.0.lock();
         let last = log.entries.last_key_value().map(|(_, entry)| entry.log_id);
-        Ok(LogState { last_purged_log_id: log.purged, last_log_id: last.or(log.purged) })
+        Ok(LogState {
+            last_purged_log_id: log.purged,
+            last_log_id: last.or(log.purged),
+        })
     }
 
     async fn get_log_reader(&mut self) -> Self {
@@ -55,7 +64,10 @@ impl RaftLogStorage<Types> for Log {
     where
         I: IntoIterator<Item = Entry<Types>> + Send,
     {
-        self.0.lock().entries.extend(entries.into_iter().map(|entry| (entry.log_id.index, entry)));
+        self.0
+            .lock()
+            .entries
+            .extend(entries.into_iter().map(|entry| (entry.log_id.index, entry)));
         flushed.log_io_completed(Ok(()));
         Ok(())
     }

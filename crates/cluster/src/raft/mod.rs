@@ -59,18 +59,33 @@ impl Node {
         news: mpsc::UnboundedSender<News>,
     ) -> anyhow::Result<Self> {
         let (id, network) = (random_id(), network::Network(peers));
-        let raft =
-            Raft::new(id, Arc::new(config()?), network, log::Log::default(), state::State::new(news)).await?;
+        let raft = Raft::new(
+            id,
+            Arc::new(config()?),
+            network,
+            log::Log::default(),
+            state::State::new(news),
+        )
+        .await?;
         if is_founder {
             raft.initialize(BTreeSet::from([id])).await?;
         }
         tokio::spawn(take_over_promptly(raft.clone()));
-        Ok(Self { id, group, metrics: raft.metrics(), raft })
+        Ok(Self {
+            id,
+            group,
+            metrics: raft.metrics(),
+            raft,
+        })
     }
 
     /// `None` if this node does not lead, in which case the batch may still have committed.
     pub async fn write(&self, batch: Bytes) -> Option<Vec<Reply>> {
-        self.raft.client_write(batch).await.ok().map(|written| written.data)
+        self.raft
+            .client_write(batch)
+            .await
+            .ok()
+            .map(|written| written.data)
     }
 
     /// A dead core leaves healthy metrics behind, so its channel is what tells.
@@ -80,7 +95,12 @@ impl Node {
 
     pub fn seat(&self) -> Seat {
         let term = self.metrics.borrow().current_term;
-        Seat { group: self.group, id: self.id, term, is_new: term == 0 }
+        Seat {
+            group: self.group,
+            id: self.id,
+            term,
+            is_new: term == 0,
+        }
     }
 
     /// The term, and the node that leads in it.
@@ -112,7 +132,9 @@ impl Node {
 
     fn roster_at(&self, index: u64) -> Option<Roster> {
         let metrics = self.metrics.borrow();
-        metrics.millis_since_quorum_ack.filter(|silence| *silence < QUORUM_SILENCE_MS)?;
+        metrics
+            .millis_since_quorum_ack
+            .filter(|silence| *silence < QUORUM_SILENCE_MS)?;
         let membership = metrics.membership_config.membership();
         let progress = metrics.replication.as_ref()?.iter();
         let caught_up = progress.filter(|(_, at)| at.is_some_and(|at| at.index >= index));
@@ -131,7 +153,8 @@ async fn take_over_promptly(raft: Raft) {
     while changes.changed().await.is_ok() {
         let is_successor = {
             let metrics = changes.borrow_and_update();
-            metrics.state == ServerState::Follower && metrics.membership_config.voter_ids().eq([metrics.id])
+            metrics.state == ServerState::Follower
+                && metrics.membership_config.voter_ids().eq([metrics.id])
         };
         if is_successor {
             raft.trigger().elect().await.ok();

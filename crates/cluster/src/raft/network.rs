@@ -33,7 +33,10 @@ impl RaftNetworkFactory<Types> for Network {
     type Network = Route;
 
     async fn new_client(&mut self, target: u64, _: &EmptyNode) -> Route {
-        Route { peers: self.0.clone(), target }
+        Route {
+            peers: self.0.clone(),
+            target,
+        }
     }
 }
 
@@ -49,11 +52,15 @@ impl Route {
         F: Future<Output = Result<Response<Envelope>, Status>>,
     {
         let unreachable = |status: Status| RPCError::Unreachable(Unreachable::new(&status));
-        let client =
-            self.peers.client(self.target).ok_or_else(|| unreachable(Status::not_found("not in sight")))?;
-        let answer: Result<T, E> = exchange(self.target, encode(&request), |envelope| rpc(client, envelope))
-            .await
-            .map_err(unreachable)?;
+        let client = self
+            .peers
+            .client(self.target)
+            .ok_or_else(|| unreachable(Status::not_found("not in sight")))?;
+        let answer: Result<T, E> = exchange(self.target, encode(&request), |envelope| {
+            rpc(client, envelope)
+        })
+        .await
+        .map_err(unreachable)?;
         answer.map_err(|error| RemoteError::new(self.target, error).into())
     }
 }
@@ -64,11 +71,17 @@ impl RaftNetwork<Types> for Route {
         request: AppendEntriesRequest<Types>,
         _: RPCOption,
     ) -> Answer<AppendEntriesResponse<u64>> {
-        self.ask(request, |mut client, envelope| async move { client.append_entries(envelope).await }).await
+        self.ask(request, |mut client, envelope| async move {
+            client.append_entries(envelope).await
+        })
+        .await
     }
 
     async fn vote(&mut self, request: VoteRequest<u64>, _: RPCOption) -> Answer<VoteResponse<u64>> {
-        self.ask(request, |mut client, envelope| async move { client.vote(envelope).await }).await
+        self.ask(request, |mut client, envelope| async move {
+            client.vote(envelope).await
+        })
+        .await
     }
 
     async fn install_snapshot(
@@ -76,7 +89,10 @@ impl RaftNetwork<Types> for Route {
         request: InstallSnapshotRequest<Types>,
         _: RPCOption,
     ) -> Answer<InstallSnapshotResponse<u64>, RaftError<u64, InstallSnapshotError>> {
-        self.ask(request, |mut client, envelope| async move { client.install_snapshot(envelope).await }).await
+        self.ask(request, |mut client, envelope| async move {
+            client.install_snapshot(envelope).await
+        })
+        .await
     }
 
     /// Short enough that a voter which is back hears from its leader before it calls an election.

@@ -4,7 +4,8 @@ use std::io::Cursor;
 
 use openraft::storage::RaftStateMachine;
 use openraft::{
-    EmptyNode, Entry, EntryPayload, LogId, RaftSnapshotBuilder, Snapshot, StorageIOError, StoredMembership,
+    EmptyNode, Entry, EntryPayload, LogId, RaftSnapshotBuilder, Snapshot, StorageIOError,
+    StoredMembership,
 };
 use tokio::sync::mpsc;
 
@@ -25,13 +26,22 @@ pub struct State {
 
 impl State {
     pub fn new(news: mpsc::UnboundedSender<News>) -> Self {
-        Self { machine: Machine::default(), applied: None, membership: StoredMembership::default(), news }
+        Self {
+            machine: Machine::default(),
+            applied: None,
+            membership: StoredMembership::default(),
+            news,
+        }
     }
 
     fn meta(&self) -> Meta {
         // Maps encode in any order, so two encodings of one state must not share an id.
         let snapshot_id = crate::random_id().to_string();
-        Meta { last_log_id: self.applied, last_membership: self.membership.clone(), snapshot_id }
+        Meta {
+            last_log_id: self.applied,
+            last_membership: self.membership.clone(),
+            snapshot_id,
+        }
     }
 }
 
@@ -41,7 +51,10 @@ pub struct Bookmark(Meta);
 
 impl RaftSnapshotBuilder<Types> for Bookmark {
     async fn build_snapshot(&mut self) -> StorageResult<Snapshot<Types>> {
-        Ok(Snapshot { meta: self.0.clone(), snapshot: Data::default() })
+        Ok(Snapshot {
+            meta: self.0.clone(),
+            snapshot: Data::default(),
+        })
     }
 }
 
@@ -70,7 +83,8 @@ impl RaftStateMachine<Types> for State {
                 // A roll call is no batch. Every node skips it, where an error would stop them all.
                 EntryPayload::Normal(batch) => postcard::from_bytes(&batch)
                     .map(|batch| {
-                        self.machine.apply(batch, |kill| _ = self.news.send(News::Kill(kill.clone())))
+                        self.machine
+                            .apply(batch, |kill| _ = self.news.send(News::Kill(kill.clone())))
                     })
                     .unwrap_or_default(),
             });
@@ -90,13 +104,17 @@ impl RaftStateMachine<Types> for State {
         self.machine = postcard::from_bytes(snapshot.get_ref())
             .map_err(|error| StorageIOError::read_snapshot(Some(meta.signature()), &error))?;
         (self.applied, self.membership) = (meta.last_log_id, meta.last_membership.clone());
-        self.machine.kills().for_each(|kill| _ = self.news.send(News::Kill(kill.clone())));
+        self.machine
+            .kills()
+            .for_each(|kill| _ = self.news.send(News::Kill(kill.clone())));
         Ok(())
     }
 
     async fn get_current_snapshot(&mut self) -> StorageResult<Option<Snapshot<Types>>> {
-        let snapshot =
-            |_| Snapshot { meta: self.meta(), snapshot: Box::new(Cursor::new(encode(&self.machine).into())) };
+        let snapshot = |_| Snapshot {
+            meta: self.meta(),
+            snapshot: Box::new(Cursor::new(encode(&self.machine).into())),
+        };
         Ok(self.applied.map(snapshot))
     }
 }

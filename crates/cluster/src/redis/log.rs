@@ -59,15 +59,29 @@ pub async fn append(
     ttl_ms: i64,
 ) -> RedisResult<Option<Reply>> {
     let frame = crate::service::encode(&Frame::Command(command));
-    let log: Vec<u8> = APPEND.key(&key).arg(&*frame).arg(ttl_ms.max(1)).invoke_async(&mut redis).await?;
+    let log: Vec<u8> = APPEND
+        .key(&key)
+        .arg(&*frame)
+        .arg(ttl_ms.max(1))
+        .invoke_async(&mut redis)
+        .await?;
     let Some((machine, reply, commands)) = replay(&log) else {
-        return redis::cmd("DEL").arg(key).exec_async(&mut redis).await.map(|()| None);
+        return redis::cmd("DEL")
+            .arg(key)
+            .exec_async(&mut redis)
+            .await
+            .map(|()| None);
     };
     // Not at every command past the limit, or a burst would compact the same log many times over.
     if commands % MAX_COMMANDS == 0 {
         let state = crate::service::encode(&Frame::State(machine.into()));
         tokio::spawn(async move {
-            REPLACE_START.key(key).arg(log).arg(&*state).invoke_async::<()>(&mut redis).await
+            REPLACE_START
+                .key(key)
+                .arg(log)
+                .arg(&*state)
+                .invoke_async::<()>(&mut redis)
+                .await
         });
     }
     Ok(Some(reply))
@@ -86,13 +100,23 @@ pub async fn read(
 /// Appends nothing to a log. It is a script that writes, because a replica, a full Redis and a user who may
 /// not run scripts all still answer PING.
 pub async fn try_appending(redis: &mut MultiplexedConnection, key: &str) -> RedisResult<()> {
-    APPEND.key(key).arg("").arg(PROBE_TTL_MS).invoke_async(redis).await
+    APPEND
+        .key(key)
+        .arg("")
+        .arg(PROBE_TTL_MS)
+        .invoke_async(redis)
+        .await
 }
 
 /// Runs every script and command that logs need, on a key that holds no log.
 pub async fn try_everything(redis: &mut MultiplexedConnection, key: &str) -> RedisResult<()> {
     redis::cmd("DEL").arg(key).exec_async(redis).await?;
     try_appending(redis, key).await?;
-    REPLACE_START.key(key).arg("").arg("").invoke_async::<()>(redis).await?;
+    REPLACE_START
+        .key(key)
+        .arg("")
+        .arg("")
+        .invoke_async::<()>(redis)
+        .await?;
     redis::cmd("GET").arg(key).exec_async(redis).await
 }

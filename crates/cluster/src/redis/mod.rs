@@ -61,20 +61,28 @@ fn session_key(workspace_id: &str, session: &SessionId) -> String {
 impl Redis {
     /// No error repeats the URL, which may hold a password.
     pub fn new(url: &str, authorities: Option<&Path>) -> anyhow::Result<Self> {
-        let invalid =
-            |_| anyhow!("--redis-url must look like redis://:PASSWORD@HOST:6379/0, or rediss:// for TLS");
+        let invalid = |_| {
+            anyhow!(
+                "--redis-url must look like redis://:PASSWORD@HOST:6379/0, or rediss:// for TLS"
+            )
+        };
         let mut client = Client::open(url.trim()).map_err(invalid)?;
         if let Some(path) = authorities {
             let root_cert = Some(
                 std::fs::read(path)
                     .with_context(|| format!("cannot read {} (--redis-ca)", path.display()))?,
             );
-            let certificates = TlsCertificates { client_tls: None, root_cert };
+            let certificates = TlsCertificates {
+                client_tls: None,
+                root_cert,
+            };
             client = Client::build_with_tls(client.get_connection_info().clone(), certificates)
                 .context("--redis-ca")?;
         }
-        let kills_channel =
-            format!("arrestor:{FORMAT}:{}:kills", client.get_connection_info().redis_settings().db());
+        let kills_channel = format!(
+            "arrestor:{FORMAT}:{}:kills",
+            client.get_connection_info().redis_settings().db()
+        );
         Ok(Self {
             client,
             connection: ArcSwapOption::empty(),
@@ -96,16 +104,26 @@ impl Redis {
     }
 
     pub fn fails_calls(&self) -> bool {
-        self.call_failed_at.lock().is_some_and(|at| at.elapsed() < FAILURE_MEMORY)
+        self.call_failed_at
+            .lock()
+            .is_some_and(|at| at.elapsed() < FAILURE_MEMORY)
     }
 
     /// `None` if Redis did not answer in time, or is known to be down. Nothing is ever sent twice.
     pub async fn submit(&self, command: Command, patience: Duration) -> Option<Reply> {
         let is_urgent = matches!(command, Command::Kill(_));
-        let connection = self.connection.load_full().filter(|_| self.is_up() || is_urgent)?;
+        let connection = self
+            .connection
+            .load_full()
+            .filter(|_| self.is_up() || is_urgent)?;
         let answer = timeout(patience, self.send((*connection).clone(), command)).await;
-        let answer = answer.map_err(|_| format!("no answer within {patience:?} (`cluster-timeout`)"));
-        match self.slowness.lock().note("share state through Redis", answer) {
+        let answer =
+            answer.map_err(|_| format!("no answer within {patience:?} (`cluster-timeout`)"));
+        match self
+            .slowness
+            .lock()
+            .note("share state through Redis", answer)
+        {
             Some(Ok(reply)) => {
                 *self.call_failed_at.lock() = None;
                 return reply;
@@ -118,7 +136,11 @@ impl Redis {
         None
     }
 
-    async fn send(&self, mut redis: MultiplexedConnection, command: Command) -> RedisResult<Option<Reply>> {
+    async fn send(
+        &self,
+        mut redis: MultiplexedConnection,
+        command: Command,
+    ) -> RedisResult<Option<Reply>> {
         let (key, ttl_ms) = match &command {
             Command::Admit(call) => (session_key(&call.workspace_id, &call.session), call.ttl_ms),
             // It extends no history, and one that has gone need not be kept for it.
@@ -137,7 +159,10 @@ impl Redis {
                     .exec_async(&mut redis)
                     .await?;
                 // The kill carries its own end. The key need only last that long, whatever this clock says.
-                (session_key(&kill.workspace_id, &kill.session_id), DEFAULT_KILL_TTL.num_milliseconds())
+                (
+                    session_key(&kill.workspace_id, &kill.session_id),
+                    DEFAULT_KILL_TTL.num_milliseconds(),
+                )
             }
             Command::Reserve(call) => return reserve(redis, call).await,
             Command::Settle(call) => return settle(redis, call).await,
@@ -176,10 +201,13 @@ impl Redis {
             let config = AsyncConnectionConfig::new().set_response_timeout(None);
             RedisResult::Ok((
                 kills.split(),
-                self.client.get_multiplexed_async_connection_with_config(&config).await?,
+                self.client
+                    .get_multiplexed_async_connection_with_config(&config)
+                    .await?,
             ))
         };
-        let ((mut subscription, mut kills), mut connection) = timeout(PROBE_TIMEOUT, connect).await??;
+        let ((mut subscription, mut kills), mut connection) =
+            timeout(PROBE_TIMEOUT, connect).await??;
         timeout(PROBE_TIMEOUT, self.try_everything(&mut connection)).await??;
         self.connection.store(Some(connection.clone().into()));
         self.is_down.store(false, Ordering::Relaxed);
@@ -189,7 +217,9 @@ impl Redis {
             tracing::info!("Redis answers again");
         }
         // It may have restarted, and lost the kills that Flightdeck has not stored yet.
-        [News::Regrouped, News::RoleChanged].into_iter().for_each(|it| _ = news.send(it));
+        [News::Regrouped, News::RoleChanged]
+            .into_iter()
+            .for_each(|it| _ = news.send(it));
         let mut probes = interval(PROBE_INTERVAL);
         let mut trouble = Trouble::default();
         loop {
@@ -207,7 +237,11 @@ impl Redis {
         }
     }
 
-    async fn probe(&self, redis: &mut MultiplexedConnection, trouble: &mut Trouble) -> RedisResult<()> {
+    async fn probe(
+        &self,
+        redis: &mut MultiplexedConnection,
+        trouble: &mut Trouble,
+    ) -> RedisResult<()> {
         let Some(refusal) = self.refusal.lock().take() else {
             return log::try_appending(redis, &probe_key()).await;
         };
@@ -221,22 +255,40 @@ impl Redis {
     async fn try_everything(&self, redis: &mut MultiplexedConnection) -> RedisResult<()> {
         log::try_everything(redis, &probe_key()).await?;
         // Gateways ignore a message that is no kill.
-        redis::cmd("PUBLISH").arg(&self.kills_channel).arg("").exec_async(redis).await
+        redis::cmd("PUBLISH")
+            .arg(&self.kills_channel)
+            .arg("")
+            .exec_async(redis)
+            .await
     }
 }
 
 /// Each account has a key of its own. A claim that fits beside one that does not is given back by the settlement.
 async fn reserve(redis: MultiplexedConnection, call: &Reservation) -> RedisResult<Option<Reply>> {
     // Redis never evicts one account for another, so it needs no claim that only keeps an account.
-    let (numbers, claims): (Vec<_>, Vec<_>) =
-        call.claims.iter().enumerate().filter(|(_, claim)| !claim.only_keeps_account()).unzip();
+    let (numbers, claims): (Vec<_>, Vec<_>) = call
+        .claims
+        .iter()
+        .enumerate()
+        .filter(|(_, claim)| !claim.only_keeps_account())
+        .unzip();
     let appends = claims.into_iter().map(|claim| {
-        let alone = Command::Reserve(Reservation { claims: vec![claim.clone()], ..call.clone() });
-        log::append(redis.clone(), key(&call.workspace_id, claim.account, "account"), alone, IDLE_MS)
+        let alone = Command::Reserve(Reservation {
+            claims: vec![claim.clone()],
+            ..call.clone()
+        });
+        log::append(
+            redis.clone(),
+            key(&call.workspace_id, claim.account, "account"),
+            alone,
+            IDLE_MS,
+        )
     });
     let mut verdict = Ok(());
     for (claim, reply) in numbers.into_iter().zip(try_join_all(appends).await?) {
-        let Some(Reply::Reserved(fits)) = reply else { return Ok(None) };
+        let Some(Reply::Reserved(fits)) = reply else {
+            return Ok(None);
+        };
         verdict = verdict.and(fits.map_err(|shortfall| Shortfall { claim, ..shortfall }));
     }
     Ok(Some(Reply::Reserved(verdict)))
@@ -244,8 +296,16 @@ async fn reserve(redis: MultiplexedConnection, call: &Reservation) -> RedisResul
 
 async fn settle(redis: MultiplexedConnection, call: &Settlement) -> RedisResult<Option<Reply>> {
     let amounts = call.amounts.iter().map(|&(account, amount)| {
-        let alone = Command::Settle(Settlement { amounts: vec![(account, amount)], ..call.clone() });
-        log::append(redis.clone(), key(&call.workspace_id, account, "account"), alone, IDLE_MS)
+        let alone = Command::Settle(Settlement {
+            amounts: vec![(account, amount)],
+            ..call.clone()
+        });
+        log::append(
+            redis.clone(),
+            key(&call.workspace_id, account, "account"),
+            alone,
+            IDLE_MS,
+        )
     });
     try_join_all(amounts).await.map(|_| Some(Reply::Done))
 }

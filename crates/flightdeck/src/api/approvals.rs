@@ -27,12 +27,18 @@ pub async fn list(State(app): App, mut params: Params) -> Result<Json<List<Appro
         session_id: params.text("session_id"),
         status: params.choice("status", STATUSES)?,
     };
-    app.store.approvals(filter, &params.only_paging()?).await.map(Json)
+    app.store
+        .approvals(filter, &params.only_paging()?)
+        .await
+        .map(Json)
 }
 
 /// Every approval, newest first, with its arguments in full.
 pub async fn export(State(app): App, mut params: Params) -> Result<impl IntoResponse> {
-    let (workspace_id, status) = (params.workspace(&app.store).await?, params.choice("status", STATUSES)?);
+    let (workspace_id, status) = (
+        params.workspace(&app.store).await?,
+        params.choice("status", STATUSES)?,
+    );
     params.finish()?;
     let lines: BoxStream<Result<String>> = Box::pin(async_stream::try_stream! {
         let mut paging = Some(Paging { limit: 100, cursor: None });
@@ -47,13 +53,23 @@ pub async fn export(State(app): App, mut params: Params) -> Result<impl IntoResp
             paging = next_cursor.map(|cursor| Paging { cursor: Some(cursor), ..page });
         }
     });
-    Ok(([(CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(lines)))
+    Ok((
+        [(CONTENT_TYPE, "application/x-ndjson")],
+        Body::from_stream(lines),
+    ))
 }
 
-pub async fn show(State(app): App, Path(id): Path<String>, mut params: Params) -> Result<Json<Approval>> {
+pub async fn show(
+    State(app): App,
+    Path(id): Path<String>,
+    mut params: Params,
+) -> Result<Json<Approval>> {
     let workspace_id = params.workspace(&app.store).await?;
     params.finish()?;
-    app.store.approval(workspace_id.as_deref(), &id).await.map(Json)
+    app.store
+        .approval(workspace_id.as_deref(), &id)
+        .await
+        .map(Json)
 }
 
 pub async fn resolve(
@@ -66,10 +82,22 @@ pub async fn resolve(
     let workspace_id = params.workspace(&app.store).await?;
     let approve = params.choice("action", &[("approve", true), ("deny", false)])?;
     params.finish()?;
-    let approve =
-        approve.ok_or_else(|| Error::Invalid("add `action=approve` or `action=deny` to the URL".into()))?;
+    let approve = approve
+        .ok_or_else(|| Error::Invalid("add `action=approve` or `action=deny` to the URL".into()))?;
     let Reasoned { reason } = input::json(&body)?;
-    let channel = if by.csrf_token.is_some() { Channel::Console } else { Channel::Api };
-    let decision = Decision { approve, actor: &by.name, channel, reason: input::reason(reason.as_deref())? };
-    app.store.decide(workspace_id.as_deref(), &id, decision).await.map(Json)
+    let channel = if by.csrf_token.is_some() {
+        Channel::Console
+    } else {
+        Channel::Api
+    };
+    let decision = Decision {
+        approve,
+        actor: &by.name,
+        channel,
+        reason: input::reason(reason.as_deref())?,
+    };
+    app.store
+        .decide(workspace_id.as_deref(), &id, decision)
+        .await
+        .map(Json)
 }

@@ -24,15 +24,30 @@ pub async fn events(State(app): App, mut params: Params) -> Result<Json<List<Sto
         session_id: params.text("session_id"),
         kind: params.choice("type", &kinds)?,
     };
-    app.store.events(filter, &params.only_paging()?).await.map(Json)
+    app.store
+        .events(filter, &params.only_paging()?)
+        .await
+        .map(Json)
 }
 
-pub async fn checkpoint(State(app): App, mut params: Params) -> Result<Json<List<SignedCheckpoint>>> {
-    let scope = Scope { workspace_id: params.workspace(&app.store).await?, ..Scope::default() };
+pub async fn checkpoint(
+    State(app): App,
+    mut params: Params,
+) -> Result<Json<List<SignedCheckpoint>>> {
+    let scope = Scope {
+        workspace_id: params.workspace(&app.store).await?,
+        ..Scope::default()
+    };
     params.finish()?;
     let checkpoints = app.store.checkpoints(&scope).await?;
-    let items = checkpoints.iter().map(|checkpoint| app.signing_keys.sign(checkpoint).into()).collect();
-    Ok(Json(List { items, next_cursor: None }))
+    let items = checkpoints
+        .iter()
+        .map(|checkpoint| app.signing_keys.sign(checkpoint).into())
+        .collect();
+    Ok(Json(List {
+        items,
+        next_cursor: None,
+    }))
 }
 
 pub async fn export(State(app): App, mut params: Params) -> Result<impl IntoResponse> {
@@ -66,7 +81,10 @@ pub async fn export(State(app): App, mut params: Params) -> Result<impl IntoResp
         }
         yield lines;
     });
-    Ok(([(CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(pages)))
+    Ok((
+        [(CONTENT_TYPE, "application/x-ndjson")],
+        Body::from_stream(pages),
+    ))
 }
 
 fn write_line(lines: &mut Vec<u8>, line: &impl Serialize) {

@@ -24,18 +24,28 @@ const MAX_PROBLEMS_SHOWN: usize = 20;
 /// Refuses the workspaces with all of their mistakes at once.
 pub fn check(app: &Shared, workspaces: &[WorkspaceSpec]) -> Result<()> {
     let mut problems = WorkspaceSpec::problems(workspaces);
-    let is_token = |secret: &str| app.owner_tokens.contains(secret) || app.fleet_tokens.contains(secret);
+    let is_token =
+        |secret: &str| app.owner_tokens.contains(secret) || app.fleet_tokens.contains(secret);
     for WorkspaceSpec { id, keys, .. } in workspaces {
-        let reused = keys.iter().filter(|key| key.secret.as_deref().is_some_and(is_token));
+        let reused = keys
+            .iter()
+            .filter(|key| key.secret.as_deref().is_some_and(is_token));
         problems.extend(reused.map(|key| {
-            format!("workspace `{id}`: key `{}`: the secret is the owner token or the fleet token", key.name)
+            format!(
+                "workspace `{id}`: key `{}`: the secret is the owner token or the fleet token",
+                key.name
+            )
         }));
     }
     if problems.len() > MAX_PROBLEMS_SHOWN {
         let more = problems.drain(MAX_PROBLEMS_SHOWN..).count();
         problems.push(format!("and {more} more"));
     }
-    if problems.is_empty() { Ok(()) } else { Err(Error::Invalid(problems.join("\n"))) }
+    if problems.is_empty() {
+        Ok(())
+    } else {
+        Err(Error::Invalid(problems.join("\n")))
+    }
 }
 
 pub async fn import(
@@ -44,11 +54,16 @@ pub async fn import(
     mut params: Params,
     body: Bytes,
 ) -> Result<Json<Changed<Report>>> {
-    let (dry_run, prune) = (params.switch("dry_run")? == Some(true), params.switch("prune")? == Some(true));
+    let (dry_run, prune) = (
+        params.switch("dry_run")? == Some(true),
+        params.switch("prune")? == Some(true),
+    );
     let wait = Wait::read(params, true)?;
-    let Fleet { workspaces } =
-        yaml::parse(&body).map_err(|why| Error::Invalid(format!("the fleet file is invalid: {why}")))?;
-    workspaces.iter().try_for_each(|workspace| by.enter(&workspace.id))?;
+    let Fleet { workspaces } = yaml::parse(&body)
+        .map_err(|why| Error::Invalid(format!("the fleet file is invalid: {why}")))?;
+    workspaces
+        .iter()
+        .try_for_each(|workspace| by.enter(&workspace.id))?;
     check(&app, &workspaces)?;
     let blanks = blank_rule_fields(&body);
 
@@ -65,20 +80,45 @@ pub async fn import(
 pub async fn export(State(app): App, mut params: Params) -> Result<Json<Fleet>> {
     let only = params.workspace(&app.store).await?;
     params.finish()?;
-    let all = app.store.whole_configuration(only.clone()).await?.workspaces.into_iter();
+    let all = app
+        .store
+        .whole_configuration(only.clone())
+        .await?
+        .workspaces
+        .into_iter();
     let chosen = all.filter(|workspace| only.as_ref().is_none_or(|id| *id == workspace.id));
-    let webhooks = app.store.webhooks(only.as_deref(), &Paging::ALL).await?.items;
-    Ok(Json(Fleet { workspaces: chosen.map(|workspace| without_secrets(workspace, &webhooks)).collect() }))
+    let webhooks = app
+        .store
+        .webhooks(only.as_deref(), &Paging::ALL)
+        .await?
+        .items;
+    Ok(Json(Fleet {
+        workspaces: chosen
+            .map(|workspace| without_secrets(workspace, &webhooks))
+            .collect(),
+    }))
 }
 
 fn without_secrets(workspace: Workspace, webhooks: &[Webhook]) -> WorkspaceSpec {
-    let webhook = |Webhook { id, format, events, .. }: &Webhook| WebhookSpec {
+    let webhook = |Webhook {
+                       id, format, events, ..
+                   }: &Webhook| WebhookSpec {
         id: id.clone(),
         format: *format,
         events: events.clone(),
         ..WebhookSpec::default()
     };
-    let key = |Key { name, expires_at, agent, .. }| KeySpec { name, secret: None, expires_at, agent };
+    let key = |Key {
+                   name,
+                   expires_at,
+                   agent,
+                   ..
+               }| KeySpec {
+        name,
+        secret: None,
+        expires_at,
+        agent,
+    };
     let mut spec = WorkspaceSpec {
         webhooks: webhooks
             .iter()
@@ -90,8 +130,17 @@ fn without_secrets(workspace: Workspace, webhooks: &[Webhook]) -> WorkspaceSpec 
         policies: Some(workspace.policies),
         ..WorkspaceSpec::named(workspace.id)
     };
-    for Upstream { plane, id, url, offer, .. } in workspace.upstreams {
-        let (api, models, prices) = offer.map(|it| (Some(it.api), it.models, it.prices)).unwrap_or_default();
+    for Upstream {
+        plane,
+        id,
+        url,
+        offer,
+        ..
+    } in workspace.upstreams
+    {
+        let (api, models, prices) = offer
+            .map(|it| (Some(it.api), it.models, it.prices))
+            .unwrap_or_default();
         spec.upstreams_mut(plane).push(UpstreamSpec {
             id,
             url: shown_url(&url),

@@ -31,7 +31,11 @@ pub struct Changed<T> {
 
 impl<T> Changed<T> {
     pub fn unconfirmed(result: T) -> Self {
-        Self { result, notes: Vec::new(), confirmation: None }
+        Self {
+            result,
+            notes: Vec::new(),
+            confirmation: None,
+        }
     }
 }
 
@@ -45,8 +49,21 @@ impl Wait {
     }
 
     /// A kill is in force even on a gateway that is stuck on an older configuration.
-    pub async fn for_list<T>(self, store: &Store, change: Versions, result: T) -> Result<Json<Changed<T>>> {
-        self.answer(store, Versions { configuration: 0, ..change }, result).await
+    pub async fn for_list<T>(
+        self,
+        store: &Store,
+        change: Versions,
+        result: T,
+    ) -> Result<Json<Changed<T>>> {
+        self.answer(
+            store,
+            Versions {
+                configuration: 0,
+                ..change
+            },
+            result,
+        )
+        .await
     }
 
     /// Commits an edit, and answers with what `result` then reads.
@@ -59,12 +76,27 @@ impl Wait {
         edit.note_gaps().await?;
         let (report, versions) = edit.commit().await?;
         let Json(changed) = self.answer(store, versions, result.await?).await?;
-        Ok(Json(Changed { notes: report.notes, ..changed }))
+        Ok(Json(Changed {
+            notes: report.notes,
+            ..changed
+        }))
     }
 
-    pub async fn answer<T>(self, store: &Store, change: Versions, result: T) -> Result<Json<Changed<T>>> {
-        let confirmation = if self.0 { Some(confirmation(store, change).await?) } else { None };
-        Ok(Json(Changed { confirmation, ..Changed::unconfirmed(result) }))
+    pub async fn answer<T>(
+        self,
+        store: &Store,
+        change: Versions,
+        result: T,
+    ) -> Result<Json<Changed<T>>> {
+        let confirmation = if self.0 {
+            Some(confirmation(store, change).await?)
+        } else {
+            None
+        };
+        Ok(Json(Changed {
+            confirmation,
+            ..Changed::unconfirmed(result)
+        }))
     }
 }
 

@@ -17,10 +17,15 @@ use crate::store::restore::NewEpoch;
 pub async fn revocations(State(app): App, mut params: Params) -> Result<Json<Value>> {
     let nonce = params.text("nonce").unwrap_or_default();
     params.finish()?;
-    let (whole_list, _) = app.store.revocations(0, i64::MAX, nonce, Abilities::own()).await?;
+    let (whole_list, _) = app
+        .store
+        .revocations(0, i64::MAX, nonce, Abilities::own())
+        .await?;
     let signed = app.signing_keys.sign(&whole_list);
-    let (payload, signature) =
-        (BASE64_STANDARD.encode(signed.payload), BASE64_STANDARD.encode(signed.signature));
+    let (payload, signature) = (
+        BASE64_STANDARD.encode(signed.payload),
+        BASE64_STANDARD.encode(signed.signature),
+    );
     Ok(Json(json!({ "payload": payload, "signature": signature })))
 }
 
@@ -33,5 +38,8 @@ pub async fn restored(State(app): App, by: By, params: Params) -> Result<Json<Ch
 /// Every gateway serves every workspace.
 pub async fn fleet(State(app): App, mut params: Params) -> Result<Json<List<Gateway>>> {
     let workspace_id = params.workspace(&app.store).await?;
-    app.store.gateways(workspace_id.as_deref(), &params.only_paging()?).await.map(Json)
+    app.store
+        .gateways(workspace_id.as_deref(), &params.only_paging()?)
+        .await
+        .map(Json)
 }

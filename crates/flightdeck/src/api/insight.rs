@@ -30,17 +30,29 @@ pub async fn usage(State(app): App, mut params: Params) -> Result<Json<List<Sum>
     let filter = Filter {
         workspace_id: params.workspace(&app.store).await?,
         session_id: params.text("session_id"),
-        from: params.time("from", NaiveTime::MIN)?.map(|time| time.date_naive()),
-        to: params.time("to", NaiveTime::MIN)?.map(|time| time.date_naive()),
+        from: params
+            .time("from", NaiveTime::MIN)?
+            .map(|time| time.date_naive()),
+        to: params
+            .time("to", NaiveTime::MIN)?
+            .map(|time| time.date_naive()),
     };
-    let groups = params.choices("group_by", &GROUPS)?.unwrap_or(vec![Group::Key, Group::Model]);
-    app.store.usage(filter, &groups, &params.only_paging()?).await.map(Json)
+    let groups = params
+        .choices("group_by", &GROUPS)?
+        .unwrap_or(vec![Group::Key, Group::Model]);
+    app.store
+        .usage(filter, &groups, &params.only_paging()?)
+        .await
+        .map(Json)
 }
 
 pub async fn activity(State(app): App, mut params: Params) -> Result<Json<List<Minute>>> {
     let workspace_id = params.workspace(&app.store).await?;
     params.finish()?;
-    Ok(Json(List { items: app.store.activity(workspace_id.as_deref()).await?, next_cursor: None }))
+    Ok(Json(List {
+        items: app.store.activity(workspace_id.as_deref()).await?,
+        next_cursor: None,
+    }))
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -53,12 +65,21 @@ pub struct Proposal {
 pub async fn replay(State(app): App, mut params: Params, body: Bytes) -> Result<Json<Report>> {
     let workspace_id = match params.workspace(&app.store).await? {
         Some(named) => Some(named),
-        None => {
-            sole(app.store.workspaces(None, &Paging::ALL).await?.items.into_iter().map(|it| it.id).collect())?
-        }
+        None => sole(
+            app.store
+                .workspaces(None, &Paging::ALL)
+                .await?
+                .items
+                .into_iter()
+                .map(|it| it.id)
+                .collect(),
+        )?,
     };
-    let workspace_id = workspace_id.ok_or_else(|| Error::NotFound("there is no workspace yet".into()))?;
-    let since = params.time("since", NaiveTime::MIN)?.unwrap_or(Utc::now() - TimeDelta::days(7));
+    let workspace_id =
+        workspace_id.ok_or_else(|| Error::NotFound("there is no workspace yet".into()))?;
+    let since = params
+        .time("since", NaiveTime::MIN)?
+        .unwrap_or(Utc::now() - TimeDelta::days(7));
     params.finish()?;
     let changes = WorkspaceSettings::read(&input::json::<Proposal>(&body)?.settings)
         .map_err(|why| Error::Invalid(why.to_string()))?;
@@ -67,8 +88,12 @@ pub async fn replay(State(app): App, mut params: Params, body: Bytes) -> Result<
     let sessions = app.store.recorded_calls(&workspace_id, since).await?;
     let replay = move || {
         let mut report = Report::default();
-        sessions.iter().for_each(|(id, calls)| _ = report.add(&settings, id, calls));
+        sessions
+            .iter()
+            .for_each(|(id, calls)| _ = report.add(&settings, id, calls));
         Json(report)
     };
-    Ok(tokio::task::spawn_blocking(replay).await.expect("a replay does not panic"))
+    Ok(tokio::task::spawn_blocking(replay)
+        .await
+        .expect("a replay does not panic"))
 }

@@ -28,7 +28,11 @@ pub struct NewKey {
     secret: Option<String>,
 }
 
-pub async fn list(State(app): App, Path(id): Path<String>, params: Params) -> Result<Json<List<Key>>> {
+pub async fn list(
+    State(app): App,
+    Path(id): Path<String>,
+    params: Params,
+) -> Result<Json<List<Key>>> {
     app.store.workspace(&id).await?;
     app.store.keys(&id, &params.only_paging()?).await.map(Json)
 }
@@ -45,17 +49,33 @@ pub async fn create(
     body: Bytes,
 ) -> Created<NewKey> {
     let (wait, mut key): (_, KeySpec) = (Wait::read(params, true)?, input::json(&body)?);
-    let secret = key.secret.is_none().then(|| key.secret.insert(new_token("ark")).clone());
-    let spec = WorkspaceSpec { keys: vec![key], ..WorkspaceSpec::named(id) };
+    let secret = key
+        .secret
+        .is_none()
+        .then(|| key.secret.insert(new_token("ark")).clone());
+    let spec = WorkspaceSpec {
+        keys: vec![key],
+        ..WorkspaceSpec::named(id)
+    };
     let (id, name) = (&spec.id, &spec.keys[0].name);
 
     let mut edit = edit(&app, &by, &spec).await?;
     if edit.key_names(id).await?.contains(name) {
-        return Err(Error::Conflict(format!("workspace `{id}` already has a key `{name}`")));
+        return Err(Error::Conflict(format!(
+            "workspace `{id}` already has a key `{name}`"
+        )));
     }
     edit.put_key(id, &spec.keys[0]).await?;
-    let created = async { Ok(NewKey { key: app.store.key(id, name).await?, secret }) };
-    Ok((StatusCode::CREATED, wait.commit(&app.store, edit, created).await?))
+    let created = async {
+        Ok(NewKey {
+            key: app.store.key(id, name).await?,
+            secret,
+        })
+    };
+    Ok((
+        StatusCode::CREATED,
+        wait.commit(&app.store, edit, created).await?,
+    ))
 }
 
 pub async fn update(
@@ -66,16 +86,26 @@ pub async fn update(
     body: Bytes,
 ) -> Answer<Key> {
     let wait = Wait::read(params, true)?;
-    let spec = WorkspaceSpec { keys: vec![named(&body, "name", &name)?], ..WorkspaceSpec::named(id) };
+    let spec = WorkspaceSpec {
+        keys: vec![named(&body, "name", &name)?],
+        ..WorkspaceSpec::named(id)
+    };
     app.store.key(&spec.id, &name).await?;
     let mut edit = edit(&app, &by, &spec).await?;
     edit.put_key(&spec.id, &spec.keys[0]).await?;
-    wait.commit(&app.store, edit, app.store.key(&spec.id, &name)).await
+    wait.commit(&app.store, edit, app.store.key(&spec.id, &name))
+        .await
 }
 
-pub async fn revoke(State(app): App, by: By, Path((id, name)): KeyPath, params: Params) -> Answer<Key> {
+pub async fn revoke(
+    State(app): App,
+    by: By,
+    Path((id, name)): KeyPath,
+    params: Params,
+) -> Answer<Key> {
     let wait = Wait::read(params, true)?;
     let mut edit = app.store.edit_workspace(&by, &id).await?;
     edit.revoke_key(&id, &name).await?;
-    wait.commit(&app.store, edit, app.store.key(&id, &name)).await
+    wait.commit(&app.store, edit, app.store.key(&id, &name))
+        .await
 }

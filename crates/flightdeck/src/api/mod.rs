@@ -46,17 +46,27 @@ type By = Extension<Actor>;
 type On = Extension<Plane>;
 
 pub fn router(shared: &Arc<Shared>) -> Router {
-    let admin = routes::all().fold(Router::new(), |router, route| router.route(&route.path, route.handler));
-    let admin = admin.layer(from_fn_with_state(shared.clone(), authenticate)).layer(from_fn(limit_changes));
+    let admin = routes::all().fold(Router::new(), |router, route| {
+        router.route(&route.path, route.handler)
+    });
+    let admin = admin
+        .layer(from_fn_with_state(shared.clone(), authenticate))
+        .layer(from_fn(limit_changes));
     Router::new()
         .nest("/v1/admin", admin.clone())
         .route(
             "/openapi.json",
-            get(([(CONTENT_TYPE, "application/json")], format!("{:#}\n", route::openapi(routes::all())))),
+            get((
+                [(CONTENT_TYPE, "application/json")],
+                format!("{:#}\n", route::openapi(routes::all())),
+            )),
         )
         .route("/healthz", get("ok\n"))
         .route("/readyz", get(readiness))
-        .route("/metrics", get(async |State(app): App, headers: HeaderMap| app.scrape.answer(&headers)))
+        .route(
+            "/metrics",
+            get(async |State(app): App, headers: HeaderMap| app.scrape.answer(&headers)),
+        )
         // Stated, or the merge below would put a bare one in its place.
         .fallback(StatusCode::NOT_FOUND)
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
@@ -72,7 +82,9 @@ pub fn router(shared: &Arc<Shared>) -> Router {
 async fn readiness(State(app): App, RawQuery(query): RawQuery) -> Result<&'static str, Error> {
     if query.as_deref() != Some("tolerant") {
         app.store.versions().await?;
-    } else if within(QUICK_ANSWER, app.store.versions()).await.is_err() && !app.reaches_database().await {
+    } else if within(QUICK_ANSWER, app.store.versions()).await.is_err()
+        && !app.reaches_database().await
+    {
         return Err(Error::Unavailable("it cannot be reached".into()));
     }
     Ok("ready\n")
@@ -88,19 +100,33 @@ async fn limit_changes(request: Request, next: Next) -> Result<Response, Error> 
 }
 
 /// The console's pages come with their actor. Its script sends the cookie, and a program a token.
-async fn authenticate(State(app): App, mut request: Request, next: Next) -> Result<Response, Error> {
+async fn authenticate(
+    State(app): App,
+    mut request: Request,
+    next: Next,
+) -> Result<Response, Error> {
     let headers = request.headers();
-    let actor = match (request.extensions().get::<Actor>(), headers.get(AUTHORIZATION)) {
+    let actor = match (
+        request.extensions().get::<Actor>(),
+        headers.get(AUTHORIZATION),
+    ) {
         (Some(known), _) => Some(known.clone()),
         (_, Some(authorization)) => app.bearer_holder(authorization.as_bytes()).await?,
         _ => app.signed_in(headers).await?,
     };
     let Some(actor) = actor else {
-        let refusal = failure(StatusCode::UNAUTHORIZED, "the admin token is missing or wrong");
+        let refusal = failure(
+            StatusCode::UNAUTHORIZED,
+            "the admin token is missing or wrong",
+        );
         return Ok(([(WWW_AUTHENTICATE, "Bearer")], refusal).into_response());
     };
-    if !request.method().is_safe() && is_forged(actor.csrf_token.as_deref(), headers.get("x-csrf-token")) {
-        return Err(Error::Forbidden("this page is out of date, or not the console's; reload it".into()));
+    if !request.method().is_safe()
+        && is_forged(actor.csrf_token.as_deref(), headers.get("x-csrf-token"))
+    {
+        return Err(Error::Forbidden(
+            "this page is out of date, or not the console's; reload it".into(),
+        ));
     }
     request.extensions_mut().insert(actor);
     Ok(next.run(request).await)
@@ -118,7 +144,10 @@ fn failure(status: StatusCode, message: &str) -> Response {
         500.. => "internal_error",
         _ => "invalid_request",
     };
-    (status, Json(json!({ "error": { "message": message, "type": "admin_error", "code": code } })))
+    (
+        status,
+        Json(json!({ "error": { "message": message, "type": "admin_error", "code": code } })),
+    )
         .into_response()
 }
 
@@ -140,16 +169,23 @@ impl IntoResponse for Error {
 async fn explain(response: Response) -> Response {
     let status = response.status();
     if !status.is_client_error()
-        || response.headers().get(CONTENT_TYPE).is_some_and(|kind| kind == "application/json")
+        || response
+            .headers()
+            .get(CONTENT_TYPE)
+            .is_some_and(|kind| kind == "application/json")
     {
         return response;
     }
-    let said = axum::body::to_bytes(response.into_body(), 4096).await.unwrap_or_default();
+    let said = axum::body::to_bytes(response.into_body(), 4096)
+        .await
+        .unwrap_or_default();
     let message = match status {
         StatusCode::PAYLOAD_TOO_LARGE => {
             format!("the request is larger than {} MiB", MAX_BODY_BYTES >> 20).into()
         }
-        StatusCode::NOT_FOUND if said.is_empty() => "no such route; the admin API is under /v1/admin".into(),
+        StatusCode::NOT_FOUND if said.is_empty() => {
+            "no such route; the admin API is under /v1/admin".into()
+        }
         StatusCode::METHOD_NOT_ALLOWED => "this route does not take that method".into(),
         _ => String::from_utf8_lossy(said.trim_ascii()),
     };

@@ -22,13 +22,23 @@ use crate::store::listing::List;
 type PolicyPath = Path<(String, String)>;
 
 async fn all(app: &Shared, id: &str) -> Result<List<PolicySpec>> {
-    let items = serde_json::from_value(app.store.workspace(id).await?.policies)
-        .map_err(|why| Error::Internal(format!("this release cannot read the policies of `{id}`: {why}")))?;
-    Ok(List { items, next_cursor: None })
+    let items = serde_json::from_value(app.store.workspace(id).await?.policies).map_err(|why| {
+        Error::Internal(format!(
+            "this release cannot read the policies of `{id}`: {why}"
+        ))
+    })?;
+    Ok(List {
+        items,
+        next_cursor: None,
+    })
 }
 
 async fn one(app: &Shared, id: &str, name: &str) -> Result<PolicySpec> {
-    let found = all(app, id).await?.items.into_iter().find(|policy| policy.id == name);
+    let found = all(app, id)
+        .await?
+        .items
+        .into_iter()
+        .find(|policy| policy.id == name);
     found.ok_or_else(|| Error::not_in(id, "policy", name))
 }
 
@@ -37,16 +47,26 @@ async fn change<T>(
     alter: impl FnOnce(&mut Vec<PolicySpec>) -> Result<()>,
     answer: impl Future<Output = Result<T>>,
 ) -> Answer<T> {
-    let (wait, mut edit) = (Wait::read(params, true)?, app.store.edit_workspace(by, id).await?);
+    let (wait, mut edit) = (
+        Wait::read(params, true)?,
+        app.store.edit_workspace(by, id).await?,
+    );
     let mut policies = edit.policies(id).await?;
     alter(&mut policies)?;
-    let spec = WorkspaceSpec { policies: Some(policies), ..WorkspaceSpec::named(id.into()) };
+    let spec = WorkspaceSpec {
+        policies: Some(policies),
+        ..WorkspaceSpec::named(id.into())
+    };
     check(app, slice::from_ref(&spec))?;
     edit.apply(&spec, false).await?;
     wait.commit(&app.store, edit, answer).await
 }
 
-pub async fn list(State(app): App, Path(id): Path<String>, params: Params) -> Result<Json<List<PolicySpec>>> {
+pub async fn list(
+    State(app): App,
+    Path(id): Path<String>,
+    params: Params,
+) -> Result<Json<List<PolicySpec>>> {
     params.only_paging()?;
     all(&app, &id).await.map(Json)
 }
@@ -65,7 +85,8 @@ pub async fn replace(
 ) -> Answer<List<PolicySpec>> {
     let mut body: Value = input::json(&body)?;
     let items = body.get_mut("items").map(Value::take);
-    let alter = |policies: &mut _| input::typed(items.unwrap_or(body)).map(|given| *policies = given);
+    let alter =
+        |policies: &mut _| input::typed(items.unwrap_or(body)).map(|given| *policies = given);
     change((&app, &by, &id, params), alter, all(&app, &id)).await
 }
 
@@ -80,12 +101,18 @@ pub async fn create(
     let policy: PolicySpec = input::json(&body)?;
     let append = |policies: &mut Vec<PolicySpec>| {
         if policies.iter().any(|other| other.id == policy.id) {
-            return Err(Error::Conflict(format!("workspace `{id}` already has a policy `{}`", policy.id)));
+            return Err(Error::Conflict(format!(
+                "workspace `{id}` already has a policy `{}`",
+                policy.id
+            )));
         }
         policies.push(policy.clone());
         Ok(())
     };
-    Ok((StatusCode::CREATED, change((&app, &by, &id, params), append, one(&app, &id, &policy.id)).await?))
+    Ok((
+        StatusCode::CREATED,
+        change((&app, &by, &id, params), append, one(&app, &id, &policy.id)).await?,
+    ))
 }
 
 pub async fn update(
@@ -114,7 +141,9 @@ pub async fn delete(
 ) -> Answer<List<PolicySpec>> {
     let remove = |policies: &mut Vec<PolicySpec>| {
         let removed = policies.extract_if(.., |policy| policy.id == name).next();
-        removed.map(drop).ok_or_else(|| Error::not_in(&id, "policy", &name))
+        removed
+            .map(drop)
+            .ok_or_else(|| Error::not_in(&id, "policy", &name))
     };
     change((&app, &by, &id, params), remove, all(&app, &id)).await
 }

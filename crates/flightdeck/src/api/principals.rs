@@ -41,7 +41,10 @@ pub async fn list(
     mut params: Params,
 ) -> Result<Json<List<Principal>>> {
     let workspace_id = params.workspace(&app.store).await?;
-    app.store.principals(kind, workspace_id, &params.only_paging()?).await.map(Json)
+    app.store
+        .principals(kind, workspace_id, &params.only_paging()?)
+        .await
+        .map(Json)
 }
 
 pub async fn create(
@@ -52,13 +55,21 @@ pub async fn create(
     body: Bytes,
 ) -> Result<(StatusCode, Json<NewPrincipal>)> {
     params.finish()?;
-    let PrincipalSpec { name, role, workspace_id, expires_at } = input::json(&body)?;
+    let PrincipalSpec {
+        name,
+        role,
+        workspace_id,
+        expires_at,
+    } = input::json(&body)?;
     let (name, grant) = (
         name.trim(),
-        Grant::new(role, workspace_id).map_err(|why| Error::Invalid(format!("{why} (`workspaceId`)")))?,
+        Grant::new(role, workspace_id)
+            .map_err(|why| Error::Invalid(format!("{why} (`workspaceId`)")))?,
     );
     if !(1..=256).contains(&name.len()) || name.contains(char::is_control) {
-        return Err(Error::Invalid("`name` is 1 to 256 bytes without control characters".into()));
+        return Err(Error::Invalid(
+            "`name` is 1 to 256 bytes without control characters".into(),
+        ));
     }
     if expires_at.is_some_and(|end| end <= Utc::now()) {
         return Err(Error::Invalid("`expiresAt` has passed".into()));
@@ -66,7 +77,10 @@ pub async fn create(
     if let Some(id) = &grant.workspace_id {
         app.store.workspace(id).await?;
     }
-    let (principal, token) = app.store.create_principal(&by.name, kind, name, grant, expires_at).await?;
+    let (principal, token) = app
+        .store
+        .create_principal(&by.name, kind, name, grant, expires_at)
+        .await?;
     Ok((StatusCode::CREATED, Json(NewPrincipal { principal, token })))
 }
 
@@ -80,5 +94,8 @@ pub async fn delete(
     // Scripts send these with every change, and here they alter nothing.
     _ = ["wait", "workspace_id", "tenant_id"].map(|name| params.text(name));
     params.finish()?;
-    app.store.delete_principal(&by.name, kind, &id).await.map(Json)
+    app.store
+        .delete_principal(&by.name, kind, &id)
+        .await
+        .map(Json)
 }

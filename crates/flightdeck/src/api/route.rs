@@ -39,35 +39,58 @@ pub fn route<H: Handler<T, Arc<Shared>>, T: 'static>(
     handler: H,
 ) -> Route {
     let (method, target) = line.split_once(' ').expect("a route has a method");
-    let (method, (path, query)) =
-        (method.parse::<Method>().expect("it is a method"), target.split_once('?').unwrap_or((target, "")));
+    let (method, (path, query)) = (
+        method.parse::<Method>().expect("it is a method"),
+        target.split_once('?').unwrap_or((target, "")),
+    );
     let names_workspace = path.starts_with("/workspaces/");
     // Reading `Params` checks a workspace in the query, also for a route that takes none.
     let guard = move |by: By, path: RawPathParams, _: Params, request: Request, next: Next| async move {
         by.require(need)?;
-        path.iter().next().filter(|_| names_workspace).map_or(Ok(()), |(_, id)| by.enter(id))?;
+        path.iter()
+            .next()
+            .filter(|_| names_workspace)
+            .map_or(Ok(()), |(_, id)| by.enter(id))?;
         Ok::<_, Error>(next.run(request).await)
     };
     let handler = on(
         MethodFilter::try_from(method.clone()).expect("it is a usual method"),
         handler.layer(from_fn(guard)),
     );
-    Route { method, path: path.into(), query: query.into(), need, summary, handler, body: None, answer: None }
+    Route {
+        method,
+        path: path.into(),
+        query: query.into(),
+        need,
+        summary,
+        handler,
+        body: None,
+        answer: None,
+    }
 }
 
 impl Route {
     pub fn takes<T: JsonSchema>(self) -> Self {
-        Self { body: Some(SchemaGenerator::subschema_for::<T>), ..self }
+        Self {
+            body: Some(SchemaGenerator::subschema_for::<T>),
+            ..self
+        }
     }
 
     /// Without this, it answers with JSON Lines.
     pub fn gives<T: JsonSchema>(self) -> Self {
-        Self { answer: Some(SchemaGenerator::subschema_for::<T>), ..self }
+        Self {
+            answer: Some(SchemaGenerator::subschema_for::<T>),
+            ..self
+        }
     }
 
     /// Tells a handler that serves several routes which one this is.
     pub fn about(self, subject: impl Clone + Send + Sync + 'static) -> Self {
-        Self { handler: self.handler.layer(Extension(subject)), ..self }
+        Self {
+            handler: self.handler.layer(Extension(subject)),
+            ..self
+        }
     }
 
     fn operation(&self, schemas: &mut SchemaGenerator) -> Value {
@@ -80,8 +103,11 @@ impl Route {
             let required = place == "path" || name == "action";
             json!({ "name": name, "in": place, "required": required, "schema": parameter_schema(name) })
         };
-        let mut content = |describe: Describe| json!({ "application/json": { "schema": describe(schemas) } });
-        let answer = self.answer.map_or(json!({ "application/x-ndjson": {} }), &mut content);
+        let mut content =
+            |describe: Describe| json!({ "application/json": { "schema": describe(schemas) } });
+        let answer = self
+            .answer
+            .map_or(json!({ "application/x-ndjson": {} }), &mut content);
         let mut operation = json!({
             "summary": self.summary,
             "x-roles": Vec::from_iter(Role::ALL.into_iter().filter(|role| role.may(self.need))),
@@ -105,8 +131,8 @@ fn parameter_schema(name: &str) -> Value {
 }
 
 pub fn openapi(routes: impl Iterator<Item = Route>) -> Value {
-    let settings =
-        SchemaSettings::draft2020_12().with(|it| it.definitions_path = "/components/schemas".into());
+    let settings = SchemaSettings::draft2020_12()
+        .with(|it| it.definitions_path = "/components/schemas".into());
     let (mut schemas, mut paths) = (settings.into_generator(), json!({}));
     for route in routes {
         paths[format!("/v1/admin{}", route.path)][route.method.as_str().to_lowercase()] =

@@ -14,8 +14,8 @@ use super::confirm::Changed;
 use super::input::Reasoned;
 use super::route::{Route, route};
 use super::{
-    approvals, audit, config, gateways, insight, keys, policies, principals, sessions, upstreams, webhooks,
-    workspaces,
+    approvals, audit, config, gateways, insight, keys, policies, principals, sessions, upstreams,
+    webhooks, workspaces,
 };
 use crate::store::activity::Minute;
 use crate::store::approvals::Approval;
@@ -37,17 +37,25 @@ pub fn all() -> impl Iterator<Item = Route> {
         (Plane::Llm, "providers", "llm/calls"),
         (Plane::A2a, "agents", "a2a/hops"),
     ];
-    let planes = planes
-        .into_iter()
-        .flat_map(|(plane, of, calls)| of_plane(of, calls).into_iter().map(move |it| it.about(plane)));
+    let planes = planes.into_iter().flat_map(|(plane, of, calls)| {
+        of_plane(of, calls)
+            .into_iter()
+            .map(move |it| it.about(plane))
+    });
     let kinds = [(Kind::Token, "tokens"), (Kind::User, "users")];
-    let kinds =
-        kinds.into_iter().flat_map(|(kind, of)| of_principals(of).into_iter().map(move |it| it.about(kind)));
-    [of_operations(), of_deployment(), of_workspaces(), of_rules_and_webhooks()]
+    let kinds = kinds
         .into_iter()
-        .flatten()
-        .chain(planes)
-        .chain(kinds)
+        .flat_map(|(kind, of)| of_principals(of).into_iter().map(move |it| it.about(kind)));
+    [
+        of_operations(),
+        of_deployment(),
+        of_workspaces(),
+        of_rules_and_webhooks(),
+    ]
+    .into_iter()
+    .flatten()
+    .chain(planes)
+    .chain(kinds)
 }
 
 fn of_operations() -> Vec<Route> {
@@ -59,8 +67,13 @@ fn of_operations() -> Vec<Route> {
             sessions::list,
         )
         .gives::<List<Session>>(),
-        route("GET /sessions/{id}?workspace_id&session_id", Read, "Show a session", sessions::show)
-            .gives::<Session>(),
+        route(
+            "GET /sessions/{id}?workspace_id&session_id",
+            Read,
+            "Show a session",
+            sessions::show,
+        )
+        .gives::<Session>(),
         route(
             "GET /sessions/{id}/export?workspace_id&session_id&cursor",
             Read,
@@ -97,8 +110,13 @@ fn of_operations() -> Vec<Route> {
             "Export approvals as JSON Lines",
             approvals::export,
         ),
-        route("GET /approvals/{id}?workspace_id", Read, "Show an approval", approvals::show)
-            .gives::<Approval>(),
+        route(
+            "GET /approvals/{id}?workspace_id",
+            Read,
+            "Show an approval",
+            approvals::show,
+        )
+        .gives::<Approval>(),
         route(
             "POST /approvals/{id}/resolve?workspace_id&action",
             Decide,
@@ -114,11 +132,21 @@ fn of_operations() -> Vec<Route> {
             insight::usage,
         )
         .gives::<List<Sum>>(),
-        route("GET /activity?workspace_id", Read, "Count the last hour by the minute", insight::activity)
-            .gives::<List<Minute>>(),
-        route("POST /replay?workspace_id&since", Read, "Try settings on recorded calls", insight::replay)
-            .takes::<insight::Proposal>()
-            .gives::<replay::Report>(),
+        route(
+            "GET /activity?workspace_id",
+            Read,
+            "Count the last hour by the minute",
+            insight::activity,
+        )
+        .gives::<List<Minute>>(),
+        route(
+            "POST /replay?workspace_id&since",
+            Read,
+            "Try settings on recorded calls",
+            insight::replay,
+        )
+        .takes::<insight::Proposal>()
+        .gives::<replay::Report>(),
         route(
             "GET /audit/events?workspace_id&session_id&type&limit&cursor",
             Read,
@@ -126,53 +154,139 @@ fn of_operations() -> Vec<Route> {
             audit::events,
         )
         .gives::<List<StoredEvent>>(),
-        route("GET /audit/export?workspace_id&from&to", Read, "Export evidence as JSON Lines", audit::export),
-        route("GET /audit/checkpoint?workspace_id", Read, "Sign the head of each chain", audit::checkpoint)
-            .gives::<List<SignedCheckpoint>>(),
+        route(
+            "GET /audit/export?workspace_id&from&to",
+            Read,
+            "Export evidence as JSON Lines",
+            audit::export,
+        ),
+        route(
+            "GET /audit/checkpoint?workspace_id",
+            Read,
+            "Sign the head of each chain",
+            audit::checkpoint,
+        )
+        .gives::<List<SignedCheckpoint>>(),
     ]
 }
 
 fn of_deployment() -> Vec<Route> {
     vec![
-        route("POST /config/import?dry_run&prune&wait", Configure, "Apply a fleet file", config::import)
-            .takes::<Fleet>()
-            .gives::<Changed<Report>>(),
-        route("GET /config/export?workspace_id", Read, "Export a fleet file without secrets", config::export)
-            .gives::<Fleet>(),
-        route("GET /fleet?workspace_id&limit&cursor", Read, "List gateways", gateways::fleet)
-            .gives::<List<Gateway>>(),
-        route("GET /revocations?nonce", Platform, "Show the signed revocation list", gateways::revocations)
-            .gives::<Map<String, Value>>(),
-        route("POST /restored?wait", Platform, "Begin an epoch after a restore", gateways::restored)
-            .gives::<Changed<NewEpoch>>(),
+        route(
+            "POST /config/import?dry_run&prune&wait",
+            Configure,
+            "Apply a fleet file",
+            config::import,
+        )
+        .takes::<Fleet>()
+        .gives::<Changed<Report>>(),
+        route(
+            "GET /config/export?workspace_id",
+            Read,
+            "Export a fleet file without secrets",
+            config::export,
+        )
+        .gives::<Fleet>(),
+        route(
+            "GET /fleet?workspace_id&limit&cursor",
+            Read,
+            "List gateways",
+            gateways::fleet,
+        )
+        .gives::<List<Gateway>>(),
+        route(
+            "GET /revocations?nonce",
+            Platform,
+            "Show the signed revocation list",
+            gateways::revocations,
+        )
+        .gives::<Map<String, Value>>(),
+        route(
+            "POST /restored?wait",
+            Platform,
+            "Begin an epoch after a restore",
+            gateways::restored,
+        )
+        .gives::<Changed<NewEpoch>>(),
     ]
 }
 
 fn of_workspaces() -> Vec<Route> {
     vec![
-        route("GET /workspaces?workspace_id&limit&cursor", Read, "List workspaces", workspaces::list)
-            .gives::<List<Workspace>>(),
-        route("POST /workspaces?wait", Platform, "Create a workspace", workspaces::create)
-            .takes::<WorkspaceSpec>()
-            .gives::<Changed<Workspace>>(),
-        route("GET /workspaces/{id}", Read, "Show a workspace", workspaces::show).gives::<Workspace>(),
-        route("PUT /workspaces/{id}?wait", Configure, "Update a workspace", workspaces::update)
-            .takes::<WorkspaceSpec>()
-            .gives::<Changed<Workspace>>(),
-        route("PATCH /workspaces/{id}?wait", Configure, "Update a workspace", workspaces::update)
-            .takes::<WorkspaceSpec>()
-            .gives::<Changed<Workspace>>(),
-        route("DELETE /workspaces/{id}?wait", Platform, "Delete a workspace", workspaces::delete)
-            .gives::<Changed<Report>>(),
-        route("POST /workspaces/{id}/disable?wait", Configure, "Stop all its keys", workspaces::disable)
-            .gives::<Changed<Workspace>>(),
-        route("POST /workspaces/{id}/enable?wait", Platform, "Lift its disabling", workspaces::enable)
-            .gives::<Changed<Workspace>>(),
-        route("GET /workspaces/{id}/settings", Read, "Show its settings", workspaces::settings)
-            .gives::<Map<String, Value>>(),
-        route("PUT /workspaces/{id}/settings?wait", Configure, "Merge settings", workspaces::merge_settings)
-            .takes::<Map<String, Value>>()
-            .gives::<Changed<Workspace>>(),
+        route(
+            "GET /workspaces?workspace_id&limit&cursor",
+            Read,
+            "List workspaces",
+            workspaces::list,
+        )
+        .gives::<List<Workspace>>(),
+        route(
+            "POST /workspaces?wait",
+            Platform,
+            "Create a workspace",
+            workspaces::create,
+        )
+        .takes::<WorkspaceSpec>()
+        .gives::<Changed<Workspace>>(),
+        route(
+            "GET /workspaces/{id}",
+            Read,
+            "Show a workspace",
+            workspaces::show,
+        )
+        .gives::<Workspace>(),
+        route(
+            "PUT /workspaces/{id}?wait",
+            Configure,
+            "Update a workspace",
+            workspaces::update,
+        )
+        .takes::<WorkspaceSpec>()
+        .gives::<Changed<Workspace>>(),
+        route(
+            "PATCH /workspaces/{id}?wait",
+            Configure,
+            "Update a workspace",
+            workspaces::update,
+        )
+        .takes::<WorkspaceSpec>()
+        .gives::<Changed<Workspace>>(),
+        route(
+            "DELETE /workspaces/{id}?wait",
+            Platform,
+            "Delete a workspace",
+            workspaces::delete,
+        )
+        .gives::<Changed<Report>>(),
+        route(
+            "POST /workspaces/{id}/disable?wait",
+            Configure,
+            "Stop all its keys",
+            workspaces::disable,
+        )
+        .gives::<Changed<Workspace>>(),
+        route(
+            "POST /workspaces/{id}/enable?wait",
+            Platform,
+            "Lift its disabling",
+            workspaces::enable,
+        )
+        .gives::<Changed<Workspace>>(),
+        route(
+            "GET /workspaces/{id}/settings",
+            Read,
+            "Show its settings",
+            workspaces::settings,
+        )
+        .gives::<Map<String, Value>>(),
+        route(
+            "PUT /workspaces/{id}/settings?wait",
+            Configure,
+            "Merge settings",
+            workspaces::merge_settings,
+        )
+        .takes::<Map<String, Value>>()
+        .gives::<Changed<Workspace>>(),
         route(
             "PATCH /workspaces/{id}/settings?wait",
             Configure,
@@ -188,46 +302,123 @@ fn of_workspaces() -> Vec<Route> {
             workspaces::unset_setting,
         )
         .gives::<Changed<Workspace>>(),
-        route("GET /workspaces/{id}/keys?limit&cursor", Read, "List keys", keys::list).gives::<List<Key>>(),
-        route("POST /workspaces/{id}/keys?wait", Configure, "Create a key", keys::create)
-            .takes::<KeySpec>()
-            .gives::<Changed<keys::NewKey>>(),
-        route("GET /workspaces/{id}/keys/{name}", Read, "Show a key", keys::show).gives::<Key>(),
-        route("PUT /workspaces/{id}/keys/{name}?wait", Configure, "Update a key", keys::update)
-            .takes::<KeySpec>()
-            .gives::<Changed<Key>>(),
-        route("DELETE /workspaces/{id}/keys/{name}?wait", Configure, "Revoke a key", keys::revoke)
-            .gives::<Changed<Key>>(),
+        route(
+            "GET /workspaces/{id}/keys?limit&cursor",
+            Read,
+            "List keys",
+            keys::list,
+        )
+        .gives::<List<Key>>(),
+        route(
+            "POST /workspaces/{id}/keys?wait",
+            Configure,
+            "Create a key",
+            keys::create,
+        )
+        .takes::<KeySpec>()
+        .gives::<Changed<keys::NewKey>>(),
+        route(
+            "GET /workspaces/{id}/keys/{name}",
+            Read,
+            "Show a key",
+            keys::show,
+        )
+        .gives::<Key>(),
+        route(
+            "PUT /workspaces/{id}/keys/{name}?wait",
+            Configure,
+            "Update a key",
+            keys::update,
+        )
+        .takes::<KeySpec>()
+        .gives::<Changed<Key>>(),
+        route(
+            "DELETE /workspaces/{id}/keys/{name}?wait",
+            Configure,
+            "Revoke a key",
+            keys::revoke,
+        )
+        .gives::<Changed<Key>>(),
     ]
 }
 
 fn of_rules_and_webhooks() -> Vec<Route> {
     vec![
-        route("GET /workspaces/{id}/policies", Read, "List rules in order", policies::list)
-            .gives::<List<PolicySpec>>(),
-        route("PUT /workspaces/{id}/policies?wait", Configure, "Replace all rules", policies::replace)
-            .takes::<Vec<PolicySpec>>()
-            .gives::<Changed<List<PolicySpec>>>(),
-        route("POST /workspaces/{id}/policies?wait", Configure, "Append a rule", policies::create)
-            .takes::<PolicySpec>()
-            .gives::<Changed<PolicySpec>>(),
-        route("GET /workspaces/{id}/policies/{name}", Read, "Show a rule", policies::show)
-            .gives::<PolicySpec>(),
-        route("PUT /workspaces/{id}/policies/{name}?wait", Configure, "Update a rule", policies::update)
-            .takes::<PolicySpec>()
-            .gives::<Changed<PolicySpec>>(),
-        route("DELETE /workspaces/{id}/policies/{name}?wait", Configure, "Delete a rule", policies::delete)
-            .gives::<Changed<List<PolicySpec>>>(),
-        route("GET /workspaces/{id}/webhooks?limit&cursor", Read, "List webhooks", webhooks::list)
-            .gives::<List<Webhook>>(),
-        route("POST /workspaces/{id}/webhooks?wait", Configure, "Create a webhook", webhooks::create)
-            .takes::<WebhookSpec>()
-            .gives::<Changed<Webhook>>(),
-        route("GET /workspaces/{id}/webhooks/{name}", Read, "Show a webhook", webhooks::show)
-            .gives::<Webhook>(),
-        route("PUT /workspaces/{id}/webhooks/{name}?wait", Configure, "Update a webhook", webhooks::update)
-            .takes::<WebhookSpec>()
-            .gives::<Changed<Webhook>>(),
+        route(
+            "GET /workspaces/{id}/policies",
+            Read,
+            "List rules in order",
+            policies::list,
+        )
+        .gives::<List<PolicySpec>>(),
+        route(
+            "PUT /workspaces/{id}/policies?wait",
+            Configure,
+            "Replace all rules",
+            policies::replace,
+        )
+        .takes::<Vec<PolicySpec>>()
+        .gives::<Changed<List<PolicySpec>>>(),
+        route(
+            "POST /workspaces/{id}/policies?wait",
+            Configure,
+            "Append a rule",
+            policies::create,
+        )
+        .takes::<PolicySpec>()
+        .gives::<Changed<PolicySpec>>(),
+        route(
+            "GET /workspaces/{id}/policies/{name}",
+            Read,
+            "Show a rule",
+            policies::show,
+        )
+        .gives::<PolicySpec>(),
+        route(
+            "PUT /workspaces/{id}/policies/{name}?wait",
+            Configure,
+            "Update a rule",
+            policies::update,
+        )
+        .takes::<PolicySpec>()
+        .gives::<Changed<PolicySpec>>(),
+        route(
+            "DELETE /workspaces/{id}/policies/{name}?wait",
+            Configure,
+            "Delete a rule",
+            policies::delete,
+        )
+        .gives::<Changed<List<PolicySpec>>>(),
+        route(
+            "GET /workspaces/{id}/webhooks?limit&cursor",
+            Read,
+            "List webhooks",
+            webhooks::list,
+        )
+        .gives::<List<Webhook>>(),
+        route(
+            "POST /workspaces/{id}/webhooks?wait",
+            Configure,
+            "Create a webhook",
+            webhooks::create,
+        )
+        .takes::<WebhookSpec>()
+        .gives::<Changed<Webhook>>(),
+        route(
+            "GET /workspaces/{id}/webhooks/{name}",
+            Read,
+            "Show a webhook",
+            webhooks::show,
+        )
+        .gives::<Webhook>(),
+        route(
+            "PUT /workspaces/{id}/webhooks/{name}?wait",
+            Configure,
+            "Update a webhook",
+            webhooks::update,
+        )
+        .takes::<WebhookSpec>()
+        .gives::<Changed<Webhook>>(),
         route(
             "DELETE /workspaces/{id}/webhooks/{name}?wait",
             Configure,
@@ -235,8 +426,13 @@ fn of_rules_and_webhooks() -> Vec<Route> {
             webhooks::delete,
         )
         .gives::<Changed<Report>>(),
-        route("POST /workspaces/{id}/webhooks/{name}/test", Configure, "Send a test", webhooks::test)
-            .gives::<Delivery>(),
+        route(
+            "POST /workspaces/{id}/webhooks/{name}/test",
+            Configure,
+            "Send a test",
+            webhooks::test,
+        )
+        .gives::<Delivery>(),
         route(
             "GET /workspaces/{id}/webhooks/{name}/deliveries?status&limit&cursor",
             Read,
@@ -263,8 +459,13 @@ fn of_plane(of: &str, calls: &str) -> Vec<Route> {
             sessions::calls,
         )
         .gives::<List<Call>>(),
-        route(&format!("GET /workspaces/{{id}}/{of}?limit&cursor"), Read, "List upstreams", upstreams::list)
-            .gives::<List<Upstream>>(),
+        route(
+            &format!("GET /workspaces/{{id}}/{of}?limit&cursor"),
+            Read,
+            "List upstreams",
+            upstreams::list,
+        )
+        .gives::<List<Upstream>>(),
         route(
             &format!("POST /workspaces/{{id}}/{of}?wait"),
             Configure,
@@ -273,8 +474,13 @@ fn of_plane(of: &str, calls: &str) -> Vec<Route> {
         )
         .takes::<UpstreamSpec>()
         .gives::<Changed<Upstream>>(),
-        route(&format!("GET /workspaces/{{id}}/{of}/{{name}}"), Read, "Show an upstream", upstreams::show)
-            .gives::<Upstream>(),
+        route(
+            &format!("GET /workspaces/{{id}}/{of}/{{name}}"),
+            Read,
+            "Show an upstream",
+            upstreams::show,
+        )
+        .gives::<Upstream>(),
         route(
             &format!("PUT /workspaces/{{id}}/{of}/{{name}}?wait"),
             Configure,
@@ -295,12 +501,27 @@ fn of_plane(of: &str, calls: &str) -> Vec<Route> {
 
 fn of_principals(of: &str) -> Vec<Route> {
     vec![
-        route(&format!("GET /{of}?workspace_id&limit&cursor"), ManageAccess, "List", principals::list)
-            .gives::<List<Principal>>(),
-        route(&format!("POST /{of}"), ManageAccess, "Create", principals::create)
-            .takes::<principals::PrincipalSpec>()
-            .gives::<principals::NewPrincipal>(),
-        route(&format!("DELETE /{of}/{{id}}"), ManageAccess, "Delete", principals::delete)
-            .gives::<Principal>(),
+        route(
+            &format!("GET /{of}?workspace_id&limit&cursor"),
+            ManageAccess,
+            "List",
+            principals::list,
+        )
+        .gives::<List<Principal>>(),
+        route(
+            &format!("POST /{of}"),
+            ManageAccess,
+            "Create",
+            principals::create,
+        )
+        .takes::<principals::PrincipalSpec>()
+        .gives::<principals::NewPrincipal>(),
+        route(
+            &format!("DELETE /{of}/{{id}}"),
+            ManageAccess,
+            "Delete",
+            principals::delete,
+        )
+        .gives::<Principal>(),
     ]
 }

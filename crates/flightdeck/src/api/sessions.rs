@@ -26,7 +26,9 @@ pub async fn list(State(app): App, mut params: Params) -> Result<Json<List<Sessi
     let filter = Filter {
         workspace_id: params.workspace(&app.store).await?,
         active: params.switch("active")?,
-        plane: params.choice("plane", &Plane::ALL.map(|plane| (plane.name(), plane)))?.map(Plane::name),
+        plane: params
+            .choice("plane", &Plane::ALL.map(|plane| (plane.name(), plane)))?
+            .map(Plane::name),
         since: params.time("since", NaiveTime::MIN)?,
     };
     let sort = params.choice(
@@ -38,7 +40,14 @@ pub async fn list(State(app): App, mut params: Params) -> Result<Json<List<Sessi
             ("cost", Sort::Cost),
         ],
     )?;
-    app.store.sessions(filter, sort.unwrap_or(Sort::LastSeen), &params.only_paging()?).await.map(Json)
+    app.store
+        .sessions(
+            filter,
+            sort.unwrap_or(Sort::LastSeen),
+            &params.only_paging()?,
+        )
+        .await
+        .map(Json)
 }
 
 /// No URL's path can hold the ids `.` and `..`, so `session_id` overrides it.
@@ -60,9 +69,16 @@ pub fn sole(mut candidates: Vec<String>) -> Result<Option<String>> {
     if candidates.len() <= 1 {
         return Ok(candidates.pop());
     }
-    let more = if candidates.len() > MAX_CANDIDATES_SHOWN { ", …" } else { "" };
+    let more = if candidates.len() > MAX_CANDIDATES_SHOWN {
+        ", …"
+    } else {
+        ""
+    };
     candidates.truncate(MAX_CANDIDATES_SHOWN);
-    Err(Error::Invalid(format!("say which workspace with `workspace_id`: {}{more}", candidates.join(", "))))
+    Err(Error::Invalid(format!(
+        "say which workspace with `workspace_id`: {}{more}",
+        candidates.join(", ")
+    )))
 }
 
 async fn find(store: &Store, params: &mut Params, id: &str) -> Result<Session> {
@@ -71,11 +87,16 @@ async fn find(store: &Store, params: &mut Params, id: &str) -> Result<Session> {
         Some(named) => Some(named),
         None => sole(store.workspaces_with_session(id.as_str()).await?)?,
     };
-    let workspace_id = workspace_id.ok_or_else(|| Error::NotFound(format!("there is no session `{id}`")))?;
+    let workspace_id =
+        workspace_id.ok_or_else(|| Error::NotFound(format!("there is no session `{id}`")))?;
     store.session(&workspace_id, id.as_str()).await
 }
 
-pub async fn show(State(app): App, Path(id): Path<String>, mut params: Params) -> Result<Json<Session>> {
+pub async fn show(
+    State(app): App,
+    Path(id): Path<String>,
+    mut params: Params,
+) -> Result<Json<Session>> {
     let session = find(&app.store, &mut params, &id).await?;
     params.finish().map(|()| Json(session))
 }
@@ -89,21 +110,41 @@ pub struct Export {
     next_cursor: Option<String>,
 }
 
-pub async fn export(State(app): App, Path(id): Path<String>, mut params: Params) -> Result<Json<Export>> {
+pub async fn export(
+    State(app): App,
+    Path(id): Path<String>,
+    mut params: Params,
+) -> Result<Json<Export>> {
     let session = find(&app.store, &mut params, &id).await?;
-    let paging = Paging { limit: MAX_TIMELINE_CALLS, cursor: params.text("cursor") };
+    let paging = Paging {
+        limit: MAX_TIMELINE_CALLS,
+        cursor: params.text("cursor"),
+    };
     params.finish()?;
     let filter = calls::Filter {
         workspace_id: Some(session.workspace_id.clone()),
         session_id: Some(session.session_id.clone()),
         ..calls::Filter::default()
     };
-    let List { items: timeline, next_cursor } =
-        app.store.calls(filter, Direction::Ascending, &paging).await?;
-    Ok(Json(Export { session, timeline, next_cursor }))
+    let List {
+        items: timeline,
+        next_cursor,
+    } = app
+        .store
+        .calls(filter, Direction::Ascending, &paging)
+        .await?;
+    Ok(Json(Export {
+        session,
+        timeline,
+        next_cursor,
+    }))
 }
 
-pub async fn calls(State(app): App, Extension(plane): On, mut params: Params) -> Result<Json<List<Call>>> {
+pub async fn calls(
+    State(app): App,
+    Extension(plane): On,
+    mut params: Params,
+) -> Result<Json<List<Call>>> {
     let filter = calls::Filter {
         workspace_id: params.workspace(&app.store).await?,
         session_id: params.text("session_id"),
@@ -112,7 +153,10 @@ pub async fn calls(State(app): App, Extension(plane): On, mut params: Params) ->
         server_id: params.text("server_id"),
         tool_name: params.text("tool_name"),
     };
-    app.store.calls(filter, Direction::Descending, &params.only_paging()?).await.map(Json)
+    app.store
+        .calls(filter, Direction::Descending, &params.only_paging()?)
+        .await
+        .map(Json)
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -133,13 +177,29 @@ pub async fn kill(
     let workspace_id = target(&app.store, &mut params, &id).await?;
     let by_id = params.switch("by_id")?.unwrap_or(false);
     let wait = Wait::read(params, false)?;
-    let ttl = request.ttl_seconds.map_or(DEFAULT_KILL_TTL, |seconds| TimeDelta::seconds(seconds.into()));
+    let ttl = request.ttl_seconds.map_or(DEFAULT_KILL_TTL, |seconds| {
+        TimeDelta::seconds(seconds.into())
+    });
     let reason = input::reason(request.reason.as_deref())?;
-    let order = KillOrder { actor: &by.name, reason, ttl: Some(ttl).filter(|ttl| !ttl.is_zero()), by_id };
+    let order = KillOrder {
+        actor: &by.name,
+        reason,
+        ttl: Some(ttl).filter(|ttl| !ttl.is_zero()),
+        by_id,
+    };
 
     let versions = app.store.kill(&workspace_id, &id, order).await?;
-    app.sessions_killed.get_or_create(&[("source", KillSource::Operator.name())]).inc();
-    wait.for_list(&app.store, versions, app.store.changed_session(&workspace_id, id.as_str()).await?).await
+    app.sessions_killed
+        .get_or_create(&[("source", KillSource::Operator.name())])
+        .inc();
+    wait.for_list(
+        &app.store,
+        versions,
+        app.store
+            .changed_session(&workspace_id, id.as_str())
+            .await?,
+    )
+    .await
 }
 
 pub async fn revive(
@@ -152,6 +212,21 @@ pub async fn revive(
     let (id, Reasoned { reason }) = (session_id(&id, &mut params)?, input::json(&body)?);
     let workspace_id = target(&app.store, &mut params, &id).await?;
     let wait = Wait::read(params, false)?;
-    let versions = app.store.revive(&workspace_id, &id, &by.name, input::reason(reason.as_deref())?).await?;
-    wait.for_list(&app.store, versions, app.store.changed_session(&workspace_id, id.as_str()).await?).await
+    let versions = app
+        .store
+        .revive(
+            &workspace_id,
+            &id,
+            &by.name,
+            input::reason(reason.as_deref())?,
+        )
+        .await?;
+    wait.for_list(
+        &app.store,
+        versions,
+        app.store
+            .changed_session(&workspace_id, id.as_str())
+            .await?,
+    )
+    .await
 }

@@ -33,7 +33,10 @@ pub async fn list(
     params: Params,
 ) -> Result<Json<List<Upstream>>> {
     app.store.workspace(&id).await?;
-    app.store.upstreams(&id, plane, &params.only_paging()?).await.map(Json)
+    app.store
+        .upstreams(&id, plane, &params.only_paging()?)
+        .await
+        .map(Json)
 }
 
 pub async fn show(
@@ -52,14 +55,24 @@ pub async fn create(
     params: Params,
     body: Bytes,
 ) -> Created<Upstream> {
-    let (wait, spec) = (Wait::read(params, true)?, only(id, plane, input::json(&body)?));
+    let (wait, spec) = (
+        Wait::read(params, true)?,
+        only(id, plane, input::json(&body)?),
+    );
     let (id, name) = (&spec.id, &spec.upstreams(plane)[0].id);
     let mut edit = edit(&app, &by, &spec).await?;
     if edit.upstream_ids(id, plane).await?.contains(name) {
-        return Err(Error::Conflict(format!("workspace `{id}` already has the {} `{name}`", plane.noun())));
+        return Err(Error::Conflict(format!(
+            "workspace `{id}` already has the {} `{name}`",
+            plane.noun()
+        )));
     }
     edit.apply(&spec, false).await?;
-    Ok((StatusCode::CREATED, wait.commit(&app.store, edit, app.store.upstream(id, plane, name)).await?))
+    Ok((
+        StatusCode::CREATED,
+        wait.commit(&app.store, edit, app.store.upstream(id, plane, name))
+            .await?,
+    ))
 }
 
 pub async fn update(
@@ -70,10 +83,14 @@ pub async fn update(
     params: Params,
     body: Bytes,
 ) -> Answer<Upstream> {
-    let (wait, spec) = (Wait::read(params, true)?, only(id, plane, named(&body, "id", &name)?));
+    let (wait, spec) = (
+        Wait::read(params, true)?,
+        only(id, plane, named(&body, "id", &name)?),
+    );
     let mut edit = edit(&app, &by, &spec).await?;
     edit.apply(&spec, false).await?;
-    wait.commit(&app.store, edit, app.store.upstream(&spec.id, plane, &name)).await
+    wait.commit(&app.store, edit, app.store.upstream(&spec.id, plane, &name))
+        .await
 }
 
 pub async fn delete(

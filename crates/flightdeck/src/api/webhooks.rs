@@ -21,12 +21,22 @@ use crate::store::workspaces::Webhook;
 type WebhookPath = Path<(String, String)>;
 
 async fn existing(store: &Store, workspace_id: String, id: String) -> Result<WebhookId> {
-    store.webhook(&workspace_id, &id).await.map(|_| WebhookId { workspace_id, id })
+    store
+        .webhook(&workspace_id, &id)
+        .await
+        .map(|_| WebhookId { workspace_id, id })
 }
 
-pub async fn list(State(app): App, Path(id): Path<String>, params: Params) -> Result<Json<List<Webhook>>> {
+pub async fn list(
+    State(app): App,
+    Path(id): Path<String>,
+    params: Params,
+) -> Result<Json<List<Webhook>>> {
     app.store.workspace(&id).await?;
-    app.store.webhooks(Some(&id), &params.only_paging()?).await.map(Json)
+    app.store
+        .webhooks(Some(&id), &params.only_paging()?)
+        .await
+        .map(Json)
 }
 
 pub async fn show(State(app): App, Path((id, webhook)): WebhookPath) -> Result<Json<Webhook>> {
@@ -41,14 +51,23 @@ pub async fn create(
     body: Bytes,
 ) -> Created<Webhook> {
     let (wait, webhook): (_, WebhookSpec) = (Wait::read(params, false)?, input::json(&body)?);
-    let spec = WorkspaceSpec { webhooks: vec![webhook], ..WorkspaceSpec::named(id) };
+    let spec = WorkspaceSpec {
+        webhooks: vec![webhook],
+        ..WorkspaceSpec::named(id)
+    };
     let (id, webhook) = (&spec.id, &spec.webhooks[0].id);
     let mut edit = edit(&app, &by, &spec).await?;
     if edit.webhook_ids(id).await?.contains(webhook) {
-        return Err(Error::Conflict(format!("workspace `{id}` already has a webhook `{webhook}`")));
+        return Err(Error::Conflict(format!(
+            "workspace `{id}` already has a webhook `{webhook}`"
+        )));
     }
     edit.apply(&spec, false).await?;
-    Ok((StatusCode::CREATED, wait.commit(&app.store, edit, app.store.webhook(id, webhook)).await?))
+    Ok((
+        StatusCode::CREATED,
+        wait.commit(&app.store, edit, app.store.webhook(id, webhook))
+            .await?,
+    ))
 }
 
 pub async fn update(
@@ -59,10 +78,14 @@ pub async fn update(
     body: Bytes,
 ) -> Answer<Webhook> {
     let wait = Wait::read(params, false)?;
-    let spec = WorkspaceSpec { webhooks: vec![named(&body, "id", &webhook)?], ..WorkspaceSpec::named(id) };
+    let spec = WorkspaceSpec {
+        webhooks: vec![named(&body, "id", &webhook)?],
+        ..WorkspaceSpec::named(id)
+    };
     let mut edit = edit(&app, &by, &spec).await?;
     edit.apply(&spec, false).await?;
-    wait.commit(&app.store, edit, app.store.webhook(&spec.id, &webhook)).await
+    wait.commit(&app.store, edit, app.store.webhook(&spec.id, &webhook))
+        .await
 }
 
 pub async fn delete(
@@ -85,7 +108,9 @@ pub async fn test(
     params: Params,
 ) -> Result<Json<Delivery>> {
     params.finish()?;
-    crate::webhooks::test(&app, &existing(&app.store, id, webhook).await?, &by.name).await.map(Json)
+    crate::webhooks::test(&app, &existing(&app.store, id, webhook).await?, &by.name)
+        .await
+        .map(Json)
 }
 
 pub async fn deliveries(
@@ -93,10 +118,18 @@ pub async fn deliveries(
     Path((id, webhook)): WebhookPath,
     mut params: Params,
 ) -> Result<Json<List<Delivery>>> {
-    let status =
-        params.choice("status", &["pending", "delivered", "failed"].map(|status| (status, status)))?;
-    let (paging, webhook) = (params.only_paging()?, existing(&app.store, id, webhook).await?);
-    app.store.deliveries(&webhook, status, &paging).await.map(Json)
+    let status = params.choice(
+        "status",
+        &["pending", "delivered", "failed"].map(|status| (status, status)),
+    )?;
+    let (paging, webhook) = (
+        params.only_paging()?,
+        existing(&app.store, id, webhook).await?,
+    );
+    app.store
+        .deliveries(&webhook, status, &paging)
+        .await
+        .map(Json)
 }
 
 pub async fn redeliver(
@@ -105,5 +138,8 @@ pub async fn redeliver(
     params: Params,
 ) -> Result<Json<Delivery>> {
     params.finish()?;
-    app.store.redeliver(&existing(&app.store, id, webhook).await?, &delivery).await.map(Json)
+    app.store
+        .redeliver(&existing(&app.store, id, webhook).await?, &delivery)
+        .await
+        .map(Json)
 }

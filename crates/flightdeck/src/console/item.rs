@@ -17,11 +17,17 @@ fn plain(value: &Value) -> String {
 
 pub fn query<'a>(pairs: impl IntoIterator<Item = (&'a str, &'a str)>) -> String {
     let given = pairs.into_iter().filter(|(_, value)| !value.is_empty());
-    url::form_urlencoded::Serializer::new(String::new()).extend_pairs(given).finish()
+    url::form_urlencoded::Serializer::new(String::new())
+        .extend_pairs(given)
+        .finish()
 }
 
 pub fn dollars(amount: f64) -> String {
-    if amount > 0.0 && amount < 1.0 { format!("${amount:.4}") } else { format!("${:.2}", amount.abs()) }
+    if amount > 0.0 && amount < 1.0 {
+        format!("${amount:.4}")
+    } else {
+        format!("${:.2}", amount.abs())
+    }
 }
 
 impl Item {
@@ -58,24 +64,42 @@ impl Item {
     }
 
     pub fn list(&self, path: &str) -> Vec<Self> {
-        self.get(path).as_array().into_iter().flatten().cloned().map(Self).collect()
+        self.get(path)
+            .as_array()
+            .into_iter()
+            .flatten()
+            .cloned()
+            .map(Self)
+            .collect()
     }
 
     pub fn time(&self, path: &str) -> String {
-        self.raw(path).get(..19).unwrap_or_default().replace('T', " ")
+        self.raw(path)
+            .get(..19)
+            .unwrap_or_default()
+            .replace('T', " ")
     }
 
     pub fn cost(&self) -> String {
-        self.get("costUsd").as_f64().map_or("unpriced".into(), dollars)
+        self.get("costUsd")
+            .as_f64()
+            .map_or("unpriced".into(), dollars)
     }
 
     pub fn session_query(&self) -> String {
-        query([("workspace_id", &*self.raw("workspaceId")), ("session_id", &*self.raw("sessionId"))])
+        query([
+            ("workspace_id", &*self.raw("workspaceId")),
+            ("session_id", &*self.raw("sessionId")),
+        ])
     }
 
     /// A call's outcome or an approval's status, with the colour that goes with it.
     pub fn badge(&self) -> (&'static str, String) {
-        let word = if self.has("decision") { self.raw("outcome") } else { self.raw("status") };
+        let word = if self.has("decision") {
+            self.raw("outcome")
+        } else {
+            self.raw("status")
+        };
         match word.as_str() {
             "success" | "approved" => ("good", word),
             "refused" => ("bad", format!("DENY {}", self.raw("status"))),

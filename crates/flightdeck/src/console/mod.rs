@@ -24,7 +24,8 @@ const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; i
     form-action 'self'; base-uri 'none'; frame-ancestors 'none'";
 
 pub fn router(admin_api: Router) -> Router<Arc<Shared>> {
-    let asset = |media_type: &'static str, text: &'static str| get(([(CONTENT_TYPE, media_type)], text));
+    let asset =
+        |media_type: &'static str, text: &'static str| get(([(CONTENT_TYPE, media_type)], text));
     let protect = async |response: Response| {
         let headers = [
             (CONTENT_SECURITY_POLICY, POLICY),
@@ -37,10 +38,16 @@ pub fn router(admin_api: Router) -> Router<Arc<Shared>> {
     Router::new()
         .route("/", get(pages::overview))
         .route("/sessions", get(pages::sessions))
-        .route("/sessions/row", get(pages::session_row).layer(map_response(missing_as_gone)))
+        .route(
+            "/sessions/row",
+            get(pages::session_row).layer(map_response(missing_as_gone)),
+        )
         .route("/session", get(pages::session))
         .route("/approvals", get(pages::approvals))
-        .route("/approvals/card", get(pages::approval_card).layer(map_response(missing_as_gone)))
+        .route(
+            "/approvals/card",
+            get(pages::approval_card).layer(map_response(missing_as_gone)),
+        )
         .route("/approvals/history", get(pages::history))
         .route("/calls", get(pages::calls))
         .route("/audit", get(pages::audit))
@@ -52,9 +59,15 @@ pub fn router(admin_api: Router) -> Router<Arc<Shared>> {
         .route("/sign-in/start", get(oidc::start))
         .route("/sign-in/callback", get(oidc::finish))
         .route("/sign-out", post(sign_in::sign_out))
-        .route("/console.css", asset("text/css", include_str!("../../assets/console.css")))
+        .route(
+            "/console.css",
+            asset("text/css", include_str!("../../assets/console.css")),
+        )
         .route("/console.js", asset("text/javascript", &script::SCRIPT))
-        .route("/icon.svg", asset("image/svg+xml", include_str!("../../assets/icon.svg")))
+        .route(
+            "/icon.svg",
+            asset("image/svg+xml", include_str!("../../assets/icon.svg")),
+        )
         .layer(Extension(admin_api))
         .layer(map_response(protect))
 }

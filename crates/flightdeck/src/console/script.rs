@@ -18,6 +18,8 @@ const MODULES: [&str; 8] = [
 ];
 
 pub static SCRIPT: LazyLock<String> = LazyLock::new(|| {
-    let lines = MODULES.iter().flat_map(|module| module.split_inclusive('\n'));
+    let lines = MODULES
+        .iter()
+        .flat_map(|module| module.split_inclusive('\n'));
     lines.filter(|line| !line.starts_with("import ")).collect()
 });

@@ -39,7 +39,10 @@ pub struct Problem {
 
 impl From<Error> for Problem {
     fn from(error: Error) -> Self {
-        Self { message: error.to_string(), status: error.into_response().status() }
+        Self {
+            message: error.to_string(),
+            status: error.into_response().status(),
+        }
     }
 }
 
@@ -58,12 +61,22 @@ impl FromRequestParts<Arc<Shared>> for Visit {
 
     async fn from_request_parts(parts: &mut Parts, app: &Arc<Shared>) -> Result<Self, Response> {
         let visit = async {
-            let Some(actor) = app.signed_in(&parts.headers).await? else { return Ok(None) };
-            let params = url::form_urlencoded::parse(parts.uri.query().unwrap_or_default().as_bytes())
-                .into_owned()
-                .collect();
-            let api = parts.extensions.get::<Router>().expect("the console has the API").clone();
-            let pending = app.store.count_pending_approvals(actor.workspace_id.as_deref()).await?;
+            let Some(actor) = app.signed_in(&parts.headers).await? else {
+                return Ok(None);
+            };
+            let params =
+                url::form_urlencoded::parse(parts.uri.query().unwrap_or_default().as_bytes())
+                    .into_owned()
+                    .collect();
+            let api = parts
+                .extensions
+                .get::<Router>()
+                .expect("the console has the API")
+                .clone();
+            let pending = app
+                .store
+                .count_pending_approvals(actor.workspace_id.as_deref())
+                .await?;
             let mut visit = Self {
                 app: app.clone(),
                 actor,
@@ -77,9 +90,16 @@ impl FromRequestParts<Arc<Shared>> for Visit {
             Ok::<_, Problem>(Some(visit))
         };
         let sign_in = || {
-            Redirect::to(&format!("/sign-in?{}", query([("next", &*parts.uri.to_string())]))).into_response()
+            Redirect::to(&format!(
+                "/sign-in?{}",
+                query([("next", &*parts.uri.to_string())])
+            ))
+            .into_response()
         };
-        visit.await.map_err(IntoResponse::into_response)?.ok_or_else(sign_in)
+        visit
+            .await
+            .map_err(IntoResponse::into_response)?
+            .ok_or_else(sign_in)
     }
 }
 
@@ -94,7 +114,10 @@ fn without_callers_json(answer: &RawValue) -> serde_json::Result<Value> {
             "arguments" | "extras" => continue,
             "items" => {
                 let items: Vec<&RawValue> = serde_json::from_str(json.get())?;
-                items.into_iter().map(without_callers_json).collect::<Result<_, _>>()?
+                items
+                    .into_iter()
+                    .map(without_callers_json)
+                    .collect::<Result<_, _>>()?
             }
             _ => serde_json::from_str(json.get())?,
         };
@@ -105,23 +128,39 @@ fn without_callers_json(answer: &RawValue) -> serde_json::Result<Value> {
 
 impl Visit {
     pub async fn get(&self, route: &str) -> Result<Value, Problem> {
-        let request = Request::get(format!("/{route}")).extension(self.actor.clone()).body(Body::empty());
-        let Ok(response) =
-            self.api.clone().oneshot(request.map_err(|why| Error::Invalid(why.to_string()))?).await;
-        let (status, body) =
-            (response.status(), to_bytes(response.into_body(), usize::MAX).await.unwrap_or_default());
+        let request = Request::get(format!("/{route}"))
+            .extension(self.actor.clone())
+            .body(Body::empty());
+        let Ok(response) = self
+            .api
+            .clone()
+            .oneshot(request.map_err(|why| Error::Invalid(why.to_string()))?)
+            .await;
+        let (status, body) = (
+            response.status(),
+            to_bytes(response.into_body(), usize::MAX)
+                .await
+                .unwrap_or_default(),
+        );
         let answer = serde_json::from_slice(&body).and_then(without_callers_json);
-        let answer = answer.map_err(|why| Error::Internal(format!("cannot read {route}: {why}")))?;
+        let answer =
+            answer.map_err(|why| Error::Internal(format!("cannot read {route}: {why}")))?;
         if status.is_success() {
             Ok(answer)
         } else {
-            Err(Problem { status, message: Item(answer).raw("error/message") })
+            Err(Problem {
+                status,
+                message: Item(answer).raw("error/message"),
+            })
         }
     }
 
     /// `route` ends in a query, to which the chosen workspace and these of the page's parameters are added.
     pub async fn get_with(&self, route: &str, names: &[&str]) -> Result<Value, Problem> {
-        let passed = names.iter().chain(&["workspace_id"]).map(|name| (*name, self.param(name)));
+        let passed = names
+            .iter()
+            .chain(&["workspace_id"])
+            .map(|name| (*name, self.param(name)));
         self.get(&format!("{route}&{}", query(passed))).await
     }
 
@@ -135,16 +174,22 @@ impl Visit {
 
     /// For a page that is about exactly one: the chosen one, or else the first.
     pub fn workspace(&self) -> String {
-        let first = self.workspaces.first().filter(|_| self.param("workspace_id").is_empty());
+        let first = self
+            .workspaces
+            .first()
+            .filter(|_| self.param("workspace_id").is_empty());
         first.map_or(self.param("workspace_id").into(), |first| first.raw("id"))
     }
 
     /// Another page, in the same workspace.
     pub fn link(&self, path: &str) -> String {
         let joint = if path.contains('?') { '&' } else { '?' };
-        format!("{path}{joint}{}", query([("workspace_id", self.param("workspace_id"))]))
-            .trim_end_matches(joint)
-            .into()
+        format!(
+            "{path}{joint}{}",
+            query([("workspace_id", self.param("workspace_id"))])
+        )
+        .trim_end_matches(joint)
+        .into()
     }
 
     /// This page, with one parameter changed.

@@ -22,10 +22,19 @@ pub struct Link {
 
 impl Link {
     pub fn url(&self, shared: &Shared) -> String {
-        let (action, expiry) = ([u8::from(self.approve)], self.expires_at.timestamp_micros().to_be_bytes());
-        let claims = [self.approval_id.as_bytes(), &action[..], &expiry, self.webhook_id.as_bytes()].concat();
-        let token =
-            BASE64_URL_SAFE_NO_PAD.encode([shared.link_keys.tag(&claims).as_slice(), &claims].concat());
+        let (action, expiry) = (
+            [u8::from(self.approve)],
+            self.expires_at.timestamp_micros().to_be_bytes(),
+        );
+        let claims = [
+            self.approval_id.as_bytes(),
+            &action[..],
+            &expiry,
+            self.webhook_id.as_bytes(),
+        ]
+        .concat();
+        let token = BASE64_URL_SAFE_NO_PAD
+            .encode([shared.link_keys.tag(&claims).as_slice(), &claims].concat());
         format!("{}/links/{token}", shared.public_url)
     }
 

@@ -8,7 +8,9 @@ use arrestor_rules::text::visible;
 use askama::Template;
 use axum::body::Bytes;
 use axum::extract::{Path, State};
-use axum::http::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, REFERRER_POLICY, X_CONTENT_TYPE_OPTIONS};
+use axum::http::header::{
+    CACHE_CONTROL, CONTENT_SECURITY_POLICY, REFERRER_POLICY, X_CONTENT_TYPE_OPTIONS,
+};
 use axum::http::{HeaderMap, HeaderName, StatusCode};
 use axum::response::{Html, IntoResponse, Response};
 use chrono::Utc;
@@ -65,42 +67,80 @@ impl Page {
     fn about(approval: &Approval, link: &Link) -> Self {
         let call = &approval.subject;
         let (title, text) = match approval.status {
-            Status::Pending if link.approve => {
-                ("Approve this call?", "It will be sent once, with exactly these arguments.")
+            Status::Pending if link.approve => (
+                "Approve this call?",
+                "It will be sent once, with exactly these arguments.",
+            ),
+            Status::Pending => (
+                "Deny this call?",
+                "It will not be sent. The agent is told your reason.",
+            ),
+            Status::Approved if approval.claimed_at.is_some() => {
+                ("Approved", "The call has been released.")
             }
-            Status::Pending => ("Deny this call?", "It will not be sent. The agent is told your reason."),
-            Status::Approved if approval.claimed_at.is_some() => ("Approved", "The call has been released."),
-            Status::Approved => ("Approved", "The call runs once, if the agent is waiting or asks again."),
+            Status::Approved => (
+                "Approved",
+                "The call runs once, if the agent is waiting or asks again.",
+            ),
             Status::Denied => ("Denied", "The call will not be sent."),
             Status::TimedOut => ("Timed out", "Nobody decided in time."),
-            Status::Voided => ("No longer needed", "The agent was stopped, so the call will not be sent."),
+            Status::Voided => (
+                "No longer needed",
+                "The agent was stopped, so the call will not be sent.",
+            ),
         };
         let is_pending = approval.status == Status::Pending;
         let minutes = (call.expires_at - Utc::now()).num_minutes();
-        let left = if minutes == 0 { "under a minute".into() } else { format!("{minutes} min") };
+        let left = if minutes == 0 {
+            "under a minute".into()
+        } else {
+            format!("{minutes} min")
+        };
         let (operation, target) = match call.plane {
             Plane::Mcp => ("Tool", "Server"),
             Plane::Llm => ("Model", "Provider"),
             Plane::A2a => ("Skill", "Agent"),
         };
         let facts = [
-            (operation, Some(call.tool.clone()).filter(|name| !name.is_empty())),
+            (
+                operation,
+                Some(call.tool.clone()).filter(|name| !name.is_empty()),
+            ),
             (target, Some(call.server_id.clone())),
             ("Workspace", Some(call.workspace_id.clone())),
             ("Key", Some(call.key_name.clone())),
             ("Session", call.session_id.clone()),
             ("Held by", Some(call.rule.clone())),
-            ("Expires", is_pending.then(|| format!("in {left}, at {}", call.expires_at.format("%F %T UTC")))),
-            ("If nobody decides", is_pending.then(|| call.default_action.clone())),
+            (
+                "Expires",
+                is_pending
+                    .then(|| format!("in {left}, at {}", call.expires_at.format("%F %T UTC"))),
+            ),
+            (
+                "If nobody decides",
+                is_pending.then(|| call.default_action.clone()),
+            ),
             ("Decided by", approval.decided_by.clone()),
-            ("Reason", approval.reason.as_ref().map(|text| Vec::from_iter(text.lines()).join(" "))),
+            (
+                "Reason",
+                approval
+                    .reason
+                    .as_ref()
+                    .map(|text| Vec::from_iter(text.lines()).join(" ")),
+            ),
             (
                 "Voided by",
-                approval.voiding.as_ref().map(|voiding| format!("{}: {}", voiding.by, voiding.reason)),
+                approval
+                    .voiding
+                    .as_ref()
+                    .map(|voiding| format!("{}: {}", voiding.by, voiding.reason)),
             ),
         ];
         Self {
-            facts: facts.into_iter().filter_map(|(label, text)| Some((label, visible(&text?)))).collect(),
+            facts: facts
+                .into_iter()
+                .filter_map(|(label, text)| Some((label, visible(&text?))))
+                .collect(),
             arguments: Some(legible(approval.arguments.0.get())),
             extras: approval.legible_extras(),
             action: is_pending.then_some(if link.approve { "Approve" } else { "Deny" }),
@@ -130,7 +170,12 @@ impl From<Error> for Page {
 
 impl IntoResponse for Page {
     fn into_response(self) -> Response {
-        (self.status, HEADERS, Html(self.render().expect("text can always be written"))).into_response()
+        (
+            self.status,
+            HEADERS,
+            Html(self.render().expect("text can always be written")),
+        )
+            .into_response()
     }
 }
 
@@ -152,14 +197,28 @@ async fn open(shared: &Shared, token: &str, headers: &HeaderMap) -> Result<Opene
             "If nobody decided in time, the workspace's default action was taken, which may be to send the call.",
         ));
     }
-    let approval = shared.store.approval(None, &link.approval_id.to_string()).await?;
+    let approval = shared
+        .store
+        .approval(None, &link.approval_id.to_string())
+        .await?;
     // Deleting a webhook is the remedy for a channel that leaks.
-    shared.store.webhook(&approval.subject.workspace_id, &link.webhook_id).await?;
+    shared
+        .store
+        .webhook(&approval.subject.workspace_id, &link.webhook_id)
+        .await?;
     let workspace_id = &approval.subject.workspace_id;
-    let (actor, csrf_token) = match shared.store.workspace_settings(workspace_id).await?.approval.links {
+    let (actor, csrf_token) = match shared
+        .store
+        .workspace_settings(workspace_id)
+        .await?
+        .approval
+        .links
+    {
         Links::Anonymous => (format!("link:{}", link.webhook_id), None),
         Links::Off => {
-            return Err(Error::Forbidden("This workspace takes no decisions by link.".into()).into());
+            return Err(
+                Error::Forbidden("This workspace takes no decisions by link.".into()).into(),
+            );
         }
         Links::SignIn => {
             let sign_in = || Page {
@@ -175,7 +234,12 @@ async fn open(shared: &Shared, token: &str, headers: &HeaderMap) -> Result<Opene
             (actor.name, actor.csrf_token)
         }
     };
-    Ok(Opened { link, approval, actor, csrf_token })
+    Ok(Opened {
+        link,
+        approval,
+        actor,
+        csrf_token,
+    })
 }
 
 pub async fn show(State(shared): App, Path(token): Path<String>, headers: HeaderMap) -> Response {
@@ -183,13 +247,22 @@ pub async fn show(State(shared): App, Path(token): Path<String>, headers: Header
     // Megabytes of arguments must not hold up the threads that answer gateways.
     let render = move || {
         opened
-            .map(|Opened { link, approval, csrf_token, .. }| Page {
-                csrf_token,
-                ..Page::about(&approval, &link)
-            })
+            .map(
+                |Opened {
+                     link,
+                     approval,
+                     csrf_token,
+                     ..
+                 }| Page {
+                    csrf_token,
+                    ..Page::about(&approval, &link)
+                },
+            )
             .into_response()
     };
-    tokio::task::spawn_blocking(render).await.expect("rendering does not panic")
+    tokio::task::spawn_blocking(render)
+        .await
+        .expect("rendering does not panic")
 }
 
 /// Takes the page's form, `{"reason"}` from a program, or no body.
@@ -200,14 +273,21 @@ pub async fn decide(
     body: Bytes,
 ) -> Response {
     let decided = async {
-        let Opened { link, actor, csrf_token, .. } = open(&shared, &token, &headers).await?;
+        let Opened {
+            link,
+            actor,
+            csrf_token,
+            ..
+        } = open(&shared, &token, &headers).await?;
         let field = |wanted| {
             url::form_urlencoded::parse(&body)
                 .find(|(name, _)| name == wanted)
                 .map(|(_, text)| text.into_owned())
         };
         if is_forged(csrf_token.as_deref(), field("csrf_token")) {
-            return Err(Error::Forbidden("Open the link again, and decide on its page.".into()).into());
+            return Err(
+                Error::Forbidden("Open the link again, and decide on its page.".into()).into(),
+            );
         }
         let reason = match body.trim_ascii().starts_with(b"{") {
             true => input::json::<input::Reasoned>(&body)?.reason,
@@ -215,12 +295,22 @@ pub async fn decide(
         };
         let id = link.approval_id.to_string();
         let reason = input::reason(reason.as_deref())?;
-        let decision = Decision { approve: link.approve, actor: &actor, channel: Channel::Link, reason };
+        let decision = Decision {
+            approve: link.approve,
+            actor: &actor,
+            channel: Channel::Link,
+            reason,
+        };
         match shared.store.decide(None, &id, decision).await {
             Err(Error::Conflict(_)) => {
                 let earlier = Page::about(&shared.store.approval(None, &id).await?, &link);
                 let text = "That was settled already, so nothing has changed.".into();
-                Err(Page { status: StatusCode::CONFLICT, text, action: None, ..earlier })
+                Err(Page {
+                    status: StatusCode::CONFLICT,
+                    text,
+                    action: None,
+                    ..earlier
+                })
             }
             decided => Ok(Page::about(&decided?, &link)),
         }

@@ -29,7 +29,10 @@ pub struct Activity<'a>(HashMap<(&'a str, i64), Minute>);
 impl<'a> Activity<'a> {
     pub fn add(&mut self, event: &'a Event<CallData>) {
         let (calls, refused) = count(event);
-        let minute = self.0.entry((&event.workspace_id, event.timestamp.timestamp() / 60)).or_default();
+        let minute = self
+            .0
+            .entry((&event.workspace_id, event.timestamp.timestamp() / 60))
+            .or_default();
         minute.calls += calls;
         minute.refused += refused;
         minute.untracked += if event.session_id.is_none() { calls } else { 0 };
@@ -44,16 +47,26 @@ impl<'a> Activity<'a> {
              ON CONFLICT (minute, workspace_id) DO UPDATE SET calls = known.calls + excluded.calls,
                  refused = known.refused + excluded.refused, untracked = known.untracked + excluded.untracked",
         );
-        bind_columns!(upsert.bind(numbers).bind(workspace_ids), minutes, calls, refused, untracked)
-            .execute(sql)
-            .await?;
+        bind_columns!(
+            upsert.bind(numbers).bind(workspace_ids),
+            minutes,
+            calls,
+            refused,
+            untracked
+        )
+        .execute(sql)
+        .await?;
         Ok(())
     }
 }
 
 /// How many calls the event stands for, and how many of those were refused.
 pub fn count(Event { kind, data, .. }: &Event<CallData>) -> (i64, i64) {
-    let refused = if data.code.is_some() { data.count.unwrap_or(1).min(u32::MAX.into()) as i64 } else { 0 };
+    let refused = if data.code.is_some() {
+        data.count.unwrap_or(1).min(u32::MAX.into()) as i64
+    } else {
+        0
+    };
     (refused + i64::from(kind::INTENT.is(kind)), refused)
 }
 
@@ -69,7 +82,11 @@ impl Store {
                  LEFT JOIN activity ON minute = series AND ($1::text IS NULL OR workspace_id = $1)
              GROUP BY series ORDER BY series",
         );
-        Ok(query.persistent(false).bind(workspace_id).fetch_all(&self.database.searches).await?)
+        Ok(query
+            .persistent(false)
+            .bind(workspace_id)
+            .fetch_all(&self.database.searches)
+            .await?)
     }
 
     pub async fn forget_old_activity(&self) -> Result<()> {

@@ -180,7 +180,8 @@ impl Subject {
         Event {
             key_name: Some((&self.key_name).into()),
             trace_id: Some(self.trace_id),
-            ..event(kind.on(self.plane), &self.workspace_id, data).in_session(self.session_id.as_deref())
+            ..event(kind.on(self.plane), &self.workspace_id, data)
+                .in_session(self.session_id.as_deref())
         }
     }
 }
@@ -223,14 +224,22 @@ const IN_BRIEF: &str = showing!(
 );
 
 fn listing(source: &'static str) -> Listing {
-    Listing::new(source, &[("requested_at", "timestamptz"), ("id", "uuid")], Direction::Descending)
+    Listing::new(
+        source,
+        &[("requested_at", "timestamptz"), ("id", "uuid")],
+        Direction::Descending,
+    )
 }
 
 impl Store {
     pub async fn approvals(&self, filter: Filter, paging: &Paging) -> Result<List<Approval>> {
         // Reviewers must find what waits for them, however many searches are under way.
         let is_queue = filter.status == Some(Status::Pending);
-        let lane = if is_queue { &self.database.lookups } else { &self.database.searches };
+        let lane = if is_queue {
+            &self.database.lookups
+        } else {
+            &self.database.searches
+        };
         listing(IN_BRIEF)
             .filter("workspace_id = ?", filter.workspace_id)
             .filter("session_id = ?", filter.session_id)
@@ -246,7 +255,9 @@ impl Store {
     async fn read_approval(lane: &Lane, workspace_id: Option<&str>, id: &str) -> Result<Approval> {
         let missing = || Error::NotFound(format!("there is no approval `{}`", excerpt(id)));
         let id: Uuid = id.parse().map_err(|_| missing())?;
-        let approval = listing(IN_FULL).filter("id = ?", Some(id)).filter("workspace_id = ?", workspace_id);
+        let approval = listing(IN_FULL)
+            .filter("id = ?", Some(id))
+            .filter("workspace_id = ?", workspace_id);
         approval.first(lane).await?.ok_or_else(missing)
     }
 
@@ -254,7 +265,10 @@ impl Store {
         let query = sqlx::query_scalar(
             "SELECT count(*) FROM approvals WHERE status = 'pending' AND ($1::text IS NULL OR workspace_id = $1)",
         );
-        Ok(query.bind(workspace_id).fetch_one(&self.database.lookups).await?)
+        Ok(query
+            .bind(workspace_id)
+            .fetch_one(&self.database.lookups)
+            .await?)
     }
 
     /// One conditional UPDATE decides, so of two reviewers, or a reviewer and the clock, one wins.
@@ -264,7 +278,9 @@ impl Store {
         id: &str,
         decision: Decision<'_>,
     ) -> Result<Approval> {
-        let subject = Self::read_approval(&self.database.urgent, workspace_id, id).await?.subject;
+        let subject = Self::read_approval(&self.database.urgent, workspace_id, id)
+            .await?
+            .subject;
         let (status, kind) = match decision.approve {
             true => (Status::Approved, kind::APPROVAL_GRANTED),
             false => (Status::Denied, kind::APPROVAL_DENIED),
@@ -288,7 +304,10 @@ impl Store {
         .await?;
         let Some(decided) = decided else {
             drop(change);
-            let ending = match Self::read_approval(&self.database.urgent, workspace_id, id).await?.status {
+            let ending = match Self::read_approval(&self.database.urgent, workspace_id, id)
+                .await?
+                .status
+            {
                 Status::Approved => "was already approved",
                 Status::Denied => "was already denied",
                 Status::Pending | Status::TimedOut => "has timed out",
@@ -302,7 +321,10 @@ impl Store {
             decision.channel,
             json!({ "reason": decision.reason }),
         ));
-        let approval = listing(IN_FULL).filter("id = ?", Some(decided.id)).first(&mut *change.sql).await?;
+        let approval = listing(IN_FULL)
+            .filter("id = ?", Some(decided.id))
+            .first(&mut *change.sql)
+            .await?;
         change.commit().await?;
         approval.ok_or_else(|| Error::Internal(format!("approval {id} has vanished")))
     }
@@ -323,7 +345,10 @@ impl Store {
         .fetch_all(&self.database.urgent)
         .await?;
         let expiries = stream::iter(workspace_ids).map(|workspace_id| self.expire_in(workspace_id));
-        let outcomes: Vec<Result<()>> = expiries.buffer_unordered(CONCURRENT_EXPIRIES).collect().await;
+        let outcomes: Vec<Result<()>> = expiries
+            .buffer_unordered(CONCURRENT_EXPIRIES)
+            .collect()
+            .await;
         outcomes.into_iter().collect()
     }
 
@@ -359,7 +384,12 @@ impl Change<'_> {
     /// Ends open approvals and unused grants. A claim needs the same rows, so none commits after this.
     ///
     /// A grant keeps the name and the reason of whoever gave it.
-    pub async fn void_approvals(&mut self, workspace_id: &str, void: Void<'_>, actor: &str) -> Result<()> {
+    pub async fn void_approvals(
+        &mut self,
+        workspace_id: &str,
+        void: Void<'_>,
+        actor: &str,
+    ) -> Result<()> {
         let (cause, session_id, key) = match void {
             Void::Session(id) => (VoidedBy::SessionKilled, Some(id.as_str()), None),
             Void::Key(digest) => (VoidedBy::KeyRevoked, None, Some(digest.0)),
@@ -394,7 +424,11 @@ impl Change<'_> {
             "INSERT INTO approval_voidings (approval_id, actor, reason, voided_at)
              SELECT unnest($1::uuid[]), $2, $3, clock_timestamp() ON CONFLICT DO NOTHING",
         );
-        bind_columns!(insert, voided, id).bind(actor).bind(reason).execute(&mut *self.sql).await?;
+        bind_columns!(insert, voided, id)
+            .bind(actor)
+            .bind(reason)
+            .execute(&mut *self.sql)
+            .await?;
         for subject in voided {
             let data = json!({ "voidedBy": cause, "reason": reason });
             self.record(&subject.outcome(kind::APPROVAL_DENIED, actor, Channel::Containment, data));

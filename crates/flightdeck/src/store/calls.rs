@@ -66,15 +66,24 @@ pub struct Filter {
 }
 
 impl Store {
-    pub async fn calls(&self, filter: Filter, direction: Direction, paging: &Paging) -> Result<List<Call>> {
-        Listing::new(CALLS, &[("started_at", "timestamptz"), ("id", "uuid")], direction)
-            .filter("workspace_id = ?", filter.workspace_id)
-            .filter("session_id = ?", filter.session_id)
-            .filter("started_at < ?", filter.before)
-            .filter("plane = ?", filter.plane.map(Plane::name))
-            .filter("server_id = ?", filter.server_id)
-            .filter("tool_name = ?", filter.tool_name.as_deref().map(indexable))
-            .page(&self.database.searches, paging)
-            .await
+    pub async fn calls(
+        &self,
+        filter: Filter,
+        direction: Direction,
+        paging: &Paging,
+    ) -> Result<List<Call>> {
+        Listing::new(
+            CALLS,
+            &[("started_at", "timestamptz"), ("id", "uuid")],
+            direction,
+        )
+        .filter("workspace_id = ?", filter.workspace_id)
+        .filter("session_id = ?", filter.session_id)
+        .filter("started_at < ?", filter.before)
+        .filter("plane = ?", filter.plane.map(Plane::name))
+        .filter("server_id = ?", filter.server_id)
+        .filter("tool_name = ?", filter.tool_name.as_deref().map(indexable))
+        .page(&self.database.searches, paging)
+        .await
     }
 }

@@ -71,9 +71,20 @@ impl Chains {
             .get_mut(workspace_id)
             .and_then(|chains| chains.iter_mut().find(|it| it.id.chain == name));
         let chain = chain.expect("a change locks the chains that it writes");
-        let Link { position, prev_hash, hmac, hash } = keys.append(&chain.id, &mut chain.head, &row.bytes);
+        let Link {
+            position,
+            prev_hash,
+            hmac,
+            hash,
+        } = keys.append(&chain.id, &mut chain.head, &row.bytes);
         chain.needs_sealing = true;
-        chain.appended.push(Row { position, prev_hash: prev_hash.0, hmac: hmac.0, hash: hash.0, ..row });
+        chain.appended.push(Row {
+            position,
+            prev_hash: prev_hash.0,
+            hmac: hmac.0,
+            hash: hash.0,
+            ..row
+        });
     }
 }
 
@@ -81,7 +92,10 @@ impl Store {
     /// Every workspace that has a chain, and the platform.
     pub(super) async fn chained_workspaces(&self) -> Result<Vec<String>> {
         let query = sqlx::query_scalar("SELECT workspace_id FROM audit_chains UNION SELECT $1");
-        Ok(query.bind(PLATFORM).fetch_all(&self.database.urgent).await?)
+        Ok(query
+            .bind(PLATFORM)
+            .fetch_all(&self.database.urgent)
+            .await?)
     }
 
     fn seal_head(&self, id: &ChainId, head: Head) -> Vec<u8> {
@@ -91,19 +105,30 @@ impl Store {
 
     /// No head if it is missing, was not written by Flightdeck, or was put back behind its records.
     pub(super) fn open_head(&self, stored: StoredHead) -> Result<(ChainId, Option<Head>)> {
-        let id = ChainId { workspace_id: stored.workspace_id, chain: stored.chain };
+        let id = ChainId {
+            workspace_id: stored.workspace_id,
+            chain: stored.chain,
+        };
         let plain = match stored
             .sealed_head
             .map(|sealed| self.vault.open(format!("chain {id}").as_bytes(), &sealed))
         {
             Some(Ok(plain)) => plain,
-            Some(Err(Unsealable::UnknownKey)) => return Err(wrong_master_key(&format!("audit chain {id}"))),
+            Some(Err(Unsealable::UnknownKey)) => {
+                return Err(wrong_master_key(&format!("audit chain {id}")));
+            }
             Some(Err(Unsealable::Damaged)) | None => Vec::new(),
         };
         let head = plain.split_first_chunk().and_then(|(position, hash)| {
-            Some(Head { position: i64::from_be_bytes(*position), hash: Digest(hash.try_into().ok()?) })
+            Some(Head {
+                position: i64::from_be_bytes(*position),
+                hash: Digest(hash.try_into().ok()?),
+            })
         });
-        Ok((id, head.filter(|head| Some(head.position) >= stored.last_record)))
+        Ok((
+            id,
+            head.filter(|head| Some(head.position) >= stored.last_record),
+        ))
     }
 }
 
@@ -138,11 +163,27 @@ impl Change<'_> {
                 Some(head) => head,
                 None => self.restart(&id).await?,
             };
-            let chain = Chain { id, head, needs_sealing: trusted.is_none(), appended: Vec::new() };
-            self.chains.locked.entry(workspace_id.clone()).or_default().push(chain);
+            let chain = Chain {
+                id,
+                head,
+                needs_sealing: trusted.is_none(),
+                appended: Vec::new(),
+            };
+            self.chains
+                .locked
+                .entry(workspace_id.clone())
+                .or_default()
+                .push(chain);
             if trusted.is_none() && head.position > 0 {
-                tracing::error!(workspace_id, "the head of an audit chain was altered in the database");
-                self.record(&event(kind::AUDIT_GAP, &workspace_id, json!({ "reason": "head_altered" })));
+                tracing::error!(
+                    workspace_id,
+                    "the head of an audit chain was altered in the database"
+                );
+                self.record(&event(
+                    kind::AUDIT_GAP,
+                    &workspace_id,
+                    json!({ "reason": "head_altered" }),
+                ));
             }
         }
         Ok(())
@@ -157,17 +198,27 @@ impl Change<'_> {
         .bind(&id.chain)
         .fetch_one(&mut *self.sql)
         .await?;
-        Ok(Head { position, hash: Digest::default() })
+        Ok(Head {
+            position,
+            hash: Digest::default(),
+        })
     }
 
     pub async fn reseal_heads(&mut self) -> Result<()> {
         let query = sqlx::query_scalar(
             "SELECT workspace_id FROM audit_chains WHERE chain = $1 AND workspace_id = ANY ($2)",
         );
-        let with_hops: Vec<String> =
-            query.bind(A2A).bind(Vec::from_iter(self.chains.locked.keys())).fetch_all(&mut *self.sql).await?;
+        let with_hops: Vec<String> = query
+            .bind(A2A)
+            .bind(Vec::from_iter(self.chains.locked.keys()))
+            .fetch_all(&mut *self.sql)
+            .await?;
         self.lock(&with_hops, A2A).await?;
-        self.chains.locked.values_mut().flatten().for_each(|chain| chain.needs_sealing = true);
+        self.chains
+            .locked
+            .values_mut()
+            .flatten()
+            .for_each(|chain| chain.needs_sealing = true);
         Ok(())
     }
 
@@ -197,13 +248,24 @@ impl Change<'_> {
         let hops = std::mem::take(&mut self.chains.hops);
         if !hops.is_empty() {
             // Their workspaces' main chains are locked, so nobody else can be waiting for these.
-            self.lock(&Vec::from_iter(hops.iter().map(|(workspace_id, _)| workspace_id)), A2A).await?;
+            self.lock(
+                &Vec::from_iter(hops.iter().map(|(workspace_id, _)| workspace_id)),
+                A2A,
+            )
+            .await?;
         }
         for (workspace_id, row) in hops {
-            self.chains.link(&self.store.chain_keys, &workspace_id, A2A, row);
+            self.chains
+                .link(&self.store.chain_keys, &workspace_id, A2A, row);
         }
-        for Chain { id, head, appended, .. } in
-            self.chains.locked.values().flatten().filter(|chain| chain.needs_sealing)
+        for Chain {
+            id, head, appended, ..
+        } in self
+            .chains
+            .locked
+            .values()
+            .flatten()
+            .filter(|chain| chain.needs_sealing)
         {
             let query = sqlx::query(
                 "WITH head AS (UPDATE audit_chains SET sealed_head = $3 WHERE workspace_id = $1 AND chain = $2)
@@ -213,7 +275,10 @@ impl Change<'_> {
                      unnest($7::text[]), unnest($8::bytea[]), unnest($9::bytea[]), unnest($10::bytea[]),
                      unnest($11::bytea[])",
             );
-            let query = query.bind(&id.workspace_id).bind(&id.chain).bind(self.store.seal_head(id, *head));
+            let query = query
+                .bind(&id.workspace_id)
+                .bind(&id.chain)
+                .bind(self.store.seal_head(id, *head));
             bind_columns!(
                 query,
                 appended,

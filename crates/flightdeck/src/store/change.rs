@@ -44,7 +44,10 @@ pub struct Change<'a> {
 }
 
 async fn take_turn(turns: &Semaphore) -> Result<SemaphorePermit<'_>> {
-    let turn = timeout(TURN_TIMEOUT, turns.acquire()).await.ok().and_then(std::result::Result::ok);
+    let turn = timeout(TURN_TIMEOUT, turns.acquire())
+        .await
+        .ok()
+        .and_then(std::result::Result::ok);
     turn.ok_or_else(busy)
 }
 
@@ -89,7 +92,10 @@ impl Store {
     /// The turns that routine work needs on the urgent connections, for a read that is no `Change`.
     pub(super) async fn routine_turns(&self) -> Result<[SemaphorePermit<'_>; 2]> {
         let routine_turn = take_turn(&self.database.routine_turns).await?;
-        Ok([routine_turn, take_turn(&self.database.transaction_turns).await?])
+        Ok([
+            routine_turn,
+            take_turn(&self.database.transaction_turns).await?,
+        ])
     }
 
     /// Begins a change that a person asked for, of these workspaces and no others.
@@ -101,10 +107,14 @@ impl Store {
     /// Begins work for gateways or timers, which gives way to what people ask for.
     pub(super) async fn begin_routine(&self) -> Result<Change<'_>> {
         let routine_turn = take_turn(&self.database.routine_turns).await?;
-        self.begin_with(begin_with_lock_timeout!("'2s'"), Some(routine_turn)).await
+        self.begin_with(begin_with_lock_timeout!("'2s'"), Some(routine_turn))
+            .await
     }
 
-    pub(super) async fn begin_routine_in(&self, workspace_ids: &[impl AsRef<str>]) -> Result<Change<'_>> {
+    pub(super) async fn begin_routine_in(
+        &self,
+        workspace_ids: &[impl AsRef<str>],
+    ) -> Result<Change<'_>> {
         lock_in_turn(&self.routine_queues, workspace_ids, self.begin_routine()).await
     }
 }
@@ -125,7 +135,11 @@ impl Change<'_> {
         self.write_chains().await?;
         let has_queued = self.queue_webhooks().await?;
         let is_news = !self.unpublished.is_empty() || self.reconfigures;
-        let versions = if is_news { self.advance_versions().await? } else { Versions::default() };
+        let versions = if is_news {
+            self.advance_versions().await?
+        } else {
+            Versions::default()
+        };
         self.sql.commit().await?;
         if is_news {
             self.store.changed.notify_one();

@@ -29,7 +29,10 @@ impl Store {
     }
 
     async fn queue_checkpoints_for(&self, webhook: &WebhookId, keys: &SigningKeys) -> Result<()> {
-        let scope = Scope { workspace_id: Some(webhook.workspace_id.clone()), ..Scope::default() };
+        let scope = Scope {
+            workspace_id: Some(webhook.workspace_id.clone()),
+            ..Scope::default()
+        };
         let checkpoints = self.checkpoints(&scope).await?;
         let mut change = self.begin_routine().await?;
         let grown = sqlx::query("UPDATE webhooks SET checkpointed = $3 WHERE workspace_id = $1 AND id = $2 AND checkpointed <> $3")
@@ -38,8 +41,11 @@ impl Store {
             .bind(checkpoints.iter().map(|checkpoint| checkpoint.position).sum::<i64>());
         if grown.execute(&mut *change.sql).await?.rows_affected() > 0 {
             for checkpoint in &checkpoints {
-                let signed =
-                    event(CHECKPOINT, &webhook.workspace_id, SignedCheckpoint::from(keys.sign(checkpoint)));
+                let signed = event(
+                    CHECKPOINT,
+                    &webhook.workspace_id,
+                    SignedCheckpoint::from(keys.sign(checkpoint)),
+                );
                 queue_event(&mut *change.sql, webhook, &signed, Duration::ZERO).await?;
             }
         }

@@ -76,22 +76,29 @@ impl Store {
     pub async fn configuration_for(&self, abilities: Abilities) -> Result<RawConfiguration> {
         // After a change, every gateway asks at once.
         let turns = self.routine_turns().await?;
-        let stored = self.configuration_snapshot(&self.database.urgent, None).await?;
+        let stored = self
+            .configuration_snapshot(&self.database.urgent, None)
+            .await?;
         drop(turns);
         // It compiles every rule's condition.
         let fitting = tokio::task::spawn_blocking(move || stored.fitted_to(&abilities));
-        fitting.await.map_err(|why| Error::Internal(why.to_string()))
+        fitting
+            .await
+            .map_err(|why| Error::Internal(why.to_string()))
     }
 
     /// One workspace or all, for an export. It fails if anything would be missing.
     pub async fn whole_configuration(&self, only: Option<String>) -> Result<Configuration> {
         let only = only.as_ref().map(std::slice::from_ref);
-        let stored = self.configuration_snapshot(&self.database.searches, only).await?;
+        let stored = self
+            .configuration_snapshot(&self.database.searches, only)
+            .await?;
         if let Some(damage) = stored.damage.first() {
             return Err(Error::Internal(damage.to_string()));
         }
-        serde_json::from_value(stored.fields.into())
-            .map_err(|why| Error::Internal(format!("this release cannot read the configuration: {why}")))
+        serde_json::from_value(stored.fields.into()).map_err(|why| {
+            Error::Internal(format!("this release cannot read the configuration: {why}"))
+        })
     }
 
     /// Read from one snapshot, so that it never holds half of a change.
@@ -101,7 +108,8 @@ impl Store {
         only: Option<&[String]>,
     ) -> Result<StoredConfiguration> {
         let mut connection = lane.connection().await?;
-        let begin = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL statement_timeout = '15s'";
+        let begin =
+            "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL statement_timeout = '15s'";
         let mut snapshot = connection.begin_with(begin).await?;
         let stored = self.read_configuration(&mut snapshot, only).await?;
         snapshot.commit().await?;
@@ -114,7 +122,8 @@ impl Store {
         sql: &mut PgConnection,
         only: Option<&[String]>,
     ) -> Result<StoredConfiguration> {
-        let query = sqlx::query_as("SELECT id, epoch, configuration_version, settings FROM deployment");
+        let query =
+            sqlx::query_as("SELECT id, epoch, configuration_version, settings FROM deployment");
         let (deployment, epoch, version, settings): (Uuid, i64, i64, Value) =
             query.fetch_one(&mut *sql).await?;
 
@@ -122,16 +131,28 @@ impl Store {
             "SELECT id, settings, policies FROM workspaces WHERE $1::text[] IS NULL OR id = ANY ($1)",
         );
         let workspaces: Vec<StoredWorkspace> = query.bind(only).fetch_all(&mut *sql).await?;
-        let mut workspaces = BTreeMap::from_iter(workspaces.into_iter().map(|it| (it.id.clone(), it)));
+        let mut workspaces =
+            BTreeMap::from_iter(workspaces.into_iter().map(|it| (it.id.clone(), it)));
 
         let query = sqlx::query_as(
             "SELECT workspace_id, name, digest, expires_at, agent FROM api_keys
              WHERE revoked_at IS NULL AND ($1::text[] IS NULL OR workspace_id = ANY ($1)) ORDER BY name",
         );
         for key in query.bind(only).fetch_all(&mut *sql).await? {
-            let StoredKey { workspace_id, name, digest, expires_at, agent } = key;
+            let StoredKey {
+                workspace_id,
+                name,
+                digest,
+                expires_at,
+                agent,
+            } = key;
             if let Some(workspace) = workspaces.get_mut(&workspace_id) {
-                workspace.keys.push(Key { name, digest: Digest(digest), expires_at, agent });
+                workspace.keys.push(Key {
+                    name,
+                    digest: Digest(digest),
+                    expires_at,
+                    agent,
+                });
             }
         }
 
@@ -142,7 +163,9 @@ impl Store {
         let upstreams: Vec<StoredUpstream> = query.bind(only).fetch_all(&mut *sql).await?;
         let mut damage = Vec::new();
         for upstream in upstreams {
-            let Some(workspace) = workspaces.get_mut(&upstream.workspace_id) else { continue };
+            let Some(workspace) = workspaces.get_mut(&upstream.workspace_id) else {
+                continue;
+            };
             match self.open_upstream(&upstream)? {
                 Ok(opened) => workspace.upstreams.push(opened),
                 Err(why) => damage.push(Gap {
@@ -160,24 +183,50 @@ impl Store {
             ("sealingKeys", json!(self.gateway_sealing.reveal())),
             ("workspaces", json!(Vec::from_iter(workspaces.values()))),
         ];
-        let fields = fields.into_iter().map(|(name, value)| (name.to_owned(), value)).collect();
-        Ok(StoredConfiguration { fields, newer_stops: newer_stops(sql).await?, damage })
+        let fields = fields
+            .into_iter()
+            .map(|(name, value)| (name.to_owned(), value))
+            .collect();
+        Ok(StoredConfiguration {
+            fields,
+            newer_stops: newer_stops(sql).await?,
+            damage,
+        })
     }
 
     /// The inner error concerns this upstream alone. A missing master key concerns them all.
-    fn open_upstream(&self, upstream: &StoredUpstream) -> Result<std::result::Result<Value, String>> {
-        let StoredUpstream { workspace_id, id, sealed_credentials, offer, confined, .. } = upstream;
+    fn open_upstream(
+        &self,
+        upstream: &StoredUpstream,
+    ) -> Result<std::result::Result<Value, String>> {
+        let StoredUpstream {
+            workspace_id,
+            id,
+            sealed_credentials,
+            offer,
+            confined,
+            ..
+        } = upstream;
         let plane = match Plane::try_from(upstream.plane.clone()) {
             Ok(plane) => plane,
             Err(why) => return Ok(Err(why)),
         };
         let owner = Owner(Kind::Upstream(plane), workspace_id, id);
         match self.open_credentials(owner, sealed_credentials) {
-            Ok(Credentials { url, headers, api_key }) => Ok(Ok(json!({
+            Ok(Credentials {
+                url,
+                headers,
+                api_key,
+            }) => Ok(Ok(json!({
                 "plane": plane, "id": id, "url": url, "headers": headers, "apiKey": api_key, "offer": offer,
                 "confined": confined,
             }))),
-            Err(error) if matches!(self.vault.open(&[], sealed_credentials), Err(Unsealable::UnknownKey)) => {
+            Err(error)
+                if matches!(
+                    self.vault.open(&[], sealed_credentials),
+                    Err(Unsealable::UnknownKey)
+                ) =>
+            {
                 Err(error)
             }
             Err(error) => Ok(Err(error.to_string())),
@@ -192,6 +241,11 @@ async fn newer_stops(sql: &mut PgConnection) -> Result<Vec<Stop>> {
              AND NOT entry @> '{\"lifted\": true}' AND (lapses_at IS NULL OR lapses_at > now())
          ORDER BY version",
     );
-    let stop = |(kind, workspace_id, key_name, ends_at)| Stop { kind, workspace_id, key_name, ends_at };
+    let stop = |(kind, workspace_id, key_name, ends_at)| Stop {
+        kind,
+        workspace_id,
+        key_name,
+        ends_at,
+    };
     Ok(query.fetch_all(sql).await?.into_iter().map(stop).collect())
 }

@@ -18,7 +18,8 @@ use crate::error::{Error, Result};
 pub const HIDDEN_QUERY: &str = "***";
 
 pub fn shown_url(url: &str) -> String {
-    url.split_once('?').map_or_else(|| url.into(), |(base, _)| format!("{base}?{HIDDEN_QUERY}"))
+    url.split_once('?')
+        .map_or_else(|| url.into(), |(base, _)| format!("{base}?{HIDDEN_QUERY}"))
 }
 
 #[derive(PartialEq, Eq, Serialize, Deserialize)]
@@ -43,7 +44,11 @@ pub struct Owner<'a>(pub Kind, pub &'a str, pub &'a str);
 impl fmt::Display for Owner<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self(kind, workspace_id, id) = self;
-        let noun = if let Kind::Upstream(plane) = kind { plane.noun() } else { "webhook" };
+        let noun = if let Kind::Upstream(plane) = kind {
+            plane.noun()
+        } else {
+            "webhook"
+        };
         write!(f, "{noun} `{id}` of workspace `{workspace_id}`")
     }
 }
@@ -54,8 +59,16 @@ impl Store {
         self.vault.seal(owner.to_string().as_bytes(), &plain)
     }
 
-    pub(super) fn open_credentials<T: DeserializeOwned>(&self, owner: Owner, sealed: &[u8]) -> Result<T> {
-        let damaged = || Error::Internal(format!("the stored credentials of {owner} are damaged; delete it"));
+    pub(super) fn open_credentials<T: DeserializeOwned>(
+        &self,
+        owner: Owner,
+        sealed: &[u8],
+    ) -> Result<T> {
+        let damaged = || {
+            Error::Internal(format!(
+                "the stored credentials of {owner} are damaged; delete it"
+            ))
+        };
         match self.vault.open(owner.to_string().as_bytes(), sealed) {
             Ok(plain) => serde_json::from_slice(&plain).map_err(|_| damaged()),
             Err(Unsealable::UnknownKey) => Err(wrong_master_key(&owner.to_string())),
@@ -66,18 +79,29 @@ impl Store {
 
 impl Change<'_> {
     pub async fn reseal_credentials(&mut self) -> Result<()> {
-        let upstreams = Plane::ALL
-            .map(|plane| (Kind::Upstream(plane), "upstreams", format!("plane = '{}'", plane.name())));
+        let upstreams = Plane::ALL.map(|plane| {
+            (
+                Kind::Upstream(plane),
+                "upstreams",
+                format!("plane = '{}'", plane.name()),
+            )
+        });
         for (kind, table, of_kind) in
-            upstreams.into_iter().chain([(Kind::Webhook, "webhooks", "true".into())])
+            upstreams
+                .into_iter()
+                .chain([(Kind::Webhook, "webhooks", "true".into())])
         {
-            let select = format!("SELECT workspace_id, id, sealed_credentials FROM {table} WHERE {of_kind}");
-            let rows: Vec<(String, String, Vec<u8>)> =
-                sqlx::query_as(sqlx::AssertSqlSafe(select)).fetch_all(&mut *self.sql).await?;
+            let select =
+                format!("SELECT workspace_id, id, sealed_credentials FROM {table} WHERE {of_kind}");
+            let rows: Vec<(String, String, Vec<u8>)> = sqlx::query_as(sqlx::AssertSqlSafe(select))
+                .fetch_all(&mut *self.sql)
+                .await?;
             for (workspace_id, id, sealed) in &rows {
                 let owner = Owner(kind, workspace_id, id);
                 // One damaged row must not keep Flightdeck, and with it every kill, from starting.
-                let Ok(credentials) = self.store.open_credentials::<Value>(owner, sealed) else { continue };
+                let Ok(credentials) = self.store.open_credentials::<Value>(owner, sealed) else {
+                    continue;
+                };
                 let update = format!(
                     "UPDATE {table} SET sealed_credentials = $3 WHERE workspace_id = $1 AND id = $2 AND {of_kind}"
                 );

@@ -76,9 +76,13 @@ pub struct Attempt {
 }
 
 fn log(webhook: &WebhookId) -> Listing {
-    Listing::new("webhook_deliveries", &[("sequence", "bigint")], Direction::Descending)
-        .filter("workspace_id = ?", Some(&webhook.workspace_id))
-        .filter("webhook_id = ?", Some(&webhook.id))
+    Listing::new(
+        "webhook_deliveries",
+        &[("sequence", "bigint")],
+        Direction::Descending,
+    )
+    .filter("workspace_id = ?", Some(&webhook.workspace_id))
+    .filter("webhook_id = ?", Some(&webhook.id))
 }
 
 /// Queues an event that is in no chain, to be taken once `delay` has passed.
@@ -93,8 +97,12 @@ pub(super) async fn queue_event(
          VALUES ($1, $2, $3, $4, now() + $5) RETURNING id",
     );
     let bytes = serde_json::to_vec(event).expect("events are structs with text keys");
-    let insert =
-        insert.bind(&webhook.workspace_id).bind(&webhook.id).bind(&*event.kind).bind(bytes).bind(delay);
+    let insert = insert
+        .bind(&webhook.workspace_id)
+        .bind(&webhook.id)
+        .bind(&*event.kind)
+        .bind(bytes)
+        .bind(delay);
     Ok(insert.fetch_one(sql).await?)
 }
 
@@ -105,19 +113,41 @@ impl Store {
         status: Option<&str>,
         paging: &Paging,
     ) -> Result<List<Delivery>> {
-        log(webhook).filter("status = ?", status).page(&self.database.searches, paging).await
+        log(webhook)
+            .filter("status = ?", status)
+            .page(&self.database.searches, paging)
+            .await
     }
 
     pub async fn delivery(&self, webhook: &WebhookId, id: &str) -> Result<Delivery> {
-        let missing =
-            || Error::NotFound(format!("webhook `{}` has no delivery `{}`", webhook.id, excerpt(id)));
+        let missing = || {
+            Error::NotFound(format!(
+                "webhook `{}` has no delivery `{}`",
+                webhook.id,
+                excerpt(id)
+            ))
+        };
         let id: Uuid = id.parse().map_err(|_| missing())?;
-        log(webhook).filter("id = ?", Some(id)).first(&self.database.lookups).await?.ok_or_else(missing)
+        log(webhook)
+            .filter("id = ?", Some(id))
+            .first(&self.database.lookups)
+            .await?
+            .ok_or_else(missing)
     }
 
     /// The delivery is left to the caller for a while.
-    pub async fn queue_test(&self, webhook: &WebhookId, event: &Event<'_, impl Serialize>) -> Result<Uuid> {
-        queue_event(&self.database.urgent, webhook, event, Duration::from_secs(30)).await
+    pub async fn queue_test(
+        &self,
+        webhook: &WebhookId,
+        event: &Event<'_, impl Serialize>,
+    ) -> Result<Uuid> {
+        queue_event(
+            &self.database.urgent,
+            webhook,
+            event,
+            Duration::from_secs(30),
+        )
+        .await
     }
 
     /// Gives a delivery a fresh day of attempts, the first of them at once.
@@ -128,8 +158,10 @@ impl Store {
              RETURNING id, type, chain, positions, repeats, created_at, status, attempts, next_attempt_at,
                  last_attempt_at, last_status, last_error",
         );
-        let delivery =
-            update.bind(self.delivery(webhook, id).await?.id).fetch_one(&self.database.urgent).await?;
+        let delivery = update
+            .bind(self.delivery(webhook, id).await?.id)
+            .fetch_one(&self.database.urgent)
+            .await?;
         self.queued.notify_one();
         Ok(delivery)
     }
@@ -143,7 +175,11 @@ impl Store {
     }
 
     /// Takes that one delivery, or else the next that is due. If its attempt is never noted, it is due again in 30 s.
-    pub async fn take_delivery(&self, webhook: &WebhookId, only: Option<Uuid>) -> Result<Option<Due>> {
+    pub async fn take_delivery(
+        &self,
+        webhook: &WebhookId,
+        only: Option<Uuid>,
+    ) -> Result<Option<Due>> {
         let _turn = self.database.routine_turns.acquire().await;
         let update = sqlx::query_as(
             "UPDATE webhook_deliveries d SET attempts = attempts + 1, next_attempt_at = now() + interval '30 seconds'
@@ -165,28 +201,48 @@ impl Store {
     pub fn destination(&self, webhook: &WebhookId, due: &Due) -> Result<(Destination, Reach)> {
         let install = install_settings_from(&due.install_settings)?;
         let owner = Owner(Kind::Webhook, &webhook.workspace_id, &webhook.id);
-        Ok((self.open_credentials(owner, &due.sealed_credentials)?, install.reach(due.confined)))
+        Ok((
+            self.open_credentials(owner, &due.sealed_credentials)?,
+            install.reach(due.confined),
+        ))
     }
 
     pub async fn cargo(&self, webhook: &WebhookId, due: &Due) -> Result<Vec<Cargo>> {
         if let Some(event) = due.event.clone() {
-            return Ok(vec![Cargo { event, position: None, hash: None }]);
+            return Ok(vec![Cargo {
+                event,
+                position: None,
+                hash: None,
+            }]);
         }
         let _turn = self.database.routine_turns.acquire().await;
         let query = sqlx::query_as(
             "SELECT event, position, hash FROM audit_records
              WHERE workspace_id = $1 AND chain = $2 AND position = ANY ($3) ORDER BY position",
         );
-        let query = query.persistent(false).bind(&webhook.workspace_id).bind(&due.chain).bind(&due.positions);
+        let query = query
+            .persistent(false)
+            .bind(&webhook.workspace_id)
+            .bind(&due.chain)
+            .bind(&due.positions);
         Ok(query.fetch_all(&self.database.urgent).await?)
     }
 
-    pub async fn was_revived_since(&self, workspace_id: &str, session_id: &str, since: Time) -> Result<bool> {
+    pub async fn was_revived_since(
+        &self,
+        workspace_id: &str,
+        session_id: &str,
+        since: Time,
+    ) -> Result<bool> {
         let query = sqlx::query_scalar(
             "SELECT EXISTS (SELECT FROM audit_records
                  WHERE workspace_id = $1 AND session_id = $2 AND type = $3 AND occurred_at > $4)",
         );
-        let query = query.bind(workspace_id).bind(session_id).bind(kind::AGENT_SESSION_REVIVED).bind(since);
+        let query = query
+            .bind(workspace_id)
+            .bind(session_id)
+            .bind(kind::AGENT_SESSION_REVIVED)
+            .bind(since);
         Ok(query.fetch_one(&self.database.urgent).await?)
     }
 
@@ -198,7 +254,10 @@ impl Store {
                  status = CASE WHEN $3 IS NULL THEN 'delivered' WHEN now() + $4 < gives_up_at THEN 'pending' ELSE 'failed' END
              WHERE id = $1",
         );
-        let (status, error) = (attempt.status.map(i32::from), attempt.error.as_deref().map(super::indexable));
+        let (status, error) = (
+            attempt.status.map(i32::from),
+            attempt.error.as_deref().map(super::indexable),
+        );
         update
             .bind(delivery_id)
             .bind(status)

@@ -39,11 +39,15 @@ pub struct Filter {
 
 impl Store {
     pub async fn events(&self, filter: Filter, paging: &Paging) -> Result<List<StoredEvent>> {
-        Listing::new("audit_records", &[("sequence", "bigint")], Direction::Descending)
-            .filter("workspace_id = ?", filter.workspace_id)
-            .filter("session_id = ?", filter.session_id)
-            .filter("type = ?", filter.kind)
-            .page(&self.database.searches, paging)
-            .await
+        Listing::new(
+            "audit_records",
+            &[("sequence", "bigint")],
+            Direction::Descending,
+        )
+        .filter("workspace_id = ?", filter.workspace_id)
+        .filter("session_id = ?", filter.session_id)
+        .filter("type = ?", filter.kind)
+        .page(&self.database.searches, paging)
+        .await
     }
 }

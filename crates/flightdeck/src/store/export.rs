@@ -32,7 +32,12 @@ pub struct StoredRecord {
 
 impl StoredRecord {
     pub fn link(&self) -> Link {
-        Link { position: self.position, prev_hash: self.prev_hash, hmac: self.hmac, hash: self.hash }
+        Link {
+            position: self.position,
+            prev_hash: self.prev_hash,
+            hmac: self.hmac,
+            hash: self.hash,
+        }
     }
 }
 
@@ -40,7 +45,9 @@ impl Store {
     /// One checkpoint for each chain that has records in scope.
     pub async fn checkpoints(&self, scope: &Scope) -> Result<Vec<Checkpoint>> {
         let (deployment, issued_at): (Uuid, Time) =
-            sqlx::query_as("SELECT id, now() FROM deployment").fetch_one(&self.database.lookups).await?;
+            sqlx::query_as("SELECT id, now() FROM deployment")
+                .fetch_one(&self.database.lookups)
+                .await?;
         let chains: Vec<StoredHead> = sqlx::query_as(
             "SELECT workspace_id, chain, sealed_head, (SELECT max(position) FROM audit_records r
                  WHERE (r.workspace_id, r.chain) = (c.workspace_id, c.chain)) AS last_record
@@ -53,9 +60,14 @@ impl Store {
         let mut stretches = Vec::new();
         for stored in chains {
             let (id, head) = self.open_head(stored)?;
-            let head =
-                head.ok_or_else(|| Error::Conflict(format!("the head of {id} was altered in the database")))?;
-            stretches.extend(self.stretch(&id, head, scope).await?.map(|(first, last)| (id, first, last)));
+            let head = head.ok_or_else(|| {
+                Error::Conflict(format!("the head of {id} was altered in the database"))
+            })?;
+            stretches.extend(
+                self.stretch(&id, head, scope)
+                    .await?
+                    .map(|(first, last)| (id, first, last)),
+            );
         }
         let (chains, scope) = (stretches.len(), &scope.workspace_id);
         let checkpoint = |(id, first, Head { position, hash })| Checkpoint {
@@ -72,7 +84,12 @@ impl Store {
     }
 
     /// The unbroken run of records that holds every event in scope: its first position and its end.
-    async fn stretch(&self, id: &ChainId, head: Head, scope: &Scope) -> Result<Option<(i64, Head)>> {
+    async fn stretch(
+        &self,
+        id: &ChainId,
+        head: Head,
+        scope: &Scope,
+    ) -> Result<Option<(i64, Head)>> {
         if scope.from.is_none() && scope.to.is_none() {
             return Ok((head.position > 0).then_some((1, head)));
         }
@@ -88,19 +105,33 @@ impl Store {
         .bind(scope.to)
         .fetch_one(&self.database.exports)
         .await?;
-        let Some((first, last)) = first.zip(last) else { return Ok(None) };
+        let Some((first, last)) = first.zip(last) else {
+            return Ok(None);
+        };
         // An open end reaches the chain's own end, so that records deleted there show as missing.
         let first = if scope.from.is_some() { first } else { 1 };
-        let last = if scope.to.is_some() { self.vouch_for(id, last).await? } else { head };
+        let last = if scope.to.is_some() {
+            self.vouch_for(id, last).await?
+        } else {
+            head
+        };
         Ok(Some((first, last)))
     }
 
     /// A record's HMAC covers the hash before it, so it stands for the whole chain up to there.
     async fn vouch_for(&self, id: &ChainId, position: i64) -> Result<Head> {
-        let record = self.records(id, position, position).await?.pop().filter(|record| {
-            let before = Head { position: position - 1, hash: record.prev_hash };
-            self.chain_keys.follows(id, before, &record.link(), &record.event)
-        });
+        let record = self
+            .records(id, position, position)
+            .await?
+            .pop()
+            .filter(|record| {
+                let before = Head {
+                    position: position - 1,
+                    hash: record.prev_hash,
+                };
+                self.chain_keys
+                    .follows(id, before, &record.link(), &record.event)
+            });
         record.map(|record| Head { position, hash: record.hash }).ok_or_else(|| {
             Error::Conflict(format!(
                 "record {position} of {id} was altered, or written under a master key that was dropped; \
@@ -115,7 +146,12 @@ impl Store {
             "SELECT position, prev_hash, hmac, hash, event FROM audit_records
              WHERE workspace_id = $1 AND chain = $2 AND position BETWEEN $3 AND $4 ORDER BY position LIMIT $5",
         );
-        let query = query.bind(&id.workspace_id).bind(&id.chain).bind(first).bind(last).bind(PAGE_RECORDS);
+        let query = query
+            .bind(&id.workspace_id)
+            .bind(&id.chain)
+            .bind(first)
+            .bind(last)
+            .bind(PAGE_RECORDS);
         Ok(query.fetch_all(&self.database.exports).await?)
     }
 }

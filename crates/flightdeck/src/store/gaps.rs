@@ -23,12 +23,17 @@ impl Store {
     pub(super) async fn gaps_for(&self, abilities: Abilities, version: i64) -> Result<Vec<Gap>> {
         let mut known = self.known_gaps.0.lock().await;
         if known.version != version {
-            *known = GapsOfVersion { version, by_abilities: BTreeMap::new() };
+            *known = GapsOfVersion {
+                version,
+                by_abilities: BTreeMap::new(),
+            };
         }
         if let Some(gaps) = known.by_abilities.get(&abilities) {
             return Ok(gaps.clone());
         }
-        let stored = self.configuration_snapshot(&self.database.lookups, None).await?;
+        let stored = self
+            .configuration_snapshot(&self.database.lookups, None)
+            .await?;
         let gaps = stored.fitted_to(&abilities).gaps;
         known.by_abilities.insert(abilities, gaps.clone());
         Ok(gaps)
@@ -47,11 +52,17 @@ impl Change<'_> {
         if groups.is_empty() {
             return Ok(Vec::new());
         }
-        let stored = self.store.read_configuration(&mut self.sql, Some(workspace_ids)).await?;
+        let stored = self
+            .store
+            .read_configuration(&mut self.sql, Some(workspace_ids))
+            .await?;
         let mut notes = Vec::new();
         for (abilities, gateways) in groups {
             let gaps = stored.fitted_to(&Abilities::stated(&abilities)).gaps;
-            notes.extend(gaps.iter().map(|gap| format!("on {}: {gap}", gateways.join(", "))));
+            notes.extend(
+                gaps.iter()
+                    .map(|gap| format!("on {}: {gap}", gateways.join(", "))),
+            );
         }
         Ok(notes)
     }

@@ -87,8 +87,10 @@ impl Store {
     }
 
     async fn note_report(&self, gateway: &wire::Gateway) -> Result<()> {
-        let gaps =
-            gateway.gaps.iter().map(|gap| Gap { text: indexable(&gap.text).into(), ..gap.clone().into() });
+        let gaps = gateway.gaps.iter().map(|gap| Gap {
+            text: indexable(&gap.text).into(),
+            ..gap.clone().into()
+        });
         sqlx::query(
             "INSERT INTO gateway_reports AS known (name, boot, abilities, gaps, clock_skew_ms) VALUES ($1, $2, $3, $4, $5)
              ON CONFLICT (name) DO UPDATE SET boot = $2, abilities = $3, gaps = $4, clock_skew_ms = $5
@@ -113,11 +115,19 @@ impl Store {
                        list_version >= $1 AND configuration_version >= $2 AND epoch = (SELECT epoch FROM deployment) AS has_it
                    FROM gateways WHERE NOT has_left AND live_until > now() - interval '1 hour') recent",
         );
-        Ok(query.bind(change.list).bind(change.configuration).fetch_one(&self.database.urgent).await?)
+        Ok(query
+            .bind(change.list)
+            .bind(change.configuration)
+            .fetch_one(&self.database.urgent)
+            .await?)
     }
 
     /// The gateways that were heard from in the last day. With a workspace, they name no other's gaps.
-    pub async fn gateways(&self, workspace_id: Option<&str>, paging: &Paging) -> Result<List<Gateway>> {
+    pub async fn gateways(
+        &self,
+        workspace_id: Option<&str>,
+        paging: &Paging,
+    ) -> Result<List<Gateway>> {
         let source = "(
             SELECT g.*, NOT has_left AND live_until > now() AS live, d.list_version - g.list_version AS list_lag,
                 d.configuration_version - g.configuration_version AS configuration_lag, clock_skew_ms,
@@ -133,10 +143,15 @@ impl Store {
         };
         for gateway in &mut list.items {
             let newest_version = gateway.configuration_version + gateway.configuration_lag;
-            let withheld = self.gaps_for(Abilities::stated(&gateway.abilities), newest_version).await;
+            let withheld = self
+                .gaps_for(Abilities::stated(&gateway.abilities), newest_version)
+                .await;
             // The list must work when the configuration cannot be read, since that is when people look at it.
             let withheld = withheld.unwrap_or_else(|why| {
-                vec![Gap { workspace_id: None, text: format!("what it lacks is unknown: {why}") }]
+                vec![Gap {
+                    workspace_id: None,
+                    text: format!("what it lacks is unknown: {why}"),
+                }]
             });
             let gaps = withheld.iter().chain(&gateway.reported_gaps);
             gateway.lacks = gaps.filter(is_shown).map(Gap::to_string).collect();

@@ -88,19 +88,31 @@ async fn join(
          WHERE binding = $2 AND (status = 'pending' OR claimable_until > now() OR unheard_until > now()) RETURNING",
         ""
     ));
-    let standing: Option<Standing> =
-        query.bind(call_id).bind(binding).bind(cancel_handle).fetch_optional(sql).await?;
+    let standing: Option<Standing> = query
+        .bind(call_id)
+        .bind(binding)
+        .bind(cancel_handle)
+        .fetch_optional(sql)
+        .await?;
     Ok(standing.map(Hold::from))
 }
 
 /// How each approval stands for the call that is paired with it.
-async fn look_up(sql: impl PgExecutor<'_>, approval_ids: &[Uuid], call_ids: &[Uuid]) -> Result<Vec<Hold>> {
+async fn look_up(
+    sql: impl PgExecutor<'_>,
+    approval_ids: &[Uuid],
+    call_ids: &[Uuid],
+) -> Result<Vec<Hold>> {
     let query = sqlx::query_as(standing!(
         "SELECT",
         "FROM unnest($1::uuid[], $2::uuid[]) AS asked (id, call_id) JOIN approvals USING (id)"
     ));
-    let standings: Vec<Standing> =
-        query.persistent(false).bind(approval_ids).bind(call_ids).fetch_all(sql).await?;
+    let standings: Vec<Standing> = query
+        .persistent(false)
+        .bind(approval_ids)
+        .bind(call_ids)
+        .fetch_all(sql)
+        .await?;
     Ok(standings.into_iter().map(Hold::from).collect())
 }
 
@@ -119,11 +131,19 @@ impl Store {
     pub async fn open_approval(&self, request: &OpenRequest) -> Result<Hold> {
         let call_id = parse_id(&request.call_id)?;
         let mut change = self.begin_routine_in(&[&request.workspace_id]).await?;
-        if let Some(hold) = look_up(&mut *change.sql, &[call_id], &[call_id]).await?.pop() {
+        if let Some(hold) = look_up(&mut *change.sql, &[call_id], &[call_id])
+            .await?
+            .pop()
+        {
             return Ok(hold);
         }
-        if let Some(hold) =
-            join(&mut *change.sql, call_id, &request.binding, request.cancel_handle.as_deref()).await?
+        if let Some(hold) = join(
+            &mut *change.sql,
+            call_id,
+            &request.binding,
+            request.cancel_handle.as_deref(),
+        )
+        .await?
         {
             return change.commit().await.map(|_| hold);
         }
@@ -151,9 +171,13 @@ impl Store {
             return Ok(hold);
         }
 
-        let open =
-            sqlx::query_scalar("SELECT count(*) FROM approvals WHERE key_digest = $1 AND status = 'pending'");
-        let open: i64 = open.bind(&request.key_digest).fetch_one(&mut *change.sql).await?;
+        let open = sqlx::query_scalar(
+            "SELECT count(*) FROM approvals WHERE key_digest = $1 AND status = 'pending'",
+        );
+        let open: i64 = open
+            .bind(&request.key_digest)
+            .fetch_one(&mut *change.sql)
+            .await?;
         if open >= request.max_open_per_key.into() {
             hold.set_state(HoldState::TooMany);
             return Ok(hold);
@@ -190,21 +214,33 @@ impl Store {
         .fetch_one(&mut *change.sql)
         .await?;
         if !request.extras.is_empty() {
-            let insert = sqlx::query("INSERT INTO approval_extras (approval_id, extras) VALUES ($1, $2)");
-            insert.bind(call_id).bind(&request.extras).execute(&mut *change.sql).await?;
+            let insert =
+                sqlx::query("INSERT INTO approval_extras (approval_id, extras) VALUES ($1, $2)");
+            insert
+                .bind(call_id)
+                .bind(&request.extras)
+                .execute(&mut *change.sql)
+                .await?;
         }
         change.record(&subject.event(kind::APPROVAL_REQUESTED, json!({})));
         change.commit().await?;
         hold.set_state(HoldState::Pending);
-        Ok(Hold { expires_in_ms: u64::from(request.timeout_seconds) * 1000, ..hold })
+        Ok(Hold {
+            expires_in_ms: u64::from(request.timeout_seconds) * 1000,
+            ..hold
+        })
     }
 
     /// Those of the holds that need wait no longer.
     pub async fn ended_holds(&self, asked: &[Hold]) -> Result<Vec<Hold>> {
-        let ids = asked.iter().map(|hold| Ok((parse_id(&hold.approval_id)?, parse_id(&hold.call_id)?)));
+        let ids = asked
+            .iter()
+            .map(|hold| Ok((parse_id(&hold.approval_id)?, parse_id(&hold.call_id)?)));
         let (approval_ids, call_ids): (Vec<_>, Vec<_>) = ids.collect::<Result<_>>()?;
         // An expiry that cannot be stored now must not hold up the decisions that are.
-        timeout(Duration::from_secs(1), self.expire_due(Some(&approval_ids))).await.ok();
+        timeout(Duration::from_secs(1), self.expire_due(Some(&approval_ids)))
+            .await
+            .ok();
         let mut holds = look_up(&self.database.urgent, &approval_ids, &call_ids).await?;
         holds.retain(|hold| hold.state() != HoldState::Pending);
         Ok(holds)
@@ -215,7 +251,11 @@ impl Store {
             "UPDATE approvals SET is_cancelled = true
              WHERE cancel_handle = $1 AND (status = 'pending' OR claimable_until IS NOT NULL)",
         );
-        Ok(update.bind(handle).execute(&self.database.urgent).await.map(drop)?)
+        Ok(update
+            .bind(handle)
+            .execute(&self.database.urgent)
+            .await
+            .map(drop)?)
     }
 
     /// Only the round that has the claim can pass it on, so each round is continued once.
@@ -247,12 +287,22 @@ impl Store {
         if let Some(claimed) = claimed {
             return Ok(claimed.into());
         }
-        let heard =
-            sqlx::query("UPDATE approvals SET unheard_until = NULL WHERE id = $1 AND status = 'denied'");
-        heard.bind(approval_id).execute(&self.database.urgent).await?;
-        let hold = look_up(&self.database.urgent, &[approval_id], &[call_id]).await?.pop();
-        let hold =
-            hold.filter(|hold| !matches!(hold.state(), HoldState::Granted | HoldState::ReleasedOnTimeout));
+        let heard = sqlx::query(
+            "UPDATE approvals SET unheard_until = NULL WHERE id = $1 AND status = 'denied'",
+        );
+        heard
+            .bind(approval_id)
+            .execute(&self.database.urgent)
+            .await?;
+        let hold = look_up(&self.database.urgent, &[approval_id], &[call_id])
+            .await?
+            .pop();
+        let hold = hold.filter(|hold| {
+            !matches!(
+                hold.state(),
+                HoldState::Granted | HoldState::ReleasedOnTimeout
+            )
+        });
         hold.ok_or_else(|| Error::Conflict(format!("approval {approval_id} cannot be claimed")))
     }
 }

@@ -40,7 +40,10 @@ impl Store {
     /// `changed_bytes` is the size of the spool file that it ends, if that has changed on the gateway's disk.
     pub async fn ingest(&self, shipment: &Shipment, changed_bytes: Option<u64>) -> Result<u64> {
         let boot = parse_id(&shipment.boot)?;
-        let (start, end) = (shipment.offset as i64, shipment.offset as i64 + shipment.lines.len() as i64);
+        let (start, end) = (
+            shipment.offset as i64,
+            shipment.offset as i64 + shipment.lines.len() as i64,
+        );
         let mut change = self.begin_routine().await?;
         let stored: i64 = sqlx::query_scalar(
             "INSERT INTO shipments (boot) VALUES ($1) ON CONFLICT (boot) DO UPDATE SET shipped_at = now()
@@ -51,24 +54,31 @@ impl Store {
         .await?;
 
         let fresh = &shipment.lines[(stored.clamp(start, end) - start) as usize..];
-        let lines = fresh.split(|byte| *byte == b'\n').filter(|line| !line.is_empty());
+        let lines = fresh
+            .split(|byte| *byte == b'\n')
+            .filter(|line| !line.is_empty());
         let lines: Vec<_> = lines.map(|line| (line, parse(line))).collect();
-        let chains =
-            lines.iter().map(|(_, event)| event.as_ref().map_or(PLATFORM, |event| &event.workspace_id));
+        let chains = lines
+            .iter()
+            .map(|(_, event)| event.as_ref().map_or(PLATFORM, |event| &event.workspace_id));
         let ends_changed_file = changed_bytes.is_some() && stored < end;
         let has_gap = stored < start || ends_changed_file;
         let mut chains: Vec<_> = chains.chain(has_gap.then_some(PLATFORM)).collect();
         chains.dedup();
         change.lock_chains(&chains).await?;
 
-        let from_gateway =
-            |kind, data| Event { gateway: Some((&shipment.gateway).into()), ..event(kind, PLATFORM, data) };
+        let from_gateway = |kind, data| Event {
+            gateway: Some((&shipment.gateway).into()),
+            ..event(kind, PLATFORM, data)
+        };
         if stored < start {
-            let gap = json!({ "reason": "spool_bytes_missing", "boot": boot, "bytes": start - stored });
+            let gap =
+                json!({ "reason": "spool_bytes_missing", "boot": boot, "bytes": start - stored });
             change.record(&from_gateway(kind::AUDIT_GAP, gap));
         }
         if ends_changed_file {
-            let gap = json!({ "reason": "spool_bytes_changed", "boot": boot, "bytes": changed_bytes });
+            let gap =
+                json!({ "reason": "spool_bytes_changed", "boot": boot, "bytes": changed_bytes });
             change.record(&from_gateway(kind::AUDIT_GAP, gap));
         }
         let mut tally = Tally::default();
@@ -82,11 +92,13 @@ impl Store {
             }
         }
         tally.write(&mut change, boot).await?;
-        sqlx::query("UPDATE shipments SET stored_bytes = greatest(stored_bytes, $2) WHERE boot = $1")
-            .bind(boot)
-            .bind(end)
-            .execute(&mut *change.sql)
-            .await?;
+        sqlx::query(
+            "UPDATE shipments SET stored_bytes = greatest(stored_bytes, $2) WHERE boot = $1",
+        )
+        .bind(boot)
+        .bind(end)
+        .execute(&mut *change.sql)
+        .await?;
         change.commit().await?;
 
         if shipment.last {
@@ -112,11 +124,12 @@ impl Store {
 
     /// Records an unknown outcome for each call that a finished run left without a result.
     async fn close_calls(&self, boot: Uuid) -> Result<()> {
-        let workspace_ids: Vec<String> =
-            sqlx::query_scalar("SELECT DISTINCT workspace_id FROM calls WHERE boot = $1 AND outcome IS NULL")
-                .bind(boot)
-                .fetch_all(&self.database.urgent)
-                .await?;
+        let workspace_ids: Vec<String> = sqlx::query_scalar(
+            "SELECT DISTINCT workspace_id FROM calls WHERE boot = $1 AND outcome IS NULL",
+        )
+        .bind(boot)
+        .fetch_all(&self.database.urgent)
+        .await?;
         let mut change = self.begin_routine_in(&workspace_ids).await?;
         let running: Vec<RunningCall> = sqlx::query_as(
             "SELECT id, workspace_id, session_id, key_name, trace_id, gateway, plane, server_id, tool_name FROM calls

@@ -23,23 +23,49 @@ pub struct KillOrder<'a> {
 
 impl Store {
     /// A second kill can lengthen the first, but never shortens it.
-    pub async fn kill(&self, workspace_id: &str, id: &SessionId, order: KillOrder<'_>) -> Result<Versions> {
-        let KillOrder { actor, reason, ttl, by_id } = order;
+    pub async fn kill(
+        &self,
+        workspace_id: &str,
+        id: &SessionId,
+        order: KillOrder<'_>,
+    ) -> Result<Versions> {
+        let KillOrder {
+            actor,
+            reason,
+            ttl,
+            by_id,
+        } = order;
         let mut change = self.begin_in(&[workspace_id]).await?;
         let mut state = change.session_now(workspace_id, id).await?;
-        let asked = Kill { source: KillSource::Operator, expires_at: ttl.map(|ttl| state.changed_at + ttl) };
-        let kill = *state.kill.insert(state.kill.map_or(asked, |live| asked.outlasting(live)));
+        let asked = Kill {
+            source: KillSource::Operator,
+            expires_at: ttl.map(|ttl| state.changed_at + ttl),
+        };
+        let kill = *state
+            .kill
+            .insert(state.kill.map_or(asked, |live| asked.outlasting(live)));
 
         let has_calls = sqlx::query_scalar(
             "SELECT EXISTS (SELECT FROM sessions WHERE workspace_id = $1 AND session_id = $2 AND tool_call_count > 0)",
         );
-        let has_calls: bool =
-            has_calls.bind(workspace_id).bind(id.as_str()).fetch_one(&mut *change.sql).await?;
-        let kind = if has_calls && !by_id { kind::MCP_SESSION_KILLED } else { kind::AGENT_SESSION_KILLED };
+        let has_calls: bool = has_calls
+            .bind(workspace_id)
+            .bind(id.as_str())
+            .fetch_one(&mut *change.sql)
+            .await?;
+        let kind = if has_calls && !by_id {
+            kind::MCP_SESSION_KILLED
+        } else {
+            kind::AGENT_SESSION_KILLED
+        };
         change.record(
-            &event(kind, workspace_id, describe(kill, reason)).in_session(Some(id.as_str())).by(actor),
+            &event(kind, workspace_id, describe(kill, reason))
+                .in_session(Some(id.as_str()))
+                .by(actor),
         );
-        change.put_session(workspace_id, id, state, actor, reason).await?;
+        change
+            .put_session(workspace_id, id, state, actor, reason)
+            .await?;
         change.commit().await
     }
 
@@ -51,19 +77,40 @@ impl Store {
         let workspace_ids: Vec<_> = reports.iter().map(|report| &report.workspace_id).collect();
         let mut change = self.begin_routine_in(&workspace_ids).await?;
         for report in reports {
-            let AutoKill { workspace_id, session_id: id, generation, .. } = report;
+            let AutoKill {
+                workspace_id,
+                session_id: id,
+                generation,
+                ..
+            } = report;
             let known = change.session_now(workspace_id, id).await?;
             if known.settles(report) || report.expires_at <= known.changed_at {
                 continue;
             }
-            let (actor, reason) = (&format!("gateway:{}", report.gateway), Some(report.reason.as_str()));
+            let (actor, reason) = (
+                &format!("gateway:{}", report.gateway),
+                Some(report.reason.as_str()),
+            );
             // Two gateways may report one loop.
-            if known.kill.is_none_or(|live| live.source != KillSource::Auto) {
-                let killed = event(kind::AGENT_SESSION_KILLED, workspace_id, describe(report.kill(), reason));
+            if known
+                .kill
+                .is_none_or(|live| live.source != KillSource::Auto)
+            {
+                let killed = event(
+                    kind::AGENT_SESSION_KILLED,
+                    workspace_id,
+                    describe(report.kill(), reason),
+                );
                 change.record(&killed.in_session(Some(id.as_str())).by(actor));
             }
-            let state = SessionState { generation: *generation, kill: Some(report.kill()), ..known };
-            change.put_session(workspace_id, id, state, actor, reason).await?;
+            let state = SessionState {
+                generation: *generation,
+                kill: Some(report.kill()),
+                ..known
+            };
+            change
+                .put_session(workspace_id, id, state, actor, reason)
+                .await?;
         }
         change.commit().await.map(drop)
     }
@@ -78,13 +125,20 @@ impl Store {
     ) -> Result<Versions> {
         let mut change = self.begin_in(&[workspace_id]).await?;
         let known = change.session_now(workspace_id, id).await?;
-        let state = SessionState { generation: known.generation + 1, kill: None, ..known };
-        let data =
-            json!({ "generation": state.generation, "wasKilled": known.kill.is_some(), "reason": reason });
+        let state = SessionState {
+            generation: known.generation + 1,
+            kill: None,
+            ..known
+        };
+        let data = json!({ "generation": state.generation, "wasKilled": known.kill.is_some(), "reason": reason });
         change.record(
-            &event(kind::AGENT_SESSION_REVIVED, workspace_id, data).in_session(Some(id.as_str())).by(actor),
+            &event(kind::AGENT_SESSION_REVIVED, workspace_id, data)
+                .in_session(Some(id.as_str()))
+                .by(actor),
         );
-        change.put_session(workspace_id, id, state, actor, None).await?;
+        change
+            .put_session(workspace_id, id, state, actor, None)
+            .await?;
         change.commit().await
     }
 }
@@ -96,7 +150,9 @@ fn describe(kill: Kill, reason: Option<&str>) -> serde_json::Value {
 impl Change<'_> {
     /// The session's state at this moment on the database's clock, without a kill that has expired.
     async fn session_now(&mut self, workspace_id: &str, id: &SessionId) -> Result<SessionState> {
-        let now: Time = sqlx::query_scalar("SELECT clock_timestamp()").fetch_one(&mut *self.sql).await?;
+        let now: Time = sqlx::query_scalar("SELECT clock_timestamp()")
+            .fetch_one(&mut *self.sql)
+            .await?;
         let like = Entry::Session {
             workspace_id: workspace_id.into(),
             session_id: id.clone(),
@@ -143,9 +199,14 @@ impl Change<'_> {
         .execute(&mut *self.sql)
         .await?;
         if state.kill.is_some() {
-            self.void_approvals(workspace_id, Void::Session(id), actor).await?;
+            self.void_approvals(workspace_id, Void::Session(id), actor)
+                .await?;
         }
-        self.publish(Entry::Session { workspace_id: workspace_id.into(), session_id: id.clone(), state });
+        self.publish(Entry::Session {
+            workspace_id: workspace_id.into(),
+            session_id: id.clone(),
+            state,
+        });
         Ok(())
     }
 }

@@ -14,7 +14,10 @@ pub struct Paging {
 }
 
 impl Paging {
-    pub const ALL: Self = Self { limit: i32::MAX as usize, cursor: None };
+    pub const ALL: Self = Self {
+        limit: i32::MAX as usize,
+        cursor: None,
+    };
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -43,10 +46,19 @@ pub struct Listing {
 impl Listing {
     /// `source` is a table or a subquery.
     pub fn new(source: &'static str, key: SortKey, direction: Direction) -> Self {
-        let key_text: Vec<_> = key.iter().map(|(column, _)| format!("{column}::text")).collect();
-        let select =
-            format!("SELECT *, ARRAY[{}] AS sort_key FROM {source} listed WHERE true", key_text.join(", "));
-        Self { query: QueryBuilder::new(select), key, direction }
+        let key_text: Vec<_> = key
+            .iter()
+            .map(|(column, _)| format!("{column}::text"))
+            .collect();
+        let select = format!(
+            "SELECT *, ARRAY[{}] AS sort_key FROM {source} listed WHERE true",
+            key_text.join(", ")
+        );
+        Self {
+            query: QueryBuilder::new(select),
+            key,
+            direction,
+        }
     }
 
     /// Adds a condition with one `?` in it, if there is a value for that.
@@ -55,14 +67,33 @@ impl Listing {
         T: Encode<'t, Postgres> + Type<Postgres>,
     {
         if let Some(value) = value {
-            let (before, after) = condition.split_once('?').expect("a condition has a place for its value");
-            self.query.push(" AND ").push(before).push_bind(value).push(after);
+            let (before, after) = condition
+                .split_once('?')
+                .expect("a condition has a place for its value");
+            self.query
+                .push(" AND ")
+                .push(before)
+                .push_bind(value)
+                .push(after);
         }
         self
     }
 
-    pub async fn first<T: for<'r> FromRow<'r, PgRow>>(self, sql: impl PgExecutor<'_>) -> Result<Option<T>> {
-        Ok(self.page(sql, &Paging { limit: 1, cursor: None }).await?.items.pop())
+    pub async fn first<T: for<'r> FromRow<'r, PgRow>>(
+        self,
+        sql: impl PgExecutor<'_>,
+    ) -> Result<Option<T>> {
+        Ok(self
+            .page(
+                sql,
+                &Paging {
+                    limit: 1,
+                    cursor: None,
+                },
+            )
+            .await?
+            .items
+            .pop())
     }
 
     pub async fn page<T: for<'r> FromRow<'r, PgRow>>(
@@ -70,30 +101,47 @@ impl Listing {
         sql: impl PgExecutor<'_>,
         paging: &Paging,
     ) -> Result<List<T>> {
-        let (beyond, order) =
-            if self.direction == Direction::Ascending { (">", "ASC") } else { ("<", "DESC") };
+        let (beyond, order) = if self.direction == Direction::Ascending {
+            (">", "ASC")
+        } else {
+            ("<", "DESC")
+        };
         let columns: Vec<_> = self.key.iter().map(|(column, _)| *column).collect();
         if let Some(cursor) = &paging.cursor {
             let last = decode(cursor).filter(|last| last.len() == columns.len());
-            let last =
-                last.ok_or_else(|| Error::Invalid("`cursor` is not a nextCursor of this list".into()))?;
-            self.query.push(format_args!(" AND ({}) {beyond} (", columns.join(", ")));
+            let last = last.ok_or_else(|| {
+                Error::Invalid("`cursor` is not a nextCursor of this list".into())
+            })?;
+            self.query
+                .push(format_args!(" AND ({}) {beyond} (", columns.join(", ")));
             let mut values = self.query.separated(", ");
             for (value, (_, sql_type)) in last.into_iter().zip(self.key) {
-                values.push_bind(value).push_unseparated(format_args!("::{sql_type}"));
+                values
+                    .push_bind(value)
+                    .push_unseparated(format_args!("::{sql_type}"));
             }
             self.query.push(")");
         }
         let sort = columns.join(&format!(" {order}, "));
-        self.query.push(format_args!(" ORDER BY {sort} {order} LIMIT {}", paging.limit + 1));
+        self.query.push(format_args!(
+            " ORDER BY {sort} {order} LIMIT {}",
+            paging.limit + 1
+        ));
 
         // The best plan depends on the values, so none is cached.
         let rows = self.query.build().persistent(false).fetch_all(sql).await?;
-        let last = rows.get(paging.limit - 1).filter(|_| rows.len() > paging.limit);
+        let last = rows
+            .get(paging.limit - 1)
+            .filter(|_| rows.len() > paging.limit);
         let last: Option<Vec<String>> = last.map(|row| row.try_get("sort_key")).transpose()?;
         Ok(List {
-            items: rows.iter().take(paging.limit).map(T::from_row).collect::<sqlx::Result<_>>()?,
-            next_cursor: last.map(|key| BASE64_URL_SAFE_NO_PAD.encode(serde_json::json!(key).to_string())),
+            items: rows
+                .iter()
+                .take(paging.limit)
+                .map(T::from_row)
+                .collect::<sqlx::Result<_>>()?,
+            next_cursor: last
+                .map(|key| BASE64_URL_SAFE_NO_PAD.encode(serde_json::json!(key).to_string())),
         })
     }
 }

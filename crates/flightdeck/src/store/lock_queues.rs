@@ -16,15 +16,23 @@ pub struct LockQueues(Mutex<HashMap<String, Weak<Queue>>>);
 
 impl LockQueues {
     /// Waits until this change is the next to ask for the lock. One of several workspaces does not queue.
-    pub async fn reach_front(&self, workspace_ids: &[impl AsRef<str>]) -> Option<OwnedMutexGuard<()>> {
-        let [workspace_id] = workspace_ids else { return None };
+    pub async fn reach_front(
+        &self,
+        workspace_ids: &[impl AsRef<str>],
+    ) -> Option<OwnedMutexGuard<()>> {
+        let [workspace_id] = workspace_ids else {
+            return None;
+        };
         Some(self.queue(workspace_id.as_ref()).lock_owned().await)
     }
 
     fn queue(&self, workspace_id: &str) -> Arc<Queue> {
         let mut queues = self.0.lock();
         queues.retain(|_, queue| queue.strong_count() > 0);
-        let queue = queues.get(workspace_id).and_then(Weak::upgrade).unwrap_or_default();
+        let queue = queues
+            .get(workspace_id)
+            .and_then(Weak::upgrade)
+            .unwrap_or_default();
         queues.insert(workspace_id.to_owned(), Arc::downgrade(&queue));
         queue
     }

@@ -103,9 +103,11 @@ impl Store {
     }
 
     pub async fn versions(&self) -> Result<Versions> {
-        Ok(sqlx::query_as("SELECT list_version, configuration_version FROM deployment")
-            .fetch_one(&self.database.urgent)
-            .await?)
+        Ok(
+            sqlx::query_as("SELECT list_version, configuration_version FROM deployment")
+                .fetch_one(&self.database.urgent)
+                .await?,
+        )
     }
 
     /// Whether Postgres answers at all, however slowly.
@@ -123,12 +125,17 @@ fn indexable(text: &str) -> Cow<'_, str> {
     if text.len() <= MAX_INDEXED_CHARS && !text.bytes().any(|byte| byte < b' ') {
         return text.into();
     }
-    let picture = |c: char| char::from_u32(0x2400 + c as u32).filter(|_| c < ' ').unwrap_or(c);
+    let picture = |c: char| {
+        char::from_u32(0x2400 + c as u32)
+            .filter(|_| c < ' ')
+            .unwrap_or(c)
+    };
     text.chars().take(MAX_INDEXED_CHARS).map(picture).collect()
 }
 
 fn parse_id(text: &str) -> Result<Uuid> {
-    text.parse().map_err(|_| Error::Invalid(format!("`{text}` is not a UUID")))
+    text.parse()
+        .map_err(|_| Error::Invalid(format!("`{text}` is not a UUID")))
 }
 
 /// Binds each named field of `rows` as one array, for a query that unnests them.

@@ -30,11 +30,18 @@ struct Queued {
 
 impl Queued {
     fn of(records: &[&Row], refusal: Option<String>) -> Self {
-        let positions: Vec<_> = records.iter().map(|record| record.position.to_string()).collect();
+        let positions: Vec<_> = records
+            .iter()
+            .map(|record| record.position.to_string())
+            .collect();
         let is_uniform = records.iter().all(|record| record.kind == records[0].kind);
         Self {
             id: Uuid::new_v4(),
-            kind: if is_uniform { records[0].kind.clone() } else { "*".into() },
+            kind: if is_uniform {
+                records[0].kind.clone()
+            } else {
+                "*".into()
+            },
             positions: format!("{{{}}}", positions.join(",")),
             session_id: refusal.as_ref().and(records[0].session_id.clone()),
             refusal,
@@ -55,7 +62,10 @@ fn refusal(record: &Row, format: Format) -> Option<(String, i64)> {
         .or(data.observed.then_some("observed"))
         .or(is_auto_kill.then_some("auto_kill"))?;
     let subject = format!("{code} {}", key_name.unwrap_or_default());
-    Some((indexable(&subject).into(), data.count.unwrap_or(1).min(u32::MAX.into()) as i64))
+    Some((
+        indexable(&subject).into(),
+        data.count.unwrap_or(1).min(u32::MAX.into()) as i64,
+    ))
 }
 
 /// Returns whether anything was queued. The chain's lock keeps two transactions from both queueing one refusal.
@@ -66,7 +76,10 @@ pub(super) async fn queue(
     appended: &[Row],
 ) -> Result<bool> {
     // A session that runs away again after its revival is news.
-    for revival in appended.iter().filter(|record| record.kind == kind::AGENT_SESSION_REVIVED) {
+    for revival in appended
+        .iter()
+        .filter(|record| record.kind == kind::AGENT_SESSION_REVIVED)
+    {
         let forget = sqlx::query(
             "UPDATE webhook_deliveries SET refusal = NULL WHERE workspace_id = $1 AND webhook_id = $2
                  AND refusal IS NOT NULL AND created_at > now() - interval '1 hour' AND session_id = $3",
@@ -79,7 +92,10 @@ pub(super) async fn queue(
             .await?;
     }
     let types = chosen_types(&webhook.events, webhook.format);
-    let records: Vec<_> = appended.iter().filter(|record| types.contains(&record.kind.as_str())).collect();
+    let records: Vec<_> = appended
+        .iter()
+        .filter(|record| types.contains(&record.kind.as_str()))
+        .collect();
     if records.is_empty() {
         return Ok(false);
     }
@@ -94,8 +110,15 @@ pub(super) async fn queue(
              unnest($7::text[]), unnest($8::text[]), unnest($9::bigint[])
          ON CONFLICT (id) DO UPDATE SET repeats = known.repeats + excluded.repeats",
     );
-    let upsert = upsert.bind(&webhook.workspace_id).bind(&webhook.id).bind(&chain.chain);
-    bind_columns!(upsert, queued, id, kind, positions, refusal, session_id, repeats).execute(sql).await?;
+    let upsert = upsert
+        .bind(&webhook.workspace_id)
+        .bind(&webhook.id)
+        .bind(&chain.chain);
+    bind_columns!(
+        upsert, queued, id, kind, positions, refusal, session_id, repeats
+    )
+    .execute(sql)
+    .await?;
     Ok(true)
 }
 
@@ -113,8 +136,15 @@ fn batches(records: &[&Row]) -> Vec<Queued> {
 }
 
 /// New deliveries, and those of the last hour whose `repeats` must rise.
-async fn without_repeats(sql: &mut PgConnection, webhook: &Webhook, records: &[&Row]) -> Result<Vec<Queued>> {
-    let records: Vec<_> = records.iter().map(|record| (record, refusal(record, webhook.format))).collect();
+async fn without_repeats(
+    sql: &mut PgConnection,
+    webhook: &Webhook,
+    records: &[&Row],
+) -> Result<Vec<Queued>> {
+    let records: Vec<_> = records
+        .iter()
+        .map(|record| (record, refusal(record, webhook.format)))
+        .collect();
     let mut queued: Vec<Queued> = Vec::new();
     if records.iter().any(|(_, refusal)| refusal.is_some()) {
         let recent = sqlx::query_as(
@@ -123,7 +153,11 @@ async fn without_repeats(sql: &mut PgConnection, webhook: &Webhook, records: &[&
                  AND refusal IS NOT NULL AND created_at > now() - interval '1 hour' AND status <> 'failed'
              ORDER BY sequence",
         );
-        queued = recent.bind(&webhook.workspace_id).bind(&webhook.id).fetch_all(sql).await?;
+        queued = recent
+            .bind(&webhook.workspace_id)
+            .bind(&webhook.id)
+            .fetch_all(sql)
+            .await?;
     }
     for (record, refusal) in records {
         let Some((refusal, count)) = refusal else {
@@ -135,7 +169,9 @@ async fn without_repeats(sql: &mut PgConnection, webhook: &Webhook, records: &[&
                 && [&it.kind, kind::REFUSALS_COUNTED].contains(&&*record.kind)
         };
         let mut alike: Vec<_> = queued.iter_mut().filter(is_repeat_of).collect();
-        let same_session = alike.iter().position(|it| it.session_id == record.session_id);
+        let same_session = alike
+            .iter()
+            .position(|it| it.session_id == record.session_id);
         match alike.get_mut(same_session.unwrap_or(SESSIONS_PER_REFUSAL - 1)) {
             Some(earlier) => earlier.repeats += count,
             None => queued.push(Queued::of(&[record], Some(refusal))),

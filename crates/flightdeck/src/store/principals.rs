@@ -55,11 +55,15 @@ impl Store {
         workspace_id: Option<String>,
         paging: &Paging,
     ) -> Result<List<Principal>> {
-        Listing::new("principals", &[("created_at", "timestamptz"), ("id", "uuid")], Direction::Descending)
-            .filter("is_user = ?", Some(kind == Kind::User))
-            .filter("workspace_id = ?", workspace_id)
-            .page(&self.database.lookups, paging)
-            .await
+        Listing::new(
+            "principals",
+            &[("created_at", "timestamptz"), ("id", "uuid")],
+            Direction::Descending,
+        )
+        .filter("is_user = ?", Some(kind == Kind::User))
+        .filter("workspace_id = ?", workspace_id)
+        .page(&self.database.lookups, paging)
+        .await
     }
 
     /// Returns it with its secret.
@@ -76,14 +80,25 @@ impl Store {
             "INSERT INTO principals (is_user, name, digest, role, workspace_id, expires_at) VALUES ($1, $2, $3, $4, $5, $6)
              ON CONFLICT DO NOTHING RETURNING id, is_user, name, role, workspace_id, created_at, expires_at",
         );
-        let insert =
-            insert.bind(kind == Kind::User).bind(name).bind(Digest::of(&secret).0).bind(grant.role.name());
-        let created: Option<Principal> =
-            insert.bind(grant.workspace_id).bind(expires_at).fetch_optional(&mut *change.sql).await?;
-        let created = created.ok_or_else(|| Error::Conflict(format!("there is a user `{name}` already")))?;
+        let insert = insert
+            .bind(kind == Kind::User)
+            .bind(name)
+            .bind(Digest::of(&secret).0)
+            .bind(grant.role.name());
+        let created: Option<Principal> = insert
+            .bind(grant.workspace_id)
+            .bind(expires_at)
+            .fetch_optional(&mut *change.sql)
+            .await?;
+        let created =
+            created.ok_or_else(|| Error::Conflict(format!("there is a user `{name}` already")))?;
         change.record(
             &event(
-                if kind == Kind::User { kind::USER_CREATED } else { kind::TOKEN_CREATED },
+                if kind == Kind::User {
+                    kind::USER_CREATED
+                } else {
+                    kind::TOKEN_CREATED
+                },
                 PLATFORM,
                 &created,
             )
@@ -94,9 +109,12 @@ impl Store {
 
     pub async fn delete_principal(&self, by: &str, kind: Kind, id: &str) -> Result<Principal> {
         let mut change = self.begin_in(&[PLATFORM]).await?;
-        let deleted = change.delete_principals(by, Chosen::One(kind, id)).await?.pop();
-        let deleted =
-            deleted.ok_or_else(|| Error::NotFound(format!("nothing here has the id `{}`", excerpt(id))))?;
+        let deleted = change
+            .delete_principals(by, Chosen::One(kind, id))
+            .await?
+            .pop();
+        let deleted = deleted
+            .ok_or_else(|| Error::NotFound(format!("nothing here has the id `{}`", excerpt(id))))?;
         change.commit().await.map(|_| deleted)
     }
 
@@ -109,10 +127,12 @@ impl Store {
 
     /// Only ASCII letters fold, or the Kelvin sign would pass for a `k`.
     pub async fn user(&self, email: &str) -> Result<Option<Actor>> {
-        Ok(sqlx::query_as(actor_where!(r#"is_user AND lower(name COLLATE "C") = lower($1 COLLATE "C")"#))
-            .bind(email)
-            .fetch_optional(&self.database.urgent)
-            .await?)
+        Ok(sqlx::query_as(actor_where!(
+            r#"is_user AND lower(name COLLATE "C") = lower($1 COLLATE "C")"#
+        ))
+        .bind(email)
+        .fetch_optional(&self.database.urgent)
+        .await?)
     }
 
     /// Returns the secret of a cookie or a link, which lasts 12 hours at most.
@@ -123,8 +143,11 @@ impl Store {
              INSERT INTO sign_ins VALUES ($1, $2, $3, $4, $5, $6, $7,
                  least(now() + interval '12 hours', (SELECT expires_at FROM principals WHERE id = $6)))",
         );
-        let insert =
-            insert.bind(Digest::of(&secret).0).bind(is_link).bind(&actor.name).bind(actor.role.name());
+        let insert = insert
+            .bind(Digest::of(&secret).0)
+            .bind(is_link)
+            .bind(&actor.name)
+            .bind(actor.role.name());
         insert
             .bind(&actor.workspace_id)
             .bind(actor.principal_id)
@@ -143,7 +166,10 @@ impl Store {
             "SELECT name, role, workspace_id, principal_id, owner_token FROM sign_ins
              WHERE digest = $1 AND NOT is_link AND expires_at > now()",
         );
-        Ok(query.bind(digest.0).fetch_optional(&self.database.urgent).await?)
+        Ok(query
+            .bind(digest.0)
+            .fetch_optional(&self.database.urgent)
+            .await?)
     }
 
     /// Signs out, or uses up a link.
@@ -152,7 +178,11 @@ impl Store {
             "DELETE FROM sign_ins WHERE digest = $1 AND is_link = $2 AND expires_at > now()
              RETURNING name, role, workspace_id, principal_id, owner_token",
         );
-        Ok(delete.bind(Digest::of(secret).0).bind(is_link).fetch_optional(&self.database.urgent).await?)
+        Ok(delete
+            .bind(Digest::of(secret).0)
+            .bind(is_link)
+            .fetch_optional(&self.database.urgent)
+            .await?)
     }
 }
 
@@ -162,7 +192,11 @@ pub enum Chosen<'a> {
 }
 
 impl Change<'_> {
-    pub async fn delete_principals(&mut self, by: &str, chosen: Chosen<'_>) -> Result<Vec<Principal>> {
+    pub async fn delete_principals(
+        &mut self,
+        by: &str,
+        chosen: Chosen<'_>,
+    ) -> Result<Vec<Principal>> {
         let delete = match chosen {
             Chosen::One(kind, id) => sqlx::query_as(
                 "DELETE FROM principals WHERE id::text = $1 AND is_user = $2
@@ -178,7 +212,11 @@ impl Change<'_> {
         };
         let deleted: Vec<Principal> = delete.fetch_all(&mut *self.sql).await?;
         for principal in &deleted {
-            let kind = if principal.is_user { kind::USER_DELETED } else { kind::TOKEN_DELETED };
+            let kind = if principal.is_user {
+                kind::USER_DELETED
+            } else {
+                kind::TOKEN_DELETED
+            };
             self.record(&event(kind, PLATFORM, principal).by(by));
         }
         Ok(deleted)

@@ -28,16 +28,32 @@ struct Reader {
 
 impl Reader {
     /// Takes the calls that reached the loop rules, each once however often it was retried for its approval.
-    fn add(&mut self, Event { kind, timestamp, session_id, data, .. }: Event<CallData>) -> Option<()> {
+    fn add(
+        &mut self,
+        Event {
+            kind,
+            timestamp,
+            session_id,
+            data,
+            ..
+        }: Event<CallData>,
+    ) -> Option<()> {
         if kind::RESULT.is(&kind) {
-            let answer = data.result_digest.map(|digest| (data.outcome == Some(Outcome::Error), digest));
+            let answer = data
+                .result_digest
+                .map(|digest| (data.outcome == Some(Outcome::Error), digest));
             self.calls[*self.places.get(&data.call_id?)?].1.answer = answer;
             return None;
         }
         let (plane, id) = (data.plane?, data.call_id?);
-        let was_refused_late = [Cause::Loop, Cause::Rate, Cause::BudgetExceeded, Cause::TooManyApprovals]
-            .iter()
-            .any(|cause| data.code.as_deref() == Some(cause.code_on(plane)));
+        let was_refused_late = [
+            Cause::Loop,
+            Cause::Rate,
+            Cause::BudgetExceeded,
+            Cause::TooManyApprovals,
+        ]
+        .iter()
+        .any(|cause| data.code.as_deref() == Some(cause.code_on(plane)));
         let was_counted = kind::INTENT.is(&kind) || was_refused_late || data.approval_id.is_some();
         if let Some(place) = data.approval_id.and_then(|id| self.approvals.get(&id)) {
             self.places.insert(id, *place);
@@ -52,11 +68,18 @@ impl Reader {
             received_at: began.unwrap_or(timestamp),
             session_source: data.session_source.or(Some(SessionSource::Named)),
             read_only: data.read_only,
-            ..Call::new(plane, data.server_id.as_ref().into(), data.tool_name.into(), data.arguments_digest?)
+            ..Call::new(
+                plane,
+                data.server_id.as_ref().into(),
+                data.tool_name.into(),
+                data.arguments_digest?,
+            )
         };
         self.places.insert(id, self.calls.len());
-        self.approvals.extend(data.approval_id.map(|id| (id, self.calls.len())));
-        self.calls.push((session_id.into(), Recorded { call, answer: None }));
+        self.approvals
+            .extend(data.approval_id.map(|id| (id, self.calls.len())));
+        self.calls
+            .push((session_id.into(), Recorded { call, answer: None }));
         Some(())
     }
 }
@@ -87,7 +110,10 @@ impl Store {
                     .bind(PAGE_RECORDS)
                     .fetch_all(&self.database.exports)
                     .await?;
-                for event in page.iter().filter_map(|bytes| serde_json::from_slice(bytes).ok()) {
+                for event in page
+                    .iter()
+                    .filter_map(|bytes| serde_json::from_slice(bytes).ok())
+                {
                     reader.add(event);
                 }
                 if reader.calls.len() > MAX_CALLS {
@@ -99,7 +125,9 @@ impl Store {
             }
         }
         // Gateways ship in batches, so the chain is not in the order of the calls.
-        reader.calls.sort_by_key(|(_, recorded)| recorded.call.received_at);
+        reader
+            .calls
+            .sort_by_key(|(_, recorded)| recorded.call.received_at);
         let mut sessions = Sessions::new();
         for (session_id, recorded) in reader.calls {
             sessions.entry(session_id).or_default().push(recorded);

@@ -33,31 +33,54 @@ impl Store {
         .await?;
         for id in &workspace_ids {
             change.record(
-                &event(kind::AUDIT_GAP, id, json!({ "reason": "database_restored", "epoch": epoch }))
-                    .by(actor),
+                &event(
+                    kind::AUDIT_GAP,
+                    id,
+                    json!({ "reason": "database_restored", "epoch": epoch }),
+                )
+                .by(actor),
             );
             // The backup may hold a grant that has been used since, or an approval that was denied.
             change.void_approvals(id, Void::Restore, actor).await?;
         }
         // Some of them may have been ended since the backup.
-        sqlx::query("DELETE FROM sign_ins").execute(&mut *change.sql).await?;
+        sqlx::query("DELETE FROM sign_ins")
+            .execute(&mut *change.sql)
+            .await?;
         change.reconfigures = true;
-        Ok((NewEpoch { epoch, chains: workspace_ids.len() }, change.commit().await?))
+        Ok((
+            NewEpoch {
+                epoch,
+                chains: workspace_ids.len(),
+            },
+            change.commit().await?,
+        ))
     }
 
     /// Merges entries of a gateway's list into the database's own. Doing it again changes nothing.
     pub async fn take_back(&self, gateway: &str, entries: Vec<Entry>) -> Result<()> {
         let workspace_ids: Vec<_> = entries.iter().map(Entry::workspace_id).collect();
-        let (mut change, actor) =
-            (self.begin_routine_in(&workspace_ids).await?, &format!("gateway:{gateway}"));
+        let (mut change, actor) = (
+            self.begin_routine_in(&workspace_ids).await?,
+            &format!("gateway:{gateway}"),
+        );
         // Only what came before the restore can be missing, so a gateway can lift nothing that came after.
-        let epoch = sqlx::query_scalar("SELECT epoch FROM deployment").fetch_one(&mut *change.sql).await?;
+        let epoch = sqlx::query_scalar("SELECT epoch FROM deployment")
+            .fetch_one(&mut *change.sql)
+            .await?;
         let restored_at = Time::from_timestamp_millis(epoch).unwrap_or_default();
-        for entry in entries.into_iter().map(|entry| entry.dated_no_later_than(restored_at)) {
+        for entry in entries
+            .into_iter()
+            .map(|entry| entry.dated_no_later_than(restored_at))
+        {
             let listed = change.listed(&entry).await?;
-            let merged = listed.as_ref().map_or(entry.clone(), |listed| listed.merge(entry));
+            let merged = listed
+                .as_ref()
+                .map_or(entry.clone(), |listed| listed.merge(entry));
             if listed.as_ref() != Some(&merged) {
-                change.record(&event(kind::REVOCATION_RECOVERED, merged.workspace_id(), &merged).by(actor));
+                change.record(
+                    &event(kind::REVOCATION_RECOVERED, merged.workspace_id(), &merged).by(actor),
+                );
                 change.enforce(merged, actor).await?;
             }
         }
@@ -69,12 +92,25 @@ impl Change<'_> {
     /// Publishes an entry, and brings the tables into line with it.
     async fn enforce(&mut self, entry: Entry, actor: &str) -> Result<()> {
         match &entry {
-            Entry::Session { workspace_id, session_id, state } => {
+            Entry::Session {
+                workspace_id,
+                session_id,
+                state,
+            } => {
                 let reason = Some("recovered after a database restore");
-                return self.put_session(workspace_id, session_id, *state, actor, reason).await;
+                return self
+                    .put_session(workspace_id, session_id, *state, actor, reason)
+                    .await;
             }
-            Entry::Key { workspace_id, digest } => self.bury_key(workspace_id, digest, actor).await?,
-            Entry::Workspace { workspace_id, disabled, .. } => {
+            Entry::Key {
+                workspace_id,
+                digest,
+            } => self.bury_key(workspace_id, digest, actor).await?,
+            Entry::Workspace {
+                workspace_id,
+                disabled,
+                ..
+            } => {
                 // A disabled workspace that the backup lacks is made, so that an import finds it disabled.
                 sqlx::query(
                     "INSERT INTO workspaces (id, disabled) SELECT $1, $2 WHERE $2 OR EXISTS (SELECT FROM workspaces WHERE id = $1)
@@ -85,7 +121,8 @@ impl Change<'_> {
                 .execute(&mut *self.sql)
                 .await?;
                 if *disabled {
-                    self.void_approvals(workspace_id, Void::Workspace, actor).await?;
+                    self.void_approvals(workspace_id, Void::Workspace, actor)
+                        .await?;
                 }
             }
         }
@@ -103,7 +140,8 @@ impl Change<'_> {
         .bind(workspace_id)
         .execute(&mut *self.sql)
         .await?;
-        self.void_approvals(workspace_id, Void::Key(*digest), actor).await?;
+        self.void_approvals(workspace_id, Void::Key(*digest), actor)
+            .await?;
         self.reconfigures = true;
         Ok(())
     }

@@ -77,29 +77,54 @@ impl Store {
             issued_at,
             entries: Json(entries),
         } = row;
-        let (position, more) = (Position { deployment, epoch, version, stamp }, version < versions.list);
-        Ok((Page { position, since, since_stamp, more, issued_at, nonce, entries }, versions))
+        let (position, more) = (
+            Position {
+                deployment,
+                epoch,
+                version,
+                stamp,
+            },
+            version < versions.list,
+        );
+        Ok((
+            Page {
+                position,
+                since,
+                since_stamp,
+                more,
+                issued_at,
+                nonce,
+                entries,
+            },
+            versions,
+        ))
     }
 }
 
 impl Change<'_> {
     /// The list's entry about the same thing as `like`.
     pub async fn listed(&mut self, like: &Entry) -> Result<Option<Entry>> {
-        let query =
-            sqlx::query_scalar("SELECT entry FROM revocations WHERE workspace_id = $1 AND subject = $2");
-        let entry =
-            query.bind(like.workspace_id()).bind(subject(like)).fetch_optional(&mut *self.sql).await?;
+        let query = sqlx::query_scalar(
+            "SELECT entry FROM revocations WHERE workspace_id = $1 AND subject = $2",
+        );
+        let entry = query
+            .bind(like.workspace_id())
+            .bind(subject(like))
+            .fetch_optional(&mut *self.sql)
+            .await?;
         Ok(entry.map(|Json(entry)| entry))
     }
 
     /// At the commit, puts an entry on the list in place of the last one about the same thing.
     pub fn publish(&mut self, entry: Entry) {
-        self.unpublished.insert((entry.workspace_id().into(), subject(&entry)), entry);
+        self.unpublished
+            .insert((entry.workspace_id().into(), subject(&entry)), entry);
     }
 
     /// Gives the entries the versions that end with `last`.
     pub(super) async fn write_revocations(&mut self, last: i64) -> Result<()> {
-        let (keys, entries): (Vec<_>, Vec<_>) = std::mem::take(&mut self.unpublished).into_iter().unzip();
+        let (keys, entries): (Vec<_>, Vec<_>) =
+            std::mem::take(&mut self.unpublished).into_iter().unzip();
         let (workspace_ids, subjects): (Vec<_>, Vec<_>) = keys.into_iter().unzip();
         let lapses_at = |entry: &Entry| match entry {
             Entry::Session { state, .. } if state.generation == 0 => state.kill?.expires_at,

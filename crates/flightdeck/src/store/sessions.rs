@@ -68,12 +68,26 @@ pub enum Sort {
 impl Sort {
     fn key(self) -> SortKey {
         match self {
-            Self::LastSeen => {
-                &[("last_seen", "timestamptz"), ("session_id", "text"), ("workspace_id", "text")]
-            }
-            Self::Calls => &[("call_count", "bigint"), ("session_id", "text"), ("workspace_id", "text")],
-            Self::Cost => &[("cost", "bigint"), ("session_id", "text"), ("workspace_id", "text")],
-            Self::Errors => &[("error_count", "bigint"), ("session_id", "text"), ("workspace_id", "text")],
+            Self::LastSeen => &[
+                ("last_seen", "timestamptz"),
+                ("session_id", "text"),
+                ("workspace_id", "text"),
+            ],
+            Self::Calls => &[
+                ("call_count", "bigint"),
+                ("session_id", "text"),
+                ("workspace_id", "text"),
+            ],
+            Self::Cost => &[
+                ("cost", "bigint"),
+                ("session_id", "text"),
+                ("workspace_id", "text"),
+            ],
+            Self::Errors => &[
+                ("error_count", "bigint"),
+                ("session_id", "text"),
+                ("workspace_id", "text"),
+            ],
         }
     }
 }
@@ -86,7 +100,12 @@ pub struct Filter {
 }
 
 impl Store {
-    pub async fn sessions(&self, filter: Filter, sort: Sort, paging: &Paging) -> Result<List<Session>> {
+    pub async fn sessions(
+        &self,
+        filter: Filter,
+        sort: Sort,
+        paging: &Paging,
+    ) -> Result<List<Session>> {
         Listing::new(SESSIONS, sort.key(), Direction::Descending)
             .filter("workspace_id = ?", filter.workspace_id)
             .filter("active = ?", filter.active)
@@ -109,7 +128,10 @@ impl Store {
         let session = Listing::new(SESSIONS, Sort::LastSeen.key(), Direction::Descending)
             .filter("workspace_id = ?", Some(workspace_id))
             .filter("session_id = ?", Some(id));
-        session.first(lane).await?.ok_or_else(|| Error::not_in(workspace_id, "session", id))
+        session
+            .first(lane)
+            .await?
+            .ok_or_else(|| Error::not_in(workspace_id, "session", id))
     }
 
     /// The existing workspaces that know this session, or all of them if none does.
@@ -123,7 +145,9 @@ impl Store {
 
     /// The workspaces that know this session, deleted ones too.
     pub async fn workspaces_with_session(&self, id: &str) -> Result<Vec<String>> {
-        let query = sqlx::query_scalar("SELECT workspace_id FROM sessions WHERE session_id = $1 ORDER BY 1");
+        let query = sqlx::query_scalar(
+            "SELECT workspace_id FROM sessions WHERE session_id = $1 ORDER BY 1",
+        );
         Ok(query.bind(id).fetch_all(&self.database.lookups).await?)
     }
 }

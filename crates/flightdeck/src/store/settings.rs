@@ -17,8 +17,9 @@ pub fn install_settings_from(stored: &Overrides) -> Result<InstallSettings> {
 
 impl Store {
     pub async fn install_settings(&self) -> Result<InstallSettings> {
-        let Json(stored) =
-            sqlx::query_scalar("SELECT settings FROM deployment").fetch_one(&self.database.urgent).await?;
+        let Json(stored) = sqlx::query_scalar("SELECT settings FROM deployment")
+            .fetch_one(&self.database.urgent)
+            .await?;
         install_settings_from(&stored)
     }
 
@@ -27,9 +28,14 @@ impl Store {
     }
 
     /// The workspace's settings as they would be after these changes.
-    pub async fn proposed_settings(&self, id: &str, changes: Overrides) -> Result<WorkspaceSettings> {
-        let query =
-            sqlx::query_as("SELECT d.settings, w.settings FROM deployment d, workspaces w WHERE w.id = $1");
+    pub async fn proposed_settings(
+        &self,
+        id: &str,
+        changes: Overrides,
+    ) -> Result<WorkspaceSettings> {
+        let query = sqlx::query_as(
+            "SELECT d.settings, w.settings FROM deployment d, workspaces w WHERE w.id = $1",
+        );
         let stored: Option<(Json<Overrides>, Json<Overrides>)> =
             query.bind(id).fetch_optional(&self.database.urgent).await?;
         let (install, own) = stored.ok_or_else(|| Error::no_workspace(id))?;
@@ -46,9 +52,12 @@ impl Store {
         if before == settings {
             return Ok(());
         }
-        let install = InstallSettings::resolve(&settings).map_err(|why| Error::Invalid(why.to_string()))?;
+        let install =
+            InstallSettings::resolve(&settings).map_err(|why| Error::Invalid(why.to_string()))?;
         let workspaces: Vec<(String, Json<Overrides>)> =
-            sqlx::query_as("SELECT id, settings FROM workspaces").fetch_all(&mut *change.sql).await?;
+            sqlx::query_as("SELECT id, settings FROM workspaces")
+                .fetch_all(&mut *change.sql)
+                .await?;
         let install_before = install_settings_from(&before).unwrap_or_default();
         for (id, Json(own)) in workspaces {
             let own = known_settings(&own);
@@ -72,8 +81,9 @@ impl Store {
 
 impl Change<'_> {
     pub async fn install_settings(&mut self) -> Result<Overrides> {
-        let Json(settings) =
-            sqlx::query_scalar("SELECT settings FROM deployment").fetch_one(&mut *self.sql).await?;
+        let Json(settings) = sqlx::query_scalar("SELECT settings FROM deployment")
+            .fetch_one(&mut *self.sql)
+            .await?;
         Ok(settings)
     }
 }

@@ -43,29 +43,47 @@ impl Store {
             .await?;
         let [session_calls, session_cost, day_cost, month_cost] =
             [calls, cost, day, month].map(|total| total as u64);
-        Ok(Spend { session_calls, session_cost, day_cost, month_cost, shipped })
+        Ok(Spend {
+            session_calls,
+            session_cost,
+            day_cost,
+            month_cost,
+            shipped,
+        })
     }
 }
 
 impl Change<'_> {
     /// Call it once the totals have grown. Only one batch can pass a mark, so each warning comes once.
-    pub(super) async fn warn_of_budgets(&mut self, growth: &HashMap<&str, Growth<'_>>) -> Result<()> {
-        let query =
-            sqlx::query_as("SELECT id, settings FROM workspaces WHERE id = ANY ($1) AND settings ?| $2");
-        let query = query.bind(Vec::from_iter(growth.keys())).bind(Meter::ALL.map(Meter::setting));
+    pub(super) async fn warn_of_budgets(
+        &mut self,
+        growth: &HashMap<&str, Growth<'_>>,
+    ) -> Result<()> {
+        let query = sqlx::query_as(
+            "SELECT id, settings FROM workspaces WHERE id = ANY ($1) AND settings ?| $2",
+        );
+        let query = query
+            .bind(Vec::from_iter(growth.keys()))
+            .bind(Meter::ALL.map(Meter::setting));
         let budgeted: Vec<(String, Json<Overrides>)> = query.fetch_all(&mut *self.sql).await?;
         for (id, Json(mut settings)) in budgeted {
             settings.retain(|key, _| key.starts_with("budget."));
             if let Ok(settings) =
                 WorkspaceSettings::resolve(&InstallSettings::default(), &known_settings(&settings))
             {
-                self.warn_in(&id, settings.budget, &growth[id.as_str()]).await?;
+                self.warn_in(&id, settings.budget, &growth[id.as_str()])
+                    .await?;
             }
         }
         Ok(())
     }
 
-    async fn warn_in(&mut self, workspace_id: &str, budget: Budget, growth: &Growth<'_>) -> Result<()> {
+    async fn warn_in(
+        &mut self,
+        workspace_id: &str,
+        budget: Budget,
+        growth: &Growth<'_>,
+    ) -> Result<()> {
         let query = sqlx::query_as(
             "SELECT session_id, sent_count, cost FROM sessions WHERE workspace_id = $1 AND session_id = ANY ($2)",
         );
@@ -99,12 +117,20 @@ impl Change<'_> {
             readings.push((Meter::DailyUsd, None, cost, growth.days[&day]));
             months.entry(day.with_day(1)).or_insert((month_cost, 0)).1 += growth.days[&day];
         }
-        readings.extend(months.into_values().map(|(cost, added)| (Meter::MonthlyUsd, None, cost, added)));
+        readings.extend(
+            months
+                .into_values()
+                .map(|(cost, added)| (Meter::MonthlyUsd, None, cost, added)),
+        );
         for (meter, session_id, total, added) in readings {
-            let Some((_, cap)) = budget.caps().find(|(capped, _)| *capped == meter) else { continue };
+            let Some((_, cap)) = budget.caps().find(|(capped, _)| *capped == meter) else {
+                continue;
+            };
             if needs_warning((total - added) as u64, total as u64, cap) {
-                let (setting, [limit, used]) =
-                    (meter.setting(), [cap, total as u64].map(|it| meter.in_dollars_or_calls(it)));
+                let (setting, [limit, used]) = (
+                    meter.setting(),
+                    [cap, total as u64].map(|it| meter.in_dollars_or_calls(it)),
+                );
                 let data = json!({ "budget": setting, "limit": limit, "used": used, "reason": format!("{setting}: {used} of {limit}") });
                 self.record(
                     &event(kind::BUDGET_WARNING, workspace_id, data)

@@ -63,7 +63,11 @@ impl<'a> Call<'a> {
             digest: data.arguments_digest.unwrap_or_default().0,
             approval_id: data.approval_id,
             code: data.code.as_deref().map(indexable),
-            outcome: data.code.as_ref().map(|_| "refused").or(data.outcome.map(Outcome::name)),
+            outcome: data
+                .code
+                .as_ref()
+                .map(|_| "refused")
+                .or(data.outcome.map(Outcome::name)),
             status: data.status.map(i32::from),
             latency_ms: data.latency_ms.map(i64::from),
             usage: data.usage.map(Json),
@@ -79,7 +83,11 @@ impl<'a> Tally<'a> {
             self.places.insert(call.id, self.started.len());
             self.started.push(call);
         } else if kind::RESULT.is(&event.kind) {
-            match self.places.get(&call.id).map(|place| &mut self.started[*place]) {
+            match self
+                .places
+                .get(&call.id)
+                .map(|place| &mut self.started[*place])
+            {
                 Some(row) => {
                     (row.outcome, row.status, row.latency_ms, row.usage) =
                         (call.outcome, call.status, call.latency_ms, call.usage)
@@ -139,9 +147,17 @@ impl<'a> Tally<'a> {
              WHERE calls.id = ended.id",
         );
         // A plan cached while the table was small would scan all of it.
-        bind_columns!(update.persistent(false), self.ended, id, outcome, status, latency_ms, usage)
-            .execute(&mut *sql)
-            .await?;
+        bind_columns!(
+            update.persistent(false),
+            self.ended,
+            id,
+            outcome,
+            status,
+            latency_ms,
+            usage
+        )
+        .execute(&mut *sql)
+        .await?;
 
         self.totals.write(change).await
     }

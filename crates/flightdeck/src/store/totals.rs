@@ -91,29 +91,49 @@ impl<'a> Session<'a> {
                 self.tools.extend(named(&data.tool_name));
             }
         }
-        self.sent += i64::from(data.outcome.is_some_and(|outcome| outcome != Outcome::NotSent));
-        self.errors += refused + i64::from(data.outcome.is_some_and(|outcome| outcome != Outcome::Success));
+        self.sent += i64::from(
+            data.outcome
+                .is_some_and(|outcome| outcome != Outcome::NotSent),
+        );
+        self.errors += refused
+            + i64::from(
+                data.outcome
+                    .is_some_and(|outcome| outcome != Outcome::Success),
+            );
         self.refused += refused;
         self.latency_ms += data.latency_ms.map_or(0, i64::from);
-        data.usage.into_iter().for_each(|usage| self.tokens.add(usage));
+        data.usage
+            .into_iter()
+            .for_each(|usage| self.tokens.add(usage));
         self.keys.extend(event.key_name.as_deref().and_then(named));
-        self.planes.extend(data.plane.map(Plane::name).and_then(named));
-        self.seen = Some(self.seen.map_or((at, at), |(first, last)| (first.min(at), last.max(at))));
+        self.planes
+            .extend(data.plane.map(Plane::name).and_then(named));
+        self.seen = Some(
+            self.seen
+                .map_or((at, at), |(first, last)| (first.min(at), last.max(at))),
+        );
     }
 }
 
 impl<'a> Totals<'a> {
     pub fn add(&mut self, event: &'a Event<CallData>) {
-        let (workspace_id, session_id, data) =
-            (&*event.workspace_id, event.session_id.as_deref().map(indexable), &event.data);
+        let (workspace_id, session_id, data) = (
+            &*event.workspace_id,
+            event.session_id.as_deref().map(indexable),
+            &event.data,
+        );
         if let Some(session_id) = session_id.clone() {
-            self.sessions.entry((workspace_id, session_id)).or_default().add(event);
+            self.sessions
+                .entry((workspace_id, session_id))
+                .or_default()
+                .add(event);
         }
         self.activity.add(event);
         let Some(usage) = data.usage else { return };
         // A call is charged to the day on which it was reserved, which its id tells.
-        let began =
-            data.call_id.and_then(|id| Time::from_timestamp(id.get_timestamp()?.to_unix().0 as i64, 0));
+        let began = data
+            .call_id
+            .and_then(|id| Time::from_timestamp(id.get_timestamp()?.to_unix().0 as i64, 0));
         let spender = Spender {
             workspace_id,
             day: began.unwrap_or(event.timestamp).date_naive(),
@@ -132,12 +152,22 @@ impl<'a> Totals<'a> {
             self.write_usage(&mut change.sql).await?;
         }
         let mut growth = HashMap::<_, Growth>::new();
-        for ((workspace_id, id), session) in self.sessions.iter().filter(|(_, session)| session.sent > 0) {
-            growth.entry(*workspace_id).or_default().sessions.insert(id, (session.sent, session.tokens.cost));
+        for ((workspace_id, id), session) in
+            self.sessions.iter().filter(|(_, session)| session.sent > 0)
+        {
+            growth
+                .entry(*workspace_id)
+                .or_default()
+                .sessions
+                .insert(id, (session.sent, session.tokens.cost));
         }
         for (spender, tokens) in &self.usage {
-            *growth.entry(spender.workspace_id).or_default().days.entry(spender.day).or_default() +=
-                tokens.cost;
+            *growth
+                .entry(spender.workspace_id)
+                .or_default()
+                .days
+                .entry(spender.day)
+                .or_default() += tokens.cost;
         }
         change.warn_of_budgets(&growth).await
     }
@@ -163,8 +193,16 @@ impl<'a> Totals<'a> {
                  cache_write_tokens = known.cache_write_tokens + excluded.cache_write_tokens,
                  cost = known.cost + excluded.cost",
         );
-        let upsert =
-            bind_columns!(upsert, spenders, workspace_id, day, session_id, key_name, provider_id, model);
+        let upsert = bind_columns!(
+            upsert,
+            spenders,
+            workspace_id,
+            day,
+            session_id,
+            key_name,
+            provider_id,
+            model
+        );
         bind_columns!(
             upsert,
             tokens,
@@ -230,10 +268,21 @@ impl<'a> Totals<'a> {
         .bind(lines(|session| &session.tools))
         .bind(lines(|session| &session.keys))
         .bind(lines(|session| &session.planes));
-        let upsert =
-            bind_columns!(upsert, sessions, tool_calls, model_calls, hops, sent, errors, refused, latency_ms);
+        let upsert = bind_columns!(
+            upsert,
+            sessions,
+            tool_calls,
+            model_calls,
+            hops,
+            sent,
+            errors,
+            refused,
+            latency_ms
+        );
         let tokens = Vec::from_iter(sessions.iter().map(|session| &session.tokens));
-        bind_columns!(upsert, tokens, input, output, cost, unpriced).execute(sql).await?;
+        bind_columns!(upsert, tokens, input, output, cost, unpriced)
+            .execute(sql)
+            .await?;
         Ok(())
     }
 }

@@ -46,10 +46,15 @@ pub struct Sum {
 }
 
 impl Store {
-    pub async fn usage(&self, filter: Filter, groups: &[Group], paging: &Paging) -> Result<List<Sum>> {
+    pub async fn usage(
+        &self,
+        filter: Filter,
+        groups: &[Group],
+        paging: &Paging,
+    ) -> Result<List<Sum>> {
         let skipped = paging.cursor.as_deref().map_or(Ok(0), str::parse::<u32>);
-        let skipped =
-            skipped.map_err(|_| Error::Invalid("`cursor` is not a nextCursor of this list".into()))?;
+        let skipped = skipped
+            .map_err(|_| Error::Invalid("`cursor` is not a nextCursor of this list".into()))?;
         let query = sqlx::query_as(
             "SELECT workspace_id, CASE WHEN ($5::bool[])[1] THEN day END AS day, CASE WHEN ($5::bool[])[2] THEN nullif(session_id, '') END AS session_id,
                  CASE WHEN ($5::bool[])[3] THEN key_name END AS key_name, CASE WHEN ($5::bool[])[4] THEN provider_id END AS provider_id,
@@ -70,14 +75,16 @@ impl Store {
             .bind(filter.from)
             .bind(filter.to);
         let query = query.bind(
-            [Group::Day, Group::Session, Group::Key, Group::Model].map(|group| groups.contains(&group)),
+            [Group::Day, Group::Session, Group::Key, Group::Model]
+                .map(|group| groups.contains(&group)),
         );
         let mut items: Vec<Sum> = query
             .bind(i64::from(skipped))
             .bind(paging.limit as i64 + 1)
             .fetch_all(&self.database.searches)
             .await?;
-        let next_cursor = (items.len() > paging.limit).then(|| (skipped as usize + paging.limit).to_string());
+        let next_cursor =
+            (items.len() > paging.limit).then(|| (skipped as usize + paging.limit).to_string());
         items.truncate(paging.limit);
         Ok(List { items, next_cursor })
     }

@@ -61,8 +61,12 @@ pub struct Webhook {
 }
 
 fn webhooks(workspace_id: Option<&str>) -> Listing {
-    Listing::new("webhooks", &[("workspace_id", "text"), ("id", "text")], Direction::Ascending)
-        .filter("workspace_id = ?", workspace_id)
+    Listing::new(
+        "webhooks",
+        &[("workspace_id", "text"), ("id", "text")],
+        Direction::Ascending,
+    )
+    .filter("workspace_id = ?", workspace_id)
 }
 
 fn by_id(table: &'static str) -> Listing {
@@ -70,8 +74,12 @@ fn by_id(table: &'static str) -> Listing {
 }
 
 fn keys(workspace_id: &str) -> Listing {
-    Listing::new("api_keys", &[("created_at", "timestamptz"), ("name", "text")], Direction::Descending)
-        .filter("workspace_id = ?", Some(workspace_id))
+    Listing::new(
+        "api_keys",
+        &[("created_at", "timestamptz"), ("name", "text")],
+        Direction::Descending,
+    )
+    .filter("workspace_id = ?", Some(workspace_id))
 }
 
 fn upstreams(workspace_id: &str, plane: Plane) -> Listing {
@@ -79,43 +87,76 @@ fn upstreams(workspace_id: &str, plane: Plane) -> Listing {
         Plane::Llm => Listing::new("upstreams", &[("position", "bigint")], Direction::Ascending),
         _ => by_id("upstreams"),
     };
-    listing.filter("workspace_id = ?", Some(workspace_id)).filter("plane = ?", Some(plane.name()))
+    listing
+        .filter("workspace_id = ?", Some(workspace_id))
+        .filter("plane = ?", Some(plane.name()))
 }
 
 impl Store {
-    pub async fn workspaces(&self, only: Option<String>, paging: &Paging) -> Result<List<Workspace>> {
-        by_id("workspaces").filter("id = ?", only).page(&self.database.lookups, paging).await
+    pub async fn workspaces(
+        &self,
+        only: Option<String>,
+        paging: &Paging,
+    ) -> Result<List<Workspace>> {
+        by_id("workspaces")
+            .filter("id = ?", only)
+            .page(&self.database.lookups, paging)
+            .await
     }
 
     pub async fn workspace(&self, id: &str) -> Result<Workspace> {
-        let workspace = by_id("workspaces").filter("id = ?", Some(id)).first(&self.database.urgent).await?;
+        let workspace = by_id("workspaces")
+            .filter("id = ?", Some(id))
+            .first(&self.database.urgent)
+            .await?;
         workspace.ok_or_else(|| Error::no_workspace(id))
     }
 
     /// Fails unless the workspace exists or has left records behind, so that a misspelt filter is no empty list.
     pub async fn check_known(&self, workspace_id: &str) -> Result<()> {
-        let query = sqlx::query_scalar("SELECT EXISTS (SELECT FROM audit_chains WHERE workspace_id = $1)");
-        let known: bool = query.bind(workspace_id).fetch_one(&self.database.urgent).await?;
-        if known { Ok(()) } else { Err(Error::no_workspace(workspace_id)) }
+        let query =
+            sqlx::query_scalar("SELECT EXISTS (SELECT FROM audit_chains WHERE workspace_id = $1)");
+        let known: bool = query
+            .bind(workspace_id)
+            .fetch_one(&self.database.urgent)
+            .await?;
+        if known {
+            Ok(())
+        } else {
+            Err(Error::no_workspace(workspace_id))
+        }
     }
 
     pub async fn keys(&self, workspace_id: &str, paging: &Paging) -> Result<List<Key>> {
-        keys(workspace_id).page(&self.database.lookups, paging).await
+        keys(workspace_id)
+            .page(&self.database.lookups, paging)
+            .await
     }
 
     /// The newest key of that name, which is the live one if any is.
     pub async fn key(&self, workspace_id: &str, name: &str) -> Result<Key> {
-        let key = keys(workspace_id).filter("name = ?", Some(name)).first(&self.database.urgent).await?;
+        let key = keys(workspace_id)
+            .filter("name = ?", Some(name))
+            .first(&self.database.urgent)
+            .await?;
         key.ok_or_else(|| Error::not_in(workspace_id, "key", name))
     }
 
-    pub async fn webhooks(&self, workspace_id: Option<&str>, paging: &Paging) -> Result<List<Webhook>> {
-        webhooks(workspace_id).page(&self.database.lookups, paging).await
+    pub async fn webhooks(
+        &self,
+        workspace_id: Option<&str>,
+        paging: &Paging,
+    ) -> Result<List<Webhook>> {
+        webhooks(workspace_id)
+            .page(&self.database.lookups, paging)
+            .await
     }
 
     pub async fn webhook(&self, workspace_id: &str, id: &str) -> Result<Webhook> {
-        let webhook =
-            webhooks(Some(workspace_id)).filter("id = ?", Some(id)).first(&self.database.urgent).await?;
+        let webhook = webhooks(Some(workspace_id))
+            .filter("id = ?", Some(id))
+            .first(&self.database.urgent)
+            .await?;
         webhook.ok_or_else(|| Error::not_in(workspace_id, "webhook", id))
     }
 
@@ -125,12 +166,16 @@ impl Store {
         plane: Plane,
         paging: &Paging,
     ) -> Result<List<Upstream>> {
-        upstreams(workspace_id, plane).page(&self.database.lookups, paging).await
+        upstreams(workspace_id, plane)
+            .page(&self.database.lookups, paging)
+            .await
     }
 
     pub async fn upstream(&self, workspace_id: &str, plane: Plane, id: &str) -> Result<Upstream> {
-        let upstream =
-            upstreams(workspace_id, plane).filter("id = ?", Some(id)).first(&self.database.urgent).await?;
+        let upstream = upstreams(workspace_id, plane)
+            .filter("id = ?", Some(id))
+            .first(&self.database.urgent)
+            .await?;
         upstream.ok_or_else(|| Error::not_in(workspace_id, plane.noun(), id))
     }
 }

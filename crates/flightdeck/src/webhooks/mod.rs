@@ -34,7 +34,9 @@ pub async fn run(shared: Arc<Shared>) {
                 workers.spawn(work(shared.clone(), webhook));
             }
         }
-        timeout(LOOK_INTERVAL, shared.store.queued.notified()).await.ok();
+        timeout(LOOK_INTERVAL, shared.store.queued.notified())
+            .await
+            .ok();
     }
 }
 
@@ -51,10 +53,21 @@ async fn work(shared: Arc<Shared>, webhook: WebhookId) -> WebhookId {
 }
 
 async fn note(shared: &Shared, webhook: &WebhookId, due: &Due, attempt: &Attempt) {
-    let outcome = if attempt.error.is_some() { "failed" } else { "delivered" };
-    shared.webhook_attempts.get_or_create(&[("format", due.format.name()), ("outcome", outcome)]).inc();
+    let outcome = if attempt.error.is_some() {
+        "failed"
+    } else {
+        "delivered"
+    };
+    shared
+        .webhook_attempts
+        .get_or_create(&[("format", due.format.name()), ("outcome", outcome)])
+        .inc();
     if let Some(error) = attempt.error.as_ref().filter(|_| due.attempts == 1) {
-        tracing::warn!(workspace = webhook.workspace_id, webhook = webhook.id, "a delivery failed: {error}");
+        tracing::warn!(
+            workspace = webhook.workspace_id,
+            webhook = webhook.id,
+            "a delivery failed: {error}"
+        );
     }
     // If this fails too, the delivery is sent again, under the same id.
     shared.store.note_attempt(due.id, attempt).await.ok();
@@ -62,10 +75,18 @@ async fn note(shared: &Shared, webhook: &WebhookId, due: &Due, attempt: &Attempt
 
 /// Makes one attempt, and returns its line of the log.
 pub async fn test(shared: &Shared, webhook: &WebhookId, actor: &str) -> Result<Delivery> {
-    let test = event(TEST, &webhook.workspace_id, json!({ "webhookId": webhook.id })).by(actor);
+    let test = event(
+        TEST,
+        &webhook.workspace_id,
+        json!({ "webhookId": webhook.id }),
+    )
+    .by(actor);
     let id = shared.store.queue_test(webhook, &test).await?;
     if let Some(due) = shared.store.take_delivery(webhook, Some(id)).await? {
-        let attempt = Attempt { retry_in: None, ..send::attempt(shared, webhook, &due).await };
+        let attempt = Attempt {
+            retry_in: None,
+            ..send::attempt(shared, webhook, &due).await
+        };
         note(shared, webhook, &due, &attempt).await;
     }
     shared.store.delivery(webhook, &id.to_string()).await

@@ -58,9 +58,10 @@ impl Notice {
         notice.console_url = shared.public_url.to_string();
         notice.data.append(&mut notice.others);
         if let Some(position) = cargo.position {
-            notice
-                .data
-                .extend([("chain".into(), due.chain.clone().into()), ("position".into(), position.into())]);
+            notice.data.extend([
+                ("chain".into(), due.chain.clone().into()),
+                ("position".into(), position.into()),
+            ]);
         }
         if let Some(approval_id) = notice.data.get("approvalId").cloned() {
             notice.data.insert("eventId".into(), approval_id);
@@ -74,15 +75,30 @@ impl Notice {
 
     /// Gives an approval request its links. They are made for each attempt, and never stored.
     pub async fn add_links(&mut self, shared: &Shared, webhook_id: &str) -> Result<()> {
-        let Some(id) = self.text("approvalId").filter(|_| kind::APPROVAL_REQUESTED.is(&self.kind)) else {
+        let Some(id) = self
+            .text("approvalId")
+            .filter(|_| kind::APPROVAL_REQUESTED.is(&self.kind))
+        else {
             return Ok(());
         };
         let approval = shared.store.approval(None, id).await?;
         self.is_moot = approval.status != Status::Pending;
-        if shared.store.workspace_settings(&self.workspace_id).await?.approval.links != Links::Off {
+        if shared
+            .store
+            .workspace_settings(&self.workspace_id)
+            .await?
+            .approval
+            .links
+            != Links::Off
+        {
             for (member, approve) in [("approveUrl", true), ("denyUrl", false)] {
                 let (approval_id, expires_at) = (approval.subject.id, approval.subject.expires_at);
-                let link = Link { approval_id, approve, expires_at, webhook_id: webhook_id.into() };
+                let link = Link {
+                    approval_id,
+                    approve,
+                    expires_at,
+                    webhook_id: webhook_id.into(),
+                };
                 self.data.insert(member.into(), link.url(shared).into());
             }
         }
@@ -92,7 +108,9 @@ impl Notice {
     /// It holds nothing that an agent wrote.
     pub fn headline(&self) -> String {
         let what = match &*self.kind {
-            it if kind::APPROVAL_REQUESTED.is(it) && self.is_moot => "A call waited for approval".into(),
+            it if kind::APPROVAL_REQUESTED.is(it) && self.is_moot => {
+                "A call waited for approval".into()
+            }
             it if kind::APPROVAL_REQUESTED.is(it) => "A call waits for approval".into(),
             it if kind::APPROVAL_GRANTED.is(it) => "A call was approved".into(),
             it if kind::APPROVAL_DENIED.is(it) => "A call was denied".into(),
@@ -107,10 +125,25 @@ impl Notice {
 
     /// What a person wants to know, each on one short line. An agent may have written any of it.
     pub fn facts(&self) -> Vec<(&'static str, String)> {
-        let shown = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
-        let member = |name| self.data.get(name).filter(|value| !value.is_null()).map(shown);
-        let own = [("Session", self.session_id.clone()), ("Key", self.key_name.clone())];
-        let all = own.into_iter().chain(FACTS.map(|(label, name)| (label, member(name))));
-        all.filter_map(|(label, text)| Some((label, excerpt(&visible(&text?))))).collect()
+        let shown = |value: &Value| {
+            value
+                .as_str()
+                .map_or_else(|| value.to_string(), str::to_owned)
+        };
+        let member = |name| {
+            self.data
+                .get(name)
+                .filter(|value| !value.is_null())
+                .map(shown)
+        };
+        let own = [
+            ("Session", self.session_id.clone()),
+            ("Key", self.key_name.clone()),
+        ];
+        let all = own
+            .into_iter()
+            .chain(FACTS.map(|(label, name)| (label, member(name))));
+        all.filter_map(|(label, text)| Some((label, excerpt(&visible(&text?)))))
+            .collect()
     }
 }

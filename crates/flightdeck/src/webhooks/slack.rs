@@ -11,8 +11,11 @@ fn plain(text: String) -> Value {
 
 pub fn message(notice: &Notice) -> Value {
     let mut blocks = vec![json!({ "type": "header", "text": plain(notice.headline()) })];
-    let fields: Vec<_> =
-        notice.facts().into_iter().map(|(label, text)| plain(format!("{label}: {text}"))).collect();
+    let fields: Vec<_> = notice
+        .facts()
+        .into_iter()
+        .map(|(label, text)| plain(format!("{label}: {text}")))
+        .collect();
     if !fields.is_empty() {
         blocks.push(json!({ "type": "section", "fields": fields }));
     }

@@ -71,7 +71,9 @@ impl Journal {
     fn read_into(&self, saved: &mut Saved) -> anyhow::Result<()> {
         let summary = self.summary.read().context("its summary cannot be read");
         let bytes = match std::fs::read(&self.path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound && matches!(summary, Ok(None)) => {
+            Err(error)
+                if error.kind() == io::ErrorKind::NotFound && matches!(summary, Ok(None)) =>
+            {
                 return Ok(());
             }
             bytes => bytes?,
@@ -87,8 +89,14 @@ impl Journal {
         saved.clock = summary.clock;
         replayed?;
 
-        let reaches = saved.state.position.map(|position| (position.epoch, position.version));
-        ensure!(reaches >= Some(summary.reaches), "it ends before the list's last version");
+        let reaches = saved
+            .state
+            .position
+            .map(|position| (position.epoch, position.version));
+        ensure!(
+            reaches >= Some(summary.reaches),
+            "it ends before the list's last version"
+        );
         if summary.kinds_of_stop != own_kinds_of_stop()
             && let Some(position) = &mut saved.state.position
         {
@@ -107,9 +115,14 @@ impl Journal {
     /// Applies the whole lines. After a damaged one, the list has a hole, so only auto-kills are taken.
     fn replay(&self, bytes: &[u8], state: &mut State) -> anyhow::Result<()> {
         let mut outcome = Ok(());
-        for line in bytes.split_inclusive(|byte| *byte == b'\n').filter_map(|line| line.strip_suffix(b"\n")) {
+        for line in bytes
+            .split_inclusive(|byte| *byte == b'\n')
+            .filter_map(|line| line.strip_suffix(b"\n"))
+        {
             match self.open_line(line) {
-                Ok(change) if outcome.is_ok() || matches!(change, Change::AutoKill(_)) => state.apply(change),
+                Ok(change) if outcome.is_ok() || matches!(change, Change::AutoKill(_)) => {
+                    state.apply(change)
+                }
                 Ok(_) => {}
                 Err(damage) => outcome = outcome.and(Err(damage)),
             }
@@ -118,7 +131,9 @@ impl Journal {
     }
 
     fn open_line(&self, line: &[u8]) -> anyhow::Result<Change> {
-        Ok(serde_json::from_slice(&self.keys.open_text(CONTEXT, line)?)?)
+        Ok(serde_json::from_slice(
+            &self.keys.open_text(CONTEXT, line)?,
+        )?)
     }
 
     fn line(&self, change: &Change) -> io::Result<String> {
@@ -135,7 +150,9 @@ impl Journal {
     }
 
     fn write_line(&mut self, change: &Change) -> io::Result<()> {
-        let Some(mut file) = self.file.take() else { return Ok(()) };
+        let Some(mut file) = self.file.take() else {
+            return Ok(());
+        };
         let line = self.line(change)?;
         file.write_all(line.as_bytes())?;
         self.extent.length += line.len();
@@ -149,9 +166,15 @@ impl Journal {
 
     pub fn rewrite(&mut self, changes: &[Change]) -> io::Result<()> {
         self.file = None;
-        let lines = changes.iter().map(|change| self.line(change)).collect::<io::Result<String>>()?;
+        let lines = changes
+            .iter()
+            .map(|change| self.line(change))
+            .collect::<io::Result<String>>()?;
         self.file = Some(data_dir::replace(&self.path, lines.as_bytes())?);
-        self.extent = Extent { first_line: first_line(lines.as_bytes()), length: lines.len() };
+        self.extent = Extent {
+            first_line: first_line(lines.as_bytes()),
+            length: lines.len(),
+        };
         self.compact_length = lines.len();
         self.synced_length = lines.len();
         Ok(())
@@ -171,7 +194,9 @@ impl Journal {
 
     /// Records that the journal is on the disk as far as the summary says, unless a write has failed since.
     pub fn summarise(&mut self, summary: &Summary) -> io::Result<()> {
-        let Some(file) = &self.file else { return Ok(()) };
+        let Some(file) = &self.file else {
+            return Ok(());
+        };
         self.synced_length = summary.extent.length;
         // Where the first release looks for that time, should this gateway be rolled back.
         file.set_modified(summary.heard_at.into())?;
@@ -180,7 +205,12 @@ impl Journal {
 }
 
 fn first_line(bytes: &[u8]) -> Digest {
-    Digest::of(bytes.split(|byte| *byte == b'\n').next().unwrap_or_default())
+    Digest::of(
+        bytes
+            .split(|byte| *byte == b'\n')
+            .next()
+            .unwrap_or_default(),
+    )
 }
 
 fn check_ending(bytes: &[u8]) -> anyhow::Result<()> {

@@ -82,24 +82,45 @@ impl Containment {
         let (state, workspace_id) = (self.state.read(), &caller.workspace.id);
         match state.list.workspace(workspace_id) {
             Some(listed) if listed.is_revoked(&caller.key) => return Err(Refusal::invalid_key()),
-            Some(listed) if listed.is_disabled() => return Err(Refusal::workspace_disabled(workspace_id)),
+            Some(listed) if listed.is_disabled() => {
+                return Err(Refusal::workspace_disabled(workspace_id));
+            }
             _ => {}
         }
-        match session.map(|session| (session, state.session(workspace_id, session, self.clock.earliest()))) {
+        match session.map(|session| {
+            (
+                session,
+                state.session(workspace_id, session, self.clock.earliest()),
+            )
+        }) {
             Some((session, known)) if known.kill.is_some() => Err(Refusal::session_killed(session)),
             known => Ok(then(known.map_or(0, |(_, known)| known.generation))),
         }
     }
 
     /// The session's kill, and whether this is the first call that it has stopped here on this plane.
-    pub fn enforce(&self, caller: &Caller, session: &SessionId, plane: Plane) -> Option<(Kill, bool)> {
+    pub fn enforce(
+        &self,
+        caller: &Caller,
+        session: &SessionId,
+        plane: Plane,
+    ) -> Option<(Kill, bool)> {
         let (now, workspace_id) = (self.clock.earliest(), caller.workspace.id.clone());
         let known = self.state.read().session(&workspace_id, session, now);
         let kill = known.kill?;
-        let mark =
-            Enforcement { workspace_id, session_id: session.clone(), plane, generation: known.generation };
-        let is_new =
-            || self.state.read().enforced.get(&mark).is_none_or(|until| until.is_some_and(|end| end <= now));
+        let mark = Enforcement {
+            workspace_id,
+            session_id: session.clone(),
+            plane,
+            generation: known.generation,
+        };
+        let is_new = || {
+            self.state
+                .read()
+                .enforced
+                .get(&mark)
+                .is_none_or(|until| until.is_some_and(|end| end <= now))
+        };
         if !is_new() {
             return Some((kill, false));
         }
@@ -120,8 +141,9 @@ impl Containment {
             &kill.session_id,
             self.clock.earliest(),
         );
-        let is_news =
-            known.kill.is_none() && !known.settles(&kill) && self.clock.earliest() < kill.expires_at;
+        let is_news = known.kill.is_none()
+            && !known.settles(&kill)
+            && self.clock.earliest() < kill.expires_at;
         if is_news {
             self.commit(&mut journal, Change::AutoKill(kill));
             self.changed.send_replace(());
@@ -131,7 +153,13 @@ impl Containment {
 
     pub fn unreported(&self, limit: usize) -> Vec<AutoKill> {
         let (state, now) = (self.state.read(), self.clock.earliest());
-        state.unreported.values().filter(|kill| now < kill.expires_at).take(limit).cloned().collect()
+        state
+            .unreported
+            .values()
+            .filter(|kill| now < kill.expires_at)
+            .take(limit)
+            .cloned()
+            .collect()
     }
 
     pub fn entries(&self) -> Vec<Entry> {
@@ -140,14 +168,27 @@ impl Containment {
 
     /// Puts a verified page in force.
     pub fn apply(&self, page: Page) {
-        let Page { position, more, entries, .. } = page;
+        let Page {
+            position,
+            more,
+            entries,
+            ..
+        } = page;
         let is_news = self.position() != Some(position) || !self.is_complete();
         if is_news {
-            self.commit(&mut self.journal.lock(), Change::Entries { position, complete: !more, entries });
+            self.commit(
+                &mut self.journal.lock(),
+                Change::Entries {
+                    position,
+                    complete: !more,
+                    entries,
+                },
+            );
             self.changed.send_replace(());
         }
         if !more {
-            self.heard_at_ms.store(self.clock.now().timestamp_millis(), Ordering::Relaxed);
+            self.heard_at_ms
+                .store(self.clock.now().timestamp_millis(), Ordering::Relaxed);
         }
     }
 
@@ -164,7 +205,9 @@ impl Containment {
     pub fn save(&self) -> io::Result<()> {
         let mut journal = self.journal.lock();
         // A file of which nothing could be read stays as it is: it may open once the fleet token is right.
-        let Some(position) = self.position() else { return Ok(()) };
+        let Some(position) = self.position() else {
+            return Ok(());
+        };
         if journal.needs_rewrite() {
             // No poll brings back what is forgotten, so this waits until the time is certain.
             if self.clock.is_set() {

@@ -12,7 +12,11 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Change {
-    Entries { position: Position, complete: bool, entries: Vec<Entry> },
+    Entries {
+        position: Position,
+        complete: bool,
+        entries: Vec<Entry>,
+    },
     AutoKill(AutoKill),
     Enforced(Enforcement, Option<Time>),
 }
@@ -42,7 +46,11 @@ pub struct State {
 impl State {
     pub fn apply(&mut self, change: Change) {
         match change {
-            Change::Entries { position, complete, entries } => {
+            Change::Entries {
+                position,
+                complete,
+                entries,
+            } => {
                 self.position = Some(position);
                 self.complete |= complete;
                 entries.into_iter().for_each(|entry| self.list.apply(entry));
@@ -51,9 +59,15 @@ impl State {
                 });
             }
             Change::AutoKill(kill) => {
-                if !self.list.session(&kill.workspace_id, &kill.session_id).settles(&kill) {
-                    self.unreported
-                        .insert((kill.workspace_id.as_str().into(), kill.session_id.clone()), kill);
+                if !self
+                    .list
+                    .session(&kill.workspace_id, &kill.session_id)
+                    .settles(&kill)
+                {
+                    self.unreported.insert(
+                        (kill.workspace_id.as_str().into(), kill.session_id.clone()),
+                        kill,
+                    );
                 }
             }
             Change::Enforced(enforcement, until) => {
@@ -71,15 +85,24 @@ impl State {
                 .map(AutoKill::kill)
                 .filter(|kill| kill.is_live(now))
         };
-        SessionState { kill: listed.kill.filter(|kill| kill.is_live(now)).or_else(unreported), ..listed }
+        SessionState {
+            kill: listed
+                .kill
+                .filter(|kill| kill.is_live(now))
+                .or_else(unreported),
+            ..listed
+        }
     }
 
     pub fn prune(&mut self, now: Time) {
         self.list.prune(now);
         self.unreported.retain(|_, kill| now < kill.expires_at);
         self.enforced.retain(|mark, until| {
-            let revived =
-                self.list.session(&mark.workspace_id, &mark.session_id).generation > mark.generation;
+            let revived = self
+                .list
+                .session(&mark.workspace_id, &mark.session_id)
+                .generation
+                > mark.generation;
             !revived && until.is_none_or(|until| now < until)
         });
     }
@@ -92,7 +115,14 @@ impl State {
             entries: self.list.entries().collect(),
         };
         let kills = self.unreported.values().cloned().map(Change::AutoKill);
-        let marks = self.enforced.iter().map(|(mark, until)| Change::Enforced(mark.clone(), *until));
-        self.position.map(entries).into_iter().chain(kills).chain(marks)
+        let marks = self
+            .enforced
+            .iter()
+            .map(|(mark, until)| Change::Enforced(mark.clone(), *until));
+        self.position
+            .map(entries)
+            .into_iter()
+            .chain(kills)
+            .chain(marks)
     }
 }

@@ -54,7 +54,11 @@ pub struct SummaryFile {
 
 impl SummaryFile {
     pub fn new(data_dir: &DataDir) -> Self {
-        Self { path: data_dir.revocations_summary(), keys: data_dir.keys.clone(), file: None }
+        Self {
+            path: data_dir.revocations_summary(),
+            keys: data_dir.keys.clone(),
+            file: None,
+        }
     }
 
     /// `None` if there is no such file, as in a directory of the first release.
@@ -63,8 +67,13 @@ impl SummaryFile {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
             sealed => sealed?,
         };
-        ensure!(!sealed.is_empty(), "the last run could not save all of the list");
-        Ok(Some(serde_json::from_slice(&self.keys.open(CONTEXT, &sealed)?)?))
+        ensure!(
+            !sealed.is_empty(),
+            "the last run could not save all of the list"
+        );
+        Ok(Some(serde_json::from_slice(
+            &self.keys.open(CONTEXT, &sealed)?,
+        )?))
     }
 
     /// Call it only once the journal is on the disk that far. It may itself lag behind after a power cut.

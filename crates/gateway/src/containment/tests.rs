@@ -10,18 +10,33 @@ use super::*;
 const OPERATOR_KILLS: i64 = 3;
 
 fn open(home: &TempDir) -> DataDir {
-    DataDir::open(home.path(), &"a-fleet-token-of-enough-length".parse().unwrap()).unwrap()
+    DataDir::open(
+        home.path(),
+        &"a-fleet-token-of-enough-length".parse().unwrap(),
+    )
+    .unwrap()
 }
 
 fn page_with_kill(version: i64) -> Page {
-    let kill = Some(Kill { source: KillSource::Operator, expires_at: None });
+    let kill = Some(Kill {
+        source: KillSource::Operator,
+        expires_at: None,
+    });
     let entry = Entry::Session {
         workspace_id: "acme".into(),
         session_id: SessionId::parse(format!("run-{version}")).unwrap(),
-        state: SessionState { kill, ..SessionState::default() },
+        state: SessionState {
+            kill,
+            ..SessionState::default()
+        },
     };
     Page {
-        position: Position { deployment: Uuid::nil(), epoch: 1, version, stamp: None },
+        position: Position {
+            deployment: Uuid::nil(),
+            epoch: 1,
+            version,
+            stamp: None,
+        },
         since: version - 1,
         since_stamp: None,
         more: false,
@@ -90,7 +105,11 @@ fn a_damaged_list_keeps_its_auto_kills_and_stays_incomplete_until_flightdeck_has
     run_once(&data_dir);
     let whole = fs::read_to_string(data_dir.revocations()).unwrap();
     let second_line = whole.lines().nth(1).unwrap();
-    fs::write(data_dir.revocations(), whole.replace(second_line, "damaged")).unwrap();
+    fs::write(
+        data_dir.revocations(),
+        whole.replace(second_line, "damaged"),
+    )
+    .unwrap();
 
     for _restart in 0..2 {
         let containment = Containment::restore(&data_dir);
@@ -126,7 +145,11 @@ fn a_list_that_was_fetched_with_other_kinds_of_stop_stays_in_force_and_is_read_a
     run_once(&data_dir);
     let mut file = summary::SummaryFile::new(&data_dir);
     let saved = file.read().unwrap().unwrap();
-    file.write(&Summary { kinds_of_stop: saved.kinds_of_stop ^ 1, ..saved }).unwrap();
+    file.write(&Summary {
+        kinds_of_stop: saved.kinds_of_stop ^ 1,
+        ..saved
+    })
+    .unwrap();
 
     for _restart in 0..2 {
         let containment = Containment::restore(&data_dir);
@@ -145,14 +168,20 @@ fn a_fast_clock_under_the_first_release_ends_no_kill_at_the_upgrade() {
     let journal = fs::File::open(data_dir.revocations()).unwrap();
 
     // The auto-kill lasts an hour, and that release saved the time by its own clock.
-    journal.set_modified((Utc::now() + TimeDelta::minutes(90)).into()).unwrap();
+    journal
+        .set_modified((Utc::now() + TimeDelta::minutes(90)).into())
+        .unwrap();
     assert_eq!(Containment::restore(&data_dir).unreported(10).len(), 1);
 
     // A clock that was further off is put right by the first poll, and nothing is forgotten before that.
     fs::remove_file(data_dir.revocations_summary()).unwrap();
     let journal = fs::File::open(data_dir.revocations()).unwrap();
-    journal.set_modified((Utc::now() + TimeDelta::days(1)).into()).unwrap();
+    journal
+        .set_modified((Utc::now() + TimeDelta::days(1)).into())
+        .unwrap();
     let containment = Containment::restore(&data_dir);
-    containment.clock.set(Utc::now(), tokio::time::Instant::now());
+    containment
+        .clock
+        .set(Utc::now(), tokio::time::Instant::now());
     assert_eq!(containment.unreported(10).len(), 1);
 }

@@ -27,10 +27,20 @@ const SAVE_RETRY_PAUSE: Duration = Duration::from_secs(5);
 /// The configuration that the last run saved, if it is still trustworthy.
 pub fn restore(data_dir: &DataDir, link: &Link) -> Option<Snapshot> {
     let last_good = read(&data_dir.last_good_configuration(), data_dir, link, None);
-    read(&data_dir.configuration(), data_dir, link, last_good.as_ref())
+    read(
+        &data_dir.configuration(),
+        data_dir,
+        link,
+        last_good.as_ref(),
+    )
 }
 
-fn read(path: &Path, data_dir: &DataDir, link: &Link, last_good: Option<&Snapshot>) -> Option<Snapshot> {
+fn read(
+    path: &Path,
+    data_dir: &DataDir,
+    link: &Link,
+    last_good: Option<&Snapshot>,
+) -> Option<Snapshot> {
     let sealed = match fs::read(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => return None,
         sealed => sealed,
@@ -41,7 +51,9 @@ fn read(path: &Path, data_dir: &DataDir, link: &Link, last_good: Option<&Snapsho
     };
     open()
         .inspect_err(|why| {
-            tracing::warn!("the saved configuration is unusable, so it must come from Flightdeck: {why:#}")
+            tracing::warn!(
+                "the saved configuration is unusable, so it must come from Flightdeck: {why:#}"
+            )
         })
         .ok()
 }
@@ -53,16 +65,26 @@ pub async fn run(shared: Arc<Shared>) {
     let mut unsaved = None;
     loop {
         let mut snapshot = None;
-        let is_due = timeout(SAVE_RETRY_PAUSE, shared.link.configure_now.notified()).await.is_ok();
-        if is_due && let Some(fetched) = trouble.note("take on the new configuration", fetch(&shared).await) {
+        let is_due = timeout(SAVE_RETRY_PAUSE, shared.link.configure_now.notified())
+            .await
+            .is_ok();
+        if is_due
+            && let Some(fetched) =
+                trouble.note("take on the new configuration", fetch(&shared).await)
+        {
             shared.link.has_configured.store(true, Ordering::Relaxed);
             let needs_last_good = fetched.snapshot.needs_last_good;
-            unsaved = Some(Arc::new(ToSave { sealed: fetched.sealed, needs_last_good }));
+            unsaved = Some(Arc::new(ToSave {
+                sealed: fetched.sealed,
+                needs_last_good,
+            }));
             snapshot = Some(fetched.snapshot);
         }
         // Saved first, so that no version is confirmed which a restart would lose.
         if let Some(to_save) = &unsaved
-            && disk_trouble.note("save the configuration", save(&shared, to_save).await).is_some()
+            && disk_trouble
+                .note("save the configuration", save(&shared, to_save).await)
+                .is_some()
         {
             unsaved = None;
         }
@@ -87,18 +109,25 @@ async fn fetch(shared: &Arc<Shared>) -> anyhow::Result<Fetched> {
     let shared = shared.clone();
     tokio::task::spawn_blocking(move || {
         let sealed = shared.data_dir.keys.seal(CONTEXT, &signed.encode_to_vec());
-        let snapshot =
-            accept(&shared, signed).inspect_err(|_| _ = shared.metrics.configurations_refused.inc());
-        Ok(Fetched { snapshot: snapshot.context("the last good one stays in force")?, sealed })
+        let snapshot = accept(&shared, signed)
+            .inspect_err(|_| _ = shared.metrics.configurations_refused.inc());
+        Ok(Fetched {
+            snapshot: snapshot.context("the last good one stays in force")?,
+            sealed,
+        })
     })
     .await?
 }
 
 async fn request(mut replica: Client) -> Result<Response<Signed>, Status> {
-    let abilities = wire::Abilities { names: Abilities::own().names() };
+    let abilities = wire::Abilities {
+        names: Abilities::own().names(),
+    };
     match replica.get_configuration_for(abilities).await {
         // A Flightdeck of the first release has only the other method.
-        Err(status) if status.code() == Code::Unimplemented => replica.get_configuration(Empty {}).await,
+        Err(status) if status.code() == Code::Unimplemented => {
+            replica.get_configuration(Empty {}).await
+        }
         answer => answer,
     }
 }
@@ -139,7 +168,10 @@ fn accept(shared: &Shared, signed: Signed) -> anyhow::Result<Snapshot> {
     let snapshot = Snapshot::build(offered, held.as_deref())?;
     if let Some(held) = held.map(|held| held.position) {
         let offered = snapshot.position;
-        ensure!(offered.deployment == held.deployment, "it belongs to another deployment");
+        ensure!(
+            offered.deployment == held.deployment,
+            "it belongs to another deployment"
+        );
         ensure!(
             (offered.epoch, offered.version) >= (held.epoch, held.version),
             "it is older than the one in force; if the database was restored, run `arrestor restored`"

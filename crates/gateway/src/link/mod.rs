@@ -46,10 +46,17 @@ impl Link {
     pub fn new(options: &Options) -> anyhow::Result<Self> {
         let replica = |url: &str| {
             let channel = channel::connect(&options.tls.endpoint(url)?, &options.fleet_token);
-            anyhow::Ok((url.to_owned(), Client::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES)))
+            anyhow::Ok((
+                url.to_owned(),
+                Client::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES),
+            ))
         };
         Ok(Self {
-            replicas: options.flightdeck.iter().map(|url| replica(url.trim())).collect::<Result<_, _>>()?,
+            replicas: options
+                .flightdeck
+                .iter()
+                .map(|url| replica(url.trim()))
+                .collect::<Result<_, _>>()?,
             preferred: AtomicUsize::new(0),
             verify_keys: options.verify_key.clone(),
             poll_now: Notify::new(),
@@ -89,7 +96,10 @@ impl Link {
     pub async fn is_outage(&self) -> bool {
         let check = async {
             let answers_before = self.answers.load(Ordering::Relaxed);
-            let replicas = self.replicas.iter().map(|(_, client)| reach(client.clone()));
+            let replicas = self
+                .replicas
+                .iter()
+                .map(|(_, client)| reach(client.clone()));
             let reaches = join_all(replicas).await;
             // A replica that is short of CPU may miss this question, while it answers others.
             let has_answered = self.answers.load(Ordering::Relaxed) != answers_before;
@@ -134,7 +144,9 @@ async fn reach(mut replica: Client) -> Reach {
 pub async fn catch_up(shared: &Shared) {
     let has_saved_state = shared.snapshot.load().is_some();
     if has_saved_state {
-        tokio::time::timeout(TIMEOUT, shared.link.has_caught_up.wait()).await.ok();
+        tokio::time::timeout(TIMEOUT, shared.link.has_caught_up.wait())
+            .await
+            .ok();
     }
 }
 
@@ -146,7 +158,9 @@ pub async fn leave(shared: &Arc<Shared>) {
         // Again, to report the empty spool. A Flightdeck of the first release also lets a late poll undo a goodbye.
         poll::say_goodbye(shared).await
     };
-    tokio::time::timeout(Duration::from_secs(5), drain).await.ok();
+    tokio::time::timeout(Duration::from_secs(5), drain)
+        .await
+        .ok();
     let bytes = shared.recorder.spool.unshipped_bytes();
     if bytes > 0 {
         shared.recorder.spool.mark_end().ok();

@@ -31,7 +31,10 @@ pub async fn run(shared: Arc<Shared>) {
             shared.link.has_caught_up.set(()).ok();
         }
         // After a failed poll too, since auto-kills go on while Flightdeck is down.
-        disk_trouble.note("save the revocation list, which is in force", save(&shared).await);
+        disk_trouble.note(
+            "save the revocation list, which is in force",
+            save(&shared).await,
+        );
         let polled = if shared.is_ready() {
             polled
         } else {
@@ -63,16 +66,31 @@ async fn poll(shared: &Arc<Shared>) -> anyhow::Result<bool> {
     let response = send(shared, &request).await?;
     let signed = response.revocations.unwrap_or_default().into();
     let mut page = Page::accept(&signed, &shared.link.verify_keys, held, &request.nonce)
-        .inspect_err(|why| _ = shared.metrics.lists_refused.get_or_create(&[("reason", why.reason())]).inc())
+        .inspect_err(|why| {
+            _ = shared
+                .metrics
+                .lists_refused
+                .get_or_create(&[("reason", why.reason())])
+                .inc()
+        })
         .context("the revocation list was refused")?;
     shared.clock.set(page.issued_at, asked_at);
-    let has_new_skew = note_skew(shared, request.gateway.and_then(|gateway| gateway.clock_skew_ms));
+    let has_new_skew = note_skew(
+        shared,
+        request.gateway.and_then(|gateway| gateway.clock_skew_ms),
+    );
 
     if held.is_some_and(|held| held.epoch != page.position.epoch) {
-        hand_back(shared).await.context("cannot hand the list back after a database restore")?;
+        hand_back(shared)
+            .await
+            .context("cannot hand the list back after a database restore")?;
         // Versions of two epochs cannot be compared, so the new list is read from its start, on top of this one.
         page = Page {
-            position: Position { version: 0, stamp: None, ..page.position },
+            position: Position {
+                version: 0,
+                stamp: None,
+                ..page.position
+            },
             more: true,
             entries: Vec::new(),
             ..page
@@ -80,7 +98,11 @@ async fn poll(shared: &Arc<Shared>) -> anyhow::Result<bool> {
     }
 
     let offered = (page.position.epoch, response.configuration_version);
-    let configured = shared.snapshot.load().as_ref().map(|held| (held.position.epoch, held.position.version));
+    let configured = shared
+        .snapshot
+        .load()
+        .as_ref()
+        .map(|held| (held.position.epoch, held.position.version));
     if configured != Some(offered) || !shared.link.has_configured.load(Ordering::Relaxed) {
         shared.link.configure_now.notify_one();
     }
@@ -97,10 +119,13 @@ async fn poll(shared: &Arc<Shared>) -> anyhow::Result<bool> {
 /// Returns whether the skew is notably different from the one that was last reported.
 fn note_skew(shared: &Shared, reported_ms: Option<i64>) -> bool {
     let skew_ms = shared.clock.skew_ms().unwrap_or_default();
-    let has_changed = reported_ms.is_none_or(|reported_ms| (skew_ms - reported_ms).abs() > TOLERATED_SKEW_MS);
+    let has_changed =
+        reported_ms.is_none_or(|reported_ms| (skew_ms - reported_ms).abs() > TOLERATED_SKEW_MS);
     if has_changed && skew_ms.abs() > TOLERATED_SKEW_MS {
         let seconds = skew_ms as f64 / 1000.0;
-        tracing::warn!("this machine's clock is off by {seconds:+} s; the gateway goes by the database's");
+        tracing::warn!(
+            "this machine's clock is off by {seconds:+} s; the gateway goes by the database's"
+        );
     }
     has_changed
 }
@@ -109,10 +134,15 @@ async fn hand_back(shared: &Shared) -> anyhow::Result<()> {
     let (mut entries, now) = (shared.containment.entries(), shared.clock.earliest());
     entries.retain(|entry| !matches!(entry, Entry::Session { state, .. } if state.has_lapsed(now)));
     for part in entries.chunks(ENTRIES_PER_HAND_BACK) {
-        let request = &HandBackRequest { gateway: shared.name.clone(), entries: serde_json::to_vec(part)? };
+        let request = &HandBackRequest {
+            gateway: shared.name.clone(),
+            entries: serde_json::to_vec(part)?,
+        };
         shared
             .link
-            .ask(TIMEOUT * 10, |mut client| async move { client.hand_back(request.clone()).await })
+            .ask(TIMEOUT * 10, |mut client| async move {
+                client.hand_back(request.clone()).await
+            })
             .await?;
     }
     Ok(())
@@ -123,7 +153,12 @@ pub(super) async fn say_goodbye(shared: &Shared) -> anyhow::Result<()> {
 }
 
 async fn send(shared: &Shared, request: &PollRequest) -> anyhow::Result<PollResponse> {
-    shared.link.ask(TIMEOUT, |mut client| async move { client.poll(request.clone()).await }).await
+    shared
+        .link
+        .ask(TIMEOUT, |mut client| async move {
+            client.poll(request.clone()).await
+        })
+        .await
 }
 
 fn request(shared: &Shared, leaving: bool) -> PollRequest {
@@ -151,17 +186,32 @@ fn request(shared: &Shared, leaving: bool) -> PollRequest {
     PollRequest {
         gateway: Some(gateway),
         nonce: Uuid::new_v4().to_string(),
-        auto_kills: shared.containment.unreported(AUTO_KILLS_PER_POLL).into_iter().map(Into::into).collect(),
-        stamp: list.and_then(|list| list.stamp).map(|stamp| stamp.to_string()).unwrap_or_default(),
-        deployment: list.map(|list| list.deployment.to_string()).unwrap_or_default(),
+        auto_kills: shared
+            .containment
+            .unreported(AUTO_KILLS_PER_POLL)
+            .into_iter()
+            .map(Into::into)
+            .collect(),
+        stamp: list
+            .and_then(|list| list.stamp)
+            .map(|stamp| stamp.to_string())
+            .unwrap_or_default(),
+        deployment: list
+            .map(|list| list.deployment.to_string())
+            .unwrap_or_default(),
     }
 }
 
 pub async fn listen_for_pushes(shared: Arc<Shared>) {
     loop {
         // Failures need no warning here: the poll meets the same ones.
-        if let Ok(mut pushes) =
-            shared.link.ask(TIMEOUT, |mut client| async move { client.watch(Empty {}).await }).await
+        if let Ok(mut pushes) = shared
+            .link
+            .ask(
+                TIMEOUT,
+                |mut client| async move { client.watch(Empty {}).await },
+            )
+            .await
         {
             while let Ok(Some(Empty {})) = pushes.message().await {
                 if shared.settings().push {

@@ -26,7 +26,12 @@ pub async fn run(shared: Arc<Shared>) {
             Some(false) => {
                 sleep(GATHER_PAUSE).await;
                 // The timeout retries lines that the disk would not take.
-                timeout(Duration::from_secs(5), shared.recorder.spool.written.notified()).await.ok();
+                timeout(
+                    Duration::from_secs(5),
+                    shared.recorder.spool.written.notified(),
+                )
+                .await
+                .ok();
             }
             None => sleep(RETRY_PAUSE).await,
         }
@@ -39,7 +44,9 @@ pub async fn mark_ends(shared: Arc<Shared>) {
         sleep(MARK_INTERVAL).await;
         let shared = shared.clone();
         // A disk that refuses this refuses the spool's lines too, which is reported.
-        spawn_blocking(move || shared.recorder.spool.mark_end()).await.ok();
+        spawn_blocking(move || shared.recorder.spool.mark_end())
+            .await
+            .ok();
     }
 }
 
@@ -47,7 +54,9 @@ pub async fn mark_ends(shared: Arc<Shared>) {
 pub(super) async fn next(shared: &Arc<Shared>, ending: bool) -> anyhow::Result<bool> {
     let reader = shared.clone();
     let batch = spawn_blocking(move || reader.recorder.spool.next_batch(ending)).await?;
-    let Some(batch) = batch.context("cannot read the spool")? else { return Ok(false) };
+    let Some(batch) = batch.context("cannot read the spool")? else {
+        return Ok(false);
+    };
     let shipment = &Shipment {
         gateway: shared.name.clone(),
         boot: batch.boot.to_string(),
@@ -66,6 +75,10 @@ pub(super) async fn next(shared: &Arc<Shared>, ending: bool) -> anyhow::Result<b
     if batch.changed_bytes.is_some() {
         tracing::error!(boot = %batch.boot, "a spool file had changed on the disk, so its records may be wrong");
     }
-    shared.recorder.spool.acknowledge(&batch).context("cannot delete a shipped spool file")?;
+    shared
+        .recorder
+        .spool
+        .acknowledge(&batch)
+        .context("cannot delete a shipped spool file")?;
     Ok(batch.more_waiting)
 }

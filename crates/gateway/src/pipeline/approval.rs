@@ -36,7 +36,11 @@ pub struct Waiting {
 impl std::fmt::Display for Waiting {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let expires_at = self.expires_at.to_rfc3339_opts(SecondsFormat::Secs, true);
-        write!(f, "Waiting for approval {}, which expires at {expires_at}", self.approval_id)
+        write!(
+            f,
+            "Waiting for approval {}, which expires at {expires_at}",
+            self.approval_id
+        )
     }
 }
 
@@ -79,7 +83,17 @@ impl<'a> Approval<'a> {
         let ticket = shared.holds.enter(caller.key, proposal)?;
         // Each wait begins with a check of its own, so no kill falls between that and this subscription.
         let kills = shared.containment.subscribe();
-        Ok(Self { shared, caller, proposal, rule, extras, binding, kills, ticket, joined: Joined::Nothing })
+        Ok(Self {
+            shared,
+            caller,
+            proposal,
+            rule,
+            extras,
+            binding,
+            kills,
+            ticket,
+            joined: Joined::Nothing,
+        })
     }
 
     /// Takes over the approval of an identical earlier call, if one is open or granted and unused.
@@ -91,12 +105,16 @@ impl<'a> Approval<'a> {
             binding: self.binding.0.to_vec(),
             cancel_handle: (self.proposal.cancel_handle)().map(|handle| handle.0.to_vec()),
         };
-        let answer = ask(self.shared, &self.shared.holds.joins, |mut client| async move {
-            client.join_approval(request.clone()).await
-        })
+        let answer = ask(
+            self.shared,
+            &self.shared.holds.joins,
+            |mut client| async move { client.join_approval(request.clone()).await },
+        )
         .await;
         self.joined = match answer {
-            Some(answer) if !answer.is_busy => answer.hold.map_or(Joined::Nothing, Joined::Approval),
+            Some(answer) if !answer.is_busy => {
+                answer.hold.map_or(Joined::Nothing, Joined::Approval)
+            }
             _ if Box::pin(self.shared.link.is_outage()).await => Joined::Outage,
             _ => Joined::Unknown,
         };
@@ -109,7 +127,10 @@ impl<'a> Approval<'a> {
     }
 
     /// Returns the caller as the configuration has it after the wait.
-    pub async fn wait(&mut self, guard: &mut ClaimGuard<'_>) -> Result<(Arc<Caller>, Released), Refusal> {
+    pub async fn wait(
+        &mut self,
+        guard: &mut ClaimGuard<'_>,
+    ) -> Result<(Arc<Caller>, Released), Refusal> {
         let joined = std::mem::replace(&mut self.joined, Joined::Nothing);
         if matches!(joined, Joined::Outage) {
             return self.default_action().await;
@@ -142,7 +163,13 @@ impl<'a> Approval<'a> {
             note.swap(Some(&own_text), None).await;
             note.swap(SHARED, None).await;
         }
-        Ok((caller, Released { by, approval_id: Some(approval_id) }))
+        Ok((
+            caller,
+            Released {
+                by,
+                approval_id: Some(approval_id),
+            },
+        ))
     }
 
     /// Where an outage releases calls, this tells every gateway that such a call has an approval already.
@@ -150,8 +177,15 @@ impl<'a> Approval<'a> {
         let rules = &self.caller.workspace.settings.approval;
         let until_timeout = Duration::from_secs(rules.timeout_seconds.into());
         let until_unclaimable = until_timeout + until_timeout.max(MIN_DECISION_LIFETIME);
-        (rules.default_action == DefaultAction::Approve)
-            .then(|| Note::new(self.shared, self.caller, NoteKind::Approval, &binding.0, until_unclaimable))
+        (rules.default_action == DefaultAction::Approve).then(|| {
+            Note::new(
+                self.shared,
+                self.caller,
+                NoteKind::Approval,
+                &binding.0,
+                until_unclaimable,
+            )
+        })
     }
 
     async fn default_action(&self) -> Result<(Arc<Caller>, Released), Refusal> {
@@ -164,11 +198,20 @@ impl<'a> Approval<'a> {
                 _ => return Err(unavailable()),
             }
         }
-        Ok((self.recheck()?, Released { by: Release::Outage, approval_id: None }))
+        Ok((
+            self.recheck()?,
+            Released {
+                by: Release::Outage,
+                approval_id: None,
+            },
+        ))
     }
 
     async fn open(&self) -> Option<Hold> {
-        let (call, rules) = (&self.proposal.call, &self.caller.workspace.settings.approval);
+        let (call, rules) = (
+            &self.proposal.call,
+            &self.caller.workspace.settings.approval,
+        );
         let request = || OpenRequest {
             call_id: call.id.to_string(),
             binding: self.binding.0.to_vec(),
@@ -179,7 +222,13 @@ impl<'a> Approval<'a> {
             plane: call.plane.name().into(),
             target: call.target.to_string(),
             operation: call.operation.clone(),
-            arguments: self.proposal.edits.arguments.as_deref().unwrap_or(self.proposal.arguments).to_owned(),
+            arguments: self
+                .proposal
+                .edits
+                .arguments
+                .as_deref()
+                .unwrap_or(self.proposal.arguments)
+                .to_owned(),
             arguments_digest: call.arguments_digest.0.to_vec(),
             rule: self.rule.clone(),
             timeout_seconds: rules.timeout_seconds,
@@ -189,9 +238,11 @@ impl<'a> Approval<'a> {
             max_open_per_key: rules.max_open_per_key,
             extras: self.extras.to_json(),
         };
-        let hold = ask(self.shared, &self.shared.holds.change_lane(self.caller), |mut client| async move {
-            client.open_approval(request()).await
-        })
+        let hold = ask(
+            self.shared,
+            &self.shared.holds.change_lane(self.caller),
+            |mut client| async move { client.open_approval(request()).await },
+        )
         .await?;
         if hold.state() == HoldState::Pending && hold.approval_id == hold.call_id {
             self.shared.metrics.approvals_requested.inc();
@@ -206,18 +257,28 @@ impl<'a> Approval<'a> {
         guard: &mut ClaimGuard<'_>,
     ) -> Result<(Arc<Caller>, Release), Refusal> {
         let metrics = &self.shared.metrics;
-        let (mut next_notice, time_left) = (Instant::now(), Duration::from_millis(hold.expires_in_ms));
-        let waiting = Waiting { approval_id, expires_at: self.shared.clock.now() + time_left };
+        let (mut next_notice, time_left) =
+            (Instant::now(), Duration::from_millis(hold.expires_in_ms));
+        let waiting = Waiting {
+            approval_id,
+            expires_at: self.shared.clock.now() + time_left,
+        };
         let deadline = next_notice + time_left + EXPIRY_GRACE;
         let max_hold = self.caller.workspace.settings.approval.max_hold;
-        let answer_by = max_hold.map(|max_hold| next_notice + max_hold).filter(|end| *end < deadline);
+        let answer_by = max_hold
+            .map(|max_hold| next_notice + max_hold)
+            .filter(|end| *end < deadline);
         loop {
             let caller = self.recheck()?;
             if release(&hold).is_some() {
-                policy(&caller, self.proposal, self.shared.clock.now()).denial.map_or(Ok(()), Err)?;
+                policy(&caller, self.proposal, self.shared.clock.now())
+                    .denial
+                    .map_or(Ok(()), Err)?;
                 guard.arm(&caller, &self.proposal.call, approval_id);
                 if let Some(claim) = self.claim(&hold).await {
-                    let Some(by) = release(&claim) else { return Err(self.ended(&claim).await) };
+                    let Some(by) = release(&claim) else {
+                        return Err(self.ended(&claim).await);
+                    };
                     let counter = if by == Release::Granted {
                         &metrics.approvals_granted
                     } else {
@@ -251,7 +312,12 @@ impl<'a> Approval<'a> {
 
     async fn claim(&self, hold: &Hold) -> Option<Hold> {
         let claim = |mut client: Client| async move { client.claim(hold.clone()).await };
-        ask(self.shared, &self.shared.holds.change_lane(self.caller), claim).await
+        ask(
+            self.shared,
+            &self.shared.holds.change_lane(self.caller),
+            claim,
+        )
+        .await
     }
 
     /// Much can change while a call waits.
@@ -261,7 +327,12 @@ impl<'a> Approval<'a> {
         }
         let now = self.shared.clock.now();
         let caller = authenticate(self.shared, Some(self.caller.key), now)?;
-        screen(self.shared, &caller, self.proposal.call.session.as_ref(), now)?;
+        screen(
+            self.shared,
+            &caller,
+            self.proposal.call.session.as_ref(),
+            now,
+        )?;
         Ok(caller)
     }
 
@@ -274,21 +345,28 @@ impl<'a> Approval<'a> {
                 self.claim(hold).await;
                 metrics.approvals_denied.inc();
                 let separator = if hold.reason.is_empty() { "" } else { ": " };
-                Cause::ApprovalDenied
-                    .saying(format_args!("A reviewer denied the call to {tool}{separator}{}", hold.reason))
+                Cause::ApprovalDenied.saying(format_args!(
+                    "A reviewer denied the call to {tool}{separator}{}",
+                    hold.reason
+                ))
             }
             (HoldState::TimedOut, _) => {
                 metrics.approvals_timed_out.inc();
-                Cause::ApprovalTimeout.saying(format_args!("Nobody decided on the call to {tool} in time"))
+                Cause::ApprovalTimeout
+                    .saying(format_args!("Nobody decided on the call to {tool} in time"))
             }
             (HoldState::SessionKilled, Some(session)) => {
                 // The kill's source and first refusal are recorded from the list, which may lag.
                 self.shared.link.poll_now.notify_one();
-                timeout(Duration::from_secs(1), self.kills.changed()).await.ok();
+                timeout(Duration::from_secs(1), self.kills.changed())
+                    .await
+                    .ok();
                 Refusal::session_killed(session)
             }
             (HoldState::KeyRevoked, _) => Refusal::invalid_key(),
-            (HoldState::WorkspaceDisabled, _) => Refusal::workspace_disabled(&self.caller.workspace.id),
+            (HoldState::WorkspaceDisabled, _) => {
+                Refusal::workspace_disabled(&self.caller.workspace.id)
+            }
             (HoldState::DatabaseRestored, _) => Cause::ApprovalUnavailable
                 .saying("The approval was voided by a database restore; call again for a new one"),
             (HoldState::Superseded, _) => pending("a newer identical call now waits for it"),
@@ -299,7 +377,11 @@ impl<'a> Approval<'a> {
 }
 
 async fn write_note(note: &Note<'_>, own_text: &str) {
-    let Some(earlier) = note.swap(None, Some(own_text)).await.filter(|text| **text != *own_text) else {
+    let Some(earlier) = note
+        .swap(None, Some(own_text))
+        .await
+        .filter(|text| **text != *own_text)
+    else {
         return;
     };
     // It gets a full lifetime again, and its writer can no longer withdraw it.
@@ -321,7 +403,8 @@ fn cancelled() -> Refusal {
 }
 
 fn unavailable() -> Refusal {
-    Cause::ApprovalUnavailable.saying("This call needs approval, and the approval service is unavailable")
+    Cause::ApprovalUnavailable
+        .saying("This call needs approval, and the approval service is unavailable")
 }
 
 fn pending(why: &str) -> Refusal {

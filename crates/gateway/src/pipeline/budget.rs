@@ -34,7 +34,11 @@ fn account(meter: Meter, call: &Call) -> u64 {
     let period = match meter {
         Meter::DailyUsd => day.to_string(),
         Meter::MonthlyUsd => format!("{}-{}", day.year(), day.month()),
-        _ => call.session.as_ref().map(ToString::to_string).unwrap_or_default(),
+        _ => call
+            .session
+            .as_ref()
+            .map(ToString::to_string)
+            .unwrap_or_default(),
     };
     Digest::of_parts(&[meter.setting().as_bytes(), period.as_bytes()]).short()
 }
@@ -48,10 +52,15 @@ pub async fn reserve(
 ) -> Result<Option<Reserved>, Refusal> {
     let workspace = &caller.workspace;
     let applies = |meter: Meter| {
-        (call.session.is_some() || !meter.is_per_session()) && (call.plane == Plane::Llm || !meter.is_money())
+        (call.session.is_some() || !meter.is_per_session())
+            && (call.plane == Plane::Llm || !meter.is_money())
     };
-    let (meters, caps): (Vec<_>, Vec<_>) =
-        workspace.settings.budget.caps().filter(|(meter, _)| applies(*meter)).unzip();
+    let (meters, caps): (Vec<_>, Vec<_>) = workspace
+        .settings
+        .budget
+        .caps()
+        .filter(|(meter, _)| applies(*meter))
+        .unzip();
     if estimate.is_none() && workspace.settings.budget.caps_money() {
         return Err(Cause::BudgetExceeded.saying(format_args!(
             "The model {} has no price, or none for `output`, so no budget in dollars can cover it",
@@ -61,13 +70,34 @@ pub async fn reserve(
     if meters.is_empty() {
         return Ok(None);
     }
-    let session = call.session.clone().filter(|_| meters.iter().any(|meter| meter.is_per_session()));
-    let subject = Subject { workspace_id: workspace.id.clone(), session, day: call.received_at.date_naive() };
+    let session = call
+        .session
+        .clone()
+        .filter(|_| meters.iter().any(|meter| meter.is_per_session()));
+    let subject = Subject {
+        workspace_id: workspace.id.clone(),
+        session,
+        day: call.received_at.date_naive(),
+    };
     let spend = shared.totals.read(&shared.link, subject).await?;
-    let stored = [spend.session_calls, spend.session_cost, spend.day_cost, spend.month_cost];
+    let stored = [
+        spend.session_calls,
+        spend.session_cost,
+        spend.day_cost,
+        spend.month_cost,
+    ];
     let claim = |(&meter, &cap): (&Meter, &u64)| {
-        let amount = if meter.is_money() { estimate.unwrap_or_default().0 } else { 1 };
-        Claim { account: account(meter, call), amount, cap, stored: stored[meter as usize] }
+        let amount = if meter.is_money() {
+            estimate.unwrap_or_default().0
+        } else {
+            1
+        };
+        Claim {
+            account: account(meter, call),
+            amount,
+            cap,
+            stored: stored[meter as usize],
+        }
     };
     let mut claims = Vec::from_iter(meters.iter().zip(&caps).map(claim));
     let amounts = claims.iter().map(|claim| (claim.account, 0)).collect();
@@ -80,10 +110,18 @@ pub async fn reserve(
     let shipped = spend
         .shipped
         .iter()
-        .filter_map(|(boot, &offset)| Some(Mark { boot: boot.parse().ok()?, offset }))
+        .filter_map(|(boot, &offset)| {
+            Some(Mark {
+                boot: boot.parse().ok()?,
+                offset,
+            })
+        })
         .collect();
-    let (workspace_id, call_id, patience) =
-        (workspace.id.clone(), call.id, workspace.settings.loops.cluster_timeout);
+    let (workspace_id, call_id, patience) = (
+        workspace.id.clone(),
+        call.id,
+        workspace.settings.loops.cluster_timeout,
+    );
     let (now_ms, lease_ms) = shared.clock.span_ms(LEASE);
     let reservation = Reservation {
         workspace_id: workspace_id.clone(),
@@ -95,11 +133,23 @@ pub async fn reserve(
     };
 
     // Made first, because a reservation that is refused or abandoned may still stand on one gateway.
-    let recorded_at = Mark { boot: shared.recorder.spool.boot, offset: 0 };
+    let recorded_at = Mark {
+        boot: shared.recorder.spool.boot,
+        offset: 0,
+    };
     let reserved = Reserved {
         shared: shared.clone(),
-        settlement: Some(Settlement { workspace_id, call_id, amounts, recorded_at }),
-        renewal: AbortOnDropHandle::new(tokio::spawn(renew(shared.clone(), reservation.clone(), patience))),
+        settlement: Some(Settlement {
+            workspace_id,
+            call_id,
+            amounts,
+            recorded_at,
+        }),
+        renewal: AbortOnDropHandle::new(tokio::spawn(renew(
+            shared.clone(),
+            reservation.clone(),
+            patience,
+        ))),
         meters,
         patience,
     };
@@ -120,18 +170,27 @@ pub async fn reserve(
 }
 
 async fn renew(shared: Arc<Shared>, mut reservation: Reservation, patience: Duration) {
-    reservation.claims.iter_mut().for_each(|claim| claim.cap = u64::MAX);
+    reservation
+        .claims
+        .iter_mut()
+        .for_each(|claim| claim.cap = u64::MAX);
     loop {
         tokio::time::sleep(LEASE / 3).await;
         (reservation.now_ms, reservation.lease_ms) = shared.clock.span_ms(LEASE);
-        shared.cluster.reserve(reservation.clone(), patience).await.ok();
+        shared
+            .cluster
+            .reserve(reservation.clone(), patience)
+            .await
+            .ok();
     }
 }
 
 impl Reserved {
     /// `offset` is where the call's result ends in the spool.
     pub fn charge(&mut self, calls: u64, cost: Usd, offset: u64) {
-        let Some(settlement) = &mut self.settlement else { return };
+        let Some(settlement) = &mut self.settlement else {
+            return;
+        };
         settlement.recorded_at.offset = offset;
         for (meter, (_, amount)) in self.meters.iter().zip(&mut settlement.amounts) {
             *amount = if meter.is_money() { cost.0 } else { calls };

@@ -24,12 +24,19 @@ struct Claimant {
 
 impl<'a> ClaimGuard<'a> {
     pub fn new(shared: &'a Shared) -> Self {
-        Self { shared, armed_for: None }
+        Self {
+            shared,
+            armed_for: None,
+        }
     }
 
     /// Call it before the claim is sent, since that may commit while nobody awaits its answer any more.
     pub fn arm(&mut self, caller: &Arc<Caller>, call: &Call, approval_id: Uuid) {
-        self.armed_for = Some(Box::new(Claimant { caller: caller.clone(), call: call.clone(), approval_id }));
+        self.armed_for = Some(Box::new(Claimant {
+            caller: caller.clone(),
+            call: call.clone(),
+            approval_id,
+        }));
     }
 
     /// Leaves the record to whoever calls this. Returns the approval, if a claim of one was sent.
@@ -41,9 +48,13 @@ impl<'a> ClaimGuard<'a> {
 impl Drop for ClaimGuard<'_> {
     fn drop(&mut self) {
         if let Some(claimant) = self.armed_for.take() {
-            let refusal =
-                Cause::Cancelled.saying("The caller left as its call was released, so it was not sent");
-            let Claimant { caller, call, approval_id } = *claimant;
+            let refusal = Cause::Cancelled
+                .saying("The caller left as its call was released, so it was not sent");
+            let Claimant {
+                caller,
+                call,
+                approval_id,
+            } = *claimant;
             recorder::refused_after_claim(self.shared, &caller, &call, refusal, Some(approval_id));
         }
     }

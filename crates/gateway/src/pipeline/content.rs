@@ -18,7 +18,11 @@ pub enum Side {
 
 impl Side {
     pub fn name(self) -> &'static str {
-        if self == Self::Request { "request" } else { "response" }
+        if self == Self::Request {
+            "request"
+        } else {
+            "response"
+        }
     }
 }
 
@@ -37,10 +41,22 @@ struct Inner {
 
 impl Inspector {
     /// `None` if the workspace has no content rule.
-    pub fn new(shared: &Arc<Shared>, caller: &Arc<Caller>, call: &Call, side: Side) -> Option<Self> {
+    pub fn new(
+        shared: &Arc<Shared>,
+        caller: &Arc<Caller>,
+        call: &Call,
+        side: Side,
+    ) -> Option<Self> {
         let inspection = Inspection::new(caller.workspace.scanner.clone()?);
         let (shared, caller, call) = (shared.clone(), caller.clone(), call.clone());
-        Some(Self(Box::new(Inner { shared, caller, call, side, inspection, is_admitted: false })))
+        Some(Self(Box::new(Inner {
+            shared,
+            caller,
+            call,
+            side,
+            inspection,
+            is_admitted: false,
+        })))
     }
 
     pub(super) fn admitted(mut self) -> Self {
@@ -68,14 +84,24 @@ impl Inspector {
 
     fn run<T>(&mut self, scan: impl FnOnce(&mut Inspection) -> T) -> Result<T, Refusal> {
         let scanned = scan(&mut self.0.inspection);
-        self.0.inspection.verdict(self.0.side.name()).map(|()| scanned)
+        self.0
+            .inspection
+            .verdict(self.0.side.name())
+            .map(|()| scanned)
     }
 }
 
 impl Drop for Inner {
     fn drop(&mut self) {
         for report in self.inspection.reports() {
-            recorder::found(&self.shared, &self.caller, &self.call, report, self.side, self.is_admitted);
+            recorder::found(
+                &self.shared,
+                &self.caller,
+                &self.call,
+                report,
+                self.side,
+                self.is_admitted,
+            );
         }
     }
 }

@@ -31,7 +31,12 @@ impl Extras {
     /// Reads what `to_json` wrote.
     pub(super) fn parse(text: &str) -> Self {
         let object = Object::parse(text).unwrap_or_default();
-        Self(object.members().map(|(name, value)| (name.into(), value.get().into())).collect())
+        Self(
+            object
+                .members()
+                .map(|(name, value)| (name.into(), value.get().into()))
+                .collect(),
+        )
     }
 
     /// Empty if there are none.
@@ -39,7 +44,11 @@ impl Extras {
         if self.0.is_empty() {
             return String::new();
         }
-        json::object(self.0.iter().map(|(name, value)| (name.as_str(), value.as_str())))
+        json::object(
+            self.0
+                .iter()
+                .map(|(name, value)| (name.as_str(), value.as_str())),
+        )
     }
 
     pub fn add(&mut self, name: &str, json: &str) {
@@ -57,9 +66,18 @@ impl Extras {
 
     /// Adds the baggage, and the headers that `is_reviewed` picks.
     pub fn add_headers(&mut self, headers: &HeaderMap, is_reviewed: impl Fn(&str) -> bool) {
-        for name in headers.keys().filter(|name| *name == "baggage" || is_reviewed(name.as_str())) {
-            let lines = headers.get_all(name).iter().map(|line| String::from_utf8_lossy(line.as_bytes()));
-            self.add(&format!("headers.{name}"), &json::quoted(&Vec::from_iter(lines).join(",")));
+        for name in headers
+            .keys()
+            .filter(|name| *name == "baggage" || is_reviewed(name.as_str()))
+        {
+            let lines = headers
+                .get_all(name)
+                .iter()
+                .map(|line| String::from_utf8_lossy(line.as_bytes()));
+            self.add(
+                &format!("headers.{name}"),
+                &json::quoted(&Vec::from_iter(lines).join(",")),
+            );
         }
     }
 
@@ -88,9 +106,12 @@ impl Extras {
 
     /// Whether it answers only these questions.
     pub(super) fn answers_only(&self, questions: &[String]) -> bool {
-        let Some(answers) = self.0.get(INPUT_RESPONSES).filter(|json| *json != "null") else { return true };
+        let Some(answers) = self.0.get(INPUT_RESPONSES).filter(|json| *json != "null") else {
+            return true;
+        };
         let is_asked = |name: &str| questions.iter().any(|question| question == name);
-        Object::parse(answers).is_ok_and(|answers| answers.members().all(|(name, _)| is_asked(name)))
+        Object::parse(answers)
+            .is_ok_and(|answers| answers.members().all(|(name, _)| is_asked(name)))
     }
 
     /// What must stay the same from one round of a call to the next.
@@ -102,7 +123,11 @@ impl Extras {
 
     /// Extends the binding of a call. One without extras keeps the binding that it had in the first release.
     pub(super) fn bind(&self, mut binding: Digest) -> Digest {
-        for (name, json) in self.0.iter().filter(|(name, _)| *name != META && *name != BAGGAGE) {
+        for (name, json) in self
+            .0
+            .iter()
+            .filter(|(name, _)| *name != META && *name != BAGGAGE)
+        {
             let value = json::canonical_digest(json).unwrap_or_else(|_| Digest::of(json));
             binding = Digest::of_parts(&[&binding.0, name.as_bytes(), &value.0]);
         }

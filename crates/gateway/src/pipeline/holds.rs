@@ -68,7 +68,11 @@ pub struct Ticket<'a> {
 
 impl Lane {
     fn new(shared_turns: Option<Arc<Semaphore>>) -> Self {
-        Self { turns: Semaphore::new(RPCS_PER_LANE), shared_turns, failures: AtomicU64::new(0) }
+        Self {
+            turns: Semaphore::new(RPCS_PER_LANE),
+            shared_turns,
+            failures: AtomicU64::new(0),
+        }
     }
 }
 
@@ -103,30 +107,54 @@ impl Holds {
     pub(super) fn enter(&self, key: Digest, proposal: &Proposal) -> Result<Ticket<'_>, Refusal> {
         let (call_id, bytes) = (proposal.call.id, proposal.size + OVERHEAD_BYTES);
         let mut by_key = self.bytes_by_key.lock();
-        let (own, all) = (by_key.get(&key).unwrap_or(&0) + bytes, by_key.values().sum::<usize>() + bytes);
+        let (own, all) = (
+            by_key.get(&key).unwrap_or(&0) + bytes,
+            by_key.values().sum::<usize>() + bytes,
+        );
         if own > self.max_bytes / 2 || all > self.max_bytes {
-            return Err(Cause::TooManyApprovals
-                .saying("This gateway has no room to hold another call for approval (--max-held-size)"));
+            return Err(Cause::TooManyApprovals.saying(
+                "This gateway has no room to hold another call for approval (--max-held-size)",
+            ));
         }
         by_key.insert(key, own);
         drop(by_key);
         let (sender, news) = watch::channel(News::default());
-        let waiter = Waiter { cancel_handle: (proposal.cancel_handle)(), approval_id: None, news: sender };
+        let waiter = Waiter {
+            cancel_handle: (proposal.cancel_handle)(),
+            approval_id: None,
+            news: sender,
+        };
         self.waiters.lock().insert(call_id, waiter);
-        Ok(Ticket { holds: self, call_id, key, bytes, news })
+        Ok(Ticket {
+            holds: self,
+            call_id,
+            key,
+            bytes,
+            news,
+        })
     }
 }
 
 /// Ends the wait of a held call, on whichever gateway. Its approval stays open for a retry.
 pub async fn cancel_hold(shared: &Shared, caller: &Caller, handle: Digest) {
-    for waiter in shared.holds.waiters.lock().values().filter(|waiter| waiter.cancel_handle == Some(handle)) {
+    for waiter in shared
+        .holds
+        .waiters
+        .lock()
+        .values()
+        .filter(|waiter| waiter.cancel_handle == Some(handle))
+    {
         waiter.news.send_modify(|news| news.cancelled = true);
     }
     if caller.workspace.settings.approval.holds_tools() || !caller.workspace.policy.is_empty() {
-        let request = &CancelRequest { cancel_handle: handle.0.to_vec() };
-        ask(shared, &shared.holds.change_lane(caller), |mut client| async move {
-            client.cancel_hold(request.clone()).await
-        })
+        let request = &CancelRequest {
+            cancel_handle: handle.0.to_vec(),
+        };
+        ask(
+            shared,
+            &shared.holds.change_lane(caller),
+            |mut client| async move { client.cancel_hold(request.clone()).await },
+        )
         .await;
     }
 }
@@ -156,7 +184,11 @@ pub(super) async fn ask<T, F>(shared: &Shared, lane: &Lane, rpc: impl Fn(Client)
 where
     F: Future<Output = Result<Response<T>, Status>>,
 {
-    let Lane { turns, shared_turns, failures } = lane;
+    let Lane {
+        turns,
+        shared_turns,
+        failures,
+    } = lane;
     let failures_before = failures.load(Ordering::Relaxed);
     let _turn = turns.acquire().await;
     let _shared_turn = match shared_turns {
@@ -168,10 +200,12 @@ where
         return None;
     }
     // Boxed, so that a held call does not keep the space for an RPC all the while that it waits.
-    let answer = Box::pin(shared.link.ask(link::TIMEOUT, rpc)).await.inspect_err(|error| {
-        failures.fetch_add(1, Ordering::Relaxed);
-        tracing::debug!("approvals are unavailable: {error:#}");
-    });
+    let answer = Box::pin(shared.link.ask(link::TIMEOUT, rpc))
+        .await
+        .inspect_err(|error| {
+            failures.fetch_add(1, Ordering::Relaxed);
+            tracing::debug!("approvals are unavailable: {error:#}");
+        });
     answer.ok()
 }
 
@@ -187,18 +221,31 @@ pub async fn ask_about_holds(shared: Arc<Shared>) {
                 ..Hold::default()
             })
         };
-        let asked = &wire::Holds { holds: shared.holds.waiters.lock().iter().filter_map(question).collect() };
+        let asked = &wire::Holds {
+            holds: shared
+                .holds
+                .waiters
+                .lock()
+                .iter()
+                .filter_map(question)
+                .collect(),
+        };
         if asked.holds.is_empty() {
             continue;
         }
-        let answer = shared
-            .link
-            .ask(link::TIMEOUT, |mut client| async move { client.check_holds(asked.clone()).await });
+        let answer = shared.link.ask(link::TIMEOUT, |mut client| async move {
+            client.check_holds(asked.clone()).await
+        });
         // During an outage the calls wait on, each until its own expiry.
         let answered = answer.await.unwrap_or_default().holds;
         let waiters = shared.holds.waiters.lock();
         for hold in answered {
-            if let Some(waiter) = hold.call_id.parse().ok().and_then(|call_id| waiters.get(&call_id)) {
+            if let Some(waiter) = hold
+                .call_id
+                .parse()
+                .ok()
+                .and_then(|call_id| waiters.get(&call_id))
+            {
                 waiter.news.send_modify(|news| news.hold = Some(hold));
             }
         }

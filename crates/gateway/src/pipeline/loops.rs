@@ -49,7 +49,9 @@ impl Entry {
 impl Drop for Entry {
     /// A hop that seemed to run on would hide the next ones from the rules, however it ended.
     fn drop(&mut self) {
-        if self.step.is_some_and(|step| matches!(step.rule, Rule::Hop(_)))
+        if self
+            .step
+            .is_some_and(|step| matches!(step.rule, Rule::Hop(_)))
             && let Some(finish) = self.ending(false, &Digest::default())
         {
             let (shared, patience) = (self.shared.clone(), self.patience);
@@ -63,7 +65,10 @@ pub fn entry(shared: &Arc<Shared>, caller: &Caller, call: &Call) -> Option<Entry
     let (workspace, settings) = (&caller.workspace, &caller.workspace.settings);
     let applies = call.plane == Plane::A2a || (call.plane == Plane::Mcp && settings.loops.enabled);
     let session = call.session.clone().filter(|_| applies)?;
-    let (step, patience) = (Some(settings.matching.step(call)), settings.loops.cluster_timeout);
+    let (step, patience) = (
+        Some(settings.matching.step(call)),
+        settings.loops.cluster_timeout,
+    );
     Some(Entry {
         shared: shared.clone(),
         workspace_id: workspace.id.clone(),
@@ -87,7 +92,9 @@ pub async fn count(
         return Ok(None);
     };
     let entry = entry(shared, caller, call);
-    let Some(step) = entry.as_ref().and_then(|entry| entry.step) else { return Ok(None) };
+    let Some(step) = entry.as_ref().and_then(|entry| entry.step) else {
+        return Ok(None);
+    };
     let admission = Admission {
         workspace_id: workspace.id.clone(),
         session: session.clone(),
@@ -96,9 +103,16 @@ pub async fn count(
         step,
         now_ms: call.received_at.timestamp_millis(),
         ttl_ms: loops.history_ttl.as_millis() as i64,
-        thresholds: if call.plane == Plane::A2a { Thresholds::default() } else { loops.thresholds },
+        thresholds: if call.plane == Plane::A2a {
+            Thresholds::default()
+        } else {
+            loops.thresholds
+        },
     };
-    let Judgement { verdict, is_fallback } = shared.cluster.admit(admission, loops.cluster_timeout).await;
+    let Judgement {
+        verdict,
+        is_fallback,
+    } = shared.cluster.admit(admission, loops.cluster_timeout).await;
     if is_fallback {
         shared.metrics.loop_fallbacks.inc();
     }
@@ -111,14 +125,23 @@ pub async fn count(
         }
     };
 
-    let (refusal, label) = (Refusal::looping(call, detection), [("loop_type", detection.loop_type())]);
+    let (refusal, label) = (
+        Refusal::looping(call, detection),
+        [("loop_type", detection.loop_type())],
+    );
     if workspace.settings.observes_loops {
         shared.metrics.loops_observed.get_or_create(&label).inc();
         recorder::loop_observed(shared, caller, call, &refusal);
         return Ok(None);
     }
     let is_hop = call.plane == Plane::A2a;
-    if is_hop { &shared.metrics.hop_loops } else { &shared.metrics.loops }.get_or_create(&label).inc();
+    if is_hop {
+        &shared.metrics.hop_loops
+    } else {
+        &shared.metrics.loops
+    }
+    .get_or_create(&label)
+    .inc();
     if loops.auto_kill && !(is_hop && refusal.cause == Cause::Rate) {
         Box::pin(auto_kill(shared, caller, session, generation, &refusal)).await;
     }
@@ -141,8 +164,15 @@ async fn auto_kill(
         gateway: shared.name.clone(),
     };
     if shared.containment.auto_kill(kill.clone()) {
-        shared.metrics.sessions_killed.get_or_create(&[("source", "auto")]).inc();
+        shared
+            .metrics
+            .sessions_killed
+            .get_or_create(&[("source", "auto")])
+            .inc();
         shared.link.poll_now.notify_one();
-        shared.cluster.kill(kill, caller.workspace.settings.loops.cluster_timeout).await;
+        shared
+            .cluster
+            .kill(kill, caller.workspace.settings.loops.cluster_timeout)
+            .await;
     }
 }

@@ -108,17 +108,24 @@ struct Grounds {
     continues: Option<Round>,
 }
 
-pub fn authenticate(shared: &Shared, key: Option<Digest>, now: Time) -> Result<Arc<Caller>, Refusal> {
+pub fn authenticate(
+    shared: &Shared,
+    key: Option<Digest>,
+    now: Time,
+) -> Result<Arc<Caller>, Refusal> {
     let snapshot = shared.snapshot.load();
-    let Some(snapshot) = snapshot.as_ref().filter(|_| shared.containment.is_complete()) else {
-        return Err(Cause::NotReady
-            .saying("This gateway is waiting for its configuration and revocation list from Flightdeck"));
+    let Some(snapshot) = snapshot
+        .as_ref()
+        .filter(|_| shared.containment.is_complete())
+    else {
+        return Err(Cause::NotReady.saying(
+            "This gateway is waiting for its configuration and revocation list from Flightdeck",
+        ));
     };
     let caller = key.and_then(|key| snapshot.callers.get(&key));
     if caller.is_none() && key.is_some_and(|key| snapshot.unserved_keys.contains(&key)) {
-        return Err(
-            Cause::NotReady.saying("This gateway cannot use the configuration of this key's workspace")
-        );
+        return Err(Cause::NotReady
+            .saying("This gateway cannot use the configuration of this key's workspace"));
     }
     let caller = caller.filter(|caller| caller.expires_at.is_none_or(|end| now < end));
     caller.cloned().ok_or_else(Refusal::invalid_key)
@@ -131,13 +138,18 @@ pub fn screen(
     session: Option<&SessionId>,
     now: Time,
 ) -> Result<u32, Refusal> {
-    let generation = shared.containment.unless_stopped(caller, session, |generation| generation)?;
+    let generation = shared
+        .containment
+        .unless_stopped(caller, session, |generation| generation)?;
     if caller.workspace.settings.refuse_when_stale {
-        let age = (now - shared.containment.heard_at()).to_std().unwrap_or_default();
+        let age = (now - shared.containment.heard_at())
+            .to_std()
+            .unwrap_or_default();
         if age > shared.settings().stale_after {
             let seconds = age.as_secs();
-            return Err(Cause::StaleList
-                .saying(format_args!("This gateway has not heard from Flightdeck for {seconds} s")));
+            return Err(Cause::StaleList.saying(format_args!(
+                "This gateway has not heard from Flightdeck for {seconds} s"
+            )));
         }
     }
     Ok(generation)
@@ -146,11 +158,18 @@ pub fn screen(
 /// Screens a request that needs no permit.
 pub fn screen_on_record(shared: &Shared, caller: &Caller, call: &Call) -> Result<(), Refusal> {
     let screened = screen(shared, caller, call.session.as_ref(), call.received_at);
-    screened.map(drop).inspect_err(|refusal| recorder::refused(shared, caller, call, refusal))
+    screened
+        .map(drop)
+        .inspect_err(|refusal| recorder::refused(shared, caller, call, refusal))
 }
 
 /// Records a refusal that a plane has decided on by itself, and hands it back.
-pub fn refuse_on_record(shared: &Shared, caller: &Caller, call: &Call, refusal: Refusal) -> Refusal {
+pub fn refuse_on_record(
+    shared: &Shared,
+    caller: &Caller,
+    call: &Call,
+    refusal: Refusal,
+) -> Refusal {
     recorder::refused(shared, caller, call, &refusal);
     refusal
 }
@@ -160,8 +179,8 @@ pub async fn stopped(shared: Arc<Shared>, key: Digest, session: Option<SessionId
     let mut changes = shared.containment.subscribe();
     loop {
         let now = shared.clock.now();
-        if let Err(refusal) =
-            authenticate(&shared, Some(key), now).and_then(|it| screen(&shared, &it, session.as_ref(), now))
+        if let Err(refusal) = authenticate(&shared, Some(key), now)
+            .and_then(|it| screen(&shared, &it, session.as_ref(), now))
         {
             return refusal;
         }
@@ -183,9 +202,23 @@ pub async fn govern(
     let claimed = guard.disarm();
     match judged {
         Ok((caller, grounds)) => {
-            Permit::issue(shared, caller, proposal.call, grounds, proposal.edits, trace.clone()).await
+            Permit::issue(
+                shared,
+                caller,
+                proposal.call,
+                grounds,
+                proposal.edits,
+                trace.clone(),
+            )
+            .await
         }
-        Err(refusal) => Err(recorder::refused_after_claim(shared, &caller, &proposal.call, refusal, claimed)),
+        Err(refusal) => Err(recorder::refused_after_claim(
+            shared,
+            &caller,
+            &proposal.call,
+            refusal,
+            claimed,
+        )),
     }
 }
 
@@ -203,14 +236,24 @@ async fn judge(
     }
     let generation = screen(shared, caller, call.session.as_ref(), call.received_at)?;
     if let Some(hop) = &call.hop {
-        hop.chain.guard(&call.target, settings.max_delegation_depth)?;
+        hop.chain
+            .guard(&call.target, settings.max_delegation_depth)?;
     }
-    let Ruling { denial, hold, observed } = policy(caller, proposal, call.received_at);
-    observed.iter().for_each(|reason| recorder::policy_observed(shared, caller, call, reason));
+    let Ruling {
+        denial,
+        hold,
+        observed,
+    } = policy(caller, proposal, call.received_at);
+    observed
+        .iter()
+        .for_each(|reason| recorder::policy_observed(shared, caller, call, reason));
     denial.map_or(Ok(()), Err)?;
 
     // From here on, the digest is that of what will be sent.
-    let mut grounds = Grounds { asked_digest: call.arguments_digest, ..Grounds::default() };
+    let mut grounds = Grounds {
+        asked_digest: call.arguments_digest,
+        ..Grounds::default()
+    };
     if let Some(mut inspector) = Inspector::new(shared, caller, call, Side::Request) {
         proposal.edits.arguments = inspector.json(proposal.arguments, proposal.opaque)?;
         if let Some(redacted) = &proposal.edits.arguments {
@@ -230,7 +273,10 @@ async fn judge(
         && Box::pin(round.claim(shared, &caller, call, extras.as_ref(), guard)).await
     {
         if rule.is_some() {
-            grounds.released = Some(Released { by: Release::Continuation, approval_id: round.approval_id });
+            grounds.released = Some(Released {
+                by: Release::Continuation,
+                approval_id: round.approval_id,
+            });
             grounds.approved_extras = round.approved_extras();
         }
         grounds.entry = loops::entry(shared, &caller, call);
@@ -259,9 +305,25 @@ async fn judge(
 }
 
 /// A policy sees the arguments as they were sent, before any redaction.
-fn policy(caller: &Caller, Proposal { call, arguments, .. }: &Proposal, now: Time) -> Ruling {
-    let agent = call.hop.as_ref().and_then(|hop| hop.chain.agents.last()).or(caller.agent.as_ref());
-    let facts = Facts { call, key_name: &caller.key_name, caller: agent.map_or("", |id| id), arguments, now };
+fn policy(
+    caller: &Caller,
+    Proposal {
+        call, arguments, ..
+    }: &Proposal,
+    now: Time,
+) -> Ruling {
+    let agent = call
+        .hop
+        .as_ref()
+        .and_then(|hop| hop.chain.agents.last())
+        .or(caller.agent.as_ref());
+    let facts = Facts {
+        call,
+        key_name: &caller.key_name,
+        caller: agent.map_or("", |id| id),
+        arguments,
+        now,
+    };
     caller.workspace.policy.judge(facts)
 }
 

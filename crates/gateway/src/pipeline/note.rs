@@ -31,7 +31,13 @@ impl<'a> Note<'a> {
             NoteKind::ToolUse => "tool use",
             NoteKind::UpstreamSession => "upstream session",
         };
-        Self { shared, caller, kind, subject: Digest::of_parts(&[label.as_bytes(), about]), lifetime }
+        Self {
+            shared,
+            caller,
+            kind,
+            subject: Digest::of_parts(&[label.as_bytes(), about]),
+            lifetime,
+        }
     }
 
     pub async fn read(&self) -> Option<Arc<str>> {
@@ -40,13 +46,22 @@ impl<'a> Note<'a> {
 
     /// This gateway's own copy counts too, since a cluster that starts afresh has forgotten its notes.
     pub async fn may_exist(&self) -> bool {
-        self.shared.cluster.swap_own(&self.order(None, None)).is_some() || self.read().await.is_some()
+        self.shared
+            .cluster
+            .swap_own(&self.order(None, None))
+            .is_some()
+            || self.read().await.is_some()
     }
 
     /// Replaces the note if it reads `expected`, and returns what it reads afterwards.
     pub async fn swap(&self, expected: Option<&str>, new: Option<&str>) -> Option<Arc<str>> {
         let patience = self.caller.workspace.settings.loops.cluster_timeout;
-        Box::pin(self.shared.cluster.swap(self.order(expected, new), patience)).await
+        Box::pin(
+            self.shared
+                .cluster
+                .swap(self.order(expected, new), patience),
+        )
+        .await
     }
 
     fn order(&self, expected: Option<&str>, new: Option<&str>) -> Swap {

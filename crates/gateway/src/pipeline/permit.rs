@@ -39,12 +39,21 @@ impl Permit {
         edits: Edits,
         trace: Trace,
     ) -> Result<Self, Refusal> {
-        let record = |_| shared.recorder.intent(&caller, &call, &grounds).map_err(unrecordable);
+        let record = |_| {
+            shared
+                .recorder
+                .intent(&caller, &call, &grounds)
+                .map_err(unrecordable)
+        };
         // Intent is recorded under the last check, so that none follows a kill that was confirmed.
-        let recorded = shared.containment.unless_stopped(&caller, call.session.as_ref(), record).flatten();
+        let recorded = shared
+            .containment
+            .unless_stopped(&caller, call.session.as_ref(), record)
+            .flatten();
         let claimed = grounds.released.and_then(|released| released.approval_id);
-        let segment = recorded
-            .map_err(|refusal| recorder::refused_after_claim(shared, &caller, &call, refusal, claimed))?;
+        let segment = recorded.map_err(|refusal| {
+            recorder::refused_after_claim(shared, &caller, &call, refusal, claimed)
+        })?;
 
         drop(grounds.inspector.take().map(Inspector::admitted));
 
@@ -68,10 +77,16 @@ impl Permit {
             flight.write_intent()?;
             let shared = shared.clone();
             let sync = move || shared.recorder.spool.sync(&segment);
-            let synced = tokio::task::spawn_blocking(sync).await.map_err(Into::into).flatten();
+            let synced = tokio::task::spawn_blocking(sync)
+                .await
+                .map_err(Into::into)
+                .flatten();
             synced.map_err(|error| flight.fail(unrecordable(error.into())))?;
-            let stopped =
-                flight.shared.containment.unless_stopped(&flight.caller, flight.call.session.as_ref(), drop);
+            let stopped = flight.shared.containment.unless_stopped(
+                &flight.caller,
+                flight.call.session.as_ref(),
+                drop,
+            );
             stopped.map_err(|refusal| flight.fail(refusal))?;
         }
         if !flight.was_held() {
@@ -116,13 +131,18 @@ impl Permit {
             send(flight).await
         });
         sent.await.unwrap_or_else(|_| {
-            Err(Cause::OutcomeUnknown.saying("The gateway lost track of this call; it may have run"))
+            Err(Cause::OutcomeUnknown
+                .saying("The gateway lost track of this call; it may have run"))
         })
     }
 }
 
 fn unrecordable(error: SpoolError) -> Refusal {
-    let cause = if matches!(error, SpoolError::Full) { Cause::SpoolFull } else { Cause::AuditUnavailable };
+    let cause = if matches!(error, SpoolError::Full) {
+        Cause::SpoolFull
+    } else {
+        Cause::AuditUnavailable
+    };
     cause.saying(format_args!("The call was not sent, because {error}"))
 }
 
@@ -161,21 +181,35 @@ impl Flight {
     }
 
     fn write_intent(&mut self) -> Result<(), Refusal> {
-        self.shared.recorder.spool.flush().map_err(|error| self.fail(unrecordable(error.into())))
+        self.shared
+            .recorder
+            .spool
+            .flush()
+            .map_err(|error| self.fail(unrecordable(error.into())))
     }
 
     /// For the response. `None` if the workspace has no content rule.
     pub fn inspector(&self) -> Option<Inspector> {
-        Inspector::new(&self.shared, &self.caller, &self.call, Side::Response).map(Inspector::admitted)
+        Inspector::new(&self.shared, &self.caller, &self.call, Side::Response)
+            .map(Inspector::admitted)
     }
 
     /// The binding that the caller's next round will have, before any redaction.
     pub fn binding_as_asked(&self) -> Digest {
-        Call { arguments_digest: self.grounds.asked_digest, ..self.call.clone() }.binding(&self.caller.key)
+        Call {
+            arguments_digest: self.grounds.asked_digest,
+            ..self.call.clone()
+        }
+        .binding(&self.caller.key)
     }
 
     pub fn next_round(&self, questions: Vec<String>) -> Round {
-        Round::following(&self.call, &self.grounds, questions, self.shared.clock.now())
+        Round::following(
+            &self.call,
+            &self.grounds,
+            questions,
+            self.shared.clock.now(),
+        )
     }
 
     /// From here on, only an answer can make the outcome anything but unknown.
@@ -228,12 +262,18 @@ impl Flight {
     }
 
     fn observe_age(&self, durations: &Durations) {
-        let age = (self.shared.clock.now() - self.call.received_at).to_std().unwrap_or_default();
-        durations.get_or_create(&[("plane", self.call.plane.name())]).observe(age.as_secs_f64());
+        let age = (self.shared.clock.now() - self.call.received_at)
+            .to_std()
+            .unwrap_or_default();
+        durations
+            .get_or_create(&[("plane", self.call.plane.name())])
+            .observe(age.as_secs_f64());
     }
 
     fn record(&mut self) {
-        let Some(_flush) = self.flush.take() else { return };
+        let Some(_flush) = self.flush.take() else {
+            return;
+        };
         let ((outcome, status), metrics) = (self.ending, &self.shared.metrics);
         let offset = self.shared.recorder.result(
             &self.caller,
@@ -246,7 +286,10 @@ impl Flight {
             self.shared.recorder.spool.flush().ok();
         }
         if let Some(reserved) = &mut self.grounds.reserved {
-            let cost = self.usage.and_then(|usage| usage.cost_usd).unwrap_or_default();
+            let cost = self
+                .usage
+                .and_then(|usage| usage.cost_usd)
+                .unwrap_or_default();
             reserved.charge((outcome != Outcome::NotSent).into(), cost, offset);
         }
         self.observe_age(&metrics.call_duration);
@@ -254,11 +297,22 @@ impl Flight {
         if let Some(cost) = self.usage.and_then(|usage| usage.cost_usd) {
             metrics.model_cost.inc_by(cost.dollars());
         }
-        metrics.calls.get_or_create(&[("plane", self.call.plane.name()), ("outcome", outcome.name())]).inc();
-        for (side, tokens) in
-            self.usage.into_iter().flat_map(|it| [("input", it.input_tokens), ("output", it.output_tokens)])
+        metrics
+            .calls
+            .get_or_create(&[
+                ("plane", self.call.plane.name()),
+                ("outcome", outcome.name()),
+            ])
+            .inc();
+        for (side, tokens) in self
+            .usage
+            .into_iter()
+            .flat_map(|it| [("input", it.input_tokens), ("output", it.output_tokens)])
         {
-            metrics.tokens.get_or_create(&[("type", side)]).inc_by(tokens);
+            metrics
+                .tokens
+                .get_or_create(&[("type", side)])
+                .inc_by(tokens);
         }
     }
 }

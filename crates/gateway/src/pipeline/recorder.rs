@@ -44,9 +44,15 @@ fn about(call: &Call) -> CallData<'_> {
 fn in_full(call: &Call) -> CallData<'_> {
     CallData {
         arguments_digest: Some(call.arguments_digest),
-        session_source: call.session_source.filter(|source| *source != SessionSource::Named),
+        session_source: call
+            .session_source
+            .filter(|source| *source != SessionSource::Named),
         read_only: call.read_only,
-        delegated_by: call.hop.as_ref().map(|hop| hop.chain.agents.clone()).unwrap_or_default(),
+        delegated_by: call
+            .hop
+            .as_ref()
+            .map(|hop| hop.chain.agents.clone())
+            .unwrap_or_default(),
         ..about(call)
     }
 }
@@ -54,8 +60,12 @@ fn in_full(call: &Call) -> CallData<'_> {
 fn verdict<'a>(call: &'a Call, refusal: &'a Refusal) -> CallData<'a> {
     CallData {
         reason: Some(refusal.message.as_str().into()),
-        loop_type: refusal.detection.map(|detection| detection.loop_type().into()),
-        arguments_differed: refusal.detection.is_some_and(|detection| detection.arguments_differed()),
+        loop_type: refusal
+            .detection
+            .map(|detection| detection.loop_type().into()),
+        arguments_differed: refusal
+            .detection
+            .is_some_and(|detection| detection.arguments_differed()),
         ..in_full(call)
     }
 }
@@ -68,7 +78,11 @@ fn line(event: &Event<CallData>) -> Vec<u8> {
 }
 
 fn latency_ms(call: &Call, now: Time) -> Option<u32> {
-    Some((now - call.received_at).num_milliseconds().clamp(0, i32::MAX.into()) as u32)
+    Some(
+        (now - call.received_at)
+            .num_milliseconds()
+            .clamp(0, i32::MAX.into()) as u32,
+    )
 }
 
 impl Recorder {
@@ -93,7 +107,8 @@ impl Recorder {
     }
 
     fn append(&self, kind: &str, caller: &Caller, call: &Call, data: CallData) {
-        self.spool.append(&self.line(kind, self.clock.now(), caller, call, data));
+        self.spool
+            .append(&self.line(kind, self.clock.now(), caller, call, data));
     }
 
     fn has_allowance(
@@ -103,8 +118,13 @@ impl Recorder {
         call: &Call,
         cause: Cause,
     ) -> bool {
-        let (key, room) = ((&caller.workspace.id, &caller.key_name), self.spool.has_room());
-        throttle.lock().admit(key, call.session.as_ref(), (call.plane, cause), room)
+        let (key, room) = (
+            (&caller.workspace.id, &caller.key_name),
+            self.spool.has_room(),
+        );
+        throttle
+            .lock()
+            .admit(key, call.session.as_ref(), (call.plane, cause), room)
     }
 
     /// Only stages it.
@@ -121,11 +141,27 @@ impl Recorder {
             released_by: released.map(|released| released.by),
             ..in_full(call)
         };
-        let at = if released.is_some() { self.clock.now() } else { call.received_at };
+        let at = if released.is_some() {
+            self.clock.now()
+        } else {
+            call.received_at
+        };
         let mut lines = self.line(kind::INTENT.on(call.plane), at, caller, call, data);
         if released.is_some_and(|released| released.by == Release::Outage) {
-            let data = CallData { default_action: Some(DefaultAction::Approve), ..about(call) };
-            lines.splice(..0, self.line(kind::APPROVAL_UNAVAILABLE.on(call.plane), at, caller, call, data));
+            let data = CallData {
+                default_action: Some(DefaultAction::Approve),
+                ..about(call)
+            };
+            lines.splice(
+                ..0,
+                self.line(
+                    kind::APPROVAL_UNAVAILABLE.on(call.plane),
+                    at,
+                    caller,
+                    call,
+                    data,
+                ),
+            );
         }
         self.spool.admit(&lines)
     }
@@ -148,14 +184,23 @@ impl Recorder {
             latency_ms: latency_ms(call, now),
             ..about(call)
         };
-        self.spool.stage(&self.line(kind::RESULT.on(call.plane), now, caller, call, data))
+        self.spool
+            .stage(&self.line(kind::RESULT.on(call.plane), now, caller, call, data))
     }
 
     /// Records the refusals that were only counted, and gives every session its allowance again.
     pub fn start_minute(&self) {
         *self.observed.lock() = RefusalThrottle::default();
         let counts = std::mem::take(&mut *self.throttle.lock()).into_counts();
-        for Counted { workspace_id, key_name, session, plane, cause, count } in counts {
+        for Counted {
+            workspace_id,
+            key_name,
+            session,
+            plane,
+            cause,
+            count,
+        } in counts
+        {
             let data = CallData {
                 plane: Some(plane),
                 code: Some(cause.code_on(plane).into()),
@@ -163,11 +208,20 @@ impl Recorder {
                 count: Some(count),
                 ..CallData::default()
             };
-            let event =
-                Event::new(kind::REFUSALS_COUNTED, self.clock.now().trunc_subsecs(6), &workspace_id, data);
+            let event = Event::new(
+                kind::REFUSALS_COUNTED,
+                self.clock.now().trunc_subsecs(6),
+                &workspace_id,
+                data,
+            );
             let event = event.in_session(session.as_ref().map(SessionId::as_str));
-            let (key_name, gateway) = (Some((*key_name).into()), Some(self.gateway.as_str().into()));
-            self.spool.append(&line(&Event { key_name, gateway, ..event }));
+            let (key_name, gateway) =
+                (Some((*key_name).into()), Some(self.gateway.as_str().into()));
+            self.spool.append(&line(&Event {
+                key_name,
+                gateway,
+                ..event
+            }));
         }
     }
 }
@@ -179,10 +233,14 @@ fn enforcement(
     call: &Call,
     refusal: &Refusal,
 ) -> Option<(KillSource, bool)> {
-    let session = call.session.as_ref().filter(|_| refusal.cause == Cause::SessionKilled)?;
+    let session = call
+        .session
+        .as_ref()
+        .filter(|_| refusal.cause == Cause::SessionKilled)?;
     let enforced = shared.containment.enforce(caller, session, call.plane);
-    let (source, is_first) =
-        enforced.map_or((KillSource::Operator, false), |(kill, first)| (kill.source, first));
+    let (source, is_first) = enforced.map_or((KillSource::Operator, false), |(kill, first)| {
+        (kill.source, first)
+    });
     shared
         .metrics
         .kills_enforced
@@ -194,8 +252,13 @@ fn enforcement(
 /// For a stream that was ended. Its call has a result of its own, so this is no second refusal.
 pub fn note_cut(shared: &Shared, caller: &Caller, call: &Call, refusal: &Refusal) {
     if let Some((source, true)) = enforcement(shared, caller, call, refusal) {
-        let data = CallData { source: Some(source), ..verdict(call, refusal) };
-        shared.recorder.append(kind::SESSION_KILL_ENFORCED, caller, call, data);
+        let data = CallData {
+            source: Some(source),
+            ..verdict(call, refusal)
+        };
+        shared
+            .recorder
+            .append(kind::SESSION_KILL_ENFORCED, caller, call, data);
     }
 }
 
@@ -218,7 +281,13 @@ pub(super) fn refused_after_claim(
     refusal
 }
 
-fn record_refusal(shared: &Shared, caller: &Caller, call: &Call, refusal: &Refusal, is_exempt: bool) {
+fn record_refusal(
+    shared: &Shared,
+    caller: &Caller,
+    call: &Call,
+    refusal: &Refusal,
+    is_exempt: bool,
+) {
     let (recorder, cause, plane) = (&shared.recorder, refusal.cause, call.plane);
     let (source, is_first) = enforcement(shared, caller, call, refusal).unzip();
     let kind = match cause {
@@ -228,7 +297,9 @@ fn record_refusal(shared: &Shared, caller: &Caller, call: &Call, refusal: &Refus
         Cause::ApprovalUnavailable => kind::APPROVAL_UNAVAILABLE.on(plane),
         _ => kind::DENIED.on(plane),
     };
-    if is_exempt || is_first == Some(true) || recorder.has_allowance(&recorder.throttle, caller, call, cause)
+    if is_exempt
+        || is_first == Some(true)
+        || recorder.has_allowance(&recorder.throttle, caller, call, cause)
     {
         let data = CallData {
             approval_id: refusal.approval_id,
@@ -239,23 +310,46 @@ fn record_refusal(shared: &Shared, caller: &Caller, call: &Call, refusal: &Refus
             ..verdict(call, refusal)
         };
         recorder.append(kind, caller, call, data);
-        let (trace_id, session_id) = (call.trace_id.simple(), call.session.as_ref().map(SessionId::as_str));
+        let (trace_id, session_id) = (
+            call.trace_id.simple(),
+            call.session.as_ref().map(SessionId::as_str),
+        );
         tracing::info!(%trace_id, workspace = &*caller.workspace.id, session_id, code = cause.code_on(plane), "refused a call");
     }
 }
 
 /// Records what would have been a refusal, had the rule been enforced.
 pub(super) fn loop_observed(shared: &Shared, caller: &Caller, call: &Call, refusal: &Refusal) {
-    observed(&shared.recorder, kind::LOOP.on(call.plane), caller, call, refusal);
+    observed(
+        &shared.recorder,
+        kind::LOOP.on(call.plane),
+        caller,
+        call,
+        refusal,
+    );
 }
 
 pub(super) fn policy_observed(shared: &Shared, caller: &Caller, call: &Call, reason: &str) {
-    observed(&shared.recorder, kind::POLICY_OBSERVED, caller, call, &Cause::PolicyDenied.saying(reason));
+    observed(
+        &shared.recorder,
+        kind::POLICY_OBSERVED,
+        caller,
+        call,
+        &Cause::PolicyDenied.saying(reason),
+    );
 }
 
 fn observed(recorder: &Recorder, kind: &str, caller: &Caller, call: &Call, refusal: &Refusal) {
     if recorder.has_allowance(&recorder.observed, caller, call, refusal.cause) {
-        recorder.append(kind, caller, call, CallData { observed: true, ..verdict(call, refusal) });
+        recorder.append(
+            kind,
+            caller,
+            call,
+            CallData {
+                observed: true,
+                ..verdict(call, refusal)
+            },
+        );
     }
 }
 
@@ -271,9 +365,17 @@ pub(super) fn found(
     let (recorder, action) = (&shared.recorder, report.action.name());
     let (rule, kind, cause) = match report.concern {
         Concern::Pii => ("pii", kind::PII_DETECTED, Cause::PiiBlocked),
-        Concern::Guardrail => ("guardrail", kind::GUARDRAIL_TRIGGERED, Cause::GuardrailBlocked),
+        Concern::Guardrail => (
+            "guardrail",
+            kind::GUARDRAIL_TRIGGERED,
+            Cause::GuardrailBlocked,
+        ),
     };
-    shared.metrics.findings.get_or_create(&[("rule", rule), ("action", action)]).inc();
+    shared
+        .metrics
+        .findings
+        .get_or_create(&[("rule", rule), ("action", action)])
+        .inc();
     if is_admitted || recorder.has_allowance(&recorder.observed, caller, call, cause) {
         let data = CallData {
             findings: report.counts,

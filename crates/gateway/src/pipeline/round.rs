@@ -35,13 +35,21 @@ pub struct Round {
 }
 
 impl Round {
-    pub(super) fn following(call: &Call, grounds: &Grounds, questions: Vec<String>, now: Time) -> Self {
+    pub(super) fn following(
+        call: &Call,
+        grounds: &Grounds,
+        questions: Vec<String>,
+        now: Time,
+    ) -> Self {
         Self {
             after: call.id,
             approval_id: grounds.released.and_then(|released| released.approval_id),
             number: grounds.continues.as_ref().map_or(1, |own| own.number) + 1,
             expires_at: now + LIFETIME,
-            extras: grounds.approved_extras.clone().map(|extras| extras.without_answers().to_json()),
+            extras: grounds
+                .approved_extras
+                .clone()
+                .map(|extras| extras.without_answers().to_json()),
             questions: Some(questions),
         }
     }
@@ -64,29 +72,46 @@ impl Round {
         }
         let call_id = call.id.to_string();
         let Some(extras) = extras else {
-            let note = Note::new(shared, caller, NoteKind::Round, self.after.as_bytes(), LIFETIME);
+            let note = Note::new(
+                shared,
+                caller,
+                NoteKind::Round,
+                self.after.as_bytes(),
+                LIFETIME,
+            );
             return note.swap(None, Some(&call_id)).await.as_deref() == Some(&call_id);
         };
         // A further round may add the answers that the server asked for, and nothing else.
-        if self.questions.as_ref().is_some_and(|questions| !extras.answers_only(questions)) {
+        if self
+            .questions
+            .as_ref()
+            .is_some_and(|questions| !extras.answers_only(questions))
+        {
             return false;
         }
         let asked = extras.clone().without_answers().bind(Digest::default());
-        if self.approved_extras().is_some_and(|approved| approved.bind(Digest::default()) != asked) {
+        if self
+            .approved_extras()
+            .is_some_and(|approved| approved.bind(Digest::default()) != asked)
+        {
             return false;
         }
         // The cluster may forget, and what a person approved must not run twice. So this goes to the database.
-        let Some(approval_id) = self.approval_id else { return false };
+        let Some(approval_id) = self.approval_id else {
+            return false;
+        };
         let request = &ContinueRequest {
             approval_id: approval_id.to_string(),
             previous_call_id: self.after.to_string(),
             call_id,
         };
-        let rpc =
-            |mut client: crate::link::Client| async move { client.continue_claim(request.clone()).await };
+        let rpc = |mut client: crate::link::Client| async move {
+            client.continue_claim(request.clone()).await
+        };
         guard.arm(caller, call, approval_id);
-        let is_continued =
-            ask(shared, &shared.holds.change_lane(caller), rpc).await.is_some_and(|answer| answer.continued);
+        let is_continued = ask(shared, &shared.holds.change_lane(caller), rpc)
+            .await
+            .is_some_and(|answer| answer.continued);
         if !is_continued {
             guard.disarm();
         }

@@ -55,7 +55,9 @@ impl Known {
             day: subject.day.to_string(),
         };
         let get_spend = |mut client: Client| async move { client.get_spend(request.clone()).await };
-        let Ok(spend) = link.ask(timeout, get_spend).await else { return false };
+        let Ok(spend) = link.ask(timeout, get_spend).await else {
+            return false;
+        };
         self.spend = spend;
         self.read_at = Some(Instant::now());
         true
@@ -69,7 +71,10 @@ pub struct Totals {
 
 impl Default for Totals {
     fn default() -> Self {
-        Self { known: Mutex::new(LruCache::new(MAX_SUBJECTS)), failed_at: Mutex::default() }
+        Self {
+            known: Mutex::new(LruCache::new(MAX_SUBJECTS)),
+            failed_at: Mutex::default(),
+        }
     }
 }
 
@@ -80,7 +85,10 @@ impl Totals {
         let entry = self.entry(&subject);
         let mut known = entry.lock().await;
 
-        let is_pausing = self.failed_at.lock().is_some_and(|at| at.elapsed() < READ_PAUSE);
+        let is_pausing = self
+            .failed_at
+            .lock()
+            .is_some_and(|at| at.elapsed() < READ_PAUSE);
         let is_due = !is_pausing && !known.is_younger_than(FRESH_FOR);
         if is_due && !known.renew(link, &subject, READ_TIMEOUT).await {
             *self.failed_at.lock() = Some(Instant::now());

@@ -48,7 +48,10 @@ where
     let mut handler = Box::pin(maybe_done(handler(Interim(sender))));
     let mut next = next_event(&mut events, handler.as_mut()).await;
     if next.is_none() {
-        return handler.as_mut().take_output().expect("events end only after the handler");
+        return handler
+            .as_mut()
+            .take_output()
+            .expect("events end only after the handler");
     }
     let frames = async_stream::try_stream! {
         while let Some(event) = next {
@@ -62,8 +65,14 @@ where
         }
     };
     let mut response = Response::new(Body::Right(StreamBody::new(frames).boxed_unsync()));
-    let headers = [(CONTENT_TYPE, sse::MEDIA_TYPE), (CACHE_CONTROL, "no-cache"), (X_ACCEL_BUFFERING, "no")];
-    response.headers_mut().extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
+    let headers = [
+        (CONTENT_TYPE, sse::MEDIA_TYPE),
+        (CACHE_CONTROL, "no-cache"),
+        (X_ACCEL_BUFFERING, "no"),
+    ];
+    response
+        .headers_mut()
+        .extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
     response
 }
 

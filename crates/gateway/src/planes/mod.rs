@@ -58,7 +58,10 @@ impl Exchange {
     pub fn new(worker: &Arc<Worker>, head: Parts) -> Self {
         let (worker, _busy) = (worker.clone(), worker.shared.busy.token());
         let route = head.uri.path().split('/').nth(1);
-        let trace = worker.shared.tracer.begin(&head.headers, matches!(route, Some("mcp" | "v1" | "a2a")));
+        let trace = worker
+            .shared
+            .tracer
+            .begin(&head.headers, matches!(route, Some("mcp" | "v1" | "a2a")));
         let plane = match route {
             Some("v1") => Plane::Llm,
             Some("a2a") => Plane::A2a,
@@ -77,9 +80,14 @@ impl Exchange {
 
     fn authenticate(&self) -> Result<Arc<Caller>, Refusal> {
         let (shared, headers) = (&self.worker.shared, &self.head.headers);
-        shared.site.check(headers).map_err(|why| Cause::ForeignSite.saying(why))?;
+        shared
+            .site
+            .check(headers)
+            .map_err(|why| Cause::ForeignSite.saying(why))?;
         let header = |name| headers.get(name).map(HeaderValue::as_bytes);
-        let key = header(AUTHORIZATION).and_then(bearer).or_else(|| header(X_API_KEY));
+        let key = header(AUTHORIZATION)
+            .and_then(bearer)
+            .or_else(|| header(X_API_KEY));
         pipeline::authenticate(shared, key.map(Digest::of), self.received_at)
     }
 
@@ -146,7 +154,11 @@ impl Exchange {
         let mut error = self.describe(refusal);
         error["message"] = refusal.message.as_str().into();
         error["type"] = "mcp_error".into();
-        self.refusal_response(refusal, refusal.cause.status(), json!({ "error": error }).to_string())
+        self.refusal_response(
+            refusal,
+            refusal.cause.status(),
+            json!({ "error": error }).to_string(),
+        )
     }
 
     fn refusal_response(&self, refusal: &Refusal, status: u16, body: String) -> Response {
@@ -158,7 +170,8 @@ impl Exchange {
             .inc();
         self.trace.fail(refusal.cause.code_on(self.plane));
         let mut response = json_response(body.into());
-        *response.status_mut() = StatusCode::from_u16(status).expect("the catalogue holds valid statuses");
+        *response.status_mut() =
+            StatusCode::from_u16(status).expect("the catalogue holds valid statuses");
         let headers = response.headers_mut();
         if !refusal.is_transient() {
             headers.insert("x-should-retry", HeaderValue::from_static("false"));

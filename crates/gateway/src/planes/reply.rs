@@ -27,7 +27,12 @@ pub struct Reply<'a> {
 impl<'a> Reply<'a> {
     pub fn new(upstream: &'a Upstream, response: Response<Incoming>) -> Self {
         let (head, body) = response.into_parts();
-        Self { upstream, head, body, events: Decoder::default() }
+        Self {
+            upstream,
+            head,
+            body,
+            events: Decoder::default(),
+        }
     }
 
     pub fn is_stream(&self) -> bool {
@@ -58,23 +63,34 @@ impl<'a> Reply<'a> {
     /// Reading on to a stream's end lets its connection be used again.
     pub fn release(self) {
         let mut body = self.body;
-        tokio::spawn(timeout(Duration::from_secs(1), async move { body.frame().await }));
+        tokio::spawn(timeout(Duration::from_secs(1), async move {
+            body.frame().await
+        }));
     }
 
     async fn next_piece(&mut self, held: usize) -> Result<Option<Bytes>, Refusal> {
         let upstream = self.upstream;
         if held > MAX_MESSAGE_BYTES {
-            return Err(
-                upstream.lost(format_args!("its reply is larger than {} MiB", MAX_MESSAGE_BYTES >> 20))
-            );
+            return Err(upstream.lost(format_args!(
+                "its reply is larger than {} MiB",
+                MAX_MESSAGE_BYTES >> 20
+            )));
         }
-        let frame = timeout(upstream.patience, self.body.frame()).await.map_err(|_| upstream.silent())?;
-        let frame = frame.transpose().map_err(|error| upstream.lost(root_cause(&error)))?;
+        let frame = timeout(upstream.patience, self.body.frame())
+            .await
+            .map_err(|_| upstream.silent())?;
+        let frame = frame
+            .transpose()
+            .map_err(|error| upstream.lost(root_cause(&error)))?;
         Ok(frame.and_then(|frame| frame.into_data().ok()))
     }
 }
 
 /// What an HTTP status says about a call when no answer of its protocol came with it.
 pub fn outcome_of_status(status: StatusCode) -> Outcome {
-    if status.is_client_error() { Outcome::Error } else { Outcome::Unknown }
+    if status.is_client_error() {
+        Outcome::Error
+    } else {
+        Outcome::Unknown
+    }
 }

@@ -19,19 +19,26 @@ pub async fn read(mut body: RequestBody) -> Result<Bytes, Refusal> {
     let (mut all, deadline) = (BytesMut::new(), Instant::now() + MAX_TIME);
     loop {
         if all.len() as u64 + body.size_hint().lower() > MAX_BYTES as u64 {
-            return Err(
-                Cause::TooLarge.saying(format_args!("The request is larger than {} MiB", MAX_BYTES >> 20))
-            );
+            return Err(Cause::TooLarge.saying(format_args!(
+                "The request is larger than {} MiB",
+                MAX_BYTES >> 20
+            )));
         }
-        let frame =
-            timeout_at(deadline.min(Instant::now() + MAX_PAUSE), body.frame()).await.map_err(|_| {
+        let frame = timeout_at(deadline.min(Instant::now() + MAX_PAUSE), body.frame())
+            .await
+            .map_err(|_| {
                 Cause::SlowRequest.saying(format_args!(
                     "The request body paused for {MAX_PAUSE:?}, or took over {MAX_TIME:?}"
                 ))
             })?;
-        let broke_off =
-            |error| Cause::InvalidRequest.saying(format_args!("The request body broke off: {error}"));
-        match frame.transpose().map_err(broke_off)?.and_then(|frame| frame.into_data().ok()) {
+        let broke_off = |error| {
+            Cause::InvalidRequest.saying(format_args!("The request body broke off: {error}"))
+        };
+        match frame
+            .transpose()
+            .map_err(broke_off)?
+            .and_then(|frame| frame.into_data().ok())
+        {
             // Most bodies come in one piece, which needs no copy.
             Some(piece) if all.is_empty() && body.is_end_stream() => return Ok(piece),
             Some(piece) => all.extend_from_slice(&piece),

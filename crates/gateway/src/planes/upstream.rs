@@ -33,28 +33,60 @@ pub struct Upstream {
 impl std::fmt::Display for Upstream {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let noun = self.plane.noun();
-        write!(f, "{}{} '{}'", noun[..1].to_uppercase(), &noun[1..], self.id)
+        write!(
+            f,
+            "{}{} '{}'",
+            noun[..1].to_uppercase(),
+            &noun[1..],
+            self.id
+        )
     }
 }
 
 impl Upstream {
-    pub fn new(spec: &configuration::Upstream, reach: Reach, patience: Duration) -> Result<Self, String> {
-        let api_key = spec.api_key.as_ref().zip(spec.offer.as_ref()).map(|(key, offer)| match offer.api {
-            Api::OpenAi => upstream_header("authorization", &format!("Bearer {key}")),
-            Api::Anthropic => upstream_header("x-api-key", key),
-        });
-        let headers = spec.headers.iter().map(|(name, value)| upstream_header(name, value));
-        let credentials = api_key.into_iter().chain(headers).collect::<Result<_, _>>()?;
+    pub fn new(
+        spec: &configuration::Upstream,
+        reach: Reach,
+        patience: Duration,
+    ) -> Result<Self, String> {
+        let api_key =
+            spec.api_key
+                .as_ref()
+                .zip(spec.offer.as_ref())
+                .map(|(key, offer)| match offer.api {
+                    Api::OpenAi => upstream_header("authorization", &format!("Bearer {key}")),
+                    Api::Anthropic => upstream_header("x-api-key", key),
+                });
+        let headers = spec
+            .headers
+            .iter()
+            .map(|(name, value)| upstream_header(name, value));
+        let credentials = api_key
+            .into_iter()
+            .chain(headers)
+            .collect::<Result<_, _>>()?;
         let (id, uri) = (spec.id.as_str().into(), upstream_uri(&spec.url)?);
-        Ok(Self { id, plane: spec.plane, uri, reach, credentials, patience })
+        Ok(Self {
+            id,
+            plane: spec.plane,
+            uri,
+            reach,
+            credentials,
+            patience,
+        })
     }
 
     /// Another path on the same host. The caller's query follows the registered one.
     pub(super) fn uri_with(&self, path: &str, query: Option<&str>) -> Result<Uri, Refusal> {
         let query = Vec::from_iter(self.uri.query().into_iter().chain(query)).join("&");
-        let rest = if query.is_empty() { path.parse() } else { format!("{path}?{query}").parse() };
-        let invalid =
-            |why| Cause::InvalidRequest.saying(format_args!("The query cannot be passed on: {why}"));
+        let rest = if query.is_empty() {
+            path.parse()
+        } else {
+            format!("{path}?{query}").parse()
+        };
+        let invalid = |why| {
+            Cause::InvalidRequest.saying(format_args!("The query cannot be passed on: {why}"))
+        };
         let mut parts = self.uri.clone().into_parts();
         parts.path_and_query = Some(rest.map_err(invalid)?);
         Ok(Uri::from_parts(parts).expect("only the path has changed"))
@@ -72,10 +104,14 @@ impl Upstream {
         let read = async {
             let mut reply = Reply::new(self, self.send(outbound, request).await?);
             let (status, body) = (reply.head.status, reply.whole().await?);
-            let document = serde_json::from_slice(&body).ok().filter(|_| status.is_success());
+            let document = serde_json::from_slice(&body)
+                .ok()
+                .filter(|_| status.is_success());
             document
                 .filter(serde_json::Value::is_object)
-                .ok_or_else(|| self.failed(format_args!("answered HTTP {status} without the document")))
+                .ok_or_else(|| {
+                    self.failed(format_args!("answered HTTP {status} without the document"))
+                })
         };
         let patience = self.patience.min(Duration::from_secs(10));
         tokio::time::timeout(patience, read)
@@ -102,8 +138,11 @@ impl Upstream {
             );
         }
         let mut request = Request::new(body);
-        (*request.method_mut(), *request.uri_mut(), *request.headers_mut()) =
-            (method, self.uri.clone(), headers);
+        (
+            *request.method_mut(),
+            *request.uri_mut(),
+            *request.headers_mut(),
+        ) = (method, self.uri.clone(), headers);
         request
     }
 
@@ -112,19 +151,25 @@ impl Upstream {
         outbound: &Outbound,
         request: Request<Bytes>,
     ) -> Result<Response<Incoming>, Refusal> {
-        let response = match tokio::time::timeout(self.patience, outbound.send(request, &self.reach)).await {
-            Ok(Ok(response)) => response,
-            Ok(Err(SendError::NotSent(why))) => {
-                return Err(Cause::UpstreamUnreachable.saying(format_args!("{self} is unreachable: {why}")));
-            }
-            Ok(Err(SendError::MayHaveBeenSent(why))) => return Err(self.lost(why)),
-            Err(_) => return Err(self.silent()),
-        };
+        let response =
+            match tokio::time::timeout(self.patience, outbound.send(request, &self.reach)).await {
+                Ok(Ok(response)) => response,
+                Ok(Err(SendError::NotSent(why))) => {
+                    return Err(Cause::UpstreamUnreachable
+                        .saying(format_args!("{self} is unreachable: {why}")));
+                }
+                Ok(Err(SendError::MayHaveBeenSent(why))) => return Err(self.lost(why)),
+                Err(_) => return Err(self.silent()),
+            };
         // Relayed, these would send the caller to another address, or make it doubt its own key.
         // A provider's own errors say more than the gateway could.
         match response.status() {
-            status @ (StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) if self.plane != Plane::Llm => {
-                Err(self.failed(format_args!("refused the gateway with HTTP {status}; check its `headers`")))
+            status @ (StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN)
+                if self.plane != Plane::Llm =>
+            {
+                Err(self.failed(format_args!(
+                    "refused the gateway with HTTP {status}; check its `headers`"
+                )))
             }
             status if status.is_redirection() => Err(self.failed(format_args!(
                 "answered HTTP {status}; redirects are not followed, so check its `url`"
@@ -134,11 +179,16 @@ impl Upstream {
     }
 
     pub(super) fn lost(&self, why: impl std::fmt::Display) -> Refusal {
-        Cause::OutcomeUnknown.saying(format_args!("{self} gave no answer ({why}){MAY_HAVE_ACTED}"))
+        Cause::OutcomeUnknown.saying(format_args!(
+            "{self} gave no answer ({why}){MAY_HAVE_ACTED}"
+        ))
     }
 
     pub(super) fn silent(&self) -> Refusal {
-        self.lost(format_args!("silent for {:?}, the workspace's `upstream.timeout-seconds`", self.patience))
+        self.lost(format_args!(
+            "silent for {:?}, the workspace's `upstream.timeout-seconds`",
+            self.patience
+        ))
     }
 
     /// For a reply that is no JSON-RPC response.

@@ -18,8 +18,10 @@ const HEAD_TIMEOUT: Duration = Duration::from_secs(10);
 /// hyper has no request to answer, so this is written past it.
 fn refusal() -> String {
     let trace_id = Uuid::new_v4().simple();
-    let (code, message) =
-        (Cause::SlowRequest.code(), format!("The request's headers took over {HEAD_TIMEOUT:?} to arrive"));
+    let (code, message) = (
+        Cause::SlowRequest.code(),
+        format!("The request's headers took over {HEAD_TIMEOUT:?} to arrive"),
+    );
     format!(
         "HTTP/1.1 408 Request Timeout\r\nconnection: close\r\ncontent-type: application/json\r\n\
          x-trace-id: {trace_id}\r\n\r\n{}",
@@ -42,7 +44,11 @@ impl Pace {
     }
 
     pub fn watch<'a>(&'a self, stream: ReadHalf<'a>) -> Paced<'a> {
-        Paced { stream, pace: self, deadline: None }
+        Paced {
+            stream,
+            pace: self,
+            deadline: None,
+        }
     }
 }
 
@@ -59,14 +65,22 @@ impl AsyncRead for Paced<'_> {
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let Pace { head_has_begun, is_answering } = self.pace;
+        let Pace {
+            head_has_begun,
+            is_answering,
+        } = self.pace;
         let read = Pin::new(&mut self.stream).poll_read(cx, buffer);
         if read.is_ready() {
             if !is_answering.load(Relaxed) && !head_has_begun.swap(true, Relaxed) {
                 self.deadline = None;
             }
         } else if head_has_begun.load(Relaxed) {
-            ready!(self.deadline.get_or_insert_with(|| Box::pin(sleep(HEAD_TIMEOUT))).as_mut().poll(cx));
+            ready!(
+                self.deadline
+                    .get_or_insert_with(|| Box::pin(sleep(HEAD_TIMEOUT)))
+                    .as_mut()
+                    .poll(cx)
+            );
             self.stream.as_ref().try_write(refusal().as_bytes())?;
             return Poll::Ready(Err(io::ErrorKind::TimedOut.into()));
         }

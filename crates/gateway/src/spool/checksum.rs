@@ -21,14 +21,27 @@ impl Sum {
     pub fn extended_by(self, bytes: &[u8]) -> Self {
         let mut hasher = crc32fast::Hasher::new_with_initial(self.crc);
         hasher.update(bytes);
-        Self { length: self.length + bytes.len() as u64, crc: hasher.finalize() }
+        Self {
+            length: self.length + bytes.len() as u64,
+            crc: hasher.finalize(),
+        }
     }
 
     /// Reads the name of a saved sum, and returns it with the spool file that it is about.
     pub fn parse(path: &Path) -> Option<(PathBuf, Self)> {
-        let (about, sum) = path.file_name()?.to_str()?.strip_suffix(SUFFIX)?.rsplit_once('.')?;
+        let (about, sum) = path
+            .file_name()?
+            .to_str()?
+            .strip_suffix(SUFFIX)?
+            .rsplit_once('.')?;
         let (length, crc) = sum.split_once('_')?;
-        Some((path.with_file_name(about), Self { length: length.parse().ok()?, crc: crc.parse().ok()? }))
+        Some((
+            path.with_file_name(about),
+            Self {
+                length: length.parse().ok()?,
+                crc: crc.parse().ok()?,
+            },
+        ))
     }
 
     fn path(self, about: &Path) -> PathBuf {

@@ -79,12 +79,22 @@ impl Spool {
     /// It opens on a full disk too, so that what earlier runs left can be shipped.
     pub fn open(directory: &Path, capacity: u64) -> io::Result<Self> {
         std::fs::create_dir_all(directory)?;
-        let closed: VecDeque<_> = Segment::list(directory)?.into_iter().map(Arc::new).collect();
+        let closed: VecDeque<_> = Segment::list(directory)?
+            .into_iter()
+            .map(Arc::new)
+            .collect();
         let closed_bytes = closed.iter().map(|segment| segment.length()).sum();
         let boot = Uuid::now_v7();
         let open = Arc::new(Segment::new(directory, boot, 0));
-        let queue =
-            Queue { closed, closed_bytes, open, file: None, staged: Vec::new(), failure: None, shipped: 0 };
+        let queue = Queue {
+            closed,
+            closed_bytes,
+            open,
+            file: None,
+            staged: Vec::new(),
+            failure: None,
+            shipped: 0,
+        };
         let spool = Self {
             boot,
             directory: directory.to_owned(),
@@ -180,7 +190,9 @@ impl Spool {
     fn start_next_segment(&self, queue: &mut Queue) {
         let next = Arc::new(Segment::new(&self.directory, self.boot, queue.open.end()));
         queue.closed_bytes += queue.open.length();
-        queue.closed.push_back(std::mem::replace(&mut queue.open, next));
+        queue
+            .closed
+            .push_back(std::mem::replace(&mut queue.open, next));
         queue.file = None;
     }
 
@@ -191,7 +203,14 @@ impl Spool {
         let may_hold_it = |segment: &&Arc<Segment>| {
             segment.boot == named.boot && segment.start >= named.start && segment.length() > 0
         };
-        let segments = Vec::from_iter(queue.closed.iter().chain([&queue.open]).filter(may_hold_it).cloned());
+        let segments = Vec::from_iter(
+            queue
+                .closed
+                .iter()
+                .chain([&queue.open])
+                .filter(may_hold_it)
+                .cloned(),
+        );
         drop(queue);
         segments.iter().try_for_each(|segment| segment.sync())
     }
@@ -226,8 +245,11 @@ impl Spool {
         }
         let segment = queue.closed.front().unwrap_or(&queue.open).clone();
         let is_closed = ending || !queue.closed.is_empty();
-        let successor =
-            queue.closed.get(1).or(queue.closed.front().map(|_| &queue.open)).map(|next| next.boot);
+        let successor = queue
+            .closed
+            .get(1)
+            .or(queue.closed.front().map(|_| &queue.open))
+            .map(|next| next.boot);
         let (from, length) = (queue.shipped, segment.length());
         drop(queue);
         if from == length && !is_closed {
@@ -255,7 +277,11 @@ impl Spool {
             changed_bytes: has_changed.then_some(length),
             boot: segment.boot,
             offset: segment.start + from,
-            reaches: if reaches_end { length } else { from + lines.len() as u64 },
+            reaches: if reaches_end {
+                length
+            } else {
+                from + lines.len() as u64
+            },
             lines: lines.into(),
             last: ends_segment && successor != Some(segment.boot),
             more_waiting: successor.is_some() || !reaches_end,

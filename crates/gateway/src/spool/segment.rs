@@ -47,11 +47,20 @@ impl Segment {
 
     /// Its file is made by `open_for_writing`.
     pub fn new(directory: &Path, boot: Uuid, start: u64) -> Self {
-        Self::at(directory.join(format!("{boot}_{start:020}{SUFFIX}")), boot, start, 0)
+        Self::at(
+            directory.join(format!("{boot}_{start:020}{SUFFIX}")),
+            boot,
+            start,
+            0,
+        )
     }
 
     pub fn open_for_writing(&self) -> io::Result<File> {
-        File::options().write(true).create(true).truncate(false).open(&self.path)
+        File::options()
+            .write(true)
+            .create(true)
+            .truncate(false)
+            .open(&self.path)
     }
 
     /// What earlier runs left, oldest first.
@@ -60,8 +69,10 @@ impl Segment {
     /// were cut short or deleted, Flightdeck sees from that offset that bytes are missing, and records a gap.
     pub fn list(directory: &Path) -> io::Result<Vec<Self>> {
         let parse = |name: &str| {
-            let (boot, start) =
-                name.strip_suffix(SUFFIX).or(name.strip_suffix(END_SUFFIX))?.split_once('_')?;
+            let (boot, start) = name
+                .strip_suffix(SUFFIX)
+                .or(name.strip_suffix(END_SUFFIX))?
+                .split_once('_')?;
             Some((boot.parse().ok()?, start.parse().ok()?))
         };
         let mut segments = Vec::new();
@@ -125,7 +136,8 @@ impl Segment {
         }
         let mut sum = self.sum.lock();
         *sum = sum.extended_by(lines);
-        self.length.store(end + lines.len() as u64, Ordering::Release);
+        self.length
+            .store(end + lines.len() as u64, Ordering::Release);
         Ok(())
     }
 

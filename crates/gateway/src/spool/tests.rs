@@ -17,9 +17,18 @@ fn drain(spool: &Spool) -> (Vec<u8>, usize) {
 fn at_nine_tenths_only_results_are_taken_until_it_is_shipped() {
     let directory = tempfile::tempdir().unwrap();
     let spool = Spool::open(directory.path(), 1000).unwrap();
-    assert_eq!(std::iter::from_fn(|| spool.admit(b"123456789\n").ok()).count(), 90);
+    assert_eq!(
+        std::iter::from_fn(|| spool.admit(b"123456789\n").ok()).count(),
+        90
+    );
     spool.append(b"result\n");
-    assert_eq!(drain(&spool), ([b"123456789\n".repeat(90), b"result\n".to_vec()].concat(), 0));
+    assert_eq!(
+        drain(&spool),
+        (
+            [b"123456789\n".repeat(90), b"result\n".to_vec()].concat(),
+            0
+        )
+    );
     assert!(spool.admit(b"again\n").is_ok());
 }
 
@@ -31,7 +40,11 @@ fn a_line_lands_in_the_segment_that_was_named_whoever_flushes_it() {
         let intent = format!("intent {number:02}\n");
         let segment = spool.admit(intent.as_bytes()).unwrap();
         spool.append(b"another call's result\n");
-        assert!(std::fs::read_to_string(&segment.path).unwrap().contains(&intent));
+        assert!(
+            std::fs::read_to_string(&segment.path)
+                .unwrap()
+                .contains(&intent)
+        );
     }
     assert!(directory.path().read_dir().unwrap().count() > 5);
 }
@@ -58,11 +71,19 @@ fn a_crashed_run_is_shipped_without_its_torn_line_and_reported_as_over() {
     crashed.append(b"first event\n");
     let segment = crashed.admit(b"second\n").unwrap();
     crashed.flush().unwrap();
-    File::options().append(true).open(&segment.path).unwrap().write_all(b"third ev").unwrap();
+    File::options()
+        .append(true)
+        .open(&segment.path)
+        .unwrap()
+        .write_all(b"third ev")
+        .unwrap();
 
     let spool = Spool::open(directory.path(), 160).unwrap();
     spool.append(b"new run\n");
-    assert_eq!(drain(&spool), (b"first event\nsecond\nnew run\n".to_vec(), 1));
+    assert_eq!(
+        drain(&spool),
+        (b"first event\nsecond\nnew run\n".to_vec(), 1)
+    );
     assert_eq!(directory.path().read_dir().unwrap().count(), 1);
 }
 
@@ -79,7 +100,9 @@ fn a_crashed_run_is_reported_as_over_wherever_the_next_run_crashes_in_shipping_i
 
             let second = Spool::open(directory.path(), 1000).unwrap();
             for _ in 0..batches_before_the_crash {
-                second.acknowledge(&second.next_batch(false).unwrap().unwrap()).unwrap();
+                second
+                    .acknowledge(&second.next_batch(false).unwrap().unwrap())
+                    .unwrap();
             }
             let was_about_to_report = second.next_batch(false).unwrap().unwrap().last;
 
@@ -110,7 +133,13 @@ fn missing_bytes(spool: &Spool, boot: Uuid) -> u64 {
 #[test]
 fn whatever_is_cut_from_an_earlier_run_shows_as_missing() {
     const LINES: &[u8] = b"first\nsecond\n";
-    for (kept, missing) in [(Some(13), 0), (Some(9), 7), (Some(6), 7), (Some(0), 13), (None, 13)] {
+    for (kept, missing) in [
+        (Some(13), 0),
+        (Some(9), 7),
+        (Some(6), 7),
+        (Some(0), 13),
+        (None, 13),
+    ] {
         let directory = tempfile::tempdir().unwrap();
         let crashed = Spool::open(directory.path(), 1000).unwrap();
         let path = crashed.admit(LINES).unwrap().path.clone();

@@ -18,7 +18,12 @@ pub struct GuardedResolver<R>(pub R, pub Reach);
 
 impl<R> Service<Name> for GuardedResolver<R>
 where
-    R: Service<Name, Response: Iterator<Item = SocketAddr>, Error: Into<AnyError>, Future: Send + 'static>,
+    R: Service<
+            Name,
+            Response: Iterator<Item = SocketAddr>,
+            Error: Into<AnyError>,
+            Future: Send + 'static,
+        >,
 {
     type Response = std::vec::IntoIter<SocketAddr>;
     type Error = AnyError;
@@ -32,7 +37,9 @@ where
         let (resolved, reach) = (self.0.call(name), self.1.clone());
         Box::pin(async move {
             let addresses: Vec<_> = resolved.await.map_err(Into::into)?.collect();
-            addresses.iter().try_for_each(|address| reach.check(address.ip()))?;
+            addresses
+                .iter()
+                .try_for_each(|address| reach.check(address.ip()))?;
             Ok(addresses.into_iter())
         })
     }
@@ -55,7 +62,10 @@ where
     }
 
     fn call(&mut self, uri: Uri) -> Self::Future {
-        let connecting = self.1.check_literal(uri.host().unwrap_or_default()).map(|()| self.0.call(uri));
+        let connecting = self
+            .1
+            .check_literal(uri.host().unwrap_or_default())
+            .map(|()| self.0.call(uri));
         Box::pin(async move { connecting?.await.map_err(Into::into) })
     }
 }
@@ -90,17 +100,35 @@ mod tests {
         let workspace = Reach::Workspace([].into());
         for (reach, address, refusal) in [
             (&workspace, "203.0.113.7", None),
-            (&workspace, "10.0.0.7", Some("10.0.0.7 is a private address")),
+            (
+                &workspace,
+                "10.0.0.7",
+                Some("10.0.0.7 is a private address"),
+            ),
             (&Reach::Platform, "10.0.0.7", None),
-            (&Reach::Platform, "169.254.0.9", Some("169.254.0.9 is a link-local address")),
+            (
+                &Reach::Platform,
+                "169.254.0.9",
+                Some("169.254.0.9 is a link-local address"),
+            ),
         ] {
-            let answers = ["203.0.113.1", address].map(|ip| SocketAddr::new(ip.parse().unwrap(), 0));
-            let resolved =
-                GuardedResolver(Canned(answers.into_iter()), reach.clone()).call("crm".parse().unwrap());
-            let connected = GuardedConnector(Canned(()), reach.clone()).call(address.parse().unwrap());
-            for error in [resolved.now_or_never().unwrap().err(), connected.now_or_never().unwrap().err()] {
+            let answers =
+                ["203.0.113.1", address].map(|ip| SocketAddr::new(ip.parse().unwrap(), 0));
+            let resolved = GuardedResolver(Canned(answers.into_iter()), reach.clone())
+                .call("crm".parse().unwrap());
+            let connected =
+                GuardedConnector(Canned(()), reach.clone()).call(address.parse().unwrap());
+            for error in [
+                resolved.now_or_never().unwrap().err(),
+                connected.now_or_never().unwrap().err(),
+            ] {
                 let message = error.map(|error| error.to_string());
-                assert_eq!(message.as_deref().and_then(|message| message.split(',').next()), refusal);
+                assert_eq!(
+                    message
+                        .as_deref()
+                        .and_then(|message| message.split(',').next()),
+                    refusal
+                );
             }
         }
     }

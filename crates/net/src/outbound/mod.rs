@@ -49,7 +49,9 @@ pub struct Trust(pub ClientConfig);
 
 impl TrustOptions {
     pub fn load(&self) -> anyhow::Result<Trust> {
-        let Some(path) = &self.upstream_ca else { return Ok(Trust::system()) };
+        let Some(path) = &self.upstream_ca else {
+            return Ok(Trust::system());
+        };
         let read = || {
             let mut roots = RootCertStore::empty();
             for certificate in CertificateDer::pem_slice_iter(&std::fs::read(path)?) {
@@ -73,7 +75,11 @@ impl Trust {
     )]
     fn system_and(mut roots: RootCertStore) -> Self {
         roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-        Self(ClientConfig::builder().with_root_certificates(roots).with_no_client_auth())
+        Self(
+            ClientConfig::builder()
+                .with_root_certificates(roots)
+                .with_no_client_auth(),
+        )
     }
 }
 
@@ -88,11 +94,15 @@ pub struct Outbound {
 }
 
 fn client(trust: &Trust, reach: &Reach) -> Client {
-    let mut tcp = HttpConnector::new_with_resolver(GuardedResolver(GaiResolver::new(), reach.clone()));
+    let mut tcp =
+        HttpConnector::new_with_resolver(GuardedResolver(GaiResolver::new(), reach.clone()));
     tcp.enforce_http(false);
     tcp.set_nodelay(true);
     tcp.set_connect_timeout(Some(CONNECT_TIMEOUT));
-    let tls = HttpsConnectorBuilder::new().with_tls_config(trust.0.clone()).https_or_http().enable_http1();
+    let tls = HttpsConnectorBuilder::new()
+        .with_tls_config(trust.0.clone())
+        .https_or_http()
+        .enable_http1();
     hyper_util::client::legacy::Client::builder(TokioExecutor::new())
         .pool_timer(TokioTimer::new())
         .pool_idle_timeout(IDLE_TIMEOUT)
@@ -101,7 +111,11 @@ fn client(trust: &Trust, reach: &Reach) -> Client {
 
 impl Outbound {
     pub fn new(trust: &Trust) -> Self {
-        Self { trust: trust.clone(), platform: client(trust, &Reach::Platform), workspaces: Mutex::default() }
+        Self {
+            trust: trust.clone(),
+            platform: client(trust, &Reach::Platform),
+            workspaces: Mutex::default(),
+        }
     }
 
     pub async fn send(
@@ -115,11 +129,17 @@ impl Outbound {
         } else {
             let mut pool = self.workspaces.lock();
             pool.take_if(|(allowed, _)| allowed != reach);
-            pool.get_or_insert_with(|| (reach.clone(), client(&self.trust, reach))).1.request(request)
+            pool.get_or_insert_with(|| (reach.clone(), client(&self.trust, reach)))
+                .1
+                .request(request)
         };
         sent.await.map_err(|error| {
             let cause = root_cause(&error);
-            if error.is_connect() { SendError::NotSent(cause) } else { SendError::MayHaveBeenSent(cause) }
+            if error.is_connect() {
+                SendError::NotSent(cause)
+            } else {
+                SendError::MayHaveBeenSent(cause)
+            }
         })
     }
 }

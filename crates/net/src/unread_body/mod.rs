@@ -46,10 +46,13 @@ where
         // The body was read to its end.
         Err(TryRecvError::Closed) => return response,
         // The body broke, or the handler has kept it. Either way nothing can be discarded.
-        Ok(Leftover::Broken) | Err(TryRecvError::Empty) => return with_connection_close(response, version),
+        Ok(Leftover::Broken) | Err(TryRecvError::Empty) => {
+            return with_connection_close(response, version);
+        }
         Ok(Leftover::Unread(body)) => Limited::new(body, MAX_DISCARDED_BYTES),
     };
-    if !client_awaits_continue && timeout(MAX_ANSWER_DELAY, discard(&mut unread)).await == Ok(true) {
+    if !client_awaits_continue && timeout(MAX_ANSWER_DELAY, discard(&mut unread)).await == Ok(true)
+    {
         return response;
     }
     // hyper keeps the connection for as long as the body is being read.
@@ -59,13 +62,18 @@ where
 
 /// [`answer`] for an axum router. It belongs outside every layer that may refuse a request.
 pub async fn middleware(request: axum::extract::Request, next: Next) -> axum::response::Response {
-    answer(request, |request| next.run(request.map(axum::body::Body::new))).await
+    answer(request, |request| {
+        next.run(request.map(axum::body::Body::new))
+    })
+    .await
 }
 
 fn with_connection_close<R>(mut response: Response<R>, request_version: Version) -> Response<R> {
     // If the versions differed, hyper would add `keep-alive` for a client of HTTP/1.0.
     *response.version_mut() = request_version;
-    response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+    response
+        .headers_mut()
+        .insert(CONNECTION, HeaderValue::from_static("close"));
     response
 }
 

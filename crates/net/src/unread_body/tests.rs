@@ -10,7 +10,9 @@ use super::*;
 fn request_in_pieces() -> (mpsc::Sender<Bytes>, Request<Body>) {
     let (client, mut receiver) = mpsc::channel(1);
     let pieces = futures_util::stream::poll_fn(move |cx| {
-        receiver.poll_recv(cx).map(|piece| piece.map(Ok::<_, Infallible>))
+        receiver
+            .poll_recv(cx)
+            .map(|piece| piece.map(Ok::<_, Infallible>))
     });
     (client, Request::new(Body::from_stream(pieces)))
 }
@@ -26,13 +28,18 @@ fn says_close(response: &Response<()>) -> bool {
 #[tokio::test(start_paused = true)]
 async fn a_body_that_was_read_whole_is_not_waited_for() {
     let (client, mut request) = request_in_pieces();
-    request.headers_mut().insert(EXPECT, HeaderValue::from_static("100-continue"));
+    request
+        .headers_mut()
+        .insert(EXPECT, HeaderValue::from_static("100-continue"));
     client.send("{}".into()).await.unwrap();
     drop(client);
 
     let start = Instant::now();
     let response = answer(request, async |request| {
-        assert_eq!(request.into_body().collect().await.unwrap().to_bytes(), "{}");
+        assert_eq!(
+            request.into_body().collect().await.unwrap().to_bytes(),
+            "{}"
+        );
         Response::new(())
     });
     assert!(!says_close(&response.await));
@@ -102,6 +109,16 @@ async fn a_body_that_broke_in_the_handler_ends_the_connection() {
 async fn a_body_that_the_answer_still_holds_ends_the_connection_unless_it_is_empty() {
     let echo = async |request: Request<LentBody<Body>>| Response::new(request.into_body());
     let (_client, request) = request_in_pieces();
-    assert!(answer(request, echo).await.headers().contains_key(CONNECTION));
-    assert!(!answer(Request::new(Body::empty()), echo).await.headers().contains_key(CONNECTION));
+    assert!(
+        answer(request, echo)
+            .await
+            .headers()
+            .contains_key(CONNECTION)
+    );
+    assert!(
+        !answer(Request::new(Body::empty()), echo)
+            .await
+            .headers()
+            .contains_key(CONNECTION)
+    );
 }

@@ -49,7 +49,11 @@ pub struct Stop {
 ///
 /// Where that would lift a stop, a denial or a required approval, a rule that denies takes its place.
 pub fn fit(configuration: &mut Object, abilities: &Abilities, stops: &[Stop]) -> Vec<Gap> {
-    let mut fitter = Fitter { abilities, workspace_id: None, gaps: Vec::new() };
+    let mut fitter = Fitter {
+        abilities,
+        workspace_id: None,
+        gaps: Vec::new(),
+    };
     fitter.strip_fields(configuration, "configuration", "the configuration");
     fitter.strip_settings(configuration);
     for workspace in objects_in(configuration, "workspaces") {
@@ -68,7 +72,10 @@ struct Fitter<'a> {
 
 impl Fitter<'_> {
     fn report(&mut self, text: String) {
-        self.gaps.push(Gap { workspace_id: self.workspace_id.clone(), text });
+        self.gaps.push(Gap {
+            workspace_id: self.workspace_id.clone(),
+            text,
+        });
     }
 
     fn fit_workspace(&mut self, workspace: &mut Object, stops: &[Stop]) {
@@ -77,13 +84,20 @@ impl Fitter<'_> {
             let owner = format!("key `{}`", text_of(key, "name"));
             self.strip_fields(key, "key", &owner);
         }
-        retain_objects(workspace, "upstreams", |upstream| self.fit_upstream(upstream));
+        retain_objects(workspace, "upstreams", |upstream| {
+            self.fit_upstream(upstream)
+        });
         retain_objects(workspace, "policies", |rule| self.fit_rule(rule));
 
         let mut denials = Vec::new();
         let stripped = self.strip_settings(workspace);
-        if let Some(key) = stripped.iter().find(|key| key.starts_with("approval.required-")) {
-            self.report(format!("every call is denied, since any might need approval under `{key}`"));
+        if let Some(key) = stripped
+            .iter()
+            .find(|key| key.starts_with("approval.required-"))
+        {
+            self.report(format!(
+                "every call is denied, since any might need approval under `{key}`"
+            ));
             denials.push(denial(None));
         }
         for stop in stops {
@@ -108,7 +122,10 @@ impl Fitter<'_> {
         if let Some(end) = stop.ends_at {
             conditions.push(format!("now < timestamp({})", json!(end)));
         }
-        self.report(format!("a stop of the kind `{}` is not understood, so {calls} is denied", stop.kind));
+        self.report(format!(
+            "a stop of the kind `{}` is not understood, so {calls} is denied",
+            stop.kind
+        ));
         denial((!conditions.is_empty()).then(|| conditions.join(" && ")))
     }
 
@@ -121,7 +138,11 @@ impl Fitter<'_> {
             self.strip_fields(offer, "offer", &owner);
             is_served &= offer.contains_key("api");
             let prices = offer.get_mut("prices").and_then(Value::as_object_mut);
-            for price in prices.into_iter().flat_map(Object::values_mut).filter_map(Value::as_object_mut) {
+            for price in prices
+                .into_iter()
+                .flat_map(Object::values_mut)
+                .filter_map(Value::as_object_mut)
+            {
                 self.strip_fields(price, "price", &owner);
             }
         }
@@ -134,7 +155,8 @@ impl Fitter<'_> {
     /// Returns whether the rule stays.
     fn fit_rule(&mut self, rule: &mut Object) -> bool {
         let owner = format!("policy `{}`", text_of(rule, "id"));
-        let stops_nothing = text_of(rule, "action") == "allow" || text_of(rule, "mode") == "observe";
+        let stops_nothing =
+            text_of(rule, "action") == "allow" || text_of(rule, "mode") == "observe";
         let mut stripped = self.strip_fields(rule, "policy", &owner);
         if !self.reads_condition(rule) {
             self.report(format!("the `when` of {owner} is not understood"));
@@ -161,8 +183,11 @@ impl Fitter<'_> {
     }
 
     fn reads_condition(&self, rule: &Object) -> bool {
-        let Some(source) = rule.get("when").and_then(Value::as_str) else { return true };
-        variables_in(source).is_ok_and(|variables| self.abilities.reads("variable", &json!(variables)))
+        let Some(source) = rule.get("when").and_then(Value::as_str) else {
+            return true;
+        };
+        variables_in(source)
+            .is_ok_and(|variables| self.abilities.reads("variable", &json!(variables)))
     }
 
     /// Returns the keys of the settings that it has removed.
@@ -184,7 +209,11 @@ impl Fitter<'_> {
             if !is_empty(value) {
                 // Only a choice among names is repeated. Any other value may be a secret.
                 let is_choice = self.abilities.0.contains(&field);
-                let what = if is_choice { format!("{name}: {value}") } else { name.clone() };
+                let what = if is_choice {
+                    format!("{name}: {value}")
+                } else {
+                    name.clone()
+                };
                 self.report(format!("`{}` of {owner} is not understood", excerpt(&what)));
                 stripped.push(name.clone());
             }
@@ -209,10 +238,17 @@ fn is_empty(value: &Value) -> bool {
 }
 
 fn text_of(object: &Object, field: &str) -> String {
-    object.get(field).and_then(Value::as_str).unwrap_or_default().to_owned()
+    object
+        .get(field)
+        .and_then(Value::as_str)
+        .unwrap_or_default()
+        .to_owned()
 }
 
-fn objects_in<'a>(holder: &'a mut Object, list: &str) -> impl Iterator<Item = &'a mut Object> + use<'a> {
+fn objects_in<'a>(
+    holder: &'a mut Object,
+    list: &str,
+) -> impl Iterator<Item = &'a mut Object> + use<'a> {
     let items = holder.get_mut(list).and_then(Value::as_array_mut);
     items.into_iter().flatten().filter_map(Value::as_object_mut)
 }

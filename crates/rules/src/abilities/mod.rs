@@ -48,7 +48,10 @@ impl Abilities {
 
     /// The kinds of entry in the revocation list that this gateway can read.
     pub fn kinds_of_stop(&self) -> Vec<&str> {
-        self.0.iter().filter_map(|name| name.strip_prefix("stop=")).collect()
+        self.0
+            .iter()
+            .filter_map(|name| name.strip_prefix("stop="))
+            .collect()
     }
 
     /// Whether a field with this value would be read as it is meant.
@@ -57,13 +60,22 @@ impl Abilities {
             return false;
         }
         let prefix = format!("{field}=");
-        let has_choices = self.0.range(prefix.clone()..).next().is_some_and(|name| name.starts_with(&prefix));
+        let has_choices = self
+            .0
+            .range(prefix.clone()..)
+            .next()
+            .is_some_and(|name| name.starts_with(&prefix));
         if !has_choices {
             return true;
         }
-        let values = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+        let values = value
+            .as_array()
+            .map_or(std::slice::from_ref(value), Vec::as_slice);
         let mut choices = values.iter().filter_map(Value::as_str);
-        choices.all(|choice| self.0.contains(&format!("{prefix}{}", choice.to_lowercase())))
+        choices.all(|choice| {
+            self.0
+                .contains(&format!("{prefix}{}", choice.to_lowercase()))
+        })
     }
 }
 

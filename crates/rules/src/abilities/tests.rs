@@ -16,10 +16,17 @@ const NONSENSE: &str = "nonsense";
 /// The choices that an error about a wrong one lists.
 fn choices_in(error: impl ToString) -> Vec<String> {
     let error = error.to_string();
-    let listed = ["one of ", "choose from "].iter().find_map(|words| Some(error.split_once(words)?.1));
-    let Some(listed) = listed else { return Vec::new() };
+    let listed = ["one of ", "choose from "]
+        .iter()
+        .find_map(|words| Some(error.split_once(words)?.1));
+    let Some(listed) = listed else {
+        return Vec::new();
+    };
     let listed = listed.split(", not ").next().unwrap_or_default();
-    listed.split(", ").map(|choice| choice.trim_matches('`').to_owned()).collect()
+    listed
+        .split(", ")
+        .map(|choice| choice.trim_matches('`').to_owned())
+        .collect()
 }
 
 fn choices_of<T: serde::de::DeserializeOwned>(wrong: Value) -> Vec<String> {
@@ -47,12 +54,21 @@ fn fields_of_the_configuration() -> Vec<String> {
         ("key", &written["workspaces"][0]["keys"][0]),
         ("upstream", &written["workspaces"][0]["upstreams"][0]),
         ("offer", &written["workspaces"][0]["upstreams"][0]["offer"]),
-        ("policy", &json!(schemars::schema_for!(PolicySpec))["properties"]),
+        (
+            "policy",
+            &json!(schemars::schema_for!(PolicySpec))["properties"],
+        ),
         ("price", &json!(schemars::schema_for!(Price))["properties"]),
     ];
     let mut fields = Vec::new();
     for (kind, object) in objects {
-        fields.extend(object.as_object().unwrap().keys().map(|field| format!("{kind}.{field}")));
+        fields.extend(
+            object
+                .as_object()
+                .unwrap()
+                .keys()
+                .map(|field| format!("{kind}.{field}")),
+        );
     }
     fields
 }
@@ -61,21 +77,40 @@ fn fields_of_the_configuration() -> Vec<String> {
 fn this_build_states_exactly_what_it_can_read() {
     let planes = Vec::from(Plane::ALL.map(|plane| plane.name().to_owned()));
     let mut choices = vec![
-        ("policy.action".to_owned(), choices_of::<Action>(json!(NONSENSE))),
-        ("policy.mode".to_owned(), choices_of::<Mode>(json!(NONSENSE))),
+        (
+            "policy.action".to_owned(),
+            choices_of::<Action>(json!(NONSENSE)),
+        ),
+        (
+            "policy.mode".to_owned(),
+            choices_of::<Mode>(json!(NONSENSE)),
+        ),
         ("policy.planes".to_owned(), planes.clone()),
         ("upstream.plane".to_owned(), planes),
         ("offer.api".to_owned(), choices_of::<Api>(json!(NONSENSE))),
-        ("stop".to_owned(), choices_of::<Entry>(json!({ "kind": NONSENSE }))),
-        ("variable".to_owned(), choices_in(variables_in(NONSENSE).unwrap_err())),
+        (
+            "stop".to_owned(),
+            choices_of::<Entry>(json!({ "kind": NONSENSE })),
+        ),
+        (
+            "variable".to_owned(),
+            choices_in(variables_in(NONSENSE).unwrap_err()),
+        ),
     ];
     for key in InstallSettings::keys() {
         let refusal = InstallSettings::read(&Map::from_iter([(key.into(), NONSENSE.into())])).err();
-        choices.push((format!("setting.{key}"), refusal.map(choices_in).unwrap_or_default()));
+        choices.push((
+            format!("setting.{key}"),
+            refusal.map(choices_in).unwrap_or_default(),
+        ));
     }
     for key in WorkspaceSettings::keys() {
-        let refusal = WorkspaceSettings::read(&Map::from_iter([(key.into(), NONSENSE.into())])).err();
-        choices.push((format!("setting.{key}"), refusal.map(choices_in).unwrap_or_default()));
+        let refusal =
+            WorkspaceSettings::read(&Map::from_iter([(key.into(), NONSENSE.into())])).err();
+        choices.push((
+            format!("setting.{key}"),
+            refusal.map(choices_in).unwrap_or_default(),
+        ));
     }
     let mut readable = BTreeSet::from_iter(fields_of_the_configuration());
     for (field, values) in choices {
@@ -83,7 +118,10 @@ fn this_build_states_exactly_what_it_can_read() {
         readable.insert(field);
     }
     let differences = Vec::from_iter(readable.symmetric_difference(&Abilities::own().0));
-    assert!(differences.is_empty(), "`ADDED` must list these, or this build must read them: {differences:?}");
+    assert!(
+        differences.is_empty(),
+        "`ADDED` must list these, or this build must read them: {differences:?}"
+    );
 }
 
 /// A workspace after it was fitted for a gateway, and the gaps in it.
@@ -98,7 +136,10 @@ impl Fitted {
         abilities.0.retain(|name| !lacking.contains(&name.as_str()));
         let mut workspace =
             json!({ "id": "acme", "settings": {}, "keys": [], "upstreams": [], "policies": [] });
-        workspace.as_object_mut().unwrap().extend(parts.as_object().unwrap().clone());
+        workspace
+            .as_object_mut()
+            .unwrap()
+            .extend(parts.as_object().unwrap().clone());
         let mut configuration = Map::from_iter([("workspaces".into(), json!([workspace]))]);
         let gaps = fit(&mut configuration, &abilities, stops);
         Self {
@@ -110,8 +151,18 @@ impl Fitted {
     fn denies(&self, plane: Plane, operation: &str, key_name: &str, second: i64) -> bool {
         let call = Call::new(plane, "crm".into(), operation.into(), Digest::default());
         let now = Time::from_timestamp(second, 0).unwrap();
-        let facts = Facts { call: &call, key_name, caller: "", arguments: "{}", now };
-        Policy::compile(&self.workspace.policies).unwrap().judge(facts).denial.is_some()
+        let facts = Facts {
+            call: &call,
+            key_name,
+            caller: "",
+            arguments: "{}",
+            now,
+        };
+        Policy::compile(&self.workspace.policies)
+            .unwrap()
+            .judge(facts)
+            .denial
+            .is_some()
     }
 
     fn denies_tool(&self, tool: &str) -> bool {
@@ -122,7 +173,8 @@ impl Fitted {
 #[test]
 fn what_a_gateway_understands_is_left_alone() {
     let rule = json!({ "id": "r", "planes": ["MCP"], "when": "tool == 'x'", "action": "require-approval" });
-    let parts = json!({ "settings": { "pii.types": ["Email"] }, "policies": [rule], "issuers": [] });
+    let parts =
+        json!({ "settings": { "pii.types": ["Email"] }, "policies": [rule], "issuers": [] });
     let fitted = Fitted::new(&[], parts, &[]);
     assert_eq!(fitted.gaps, "");
     assert_eq!(fitted.workspace.settings.len(), 1);
@@ -131,8 +183,7 @@ fn what_a_gateway_understands_is_left_alone() {
 
 #[test]
 fn an_unknown_control_is_named_and_its_value_is_not() {
-    let offer =
-        |api| json!({ "api": api, "models": ["*"], "prices": { "*": { "input": 1, "cache-write-1h": 2 } } });
+    let offer = |api| json!({ "api": api, "models": ["*"], "prices": { "*": { "input": 1, "cache-write-1h": 2 } } });
     let provider = |api| {
         json!({
             "plane": "llm", "id": api, "url": "", "headers": {}, "confined": false, "offer": offer(api),
@@ -145,10 +196,22 @@ fn an_unknown_control_is_named_and_its_value_is_not() {
         "upstreams": [provider("gemini"), provider("openai")],
     });
     let fitted = Fitted::new(&[], parts, &[]);
-    assert_eq!(json!(fitted.workspace.settings), json!({ "budget.daily-usd": 5 }));
-    assert_eq!(Vec::from_iter(fitted.workspace.upstreams.iter().map(|it| &it.id)), ["openai"]);
+    assert_eq!(
+        json!(fitted.workspace.settings),
+        json!({ "budget.daily-usd": 5 })
+    );
+    assert_eq!(
+        Vec::from_iter(fitted.workspace.upstreams.iter().map(|it| &it.id)),
+        ["openai"]
+    );
     assert!(!fitted.denies_tool("lookup"));
-    for named in ["mask", "capture.content", "`budget` of key", "`gemini` is not served", "cache-write-1h"] {
+    for named in [
+        "mask",
+        "capture.content",
+        "`budget` of key",
+        "`gemini` is not served",
+        "cache-write-1h",
+    ] {
         assert!(fitted.gaps.contains(named), "{named} in {}", fitted.gaps);
     }
     assert!(!fitted.gaps.contains("hunter2"));
@@ -157,8 +220,11 @@ fn an_unknown_control_is_named_and_its_value_is_not() {
 #[test]
 fn a_rule_that_would_be_misread_denies_what_it_might_match() {
     let refunds = |changes: Value| {
-        let mut rule = json!({ "id": "refunds", "tools": ["refund"], "action": "require-approval" });
-        rule.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+        let mut rule =
+            json!({ "id": "refunds", "tools": ["refund"], "action": "require-approval" });
+        rule.as_object_mut()
+            .unwrap()
+            .extend(changes.as_object().unwrap().clone());
         Fitted::new(&["variable=skill"], json!({ "policies": [rule] }), &[])
     };
     for changes in [
@@ -169,11 +235,21 @@ fn a_rule_that_would_be_misread_denies_what_it_might_match() {
         json!({ "when": "skill == 'x'" }),
     ] {
         let fitted = refunds(changes.clone());
-        assert!(fitted.denies_tool("refund") && !fitted.denies_tool("lookup"), "{changes}");
-        assert!(fitted.gaps.contains("policy `refunds` denies"), "{}", fitted.gaps);
+        assert!(
+            fitted.denies_tool("refund") && !fitted.denies_tool("lookup"),
+            "{changes}"
+        );
+        assert!(
+            fitted.gaps.contains("policy `refunds` denies"),
+            "{}",
+            fitted.gaps
+        );
     }
     assert!(refunds(json!({ "planes": ["local"] })).denies(Plane::Llm, "gpt", "agent", 0));
-    for harmless in [json!({ "quorum": 2, "mode": "observe" }), json!({ "quorum": 2, "action": "allow" })] {
+    for harmless in [
+        json!({ "quorum": 2, "mode": "observe" }),
+        json!({ "quorum": 2, "action": "allow" }),
+    ] {
         assert_eq!(refunds(harmless).workspace.policies, []);
     }
 }
@@ -196,7 +272,11 @@ fn a_stop_of_an_unknown_kind_denies_its_caller_until_it_ends() {
         key_name: key_name.map(Into::into),
         ends_at: Time::from_timestamp(100, 0),
     };
-    let fitted = Fitted::new(&[], json!({}), &[stop("acme", Some(name)), stop("globex", None)]);
+    let fitted = Fitted::new(
+        &[],
+        json!({}),
+        &[stop("acme", Some(name)), stop("globex", None)],
+    );
     for plane in Plane::ALL {
         assert!(fitted.denies(plane, "x", name, 99));
         assert!(!fitted.denies(plane, "x", name, 100));

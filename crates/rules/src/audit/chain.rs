@@ -22,7 +22,10 @@ pub struct ChainId {
 
 impl ChainId {
     pub fn main(workspace_id: &str) -> Self {
-        Self { workspace_id: workspace_id.into(), chain: "main".into() }
+        Self {
+            workspace_id: workspace_id.into(),
+            chain: "main".into(),
+        }
     }
 }
 
@@ -54,7 +57,12 @@ fn place(workspace_id: &str, chain: &str, position: i64, prev_hash: &Digest) -> 
 
 /// The hash covers the HMAC too, so that an auditor without the secret still sees it altered.
 fn hash(place: &str, hmac: &Digest, event: &[u8]) -> Digest {
-    Digest::of_joined([place.as_bytes(), hmac.hex().as_str().as_bytes(), b"\n", event])
+    Digest::of_joined([
+        place.as_bytes(),
+        hmac.hex().as_str().as_bytes(),
+        b"\n",
+        event,
+    ])
 }
 
 /// The HMAC keys. Without one, whoever can write to the database cannot forge a record.
@@ -63,7 +71,11 @@ pub struct ChainKeys(Vec<hmac::Key>);
 impl ChainKeys {
     /// The first key writes, and all are tried when a record is checked.
     pub fn new(keys: &[[u8; 32]]) -> Self {
-        Self(keys.iter().map(|key| hmac::Key::new(hmac::HMAC_SHA256, key)).collect())
+        Self(
+            keys.iter()
+                .map(|key| hmac::Key::new(hmac::HMAC_SHA256, key))
+                .collect(),
+        )
     }
 
     fn link(key: &hmac::Key, id: &ChainId, head: Head, event: &[u8]) -> Link {
@@ -74,21 +86,32 @@ impl ChainKeys {
         context.update(event);
         let mut hmac = Digest::default();
         hmac.0.copy_from_slice(context.sign().as_ref());
-        Link { position, prev_hash: head.hash, hmac, hash: hash(&place, &hmac, event) }
+        Link {
+            position,
+            prev_hash: head.hash,
+            hmac,
+            hash: hash(&place, &hmac, event),
+        }
     }
 
     pub fn append(&self, id: &ChainId, head: &mut Head, event: &[u8]) -> Link {
         let link = Self::link(&self.0[0], id, *head, event);
-        *head = Head { position: link.position, hash: link.hash };
+        *head = Head {
+            position: link.position,
+            hash: link.hash,
+        };
         link
     }
 
     /// Whether a holder of one of these keys put this event right after `head`.
     pub fn follows(&self, id: &ChainId, head: Head, stored: &Link, event: &[u8]) -> bool {
-        self.0.iter().map(|key| Self::link(key, id, head, event)).any(|link| {
-            (link.position, link.prev_hash, link.hmac, link.hash)
-                == (stored.position, stored.prev_hash, stored.hmac, stored.hash)
-        })
+        self.0
+            .iter()
+            .map(|key| Self::link(key, id, head, event))
+            .any(|link| {
+                (link.position, link.prev_hash, link.hmac, link.hash)
+                    == (stored.position, stored.prev_hash, stored.hmac, stored.hash)
+            })
     }
 }
 
@@ -131,13 +154,31 @@ pub struct Record<'a> {
 
 impl<'a> Record<'a> {
     pub fn new(id: &'a ChainId, link: &Link, event: &'a str) -> Self {
-        let Link { position, prev_hash, hmac, hash } = *link;
+        let Link {
+            position,
+            prev_hash,
+            hmac,
+            hash,
+        } = *link;
         let (workspace_id, chain) = (id.workspace_id.as_str().into(), id.chain.as_str().into());
-        Self { workspace_id, chain, position, prev_hash, hmac, hash, event: event.into() }
+        Self {
+            workspace_id,
+            chain,
+            position,
+            prev_hash,
+            hmac,
+            hash,
+            event: event.into(),
+        }
     }
 
     pub fn matches_its_hash(&self) -> bool {
-        let place = place(&self.workspace_id, &self.chain, self.position, &self.prev_hash);
+        let place = place(
+            &self.workspace_id,
+            &self.chain,
+            self.position,
+            &self.prev_hash,
+        );
         hash(&place, &self.hmac, self.event.as_bytes()) == self.hash
     }
 }
@@ -152,7 +193,10 @@ pub struct SignedCheckpoint {
 
 impl From<Signed> for SignedCheckpoint {
     fn from(signed: Signed) -> Self {
-        Self { checkpoint: signed.payload, signature: BASE64_STANDARD.encode(signed.signature) }
+        Self {
+            checkpoint: signed.payload,
+            signature: BASE64_STANDARD.encode(signed.signature),
+        }
     }
 }
 
@@ -176,6 +220,10 @@ impl<'a> Line<'a> {
     pub fn parse(line: &'a [u8]) -> Result<Self, serde_json::Error> {
         serde_json::from_slice(line)
             .map(Self::Record)
-            .or_else(|error| serde_json::from_slice(line).map(Self::Checkpoint).map_err(|_| error))
+            .or_else(|error| {
+                serde_json::from_slice(line)
+                    .map(Self::Checkpoint)
+                    .map_err(|_| error)
+            })
     }
 }

@@ -53,11 +53,17 @@ impl<'a, D> Event<'a, D> {
     }
 
     pub fn in_session(self, session_id: Option<&'a str>) -> Self {
-        Self { session_id: session_id.map(Cow::from), ..self }
+        Self {
+            session_id: session_id.map(Cow::from),
+            ..self
+        }
     }
 
     pub fn by(self, actor: &'a str) -> Self {
-        Self { actor: Some(actor.into()), ..self }
+        Self {
+            actor: Some(actor.into()),
+            ..self
+        }
     }
 }
 

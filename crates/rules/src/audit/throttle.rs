@@ -49,10 +49,17 @@ impl RefusalThrottle {
         cause: (Plane, Cause),
         room: bool,
     ) -> bool {
-        let key = self.0.entry((workspace_id.clone(), key_name.clone(), cause)).or_default();
+        let key = self
+            .0
+            .entry((workspace_id.clone(), key_name.clone(), cause))
+            .or_default();
         let key_has_room = room && key.recorded < RECORDS_PER_KEY;
         let session = session.cloned();
-        let bucket = if key_has_room || key.sessions.contains_key(&session) { session } else { None };
+        let bucket = if key_has_room || key.sessions.contains_key(&session) {
+            session
+        } else {
+            None
+        };
         let tally = key.sessions.entry(bucket).or_default();
         let record = key_has_room && tally.recorded < RECORDS_PER_SESSION;
         if record {
@@ -67,9 +74,20 @@ impl RefusalThrottle {
     pub fn into_counts(self) -> Vec<Counted> {
         let mut counts = Vec::new();
         for ((workspace_id, key_name, (plane, cause)), key) in self.0 {
-            for (session, tally) in key.sessions.into_iter().filter(|(_, tally)| tally.counted > 0) {
+            for (session, tally) in key
+                .sessions
+                .into_iter()
+                .filter(|(_, tally)| tally.counted > 0)
+            {
                 let (workspace_id, key_name) = (workspace_id.clone(), key_name.clone());
-                counts.push(Counted { workspace_id, key_name, session, plane, cause, count: tally.counted });
+                counts.push(Counted {
+                    workspace_id,
+                    key_name,
+                    session,
+                    plane,
+                    cause,
+                    count: tally.counted,
+                });
             }
         }
         counts
@@ -101,12 +119,24 @@ mod tests {
     #[test]
     fn each_session_and_cause_gets_ten_records_and_then_a_count() {
         let mut throttle = RefusalThrottle::default();
-        assert_eq!(recorded(&mut throttle, Cause::Loop, [1; 25].into_iter()), 10);
+        assert_eq!(
+            recorded(&mut throttle, Cause::Loop, [1; 25].into_iter()),
+            10
+        );
         assert_eq!(recorded(&mut throttle, Cause::Loop, [2; 3].into_iter()), 3);
-        assert_eq!(recorded(&mut throttle, Cause::SessionKilled, [1; 3].into_iter()), 3);
+        assert_eq!(
+            recorded(&mut throttle, Cause::SessionKilled, [1; 3].into_iter()),
+            3
+        );
         let counts = throttle.into_counts();
         assert_eq!(counts.len(), 1);
-        assert_eq!((counts[0].session.as_ref().unwrap().as_str(), counts[0].count), ("1", 15));
+        assert_eq!(
+            (
+                counts[0].session.as_ref().unwrap().as_str(),
+                counts[0].count
+            ),
+            ("1", 15)
+        );
     }
 
     #[test]
@@ -114,6 +144,9 @@ mod tests {
         let mut throttle = RefusalThrottle::default();
         assert_eq!(recorded(&mut throttle, Cause::Loop, 0..5000), 1000);
         let counts = throttle.into_counts();
-        assert_eq!((counts.len(), &counts[0].session, counts[0].count), (1, &None, 4000));
+        assert_eq!(
+            (counts.len(), &counts[0].session, counts[0].count),
+            (1, &None, 4000)
+        );
     }
 }

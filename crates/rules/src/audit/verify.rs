@@ -43,27 +43,41 @@ pub struct Verifier {
 
 impl Verifier {
     pub fn new(keys: VerifyKeys) -> Self {
-        Self { keys, chains: BTreeMap::new(), held: Vec::new(), issued: Vec::new(), records: 0, line: 0 }
+        Self {
+            keys,
+            chains: BTreeMap::new(),
+            held: Vec::new(),
+            issued: Vec::new(),
+            records: 0,
+            line: 0,
+        }
     }
 
     /// Requires the export to agree with a checkpoint that was kept elsewhere. Call it before `read`.
     pub fn hold(&mut self, checkpoint: SignedCheckpoint) -> Result<(), Broken> {
         let opened = self.keys.open(&checkpoint.into());
-        self.held
-            .push((opened.map_err(|why| Broken(format!("a held checkpoint is not valid: {why}")))?, false));
+        self.held.push((
+            opened.map_err(|why| Broken(format!("a held checkpoint is not valid: {why}")))?,
+            false,
+        ));
         Ok(())
     }
 
     pub fn read(&mut self, line: &[u8]) -> Result<(), Broken> {
         self.line += 1;
-        let line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line).trim_ascii();
+        let line = line
+            .strip_prefix("\u{feff}".as_bytes())
+            .unwrap_or(line)
+            .trim_ascii();
         if line.is_empty() {
             return Ok(());
         }
         let checked = match Line::parse(line) {
             Ok(Line::Record(record)) => self.record(&record),
             Ok(Line::Checkpoint(checkpoint)) => self.checkpoint(checkpoint),
-            Err(error) => Err(Broken(format!("neither a record nor a checkpoint ({error})"))),
+            Err(error) => Err(Broken(format!(
+                "neither a record nor a checkpoint ({error})"
+            ))),
         };
         checked.map_err(|Broken(why)| Broken(format!("line {}: {why}", self.line)))
     }
@@ -73,11 +87,27 @@ impl Verifier {
     }
 
     fn record(&mut self, record: &Record) -> Result<(), Broken> {
-        let Record { workspace_id, chain, position, prev_hash, hash, .. } = record;
+        let Record {
+            workspace_id,
+            chain,
+            position,
+            prev_hash,
+            hash,
+            ..
+        } = record;
         let name = format_args!("record {position} of {workspace_id}/{chain}");
-        ensure!(*position > 0 && record.matches_its_hash(), "{name} was changed: it does not match its hash");
-        let head = Head { position: *position, hash: *hash };
-        let before = Head { position: position - 1, hash: *prev_hash };
+        ensure!(
+            *position > 0 && record.matches_its_hash(),
+            "{name} was changed: it does not match its hash"
+        );
+        let head = Head {
+            position: *position,
+            hash: *hash,
+        };
+        let before = Head {
+            position: position - 1,
+            hash: *prev_hash,
+        };
         if let Some(progress) = self.progress(workspace_id, chain) {
             let last = progress.head.position;
             ensure!(
@@ -90,12 +120,25 @@ impl Verifier {
             );
             progress.head = head;
         } else {
-            ensure!(*position > 1 || *prev_hash == Digest::default(), "{name} does not start its chain");
-            let progress = Progress { first: *position, head, covered: 0 };
-            self.chains.entry(workspace_id.to_string()).or_default().insert(chain.to_string(), progress);
+            ensure!(
+                *position > 1 || *prev_hash == Digest::default(),
+                "{name} does not start its chain"
+            );
+            let progress = Progress {
+                first: *position,
+                head,
+                covered: 0,
+            };
+            self.chains
+                .entry(workspace_id.to_string())
+                .or_default()
+                .insert(chain.to_string(), progress);
         }
         for (held, reached) in &mut self.held {
-            let Some(at) = [before, head].into_iter().find(|at| at.position == held.position) else {
+            let Some(at) = [before, head]
+                .into_iter()
+                .find(|at| at.position == held.position)
+            else {
                 continue;
             };
             if held.id.workspace_id == *workspace_id && held.id.chain == *chain {
@@ -114,9 +157,17 @@ impl Verifier {
         let opened = self.keys.open(&signed.into());
         let checkpoint: Checkpoint =
             opened.map_err(|why| Broken(format!("the checkpoint is not valid: {why}")))?;
-        let Checkpoint { id, first, position, hash, .. } = &checkpoint;
+        let Checkpoint {
+            id,
+            first,
+            position,
+            hash,
+            ..
+        } = &checkpoint;
         let Some(progress) = self.progress(&id.workspace_id, &id.chain) else {
-            return Err(Broken(format!("records {first} to {position} of {id} were removed")));
+            return Err(Broken(format!(
+                "records {first} to {position} of {id} were removed"
+            )));
         };
         let (start, end) = (progress.first, progress.head.position);
         ensure!(
@@ -127,10 +178,15 @@ impl Verifier {
             progress.head.hash == *hash,
             "record {end} of {id} disagrees with its checkpoint: the chain was rewritten"
         );
-        ensure!(progress.covered == 0, "{id} has two checkpoints: the file is put together from several");
+        ensure!(
+            progress.covered == 0,
+            "{id} has two checkpoints: the file is put together from several"
+        );
         progress.covered = end;
         ensure!(
-            self.issued.first().is_none_or(|first| first.issued_at == checkpoint.issued_at),
+            self.issued
+                .first()
+                .is_none_or(|first| first.issued_at == checkpoint.issued_at),
             "the checkpoint of {id} is from another export than those before it"
         );
         self.issued.push(checkpoint);
@@ -141,7 +197,10 @@ impl Verifier {
         let mut chains = 0;
         for (workspace_id, of_workspace) in &self.chains {
             for (chain, progress) in of_workspace {
-                let (from, to) = (progress.first.max(progress.covered + 1), progress.head.position);
+                let (from, to) = (
+                    progress.first.max(progress.covered + 1),
+                    progress.head.position,
+                );
                 ensure!(
                     from > to,
                     "records {from} to {to} of {workspace_id}/{chain} are not covered by a checkpoint"
@@ -149,34 +208,54 @@ impl Verifier {
                 chains += 1;
             }
         }
-        if let Some(Checkpoint { chains: expected, .. }) = self.issued.first() {
+        if let Some(Checkpoint {
+            chains: expected, ..
+        }) = self.issued.first()
+        {
             ensure!(
                 chains == *expected,
                 "the export had {expected} chains, but the file has {chains} of them"
             );
         }
-        let scope = self.issued.first().and_then(|checkpoint| checkpoint.scope.clone());
+        let scope = self
+            .issued
+            .first()
+            .and_then(|checkpoint| checkpoint.scope.clone());
         let mut held = std::mem::take(&mut self.held);
         held.retain(|(checkpoint, _)| {
-            scope.as_ref().is_none_or(|scope| *scope == checkpoint.id.workspace_id)
+            scope
+                .as_ref()
+                .is_none_or(|scope| *scope == checkpoint.id.workspace_id)
         });
         match held.iter().find(|(_, reached)| !reached) {
             Some((checkpoint, _)) => Err(self.unreached(&checkpoint.id, checkpoint.position)),
-            None => Ok(Summary { records: self.records, chains, held_checkpoints: held.len() }),
+            None => Ok(Summary {
+                records: self.records,
+                chains,
+                held_checkpoints: held.len(),
+            }),
         }
     }
 
     fn unreached(&mut self, id: &ChainId, position: i64) -> Broken {
         let why = match self.progress(&id.workspace_id, &id.chain) {
-            None => "has no record of that chain: it was removed, or left out by the export's dates".into(),
+            None => {
+                "has no record of that chain: it was removed, or left out by the export's dates"
+                    .into()
+            }
             Some(Progress { first, .. }) if position < *first => {
                 format!("starts at record {first}; export from an earlier date")
             }
             Some(Progress { head, .. }) => {
-                format!("ends at record {}: its tail was cut, or left out by `--to`", head.position)
+                format!(
+                    "ends at record {}: its tail was cut, or left out by `--to`",
+                    head.position
+                )
             }
         };
-        Broken(format!("a held checkpoint covers record {position} of {id}, but the export {why}"))
+        Broken(format!(
+            "a held checkpoint covers record {position} of {id}, but the export {why}"
+        ))
     }
 }
 
@@ -190,11 +269,23 @@ mod tests {
     use crate::signing::test_keys;
 
     /// The record lines of a chain with these events, and its checkpoint.
-    fn chain(workspace_id: &str, events: &[&str], chains: usize) -> (Vec<String>, SignedCheckpoint) {
-        let (id, keys, mut head) = (ChainId::main(workspace_id), ChainKeys::new(&[[7; 32]]), Head::default());
+    fn chain(
+        workspace_id: &str,
+        events: &[&str],
+        chains: usize,
+    ) -> (Vec<String>, SignedCheckpoint) {
+        let (id, keys, mut head) = (
+            ChainId::main(workspace_id),
+            ChainKeys::new(&[[7; 32]]),
+            Head::default(),
+        );
         let line = |event: &&str| {
-            serde_json::to_string(&Record::new(&id, &keys.append(&id, &mut head, event.as_bytes()), event))
-                .unwrap()
+            serde_json::to_string(&Record::new(
+                &id,
+                &keys.append(&id, &mut head, event.as_bytes()),
+                event,
+            ))
+            .unwrap()
         };
         let lines = events.iter().map(line).collect();
         let (Head { position, hash }, issued_at) = (head, Time::UNIX_EPOCH);
@@ -219,9 +310,15 @@ mod tests {
 
     fn verify(lines: &[String], held: Option<SignedCheckpoint>) -> Result<u64, String> {
         let mut verifier = Verifier::new(test_keys(1).verify_keys());
-        held.into_iter().try_for_each(|held| verifier.hold(held)).unwrap();
-        let read = lines.iter().try_for_each(|line| verifier.read(line.as_bytes()));
-        read.and_then(|()| verifier.finish()).map(|summary| summary.records).map_err(|broken| broken.0)
+        held.into_iter()
+            .try_for_each(|held| verifier.hold(held))
+            .unwrap();
+        let read = lines
+            .iter()
+            .try_for_each(|line| verifier.read(line.as_bytes()));
+        read.and_then(|()| verifier.finish())
+            .map(|summary| summary.records)
+            .map_err(|broken| broken.0)
     }
 
     #[test]
@@ -234,7 +331,14 @@ mod tests {
             assert!(verify(&shorter, None).is_err(), "line {index} removed");
             for at in 0..lines[index].len() {
                 let mut changed = lines.clone();
-                changed[index].replace_range(at..=at, if &lines[index][at..=at] == "1" { "2" } else { "1" });
+                changed[index].replace_range(
+                    at..=at,
+                    if &lines[index][at..=at] == "1" {
+                        "2"
+                    } else {
+                        "1"
+                    },
+                );
                 assert!(verify(&changed, None).is_err(), "{}", changed[index]);
             }
         }
@@ -251,7 +355,15 @@ mod tests {
     fn a_held_checkpoint_shows_a_chain_that_was_cut_or_rewritten_and_signed_again() {
         let held = || Some(chain("acme", &["a", "b"], 1).1);
         assert_eq!(verify(&export("acme", &["a", "b", "c"], 1), held()), Ok(3));
-        assert!(verify(&export("acme", &["a"], 1), held()).unwrap_err().contains("tail was cut"));
-        assert!(verify(&export("acme", &["a", "x", "c"], 1), held()).unwrap_err().contains("rewritten"));
+        assert!(
+            verify(&export("acme", &["a"], 1), held())
+                .unwrap_err()
+                .contains("tail was cut")
+        );
+        assert!(
+            verify(&export("acme", &["a", "x", "c"], 1), held())
+                .unwrap_err()
+                .contains("rewritten")
+        );
     }
 }

@@ -17,8 +17,7 @@ pub struct Detector {
 
 const EMAIL: &str =
     r"[\p{Latin}0-9_][\p{Latin}0-9._%+'-]*@[\p{Latin}0-9-]+(?:\.[\p{Latin}0-9-]+)*\.[A-Za-z]{2,}";
-const PHONE: &str =
-    r"(?-u)\+[1-9](?:[ .()-]{0,2}\d){7,14}|(?:1[ .-])?(?:\([2-9]\d\d\)[ -]?|[2-9]\d\d[ .-])\d{3}[ .-]\d{4}";
+const PHONE: &str = r"(?-u)\+[1-9](?:[ .()-]{0,2}\d){7,14}|(?:1[ .-])?(?:\([2-9]\d\d\)[ -]?|[2-9]\d\d[ .-])\d{3}[ .-]\d{4}";
 const SSN: &str = r"(?-u)[0-8]\d\d(?:-\d\d-| \d\d )\d{4}";
 const CARD: &str =
     r"(?-u)(?:[3-6]\d|2[2-7])\d\d(?:[ -]?\d{4}){3}(?:[ -]?\d{3})?|3\d{3}[ -]?\d{6}[ -]?\d{4,5}";
@@ -37,7 +36,10 @@ const INJECTION: &str = r"(?ix-u)
     | <\|im_start\|> \s* system";
 
 pub static PII: LazyLock<[Detector; 6]> = LazyLock::new(|| {
-    let checked = |name, pattern, check| Detector { check: Some(check), ..built_in(name, pattern) };
+    let checked = |name, pattern, check| Detector {
+        check: Some(check),
+        ..built_in(name, pattern)
+    };
     [
         Detector {
             is_false_alarm: |_, it| {
@@ -48,16 +50,22 @@ pub static PII: LazyLock<[Detector; 6]> = LazyLock::new(|| {
         Detector {
             is_false_alarm: |_, it| {
                 it.starts_with("git@")
-                    || [".png", ".jpg", ".svg", ".webp", ".patch"].iter().any(|end| it.ends_with(end))
+                    || [".png", ".jpg", ".svg", ".webp", ".patch"]
+                        .iter()
+                        .any(|end| it.ends_with(end))
             },
             ..built_in("email", EMAIL)
         },
-        checked("iban", IBAN, |iban| iban.replace(' ', "").parse::<iban::Iban>().is_ok()),
+        checked("iban", IBAN, |iban| {
+            iban.replace(' ', "").parse::<iban::Iban>().is_ok()
+        }),
         checked("card", CARD, |card| card.len() >= 14 && luhn::valid(card)),
         checked("ssn", SSN, |ssn| {
             ssn.len() == 11
                 && !ssn.starts_with("666")
-                && ssn.split(['-', ' ']).all(|group| !group.trim_matches('0').is_empty())
+                && ssn
+                    .split(['-', ' '])
+                    .all(|group| !group.trim_matches('0').is_empty())
         }),
         checked("phone", PHONE, |phone| {
             let is_number = phone.contains('.') && phone.parse::<f64>().is_ok();
@@ -68,10 +76,16 @@ pub static PII: LazyLock<[Detector; 6]> = LazyLock::new(|| {
 
 pub static GUARDRAIL: LazyLock<Detector> = LazyLock::new(|| {
     let is_negated = |before: &str, _: &str| {
-        let last = before[before.floor_char_boundary(before.len().saturating_sub(6))..].to_lowercase();
-        ["not ", "never ", "n't "].iter().any(|word| last.ends_with(word))
+        let last =
+            before[before.floor_char_boundary(before.len().saturating_sub(6))..].to_lowercase();
+        ["not ", "never ", "n't "]
+            .iter()
+            .any(|word| last.ends_with(word))
     };
-    Detector { is_false_alarm: is_negated, ..built_in("prompt_injection", INJECTION) }
+    Detector {
+        is_false_alarm: is_negated,
+        ..built_in("prompt_injection", INJECTION)
+    }
 });
 
 fn built_in(name: &'static str, pattern: &str) -> Detector {
@@ -85,7 +99,12 @@ fn built_in(name: &'static str, pattern: &str) -> Detector {
 
 impl Detector {
     pub fn custom(pattern: &str) -> Result<Self, regex::Error> {
-        Ok(Self { name: "custom", regex: Regex::new(pattern)?, check: None, is_false_alarm: |_, _| false })
+        Ok(Self {
+            name: "custom",
+            regex: Regex::new(pattern)?,
+            check: None,
+            is_false_alarm: |_, _| false,
+        })
     }
 
     /// The first find that starts at `from` or later.
@@ -101,7 +120,10 @@ impl Detector {
                 continue;
             };
             // The pattern may have taken in the word that follows.
-            let spaces = found.as_str().rmatch_indices(' ').map(|(at, _)| found.start() + at);
+            let spaces = found
+                .as_str()
+                .rmatch_indices(' ')
+                .map(|(at, _)| found.start() + at);
             let is_whole = |end: &usize| check(&text[start..*end]) && !joins(text[*end..].chars());
             let end = [found.end()].into_iter().chain(spaces).find(is_whole);
             if let Some(end) = end.filter(|_| !joins(text[..start].chars().rev())) {

@@ -81,8 +81,9 @@ impl Inspection {
             if is_token || json::is_blob(&text) {
                 continue;
             }
-            let is_json =
-                || text.starts_with(['{', '[']) && serde_json::from_str::<IgnoredAny>(&text).is_ok();
+            let is_json = || {
+                text.starts_with(['{', '[']) && serde_json::from_str::<IgnoredAny>(&text).is_ok()
+            };
             let changed = if nesting > 0 && is_json() {
                 self.nested_json(&text, &[], nesting - 1)
             } else {
@@ -110,13 +111,21 @@ impl Inspection {
             true => self.json_piece(lane_name, piece, is_last),
             false => self.text_piece(lane_name, piece, is_last),
         };
-        if self.scanner.intervenes() { safe } else { piece.into() }
+        if self.scanner.intervenes() {
+            safe
+        } else {
+            piece.into()
+        }
     }
 
     pub(super) fn text_piece(&mut self, lane_name: &str, piece: &str, is_last: bool) -> String {
         let Lane { mut text, passed } = self.lanes.remove(lane_name).unwrap_or_default();
         text += piece;
-        let mut end = if is_last { text.len() } else { self.first_beginning(&text, passed) };
+        let mut end = if is_last {
+            text.len()
+        } else {
+            self.first_beginning(&text, passed)
+        };
         let mut finds = self.finds(&text, passed);
         // A find waits for another that may begin inside it.
         for Find { place, .. } in finds.iter().rev() {
@@ -131,10 +140,18 @@ impl Inspection {
             }
             is_settled
         });
-        let safe = self.mask(&text, passed..end, &finds).unwrap_or_else(|| text[passed..end].into());
+        let safe = self
+            .mask(&text, passed..end, &finds)
+            .unwrap_or_else(|| text[passed..end].into());
         if !is_last {
             let kept = text.floor_char_boundary(end.saturating_sub(CONTEXT_BYTES));
-            self.lanes.insert(lane_name.into(), Lane { text: text.split_off(kept), passed: end - kept });
+            self.lanes.insert(
+                lane_name.into(),
+                Lane {
+                    text: text.split_off(kept),
+                    passed: end - kept,
+                },
+            );
         }
         safe
     }
@@ -145,7 +162,9 @@ impl Inspection {
         let cache = self.cache.get_or_insert_with(|| dfa.create_cache());
         let is_open = |start: &usize| {
             let input = Input::new(text).range(*start..).anchored(Anchored::Yes);
-            let Ok(mut state) = dfa.start_state_forward(cache, &input) else { return true };
+            let Ok(mut state) = dfa.start_state_forward(cache, &input) else {
+                return true;
+            };
             for byte in text[*start..].bytes() {
                 match dfa.next_state(cache, state, byte) {
                     Ok(next) if next.is_dead() => return false,
@@ -157,16 +176,24 @@ impl Inspection {
             true
         };
         let starts = from.max(text.len().saturating_sub(MAX_HELD_BYTES))..text.len();
-        starts.filter(|start| text.is_char_boundary(*start)).find(is_open).unwrap_or(text.len())
+        starts
+            .filter(|start| text.is_char_boundary(*start))
+            .find(is_open)
+            .unwrap_or(text.len())
     }
 
     /// In the order in which they start.
     fn finds(&self, text: &str, from: usize) -> Vec<Find> {
         let mut finds = Vec::new();
         for (concern, detector) in &self.scanner.detectors {
-            let places =
-                std::iter::successors(detector.find(text, from), |last| detector.find(text, last.end));
-            finds.extend(places.map(|place| Find { place, concern: *concern, name: detector.name }));
+            let places = std::iter::successors(detector.find(text, from), |last| {
+                detector.find(text, last.end)
+            });
+            finds.extend(places.map(|place| Find {
+                place,
+                concern: *concern,
+                name: detector.name,
+            }));
         }
         finds.sort_by_key(|find| find.place.start);
         finds
@@ -175,11 +202,21 @@ impl Inspection {
     /// Counts the finds, and returns this part of the text if any is masked in it.
     fn mask(&mut self, text: &str, part: Range<usize>, finds: &[Find]) -> Option<String> {
         let (mut masked, mut copied, mut covered) = (String::new(), part.start, [0; 2]);
-        for Find { place, concern, name } in finds {
+        for Find {
+            place,
+            concern,
+            name,
+        } in finds
+        {
             let is_new = place.start >= covered[*concern as usize];
             covered[*concern as usize] = place.end.max(covered[*concern as usize]);
             if is_new {
-                let values = self.found.entry(*concern).or_default().entry(name).or_default();
+                let values = self
+                    .found
+                    .entry(*concern)
+                    .or_default()
+                    .entry(name)
+                    .or_default();
                 values.insert(Digest::of(&text[place.clone()]).short());
             }
             if self.scanner.action(*concern) == Action::Redact {
@@ -196,7 +233,10 @@ impl Inspection {
         self.found.iter().map(|(&concern, types)| Report {
             concern,
             action: self.scanner.action(concern),
-            counts: types.iter().map(|(name, values)| ((*name).into(), values.len())).collect(),
+            counts: types
+                .iter()
+                .map(|(name, values)| ((*name).into(), values.len()))
+                .collect(),
         })
     }
 
@@ -207,12 +247,11 @@ impl Inspection {
         };
         let types = Vec::from_iter(report.counts.into_keys()).join(", ");
         Err(match report.concern {
-            Concern::Pii => {
-                Cause::PiiBlocked.saying(format_args!("The {what} holds personal or secret data: {types}"))
-            }
-            Concern::Guardrail => {
-                Cause::GuardrailBlocked.saying(format_args!("The {what} matches a guardrail: {types}"))
-            }
+            Concern::Pii => Cause::PiiBlocked.saying(format_args!(
+                "The {what} holds personal or secret data: {types}"
+            )),
+            Concern::Guardrail => Cause::GuardrailBlocked
+                .saying(format_args!("The {what} matches a guardrail: {types}")),
         })
     }
 }

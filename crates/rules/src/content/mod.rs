@@ -24,8 +24,12 @@ pub enum Action {
 }
 
 /// A guardrail takes the first three.
-pub const ACTIONS: [(&str, Action); 4] =
-    [("off", Action::Off), ("log", Action::Log), ("block", Action::Block), ("redact", Action::Redact)];
+pub const ACTIONS: [(&str, Action); 4] = [
+    ("off", Action::Off),
+    ("log", Action::Log),
+    ("block", Action::Block),
+    ("redact", Action::Redact),
+];
 
 impl Action {
     pub fn name(self) -> &'static str {
@@ -55,25 +59,36 @@ pub fn pii_types(names: Vec<String>) -> Result<Vec<String>, String> {
         detectors::PII.each_ref().map(|it| it.name),
     );
     match names.iter().find(|name| !known.contains(&name.as_str())) {
-        Some(name) => Err(format!("has the entry {name:?}: choose from {}", known.join(", "))),
+        Some(name) => Err(format!(
+            "has the entry {name:?}: choose from {}",
+            known.join(", ")
+        )),
         None => Ok(names),
     }
 }
 
 pub fn check_patterns(patterns: &[String]) -> Result<(), String> {
-    if patterns.len() > MAX_PATTERNS || patterns.iter().any(|pattern| pattern.len() > MAX_PATTERN_BYTES) {
-        return Err(format!("takes up to {MAX_PATTERNS} patterns of up to {MAX_PATTERN_BYTES} bytes"));
+    if patterns.len() > MAX_PATTERNS
+        || patterns
+            .iter()
+            .any(|pattern| pattern.len() > MAX_PATTERN_BYTES)
+    {
+        return Err(format!(
+            "takes up to {MAX_PATTERNS} patterns of up to {MAX_PATTERN_BYTES} bytes"
+        ));
     }
-    patterns.iter().try_for_each(|pattern| match Detector::custom(pattern) {
-        _ if pattern.contains(|c: char| c.is_control() && c != '\t') => {
-            Err(format!("has {pattern:?}, with a control character; single quotes keep a backslash as it is"))
-        }
-        Err(why) => Err(format!("has an invalid pattern: {why}")),
-        Ok(it) if it.regex.is_match("") => {
-            Err(format!("has {pattern:?}, which matches where there is no text"))
-        }
-        Ok(_) => Ok(()),
-    })
+    patterns
+        .iter()
+        .try_for_each(|pattern| match Detector::custom(pattern) {
+            _ if pattern.contains(|c: char| c.is_control() && c != '\t') => Err(format!(
+                "has {pattern:?}, with a control character; single quotes keep a backslash as it is"
+            )),
+            Err(why) => Err(format!("has an invalid pattern: {why}")),
+            Ok(it) if it.regex.is_match("") => Err(format!(
+                "has {pattern:?}, which matches where there is no text"
+            )),
+            Ok(_) => Ok(()),
+        })
 }
 
 /// A workspace's content rules, ready to run.
@@ -91,19 +106,34 @@ impl Scanner {
         let mut detectors = Vec::new();
         if rules.pii != Action::Off {
             let is_chosen = |it: &&Detector| {
-                rules.pii_types.as_ref().is_none_or(|types| types.iter().any(|name| name == it.name))
+                rules
+                    .pii_types
+                    .as_ref()
+                    .is_none_or(|types| types.iter().any(|name| name == it.name))
             };
-            detectors.extend(detectors::PII.iter().filter(is_chosen).map(|it| (Concern::Pii, it.clone())));
+            detectors.extend(
+                detectors::PII
+                    .iter()
+                    .filter(is_chosen)
+                    .map(|it| (Concern::Pii, it.clone())),
+            );
         }
         if rules.guardrail != Action::Off {
             detectors.push((Concern::Guardrail, detectors::GUARDRAIL.clone()));
         }
         let actions = [rules.pii, rules.guardrail];
-        for (concern, patterns) in
-            [(Concern::Pii, &rules.pii_patterns), (Concern::Guardrail, &rules.guardrail_patterns)]
-        {
-            for pattern in patterns.iter().filter(|_| actions[concern as usize] != Action::Off) {
-                detectors.push((concern, Detector::custom(pattern).map_err(|why| why.to_string())?));
+        for (concern, patterns) in [
+            (Concern::Pii, &rules.pii_patterns),
+            (Concern::Guardrail, &rules.guardrail_patterns),
+        ] {
+            for pattern in patterns
+                .iter()
+                .filter(|_| actions[concern as usize] != Action::Off)
+            {
+                detectors.push((
+                    concern,
+                    Detector::custom(pattern).map_err(|why| why.to_string())?,
+                ));
             }
         }
         if detectors.is_empty() {
@@ -114,9 +144,15 @@ impl Scanner {
             .match_kind(MatchKind::All)
             .unicode_word_boundary(true)
             .skip_cache_capacity_check(true);
-        let beginnings =
-            DFA::builder().configure(config).build_many(&patterns).map_err(|why| why.to_string())?;
-        Ok(Some(Self { detectors, actions, beginnings }))
+        let beginnings = DFA::builder()
+            .configure(config)
+            .build_many(&patterns)
+            .map_err(|why| why.to_string())?;
+        Ok(Some(Self {
+            detectors,
+            actions,
+            beginnings,
+        }))
     }
 
     fn action(&self, concern: Concern) -> Action {
@@ -125,6 +161,8 @@ impl Scanner {
 
     /// Otherwise it only logs.
     pub fn intervenes(&self) -> bool {
-        self.actions.iter().any(|action| matches!(action, Action::Block | Action::Redact))
+        self.actions
+            .iter()
+            .any(|action| matches!(action, Action::Block | Action::Redact))
     }
 }

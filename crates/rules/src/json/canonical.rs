@@ -14,13 +14,19 @@ pub fn canonical_digest(json: &str) -> Result<Digest, JsonError> {
 
 /// Refuses duplicate keys and excessive nesting anywhere in a value.
 pub fn check(json: &str) -> Result<(), JsonError> {
-    if json.starts_with(['{', '[']) { canonical(json).map(drop) } else { Ok(()) }
+    if json.starts_with(['{', '[']) {
+        canonical(json).map(drop)
+    } else {
+        Ok(())
+    }
 }
 
 /// The canonical form laid out for a reviewer, so that every number still reads as it will be sent.
 pub fn legible(json: &str) -> String {
     // Indenting can make a text a hundred times as long.
-    let Some(Ok(canonical)) = (json.len() <= 64 << 10).then(|| canonical(json)) else { return visible(json) };
+    let Some(Ok(canonical)) = (json.len() <= 64 << 10).then(|| canonical(json)) else {
+        return visible(json);
+    };
     let (mut shown, mut depth, mut is_fresh) = (String::new(), 0, false);
     let new_line = |depth| format!("\n{}", "  ".repeat(depth));
     for token in tokens(&canonical) {
@@ -41,8 +47,11 @@ pub fn legible(json: &str) -> String {
 }
 
 fn canonical(json: &str) -> Result<String, JsonError> {
-    let mut writer =
-        Writer { tokens: tokens(json), written: String::with_capacity(json.len()), members: Vec::new() };
+    let mut writer = Writer {
+        tokens: tokens(json),
+        written: String::with_capacity(json.len()),
+        members: Vec::new(),
+    };
     let first = writer.tokens.next().unwrap_or_default();
     writer.value(first, MAX_DEPTH).map(|()| writer.written)
 }
@@ -67,7 +76,9 @@ impl<'a, T: Iterator<Item = &'a str>> Writer<'a, T> {
                 self.written.push(']');
             }
             // Half a surrogate pair, as left by JavaScript cutting a string, has no other form.
-            _ => self.scalar(first).map_or_else(|_| self.written += first, drop),
+            _ => self
+                .scalar(first)
+                .map_or_else(|_| self.written += first, drop),
         }
         Ok(())
     }
@@ -115,7 +126,8 @@ impl<'a, T: Iterator<Item = &'a str>> Writer<'a, T> {
         }
         let unsorted = self.written.split_off(start);
         for (_, place) in members {
-            self.written.extend([&unsorted[place.start - start..place.end - start], ","]);
+            self.written
+                .extend([&unsorted[place.start - start..place.end - start], ","]);
         }
         self.written.pop();
         Ok(())

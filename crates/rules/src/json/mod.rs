@@ -25,7 +25,10 @@ pub enum JsonError {
     #[error("the JSON key `{0}` appears twice")]
     DuplicateKey(String),
     #[error("the JSON key `{found}` differs from `{expected}` only in letter case")]
-    Lookalike { found: String, expected: &'static str },
+    Lookalike {
+        found: String,
+        expected: &'static str,
+    },
     #[error("`{0}` must be a string")]
     NotText(&'static str),
     #[error("the JSON is nested more than {MAX_DEPTH} levels deep")]
@@ -60,7 +63,10 @@ impl<'a> Object<'a> {
             if key == name {
                 found = Some(*value).filter(|value| value.get() != "null");
             } else if folds_to(key, name) {
-                return Err(JsonError::Lookalike { found: excerpt(key), expected: name });
+                return Err(JsonError::Lookalike {
+                    found: excerpt(key),
+                    expected: name,
+                });
             }
         }
         Ok(found)
@@ -68,12 +74,17 @@ impl<'a> Object<'a> {
 
     pub fn text(&self, name: &'static str) -> Result<Option<Cow<'a, str>>, JsonError> {
         let decode = |raw: &'a RawValue| serde_json::from_str(raw.get()).map(|Text(text)| text);
-        self.get(name)?.map(decode).transpose().map_err(|_| JsonError::NotText(name))
+        self.get(name)?
+            .map(decode)
+            .transpose()
+            .map_err(|_| JsonError::NotText(name))
     }
 
     /// As `get`, for a member that decides nothing, or of a message that a server wrote.
     pub fn member(&self, name: &str) -> Option<&'a RawValue> {
-        self.members().find(|(key, value)| *key == name && value.get() != "null").map(|(_, value)| value)
+        self.members()
+            .find(|(key, value)| *key == name && value.get() != "null")
+            .map(|(_, value)| value)
     }
 
     pub fn members(&self) -> impl Iterator<Item = (&str, &'a RawValue)> {
@@ -82,20 +93,27 @@ impl<'a> Object<'a> {
 
     /// The object in this member, or an empty one.
     pub fn object(&self, name: &'static str) -> Result<Self, JsonError> {
-        self.get(name)?.map_or_else(|| Ok(Self::default()), |member| Self::parse(member.get()))
+        self.get(name)?
+            .map_or_else(|| Ok(Self::default()), |member| Self::parse(member.get()))
     }
 
     /// The object's JSON with these members set to other JSON, or removed. All other values keep their bytes.
     pub fn edited(&self, edits: &[(&str, Option<&str>)]) -> String {
-        let kept = self.members().filter(|(key, _)| edits.iter().all(|(name, _)| name != key));
-        let set = edits.iter().filter_map(|(name, json)| Some((*name, (*json)?)));
+        let kept = self
+            .members()
+            .filter(|(key, _)| edits.iter().all(|(name, _)| name != key));
+        let set = edits
+            .iter()
+            .filter_map(|(name, json)| Some((*name, (*json)?)));
         object(kept.map(|(key, value)| (key, value.get())).chain(set))
     }
 }
 
 /// The JSON with another value at this path of keys and indexes. All other values keep their bytes.
 pub fn replaced(json: &str, path: &[&str], value: &str) -> Option<String> {
-    let Some((step, rest)) = path.split_first() else { return Some(value.into()) };
+    let Some((step, rest)) = path.split_first() else {
+        return Some(value.into());
+    };
     if let Ok(items) = serde_json::from_str::<Vec<&RawValue>>(json) {
         let mut items = Vec::from_iter(items.iter().map(|item| item.get().to_owned()));
         let item = items.get_mut(step.parse::<usize>().ok()?)?;
@@ -118,11 +136,15 @@ pub fn unquoted(literal: &str) -> Cow<'_, str> {
 
 /// Whether a string is a file in base64, which holds no text to read or to count.
 pub fn is_blob(text: &str) -> bool {
-    let data =
-        text.strip_prefix("data:").and_then(|url| url.split_once(";base64,")).map_or(text, |(_, data)| data);
+    let data = text
+        .strip_prefix("data:")
+        .and_then(|url| url.split_once(";base64,"))
+        .map_or(text, |(_, data)| data);
     data.len() >= 1024
         && text.len() - data.len() < 128
-        && data.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"+/=".contains(&byte))
+        && data
+            .bytes()
+            .all(|byte| byte.is_ascii_alphanumeric() || b"+/=".contains(&byte))
 }
 
 /// An object of these keys, each with its JSON.
@@ -130,7 +152,12 @@ pub fn object<'a>(members: impl IntoIterator<Item = (&'a str, &'a str)>) -> Stri
     let mut json = String::from("{");
     for (key, value) in members {
         json.reserve(key.len() + value.len() + 64);
-        json.extend([if json.len() > 1 { "," } else { "" }, &quoted(key), ":", value]);
+        json.extend([
+            if json.len() > 1 { "," } else { "" },
+            &quoted(key),
+            ":",
+            value,
+        ]);
     }
     json + "}"
 }
@@ -165,7 +192,10 @@ pub(crate) fn folds_to(key: &str, name: &str) -> bool {
     if key.is_ascii() {
         return key.eq_ignore_ascii_case(name);
     }
-    let folded = key.chars().flat_map(char::to_lowercase).flat_map(char::to_uppercase);
+    let folded = key
+        .chars()
+        .flat_map(char::to_lowercase)
+        .flat_map(char::to_uppercase);
     folded.eq(name.chars().map(|letter| letter.to_ascii_uppercase()))
 }
 
@@ -183,8 +213,9 @@ mod tests {
 
     #[test]
     fn long_integers_that_round_alike_keep_distinct_digests() {
-        let digest =
-            |last| canonical_digest(&format!(r#"{{"account":9999999999999999999999{last}}}"#)).unwrap();
+        let digest = |last| {
+            canonical_digest(&format!(r#"{{"account":9999999999999999999999{last}}}"#)).unwrap()
+        };
         assert_ne!(digest(1), digest(2));
     }
 
@@ -203,7 +234,10 @@ mod tests {
     #[test]
     fn keys_that_a_lenient_decoder_would_confuse_are_refused() {
         for json in [r#"{"params":1,"Params":2}"#, r#"{"paramſ":2}"#] {
-            assert!(matches!(Object::parse(json).unwrap().get("params"), Err(JsonError::Lookalike { .. })));
+            assert!(matches!(
+                Object::parse(json).unwrap().get("params"),
+                Err(JsonError::Lookalike { .. })
+            ));
         }
     }
 
@@ -225,7 +259,10 @@ mod tests {
     fn nesting_is_limited() {
         let nested = |depth| "[".repeat(depth) + &"]".repeat(depth);
         assert!(check(&nested(MAX_DEPTH)).is_ok());
-        assert!(matches!(check(&nested(MAX_DEPTH + 1)), Err(JsonError::TooDeep)));
+        assert!(matches!(
+            check(&nested(MAX_DEPTH + 1)),
+            Err(JsonError::TooDeep)
+        ));
         assert!(matches!(check(&nested(20_000)), Err(JsonError::TooDeep)));
     }
 }

@@ -22,7 +22,10 @@ pub(super) fn tokens(mut json: &str) -> impl Iterator<Item = &str> {
         let length = match json.bytes().next()? {
             b'"' => string_end(json.as_bytes(), 0)?,
             first if is_mark(first) => 1,
-            _ => json.bytes().take_while(|byte| !is_mark(*byte) && !byte.is_ascii_whitespace()).count(),
+            _ => json
+                .bytes()
+                .take_while(|byte| !is_mark(*byte) && !byte.is_ascii_whitespace())
+                .count(),
         };
         let token;
         (token, json) = json.split_at(length);
@@ -34,10 +37,19 @@ pub(super) fn tokens(mut json: &str) -> impl Iterator<Item = &str> {
 pub fn literals(json: &str) -> impl Iterator<Item = Range<usize>> {
     let (bytes, mut end) = (json.as_bytes(), 0);
     std::iter::from_fn(move || {
-        let start = end + bytes[end..].iter().position(|byte| matches!(byte, b'"' | b'-' | b'0'..=b'9'))?;
+        let start = end
+            + bytes[end..]
+                .iter()
+                .position(|byte| matches!(byte, b'"' | b'-' | b'0'..=b'9'))?;
         end = match bytes[start] {
             b'"' => string_end(bytes, start)?,
-            _ => start + bytes[start..].iter().take_while(|byte| b"0123456789+-.eE".contains(byte)).count(),
+            _ => {
+                start
+                    + bytes[start..]
+                        .iter()
+                        .take_while(|byte| b"0123456789+-.eE".contains(byte))
+                        .count()
+            }
         };
         Some(start..end)
     })

@@ -52,7 +52,9 @@ struct LastHop {
 impl History {
     /// Judges one call, and records it unless the rules say otherwise.
     pub fn admit(&mut self, step: Step, now_ms: i64, limits: &Thresholds) -> Result<(), Detection> {
-        let Rule::Hop(mark) = step.rule else { return self.count(step, now_ms, limits) };
+        let Rule::Hop(mark) = step.rule else {
+            return self.count(step, now_ms, limits);
+        };
         if !self.fans_out(step.key, mark, now_ms) {
             self.last_hop = None;
             self.count(step, now_ms, limits)?;
@@ -61,7 +63,10 @@ impl History {
         } else {
             self.admitted_at.push_back(now_ms);
         }
-        self.last_hop = Some(Box::new(LastHop { mark, runs_until_ms: now_ms + LONGEST_HOP_MS }));
+        self.last_hop = Some(Box::new(LastHop {
+            mark,
+            runs_until_ms: now_ms + LONGEST_HOP_MS,
+        }));
         Ok(())
     }
 
@@ -72,12 +77,15 @@ impl History {
         };
         let last = self.last_hop.as_deref().filter(is_alike);
         last.is_some_and(|last| {
-            now_ms < last.runs_until_ms || (mark.chain.is_some() && mark.message != last.mark.message)
+            now_ms < last.runs_until_ms
+                || (mark.chain.is_some() && mark.message != last.mark.message)
         })
     }
 
     fn count(&mut self, step: Step, now_ms: i64, limits: &Thresholds) -> Result<(), Detection> {
-        let same_refusal = self.entries.pop_back_if(|last| self.ends_refused && last.key == step.key);
+        let same_refusal = self
+            .entries
+            .pop_back_if(|last| self.ends_refused && last.key == step.key);
         let mark = match step.rule {
             Rule::Tool { arguments } => Mark::Arguments(arguments),
             Rule::Progress { .. } | Rule::Hop(_) => Mark::Open,
@@ -85,7 +93,11 @@ impl History {
         if self.entries.len() == self.entries.capacity() {
             self.entries.reserve_exact(GROWTH);
         }
-        self.entries.push_back(Entry { key: step.key, at_ms: now_ms, mark });
+        self.entries.push_back(Entry {
+            key: step.key,
+            at_ms: now_ms,
+            mark,
+        });
 
         let may_poll = step.rule == Rule::Progress { read_only: true };
         let pattern = self
@@ -99,11 +111,20 @@ impl History {
                 return Err(rate);
             }
             self.admitted_at.push_back(now_ms);
-        } else if let Some(refused) = self.entries.back_mut().filter(|entry| entry.mark == Mark::Open) {
+        } else if let Some(refused) = self
+            .entries
+            .back_mut()
+            .filter(|entry| entry.mark == Mark::Open)
+        {
             refused.mark = Mark::Refused;
         }
         self.ends_refused = pattern.is_some();
-        self.entries.drain(..self.entries.len().saturating_sub(limits.history_size as usize));
+        self.entries.drain(
+            ..self
+                .entries
+                .len()
+                .saturating_sub(limits.history_size as usize),
+        );
         pattern.map_or(Ok(()), Err)
     }
 
@@ -113,8 +134,10 @@ impl History {
             if rule == Rule::Hop(hop.mark) {
                 hop.runs_until_ms = i64::MIN;
             }
-        } else if let Some(call) =
-            self.entries.iter_mut().rfind(|entry| entry.key == key && entry.mark == Mark::Open)
+        } else if let Some(call) = self
+            .entries
+            .iter_mut()
+            .rfind(|entry| entry.key == key && entry.mark == Mark::Open)
         {
             call.mark = Mark::Answered(answer);
         }
@@ -128,14 +151,19 @@ impl History {
 
     fn is_periodic(&self, period: usize, span: usize) -> bool {
         span <= self.entries.len()
-            && self.pairs(period, span).all(|(later, earlier)| later.key == earlier.key)
+            && self
+                .pairs(period, span)
+                .all(|(later, earlier)| later.key == earlier.key)
     }
 
     /// Whether some call of a periodic stretch got a new answer, or came after a long pause.
     fn is_polling(&self, period: usize, span: usize) -> bool {
         let newest = || self.entries.iter().rev().take(span);
         (0..period).any(|offset| {
-            let sent = newest().skip(offset).step_by(period).filter(|entry| entry.mark != Mark::Refused);
+            let sent = newest()
+                .skip(offset)
+                .step_by(period)
+                .filter(|entry| entry.mark != Mark::Refused);
             let mut answers = sent.clone().filter_map(Entry::answer);
             let first = answers.next();
             answers.any(|other| Some(other) != first)
@@ -159,7 +187,10 @@ impl History {
     fn repetition(&self, limits: &Thresholds, may_poll: bool) -> Option<Detection> {
         let count = limits.repetitions;
         let arguments_differed = self.loop_of(1, count as usize, may_poll)?;
-        Some(Detection::Repetition { count, arguments_differed })
+        Some(Detection::Repetition {
+            count,
+            arguments_differed,
+        })
     }
 
     /// The call's last answer was an error that it had got before, and it has not succeeded since.
@@ -169,8 +200,12 @@ impl History {
         let mut failures = earlier
             .filter(|entry| entry.key == step.key && entry.mark != Mark::Refused)
             .take_while(|entry| entry.answer().is_some_and(|answer| answer.is_error));
-        let last = failures.next().filter(|last| !(may_poll && now_ms - last.at_ms >= PATIENT_MS))?;
-        failures.any(|failure| failure.mark == last.mark).then_some(Detection::RepeatedError)
+        let last = failures
+            .next()
+            .filter(|last| !(may_poll && now_ms - last.at_ms >= PATIENT_MS))?;
+        failures
+            .any(|failure| failure.mark == last.mark)
+            .then_some(Detection::RepeatedError)
     }
 
     fn cycle(&self, limits: &Thresholds, may_poll: bool) -> Option<Detection> {
@@ -178,19 +213,33 @@ impl History {
         let mut lengths =
             (2..=limits.cycle_max_length).filter(|length| !self.is_periodic(1, *length as usize));
         lengths.find_map(|length| {
-            let arguments_differed = self.loop_of(length as usize, (length * rounds) as usize, may_poll)?;
-            Some(Detection::Cycle { length, rounds, arguments_differed })
+            let arguments_differed =
+                self.loop_of(length as usize, (length * rounds) as usize, may_poll)?;
+            Some(Detection::Cycle {
+                length,
+                rounds,
+                arguments_differed,
+            })
         })
     }
 
     fn rate(&mut self, now_ms: i64, limits: &Thresholds) -> Option<Detection> {
-        while self.admitted_at.front().is_some_and(|at| now_ms - at >= RATE_WINDOW_MS) {
+        while self
+            .admitted_at
+            .front()
+            .is_some_and(|at| now_ms - at >= RATE_WINDOW_MS)
+        {
             self.admitted_at.pop_front();
         }
         let limit = limits.calls_per_minute;
-        let next_to_expire = self.admitted_at.get(self.admitted_at.len().checked_sub(limit as usize)?)?;
+        let next_to_expire = self
+            .admitted_at
+            .get(self.admitted_at.len().checked_sub(limit as usize)?)?;
         let wait_ms = (next_to_expire + RATE_WINDOW_MS - now_ms).clamp(1, RATE_WINDOW_MS) as u32;
-        Some(Detection::Rate { limit, retry_after_seconds: wait_ms.div_ceil(1000) })
+        Some(Detection::Rate {
+            limit,
+            retry_after_seconds: wait_ms.div_ceil(1000),
+        })
     }
 }
 

@@ -36,10 +36,20 @@ impl Default for Thresholds {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Detection {
-    Repetition { count: u32, arguments_differed: bool },
+    Repetition {
+        count: u32,
+        arguments_differed: bool,
+    },
     RepeatedError,
-    Cycle { length: u32, rounds: u32, arguments_differed: bool },
-    Rate { limit: u32, retry_after_seconds: u32 },
+    Cycle {
+        length: u32,
+        rounds: u32,
+        arguments_differed: bool,
+    },
+    Rate {
+        limit: u32,
+        retry_after_seconds: u32,
+    },
 }
 
 impl Detection {
@@ -55,7 +65,13 @@ impl Detection {
     pub fn arguments_differed(self) -> bool {
         matches!(
             self,
-            Self::Repetition { arguments_differed: true, .. } | Self::Cycle { arguments_differed: true, .. }
+            Self::Repetition {
+                arguments_differed: true,
+                ..
+            } | Self::Cycle {
+                arguments_differed: true,
+                ..
+            }
         )
     }
 }
@@ -99,7 +115,8 @@ pub struct Answer {
 
 impl Matching {
     pub fn is_by_progress(&self, source: Option<SessionSource>) -> bool {
-        self.by_progress.unwrap_or(source != Some(SessionSource::Named))
+        self.by_progress
+            .unwrap_or(source != Some(SessionSource::Named))
     }
 
     pub fn step(&self, call: &Call) -> Step {
@@ -107,17 +124,39 @@ impl Matching {
         if let Some(hop) = &call.hop {
             // The end of a call's id is random.
             let short = |id: uuid::Uuid| id.as_u128() as u32;
-            let chain = hop.chain.hop_id.map(|id| NonZeroU32::new(short(id)).unwrap_or(NonZeroU32::MIN));
-            let mark = HopMark { id: short(call.id), chain, message: call.arguments_digest.short() as u32 };
-            return Step { key: Digest::of_parts(&[target, tool]).short(), rule: Rule::Hop(mark) };
+            let chain = hop
+                .chain
+                .hop_id
+                .map(|id| NonZeroU32::new(short(id)).unwrap_or(NonZeroU32::MIN));
+            let mark = HopMark {
+                id: short(call.id),
+                chain,
+                message: call.arguments_digest.short() as u32,
+            };
+            return Step {
+                key: Digest::of_parts(&[target, tool]).short(),
+                rule: Rule::Hop(mark),
+            };
         }
         if !self.is_by_progress(call.session_source) {
-            let rule = Rule::Tool { arguments: call.arguments_digest.short() as u32 };
-            return Step { key: Digest::of_parts(&[target, tool]).short(), rule };
+            let rule = Rule::Tool {
+                arguments: call.arguments_digest.short() as u32,
+            };
+            return Step {
+                key: Digest::of_parts(&[target, tool]).short(),
+                rule,
+            };
         }
-        let read_only = call.read_only || self.polling_tools.iter().any(|glob| glob.matches(&call.operation));
+        let read_only = call.read_only
+            || self
+                .polling_tools
+                .iter()
+                .any(|glob| glob.matches(&call.operation));
         let key = Digest::of_parts(&[target, tool, &call.arguments_digest.0]).short();
-        Step { key, rule: Rule::Progress { read_only } }
+        Step {
+            key,
+            rule: Rule::Progress { read_only },
+        }
     }
 }
 
@@ -129,6 +168,9 @@ impl Step {
             Rule::Progress { read_only } => read_only || is_error,
             Rule::Hop(_) => true,
         };
-        matters.then(|| Answer { is_error, digest: result.short() as u32 })
+        matters.then(|| Answer {
+            is_error,
+            digest: result.short() as u32,
+        })
     }
 }

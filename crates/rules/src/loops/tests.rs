@@ -25,7 +25,18 @@ fn by_tool(calls: &str) -> String {
     let (mut history, limits) = (History::default(), Thresholds::default());
     calls
         .bytes()
-        .map(|key| run(&mut history, Step { key: key.into(), rule: BY_TOOL }, 0, 0, &limits))
+        .map(|key| {
+            run(
+                &mut history,
+                Step {
+                    key: key.into(),
+                    rule: BY_TOOL,
+                },
+                0,
+                0,
+                &limits,
+            )
+        })
         .collect()
 }
 
@@ -33,8 +44,15 @@ fn by_tool(calls: &str) -> String {
 fn by_progress(calls: &str, pause_ms: i64) -> String {
     let (mut history, limits) = (History::default(), Thresholds::default());
     let judge = |(call, number): (&str, i64)| {
-        let &[key, answer] = call.as_bytes() else { panic!("{call}") };
-        let step = Step { key: key.into(), rule: Rule::Progress { read_only: key.is_ascii_lowercase() } };
+        let &[key, answer] = call.as_bytes() else {
+            panic!("{call}")
+        };
+        let step = Step {
+            key: key.into(),
+            rule: Rule::Progress {
+                read_only: key.is_ascii_lowercase(),
+            },
+        };
         run(&mut history, step, answer, number * pause_ms, &limits)
     };
     calls.split(' ').zip(0..).map(judge).collect()
@@ -55,7 +73,10 @@ fn the_call_that_completes_a_third_round_is_refused_and_stays_refused() {
 
 #[test]
 fn a_read_may_repeat_while_its_result_changes_or_it_is_patient() {
-    assert_eq!(by_progress("s0 s2 s4 s6 s8 s8 s8 s8 s8 s8", 1000), "........RR");
+    assert_eq!(
+        by_progress("s0 s2 s4 s6 s8 s8 s8 s8 s8 s8", 1000),
+        "........RR"
+    );
     assert_eq!(by_progress("s0 s0 s0 s0 s0 s0 s0", 30_000), ".......");
     assert_eq!(by_progress("s0 s0 s0 s0 s0 s0 s0 s0", 9_000), "....RRR.");
     assert_eq!(by_progress("s0 t0 s2 t0 s4 t0 s6 t0", 1000), "........");
@@ -79,22 +100,39 @@ fn a_third_call_after_two_identical_errors_is_refused_wherever_they_are() {
 fn a_tool_refusal_knows_whether_the_arguments_all_differed() {
     for (arguments, differed) in [([1, 2, 3, 4, 5], true), ([1, 2, 3, 2, 5], false)] {
         let (mut history, limits) = (History::default(), Thresholds::default());
-        let verdicts = arguments
-            .map(|arguments| history.admit(Step { key: 1, rule: Rule::Tool { arguments } }, 0, &limits));
+        let verdicts = arguments.map(|arguments| {
+            history.admit(
+                Step {
+                    key: 1,
+                    rule: Rule::Tool { arguments },
+                },
+                0,
+                &limits,
+            )
+        });
         assert_eq!(verdicts[4].unwrap_err().arguments_differed(), differed);
     }
 }
 
 #[test]
 fn backing_off_recovers_from_the_rate_limit_whatever_the_history_size() {
-    let limits = Thresholds { history_size: 12, ..Thresholds::default() };
+    let limits = Thresholds {
+        history_size: 12,
+        ..Thresholds::default()
+    };
     let mut history = History::default();
     let mut admit = |key, now| history.admit(Step { key, rule: BY_TOOL }, now, &limits);
     for call in 0..60 {
         assert_eq!(admit(call, call as i64 * 100), Ok(()));
     }
     for _ in 0..10 {
-        assert_eq!(admit(60, 10_500), Err(Detection::Rate { limit: 60, retry_after_seconds: 50 }));
+        assert_eq!(
+            admit(60, 10_500),
+            Err(Detection::Rate {
+                limit: 60,
+                retry_after_seconds: 50
+            })
+        );
     }
     assert_eq!(admit(60, 60_000), Ok(()));
 }
@@ -104,8 +142,14 @@ fn hops_count_as_one_while_they_overlap_or_do_other_work_for_one_chain() {
     let admitted = |chain: u32, messages: &[u32], overlap: bool| {
         let mut history = History::default();
         let verdicts = messages.iter().zip(0..).map(|(&message, id)| {
-            let step =
-                Step { key: 1, rule: Rule::Hop(HopMark { id, chain: NonZeroU32::new(chain), message }) };
+            let step = Step {
+                key: 1,
+                rule: Rule::Hop(HopMark {
+                    id,
+                    chain: NonZeroU32::new(chain),
+                    message,
+                }),
+            };
             match overlap {
                 true => history.admit(step, 0, &Thresholds::default()).is_ok(),
                 false => run(&mut history, step, 0, 0, &Thresholds::default()) == '.',
@@ -115,8 +159,18 @@ fn hops_count_as_one_while_they_overlap_or_do_other_work_for_one_chain() {
     };
     let (same, different) = ([7; 70], Vec::from_iter(0..70));
     // What counts as one still meets the rate limit.
-    assert_eq!([admitted(0, &same, true), admitted(1, &same, true), admitted(1, &different, false)], [60; 3]);
-    assert_eq!([admitted(1, &same, false), admitted(0, &different, false)], [4; 2]);
+    assert_eq!(
+        [
+            admitted(0, &same, true),
+            admitted(1, &same, true),
+            admitted(1, &different, false)
+        ],
+        [60; 3]
+    );
+    assert_eq!(
+        [admitted(1, &same, false), admitted(0, &different, false)],
+        [4; 2]
+    );
     assert_eq!(admitted(1, &[1, 2, 2, 2, 2, 2, 2], false), 5);
 }
 
@@ -137,13 +191,19 @@ fn naive(log: &mut Vec<Logged>, call: Logged, progress: bool, limits: &Threshold
 
     let is_loop = |length: usize, rounds: u32| {
         let span = length * rounds as usize;
-        if span > keys.len() || !keys.ends_with(&keys[keys.len() - length..].repeat(rounds as usize)) {
+        if span > keys.len()
+            || !keys.ends_with(&keys[keys.len() - length..].repeat(rounds as usize))
+        {
             return false;
         }
         let polls = |place: usize| {
-            let same = before[keys.len() - span..].iter().skip(place).step_by(length);
+            let same = before[keys.len() - span..]
+                .iter()
+                .skip(place)
+                .step_by(length);
             let sent: Vec<_> = same.filter(|call| call.answer.is_some()).collect();
-            let telling = |call: &&Logged| call.answer.filter(|answer| call.key < 2 || answer % 2 == 1);
+            let telling =
+                |call: &&Logged| call.answer.filter(|answer| call.key < 2 || answer % 2 == 1);
             let answers: Vec<_> = sent.iter().filter_map(telling).collect();
             let mut times: Vec<_> = sent.iter().map(|call| call.at).collect();
             times.extend((place == length - 1).then_some(call.at));
@@ -156,14 +216,23 @@ fn naive(log: &mut Vec<Logged>, call: Logged, progress: bool, limits: &Threshold
     let cycle = (2..=limits.cycle_max_length as usize)
         .any(|n| has_two_keys(n) && is_loop(n, limits.cycle_repetitions));
 
-    let sent: Vec<_> =
-        before.iter().filter(|other| other.key == call.key && other.answer.is_some()).collect();
-    let errors = sent.rsplit(|call| call.answer.unwrap() % 2 == 0).next().unwrap();
+    let sent: Vec<_> = before
+        .iter()
+        .filter(|other| other.key == call.key && other.answer.is_some())
+        .collect();
+    let errors = sent
+        .rsplit(|call| call.answer.unwrap() % 2 == 0)
+        .next()
+        .unwrap();
     let failed_twice = errors.split_last().is_some_and(|(last, others)| {
-        others.iter().any(|other| other.answer == last.answer) && !(may_poll && call.at - last.at >= 30_000)
+        others.iter().any(|other| other.answer == last.answer)
+            && !(may_poll && call.at - last.at >= 30_000)
     });
 
-    let recent = before.iter().filter(|other| other.answer.is_some() && call.at - other.at < 60_000).count();
+    let recent = before
+        .iter()
+        .filter(|other| other.answer.is_some() && call.at - other.at < 60_000)
+        .count();
     let verdict = match () {
         () if is_loop(1, limits.repetitions) => 'R',
         () if progress && failed_twice => 'E',
@@ -171,7 +240,10 @@ fn naive(log: &mut Vec<Logged>, call: Logged, progress: bool, limits: &Threshold
         () if recent >= limits.calls_per_minute as usize => return 'T',
         () => '.',
     };
-    before.push(Logged { answer: call.answer.filter(|_| verdict == '.'), ..call });
+    before.push(Logged {
+        answer: call.answer.filter(|_| verdict == '.'),
+        ..call
+    });
     *log = before;
     verdict
 }

@@ -25,9 +25,17 @@ const MAX_MESSAGE_CHARS: usize = 1000;
 #[serde(deny_unknown_fields)]
 pub struct PolicySpec {
     pub id: String,
-    #[serde(default, deserialize_with = "list", skip_serializing_if = "Vec::is_empty")]
+    #[serde(
+        default,
+        deserialize_with = "list",
+        skip_serializing_if = "Vec::is_empty"
+    )]
     pub planes: Vec<String>,
-    #[serde(default, deserialize_with = "list", skip_serializing_if = "Vec::is_empty")]
+    #[serde(
+        default,
+        deserialize_with = "list",
+        skip_serializing_if = "Vec::is_empty"
+    )]
     pub tools: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub when: Option<String>,
@@ -56,8 +64,11 @@ pub enum Mode {
 
 impl<'de> Deserialize<'de> for Action {
     fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-        let actions =
-            [("allow", Self::Allow), ("deny", Self::Deny), ("require-approval", Self::RequireApproval)];
+        let actions = [
+            ("allow", Self::Allow),
+            ("deny", Self::Deny),
+            ("require-approval", Self::RequireApproval),
+        ];
         choice(&mut Value::deserialize(input)?, &actions)
             .map_err(|why| serde::de::Error::custom(format!("`action` {why}")))
     }
@@ -65,8 +76,11 @@ impl<'de> Deserialize<'de> for Action {
 
 impl<'de> Deserialize<'de> for Mode {
     fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-        choice(&mut Value::deserialize(input)?, &[("enforce", Self::Enforce), ("observe", Self::Observe)])
-            .map_err(|why| serde::de::Error::custom(format!("`mode` {why}")))
+        choice(
+            &mut Value::deserialize(input)?,
+            &[("enforce", Self::Enforce), ("observe", Self::Observe)],
+        )
+        .map_err(|why| serde::de::Error::custom(format!("`mode` {why}")))
     }
 }
 
@@ -84,7 +98,10 @@ pub(crate) fn variables_in(condition: &str) -> Variables {
         remembered.clear();
     }
     let compile = || Condition::compile(condition).map(|compiled| compiled.variables());
-    remembered.entry(condition.to_owned()).or_insert_with(compile).clone()
+    remembered
+        .entry(condition.to_owned())
+        .or_insert_with(compile)
+        .clone()
 }
 
 struct Rule {
@@ -125,16 +142,25 @@ impl Rule {
             .as_ref()
             .is_some_and(|text| text.chars().count() > MAX_MESSAGE_CHARS || text.contains('\0'))
         {
-            return Err(format!("`message` is up to {MAX_MESSAGE_CHARS} characters of text"));
+            return Err(format!(
+                "`message` is up to {MAX_MESSAGE_CHARS} characters of text"
+            ));
         }
         if let Some(glob) = spec.tools.iter().find(|glob| glob.contains("::")) {
-            return Err(format!("`tools` has {glob:?}: give the bare name, and test `server` in `when`"));
+            return Err(format!(
+                "`tools` has {glob:?}: give the bare name, and test `server` in `when`"
+            ));
         }
         let planes = match (spec.planes.is_empty(), spec.tools.is_empty()) {
             (true, true) => Plane::ALL.into(),
             // Only a rule that names their plane applies its `tools` to models or skills.
             (true, false) => vec![Plane::Mcp],
-            _ => spec.planes.iter().cloned().map(Plane::try_from).collect::<Result<_, _>>()?,
+            _ => spec
+                .planes
+                .iter()
+                .cloned()
+                .map(Plane::try_from)
+                .collect::<Result<_, _>>()?,
         };
         Ok(Self {
             planes,
@@ -150,25 +176,51 @@ impl Rule {
     }
 
     /// The action and its reason, if the rule matches. A rule that cannot be evaluated denies.
-    fn apply<'a>(&self, facts: Facts<'a>, parsed: &Parsed<'a>, operation: &str) -> Option<(Action, String)> {
-        let is_chosen =
-            self.operations.is_empty() || self.operations.iter().any(|glob| glob.matches(operation));
+    fn apply<'a>(
+        &self,
+        facts: Facts<'a>,
+        parsed: &Parsed<'a>,
+        operation: &str,
+    ) -> Option<(Action, String)> {
+        let is_chosen = self.operations.is_empty()
+            || self.operations.iter().any(|glob| glob.matches(operation));
         if !self.planes.contains(&facts.call.plane) || !is_chosen {
             return None;
         }
-        let (PolicySpec { id, action, message, .. }, label) = (&self.spec, || facts.call.label());
-        let holds = self.when.as_ref().map_or(Ok(true), |when| when.holds(facts, parsed, operation));
+        let (
+            PolicySpec {
+                id,
+                action,
+                message,
+                ..
+            },
+            label,
+        ) = (&self.spec, || facts.call.label());
+        let holds = self
+            .when
+            .as_ref()
+            .map_or(Ok(true), |when| when.holds(facts, parsed, operation));
         let reason = match (holds, action) {
             (Ok(false), _) => return None,
             (Err(why), _) => {
-                let reason = format!("Policy '{id}' cannot judge the call to {}: {}", label(), excerpt(&why));
+                let reason = format!(
+                    "Policy '{id}' cannot judge the call to {}: {}",
+                    label(),
+                    excerpt(&why)
+                );
                 return Some((Action::Deny, reason));
             }
             (_, Action::Allow) => format!("Policy '{id}' allows the call"),
             (_, Action::Deny) => format!("Policy '{id}' denies the call to {}", label()),
             (_, Action::RequireApproval) => format!("Policy '{id}' requires approval"),
         };
-        Some((*action, message.as_ref().map(|message| format!("{reason}: {message}")).unwrap_or(reason)))
+        Some((
+            *action,
+            message
+                .as_ref()
+                .map(|message| format!("{reason}: {message}"))
+                .unwrap_or(reason),
+        ))
     }
 }
 
@@ -178,9 +230,14 @@ impl Policy {
     }
 
     pub fn compile(specs: &[PolicySpec]) -> Result<Self, String> {
-        let compile =
-            |spec: &PolicySpec| Rule::compile(spec).map_err(|why| format!("policy `{}`: {why}", spec.id));
-        specs.iter().map(compile).collect::<Result<_, _>>().map(Self)
+        let compile = |spec: &PolicySpec| {
+            Rule::compile(spec).map_err(|why| format!("policy `{}`: {why}", spec.id))
+        };
+        specs
+            .iter()
+            .map(compile)
+            .collect::<Result<_, _>>()
+            .map(Self)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -189,9 +246,12 @@ impl Policy {
 
     pub fn depends_on_skill(&self) -> bool {
         let asks = |rule: &Rule| {
-            !rule.operations.is_empty() || rule.when.as_ref().is_some_and(|when| when.reads("skill"))
+            !rule.operations.is_empty()
+                || rule.when.as_ref().is_some_and(|when| when.reads("skill"))
         };
-        self.0.iter().any(|rule| rule.planes.contains(&Plane::A2a) && asks(rule))
+        self.0
+            .iter()
+            .any(|rule| rule.planes.contains(&Plane::A2a) && asks(rule))
     }
 
     /// For each operation that the call may be, the first match decides. The strictest of those stands.
@@ -199,10 +259,14 @@ impl Policy {
         let (mut ruling, parsed) = (Ruling::default(), Parsed::new());
         for operation in facts.call.operations() {
             for rule in &self.0 {
-                let Some((action, reason)) = rule.apply(facts, &parsed, operation) else { continue };
+                let Some((action, reason)) = rule.apply(facts, &parsed, operation) else {
+                    continue;
+                };
                 match (rule.spec.mode, action) {
                     (Mode::Observe, _) => {
-                        ruling.observed.extend((!ruling.observed.contains(&reason)).then_some(reason));
+                        ruling
+                            .observed
+                            .extend((!ruling.observed.contains(&reason)).then_some(reason));
                         continue;
                     }
                     (_, Action::Deny) => ruling.denial = Some(Cause::PolicyDenied.saying(reason)),

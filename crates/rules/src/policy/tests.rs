@@ -4,28 +4,51 @@ use super::*;
 use crate::digest::Digest;
 
 fn judge(rules: Value, plane: Plane, arguments: &str) -> Ruling {
-    let policy = Policy::compile(&serde_json::from_value::<Vec<PolicySpec>>(rules).unwrap()).unwrap();
+    let policy =
+        Policy::compile(&serde_json::from_value::<Vec<PolicySpec>>(rules).unwrap()).unwrap();
     let call = Call::new(plane, "crm".into(), "refund".into(), Digest::default());
     let now = "2026-03-01T22:00:00Z".parse().unwrap();
-    policy.judge(Facts { call: &call, key_name: "triage", caller: "", arguments, now })
+    policy.judge(Facts {
+        call: &call,
+        key_name: "triage",
+        caller: "",
+        arguments,
+        now,
+    })
 }
 
 /// The outcome of a condition: true, false, or why it has none.
 fn outcome(when: &str, arguments: &str) -> String {
-    let ruling =
-        judge(json!([{ "id": "r", "when": when, "action": "require-approval" }]), Plane::Mcp, arguments);
-    ruling.denial.map_or(ruling.hold.is_some().to_string(), |denial| denial.message)
+    let ruling = judge(
+        json!([{ "id": "r", "when": when, "action": "require-approval" }]),
+        Plane::Mcp,
+        arguments,
+    );
+    ruling
+        .denial
+        .map_or(ruling.hold.is_some().to_string(), |denial| denial.message)
 }
 
 #[test]
 fn a_number_means_the_same_however_it_is_written() {
     for amount in ["300", "300.0", "3e2", "99999999999999999999999", "1e999"] {
-        for when in ["args.amount * 2 > 500", "args.amount + 0.5 > 300", "args['amount'] / 2 - 1 >= 149.0"] {
-            assert_eq!(outcome(when, &format!(r#"{{"amount":{amount}}}"#)), "true", "{when} on {amount}");
+        for when in [
+            "args.amount * 2 > 500",
+            "args.amount + 0.5 > 300",
+            "args['amount'] / 2 - 1 >= 149.0",
+        ] {
+            assert_eq!(
+                outcome(when, &format!(r#"{{"amount":{amount}}}"#)),
+                "true",
+                "{when} on {amount}"
+            );
         }
     }
     assert_eq!(
-        outcome("args.amount == 300 && args.amount in [300] && args.amount % 7 == 6", r#"{"amount":300.0}"#),
+        outcome(
+            "args.amount == 300 && args.amount in [300] && args.amount % 7 == 6",
+            r#"{"amount":300.0}"#
+        ),
         "true"
     );
     assert_eq!(outcome("args.amount > 500", r#"{"amount":-1}"#), "false");
@@ -52,7 +75,10 @@ fn a_condition_that_cannot_be_evaluated_denies_and_quotes_no_value() {
         (r#"{"amount":1,"Amount":900}"#, "letter case"),
     ] {
         let denial = outcome("args.amount > 500", arguments);
-        assert!(denial.contains(words) && !denial.contains("secret"), "{denial}");
+        assert!(
+            denial.contains(words) && !denial.contains("secret"),
+            "{denial}"
+        );
     }
 }
 
@@ -60,7 +86,10 @@ fn a_condition_that_cannot_be_evaluated_denies_and_quotes_no_value() {
 fn a_mistake_is_refused_with_its_position() {
     let nested = format!("{}1{}", "[".repeat(900), "]".repeat(900));
     for (when, words) in [
-        ("true &&\n  arg.amount > 1", "line 2, column 3: `arg` is not one of"),
+        (
+            "true &&\n  arg.amount > 1",
+            "line 2, column 3: `arg` is not one of",
+        ),
         ("args.amount >", "line 1, column 14"),
         ("tool.startswith('a')", "no function `startswith`"),
         ("tool.matches('(')", "unclosed group"),
@@ -68,7 +97,8 @@ fn a_mistake_is_refused_with_its_position() {
         (&nested, "line 1"),
         (&("1+".repeat(900) + "1"), "line 1"),
     ] {
-        let spec = serde_json::from_value(json!({ "id": "r", "when": when, "action": "deny" })).unwrap();
+        let spec =
+            serde_json::from_value(json!({ "id": "r", "when": when, "action": "deny" })).unwrap();
         let mistake = Policy::check(&spec).unwrap_err();
         assert!(mistake.contains(words), "{mistake}");
     }
@@ -85,7 +115,10 @@ fn the_first_enforced_match_wins_and_tools_mean_tools_unless_a_plane_is_named() 
     let [tool, model, hop] = Plane::ALL.map(|plane| judge(rules.clone(), plane, "{}"));
     assert!(tool.denial.is_none() && tool.hold.is_none() && tool.observed.len() == 1);
     assert!(hop.denial.is_none() && hop.hold.is_some());
-    assert_eq!(model.denial.unwrap().message, "Policy 'rest' denies the call to 'crm::refund': ask first");
+    assert_eq!(
+        model.denial.unwrap().message,
+        "Policy 'rest' denies the call to 'crm::refund': ask first"
+    );
 }
 
 #[test]
@@ -94,6 +127,12 @@ fn each_rule_sees_the_arguments_that_it_names() {
         { "id": "large", "when": "args.amount > 500", "action": "require-approval" },
         { "id": "abroad", "when": "args.country != 'DE'", "action": "deny" },
     ]);
-    let denial = judge(rules, Plane::Mcp, r#"{"amount":5,"country":"FR"}"#).denial.unwrap();
-    assert!(denial.message.contains("'abroad' denies"), "{}", denial.message);
+    let denial = judge(rules, Plane::Mcp, r#"{"amount":5,"country":"FR"}"#)
+        .denial
+        .unwrap();
+    assert!(
+        denial.message.contains("'abroad' denies"),
+        "{}",
+        denial.message
+    );
 }

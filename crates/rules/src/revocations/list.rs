@@ -37,18 +37,35 @@ impl RevocationList {
     }
 
     pub fn session(&self, workspace_id: &str, session: &SessionId) -> SessionState {
-        self.workspace(workspace_id).map(|workspace| workspace.session(session)).unwrap_or_default()
+        self.workspace(workspace_id)
+            .map(|workspace| workspace.session(session))
+            .unwrap_or_default()
     }
 
     pub fn apply(&mut self, entry: Entry) {
         match entry {
-            Entry::Session { workspace_id, session_id, state } => {
-                self.0.entry(workspace_id).or_default().sessions.insert(session_id, state);
+            Entry::Session {
+                workspace_id,
+                session_id,
+                state,
+            } => {
+                self.0
+                    .entry(workspace_id)
+                    .or_default()
+                    .sessions
+                    .insert(session_id, state);
             }
-            Entry::Key { workspace_id, digest } => {
+            Entry::Key {
+                workspace_id,
+                digest,
+            } => {
                 self.0.entry(workspace_id).or_default().keys.insert(digest);
             }
-            Entry::Workspace { workspace_id, disabled, changed_at } => {
+            Entry::Workspace {
+                workspace_id,
+                disabled,
+                changed_at,
+            } => {
                 self.0.entry(workspace_id).or_default().switched = Some((disabled, changed_at));
             }
         }
@@ -62,17 +79,25 @@ impl RevocationList {
 
     pub fn entries(&self) -> impl Iterator<Item = Entry> {
         self.0.iter().flat_map(|(id, workspace)| {
-            let switched = workspace.switched.map(|(disabled, changed_at)| Entry::Workspace {
+            let switched = workspace
+                .switched
+                .map(|(disabled, changed_at)| Entry::Workspace {
+                    workspace_id: id.clone(),
+                    disabled,
+                    changed_at,
+                });
+            let keys = workspace.keys.iter().map(|&digest| Entry::Key {
                 workspace_id: id.clone(),
-                disabled,
-                changed_at,
+                digest,
             });
-            let keys = workspace.keys.iter().map(|&digest| Entry::Key { workspace_id: id.clone(), digest });
-            let sessions = workspace.sessions.iter().map(|(session, &state)| Entry::Session {
-                workspace_id: id.clone(),
-                session_id: session.clone(),
-                state,
-            });
+            let sessions = workspace
+                .sessions
+                .iter()
+                .map(|(session, &state)| Entry::Session {
+                    workspace_id: id.clone(),
+                    session_id: session.clone(),
+                    state,
+                });
             switched.into_iter().chain(keys).chain(sessions)
         })
     }

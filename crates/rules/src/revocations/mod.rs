@@ -45,7 +45,13 @@ impl Kill {
 
     /// This kill, lengthened to end no sooner than `other`.
     pub fn outlasting(self, other: Self) -> Self {
-        Self { expires_at: self.expires_at.zip(other.expires_at).map(|(own, other)| own.max(other)), ..self }
+        Self {
+            expires_at: self
+                .expires_at
+                .zip(other.expires_at)
+                .map(|(own, other)| own.max(other)),
+            ..self
+        }
     }
 }
 
@@ -64,17 +70,31 @@ impl SessionState {
     /// The later of two histories' states. A kill is not shortened, and a generation never falls.
     fn merge(self, other: Self) -> Self {
         let order = |state: Self| (state.changed_at, state.generation, state.kill.is_some());
-        let (earlier, later) = if order(other) > order(self) { (self, other) } else { (other, self) };
+        let (earlier, later) = if order(other) > order(self) {
+            (self, other)
+        } else {
+            (other, self)
+        };
         let generation = earlier.generation.max(later.generation);
         match (earlier.kill, later.kill) {
             // An auto-kill from before a revival is stale, however late it was stored.
-            (_, Some(kill)) if kill.source == KillSource::Auto && later.generation < generation => earlier,
-            (Some(first), Some(second)) if earlier.generation == generation => {
-                Self { generation, kill: Some(second.outlasting(first)), ..later }
+            (_, Some(kill)) if kill.source == KillSource::Auto && later.generation < generation => {
+                earlier
             }
+            (Some(first), Some(second)) if earlier.generation == generation => Self {
+                generation,
+                kill: Some(second.outlasting(first)),
+                ..later
+            },
             // A revival must pass the generation of the kill that it lifts.
-            (Some(_), None) => Self { generation: generation.max(earlier.generation + 1), ..later },
-            _ => Self { generation, ..later },
+            (Some(_), None) => Self {
+                generation: generation.max(earlier.generation + 1),
+                ..later
+            },
+            _ => Self {
+                generation,
+                ..later
+            },
         }
     }
 
@@ -92,7 +112,11 @@ impl SessionState {
 
 /// The latest state of one session, key or workspace.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(tag = "kind", rename_all = "lowercase", rename_all_fields = "camelCase")]
+#[serde(
+    tag = "kind",
+    rename_all = "lowercase",
+    rename_all_fields = "camelCase"
+)]
 pub enum Entry {
     Session {
         workspace_id: String,
@@ -120,7 +144,10 @@ impl Entry {
     }
 
     pub fn dated_no_later_than(mut self, latest: Time) -> Self {
-        if let Self::Session { state: SessionState { changed_at, .. }, .. }
+        if let Self::Session {
+            state: SessionState { changed_at, .. },
+            ..
+        }
         | Self::Workspace { changed_at, .. } = &mut self
         {
             *changed_at = latest.min(*changed_at);
@@ -131,10 +158,20 @@ impl Entry {
     /// What holds of one thing, given its entries in two histories that have parted. In a tie, a stop wins.
     pub fn merge(&self, mut other: Self) -> Self {
         match (self, &mut other) {
-            (Self::Session { state: own, .. }, Self::Session { state, .. }) => *state = own.merge(*state),
+            (Self::Session { state: own, .. }, Self::Session { state, .. }) => {
+                *state = own.merge(*state)
+            }
             (
-                Self::Workspace { changed_at: own, disabled: is_disabled, .. },
-                Self::Workspace { changed_at, disabled, .. },
+                Self::Workspace {
+                    changed_at: own,
+                    disabled: is_disabled,
+                    ..
+                },
+                Self::Workspace {
+                    changed_at,
+                    disabled,
+                    ..
+                },
             ) if (*changed_at, *disabled) > (*own, *is_disabled) => {}
             _ => return self.clone(),
         }
@@ -179,7 +216,9 @@ impl<E: Serialize + DeserializeOwned> Document for Page<E> {
 pub enum Rejection {
     #[error(transparent)]
     Untrusted(#[from] Untrusted),
-    #[error("it belongs to another deployment; to move this gateway there, empty its data directory")]
+    #[error(
+        "it belongs to another deployment; to move this gateway there, empty its data directory"
+    )]
     Foreign,
     #[error("it answers another poll")]
     Replayed,
@@ -240,7 +279,10 @@ pub struct AutoKill {
 
 impl AutoKill {
     pub fn kill(&self) -> Kill {
-        Kill { source: KillSource::Auto, expires_at: Some(self.expires_at) }
+        Kill {
+            source: KillSource::Auto,
+            expires_at: Some(self.expires_at),
+        }
     }
 }
 
@@ -249,11 +291,18 @@ mod tests {
     use super::*;
     use crate::signing::test_keys;
 
-    const HELD: Position =
-        Position { deployment: Uuid::from_u128(1), epoch: 2, version: 7, stamp: Some(Uuid::max()) };
+    const HELD: Position = Position {
+        deployment: Uuid::from_u128(1),
+        epoch: 2,
+        version: 7,
+        stamp: Some(Uuid::max()),
+    };
 
     fn page(position: Position) -> Page {
-        let entries = vec![Entry::Key { workspace_id: "acme".into(), digest: Digest::of("key") }];
+        let entries = vec![Entry::Key {
+            workspace_id: "acme".into(),
+            digest: Digest::of("key"),
+        }];
         Page {
             position,
             since: 7,
@@ -277,35 +326,110 @@ mod tests {
         let good = sign(next.clone());
         assert_eq!(verdict(&good), "accepted");
 
-        assert_eq!(verdict(&Signed { signature: Vec::new(), ..good.clone() }), "untrusted");
-        assert_eq!(verdict(&Signed { payload: good.payload.replace("acme", "acmf"), ..good }), "untrusted");
+        assert_eq!(
+            verdict(&Signed {
+                signature: Vec::new(),
+                ..good.clone()
+            }),
+            "untrusted"
+        );
+        assert_eq!(
+            verdict(&Signed {
+                payload: good.payload.replace("acme", "acmf"),
+                ..good
+            }),
+            "untrusted"
+        );
         assert_eq!(verdict(&test_keys(2).sign(&next)), "untrusted");
-        assert_eq!(verdict(&sign(Page { nonce: "n0".into(), ..next.clone() })), "replayed");
-        assert_eq!(verdict(&sign(Page { since_stamp: Some(Uuid::nil()), ..next.clone() })), "older");
+        assert_eq!(
+            verdict(&sign(Page {
+                nonce: "n0".into(),
+                ..next.clone()
+            })),
+            "replayed"
+        );
+        assert_eq!(
+            verdict(&sign(Page {
+                since_stamp: Some(Uuid::nil()),
+                ..next.clone()
+            })),
+            "older"
+        );
         assert_eq!(verdict(&sign(Page { since: 8, ..next })), "replayed");
-        assert_eq!(verdict(&sign(page(Position { deployment: Uuid::from_u128(2), ..HELD }))), "foreign");
-        assert_eq!(verdict(&sign(page(Position { version: 6, ..HELD }))), "older");
-        assert_eq!(verdict(&sign(page(Position { epoch: 1, version: 9, ..HELD }))), "older");
+        assert_eq!(
+            verdict(&sign(page(Position {
+                deployment: Uuid::from_u128(2),
+                ..HELD
+            }))),
+            "foreign"
+        );
+        assert_eq!(
+            verdict(&sign(page(Position { version: 6, ..HELD }))),
+            "older"
+        );
+        assert_eq!(
+            verdict(&sign(page(Position {
+                epoch: 1,
+                version: 9,
+                ..HELD
+            }))),
+            "older"
+        );
     }
 
     #[test]
     fn of_two_histories_the_later_word_holds_and_no_kill_is_shortened() {
         let time = |seconds| Time::from_timestamp(seconds, 0).unwrap();
         let state = |generation, ends: Option<i64>, changed| {
-            let kill = ends.map(|ends| Kill { source: KillSource::Operator, expires_at: Some(time(ends)) });
-            SessionState { generation, kill, changed_at: time(changed) }
+            let kill = ends.map(|ends| Kill {
+                source: KillSource::Operator,
+                expires_at: Some(time(ends)),
+            });
+            SessionState {
+                generation,
+                kill,
+                changed_at: time(changed),
+            }
         };
-        let stale = Kill { source: KillSource::Auto, expires_at: Some(time(90)) };
+        let stale = Kill {
+            source: KillSource::Auto,
+            expires_at: Some(time(90)),
+        };
         for (earlier, later, merged) in [
-            (state(1, None, 1), SessionState { kill: Some(stale), ..state(0, None, 2) }, state(1, None, 1)),
+            (
+                state(1, None, 1),
+                SessionState {
+                    kill: Some(stale),
+                    ..state(0, None, 2)
+                },
+                state(1, None, 1),
+            ),
             (state(1, Some(90), 1), state(1, None, 2), state(2, None, 2)),
             (state(0, Some(90), 1), state(1, None, 2), state(1, None, 2)),
-            (state(3, None, 1), state(0, Some(90), 2), state(3, Some(90), 2)),
-            (state(0, Some(90), 1), state(0, Some(50), 2), state(0, Some(90), 2)),
-            (state(0, Some(90), 1), state(1, Some(50), 2), state(1, Some(50), 2)),
+            (
+                state(3, None, 1),
+                state(0, Some(90), 2),
+                state(3, Some(90), 2),
+            ),
+            (
+                state(0, Some(90), 1),
+                state(0, Some(50), 2),
+                state(0, Some(90), 2),
+            ),
+            (
+                state(0, Some(90), 1),
+                state(1, Some(50), 2),
+                state(1, Some(50), 2),
+            ),
         ] {
-            assert_eq!((earlier.merge(later), later.merge(earlier)), (merged, merged));
-            assert_eq!((merged.merge(earlier), merged.merge(later)), (merged, merged));
+            assert_eq!(
+                (earlier.merge(later), later.merge(earlier)),
+                (merged, merged)
+            );
+            assert_eq!(
+                (merged.merge(earlier), merged.merge(later)),
+                (merged, merged)
+            );
         }
     }
 

@@ -29,12 +29,22 @@ pub enum SettingError {
 }
 
 /// Turns nested keys into dotted ones, which `respell` may then rename.
-fn flatten(document: &Map<String, Value>, respell: fn(String) -> String) -> Result<Overrides, SettingError> {
+fn flatten(
+    document: &Map<String, Value>,
+    respell: fn(String) -> String,
+) -> Result<Overrides, SettingError> {
     let mut flat = Overrides::new();
-    let mut open: Vec<_> = document.iter().map(|(key, value)| (key.trim().to_owned(), value)).collect();
+    let mut open: Vec<_> = document
+        .iter()
+        .map(|(key, value)| (key.trim().to_owned(), value))
+        .collect();
     while let Some((key, value)) = open.pop() {
         if let Value::Object(members) = value {
-            open.extend(members.iter().map(|(member, value)| (format!("{key}.{}", member.trim()), value)));
+            open.extend(
+                members
+                    .iter()
+                    .map(|(member, value)| (format!("{key}.{}", member.trim()), value)),
+            );
             continue;
         }
         let key = respell(key);
@@ -45,20 +55,46 @@ fn flatten(document: &Map<String, Value>, respell: fn(String) -> String) -> Resu
     Ok(flat)
 }
 
-fn apply<T>(catalogue: &[Setting<T>], target: &mut T, overrides: &mut Overrides) -> Result<(), SettingError> {
+fn apply<T>(
+    catalogue: &[Setting<T>],
+    target: &mut T,
+    overrides: &mut Overrides,
+) -> Result<(), SettingError> {
     for (key, value) in overrides {
         let Some((_, set)) = catalogue.iter().find(|(known, _)| known == key) else {
-            if value.is_null() && catalogue.iter().any(|(known, _)| known.starts_with(&format!("{key}."))) {
+            if value.is_null()
+                && catalogue
+                    .iter()
+                    .any(|(known, _)| known.starts_with(&format!("{key}.")))
+            {
                 let problem = "is a heading with no setting under it".into();
-                return Err(SettingError::Invalid { key: key.clone(), problem });
+                return Err(SettingError::Invalid {
+                    key: key.clone(),
+                    problem,
+                });
             }
             let typed = excerpt(key).to_lowercase();
-            let distance = |known: &&str| (!known.starts_with(&typed), strsim::levenshtein(known, &typed));
-            let nearest = catalogue.iter().map(|setting| setting.0).min_by_key(distance).unwrap_or_default();
-            return Err(SettingError::Unknown { key: visible(key), nearest });
+            let distance = |known: &&str| {
+                (
+                    !known.starts_with(&typed),
+                    strsim::levenshtein(known, &typed),
+                )
+            };
+            let nearest = catalogue
+                .iter()
+                .map(|setting| setting.0)
+                .min_by_key(distance)
+                .unwrap_or_default();
+            return Err(SettingError::Unknown {
+                key: visible(key),
+                nearest,
+            });
         };
         if !value.is_null() {
-            set(target, value).map_err(|problem| SettingError::Invalid { key: key.clone(), problem })?;
+            set(target, value).map_err(|problem| SettingError::Invalid {
+                key: key.clone(),
+                problem,
+            })?;
         }
     }
     Ok(())
@@ -87,44 +123,77 @@ mod tests {
                 "approval.required-tools": ["delete_*", "refund"], "approval.timeout-seconds": 300,
                 "approval.default-action": "deny", "agentic.loop-detection.auto-kill": true,
             });
-            assert_eq!(json!(WorkspaceSettings::read(&document(spelling)).unwrap()), expected);
+            assert_eq!(
+                json!(WorkspaceSettings::read(&document(spelling)).unwrap()),
+                expected
+            );
         }
     }
 
     #[test]
     fn mistakes_are_named() {
         for (yaml, message) in [
-            ("approval.timeout-second: 5", "the nearest known one is `approval.timeout-seconds`"),
-            ("approval.timeout-seconds: 5m", "must be a whole number from 1 to 604800, not \"5m\""),
-            ("approval.default-action: allow", "must be one of deny, approve"),
+            (
+                "approval.timeout-second: 5",
+                "the nearest known one is `approval.timeout-seconds`",
+            ),
+            (
+                "approval.timeout-seconds: 5m",
+                "must be a whole number from 1 to 604800, not \"5m\"",
+            ),
+            (
+                "approval.default-action: allow",
+                "must be one of deny, approve",
+            ),
             ("approval.required-tools: a;b", "separate names with commas"),
             ("approval.required-tools: a b", "separate names with commas"),
             ("approval.required-tools: crm::refund", "without its server"),
             ("approval.required-tools: «delete_*»", "use plain quotes"),
             ("approval.required-tools: delete_*\u{ad}", "delete_*\\u00ad"),
-            ("session:\n  # when-missing: key", "`session` is a heading with no setting"),
+            (
+                "session:\n  # when-missing: key",
+                "`session` is a heading with no setting",
+            ),
             ("pii.patterns: [‘EMP-1’]", "use plain quotes"),
             ("approval.required-servers: prod-*", "takes exact ids"),
-            ("approval: {timeout-seconds: 1}\napproval.timeout-seconds: 2", "is set twice"),
+            (
+                "approval: {timeout-seconds: 1}\napproval.timeout-seconds: 2",
+                "is set twice",
+            ),
         ] {
-            let error = WorkspaceSettings::read(&document(yaml)).unwrap_err().to_string();
+            let error = WorkspaceSettings::read(&document(yaml))
+                .unwrap_err()
+                .to_string();
             assert!(error.contains(message), "{error}");
         }
     }
 
     #[test]
     fn all_three_spellings_of_install_settings_mean_the_same() {
-        for prefix in ["gateway.agentic", "dvara.mcp-gateway.agentic", "dvara.agentic"] {
+        for prefix in [
+            "gateway.agentic",
+            "dvara.mcp-gateway.agentic",
+            "dvara.agentic",
+        ] {
             let yaml = format!("{prefix}:\n  loop-detection:\n    repetition-threshold: 7");
             let stored = InstallSettings::read(&document(&yaml)).unwrap();
-            assert_eq!(InstallSettings::resolve(&stored).unwrap().loops.thresholds.repetitions, 7);
+            assert_eq!(
+                InstallSettings::resolve(&stored)
+                    .unwrap()
+                    .loops
+                    .thresholds
+                    .repetitions,
+                7
+            );
         }
     }
 
     #[test]
     fn a_threshold_that_the_history_could_never_show_is_refused() {
-        let stored =
-            WorkspaceSettings::read(&document("agentic.loop-detection.repetition-threshold: 101")).unwrap();
+        let stored = WorkspaceSettings::read(&document(
+            "agentic.loop-detection.repetition-threshold: 101",
+        ))
+        .unwrap();
         let error = WorkspaceSettings::resolve(&InstallSettings::default(), &stored).unwrap_err();
         assert!(error.to_string().contains("history-size"), "{error}");
     }

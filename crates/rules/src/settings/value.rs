@@ -9,19 +9,31 @@ use serde_json::Value;
 use crate::usage::Usd;
 
 pub(crate) fn text(value: &Value) -> String {
-    value.as_str().map_or_else(|| value.to_string(), |text| text.trim().to_owned())
+    value
+        .as_str()
+        .map_or_else(|| value.to_string(), |text| text.trim().to_owned())
 }
 
 pub fn switch(value: &mut Value) -> Result<bool, String> {
-    let on = text(value).to_lowercase().parse().map_err(|_| format!("must be true or false, not {value}"))?;
+    let on = text(value)
+        .to_lowercase()
+        .parse()
+        .map_err(|_| format!("must be true or false, not {value}"))?;
     *value = Value::Bool(on);
     Ok(on)
 }
 
 pub fn number(value: &mut Value, range: RangeInclusive<u32>) -> Result<u32, String> {
-    let number = text(value).parse().ok().filter(|number| range.contains(number));
+    let number = text(value)
+        .parse()
+        .ok()
+        .filter(|number| range.contains(number));
     let number = number.ok_or_else(|| {
-        format!("must be a whole number from {} to {}, not {value}", range.start(), range.end())
+        format!(
+            "must be a whole number from {} to {}, not {value}",
+            range.start(),
+            range.end()
+        )
     })?;
     *value = number.into();
     Ok(number)
@@ -29,8 +41,9 @@ pub fn number(value: &mut Value, range: RangeInclusive<u32>) -> Result<u32, Stri
 
 pub fn duration(value: &mut Value, range: RangeInclusive<Duration>) -> Result<Duration, String> {
     let show = humantime::format_duration;
-    let length =
-        humantime::parse_duration(&text(value).to_lowercase()).ok().filter(|length| range.contains(length));
+    let length = humantime::parse_duration(&text(value).to_lowercase())
+        .ok()
+        .filter(|length| range.contains(length));
     let length = length.ok_or_else(|| {
         format!(
             "must be a duration with its unit, from {} to {}, not {value}",
@@ -44,7 +57,10 @@ pub fn duration(value: &mut Value, range: RangeInclusive<Duration>) -> Result<Du
 
 pub fn choice<T: Copy>(value: &mut Value, choices: &[(&str, T)]) -> Result<T, String> {
     let written = text(value);
-    let Some((name, chosen)) = choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(&written)) else {
+    let Some((name, chosen)) = choices
+        .iter()
+        .find(|(name, _)| name.eq_ignore_ascii_case(&written))
+    else {
         let names: Vec<_> = choices.iter().map(|choice| choice.0).collect();
         return Err(format!("must be one of {}, not {value}", names.join(", ")));
     };
@@ -54,16 +70,28 @@ pub fn choice<T: Copy>(value: &mut Value, choices: &[(&str, T)]) -> Result<T, St
 
 /// A list of names. A name that looks like several is refused, since it would silently match nothing.
 pub fn names(value: &mut Value) -> Result<Vec<String>, String> {
-    let parts = value.as_array().map_or(std::slice::from_ref(&*value), Vec::as_slice);
-    if !parts.iter().all(|part| part.is_string() || part.is_number()) {
+    let parts = value
+        .as_array()
+        .map_or(std::slice::from_ref(&*value), Vec::as_slice);
+    if !parts
+        .iter()
+        .all(|part| part.is_string() || part.is_number())
+    {
         return Err(format!("must be a list of names, not {value}"));
     }
     let joined = parts.iter().map(text).collect::<Vec<_>>().join(",");
-    let names: Vec<_> =
-        joined.split([',', '\n']).map(str::trim).filter(|name| !name.is_empty()).map(str::to_owned).collect();
-    let is_stray = |c: char| c.is_whitespace() || c.is_control() || ";|[]{}\"'“”‘’，\u{200b}".contains(c);
+    let names: Vec<_> = joined
+        .split([',', '\n'])
+        .map(str::trim)
+        .filter(|name| !name.is_empty())
+        .map(str::to_owned)
+        .collect();
+    let is_stray =
+        |c: char| c.is_whitespace() || c.is_control() || ";|[]{}\"'“”‘’，\u{200b}".contains(c);
     if let Some(name) = names.iter().find(|name| name.contains("${")) {
-        return Err(format!("has the entry {name:?}, but no variable is expanded here"));
+        return Err(format!(
+            "has the entry {name:?}, but no variable is expanded here"
+        ));
     }
     if let Some(name) = names.iter().find(|name| name.contains(is_stray)) {
         return Err(format!(
@@ -76,16 +104,22 @@ pub fn names(value: &mut Value) -> Result<Vec<String>, String> {
 
 /// `names`, for a field of a fleet file.
 pub fn list<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<String>, D::Error> {
-    let listed = Option::<Value>::deserialize(input)?.map(|mut value| names(&mut value)).transpose();
-    listed.map(Option::unwrap_or_default).map_err(|why| serde::de::Error::custom(format!("this field {why}")))
+    let listed = Option::<Value>::deserialize(input)?
+        .map(|mut value| names(&mut value))
+        .transpose();
+    listed
+        .map(Option::unwrap_or_default)
+        .map_err(|why| serde::de::Error::custom(format!("this field {why}")))
 }
 
 /// Regular expressions: an array, or one to a line, since they may hold commas.
 pub fn patterns(value: &mut Value) -> Result<Vec<String>, String> {
-    let parts = value.as_array().map_or(std::slice::from_ref(&*value), Vec::as_slice);
+    let parts = value
+        .as_array()
+        .map_or(std::slice::from_ref(&*value), Vec::as_slice);
     let texts: Option<Vec<_>> = parts.iter().map(Value::as_str).collect();
-    let texts =
-        texts.ok_or_else(|| format!("must be a list of regular expressions in quotes, not {value}"))?;
+    let texts = texts
+        .ok_or_else(|| format!("must be a list of regular expressions in quotes, not {value}"))?;
     let patterns: Vec<_> = texts
         .into_iter()
         .flat_map(str::lines)

@@ -44,8 +44,12 @@ pub struct WorkspaceSettings {
 }
 
 const CATALOGUE: &[Setting<WorkspaceSettings>] = &[
-    ("agentic.loop-detection.enabled", |s, v| switch(v).map(|on| s.loops.enabled = on)),
-    ("agentic.loop-detection.auto-kill", |s, v| switch(v).map(|on| s.loops.auto_kill = on)),
+    ("agentic.loop-detection.enabled", |s, v| {
+        switch(v).map(|on| s.loops.enabled = on)
+    }),
+    ("agentic.loop-detection.auto-kill", |s, v| {
+        switch(v).map(|on| s.loops.auto_kill = on)
+    }),
     ("agentic.loop-detection.repetition-threshold", |s, v| {
         number(v, 2..=MAX_HISTORY_SIZE).map(|n| s.loops.thresholds.repetitions = n)
     }),
@@ -57,50 +61,103 @@ const CATALOGUE: &[Setting<WorkspaceSettings>] = &[
             .map(|progress| s.matching.by_progress = Some(progress))
     }),
     ("agentic.loop-detection.mode", |s, v| {
-        choice(v, &[("enforce", false), ("observe", true)]).map(|observe| s.observes_loops = observe)
+        choice(v, &[("enforce", false), ("observe", true)])
+            .map(|observe| s.observes_loops = observe)
     }),
     ("agentic.loop-detection.polling-tools", |s, v| {
         tool_globs(v).map(|globs| s.matching.polling_tools = globs)
     }),
-    ("approval.required-tools", |s, v| tool_globs(v).map(|globs| s.approval.tools = globs)),
-    ("approval.required-servers", |s, v| exact_ids(v).map(|ids| s.approval.servers = ids)),
-    ("approval.required-agents", |s, v| exact_ids(v).map(|ids| s.approval.agents = ids)),
-    ("approval.required-skills", |s, v| tool_globs(v).map(|globs| s.approval.skills = globs)),
+    ("approval.required-tools", |s, v| {
+        tool_globs(v).map(|globs| s.approval.tools = globs)
+    }),
+    ("approval.required-servers", |s, v| {
+        exact_ids(v).map(|ids| s.approval.servers = ids)
+    }),
+    ("approval.required-agents", |s, v| {
+        exact_ids(v).map(|ids| s.approval.agents = ids)
+    }),
+    ("approval.required-skills", |s, v| {
+        tool_globs(v).map(|globs| s.approval.skills = globs)
+    }),
     ("approval.timeout-seconds", |s, v| {
         number(v, 1..=MAX_APPROVAL_SECONDS).map(|n| s.approval.timeout_seconds = n)
     }),
     ("approval.default-action", |s, v| {
-        choice(v, &[("deny", DefaultAction::Deny), ("approve", DefaultAction::Approve)])
-            .map(|action| s.approval.default_action = action)
+        choice(
+            v,
+            &[
+                ("deny", DefaultAction::Deny),
+                ("approve", DefaultAction::Approve),
+            ],
+        )
+        .map(|action| s.approval.default_action = action)
     }),
     ("approval.max-hold-seconds", |s, v| {
-        number(v, 0..=MAX_APPROVAL_SECONDS).map(|n| s.approval.max_hold = Some(Duration::from_secs(n.into())))
+        number(v, 0..=MAX_APPROVAL_SECONDS)
+            .map(|n| s.approval.max_hold = Some(Duration::from_secs(n.into())))
     }),
-    ("approval.max-open-per-key", |s, v| number(v, 1..=100_000).map(|n| s.approval.max_open_per_key = n)),
+    ("approval.max-open-per-key", |s, v| {
+        number(v, 1..=100_000).map(|n| s.approval.max_open_per_key = n)
+    }),
     ("approval.links", |s, v| {
-        choice(v, &[("anonymous", Links::Anonymous), ("sign-in", Links::SignIn), ("off", Links::Off)])
-            .map(|links| s.approval.links = links)
+        choice(
+            v,
+            &[
+                ("anonymous", Links::Anonymous),
+                ("sign-in", Links::SignIn),
+                ("off", Links::Off),
+            ],
+        )
+        .map(|links| s.approval.links = links)
     }),
     ("session.when-missing", |s, v| {
         use WhenMissing::*;
-        choice(v, &[("transport", Transport), ("key", Key), ("untracked", Untracked), ("refuse", Refuse)])
-            .map(|choice| s.when_missing = choice)
+        choice(
+            v,
+            &[
+                ("transport", Transport),
+                ("key", Key),
+                ("untracked", Untracked),
+                ("refuse", Refuse),
+            ],
+        )
+        .map(|choice| s.when_missing = choice)
     }),
-    ("a2a.max-delegation-depth", |s, v| number(v, 1..=50).map(|n| s.max_delegation_depth = n)),
+    ("a2a.max-delegation-depth", |s, v| {
+        number(v, 1..=50).map(|n| s.max_delegation_depth = n)
+    }),
     ("budget.session-calls", |s, v| {
         number(v, 0..=u32::MAX).map(|n| s.budget.set(Meter::SessionCalls, n.into()))
     }),
-    ("budget.session-usd", |s, v| dollars(v).map(|cap| s.budget.set(Meter::SessionUsd, cap))),
-    ("budget.daily-usd", |s, v| dollars(v).map(|cap| s.budget.set(Meter::DailyUsd, cap))),
-    ("budget.monthly-usd", |s, v| dollars(v).map(|cap| s.budget.set(Meter::MonthlyUsd, cap))),
-    ("budget.default-output-tokens", |s, v| number(v, 1..=10_000_000).map(|n| s.default_output_tokens = n)),
-    ("pii.action", |s, v| choice(v, &content::ACTIONS).map(|action| s.content.pii = action)),
-    ("pii.types", |s, v| {
-        names(v).and_then(content::pii_types).map(|types| s.content.pii_types = Some(types))
+    ("budget.session-usd", |s, v| {
+        dollars(v).map(|cap| s.budget.set(Meter::SessionUsd, cap))
     }),
-    ("pii.patterns", |s, v| patterns(v).map(|own| s.content.pii_patterns = own)),
-    ("guardrail.action", |s, v| choice(v, &content::ACTIONS[..3]).map(|action| s.content.guardrail = action)),
-    ("guardrail.patterns", |s, v| patterns(v).map(|own| s.content.guardrail_patterns = own)),
+    ("budget.daily-usd", |s, v| {
+        dollars(v).map(|cap| s.budget.set(Meter::DailyUsd, cap))
+    }),
+    ("budget.monthly-usd", |s, v| {
+        dollars(v).map(|cap| s.budget.set(Meter::MonthlyUsd, cap))
+    }),
+    ("budget.default-output-tokens", |s, v| {
+        number(v, 1..=10_000_000).map(|n| s.default_output_tokens = n)
+    }),
+    ("pii.action", |s, v| {
+        choice(v, &content::ACTIONS).map(|action| s.content.pii = action)
+    }),
+    ("pii.types", |s, v| {
+        names(v)
+            .and_then(content::pii_types)
+            .map(|types| s.content.pii_types = Some(types))
+    }),
+    ("pii.patterns", |s, v| {
+        patterns(v).map(|own| s.content.pii_patterns = own)
+    }),
+    ("guardrail.action", |s, v| {
+        choice(v, &content::ACTIONS[..3]).map(|action| s.content.guardrail = action)
+    }),
+    ("guardrail.patterns", |s, v| {
+        patterns(v).map(|own| s.content.guardrail_patterns = own)
+    }),
     ("upstream.timeout-seconds", |s, v| {
         number(v, 1..=24 * 3600).map(|n| s.upstream_timeout = Duration::from_secs(n.into()))
     }),
@@ -115,7 +172,9 @@ const CATALOGUE: &[Setting<WorkspaceSettings>] = &[
 fn tool_globs(value: &mut Value) -> Result<Vec<WildMatch>, String> {
     let globs = names(value)?;
     match globs.iter().find(|glob| glob.contains("::")) {
-        Some(glob) => Err(format!("has the entry {glob:?}: give the bare name, without its server or agent")),
+        Some(glob) => Err(format!(
+            "has the entry {glob:?}: give the bare name, without its server or agent"
+        )),
         None => Ok(globs.iter().map(|glob| WildMatch::new(glob)).collect()),
     }
 }
@@ -153,12 +212,27 @@ impl WorkspaceSettings {
     /// Checks a change of settings and returns it in the form that is stored.
     pub fn read(document: &Map<String, Value>) -> Result<Overrides, SettingError> {
         let mut overrides = super::flatten(document, |key| key)?;
-        super::apply(CATALOGUE, &mut Self::inheriting(&InstallSettings::default()), &mut overrides)?;
+        super::apply(
+            CATALOGUE,
+            &mut Self::inheriting(&InstallSettings::default()),
+            &mut overrides,
+        )?;
         for (key, value) in &overrides {
-            let mut entries = value.as_array().into_iter().flatten().filter_map(Value::as_str);
+            let mut entries = value
+                .as_array()
+                .into_iter()
+                .flatten()
+                .filter_map(Value::as_str);
             entries
-                .try_for_each(if key.ends_with(".patterns") { check_quotes } else { check_pasted })
-                .map_err(|problem| SettingError::Invalid { key: key.clone(), problem })?;
+                .try_for_each(if key.ends_with(".patterns") {
+                    check_quotes
+                } else {
+                    check_pasted
+                })
+                .map_err(|problem| SettingError::Invalid {
+                    key: key.clone(),
+                    problem,
+                })?;
         }
         Ok(overrides)
     }

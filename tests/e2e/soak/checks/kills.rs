@@ -9,22 +9,38 @@ pub const CHECKS: &[Check] = &[
         promise: "K1: a gateway that has confirmed a stop forwards nothing of it, on any plane",
         violations: |history| {
             report(history.forwarded().filter(|(attempt, arrival)| {
-                history.stop_of(attempt.errand.crew).is_some_and(|stop| forbids(stop, attempt, arrival))
+                history
+                    .stop_of(attempt.errand.crew)
+                    .is_some_and(|stop| forbids(stop, attempt, arrival))
             }))
         },
         forge: |history| {
-            let is_confirmed = |it: &Stop| it.ending == Ending::Never && it.confirmed_by.contains(&0);
+            let is_confirmed =
+                |it: &Stop| it.ending == Ending::Never && it.confirmed_by.contains(&0);
             let crew = first(&mut history.stops, is_confirmed).crew;
-            let is_late = |it: &Attempt| (it.errand.crew, it.phase, it.gateway) == (crew, Phase::Settled, 0);
-            let Attempt { id: attempt, errand, ended: at, .. } = *first(&mut history.attempts, is_late);
-            history.arrivals.push(Arrival { attempt, errand: errand.number, at, was_redirected: false });
+            let is_late =
+                |it: &Attempt| (it.errand.crew, it.phase, it.gateway) == (crew, Phase::Settled, 0);
+            let Attempt {
+                id: attempt,
+                errand,
+                ended: at,
+                ..
+            } = *first(&mut history.attempts, is_late);
+            history.arrivals.push(Arrival {
+                attempt,
+                errand: errand.number,
+                at,
+                was_redirected: false,
+            });
         },
     },
     Check {
         promise: "K1: an acknowledged stop is in every later list, from either Flightdeck",
         violations: |history| {
-            let pairs =
-                history.listings.iter().flat_map(|list| history.stops.iter().map(move |stop| (list, stop)));
+            let pairs = history
+                .listings
+                .iter()
+                .flat_map(|list| history.stops.iter().map(move |stop| (list, stop)));
             let missing = pairs.filter(|(list, stop)| {
                 !stop.fate().is_automatic()
                     && stop.acknowledged < list.began
@@ -38,8 +54,14 @@ pub const CHECKS: &[Check] = &[
     Check {
         promise: "K1: a stop reaches no other workspace",
         violations: |history| {
-            let is_stopped = |it: &Attempt| Fate::ALL.iter().any(|fate| it.was_refused(fate.refusal()));
-            report(history.attempts.iter().filter(|it| it.errand.crew.is_bystander && is_stopped(it)))
+            let is_stopped =
+                |it: &Attempt| Fate::ALL.iter().any(|fate| it.was_refused(fate.refusal()));
+            report(
+                history
+                    .attempts
+                    .iter()
+                    .filter(|it| it.errand.crew.is_bystander && is_stopped(it)),
+            )
         },
         forge: |history| {
             first(&mut history.attempts, |it| it.errand.crew.is_bystander).answer =
@@ -55,18 +77,31 @@ pub const CHECKS: &[Check] = &[
         promise: "K3: each list is signed, and none is older than one read before it",
         violations: |history| {
             let unsigned = history.listings.iter().filter(|list| !list.is_signed);
-            let older = history.listings.windows(2).filter(|pair| pair[1].position < pair[0].position);
-            report(unsigned.chain(older.map(|pair| &pair[1])).map(|list| (list.began, list.position)))
+            let older = history
+                .listings
+                .windows(2)
+                .filter(|pair| pair[1].position < pair[0].position);
+            report(
+                unsigned
+                    .chain(older.map(|pair| &pair[1]))
+                    .map(|list| (list.began, list.position)),
+            )
         },
         forge: |history| history.listings.last_mut().unwrap().position = (0, 0),
     },
     Check {
         promise: "K4: a gateway that restarts without Flightdeck has its list and its configuration",
         violations: |history| {
-            report(history.attempts.iter().filter(|it| it.phase == Phase::Blackout).filter(|probe| {
-                let stop = probe.errand.crew.fate().unwrap().refusal();
-                !passes_containment(probe) && !probe.was_refused(stop)
-            }))
+            report(
+                history
+                    .attempts
+                    .iter()
+                    .filter(|it| it.phase == Phase::Blackout)
+                    .filter(|probe| {
+                        let stop = probe.errand.crew.fate().unwrap().refusal();
+                        !passes_containment(probe) && !probe.was_refused(stop)
+                    }),
+            )
         },
         forge: |history| {
             first(&mut history.attempts, |it| it.phase == Phase::Blackout).answer =
@@ -76,11 +111,22 @@ pub const CHECKS: &[Check] = &[
     Check {
         promise: "K5: an auto-kill comes to be stored, and enforced everywhere",
         violations: |history| {
-            let stored =
-                &history.listings.iter().rfind(|list| list.position.0 == FIRST_EPOCH).unwrap().stopped;
-            let lasting = history.stops.iter().filter(|stop| stop.fate() == Fate::RunsAway);
+            let stored = &history
+                .listings
+                .iter()
+                .rfind(|list| list.position.0 == FIRST_EPOCH)
+                .unwrap()
+                .stopped;
+            let lasting = history
+                .stops
+                .iter()
+                .filter(|stop| stop.fate() == Fate::RunsAway);
             let lost = lasting.filter(|stop| !stored.contains(&stop.crew.number));
-            [report(lost), unenforced(history, Phase::Settled, Fate::is_automatic)].concat()
+            [
+                report(lost),
+                unenforced(history, Phase::Settled, Fate::is_automatic),
+            ]
+            .concat()
         },
         forge: |history| answer_probe(history, Phase::Settled, Fate::RunsAway, Answer::Served),
     },
@@ -104,14 +150,29 @@ pub const CHECKS: &[Check] = &[
     Check {
         promise: "K6: a restore lifts no stop, and brings back none that had ended",
         violations: |history| {
-            [unenforced(history, Phase::Restored, |_| true), still_refused(history, Phase::Restored)].concat()
+            [
+                unenforced(history, Phase::Restored, |_| true),
+                still_refused(history, Phase::Restored),
+            ]
+            .concat()
         },
-        forge: |history| answer_probe(history, Phase::Restored, Fate::WorkspaceDisabled, Answer::Served),
+        forge: |history| {
+            answer_probe(
+                history,
+                Phase::Restored,
+                Fate::WorkspaceDisabled,
+                Answer::Served,
+            )
+        },
     },
     Check {
         promise: "K6: a restore voids open approvals",
         violations: |history| {
-            let open = history.restored.approvals.iter().filter(|it| it.workspace_id == "initech");
+            let open = history
+                .restored
+                .approvals
+                .iter()
+                .filter(|it| it.workspace_id == "initech");
             report(open.filter(|it| it.voided_by.as_deref() != Some("database_restored")))
         },
         forge: |history| history.restored.approvals = history.stored.approvals.clone(),
@@ -120,12 +181,21 @@ pub const CHECKS: &[Check] = &[
         promise: "K6: a restore is on record in each workspace",
         violations: |history| {
             let gaps = history.restored.events_of("AUDIT_GAP");
-            let gaps =
-                Vec::from_iter(gaps.filter(|gap| gap.data.reason.as_deref() == Some("database_restored")));
-            let workspaces = history.restored.events_of("WORKSPACE_CREATED").map(|created| &created.place.0);
+            let gaps = Vec::from_iter(
+                gaps.filter(|gap| gap.data.reason.as_deref() == Some("database_restored")),
+            );
+            let workspaces = history
+                .restored
+                .events_of("WORKSPACE_CREATED")
+                .map(|created| &created.place.0);
             report(workspaces.filter(|id| gaps.iter().all(|gap| gap.place.0 != **id)))
         },
-        forge: |history| history.restored.events.retain(|event| !event.is("AUDIT_GAP")),
+        forge: |history| {
+            history
+                .restored
+                .events
+                .retain(|event| !event.is("AUDIT_GAP"))
+        },
     },
 ];
 
@@ -138,17 +208,22 @@ fn forbids(stop: &Stop, attempt: &Attempt, arrival: &Arrival) -> bool {
 /// Served, or refused by a later step of the pipeline.
 fn passes_containment(probe: &Attempt) -> bool {
     probe.answer == Answer::Served
-        || ["session_rate_limited", "audit_spool_full"].iter().any(|it| probe.was_refused(it))
+        || ["session_rate_limited", "audit_spool_full"]
+            .iter()
+            .any(|it| probe.was_refused(it))
 }
 
 fn probes(history: &History, phase: Phase) -> impl Iterator<Item = (&Attempt, &Stop)> {
-    let probes = history.attempts.iter().filter(move |attempt| attempt.phase == phase);
+    let probes = history
+        .attempts
+        .iter()
+        .filter(move |attempt| attempt.phase == phase);
     probes.map(|probe| (probe, history.stop_of(probe.errand.crew).unwrap()))
 }
 
 fn unenforced(history: &History, phase: Phase, applies: fn(Fate) -> bool) -> Vec<String> {
-    let lasting =
-        probes(history, phase).filter(|(_, stop)| stop.ending == Ending::Never && applies(stop.fate()));
+    let lasting = probes(history, phase)
+        .filter(|(_, stop)| stop.ending == Ending::Never && applies(stop.fate()));
     report(lasting.filter(|(probe, stop)| !probe.was_refused(stop.fate().refusal())))
 }
 
@@ -158,6 +233,8 @@ fn still_refused(history: &History, phase: Phase) -> Vec<String> {
 }
 
 fn answer_probe(history: &mut History, phase: Phase, fate: Fate, answer: Answer) {
-    first(&mut history.attempts, |it| it.phase == phase && it.errand.crew.fate() == Some(fate)).answer =
-        answer;
+    first(&mut history.attempts, |it| {
+        it.phase == phase && it.errand.crew.fate() == Some(fate)
+    })
+    .answer = answer;
 }

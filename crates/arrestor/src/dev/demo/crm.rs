@@ -31,7 +31,10 @@ impl Crm {
     }
 
     #[tool(description = "Refund a payment", annotations(destructive_hint = true))]
-    fn payment_refund(&self, Parameters(Refund { invoice_id, amount }): Parameters<Refund>) -> String {
+    fn payment_refund(
+        &self,
+        Parameters(Refund { invoice_id, amount }): Parameters<Refund>,
+    ) -> String {
         format!("Refunded {amount:.2} USD on invoice {invoice_id}")
     }
 }
@@ -48,6 +51,7 @@ pub fn routes() -> axum::Router {
         .with_legacy_session_mode(false)
         .with_json_response(true)
         .disable_allowed_hosts();
-    let service = StreamableHttpService::new(|| Ok(Crm), Arc::new(LocalSessionManager::default()), config);
+    let service =
+        StreamableHttpService::new(|| Ok(Crm), Arc::new(LocalSessionManager::default()), config);
     axum::Router::new().nest_service("/mcp", service)
 }

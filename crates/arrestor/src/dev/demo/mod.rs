@@ -20,10 +20,14 @@ pub struct Options {
 }
 
 pub async fn run(Options { listen }: Options) -> anyhow::Result<()> {
-    let (stopping, listener) =
-        (crate::process::become_server("info")?, arrestor_net::listen(listen, "--listen")?);
+    let (stopping, listener) = (
+        crate::process::become_server("info")?,
+        arrestor_net::listen(listen, "--listen")?,
+    );
     tracing::info!(address = %listener.local_addr()?, "demo upstreams listening");
-    Ok(axum::serve(listener, routes()).with_graceful_shutdown(stopping.cancelled_owned()).await?)
+    Ok(axum::serve(listener, routes())
+        .with_graceful_shutdown(stopping.cancelled_owned())
+        .await?)
 }
 
 fn routes() -> axum::Router {
@@ -35,10 +39,14 @@ fn routes() -> axum::Router {
 }
 
 fn event_stream(messages: Vec<String>) -> Response {
-    let events = messages.into_iter().map(|data| Ok::<_, Infallible>(Event::default().data(data)));
+    let events = messages
+        .into_iter()
+        .map(|data| Ok::<_, Infallible>(Event::default().data(data)));
     Sse::new(futures_util::stream::iter(events)).into_response()
 }
 
 pub fn tour(gateway_url: &str, key: &str) -> String {
-    include_str!("tour.txt").replace("GATEWAY", gateway_url).replace("SECRET", key)
+    include_str!("tour.txt")
+        .replace("GATEWAY", gateway_url)
+        .replace("SECRET", key)
 }

@@ -9,7 +9,9 @@ pub const NAME: &str = "demo-model";
 
 pub fn routes() -> Router {
     let models = json!({ "object": "list", "data": [{ "id": NAME, "object": "model" }] });
-    Router::new().route("/v1/chat/completions", post(chat)).route("/v1/models", get(Json(models)))
+    Router::new()
+        .route("/v1/chat/completions", post(chat))
+        .route("/v1/models", get(Json(models)))
 }
 
 async fn chat(Json(request): Json<Value>) -> Response {
@@ -19,8 +21,7 @@ async fn chat(Json(request): Json<Value>) -> Response {
         .unwrap_or_default();
     let text = format!("This is a demo, not a real model. You said: {last}");
     let [input, output] = [last, &text].map(|text| text.split_whitespace().count());
-    let usage =
-        json!({ "prompt_tokens": input, "completion_tokens": output, "total_tokens": input + output });
+    let usage = json!({ "prompt_tokens": input, "completion_tokens": output, "total_tokens": input + output });
     let answer = |object: &str, choices: Value, usage: &Value| json!({ "id": "demo", "object": object, "created": 0, "model": NAME, "choices": choices, "usage": usage });
     if request["stream"] != true {
         let choice = json!({ "index": 0, "message": { "role": "assistant", "content": text }, "finish_reason": "stop" });
@@ -28,10 +29,20 @@ async fn chat(Json(request): Json<Value>) -> Response {
     }
     let chunk = |choices, usage| answer("chat.completion.chunk", choices, usage).to_string();
     let step = |delta: Value, end: Option<&str>| {
-        chunk(json!([{ "index": 0, "delta": delta, "finish_reason": end }]), &Value::Null)
+        chunk(
+            json!([{ "index": 0, "delta": delta, "finish_reason": end }]),
+            &Value::Null,
+        )
     };
     let mut chunks = vec![step(json!({ "role": "assistant" }), None)];
-    chunks.extend(text.split_inclusive(' ').map(|word| step(json!({ "content": word }), None)));
-    chunks.extend([step(json!({}), Some("stop")), chunk(json!([]), &usage), "[DONE]".into()]);
+    chunks.extend(
+        text.split_inclusive(' ')
+            .map(|word| step(json!({ "content": word }), None)),
+    );
+    chunks.extend([
+        step(json!({}), Some("stop")),
+        chunk(json!([]), &usage),
+        "[DONE]".into(),
+    ]);
     super::event_stream(chunks)
 }

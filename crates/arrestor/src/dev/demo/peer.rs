@@ -27,8 +27,10 @@ pub fn routes() -> Router {
 }
 
 async fn answer(Json(request): Json<Value>) -> Response {
-    let (method, mut response) =
-        (request["method"].as_str().unwrap_or_default(), json!({ "jsonrpc": "2.0", "id": request["id"] }));
+    let (method, mut response) = (
+        request["method"].as_str().unwrap_or_default(),
+        json!({ "jsonrpc": "2.0", "id": request["id"] }),
+    );
     match method {
         "SendMessage" | "SendStreamingMessage" => {
             response["result"] = json!({ "message": { "messageId": "demo", "role": "ROLE_AGENT", "parts": [{ "text": QUOTE }] } });
@@ -36,10 +38,15 @@ async fn answer(Json(request): Json<Value>) -> Response {
         "message/send" | "message/stream" => {
             response["result"] = json!({ "kind": "message", "messageId": "demo", "role": "agent", "parts": [{ "kind": "text", "text": QUOTE }] });
         }
-        _ => response["error"] = json!({ "code": -32004, "message": "This demo only takes messages" }),
+        _ => {
+            response["error"] =
+                json!({ "code": -32004, "message": "This demo only takes messages" })
+        }
     }
     match method {
-        "SendStreamingMessage" | "message/stream" => super::event_stream(vec![response.to_string()]),
+        "SendStreamingMessage" | "message/stream" => {
+            super::event_stream(vec![response.to_string()])
+        }
         _ => Json(response).into_response(),
     }
 }

@@ -25,9 +25,17 @@ pub async fn start(
     data_dir: &Path,
     secret: &str,
 ) -> anyhow::Result<Value> {
-    let exists = admin.list("workspaces").await?.iter().any(|workspace| workspace["id"] == WORKSPACE);
+    let exists = admin
+        .list("workspaces")
+        .await?
+        .iter()
+        .any(|workspace| workspace["id"] == WORKSPACE);
     let address_file = data_dir.join(ADDRESS_FILE);
-    let last_address = if exists { last_address(admin, &address_file).await? } else { None };
+    let last_address = if exists {
+        last_address(admin, &address_file).await?
+    } else {
+        None
+    };
 
     let as_before = last_address.and_then(|address| listen(address, "").ok());
     let listener = match as_before {
@@ -48,7 +56,10 @@ pub async fn start(
     }
     // The key gets the secret that `dev` prints, and all else about it stays as it is.
     let keys = admin.list(&format!("workspaces/{WORKSPACE}/keys")).await?;
-    if let Some(stored) = keys.iter().find(|it| it["name"] == KEY_NAME && it["revokedAt"].is_null()) {
+    if let Some(stored) = keys
+        .iter()
+        .find(|it| it["name"] == KEY_NAME && it["revokedAt"].is_null())
+    {
         key["expires-at"] = stored["expiresAt"].clone();
         key["agent"] = stored["agent"].clone();
     }
@@ -78,11 +89,23 @@ async fn last_address(admin: &Admin, address_file: &Path) -> anyhow::Result<Opti
         return Ok(Some(saved));
     }
     // The first release kept no such file, so the upstreams that it registered must tell.
-    for (list, id, path) in [("agents", AGENT, "/pricing"), ("providers", PROVIDER, "/v1")] {
-        let upstreams = admin.list(&format!("workspaces/{WORKSPACE}/{list}")).await?;
-        let url = upstreams.iter().find(|upstream| upstream["id"] == id).and_then(|it| it["url"].as_str());
-        let port =
-            url.and_then(|url| url.strip_prefix("http://127.0.0.1:")?.strip_suffix(path)?.parse().ok());
+    for (list, id, path) in [
+        ("agents", AGENT, "/pricing"),
+        ("providers", PROVIDER, "/v1"),
+    ] {
+        let upstreams = admin
+            .list(&format!("workspaces/{WORKSPACE}/{list}"))
+            .await?;
+        let url = upstreams
+            .iter()
+            .find(|upstream| upstream["id"] == id)
+            .and_then(|it| it["url"].as_str());
+        let port = url.and_then(|url| {
+            url.strip_prefix("http://127.0.0.1:")?
+                .strip_suffix(path)?
+                .parse()
+                .ok()
+        });
         if let Some(port) = port {
             return Ok(Some(SocketAddr::from(([127, 0, 0, 1], port))));
         }

@@ -8,7 +8,9 @@ use futures_util::future::BoxFuture;
 use futures_util::stream::{self, BoxStream};
 use futures_util::{FutureExt, StreamExt, TryFutureExt, TryStreamExt};
 use sqlx::pool::PoolConnection;
-use sqlx::postgres::{PgConnectOptions, PgPoolOptions, PgQueryResult, PgRow, PgStatement, PgTypeInfo};
+use sqlx::postgres::{
+    PgConnectOptions, PgPoolOptions, PgQueryResult, PgRow, PgStatement, PgTypeInfo,
+};
 use sqlx::{AssertSqlSafe, Connection, Either, Execute, Executor, PgPool, Postgres, SqlStr};
 use tokio::sync::watch;
 use tokio::time::timeout;
@@ -44,9 +46,19 @@ impl Lane {
         is_single: bool,
         answers: Arc<watch::Sender<()>>,
     ) -> Self {
-        let patience = if is_single { EMBEDDED_TIMEOUT } else { ACQUIRE_TIMEOUT };
-        let pool = pool(connections, patience).max_lifetime((!is_single).then_some(MAX_CONNECTION_AGE));
-        Self { pool: pool.connect_lazy_with(options.clone()), is_single, read_limit: None, answers }
+        let patience = if is_single {
+            EMBEDDED_TIMEOUT
+        } else {
+            ACQUIRE_TIMEOUT
+        };
+        let pool =
+            pool(connections, patience).max_lifetime((!is_single).then_some(MAX_CONNECTION_AGE));
+        Self {
+            pool: pool.connect_lazy_with(options.clone()),
+            is_single,
+            read_limit: None,
+            answers,
+        }
     }
 
     /// A lane for reading. Without connections of its own, it uses those of this one.
@@ -59,8 +71,9 @@ impl Lane {
         };
         if connections > 0 {
             let options = PgConnectOptions::clone(&self.pool.connect_options());
-            lane.pool =
-                pool(connections, read_limit).max_lifetime(MAX_CONNECTION_AGE).connect_lazy_with(options);
+            lane.pool = pool(connections, read_limit)
+                .max_lifetime(MAX_CONNECTION_AGE)
+                .connect_lazy_with(options);
         }
         lane
     }
@@ -90,16 +103,20 @@ impl Lane {
             }
             other => other,
         })?;
-        let patience = if self.is_single { EMBEDDED_TIMEOUT } else { SILENCE };
+        let patience = if self.is_single {
+            EMBEDDED_TIMEOUT
+        } else {
+            SILENCE
+        };
         let test = sqlx::query_scalar("SELECT current_setting('transaction_read_only') = 'on'");
         let fault = match timeout(patience, test.fetch_one(&mut *connection)).await {
             Ok(Ok(false)) => {
                 self.answers.send_replace(());
                 return Ok(Ok(connection));
             }
-            Ok(Ok(true)) => {
-                failure("the server is read-only, as a standby is; Flightdeck needs the one that writes")
-            }
+            Ok(Ok(true)) => failure(
+                "the server is read-only, as a standby is; Flightdeck needs the one that writes",
+            ),
             Ok(Err(error)) => error,
             Err(_) => silent(),
         };
@@ -110,16 +127,19 @@ impl Lane {
     async fn run<'q>(&self, query: impl Execute<'q, Postgres> + 'q) -> sqlx::Result<Vec<Output>> {
         let mut connection = self.connection().await?;
         let begin = match self.read_limit {
-            Some(limit) => {
-                Some(format!("BEGIN READ ONLY; SET LOCAL statement_timeout = {}", limit.as_millis()))
-            }
+            Some(limit) => Some(format!(
+                "BEGIN READ ONLY; SET LOCAL statement_timeout = {}",
+                limit.as_millis()
+            )),
             // Such a statement is parsed and run in two steps. Outside a transaction, a pooler could send
             // the second to another server, which would run some other client's statement.
             None if !query.persistent() => Some("BEGIN".into()),
             None => None,
         };
         let run = async {
-            let Some(begin) = begin else { return connection.fetch_many(query).try_collect().await };
+            let Some(begin) = begin else {
+                return connection.fetch_many(query).try_collect().await;
+            };
             let mut transaction = connection.begin_with(AssertSqlSafe(begin)).await?;
             let outputs = transaction.fetch_many(query).try_collect().await?;
             transaction.commit().await?;
@@ -141,7 +161,9 @@ fn pool(connections: u32, patience: Duration) -> PgPoolOptions {
         // The pool itself would wait for ever on a server that has vanished.
         .after_release(move |connection, _| {
             Box::pin(async move {
-                timeout(patience + SILENCE, connection.ping()).await.map_err(|_| silent())??;
+                timeout(patience + SILENCE, connection.ping())
+                    .await
+                    .map_err(|_| silent())??;
                 Ok(true)
             })
         })
@@ -164,7 +186,10 @@ impl<'c> Executor<'c> for &'c Lane {
         'c: 'e,
         E: 'q + Execute<'q, Postgres>,
     {
-        self.run(query).map_ok(|outputs| stream::iter(outputs).map(Ok)).try_flatten_stream().boxed()
+        self.run(query)
+            .map_ok(|outputs| stream::iter(outputs).map(Ok))
+            .try_flatten_stream()
+            .boxed()
     }
 
     fn fetch_optional<'e, 'q: 'e, E>(self, query: E) -> BoxFuture<'e, sqlx::Result<Option<PgRow>>>
@@ -172,7 +197,9 @@ impl<'c> Executor<'c> for &'c Lane {
         'c: 'e,
         E: 'q + Execute<'q, Postgres>,
     {
-        self.run(query).map_ok(|outputs| outputs.into_iter().find_map(Either::right)).boxed()
+        self.run(query)
+            .map_ok(|outputs| outputs.into_iter().find_map(Either::right))
+            .boxed()
     }
 
     fn prepare_with<'e>(

@@ -26,7 +26,9 @@ pub async fn run(lane: &Lane) -> anyhow::Result<()> {
             outcome => return outcome.map_err(|error| anyhow!(error.to_string())),
         }
     }
-    Err(anyhow!("another session keeps a lock that it needs; look in pg_stat_activity"))
+    Err(anyhow!(
+        "another session keeps a lock that it needs; look in pg_stat_activity"
+    ))
 }
 
 fn lacks_lock(error: &sqlx::Error) -> bool {
@@ -40,10 +42,18 @@ async fn attempt(lane: &Lane) -> Result<(), MigrateError> {
     let mut connection = lane.connection().await?;
     let mut transaction = connection.begin().await?;
     // The lock belongs to the transaction, because a session's lock does not survive PgBouncer.
-    transaction.execute("SELECT pg_advisory_xact_lock(hashtext('arrestor migrations'))").await?;
-    transaction.execute("SET LOCAL lock_timeout = '200ms'").await?;
+    transaction
+        .execute("SELECT pg_advisory_xact_lock(hashtext('arrestor migrations'))")
+        .await?;
+    transaction
+        .execute("SET LOCAL lock_timeout = '200ms'")
+        .await?;
     let mut migrator = sqlx::migrate!("../../migrations");
     // Migrations only add, so a replica of this release can run beside one of the next.
-    migrator.set_locking(false).set_ignore_missing(true).run_direct(None, &mut *transaction, false).await?;
+    migrator
+        .set_locking(false)
+        .set_ignore_missing(true)
+        .run_direct(None, &mut *transaction, false)
+        .await?;
     Ok(transaction.commit().await?)
 }

@@ -61,7 +61,11 @@ impl Shares {
             2..=3 => (1, 0),
             _ => ((connections / 5).max(1), connections * 3 / 10),
         };
-        Self { urgent: connections - lookups - searches, lookups, searches }
+        Self {
+            urgent: connections - lookups - searches,
+            lookups,
+            searches,
+        }
     }
 }
 
@@ -74,19 +78,24 @@ impl Database {
         );
         let options: PgConnectOptions = url.parse().context("--database-url is invalid")?;
         // PgBouncer refuses `extra_float_digits`, which only text results need.
-        let options =
-            options.application_name("arrestor").extra_float_digits(None).disable_statement_logging();
+        let options = options
+            .application_name("arrestor")
+            .extra_float_digits(None)
+            .disable_statement_logging();
 
         let place = format!("{}:{}", options.get_host(), options.get_port());
         let first = connect_at_start(&options).await;
-        let first =
-            first.with_context(|| format!("cannot connect to the database at {place} (--database-url)"))?;
+        let first = first.with_context(|| {
+            format!("cannot connect to the database at {place} (--database-url)")
+        })?;
         pooler::check(first, &options)
             .await
             .with_context(|| format!("cannot use {place} (--database-url)"))?;
 
         let database = Self::divide(options, connections);
-        migrate::run(&database.urgent).await.context("cannot migrate the database")?;
+        migrate::run(&database.urgent)
+            .await
+            .context("cannot migrate the database")?;
         Ok(database)
     }
 
@@ -123,7 +132,9 @@ impl Database {
             Ok(Err(error)) if comes_from_running_server(&error) => return true,
             // The fault may be this process's own, such as having no file handle left.
             Ok(Err(_)) => {
-                timeout(PROBE_TIMEOUT / 6, self.urgent.connection()).await.ok();
+                timeout(PROBE_TIMEOUT / 6, self.urgent.connection())
+                    .await
+                    .ok();
                 return answers.has_changed().unwrap_or(false);
             }
             // The embedded database lets a second connection wait until the first is closed.
@@ -144,13 +155,21 @@ impl Database {
     }
 
     pub async fn close(&self) {
-        let all = async { tokio::join!(self.urgent.close(), self.lookups.close(), self.searches.close()) };
+        let all = async {
+            tokio::join!(
+                self.urgent.close(),
+                self.lookups.close(),
+                self.searches.close()
+            )
+        };
         timeout(CLOSE_TIMEOUT, all).await.ok();
     }
 }
 
 fn comes_from_running_server(error: &sqlx::Error) -> bool {
-    let Some(refusal) = error.as_database_error() else { return false };
+    let Some(refusal) = error.as_database_error() else {
+        return false;
+    };
     // Class 57P is a server that is stopping, starting or recovering from a crash.
     let is_down = refusal.code().is_some_and(|code| code.starts_with("57P"));
     !is_down && !pooler::has_no_server(refusal.message())
@@ -160,7 +179,10 @@ fn comes_from_running_server(error: &sqlx::Error) -> bool {
 async fn connect_at_start(options: &PgConnectOptions) -> anyhow::Result<PgConnection> {
     let started = Instant::now();
     loop {
-        let error = match timeout(START_TIMEOUT, options.connect()).await.context("it does not answer")? {
+        let error = match timeout(START_TIMEOUT, options.connect())
+            .await
+            .context("it does not answer")?
+        {
             Ok(connection) => return Ok(connection),
             Err(error) => error,
         };
@@ -180,9 +202,20 @@ mod tests {
 
     #[test]
     fn the_lanes_share_out_exactly_the_connections_that_are_allowed() {
-        assert_eq!(Shares::of(10), Shares { urgent: 5, lookups: 2, searches: 3 });
+        assert_eq!(
+            Shares::of(10),
+            Shares {
+                urgent: 5,
+                lookups: 2,
+                searches: 3
+            }
+        );
         for connections in 1..=1000 {
-            let Shares { urgent, lookups, searches } = Shares::of(connections);
+            let Shares {
+                urgent,
+                lookups,
+                searches,
+            } = Shares::of(connections);
             assert_eq!(urgent + lookups + searches, connections);
             assert!(urgent >= lookups + searches, "{connections}");
             assert_eq!(lookups == 0, connections == 1);

@@ -34,12 +34,16 @@ async fn try_as_client(mut connection: PgConnection, number: i32) -> anyhow::Res
     }
     match connection.begin().await {
         Ok(transaction) => transaction.rollback().await?,
-        Err(refusal) => bail!("a connection pooler there allows no transaction ({refusal}). {ADVICE}"),
+        Err(refusal) => {
+            bail!("a connection pooler there allows no transaction ({refusal}). {ADVICE}")
+        }
     }
     Ok(connection.close().await?)
 }
 
 /// Whether PgBouncer says that it cannot reach Postgres. It gives all of its errors one code.
 pub fn has_no_server(message: &str) -> bool {
-    ["server login has been failing", "cannot connect to server"].iter().any(|words| message.contains(words))
+    ["server login has been failing", "cannot connect to server"]
+        .iter()
+        .any(|words| message.contains(words))
 }

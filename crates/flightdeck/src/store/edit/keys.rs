@@ -24,12 +24,18 @@ impl Edit<'_> {
         let query = sqlx::query_scalar(
             "SELECT name FROM api_keys WHERE workspace_id = $1 AND revoked_at IS NULL ORDER BY name",
         );
-        Ok(query.bind(workspace_id).fetch_all(&mut *self.change.sql).await?)
+        Ok(query
+            .bind(workspace_id)
+            .fetch_all(&mut *self.change.sql)
+            .await?)
     }
 
     /// A new secret under a known name revokes the old one. A revoked secret is a conflict.
     pub async fn put_key(&mut self, workspace_id: &str, spec: &KeySpec) -> Result<()> {
-        let (name, digest) = (&spec.name, spec.secret.as_ref().map(|secret| Digest::of(secret).0));
+        let (name, digest) = (
+            &spec.name,
+            spec.secret.as_ref().map(|secret| Digest::of(secret).0),
+        );
         let expires_at = spec.expires_at.map(|time| time.trunc_subsecs(6));
         let stored: Option<StoredKey> = sqlx::query_as(
             "SELECT workspace_id, name, expires_at, agent, revoked_at FROM api_keys
@@ -44,7 +50,13 @@ impl Edit<'_> {
 
         let data = json!({ "name": name, "expiresAt": expires_at, "agent": spec.agent });
         match (stored, digest) {
-            (Some(StoredKey { revoked_at: Some(_), .. }), _) => {
+            (
+                Some(StoredKey {
+                    revoked_at: Some(_),
+                    ..
+                }),
+                _,
+            ) => {
                 return Err(Error::Conflict(format!(
                     "key `{name}` was revoked, and stays so; give it a new secret"
                 )));
@@ -76,7 +88,9 @@ impl Edit<'_> {
                     data,
                     format!(
                         "~ key {name}: expires {expiry}{}",
-                        spec.agent.as_ref().map_or(String::new(), |id| format!(", agent {id}"))
+                        spec.agent
+                            .as_ref()
+                            .map_or(String::new(), |id| format!(", agent {id}"))
                     ),
                 );
             }
@@ -91,7 +105,12 @@ impl Edit<'_> {
                 .bind(expires_at).bind(&spec.agent)
                 .execute(&mut *self.change.sql)
                 .await?;
-                self.differ(kind::API_KEY_CREATED, workspace_id, data, format!("+ key {name}"));
+                self.differ(
+                    kind::API_KEY_CREATED,
+                    workspace_id,
+                    data,
+                    format!("+ key {name}"),
+                );
             }
             (None, None) => {
                 return Err(invalid(
@@ -113,14 +132,21 @@ impl Edit<'_> {
         .bind(name)
         .fetch_optional(&mut *self.change.sql)
         .await?;
-        let Some(digest) = revoked.map(Digest) else { return Ok(()) };
-        self.change.publish(Entry::Key { workspace_id: workspace_id.into(), digest });
+        let Some(digest) = revoked.map(Digest) else {
+            return Ok(());
+        };
+        self.change.publish(Entry::Key {
+            workspace_id: workspace_id.into(),
+            digest,
+        });
         self.differ(
             kind::API_KEY_REVOKED,
             workspace_id,
             json!({ "name": name }),
             format!("- key {name} (revoked)"),
         );
-        self.change.void_approvals(workspace_id, Void::Key(digest), &self.actor.name).await
+        self.change
+            .void_approvals(workspace_id, Void::Key(digest), &self.actor.name)
+            .await
     }
 }

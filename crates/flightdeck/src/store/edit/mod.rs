@@ -49,9 +49,18 @@ struct Difference {
 }
 
 impl Store {
-    pub async fn edit<'a>(&'a self, actor: &'a Actor, workspace_ids: &[impl AsRef<str>]) -> Result<Edit<'a>> {
+    pub async fn edit<'a>(
+        &'a self,
+        actor: &'a Actor,
+        workspace_ids: &[impl AsRef<str>],
+    ) -> Result<Edit<'a>> {
         let change = self.begin_in(workspace_ids).await?;
-        Ok(Edit { change, actor, applied_to: Vec::new(), report: Report::default() })
+        Ok(Edit {
+            change,
+            actor,
+            applied_to: Vec::new(),
+            report: Report::default(),
+        })
     }
 
     /// Tries each workspace alone first, so that a long file locks only the ones that it changes.
@@ -71,7 +80,9 @@ impl Store {
                 changed.push(spec);
             }
         }
-        let mut edit = self.edit(actor, &Vec::from_iter(changed.iter().map(|spec| &spec.id))).await?;
+        let mut edit = self
+            .edit(actor, &Vec::from_iter(changed.iter().map(|spec| &spec.id)))
+            .await?;
         edit.report.notes = notes;
         for spec in changed {
             edit.apply(spec, prune).await?;
@@ -89,7 +100,10 @@ impl Store {
     /// Begins an edit of a workspace that must exist.
     pub async fn edit_workspace<'a>(&'a self, actor: &'a Actor, id: &str) -> Result<Edit<'a>> {
         let mut edit = self.edit(actor, &[id]).await?;
-        edit.is_disabled(id).await?.map(|_| edit).ok_or_else(|| Error::no_workspace(id))
+        edit.is_disabled(id)
+            .await?
+            .map(|_| edit)
+            .ok_or_else(|| Error::no_workspace(id))
     }
 }
 
@@ -130,10 +144,19 @@ impl Edit<'_> {
             (Plane::A2a, "`approval.required-agents`", approval.agents),
             (Plane::A2a, "a key", key_agents),
         ] {
-            let (known, what) =
-                (self.upstream_ids(id, plane).await?, if plane == Plane::Mcp { "servers" } else { "agents" });
+            let (known, what) = (
+                self.upstream_ids(id, plane).await?,
+                if plane == Plane::Mcp {
+                    "servers"
+                } else {
+                    "agents"
+                },
+            );
             for unknown in named.iter().filter(|name| !known.contains(name)) {
-                self.note(id, &format!("{place} names `{unknown}`, which is not one of its {what}"));
+                self.note(
+                    id,
+                    &format!("{place} names `{unknown}`, which is not one of its {what}"),
+                );
             }
         }
         Ok(())
@@ -147,12 +170,17 @@ impl Edit<'_> {
         }
         for plane in Plane::ALL {
             for id in self.upstream_ids(&keep.id, plane).await? {
-                if !keep.upstreams(plane).iter().any(|upstream| upstream.id == id) {
+                if !keep
+                    .upstreams(plane)
+                    .iter()
+                    .any(|upstream| upstream.id == id)
+                {
                     self.delete_upstream(&keep.id, plane, &id).await?;
                 }
             }
         }
-        self.replace_policies(&keep.id, keep.policies.as_deref().unwrap_or_default()).await?;
+        self.replace_policies(&keep.id, keep.policies.as_deref().unwrap_or_default())
+            .await?;
         for id in self.webhook_ids(&keep.id).await? {
             if !keep.webhooks.iter().any(|webhook| webhook.id == id) {
                 self.delete_webhook(&keep.id, &id).await?;
@@ -164,8 +192,10 @@ impl Edit<'_> {
     /// Whether a URL that is set now may not lead to a private address. Refuses one that plainly does.
     async fn confines(&mut self, workspace_id: &str, url: &str) -> Result<bool> {
         let install = install_settings_from(&self.change.install_settings().await?)?;
-        let (is_confined, uri) =
-            (self.actor.workspace_id.is_some(), upstream_uri(url).map_err(|why| invalid(workspace_id, why))?);
+        let (is_confined, uri) = (
+            self.actor.workspace_id.is_some(),
+            upstream_uri(url).map_err(|why| invalid(workspace_id, why))?,
+        );
         install
             .reach(is_confined)
             .check_literal(uri.host().unwrap_or_default())
@@ -174,8 +204,14 @@ impl Edit<'_> {
     }
 
     fn differ(&mut self, kind: &'static str, workspace_id: &str, data: Value, summary: String) {
-        self.change.record(&event(kind, workspace_id, &data).by(&self.actor.name));
-        self.report.changes.push(Difference { kind, workspace_id: workspace_id.into(), data, summary });
+        self.change
+            .record(&event(kind, workspace_id, &data).by(&self.actor.name));
+        self.report.changes.push(Difference {
+            kind,
+            workspace_id: workspace_id.into(),
+            data,
+            summary,
+        });
     }
 
     pub fn add_notes(&mut self, notes: Vec<String>) {
@@ -183,7 +219,9 @@ impl Edit<'_> {
     }
 
     fn note(&mut self, workspace_id: &str, note: &str) {
-        self.report.notes.push(format!("workspace `{workspace_id}`: {note}"));
+        self.report
+            .notes
+            .push(format!("workspace `{workspace_id}`: {note}"));
     }
 
     /// Names what the running gateways would not enforce as it is now written.

@@ -9,7 +9,10 @@ use crate::error::Result;
 impl Edit<'_> {
     pub async fn policies(&mut self, workspace_id: &str) -> Result<Vec<PolicySpec>> {
         let query = sqlx::query_scalar("SELECT policies FROM workspaces WHERE id = $1");
-        let Json(policies) = query.bind(workspace_id).fetch_one(&mut *self.change.sql).await?;
+        let Json(policies) = query
+            .bind(workspace_id)
+            .fetch_one(&mut *self.change.sql)
+            .await?;
         Ok(policies)
     }
 
@@ -23,9 +26,16 @@ impl Edit<'_> {
             return Ok(());
         }
         let update = sqlx::query("UPDATE workspaces SET policies = $2 WHERE id = $1");
-        update.bind(workspace_id).bind(Json(policies)).execute(&mut *self.change.sql).await?;
+        update
+            .bind(workspace_id)
+            .bind(Json(policies))
+            .execute(&mut *self.change.sql)
+            .await?;
         // A heading whose lines are all commented out leaves such a rule.
-        for PolicySpec { id, .. } in policies.iter().filter(|it| it.tools.is_empty() && it.when.is_none()) {
+        for PolicySpec { id, .. } in policies
+            .iter()
+            .filter(|it| it.tools.is_empty() && it.when.is_none())
+        {
             self.note(
                 workspace_id,
                 &format!("policy `{id}` has no `tools` and no `when`, so it matches every call"),
@@ -36,10 +46,22 @@ impl Edit<'_> {
             Some(old) if old != policy => format!("~{}", policy.id),
             Some(_) => policy.id.clone(),
         };
-        let gone = before.iter().filter(|old| policies.iter().all(|policy| policy.id != old.id));
-        let names = Vec::from_iter(policies.iter().map(marked).chain(gone.map(|old| format!("-{}", old.id))));
+        let gone = before
+            .iter()
+            .filter(|old| policies.iter().all(|policy| policy.id != old.id));
+        let names = Vec::from_iter(
+            policies
+                .iter()
+                .map(marked)
+                .chain(gone.map(|old| format!("-{}", old.id))),
+        );
         let data = json!({ "from": before, "to": policies });
-        self.differ(kind::POLICIES_CHANGED, workspace_id, data, format!("~ policies: {}", names.join(", ")));
+        self.differ(
+            kind::POLICIES_CHANGED,
+            workspace_id,
+            data,
+            format!("~ policies: {}", names.join(", ")),
+        );
         Ok(())
     }
 }

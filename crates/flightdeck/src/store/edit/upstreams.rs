@@ -11,11 +11,30 @@ use crate::store::credentials::{Credentials, HIDDEN_QUERY, Kind, Owner, shown_ur
 /// Its name in a fleet file, and the events for its creation, update and deletion.
 fn vocabulary(plane: Plane) -> (&'static str, [&'static str; 3]) {
     match plane {
-        Plane::Mcp => {
-            ("mcp-server", [kind::MCP_SERVER_CREATED, kind::MCP_SERVER_UPDATED, kind::MCP_SERVER_DELETED])
-        }
-        Plane::Llm => ("provider", [kind::PROVIDER_CREATED, kind::PROVIDER_UPDATED, kind::PROVIDER_DELETED]),
-        Plane::A2a => ("agent", [kind::AGENT_CREATED, kind::AGENT_UPDATED, kind::AGENT_DELETED]),
+        Plane::Mcp => (
+            "mcp-server",
+            [
+                kind::MCP_SERVER_CREATED,
+                kind::MCP_SERVER_UPDATED,
+                kind::MCP_SERVER_DELETED,
+            ],
+        ),
+        Plane::Llm => (
+            "provider",
+            [
+                kind::PROVIDER_CREATED,
+                kind::PROVIDER_UPDATED,
+                kind::PROVIDER_DELETED,
+            ],
+        ),
+        Plane::A2a => (
+            "agent",
+            [
+                kind::AGENT_CREATED,
+                kind::AGENT_UPDATED,
+                kind::AGENT_DELETED,
+            ],
+        ),
     }
 }
 
@@ -28,24 +47,40 @@ fn complete(
     let url = match url.split_once('?') {
         Some((_, HIDDEN_QUERY)) => {
             let same = stored.filter(|stored| shown_url(&stored.url) == url);
-            &same.ok_or("has a new url, so give its query in place of `***`")?.url
+            &same
+                .ok_or("has a new url, so give its query in place of `***`")?
+                .url
         }
         _ => url,
     };
-    let origin = |url| upstream_uri(url).ok().map(|uri| (uri.scheme().cloned(), uri.authority().cloned()));
+    let origin = |url| {
+        upstream_uri(url)
+            .ok()
+            .map(|uri| (uri.scheme().cloned(), uri.authority().cloned()))
+    };
     // Otherwise whoever may edit an upstream could have its credentials sent to themselves.
     match stored.filter(|stored| origin(&stored.url) != origin(url)) {
         Some(moved) if spec.headers.is_none() && !moved.headers.is_empty() => {
-            return Err("moves to another scheme, host or port, so give its `headers` again, or `{}`");
+            return Err(
+                "moves to another scheme, host or port, so give its `headers` again, or `{}`",
+            );
         }
         Some(moved) if spec.api_key.is_none() && moved.api_key.is_some() => {
-            return Err("moves to another scheme, host or port, so give its `api-key` again, or `\"\"`");
+            return Err(
+                "moves to another scheme, host or port, so give its `api-key` again, or `\"\"`",
+            );
         }
         _ => {}
     }
-    let headers = spec.headers.as_ref().or(stored.map(|stored| &stored.headers));
-    let api_key =
-        spec.api_key.as_deref().or(stored.and_then(|stored| stored.api_key.as_deref())).map(str::trim);
+    let headers = spec
+        .headers
+        .as_ref()
+        .or(stored.map(|stored| &stored.headers));
+    let api_key = spec
+        .api_key
+        .as_deref()
+        .or(stored.and_then(|stored| stored.api_key.as_deref()))
+        .map(str::trim);
     Ok(Credentials {
         url: url.into(),
         headers: headers.cloned().unwrap_or_default(),
@@ -58,7 +93,11 @@ impl Edit<'_> {
         let query = sqlx::query_scalar(
             "SELECT id FROM upstreams WHERE workspace_id = $1 AND plane = $2 ORDER BY position",
         );
-        Ok(query.bind(workspace_id).bind(plane.name()).fetch_all(&mut *self.change.sql).await?)
+        Ok(query
+            .bind(workspace_id)
+            .bind(plane.name())
+            .fetch_all(&mut *self.change.sql)
+            .await?)
     }
 
     pub(super) async fn put_upstreams(
@@ -69,17 +108,27 @@ impl Edit<'_> {
     ) -> Result<()> {
         for spec in specs {
             self.put_upstream(workspace_id, plane, spec).await?;
-            if spec.headers.iter().flatten().any(|(_, value)| value.contains("${")) {
+            if spec
+                .headers
+                .iter()
+                .flatten()
+                .any(|(_, value)| value.contains("${"))
+            {
                 let id = &spec.id;
                 self.note(
                     workspace_id,
-                    &format!("a header of `{id}` holds `${{…}}`, which only `arrestor apply` expands"),
+                    &format!(
+                        "a header of `{id}` holds `${{…}}`, which only `arrestor apply` expands"
+                    ),
                 );
             }
         }
         if plane == Plane::Llm && specs.len() > 1 {
-            self.order_providers(workspace_id, &Vec::from_iter(specs.iter().map(|spec| spec.id.as_str())))
-                .await?;
+            self.order_providers(
+                workspace_id,
+                &Vec::from_iter(specs.iter().map(|spec| spec.id.as_str())),
+            )
+            .await?;
         }
         Ok(())
     }
@@ -92,7 +141,14 @@ impl Edit<'_> {
              )) AS wanted (id, position)
              WHERE workspace_id = $1 AND plane = 'llm' AND upstreams.id = wanted.id AND upstreams.position <> wanted.position",
         );
-        if update.bind(workspace_id).bind(ids).execute(&mut *self.change.sql).await?.rows_affected() > 0 {
+        if update
+            .bind(workspace_id)
+            .bind(ids)
+            .execute(&mut *self.change.sql)
+            .await?
+            .rows_affected()
+            > 0
+        {
             self.differ(
                 kind::PROVIDER_UPDATED,
                 workspace_id,
@@ -103,7 +159,12 @@ impl Edit<'_> {
         Ok(())
     }
 
-    async fn put_upstream(&mut self, workspace_id: &str, plane: Plane, spec: &UpstreamSpec) -> Result<()> {
+    async fn put_upstream(
+        &mut self,
+        workspace_id: &str,
+        plane: Plane,
+        spec: &UpstreamSpec,
+    ) -> Result<()> {
         let (store, id, offer) = (self.change.store, &spec.id, spec.offer().map(Json));
         let query = sqlx::query_as(
             "SELECT sealed_credentials, offer FROM upstreams WHERE workspace_id = $1 AND plane = $2 AND id = $3",
@@ -114,22 +175,38 @@ impl Edit<'_> {
             .bind(id)
             .fetch_optional(&mut *self.change.sql)
             .await?;
-        let (owner, (sealed, stored_offer)) =
-            (Owner(Kind::Upstream(plane), workspace_id, id), stored.unzip());
-        let stored: Option<Credentials> =
-            sealed.map(|sealed| store.open_credentials(owner, &sealed)).transpose()?;
-        let wanted = complete(spec, stored.as_ref())
-            .map_err(|problem| invalid(workspace_id, format_args!("{} `{id}` {problem}", plane.noun())))?;
+        let (owner, (sealed, stored_offer)) = (
+            Owner(Kind::Upstream(plane), workspace_id, id),
+            stored.unzip(),
+        );
+        let stored: Option<Credentials> = sealed
+            .map(|sealed| store.open_credentials(owner, &sealed))
+            .transpose()?;
+        let wanted = complete(spec, stored.as_ref()).map_err(|problem| {
+            invalid(
+                workspace_id,
+                format_args!("{} `{id}` {problem}", plane.noun()),
+            )
+        })?;
         let (name, [created, updated, _]) = vocabulary(plane);
-        let has_moved = stored.as_ref().is_none_or(|stored| stored.url != wanted.url);
-        let confined = if has_moved { Some(self.confines(workspace_id, &wanted.url).await?) } else { None };
+        let has_moved = stored
+            .as_ref()
+            .is_none_or(|stored| stored.url != wanted.url);
+        let confined = if has_moved {
+            Some(self.confines(workspace_id, &wanted.url).await?)
+        } else {
+            None
+        };
         let (kind, sign) = match stored {
             None => (created, '+'),
             Some(stored) if stored == wanted && stored_offer.flatten() == offer => return Ok(()),
             Some(_) => (updated, '~'),
         };
 
-        let (url, header_names) = (shown_url(&wanted.url), Vec::from_iter(wanted.headers.keys().cloned()));
+        let (url, header_names) = (
+            shown_url(&wanted.url),
+            Vec::from_iter(wanted.headers.keys().cloned()),
+        );
         sqlx::query(
             "INSERT INTO upstreams (workspace_id, plane, id, url, header_names, sealed_credentials, offer, confined)
              VALUES ($1, $2, $3, $4, $5, $6, $7, coalesce($8, true))
@@ -147,7 +224,11 @@ impl Edit<'_> {
         .execute(&mut *self.change.sql)
         .await?;
         let listed = |word, names: &[String]| {
-            if names.is_empty() { String::new() } else { format!(" {word} {}", names.join(", ")) }
+            if names.is_empty() {
+                String::new()
+            } else {
+                format!(" {word} {}", names.join(", "))
+            }
         };
         let summary = format!(
             "{sign} {name} {id}: {url}{}{}",
@@ -155,7 +236,8 @@ impl Edit<'_> {
             listed("with", &header_names)
         );
         let mut data = json!(offer);
-        (data["id"], data["url"], data["headerNames"]) = (json!(id), json!(url), json!(header_names));
+        (data["id"], data["url"], data["headerNames"]) =
+            (json!(id), json!(url), json!(header_names));
         self.differ(kind, workspace_id, data, summary);
         Ok(())
     }
@@ -192,8 +274,14 @@ impl Edit<'_> {
         Ok(())
     }
 
-    pub async fn delete_upstream(&mut self, workspace_id: &str, plane: Plane, id: &str) -> Result<()> {
-        let delete = sqlx::query("DELETE FROM upstreams WHERE workspace_id = $1 AND plane = $2 AND id = $3");
+    pub async fn delete_upstream(
+        &mut self,
+        workspace_id: &str,
+        plane: Plane,
+        id: &str,
+    ) -> Result<()> {
+        let delete =
+            sqlx::query("DELETE FROM upstreams WHERE workspace_id = $1 AND plane = $2 AND id = $3");
         if delete
             .bind(workspace_id)
             .bind(plane.name())
@@ -206,7 +294,12 @@ impl Edit<'_> {
             return Err(Error::not_in(workspace_id, plane.noun(), id));
         }
         let (name, [.., deleted]) = vocabulary(plane);
-        self.differ(deleted, workspace_id, json!({ "id": id }), format!("- {name} {id}"));
+        self.differ(
+            deleted,
+            workspace_id,
+            json!({ "id": id }),
+            format!("- {name} {id}"),
+        );
         Ok(())
     }
 }

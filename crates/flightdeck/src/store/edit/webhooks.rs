@@ -9,12 +9,21 @@ use crate::store::credentials::{Kind, Owner};
 
 impl Edit<'_> {
     pub async fn webhook_ids(&mut self, workspace_id: &str) -> Result<Vec<String>> {
-        let query = sqlx::query_scalar("SELECT id FROM webhooks WHERE workspace_id = $1 ORDER BY id");
-        Ok(query.bind(workspace_id).fetch_all(&mut *self.change.sql).await?)
+        let query =
+            sqlx::query_scalar("SELECT id FROM webhooks WHERE workspace_id = $1 ORDER BY id");
+        Ok(query
+            .bind(workspace_id)
+            .fetch_all(&mut *self.change.sql)
+            .await?)
     }
 
-    pub(super) async fn put_webhook(&mut self, workspace_id: &str, spec: &WebhookSpec) -> Result<()> {
-        let (store, WebhookSpec { id, events, .. }, format) = (self.change.store, spec, spec.format.name());
+    pub(super) async fn put_webhook(
+        &mut self,
+        workspace_id: &str,
+        spec: &WebhookSpec,
+    ) -> Result<()> {
+        let (store, WebhookSpec { id, events, .. }, format) =
+            (self.change.store, spec, spec.format.name());
         let owner = Owner(Kind::Webhook, workspace_id, id);
         let stored: Option<(String, Vec<String>, Vec<u8>)> = sqlx::query_as(
             "SELECT format, events, sealed_credentials FROM webhooks WHERE workspace_id = $1 AND id = $2",
@@ -23,22 +32,34 @@ impl Edit<'_> {
         .bind(id)
         .fetch_optional(&mut *self.change.sql)
         .await?;
-        let kept = stored.as_ref().filter(|(stored_format, ..)| stored_format == format);
-        let kept: Option<Destination> =
-            kept.map(|(.., sealed)| store.open_credentials(owner, sealed)).transpose()?;
+        let kept = stored
+            .as_ref()
+            .filter(|(stored_format, ..)| stored_format == format);
+        let kept: Option<Destination> = kept
+            .map(|(.., sealed)| store.open_credentials(owner, sealed))
+            .transpose()?;
         let wanted = spec.destination(kept.as_ref()).map_err(|problem| {
-            invalid(workspace_id, format_args!("the {format} webhook `{id}` {problem}"))
+            invalid(
+                workspace_id,
+                format_args!("the {format} webhook `{id}` {problem}"),
+            )
         })?;
         let (kind, sign) = match stored {
             None => (kind::WEBHOOK_CREATED, '+'),
-            Some((_, stored_events, _)) if stored_events == *events && kept.as_ref() == Some(&wanted) => {
+            Some((_, stored_events, _))
+                if stored_events == *events && kept.as_ref() == Some(&wanted) =>
+            {
                 return Ok(());
             }
             Some(_) => (kind::WEBHOOK_UPDATED, '~'),
         };
 
         let has_moved = kept.is_none_or(|kept| kept.url != wanted.url);
-        let confined = if has_moved { Some(self.confines(workspace_id, &wanted.url).await?) } else { None };
+        let confined = if has_moved {
+            Some(self.confines(workspace_id, &wanted.url).await?)
+        } else {
+            None
+        };
         let uri = upstream_uri(&wanted.url).map_err(|problem| invalid(workspace_id, problem))?;
         let host = uri.host().unwrap_or_default();
         sqlx::query(
@@ -62,7 +83,10 @@ impl Edit<'_> {
             kind,
             workspace_id,
             data,
-            format!("{sign} webhook {id}: {format} to {host} for {}", events.join(", ")),
+            format!(
+                "{sign} webhook {id}: {format} to {host} for {}",
+                events.join(", ")
+            ),
         );
         Ok(())
     }
@@ -70,10 +94,22 @@ impl Edit<'_> {
     /// Its delivery log goes with it.
     pub async fn delete_webhook(&mut self, workspace_id: &str, id: &str) -> Result<()> {
         let delete = sqlx::query("DELETE FROM webhooks WHERE workspace_id = $1 AND id = $2");
-        if delete.bind(workspace_id).bind(id).execute(&mut *self.change.sql).await?.rows_affected() == 0 {
+        if delete
+            .bind(workspace_id)
+            .bind(id)
+            .execute(&mut *self.change.sql)
+            .await?
+            .rows_affected()
+            == 0
+        {
             return Err(Error::not_in(workspace_id, "webhook", id));
         }
-        self.differ(kind::WEBHOOK_DELETED, workspace_id, json!({ "id": id }), format!("- webhook {id}"));
+        self.differ(
+            kind::WEBHOOK_DELETED,
+            workspace_id,
+            json!({ "id": id }),
+            format!("- webhook {id}"),
+        );
         Ok(())
     }
 }

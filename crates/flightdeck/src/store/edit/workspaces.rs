@@ -31,21 +31,36 @@ impl Edit<'_> {
 
     /// Revokes its keys, and deletes its users and tokens. Its sessions and its audit chain stay.
     pub(super) async fn delete_workspace(&mut self, id: &str) -> Result<()> {
-        self.is_disabled(id).await?.ok_or_else(|| Error::no_workspace(id))?;
-        self.change.delete_principals(&self.actor.name, Chosen::AllOf { workspace_id: id }).await?;
+        self.is_disabled(id)
+            .await?
+            .ok_or_else(|| Error::no_workspace(id))?;
+        self.change
+            .delete_principals(&self.actor.name, Chosen::AllOf { workspace_id: id })
+            .await?;
         self.prune(&WorkspaceSpec::named(id.into())).await?;
         if self.is_disabled(id).await? == Some(true) {
             // The entry must not outlive the workspace and disable its successor.
             self.publish_switch(id, false);
         }
-        sqlx::query("DELETE FROM workspaces WHERE id = $1").bind(id).execute(&mut *self.change.sql).await?;
+        sqlx::query("DELETE FROM workspaces WHERE id = $1")
+            .bind(id)
+            .execute(&mut *self.change.sql)
+            .await?;
         self.differ(kind::WORKSPACE_DELETED, id, json!({}), "- workspace".into());
         Ok(())
     }
 
     pub async fn set_disabled(&mut self, id: &str, disabled: bool) -> Result<()> {
-        let update = sqlx::query("UPDATE workspaces SET disabled = $2 WHERE id = $1 AND disabled <> $2");
-        if update.bind(id).bind(disabled).execute(&mut *self.change.sql).await?.rows_affected() == 0 {
+        let update =
+            sqlx::query("UPDATE workspaces SET disabled = $2 WHERE id = $1 AND disabled <> $2");
+        if update
+            .bind(id)
+            .bind(disabled)
+            .execute(&mut *self.change.sql)
+            .await?
+            .rows_affected()
+            == 0
+        {
             return Ok(());
         }
         self.publish_switch(id, disabled);
@@ -54,11 +69,17 @@ impl Edit<'_> {
             return Ok(());
         }
         self.differ(kind::WORKSPACE_DISABLED, id, json!({}), "~ disabled".into());
-        self.change.void_approvals(id, Void::Workspace, &self.actor.name).await
+        self.change
+            .void_approvals(id, Void::Workspace, &self.actor.name)
+            .await
     }
 
     fn publish_switch(&mut self, id: &str, disabled: bool) {
-        self.change.publish(Entry::Workspace { workspace_id: id.into(), disabled, changed_at: Utc::now() });
+        self.change.publish(Entry::Workspace {
+            workspace_id: id.into(),
+            disabled,
+            changed_at: Utc::now(),
+        });
     }
 
     /// Null takes a setting back to its default. Returns what is in force afterwards.
@@ -73,8 +94,11 @@ impl Edit<'_> {
                 .fetch_one(&mut *self.change.sql)
                 .await?;
         for (key, to) in WorkspaceSettings::read(document).map_err(|why| invalid(id, why))? {
-            let from =
-                if to.is_null() { settings.remove(&key) } else { settings.insert(key.clone(), to.clone()) };
+            let from = if to.is_null() {
+                settings.remove(&key)
+            } else {
+                settings.insert(key.clone(), to.clone())
+            };
             let summary = match (from.as_ref().unwrap_or(&Value::Null), &to) {
                 (from, to) if from == to => continue,
                 (Value::Null, to) => format!("+ setting {key}: {to}"),
@@ -94,6 +118,7 @@ impl Edit<'_> {
             .execute(&mut *self.change.sql)
             .await?;
         let install = install_settings_from(&self.change.install_settings().await?)?;
-        WorkspaceSettings::resolve(&install, &known_settings(&settings)).map_err(|why| invalid(id, why))
+        WorkspaceSettings::resolve(&install, &known_settings(&settings))
+            .map_err(|why| invalid(id, why))
     }
 }

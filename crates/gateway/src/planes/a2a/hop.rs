@@ -31,21 +31,39 @@ pub fn origin(ask: &Ask, context_id: Option<String>) -> Result<(Chain, Option<Se
     let (headers, caller) = (&ask.exchange.head.headers, &ask.caller);
     let mut given = headers.get_all(CHAIN_HEADER).iter();
     let chain = match given.next() {
-        None => Chain { agents: Vec::from_iter(caller.agent.clone()), ..Chain::default() },
+        None => Chain {
+            agents: Vec::from_iter(caller.agent.clone()),
+            ..Chain::default()
+        },
         Some(sealed) => {
-            let plain = caller.workspace.sealing.open_text(&sealing_context(caller), sealed.as_bytes()).ok();
+            let plain = caller
+                .workspace
+                .sealing
+                .open_text(&sealing_context(caller), sealed.as_bytes())
+                .ok();
             let chain: Option<Chain> = plain.and_then(|plain| serde_json::from_slice(&plain).ok());
-            let is_own =
-                |chain: &Chain| caller.agent.is_none() || chain.agents.last() == caller.agent.as_ref();
-            chain.filter(|chain| is_own(chain) && given.all(|other| other == sealed)).ok_or_else(|| {
-                Cause::InvalidChain
-                    .saying("This X-Delegation-Chain was not given to this agent of this workspace")
-            })?
+            let is_own = |chain: &Chain| {
+                caller.agent.is_none() || chain.agents.last() == caller.agent.as_ref()
+            };
+            chain
+                .filter(|chain| is_own(chain) && given.all(|other| other == sealed))
+                .ok_or_else(|| {
+                    Cause::InvalidChain.saying(
+                        "This X-Delegation-Chain was not given to this agent of this workspace",
+                    )
+                })?
         }
     };
     let mut session = Session::find(headers, &Object::default(), caller, context_id)?;
-    if let Some(id) = chain.session.clone().filter(|_| Session::is_unnamed(session.as_ref())) {
-        session = Some(Session { id, source: SessionSource::Chain });
+    if let Some(id) = chain
+        .session
+        .clone()
+        .filter(|_| Session::is_unnamed(session.as_ref()))
+    {
+        session = Some(Session {
+            id,
+            source: SessionSource::Chain,
+        });
     }
     Ok((chain, session))
 }
@@ -53,15 +71,24 @@ pub fn origin(ask: &Ask, context_id: Option<String>) -> Result<(Chain, Option<Se
 /// The agent may go by any of the places that name a skill, so they must agree.
 fn skill(ask: &Ask, message: &Object) -> Result<String, Refusal> {
     let headers = ask.exchange.head.headers.get_all("x-a2a-skill");
-    let mut named = Vec::from_iter(headers.iter().map(|name| String::from_utf8_lossy(name.as_bytes())));
+    let mut named = Vec::from_iter(
+        headers
+            .iter()
+            .map(|name| String::from_utf8_lossy(name.as_bytes())),
+    );
     for holder in [&ask.params, message] {
         named.extend(holder.object("metadata")?.text("skillId")?);
     }
-    let mut named = named.iter().map(|name| name.trim()).filter(|name| !name.is_empty());
+    let mut named = named
+        .iter()
+        .map(|name| name.trim())
+        .filter(|name| !name.is_empty());
     let skill = named.next().unwrap_or_default();
     if named.any(|other| other != skill) || skill.len() > MAX_OPERATION_BYTES {
         let rule = format_args!("must name one skill, in up to {MAX_OPERATION_BYTES} bytes");
-        return Err(Cause::InvalidRequest.saying(format!("X-A2A-Skill and `metadata.skillId` {rule}")));
+        return Err(
+            Cause::InvalidRequest.saying(format!("X-A2A-Skill and `metadata.skillId` {rule}"))
+        );
     }
     Ok(skill.into())
 }
@@ -84,13 +111,24 @@ fn extras(ask: &Ask, delegators: &Value) -> Extras {
 }
 
 pub async fn send(ask: &Ask<'_>, is_streaming: bool) -> Result<Response, Refusal> {
-    let (exchange, workspace, message) = (ask.exchange, &ask.caller.workspace, ask.params.object("message")?);
-    let context_id = message.text("contextId")?.or(message.text("context_id")?).filter(|id| !id.is_empty());
-    let ((chain, session), skill) = (origin(ask, context_id.map(Cow::into_owned))?, skill(ask, &message)?);
+    let (exchange, workspace, message) = (
+        ask.exchange,
+        &ask.caller.workspace,
+        ask.params.object("message")?,
+    );
+    let context_id = message
+        .text("contextId")?
+        .or(message.text("context_id")?)
+        .filter(|id| !id.is_empty());
+    let ((chain, session), skill) = (
+        origin(ask, context_id.map(Cow::into_owned))?,
+        skill(ask, &message)?,
+    );
 
     // Each retry has a new message id, and must join its approval all the same.
-    let id_member =
-        ["messageId", "message_id"].into_iter().find_map(|name| Some((name, message.member(name)?)));
+    let id_member = ["messageId", "message_id"]
+        .into_iter()
+        .find_map(|name| Some((name, message.member(name)?)));
     let id_member = id_member.filter(|(_, id)| pipeline::is_id(id));
     let without_id = message.edited(id_member.map(|(name, _)| (name, None)).as_slice());
     let arguments = ask.params.edited(&[("message", Some(&without_id))]);
@@ -109,8 +147,11 @@ pub async fn send(ask: &Ask<'_>, is_streaming: bool) -> Result<Response, Refusal
         pipeline::screen_on_record(&exchange.worker.shared, &ask.caller, &call)?;
         card_skills = ask.agent.skills(exchange).await?;
     }
-    let onward = serde_json::to_vec(&chain.extended_by(&call)).expect("a chain is text and numbers");
-    let onward = workspace.sealing.seal_text(&sealing_context(&ask.caller), &onward);
+    let onward =
+        serde_json::to_vec(&chain.extended_by(&call)).expect("a chain is text and numbers");
+    let onward = workspace
+        .sealing
+        .seal_text(&sealing_context(&ask.caller), &onward);
     let delegators = json!(chain.agents);
     call.hop = Some(Box::new(Hop { chain, card_skills }));
 
@@ -129,7 +170,8 @@ pub async fn send(ask: &Ask<'_>, is_streaming: bool) -> Result<Response, Refusal
     let mut permit = exchange.govern(ask.caller.clone(), proposal).await?;
 
     let redacted = permit.take_redacted().map(|params| {
-        let with_id = id_member.and_then(|(name, id)| json::replaced(&params, &["message", name], id.get()));
+        let with_id =
+            id_member.and_then(|(name, id)| json::replaced(&params, &["message", name], id.get()));
         json::replaced(ask.text, &["params"], &with_id.unwrap_or(params))
             .expect("the request has been parsed")
     });
@@ -138,12 +180,22 @@ pub async fn send(ask: &Ask<'_>, is_streaming: bool) -> Result<Response, Refusal
     if let Some(approved) = permit.approved_extras() {
         approved.restore_baggage(&mut headers);
     }
-    let request =
-        ask.request(headers, session.as_ref(), redacted.unwrap_or_else(|| ask.text.into()).into())?;
-    let relay = Relay::new(ask, permit.flight().call.clone(), permit.flight().inspector());
+    let request = ask.request(
+        headers,
+        session.as_ref(),
+        redacted.unwrap_or_else(|| ask.text.into()).into(),
+    )?;
+    let relay = Relay::new(
+        ask,
+        permit.flight().call.clone(),
+        permit.flight().inspector(),
+    );
     let dispatched = permit.dispatch(|mut flight| async move {
         flight.departs();
-        let relayed = relay.run(request, Some(&mut flight)).await.map_err(|refusal| flight.fail(refusal));
+        let relayed = relay
+            .run(request, Some(&mut flight))
+            .await
+            .map_err(|refusal| flight.fail(refusal));
         flight.land().await;
         relayed
     });

@@ -33,8 +33,20 @@ pub struct Relay {
 
 impl Relay {
     pub fn new(ask: &Ask, call: Call, inspector: Option<Inspector>) -> Self {
-        let (worker, caller, agent) = (ask.exchange.worker.clone(), ask.caller.clone(), ask.agent.clone());
-        Self { worker, caller, agent, call, id: ask.id.to_owned(), interim: ask.interim.clone(), inspector }
+        let (worker, caller, agent) = (
+            ask.exchange.worker.clone(),
+            ask.caller.clone(),
+            ask.agent.clone(),
+        );
+        Self {
+            worker,
+            caller,
+            agent,
+            call,
+            id: ask.id.to_owned(),
+            interim: ask.interim.clone(),
+            inspector,
+        }
     }
 
     pub async fn run(
@@ -43,7 +55,10 @@ impl Relay {
         mut flight: Option<&mut Flight>,
     ) -> Result<Response, Refusal> {
         let (upstream, mut inspector) = (&self.agent.upstream, self.inspector.take());
-        let mut reply = Reply::new(upstream, upstream.send(&self.worker.outbound, request).await?);
+        let mut reply = Reply::new(
+            upstream,
+            upstream.send(&self.worker.outbound, request).await?,
+        );
         // A card must be rewritten, which a stream is not.
         if reply.is_stream() && !(flight.is_none() && self.call.operation.ends_with("Card")) {
             if let Some(flight) = &mut flight {
@@ -65,16 +80,24 @@ impl Relay {
             }
             if let Err(refusal) = ended {
                 self.interim
-                    .send(Event::named("error", error(&refusal, self.call.trace_id, Some(&self.id), true)))
+                    .send(Event::named(
+                        "error",
+                        error(&refusal, self.call.trace_id, Some(&self.id), true),
+                    ))
                     .await;
             }
             return Ok(streamed());
         }
 
         let (status, message) = (reply.head.status, reply.whole().await?);
-        let answer =
-            str::from_utf8(&message).ok().and_then(|text| Object::parse(text).ok()).unwrap_or_default();
-        let outcome = match answer.members().find(|(name, _)| matches!(*name, "result" | "error")) {
+        let answer = str::from_utf8(&message)
+            .ok()
+            .and_then(|text| Object::parse(text).ok())
+            .unwrap_or_default();
+        let outcome = match answer
+            .members()
+            .find(|(name, _)| matches!(*name, "result" | "error"))
+        {
             None => return Err(upstream.unanswered(status)),
             _ if answer.member("error").is_some() => Outcome::Error,
             _ => Outcome::Success,
@@ -84,7 +107,12 @@ impl Relay {
         }
         let mut response = json_response(filter::message(&mut inspector, message, OPAQUE)?);
         *response.status_mut() = status;
-        for (name, value) in reply.head.headers.iter().filter(|(name, _)| is_protocol_header(name.as_str())) {
+        for (name, value) in reply
+            .head
+            .headers
+            .iter()
+            .filter(|(name, _)| is_protocol_header(name.as_str()))
+        {
             response.headers_mut().append(name, value.clone());
         }
         Ok(response)
@@ -101,8 +129,11 @@ impl Relay {
                 Some(event) => {
                     let parsed: Value = serde_json::from_slice(event.data()).unwrap_or_default();
                     if parsed.is_object() {
-                        outcome =
-                            Some(if parsed["error"].is_null() { Outcome::Success } else { Outcome::Error });
+                        outcome = Some(if parsed["error"].is_null() {
+                            Outcome::Success
+                        } else {
+                            Outcome::Error
+                        });
                     }
                     filter.pass(event, &parsed)?
                 }
@@ -125,13 +156,28 @@ struct Artifacts;
 impl Artifacts {
     /// The update in an event, and the pointer to it. 1.0 wraps it, and 0.3 does not.
     fn update(event: &Value) -> Option<(&Value, &'static str)> {
-        let found =
-            |pointer| Some((event.pointer(pointer).filter(|it| it["artifact"].is_object())?, pointer));
-        ["/result/artifactUpdate", "/result/artifact_update", "/result"].into_iter().find_map(found)
+        let found = |pointer| {
+            Some((
+                event
+                    .pointer(pointer)
+                    .filter(|it| it["artifact"].is_object())?,
+                pointer,
+            ))
+        };
+        [
+            "/result/artifactUpdate",
+            "/result/artifact_update",
+            "/result",
+        ]
+        .into_iter()
+        .find_map(found)
     }
 
     fn lane(update: &Value) -> String {
-        format!("{}{}/", update["artifact"]["artifactId"], update["artifact"]["artifact_id"])
+        format!(
+            "{}{}/",
+            update["artifact"]["artifactId"], update["artifact"]["artifact_id"]
+        )
     }
 }
 
@@ -139,9 +185,16 @@ impl Streaming for Artifacts {
     const OPAQUE: &[&str] = OPAQUE;
 
     fn deltas(&self, event: &Value) -> Vec<Delta> {
-        let Some((update, at)) = Self::update(event) else { return Vec::new() };
-        let parts = update["artifact"]["parts"].as_array().map_or(&[][..], Vec::as_slice);
-        let texts = parts.iter().enumerate().filter(|(_, part)| part["text"].is_string());
+        let Some((update, at)) = Self::update(event) else {
+            return Vec::new();
+        };
+        let parts = update["artifact"]["parts"]
+            .as_array()
+            .map_or(&[][..], Vec::as_slice);
+        let texts = parts
+            .iter()
+            .enumerate()
+            .filter(|(_, part)| part["text"].is_string());
         let delta = |(place, _)| Delta {
             lane: Self::lane(update),
             pointer: format!("{at}/artifact/parts/{place}/text"),
@@ -152,11 +205,13 @@ impl Streaming for Artifacts {
 
     fn closes(&self, event: &Value) -> Option<String> {
         let Some((update, _)) = Self::update(event) else {
-            let states =
-                [&event["result"]["status"]["state"], &event["result"]["statusUpdate"]["status"]["state"]];
-            return (!states
-                .iter()
-                .any(|state| **state == "working" || **state == "TASK_STATE_WORKING" || **state == 2))
+            let states = [
+                &event["result"]["status"]["state"],
+                &event["result"]["statusUpdate"]["status"]["state"],
+            ];
+            return (!states.iter().any(|state| {
+                **state == "working" || **state == "TASK_STATE_WORKING" || **state == 2
+            }))
             .then(String::new);
         };
         (update["append"] != true || !update["artifact"]["parts"][0]["text"].is_string())
@@ -167,7 +222,8 @@ impl Streaming for Artifacts {
         let (last, at) = Self::update(event).expect("a delta was there");
         // Only ids are repeated, since the rest has not been through the content rules in this form.
         let ids = |of: &Value| -> Value {
-            let is_id = |name: &&String| *name == "kind" || name.ends_with("Id") || name.ends_with("_id");
+            let is_id =
+                |name: &&String| *name == "kind" || name.ends_with("Id") || name.ends_with("_id");
             Value::Object(
                 of.as_object()
                     .into_iter()
@@ -177,7 +233,9 @@ impl Streaming for Artifacts {
                     .collect(),
             )
         };
-        let mut part = ids(event.pointer(pointer.trim_end_matches("/text")).unwrap_or(&Value::Null));
+        let mut part = ids(event
+            .pointer(pointer.trim_end_matches("/text"))
+            .unwrap_or(&Value::Null));
         let (mut update, mut sequel) = (ids(last), event.clone());
         part["text"] = text.into();
         update["append"] = true.into();

@@ -10,8 +10,14 @@ use serde_json::{Value, json};
 use crate::planes::filter::{Delta, Streaming};
 
 /// Where a chat delta has text, apart from its tool calls.
-const CHAT_TEXTS: [&str; 6] =
-    ["content", "refusal", "reasoning", "reasoning_content", "audio/transcript", "function_call/arguments"];
+const CHAT_TEXTS: [&str; 6] = [
+    "content",
+    "refusal",
+    "reasoning",
+    "reasoning_content",
+    "audio/transcript",
+    "function_call/arguments",
+];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Dialect {
@@ -45,32 +51,47 @@ impl Dialect {
     }
 
     pub fn api(self) -> Api {
-        if matches!(self, Self::Messages | Self::CountTokens) { Api::Anthropic } else { Api::OpenAi }
+        if matches!(self, Self::Messages | Self::CountTokens) {
+            Api::Anthropic
+        } else {
+            Api::OpenAi
+        }
     }
 
     /// The most tokens that the request lets the model write.
     pub fn output_limit(self, request: &Object, default: u32) -> Result<u64, Refusal> {
-        let number = |name| match request.get(name)?.map(|json| json.get().trim_matches('"').parse::<f64>()) {
-            Some(Err(_)) => Err(Cause::InvalidRequest.saying(format_args!("`{name}` must be a number"))),
-            number => {
-                Ok(number.and_then(Result::ok).filter(|number| *number > 0.0).map(|number| number as u64))
+        let number = |name| match request
+            .get(name)?
+            .map(|json| json.get().trim_matches('"').parse::<f64>())
+        {
+            Some(Err(_)) => {
+                Err(Cause::InvalidRequest.saying(format_args!("`{name}` must be a number")))
             }
+            number => Ok(number
+                .and_then(Result::ok)
+                .filter(|number| *number > 0.0)
+                .map(|number| number as u64)),
         };
         let limit = match self {
             Self::Embeddings | Self::CountTokens => return Ok(0),
             Self::Responses => number("max_output_tokens")?,
-            Self::Chat | Self::Messages => number("max_tokens")?.max(number("max_completion_tokens")?),
+            Self::Chat | Self::Messages => {
+                number("max_tokens")?.max(number("max_completion_tokens")?)
+            }
         };
-        Ok(limit.unwrap_or(default.into()).saturating_mul(number("n")?.unwrap_or(1)))
+        Ok(limit
+            .unwrap_or(default.into())
+            .saturating_mul(number("n")?.unwrap_or(1)))
     }
 
     /// No route here could fetch the result of such a call, and what it uses would never be seen.
     pub fn refuse_background(self, request: &Object) -> Result<(), Refusal> {
-        match request.get("background")?.filter(|it| self == Self::Responses && it.get() != "false") {
-            Some(_) => {
-                Err(Cause::InvalidRequest
-                    .saying("`background` is not supported; stream the response instead"))
-            }
+        match request
+            .get("background")?
+            .filter(|it| self == Self::Responses && it.get() != "false")
+        {
+            Some(_) => Err(Cause::InvalidRequest
+                .saying("`background` is not supported; stream the response instead")),
             None => Ok(()),
         }
     }
@@ -78,7 +99,9 @@ impl Dialect {
     /// Whether it asks for a stream that would not say what it has used.
     pub fn lacks_usage(self, request: &Object) -> Result<bool, Refusal> {
         let is_set = |object: &Object, name| {
-            object.get(name).map(|json| json.is_some_and(|json| json.get() == "true"))
+            object
+                .get(name)
+                .map(|json| json.is_some_and(|json| json.get() == "true"))
         };
         Ok(self == Self::Chat
             && is_set(request, "stream")?
@@ -104,17 +127,26 @@ impl Dialect {
                 error["type"] = "error".into();
                 Event::named("error", error.to_string())
             }
-            _ => Event::named("error", json!({ "type": "error", "error": error }).to_string()),
+            _ => Event::named(
+                "error",
+                json!({ "type": "error", "error": error }).to_string(),
+            ),
         }
     }
 }
 
 fn is_finished(choice: &Value) -> bool {
-    choice["finish_reason"].as_str().is_some_and(|reason| !reason.is_empty())
+    choice["finish_reason"]
+        .as_str()
+        .is_some_and(|reason| !reason.is_empty())
 }
 
 fn choices(event: &Value) -> impl Iterator<Item = (usize, &Value)> {
-    event["choices"].as_array().into_iter().flatten().enumerate()
+    event["choices"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .enumerate()
 }
 
 impl Streaming for Dialect {
@@ -134,18 +166,35 @@ impl Streaming for Dialect {
             let is_json = pointer.ends_with("/arguments")
                 || lane.ends_with("/partial_json")
                 || lane.ends_with("arguments.delta");
-            Delta { lane: if is_json { lane + JSON_LANE } else { lane }, pointer, is_last }
+            Delta {
+                lane: if is_json { lane + JSON_LANE } else { lane },
+                pointer,
+                is_last,
+            }
         };
         let mut deltas = Vec::new();
         if *self == Self::Chat {
             for (place, choice) in choices(event) {
                 // An event has one or two of these, and spelling out the others would be most of its cost.
-                let is_there =
-                    |path: &&str| path.split('/').fold(&choice["delta"], |it, key| &it[key]).is_string();
-                let texts = CHAT_TEXTS.into_iter().filter(is_there).map(|path| (path.into(), path.into()));
-                let calls = choice["delta"]["tool_calls"].as_array().into_iter().flatten().enumerate();
+                let is_there = |path: &&str| {
+                    path.split('/')
+                        .fold(&choice["delta"], |it, key| &it[key])
+                        .is_string()
+                };
+                let texts = CHAT_TEXTS
+                    .into_iter()
+                    .filter(is_there)
+                    .map(|path| (path.into(), path.into()));
+                let calls = choice["delta"]["tool_calls"]
+                    .as_array()
+                    .into_iter()
+                    .flatten()
+                    .enumerate();
                 let calls = calls.map(|(place, call)| {
-                    (call["index"].to_string(), format!("tool_calls/{place}/function/arguments"))
+                    (
+                        call["index"].to_string(),
+                        format!("tool_calls/{place}/function/arguments"),
+                    )
                 });
                 deltas.extend(texts.chain(calls).map(|(lane, path)| {
                     delta(
@@ -156,12 +205,23 @@ impl Streaming for Dialect {
                 }));
             }
         } else if event["type"] == "content_block_delta" {
-            let block = |name| delta(format!("{}/{name}", event["index"]), format!("/delta/{name}"), false);
+            let block = |name| {
+                delta(
+                    format!("{}/{name}", event["index"]),
+                    format!("/delta/{name}"),
+                    false,
+                )
+            };
             deltas.extend(["text", "thinking", "partial_json"].map(block));
-        } else if let Some(kind) =
-            event["type"].as_str().filter(|kind| kind.ends_with(".delta") && !kind.ends_with("audio.delta"))
+        } else if let Some(kind) = event["type"]
+            .as_str()
+            .filter(|kind| kind.ends_with(".delta") && !kind.ends_with("audio.delta"))
         {
-            deltas.push(delta(format!("{}/{kind}", event["output_index"]), "/delta".into(), false));
+            deltas.push(delta(
+                format!("{}/{kind}", event["output_index"]),
+                "/delta".into(),
+                false,
+            ));
         }
         deltas.retain(|delta| event.pointer(&delta.pointer).is_some_and(Value::is_string));
         deltas
@@ -179,19 +239,25 @@ impl Streaming for Dialect {
 
     fn sequel(&self, event: &Value, pointer: &str, text: String) -> Event {
         let mut sequel = event.clone();
-        if let ["", "choices", place, "delta", rest @ ..] = &Vec::from_iter(pointer.split('/'))[..] {
+        if let ["", "choices", place, "delta", rest @ ..] = &Vec::from_iter(pointer.split('/'))[..]
+        {
             let index = |path: String| event.pointer(&format!("/choices/{place}{path}/index"));
             let delta = match rest {
                 ["tool_calls", call, ..] => {
                     json!({ "tool_calls": [{ "index": index(format!("/delta/tool_calls/{call}")), "function": { "arguments": text } }] })
                 }
-                _ => rest.iter().rfold(text.into(), |inner: Value, name| json!({ *name: inner })),
+                _ => rest
+                    .iter()
+                    .rfold(text.into(), |inner: Value, name| json!({ *name: inner })),
             };
             sequel["choices"] =
                 json!([{ "index": index(String::new()), "delta": delta, "finish_reason": null }]);
             return Event::message(sequel.to_string());
         }
         *sequel.pointer_mut(pointer).expect("a delta was there") = text.into();
-        Event::named(event["type"].as_str().unwrap_or_default(), sequel.to_string())
+        Event::named(
+            event["type"].as_str().unwrap_or_default(),
+            sequel.to_string(),
+        )
     }
 }

@@ -36,10 +36,12 @@ fn with_head(upstream: &Parts, body: Body) -> Response {
     let mut response = Response::new(body);
     *response.status_mut() = upstream.status;
     for (name, value) in &upstream.headers {
-        let is_kept = matches!(name.as_str(), "content-type" | "cache-control" | "request-id")
-            || ["x-", "retry-after", "ratelimit", "anthropic-", "openai-"]
-                .iter()
-                .any(|start| name.as_str().starts_with(start));
+        let is_kept = matches!(
+            name.as_str(),
+            "content-type" | "cache-control" | "request-id"
+        ) || ["x-", "retry-after", "ratelimit", "anthropic-", "openai-"]
+            .iter()
+            .any(|start| name.as_str().starts_with(start));
         if is_kept {
             response.headers_mut().append(name, value.clone());
         }
@@ -56,12 +58,16 @@ impl Relay {
         self.flight.departs();
         self.flight.usage = self.tally.usage();
         let relayed = match provider.upstream.send(&self.worker.outbound, request).await {
-            Ok(upstream) if upstream.status().is_success() && sse::is_stream(upstream.headers()) => {
+            Ok(upstream)
+                if upstream.status().is_success() && sse::is_stream(upstream.headers()) =>
+            {
                 return Ok(self.stream(provider, upstream));
             }
             Ok(upstream) => self.whole(Reply::new(&provider.upstream, upstream)).await,
             Err(refusal) => {
-                self.flight.usage.take_if(|_| refusal.cause != Cause::OutcomeUnknown);
+                self.flight
+                    .usage
+                    .take_if(|_| refusal.cause != Cause::OutcomeUnknown);
                 Err(refusal)
             }
         };
@@ -73,21 +79,38 @@ impl Relay {
     async fn whole(&mut self, mut reply: Reply<'_>) -> Result<Response, Refusal> {
         let (status, body) = (reply.head.status, reply.whole().await?);
         if status.is_success() {
-            let answer =
-                str::from_utf8(&body).ok().and_then(|text| Object::parse(text).ok()).unwrap_or_default();
-            let member =
-                |name| answer.member(name).and_then(|json| serde_json::from_str::<Value>(json.get()).ok());
+            let answer = str::from_utf8(&body)
+                .ok()
+                .and_then(|text| Object::parse(text).ok())
+                .unwrap_or_default();
+            let member = |name| {
+                answer
+                    .member(name)
+                    .and_then(|json| serde_json::from_str::<Value>(json.get()).ok())
+            };
             self.tally.add_output(body.len());
-            self.tally.report(&member("usage").unwrap_or_default(), true);
+            self.tally
+                .report(&member("usage").unwrap_or_default(), true);
             self.flight.usage = self.tally.usage();
-            for block in member("content").as_ref().and_then(Value::as_array).into_iter().flatten() {
+            for block in member("content")
+                .as_ref()
+                .and_then(Value::as_array)
+                .into_iter()
+                .flatten()
+            {
                 self.note_tool_use(block).await;
             }
         } else {
             self.flight.usage = None;
         }
-        self.flight
-            .settle(if status.is_success() { Outcome::Success } else { Outcome::Error }, status.as_u16());
+        self.flight.settle(
+            if status.is_success() {
+                Outcome::Success
+            } else {
+                Outcome::Error
+            },
+            status.as_u16(),
+        );
         let body = filter::message(&mut self.flight.inspector(), body, Dialect::OPAQUE)?;
         Ok(with_head(&reply.head, Body::Left(body.into())))
     }
@@ -96,8 +119,11 @@ impl Relay {
     fn stream(mut self, provider: Arc<Provider>, upstream: http::Response<Incoming>) -> Response {
         let (head, body) = upstream.into_parts();
         let mut response = with_head(&head, Body::Left(Default::default()));
-        response.headers_mut().insert(X_ACCEL_BUFFERING, HeaderValue::from_static("no"));
-        self.flight.settle(Outcome::Unknown, Cause::Cancelled.status());
+        response
+            .headers_mut()
+            .insert(X_ACCEL_BUFFERING, HeaderValue::from_static("no"));
+        self.flight
+            .settle(Outcome::Unknown, Cause::Cancelled.status());
         let frames = async_stream::stream! {
             let mut reply = Reply::new(&provider.upstream, http::Response::from_parts(head, body));
             let (mut filter, mut stage) = (StreamFilter::new(self.dialect, self.flight.inspector()), Stage::Running);
@@ -144,9 +170,18 @@ impl Relay {
             .filter(|next| *next != Stage::Running)
             .unwrap_or(*stage);
         for delta in self.dialect.deltas(&parsed) {
-            self.tally.add_output(parsed.pointer(&delta.pointer).and_then(Value::as_str).map_or(0, str::len));
+            self.tally.add_output(
+                parsed
+                    .pointer(&delta.pointer)
+                    .and_then(Value::as_str)
+                    .map_or(0, str::len),
+            );
         }
-        let reports = [&parsed["usage"], &parsed["message"]["usage"], &parsed["response"]["usage"]];
+        let reports = [
+            &parsed["usage"],
+            &parsed["message"]["usage"],
+            &parsed["response"]["usage"],
+        ];
         if let Some(report) = reports.into_iter().find(|report| report.is_object()) {
             self.tally.report(report, parsed["type"] != "message_start");
         }
@@ -163,11 +198,15 @@ impl Relay {
     /// Awaited before the caller hears of the tool use, since its tool call may land on any gateway.
     async fn note_tool_use(&self, block: &Value) {
         let Flight { caller, call, .. } = &*self.flight;
-        if let Some((id, session)) =
-            block["id"].as_str().filter(|_| block["type"] == "tool_use").zip(call.session.as_ref())
+        if let Some((id, session)) = block["id"]
+            .as_str()
+            .filter(|_| block["type"] == "tool_use")
+            .zip(call.session.as_ref())
         {
-            let (note, session) =
-                (session::tool_use(&self.worker.shared, caller, id), Some(session.as_str()));
+            let (note, session) = (
+                session::tool_use(&self.worker.shared, caller, id),
+                Some(session.as_str()),
+            );
             let noted = note.swap(None, session).await;
             // Not every provider makes its ids unique.
             if noted.as_deref() != session {

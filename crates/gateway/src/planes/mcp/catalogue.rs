@@ -30,28 +30,43 @@ pub struct Tool {
 
 impl Tool {
     pub fn read(json: Box<RawValue>) -> Option<Self> {
-        let name = serde_json::from_str(Object::parse(json.get()).ok()?.member("name")?.get()).ok()?;
+        let name =
+            serde_json::from_str(Object::parse(json.get()).ok()?.member("name")?.get()).ok()?;
         Some(Self { name, json })
     }
 
     /// Before the stateless era only an object could be an output, and clients reject a list that says otherwise.
     pub fn for_older_clients(self) -> Self {
         let tool = Object::parse(self.json.get()).unwrap_or_default();
-        let schema = tool.member("outputSchema").and_then(|it| serde_json::from_str::<Value>(it.get()).ok());
+        let schema = tool
+            .member("outputSchema")
+            .and_then(|it| serde_json::from_str::<Value>(it.get()).ok());
         let unfit = schema.filter(|schema| schema["type"] != "object");
-        let json = unfit.and_then(|_| RawValue::from_string(tool.edited(&[("outputSchema", None)])).ok());
-        Self { json: json.unwrap_or(self.json), ..self }
+        let json =
+            unfit.and_then(|_| RawValue::from_string(tool.edited(&[("outputSchema", None)])).ok());
+        Self {
+            json: json.unwrap_or(self.json),
+            ..self
+        }
     }
 
     /// Its JSON under this name, marked if calls to it wait for a person.
     pub fn shown(&self, name: &str, server: &str, rules: &ApprovalRules) -> String {
-        let (tool, name) = (Object::parse(self.json.get()).unwrap_or_default(), json::quoted(name));
+        let (tool, name) = (
+            Object::parse(self.json.get()).unwrap_or_default(),
+            json::quoted(name),
+        );
         let meta = rules.for_tool(server, &self.name).map(|_| {
-            tool.object("_meta").unwrap_or_default().edited(&[("dvara/approval_required", Some("true"))])
+            tool.object("_meta")
+                .unwrap_or_default()
+                .edited(&[("dvara/approval_required", Some("true"))])
         });
         tool.edited(&[
             ("name", Some(&name)),
-            ("_meta", meta.as_deref().or(tool.member("_meta").map(RawValue::get))),
+            (
+                "_meta",
+                meta.as_deref().or(tool.member("_meta").map(RawValue::get)),
+            ),
         ])
     }
 }
@@ -66,7 +81,10 @@ pub fn marked_page(page: &str, server: &str, rules: &ApprovalRules) -> Option<St
     };
     // The marks are this workspace's own, so no shared cache may keep the page.
     let scope = page.member("cacheScope").map(|_| r#""private""#);
-    Some(page.edited(&[("tools", Some(&json::array(tools.into_iter().map(mark)))), ("cacheScope", scope)]))
+    Some(page.edited(&[
+        ("tools", Some(&json::array(tools.into_iter().map(mark)))),
+        ("cacheScope", scope),
+    ]))
 }
 
 struct Facts {
@@ -95,7 +113,10 @@ impl Catalogue {
             collect_param_headers(&json["inputSchema"], &[], &mut param_headers);
             (
                 tool.name.clone(),
-                Facts { read_only: json["annotations"]["readOnlyHint"] == true, param_headers },
+                Facts {
+                    read_only: json["annotations"]["readOnlyHint"] == true,
+                    param_headers,
+                },
             )
         };
         self.listing.store(Some(Arc::new(Listing {
@@ -105,12 +126,20 @@ impl Catalogue {
     }
 
     pub fn find(&self, is_wanted: impl Fn(&str) -> bool) -> Option<String> {
-        self.listing.load().as_ref()?.tools.keys().find(|name| is_wanted(name)).cloned()
+        self.listing
+            .load()
+            .as_ref()?
+            .tools
+            .keys()
+            .find(|name| is_wanted(name))
+            .cloned()
     }
 
     fn read_only(&self, tool: &str) -> Option<bool> {
         let listing = self.listing.load();
-        let listing = listing.as_ref().filter(|listing| listing.listed_at.elapsed() < TRUSTED_FOR)?;
+        let listing = listing
+            .as_ref()
+            .filter(|listing| listing.listed_at.elapsed() < TRUSTED_FOR)?;
         Some(listing.tools.get(tool)?.read_only)
     }
 
@@ -127,12 +156,23 @@ impl Catalogue {
     }
 }
 
-fn collect_param_headers(schema: &Value, path: &[String], wanted: &mut Vec<(Vec<String>, HeaderName)>) {
-    if let Some(Ok(name)) = schema["x-mcp-header"].as_str().map(|name| format!("mcp-param-{name}").parse()) {
+fn collect_param_headers(
+    schema: &Value,
+    path: &[String],
+    wanted: &mut Vec<(Vec<String>, HeaderName)>,
+) {
+    if let Some(Ok(name)) = schema["x-mcp-header"]
+        .as_str()
+        .map(|name| format!("mcp-param-{name}").parse())
+    {
         wanted.push((path.to_vec(), name));
     }
     for (key, property) in schema["properties"].as_object().into_iter().flatten() {
-        collect_param_headers(property, &[path, std::slice::from_ref(key)].concat(), wanted);
+        collect_param_headers(
+            property,
+            &[path, std::slice::from_ref(key)].concat(),
+            wanted,
+        );
     }
 }
 
@@ -146,7 +186,12 @@ pub async fn is_read_only(hop: &Hop<'_>, server: &Arc<Server>, tool: &str) -> bo
     if asked_at.is_none_or(|at| at.elapsed() > ASK_AGAIN_AFTER) && hop.screen_caller().is_ok() {
         *asked_at = Some(Instant::now());
         let client = Client::new(&hop.exchange.worker, &hop.caller, server, None, None);
-        timeout(PATIENCE, tokio::spawn(async move { client.list_tools().await })).await.ok();
+        timeout(
+            PATIENCE,
+            tokio::spawn(async move { client.list_tools().await }),
+        )
+        .await
+        .ok();
     }
     catalogue.read_only(tool).unwrap_or(false)
 }

@@ -42,7 +42,9 @@ async fn handle(
                 _ => Box::pin(native::pass(&hop, server, None, Bytes::new(), &interim)).await,
             };
         }
-        _ => return Err(Cause::MethodNotAllowed.saying("An MCP endpoint takes POST, GET and DELETE")),
+        _ => {
+            return Err(Cause::MethodNotAllowed.saying("An MCP endpoint takes POST, GET and DELETE"));
+        }
     }
     let body = request::read(body).await?;
     let text = request::json_text(&body)?;
@@ -56,15 +58,39 @@ async fn handle(
     if message.method.as_deref() == Some("notifications/cancelled")
         && let Some(id) = message.params.get("requestId")?
     {
-        Box::pin(pipeline::cancel_hold(&exchange.worker.shared, &hop.caller, hop.cancel_handle(id))).await;
+        Box::pin(pipeline::cancel_hold(
+            &exchange.worker.shared,
+            &hop.caller,
+            hop.cancel_handle(id),
+        ))
+        .await;
     }
-    let (progress, judged) =
-        (Progress::new(&message, &head.headers, interim), body.slice_ref(text.as_bytes()));
+    let (progress, judged) = (
+        Progress::new(&message, &head.headers, interim),
+        body.slice_ref(text.as_bytes()),
+    );
     match (server, tool.zip(message.id)) {
-        ("", tool) => Box::pin(merged::answer(&hop, &message, tool.map(|(tool, _)| tool), progress)).await,
+        ("", tool) => {
+            Box::pin(merged::answer(
+                &hop,
+                &message,
+                tool.map(|(tool, _)| tool),
+                progress,
+            ))
+            .await
+        }
         (_, Some((tool, id))) => {
             native::call_tool(&hop, server, (&message, judged), (tool, id), progress).await
         }
-        (_, None) => Box::pin(native::pass(&hop, server, Some(&message), judged, &progress.interim)).await,
+        (_, None) => {
+            Box::pin(native::pass(
+                &hop,
+                server,
+                Some(&message),
+                judged,
+                &progress.interim,
+            ))
+            .await
+        }
     }
 }

@@ -11,14 +11,21 @@ use super::{METHOD_HEADER, NAME_HEADER, VERSION_HEADER, VERSION_KEY, rpc};
 
 /// An upstream may route by these headers, so they must say what the judged body says.
 pub fn check(message: &Message, headers: &HeaderMap) -> Result<(), Refusal> {
-    let revision: Option<String> =
-        message.meta.member(VERSION_KEY).and_then(|it| serde_json::from_str(it.get()).ok());
-    let are_required = message.request_id().is_some() && (revision.is_some() || rpc::is_stateless(headers));
+    let revision: Option<String> = message
+        .meta
+        .member(VERSION_KEY)
+        .and_then(|it| serde_json::from_str(it.get()).ok());
+    let are_required =
+        message.request_id().is_some() && (revision.is_some() || rpc::is_stateless(headers));
     let agrees = |header: HeaderName, body: Option<&str>| {
-        let same = |value| decode_header(value).is_some_and(|text| Some(&*text) == body.map(str::as_bytes));
+        let same = |value| {
+            decode_header(value).is_some_and(|text| Some(&*text) == body.map(str::as_bytes))
+        };
         let fault = match headers.get_all(&header).iter().all(same) {
             false => "differs from the body",
-            true if are_required && body.is_some() && !headers.contains_key(&header) => "is missing",
+            true if are_required && body.is_some() && !headers.contains_key(&header) => {
+                "is missing"
+            }
             true => return Ok(()),
         };
         Err(Cause::HeaderMismatch.saying(format_args!("The header `{header}` {fault}")))
@@ -40,7 +47,10 @@ const ENCODED: (&str, &str) = ("=?base64?", "?=");
 
 pub fn decode_header(value: &HeaderValue) -> Option<Cow<'_, [u8]>> {
     let bytes = value.as_bytes();
-    match bytes.strip_prefix(ENCODED.0.as_bytes()).and_then(|rest| rest.strip_suffix(ENCODED.1.as_bytes())) {
+    match bytes
+        .strip_prefix(ENCODED.0.as_bytes())
+        .and_then(|rest| rest.strip_suffix(ENCODED.1.as_bytes()))
+    {
         Some(encoded) => BASE64_STANDARD.decode(encoded).ok().map(Cow::from),
         None => Some(bytes.into()),
     }

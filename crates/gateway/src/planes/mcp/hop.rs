@@ -40,33 +40,58 @@ impl<'a> Hop<'a> {
         route: &'a str,
         meta: &Object,
     ) -> Result<Self, Refusal> {
-        let mut hop = Self { exchange, caller, route, session: None, transport: None };
+        let mut hop = Self {
+            exchange,
+            caller,
+            route,
+            session: None,
+            transport: None,
+        };
         let headers = &exchange.head.headers;
-        if let Some(sealed) = headers.get(SESSION_HEADER).filter(|_| !rpc::is_stateless(headers)) {
-            let opened = hop.caller.workspace.sealing.open_text(&hop.owner().0, sealed.as_bytes()).ok();
-            let inner = opened.and_then(|id| HeaderValue::try_from(id).ok()).ok_or_else(|| {
-                Cause::UnknownTransportSession
-                    .saying("This Mcp-Session-Id was not issued to this key; initialize again")
-            })?;
+        if let Some(sealed) = headers
+            .get(SESSION_HEADER)
+            .filter(|_| !rpc::is_stateless(headers))
+        {
+            let opened = hop
+                .caller
+                .workspace
+                .sealing
+                .open_text(&hop.owner().0, sealed.as_bytes())
+                .ok();
+            let inner = opened
+                .and_then(|id| HeaderValue::try_from(id).ok())
+                .ok_or_else(|| {
+                    Cause::UnknownTransportSession
+                        .saying("This Mcp-Session-Id was not issued to this key; initialize again")
+                })?;
             hop.transport = Some(Transport { sealed, inner });
         }
-        let transport =
-            hop.transport.as_ref().map(|it| format!("mcp-{:016x}", Digest::of(it.sealed).short()));
+        let transport = hop
+            .transport
+            .as_ref()
+            .map(|it| format!("mcp-{:016x}", Digest::of(it.sealed).short()));
         hop.session = Session::find(headers, meta, &hop.caller, transport)?;
         Ok(hop)
     }
 
     /// Claude Code names its run only on model calls, and on a tool call only the model's request for it.
     pub async fn join_model_session(&mut self, meta: &Object<'_>) {
-        if let Some(id) =
-            meta.member("claudecode/toolUseId").filter(|_| Session::is_unnamed(self.session.as_ref()))
-            && let Some(id) =
-                session::tool_use(&self.exchange.worker.shared, &self.caller, &json::unquoted(id.get()))
-                    .read()
-                    .await
+        if let Some(id) = meta
+            .member("claudecode/toolUseId")
+            .filter(|_| Session::is_unnamed(self.session.as_ref()))
+            && let Some(id) = session::tool_use(
+                &self.exchange.worker.shared,
+                &self.caller,
+                &json::unquoted(id.get()),
+            )
+            .read()
+            .await
             && let Ok(id) = SessionId::parse(&*id)
         {
-            self.session = Some(Session { id, source: SessionSource::ToolUse });
+            self.session = Some(Session {
+                id,
+                source: SessionSource::ToolUse,
+            });
         }
     }
 
@@ -97,21 +122,44 @@ impl<'a> Hop<'a> {
     /// Request ids are a client's own, so a cancellation must come from the session of the call that it names.
     pub fn cancel_handle(&self, request_id: &RawValue) -> Digest {
         let session = self.session_id().map(|id| id.as_str().as_bytes());
-        let client = self.transport.as_ref().map(|transport| transport.inner.as_bytes()).or(session);
+        let client = self
+            .transport
+            .as_ref()
+            .map(|transport| transport.inner.as_bytes())
+            .or(session);
         let request_id = request_id.get().as_bytes();
-        Digest::of_parts(&[&self.caller.key.0, self.route.as_bytes(), client.unwrap_or_default(), request_id])
+        Digest::of_parts(&[
+            &self.caller.key.0,
+            self.route.as_bytes(),
+            client.unwrap_or_default(),
+            request_id,
+        ])
     }
 
     /// The gateway as this agent's client of a server.
     pub fn client(&self, server: &Arc<Server>) -> Client {
-        let transport = self.transport.as_ref().map(|transport| transport.inner.clone());
-        Client::new(&self.exchange.worker, &self.caller, server, self.session_id().cloned(), transport)
+        let transport = self
+            .transport
+            .as_ref()
+            .map(|transport| transport.inner.clone());
+        Client::new(
+            &self.exchange.worker,
+            &self.caller,
+            server,
+            self.session_id().cloned(),
+            transport,
+        )
     }
 
     /// Refuses a revoked key and a disabled workspace. A killed session may still connect, and so learn of its kill.
     pub fn screen_caller(&self) -> Result<(), Refusal> {
-        pipeline::screen(&self.exchange.worker.shared, &self.caller, None, self.exchange.received_at)
-            .map(drop)
+        pipeline::screen(
+            &self.exchange.worker.shared,
+            &self.caller,
+            None,
+            self.exchange.received_at,
+        )
+        .map(drop)
     }
 
     /// Also refuses a killed session, on the record.
@@ -120,7 +168,11 @@ impl<'a> Hop<'a> {
         pipeline::screen_on_record(&self.exchange.worker.shared, &self.caller, &call)
     }
 
-    pub async fn tool_call(&self, server: &Arc<Server>, tool: &ToolCall<'_>) -> Result<Call, Refusal> {
+    pub async fn tool_call(
+        &self,
+        server: &Arc<Server>,
+        tool: &ToolCall<'_>,
+    ) -> Result<Call, Refusal> {
         let settings = &self.caller.workspace.settings;
         let mut call = self.describe(server, tool.name.to_string(), tool.arguments_digest);
         if call.session.is_some()
@@ -133,6 +185,11 @@ impl<'a> Hop<'a> {
     }
 
     fn describe(&self, server: &Server, operation: String, arguments_digest: Digest) -> Call {
-        self.exchange.call(self.session.as_ref(), server.id.clone(), operation, arguments_digest)
+        self.exchange.call(
+            self.session.as_ref(),
+            server.id.clone(),
+            operation,
+            arguments_digest,
+        )
     }
 }

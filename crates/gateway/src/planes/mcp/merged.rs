@@ -18,8 +18,8 @@ use super::hop::Hop;
 use super::progress::Progress;
 use super::said::Kind;
 use super::{
-    CAPABILITIES_KEY, HANDSHAKE_REVISION, IMPLEMENTATION, REVISIONS, SESSION_HEADER, Server, VERSION_HEADER,
-    VERSION_KEY, client, meta, names, rpc,
+    CAPABILITIES_KEY, HANDSHAKE_REVISION, IMPLEMENTATION, REVISIONS, SESSION_HEADER, Server,
+    VERSION_HEADER, VERSION_KEY, client, meta, names, rpc,
 };
 use crate::pipeline::Proposal;
 use crate::planes::{Body, Response, json_response};
@@ -39,9 +39,18 @@ fn empty(status: StatusCode) -> Response {
 pub async fn without_message(hop: &Hop<'_>) -> Result<Response, Refusal> {
     hop.screen_caller()?;
     if hop.exchange.head.method != Method::DELETE || hop.transport.is_none() {
-        return Err(Cause::MethodNotAllowed.saying("This endpoint takes POST, and DELETE to end a session"));
+        return Err(
+            Cause::MethodNotAllowed.saying("This endpoint takes POST, and DELETE to end a session")
+        );
     }
-    join_all(hop.caller.workspace.servers.values().map(|server| hop.client(server).disconnect())).await;
+    join_all(
+        hop.caller
+            .workspace
+            .servers
+            .values()
+            .map(|server| hop.client(server).disconnect()),
+    )
+    .await;
     Ok(empty(StatusCode::OK))
 }
 
@@ -99,13 +108,19 @@ pub async fn answer(
 /// Returns whether the message is of the stateless era.
 fn check_revision(hop: &Hop, message: &Message) -> Result<bool, Refusal> {
     let headers = &hop.exchange.head.headers;
-    if headers.get(VERSION_HEADER).is_some_and(|revision| !REVISIONS.iter().any(|known| revision == known)) {
-        return Err(
-            Cause::UnsupportedRevision.saying(format_args!("This endpoint speaks {}", REVISIONS.join(", ")))
-        );
+    if headers
+        .get(VERSION_HEADER)
+        .is_some_and(|revision| !REVISIONS.iter().any(|known| revision == known))
+    {
+        return Err(Cause::UnsupportedRevision.saying(format_args!(
+            "This endpoint speaks {}",
+            REVISIONS.join(", ")
+        )));
     }
     let is_stateless = rpc::is_stateless(headers);
-    let missing = [VERSION_KEY, CAPABILITIES_KEY].into_iter().find(|key| message.meta.member(key).is_none());
+    let missing = [VERSION_KEY, CAPABILITIES_KEY]
+        .into_iter()
+        .find(|key| message.meta.member(key).is_none());
     match missing.filter(|_| is_stateless && message.request_id().is_some()) {
         Some(key) => Err(Cause::InvalidParams.saying(format_args!("`_meta` lacks `{key}`"))),
         None => Ok(is_stateless),
@@ -118,24 +133,47 @@ async fn list_tools<'a>(hop: &'a Hop<'_>, is_stateless: bool) -> (String, Vec<&'
     let listings = workspace.servers.values().map(|server| {
         let client = hop.client(server);
         // A task of its own, so that a slow handshake is there for the next listing.
-        timeout(LIST_DEADLINE, tokio::spawn(async move { client.list_tools().await }))
+        timeout(
+            LIST_DEADLINE,
+            tokio::spawn(async move { client.list_tools().await }),
+        )
     });
     let (mut shown, mut unavailable) = (Vec::new(), Vec::new());
     for (server, listing) in workspace.servers.keys().zip(join_all(listings).await) {
         let why = match listing {
             Ok(Ok(Ok(tools))) => {
                 let rules = &workspace.settings.approval;
-                let tools =
-                    tools.into_iter().map(|tool| if is_stateless { tool } else { tool.for_older_clients() });
-                shown.extend(tools.map(|tool| tool.shown(&names::merged(server, &tool.name), server, rules)));
+                let tools = tools.into_iter().map(|tool| {
+                    if is_stateless {
+                        tool
+                    } else {
+                        tool.for_older_clients()
+                    }
+                });
+                shown.extend(
+                    tools.map(|tool| tool.shown(&names::merged(server, &tool.name), server, rules)),
+                );
                 continue;
             }
             Ok(Ok(Err(refusal))) => refusal.message,
             _ => format!("no list within {LIST_DEADLINE:?}"),
         };
-        tracing::warn!(workspace = &*workspace.id, server, "cannot list a server's tools: {why}");
-        let labels = [("workspace", workspace.id.to_string()), ("server", server.clone())];
-        hop.exchange.worker.shared.metrics.list_failures.get_or_create(&labels).inc();
+        tracing::warn!(
+            workspace = &*workspace.id,
+            server,
+            "cannot list a server's tools: {why}"
+        );
+        let labels = [
+            ("workspace", workspace.id.to_string()),
+            ("server", server.clone()),
+        ];
+        hop.exchange
+            .worker
+            .shared
+            .metrics
+            .list_failures
+            .get_or_create(&labels)
+            .inc();
         unavailable.push(server.as_str());
     }
     (json::array(shown), unavailable)
@@ -143,21 +181,40 @@ async fn list_tools<'a>(hop: &'a Hop<'_>, is_stateless: bool) -> (String, Vec<&'
 
 async fn resolve<'a>(hop: &'a Hop<'_>, name: &str) -> Result<(&'a Arc<Server>, String), Refusal> {
     let servers = &hop.caller.workspace.servers;
-    let mut failure = Cause::UnknownTool
-        .saying(format_args!("There is no tool '{}'. Names here are server__tool, as listed", excerpt(name)));
+    let mut failure = Cause::UnknownTool.saying(format_args!(
+        "There is no tool '{}'. Names here are server__tool, as listed",
+        excerpt(name)
+    ));
     if let Some((server, tool)) = names::split(name) {
-        return servers.get(server).map(|server| (server, tool.to_owned())).ok_or(failure);
+        return servers
+            .get(server)
+            .map(|server| (server, tool.to_owned()))
+            .ok_or(failure);
     }
-    let candidates = || servers.values().filter(|server| names::may_be_of(name, &server.id));
+    let candidates = || {
+        servers
+            .values()
+            .filter(|server| names::may_be_of(name, &server.id))
+    };
     let known = |server: &'a Arc<Server>| {
-        Some((server, server.catalogue.find(|tool| names::merged(&server.id, tool) == name)?))
+        Some((
+            server,
+            server
+                .catalogue
+                .find(|tool| names::merged(&server.id, tool) == name)?,
+        ))
     };
     if let Some(found) = candidates().find_map(known) {
         return Ok(found);
     }
     hop.screen_caller()?;
     for server in candidates() {
-        failure = hop.client(server).list_tools().await.err().map_or(failure, client::not_sent);
+        failure = hop
+            .client(server)
+            .list_tools()
+            .await
+            .err()
+            .map_or(failure, client::not_sent);
         if let Some(found) = known(server) {
             return Ok(found);
         }
@@ -172,28 +229,50 @@ async fn call_tool(
     progress: Progress,
 ) -> Result<Response, Refusal> {
     let (server, name) = resolve(hop, &tool.name).await?;
-    let tool = ToolCall { name: name.into(), ..tool };
+    let tool = ToolCall {
+        name: name.into(),
+        ..tool
+    };
     let proposal = Proposal {
         cancel_handle: &|| message.id.map(|id| hop.cancel_handle(id)),
         extras: &|| meta::for_review_without_protocol(&message.meta),
         on_hold: &|waiting| progress.held(waiting),
-        ..Proposal::new(hop.tool_call(server, &tool).await?, tool.arguments, message.size)
+        ..Proposal::new(
+            hop.tool_call(server, &tool).await?,
+            tool.arguments,
+            message.size,
+        )
     };
     let permit = hop.exchange.govern(hop.caller.clone(), proposal).await?;
-    let answer = hop.client(server).dispatch(permit, tool.arguments, &message.meta, Some(progress)).await?;
+    let answer = hop
+        .client(server)
+        .dispatch(permit, tool.arguments, &message.meta, Some(progress))
+        .await?;
 
-    let (member, mut json) =
-        (if answer.kind == Kind::Error { "error" } else { "result" }, answer.json().to_owned());
+    let (member, mut json) = (
+        if answer.kind == Kind::Error {
+            "error"
+        } else {
+            "result"
+        },
+        answer.json().to_owned(),
+    );
     if answer.kind != Kind::Error
         && let Ok(result) = Object::parse(answer.json())
     {
         if rpc::is_stateless(&hop.exchange.head.headers) {
             json = result.edited(&[(COMPLETE.0, Some(COMPLETE.1))]);
-        } else if let Some(output) =
-            result.member("structuredContent").filter(|it| !it.get().starts_with('{'))
+        } else if let Some(output) = result
+            .member("structuredContent")
+            .filter(|it| !it.get().starts_with('{'))
         {
-            json = result.edited(&[("structuredContent", Some(&json::object([("result", output.get())])))]);
+            json = result.edited(&[(
+                "structuredContent",
+                Some(&json::object([("result", output.get())])),
+            )]);
         }
     }
-    Ok(json_response(jsonrpc::response(message.id, member, &json).into()))
+    Ok(json_response(
+        jsonrpc::response(message.id, member, &json).into(),
+    ))
 }

@@ -11,8 +11,14 @@ const CAPABILITIES: &str = "io.modelcontextprotocol/clientCapabilities";
 
 /// Ids that a client must make anew for each try, and the version, which must agree with that try's header.
 /// Claude Code and Codex name the model's request for the call.
-const OF_ONE_TRY: [&str; 6] =
-    ["progressToken", "traceparent", "tracestate", "claudecode/toolUseId", "callId", VERSION];
+const OF_ONE_TRY: [&str; 6] = [
+    "progressToken",
+    "traceparent",
+    "tracestate",
+    "claudecode/toolUseId",
+    "callId",
+    VERSION,
+];
 
 fn belongs_to_one_try(key: &str, value: &RawValue) -> bool {
     OF_ONE_TRY.contains(&key) && is_id(value)
@@ -25,7 +31,10 @@ pub fn for_review(meta: &Object) -> Extras {
 
 /// As `for_review`, where the gateway's own client calls the server. That has protocol keys of its own.
 pub fn for_review_without_protocol(meta: &Object) -> Extras {
-    extras_with(meta.members().filter(|(key, _)| !key.starts_with(PROTOCOL_PREFIX)))
+    extras_with(
+        meta.members()
+            .filter(|(key, _)| !key.starts_with(PROTOCOL_PREFIX)),
+    )
 }
 
 fn extras_with<'a>(members: impl Iterator<Item = (&'a str, &'a RawValue)>) -> Extras {
@@ -48,7 +57,10 @@ pub fn as_approved(meta: &Object, approved: Option<&Extras>) -> Option<String> {
     let own = meta
         .members()
         .filter(|(key, value)| belongs_to_one_try(key, value) && approved.member(key).is_none());
-    let mut members = Vec::from_iter(own.chain(approved.members()).map(|(key, value)| (key, value.get())));
+    let mut members = Vec::from_iter(
+        own.chain(approved.members())
+            .map(|(key, value)| (key, value.get())),
+    );
     // The stateless revision requires this key, and the approved call may have been of an earlier one.
     if meta.member(CAPABILITIES).is_some() && approved.member(CAPABILITIES).is_none() {
         members.push((CAPABILITIES, "{}"));

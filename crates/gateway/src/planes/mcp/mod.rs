@@ -34,18 +34,36 @@ const VERSION_KEY: &str = "io.modelcontextprotocol/protocolVersion";
 const CAPABILITIES_KEY: &str = "io.modelcontextprotocol/clientCapabilities";
 
 /// Members that hold tokens, which the content rules must leave whole.
-const OPAQUE: [&str; 6] = ["requestState", "cursor", "nextCursor", "taskId", "progressToken", "uri"];
+const OPAQUE: [&str; 6] = [
+    "requestState",
+    "cursor",
+    "nextCursor",
+    "taskId",
+    "progressToken",
+    "uri",
+];
 
 /// The first revision without a handshake. Revisions are dates, so they compare as text.
 const STATELESS_REVISION: &str = "2026-07-28";
 const HANDSHAKE_REVISION: &str = "2025-11-25";
-const REVISIONS: [&str; 4] = [STATELESS_REVISION, HANDSHAKE_REVISION, "2025-06-18", "2025-03-26"];
+const REVISIONS: [&str; 4] = [
+    STATELESS_REVISION,
+    HANDSHAKE_REVISION,
+    "2025-06-18",
+    "2025-03-26",
+];
 /// How the gateway introduces itself, as a client and as a server.
-const IMPLEMENTATION: &str = concat!(r#"{"name":"arrestor","version":""#, env!("CARGO_PKG_VERSION"), r#""}"#);
+const IMPLEMENTATION: &str = concat!(
+    r#"{"name":"arrestor","version":""#,
+    env!("CARGO_PKG_VERSION"),
+    r#""}"#
+);
 
 fn find_server<'a>(caller: &'a Caller, id: &str) -> Result<&'a Arc<Server>, Refusal> {
     caller.workspace.servers.get(id).ok_or_else(|| {
         let (workspace, id) = (&caller.workspace.id, excerpt(id));
-        Cause::UnknownServer.saying(format_args!("Workspace '{workspace}' has no MCP server '{id}'"))
+        Cause::UnknownServer.saying(format_args!(
+            "Workspace '{workspace}' has no MCP server '{id}'"
+        ))
     })
 }

@@ -19,9 +19,13 @@ pub fn merged(server: &str, tool: &str) -> String {
 
 /// The server and tool of a name without a checksum.
 pub fn split(name: &str) -> Option<(&str, &str)> {
-    let is_checksum = |end: &str| end.len() == 8 && end.bytes().all(|byte| byte.is_ascii_hexdigit());
-    let has_checksum = name.rsplit_once("--").is_some_and(|(_, end)| is_checksum(end));
-    name.split_once("__").filter(|(_, tool)| !has_checksum && !tool.is_empty())
+    let is_checksum =
+        |end: &str| end.len() == 8 && end.bytes().all(|byte| byte.is_ascii_hexdigit());
+    let has_checksum = name
+        .rsplit_once("--")
+        .is_some_and(|(_, end)| is_checksum(end));
+    name.split_once("__")
+        .filter(|(_, tool)| !has_checksum && !tool.is_empty())
 }
 
 /// Whether a name with a checksum could be one of this server's.
@@ -39,12 +43,28 @@ mod tests {
     fn names_are_short_distinct_and_lead_back() {
         let (long, cut) = ("x".repeat(42), merged("a__b", "c"));
         let servers = ["a", "a_", "a__b", &long, &format!("{long}y")];
-        let tools = ["c", "_c", "b__c", &cut["a__".len()..], &"é".repeat(40), &"é".repeat(70)];
+        let tools = [
+            "c",
+            "_c",
+            "b__c",
+            &cut["a__".len()..],
+            &"é".repeat(40),
+            &"é".repeat(70),
+        ];
         let mut seen = HashSet::new();
-        for (server, tool) in servers.iter().flat_map(|server| tools.map(|tool| (*server, tool))) {
+        for (server, tool) in servers
+            .iter()
+            .flat_map(|server| tools.map(|tool| (*server, tool)))
+        {
             let name = merged(server, tool);
-            assert!(name.chars().count() <= MAX_CHARS && seen.insert(name.clone()), "{name}");
-            assert!(split(&name).map_or(may_be_of(&name, server), |parts| parts == (server, tool)), "{name}");
+            assert!(
+                name.chars().count() <= MAX_CHARS && seen.insert(name.clone()),
+                "{name}"
+            );
+            assert!(
+                split(&name).map_or(may_be_of(&name, server), |parts| parts == (server, tool)),
+                "{name}"
+            );
         }
         assert_eq!(merged("a", "b__c"), "a__b__c");
     }

@@ -25,7 +25,11 @@ pub struct Progress {
 }
 
 fn notification(params: &str) -> String {
-    json::object([("jsonrpc", r#""2.0""#), ("method", r#""notifications/progress""#), ("params", params)])
+    json::object([
+        ("jsonrpc", r#""2.0""#),
+        ("method", r#""notifications/progress""#),
+        ("params", params),
+    ])
 }
 
 impl Progress {
@@ -89,7 +93,8 @@ impl Progress {
     /// A server's progress, under the caller's token and counted on from the gateway's notices.
     pub fn continued(&self, params: &Object) -> Option<String> {
         let offset = f64::from(self.notices.load(Ordering::Relaxed));
-        let shifted = |name| Some((params.member(name)?.get().parse::<f64>().ok()? + offset).to_string());
+        let shifted =
+            |name| Some((params.member(name)?.get().parse::<f64>().ok()? + offset).to_string());
         let (progress, total) = (shifted("progress"), shifted("total"));
         Some(notification(&params.edited(&[
             ("progressToken", Some(self.token.as_ref()?.get())),

@@ -30,7 +30,11 @@ pub enum Kind {
 
 impl Kind {
     pub fn outcome(self) -> Outcome {
-        if matches!(self, Self::Success | Self::NeedsInput) { Outcome::Success } else { Outcome::Error }
+        if matches!(self, Self::Success | Self::NeedsInput) {
+            Outcome::Success
+        } else {
+            Outcome::Error
+        }
     }
 }
 
@@ -52,8 +56,14 @@ impl<'a> Said<'a> {
         }
         let result = self.result?.get();
         let kind = match serde_json::from_str(result) {
-            Ok(Facts { result_type: Some(kind), .. }) if kind == "input_required" => Kind::NeedsInput,
-            Ok(Facts { is_error: None | Some(false), .. }) => Kind::Success,
+            Ok(Facts {
+                result_type: Some(kind),
+                ..
+            }) if kind == "input_required" => Kind::NeedsInput,
+            Ok(Facts {
+                is_error: None | Some(false),
+                ..
+            }) => Kind::Success,
             _ => Kind::ToolError,
         };
         Some((kind, result))
@@ -61,7 +71,9 @@ impl<'a> Said<'a> {
 
     /// The parameters, if this is a progress notification.
     pub fn progress(&self) -> Option<Object<'a>> {
-        let params = self.params.filter(|_| self.method.as_deref() == Some("notifications/progress"))?;
+        let params = self
+            .params
+            .filter(|_| self.method.as_deref() == Some("notifications/progress"))?;
         Object::parse(params.get()).ok()
     }
 }

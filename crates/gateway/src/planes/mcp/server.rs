@@ -16,8 +16,14 @@ pub struct Server {
 
 impl Server {
     pub fn new(upstream: Upstream) -> Self {
-        let identity = Digest::of_parts(&[upstream.id.as_bytes(), upstream.uri.to_string().as_bytes()]);
-        Self { upstream, identity, connections: Connections::default(), catalogue: Catalogue::default() }
+        let identity =
+            Digest::of_parts(&[upstream.id.as_bytes(), upstream.uri.to_string().as_bytes()]);
+        Self {
+            upstream,
+            identity,
+            connections: Connections::default(),
+            catalogue: Catalogue::default(),
+        }
     }
 }
 

@@ -36,7 +36,10 @@ pub struct Connection {
 
 impl Connection {
     const fn of(revision: &'static str) -> Self {
-        Self { revision: HeaderValue::from_static(revision), session: None }
+        Self {
+            revision: HeaderValue::from_static(revision),
+            session: None,
+        }
     }
 
     pub fn is_stateless(&self) -> bool {
@@ -45,16 +48,27 @@ impl Connection {
 
     pub fn add_headers(&self, headers: &mut HeaderMap) {
         headers.insert(VERSION_HEADER, self.revision.clone());
-        headers.extend(self.session.clone().map(|session| (SESSION_HEADER, session)));
+        headers.extend(
+            self.session
+                .clone()
+                .map(|session| (SESSION_HEADER, session)),
+        );
     }
 
     fn to_note(&self) -> Option<String> {
-        Some(format!("{} {}", self.revision.to_str().ok()?, self.session.as_ref()?.to_str().ok()?))
+        Some(format!(
+            "{} {}",
+            self.revision.to_str().ok()?,
+            self.session.as_ref()?.to_str().ok()?
+        ))
     }
 
     fn from_note(note: &str) -> Option<Self> {
         let (revision, session) = note.split_once(' ')?;
-        Some(Self { revision: revision.parse().ok()?, session: Some(session.parse().ok()?) })
+        Some(Self {
+            revision: revision.parse().ok()?,
+            session: Some(session.parse().ok()?),
+        })
     }
 }
 
@@ -68,7 +82,10 @@ pub struct Connections {
 
 impl Default for Connections {
     fn default() -> Self {
-        Self { common: ArcSwapOption::empty(), by_agent: Mutex::new(LruCache::new(MAX_SESSIONS_PER_SERVER)) }
+        Self {
+            common: ArcSwapOption::empty(),
+            by_agent: Mutex::new(LruCache::new(MAX_SESSIONS_PER_SERVER)),
+        }
     }
 }
 
@@ -79,7 +96,12 @@ impl Client {
             (Some(transport), _) => ("transport", transport.as_bytes()),
             (None, session) => ("session", session.as_ref()?.as_str().as_bytes()),
         };
-        Some(Digest::of_parts(&[&self.server.identity.0, &self.caller.key.0, kind.as_bytes(), name]))
+        Some(Digest::of_parts(&[
+            &self.server.identity.0,
+            &self.caller.key.0,
+            kind.as_bytes(),
+            name,
+        ]))
     }
 
     fn note(&self) -> Option<Note<'_>> {
@@ -106,7 +128,9 @@ impl Client {
             }
             None => self.single_use.lock().get_or_insert_default().clone(),
         };
-        let connection = Box::pin(slot.get_or_try_init(|| self.find_or_open())).await?.clone();
+        let connection = Box::pin(slot.get_or_try_init(|| self.find_or_open()))
+            .await?
+            .clone();
         if connection.session.is_none() {
             common.store(Some(connection.clone()));
             by_agent.lock().clear();
@@ -118,15 +142,21 @@ impl Client {
     async fn find_or_open(&self) -> Result<Arc<Connection>, Refusal> {
         let note = self.note();
         if let Some(note) = &note
-            && let Some(known) = note.read().await.and_then(|text| Connection::from_note(&text))
+            && let Some(known) = note
+                .read()
+                .await
+                .and_then(|text| Connection::from_note(&text))
         {
             return Ok(known.into());
         }
         let opened = timeout(HANDSHAKE_TIMEOUT, self.negotiate()).await;
-        let opened = opened.map_err(|_| self.server.failed("did not finish its handshake in time"))??;
+        let opened =
+            opened.map_err(|_| self.server.failed("did not finish its handshake in time"))??;
         if let Some((note, text)) = note.zip(opened.to_note())
-            && let Some(first) =
-                note.swap(None, Some(&text)).await.and_then(|text| Connection::from_note(&text))
+            && let Some(first) = note
+                .swap(None, Some(&text))
+                .await
+                .and_then(|text| Connection::from_note(&text))
             && first != opened
         {
             self.close(&opened);
@@ -145,24 +175,38 @@ impl Client {
         };
         let stateless = Connection::of(STATELESS_REVISION);
         // An older server may answer a method that it does not know in any way at all.
-        let discovered = self.post(&stateless, Request::new("server/discover", &[])).await;
-        let supported =
-            discovered.map(|reply| result(&reply)["supportedVersions"].take()).unwrap_or_default();
-        if supported.as_array().is_some_and(|revisions| revisions.contains(&STATELESS_REVISION.into())) {
+        let discovered = self
+            .post(&stateless, Request::new("server/discover", &[]))
+            .await;
+        let supported = discovered
+            .map(|reply| result(&reply)["supportedVersions"].take())
+            .unwrap_or_default();
+        if supported
+            .as_array()
+            .is_some_and(|revisions| revisions.contains(&STATELESS_REVISION.into()))
+        {
             return Ok(stateless);
         }
 
-        let (mut connection, revision) =
-            (Connection::of(HANDSHAKE_REVISION), json::quoted(HANDSHAKE_REVISION));
-        let params =
-            [("protocolVersion", revision.as_str()), ("capabilities", "{}"), ("clientInfo", IMPLEMENTATION)];
-        let mut reply = self.post(&connection, Request::new("initialize", &params)).await?;
+        let (mut connection, revision) = (
+            Connection::of(HANDSHAKE_REVISION),
+            json::quoted(HANDSHAKE_REVISION),
+        );
+        let params = [
+            ("protocolVersion", revision.as_str()),
+            ("capabilities", "{}"),
+            ("clientInfo", IMPLEMENTATION),
+        ];
+        let mut reply = self
+            .post(&connection, Request::new("initialize", &params))
+            .await?;
         if let Some(Ok(revision)) = result(&reply)["protocolVersion"].as_str().map(str::parse) {
             connection.revision = revision;
         }
         connection.session = reply.session.take();
         reply.into_answer(&self.server)?.into_result(&self.server)?;
-        self.post(&connection, Request::new("notifications/initialized", &[])).await?;
+        self.post(&connection, Request::new("notifications/initialized", &[]))
+            .await?;
         Ok(connection)
     }
 
@@ -197,24 +241,35 @@ impl Client {
     /// Ends the agent's session with the server, if it has one.
     pub async fn disconnect(self) {
         let Some(note) = self.note() else { return };
-        if let Some(connection) = note.read().await.and_then(|text| Connection::from_note(&text)) {
+        if let Some(connection) = note
+            .read()
+            .await
+            .and_then(|text| Connection::from_note(&text))
+        {
             self.forget(&connection).await;
             self.close(&connection);
         }
     }
 
     fn close(&self, connection: &Connection) {
-        let (worker, server, mut headers) = (self.worker.clone(), self.server.clone(), HeaderMap::new());
+        let (worker, server, mut headers) =
+            (self.worker.clone(), self.server.clone(), HeaderMap::new());
         connection.add_headers(&mut headers);
         let request = server.request(Method::DELETE, headers, self.session.as_ref(), Bytes::new());
-        tokio::spawn(timeout(HANDSHAKE_TIMEOUT, async move { server.send(&worker.outbound, request).await }));
+        tokio::spawn(timeout(HANDSHAKE_TIMEOUT, async move {
+            server.send(&worker.outbound, request).await
+        }));
     }
 }
 
 impl Drop for Client {
     fn drop(&mut self) {
         let slot = self.single_use.get_mut().take();
-        if let Some(connection) = slot.as_deref().and_then(OnceCell::get).filter(|it| it.session.is_some()) {
+        if let Some(connection) = slot
+            .as_deref()
+            .and_then(OnceCell::get)
+            .filter(|it| it.session.is_some())
+        {
             self.close(connection);
         }
     }

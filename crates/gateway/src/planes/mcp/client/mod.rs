@@ -84,8 +84,12 @@ impl Client {
         let is_for_server =
             |key: &str| key != "progressToken" && !key.starts_with("io.modelcontextprotocol/");
         let meta = meta.members().filter(|(key, _)| is_for_server(key));
-        let meta: Vec<_> = meta.map(|(key, value)| (key.to_owned(), value.get().to_owned())).collect();
-        let arguments = permit.take_redacted().unwrap_or_else(|| arguments.to_owned());
+        let meta: Vec<_> = meta
+            .map(|(key, value)| (key.to_owned(), value.get().to_owned()))
+            .collect();
+        let arguments = permit
+            .take_redacted()
+            .unwrap_or_else(|| arguments.to_owned());
         let answer = permit.dispatch(|mut flight| async move {
             *self.inspector.get_mut() = flight.inspector();
             if progress.as_ref().is_some_and(Progress::is_wanted) {
@@ -119,23 +123,37 @@ impl Client {
         meta: &[(String, String)],
         progress: Option<&Progress>,
     ) -> Result<Answer, Refusal> {
-        let (name, mut state, mut retried) = (json::quoted(&flight.call.operation), None::<String>, false);
+        let (name, mut state, mut retried) =
+            (json::quoted(&flight.call.operation), None::<String>, false);
         for _ in 0..MAX_ROUNDS {
             // Once a round has run, the call as a whole was sent, whatever becomes of the next one.
             let has_run = state.is_some();
-            let round_not_sent = |refusal| if has_run { self.broke_off(&refusal) } else { not_sent(refusal) };
+            let round_not_sent = |refusal| {
+                if has_run {
+                    self.broke_off(&refusal)
+                } else {
+                    not_sent(refusal)
+                }
+            };
             let connection = self.connect().await.map_err(round_not_sent)?;
             let tool = &flight.call.operation;
             let mut headers = HeaderMap::with_capacity(12);
             flight.trace.pass_on(&mut headers);
             if connection.is_stateless() {
                 headers.insert(NAME_HEADER, encode_header(tool));
-                self.server.catalogue.add_param_headers(&mut headers, tool, arguments);
+                self.server
+                    .catalogue
+                    .add_param_headers(&mut headers, tool, arguments);
             }
             let mut params = vec![("name", name.as_str()), ("arguments", arguments)];
             params.extend(state.as_deref().map(|state| ("requestState", state)));
             flight.departs();
-            let request = Request { meta, headers, progress, ..Request::new("tools/call", &params) };
+            let request = Request {
+                meta,
+                headers,
+                progress,
+                ..Request::new("tools/call", &params)
+            };
             let reply = match self.ask(&connection, request).await {
                 Err(refusal) if has_run && refusal.cause == Cause::UpstreamUnreachable => {
                     return Err(self.broke_off(&refusal));
@@ -161,29 +179,39 @@ impl Client {
             }
             // A server may ask for another round with no question, only to be given its state back.
             let result = Object::parse(answer.json()).unwrap_or_default();
-            let has_questions =
-                result.object("inputRequests").is_ok_and(|asked| asked.members().next().is_some());
-            state = result.member("requestState").filter(|_| !has_questions).map(|state| state.get().into());
+            let has_questions = result
+                .object("inputRequests")
+                .is_ok_and(|asked| asked.members().next().is_some());
+            state = result
+                .member("requestState")
+                .filter(|_| !has_questions)
+                .map(|state| state.get().into());
             if state.is_none() {
                 break;
             }
             sleep(ROUND_PAUSE).await;
         }
         let id = &self.server.id;
-        Err(self.server.failed(format_args!("asks for input, which only a client of /mcp/{id} can give")))
+        Err(self.server.failed(format_args!(
+            "asks for input, which only a client of /mcp/{id} can give"
+        )))
     }
 
     /// For a further round that could not be sent. The caller must not take the call for one that is safe to repeat.
     fn broke_off(&self, cause: &Refusal) -> Refusal {
         let why = cause.message.trim_end_matches(MAY_HAVE_ACTED);
-        self.server.lost(format_args!("a round of the call ran, and the next could not be sent: {why}"))
+        self.server.lost(format_args!(
+            "a round of the call ran, and the next could not be sent: {why}"
+        ))
     }
 
     /// Every page, each tool once.
     pub async fn list_tools(&self) -> Result<Vec<Tool>, Refusal> {
         let listed = timeout(LIST_TIMEOUT, self.list_pages()).await;
-        let tools = listed
-            .map_err(|_| self.server.failed(format_args!("listed no tools within {LIST_TIMEOUT:?}")))??;
+        let tools = listed.map_err(|_| {
+            self.server
+                .failed(format_args!("listed no tools within {LIST_TIMEOUT:?}"))
+        })??;
         self.server.catalogue.learn(&tools);
         Ok(tools)
     }
@@ -195,36 +223,48 @@ impl Client {
             tools: Vec<Box<RawValue>>,
             next_cursor: Option<String>,
         }
-        let (mut tools, mut names, mut cursors, mut bytes) = (Vec::new(), HashSet::new(), HashSet::new(), 0);
+        let (mut tools, mut names, mut cursors, mut bytes) =
+            (Vec::new(), HashSet::new(), HashSet::new(), 0);
         let mut cursor = None::<String>;
         while cursors.len() < MAX_TOOL_PAGES && bytes < MAX_LIST_BYTES {
             let params = Vec::from_iter(cursor.as_deref().map(|cursor| ("cursor", cursor)));
             let connection = self.connect().await?;
-            let mut reply = self.ask(&connection, Request::new("tools/list", &params)).await?;
+            let mut reply = self
+                .ask(&connection, Request::new("tools/list", &params))
+                .await?;
             if reply.has_lost_session {
-                reply = self.ask(&*self.connect().await?, Request::new("tools/list", &params)).await?;
+                reply = self
+                    .ask(&*self.connect().await?, Request::new("tools/list", &params))
+                    .await?;
             }
             // A server of resources or prompts alone has no such method.
             if reply.error_code() == Some(Cause::UnknownMethod.rpc_code().into()) {
                 return Ok(tools);
             }
             let result = reply.into_answer(&self.server)?.into_result(&self.server)?;
-            let page: Page = serde_json::from_slice(&result)
-                .map_err(|error| self.server.failed(format_args!("sent an unreadable tool list: {error}")))?;
+            let page: Page = serde_json::from_slice(&result).map_err(|error| {
+                self.server
+                    .failed(format_args!("sent an unreadable tool list: {error}"))
+            })?;
             bytes += result.len();
             tools.extend(
-                page.tools.into_iter().filter_map(Tool::read).filter(|tool| names.insert(tool.name.clone())),
+                page.tools
+                    .into_iter()
+                    .filter_map(Tool::read)
+                    .filter(|tool| names.insert(tool.name.clone())),
             );
-            cursor =
-                page.next_cursor.filter(|next| cursors.insert(next.clone())).map(|next| json::quoted(&next));
+            cursor = page
+                .next_cursor
+                .filter(|next| cursors.insert(next.clone()))
+                .map(|next| json::quoted(&next));
             if cursor.is_none() {
                 return Ok(tools);
             }
         }
         let megabytes = MAX_LIST_BYTES >> 20;
-        Err(self
-            .server
-            .failed(format_args!("lists more than {MAX_TOOL_PAGES} pages or {megabytes} MiB of tools")))
+        Err(self.server.failed(format_args!(
+            "lists more than {MAX_TOOL_PAGES} pages or {megabytes} MiB of tools"
+        )))
     }
 }
 

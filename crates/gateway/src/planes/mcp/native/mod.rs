@@ -14,7 +14,8 @@ use super::headers::{decode_header, encode_header};
 use super::hop::Hop;
 use super::progress::Progress;
 use super::{
-    METHOD_HEADER, NAME_HEADER, OPAQUE, SESSION_HEADER, VERSION_HEADER, continuation, find_server, meta, rpc,
+    METHOD_HEADER, NAME_HEADER, OPAQUE, SESSION_HEADER, VERSION_HEADER, continuation, find_server,
+    meta, rpc,
 };
 use crate::pipeline::{self, Extras, Proposal, Side};
 use crate::planes::interim::Interim;
@@ -42,17 +43,27 @@ pub async fn pass(
 ) -> Result<Response, Refusal> {
     let (worker, server) = (&hop.exchange.worker, find_server(&hop.caller, server)?);
     let method = message.and_then(|message| message.method.as_deref());
-    match method.filter(|method| !HARMLESS.contains(method) && !method.starts_with("notifications/")) {
+    match method
+        .filter(|method| !HARMLESS.contains(method) && !method.starts_with("notifications/"))
+    {
         Some(method) => hop.screen_session(server, method)?,
         None => hop.screen_caller()?,
     }
     let inspector = |side| {
         let method = method.unwrap_or("message");
-        if HARMLESS.contains(&method) { None } else { hop.inspector(server, method, side) }
+        if HARMLESS.contains(&method) {
+            None
+        } else {
+            hop.inspector(server, method, side)
+        }
     };
     let body = filter::request(inspector(Side::Request), body, &OPAQUE)?;
-    let request =
-        server.request(hop.exchange.head.method.clone(), upstream_headers(hop), hop.session_id(), body);
+    let request = server.request(
+        hop.exchange.head.method.clone(),
+        upstream_headers(hop),
+        hop.session_id(),
+        body,
+    );
     let upstream = server.send(&worker.outbound, request).await?;
     let (rules, shut_out) = (
         &hop.caller.workspace.settings.approval,
@@ -80,7 +91,9 @@ pub async fn call_tool(
     (tool, id): (ToolCall<'_>, &RawValue),
     progress: Progress,
 ) -> Result<Response, Refusal> {
-    let call = hop.tool_call(find_server(&hop.caller, server)?, &tool).await?;
+    let call = hop
+        .tool_call(find_server(&hop.caller, server)?, &tool)
+        .await?;
     let (continues, body) = match continuation::open(&hop.caller, &call, message) {
         Some((round, unsealed)) => (Some(round), unsealed.into()),
         None => (None, body),
@@ -96,7 +109,8 @@ pub async fn call_tool(
     let worker = hop.exchange.worker.clone();
     let mut permit = hop.exchange.govern(hop.caller.clone(), proposal).await?;
 
-    let (mut headers, id, redacted) = (upstream_headers(hop), id.to_owned(), permit.take_redacted());
+    let (mut headers, id, redacted) =
+        (upstream_headers(hop), id.to_owned(), permit.take_redacted());
     if let Some(scanner) = redacted.as_ref().and(hop.caller.workspace.scanner.as_ref()) {
         redact_param_headers(&mut headers, Inspection::new(scanner.clone()));
     }
@@ -105,7 +119,11 @@ pub async fn call_tool(
     }
     let body = with_param(body, "arguments", redacted);
     let body = with_param(body, "inputResponses", permit.take_redacted_answers());
-    let body = with_param(body, "_meta", meta::as_approved(&message.meta, permit.approved_extras()));
+    let body = with_param(
+        body,
+        "_meta",
+        meta::as_approved(&message.meta, permit.approved_extras()),
+    );
     let response = permit.dispatch(|mut flight| async move {
         // Leaving is how this era cancels. What a person released runs to its end, so that its outcome is known.
         let may_cancel = rpc::is_stateless(&headers) && !flight.was_held();
@@ -129,10 +147,19 @@ pub async fn call_tool(
 /// `body` is the message as it will be sent, with the server's own `requestState`.
 fn extras(hop: &Hop, message: &Message, body: &[u8]) -> Extras {
     let mut extras = meta::for_review(&message.meta);
-    extras.add_members("request", &message.envelope, &["jsonrpc", "id", "method", "params"]);
-    let sent = Object::parse(str::from_utf8(body).unwrap_or_default()).and_then(|sent| sent.object("params"));
+    extras.add_members(
+        "request",
+        &message.envelope,
+        &["jsonrpc", "id", "method", "params"],
+    );
+    let sent = Object::parse(str::from_utf8(body).unwrap_or_default())
+        .and_then(|sent| sent.object("params"));
     let params = sent.expect("the message has been parsed");
-    extras.add_members("params", &params, &["name", "arguments", "_meta", "inputResponses"]);
+    extras.add_members(
+        "params",
+        &params,
+        &["name", "arguments", "_meta", "inputResponses"],
+    );
 
     let mut headers = upstream_headers(hop);
     if let Some(scanner) = &hop.caller.workspace.scanner {
@@ -142,19 +169,28 @@ fn extras(hop: &Hop, message: &Message, body: &[u8]) -> Extras {
     for header in [SESSION_HEADER, VERSION_HEADER, METHOD_HEADER, NAME_HEADER] {
         headers.remove(header);
     }
-    extras.add_headers(&headers, |name| name.starts_with("mcp-") || name == "last-event-id");
+    extras.add_headers(&headers, |name| {
+        name.starts_with("mcp-") || name == "last-event-id"
+    });
     extras
 }
 
 fn with_param(message: Bytes, name: &str, value: Option<String>) -> Bytes {
-    let edit = |value: String| json::replaced(str::from_utf8(&message).ok()?, &["params", name], &value);
-    value.map(|value| edit(value).expect("the message has been parsed")).map_or(message, Into::into)
+    let edit =
+        |value: String| json::replaced(str::from_utf8(&message).ok()?, &["params", name], &value);
+    value
+        .map(|value| edit(value).expect("the message has been parsed"))
+        .map_or(message, Into::into)
 }
 
 /// These repeat arguments, and must go on agreeing with them.
 fn redact_param_headers(headers: &mut HeaderMap, mut inspection: Inspection) {
-    for (_, value) in headers.iter_mut().filter(|(name, _)| name.as_str().starts_with("mcp-param-")) {
-        let masked = decode_header(value).and_then(|text| inspection.text(&String::from_utf8_lossy(&text)));
+    for (_, value) in headers
+        .iter_mut()
+        .filter(|(name, _)| name.as_str().starts_with("mcp-param-"))
+    {
+        let masked =
+            decode_header(value).and_then(|text| inspection.text(&String::from_utf8_lossy(&text)));
         if let Some(masked) = masked {
             *value = encode_header(&masked);
         }
@@ -162,9 +198,15 @@ fn redact_param_headers(headers: &mut HeaderMap, mut inspection: Inspection) {
 }
 
 fn upstream_headers(hop: &Hop) -> HeaderMap {
-    let is_own = |name: &str| name == "last-event-id" || (name.starts_with("mcp-") && name != SESSION_HEADER);
+    let is_own = |name: &str| {
+        name == "last-event-id" || (name.starts_with("mcp-") && name != SESSION_HEADER)
+    };
     let mut headers = hop.exchange.passed_headers(is_own);
-    headers.extend(hop.transport.as_ref().map(|transport| (SESSION_HEADER, transport.inner.clone())));
+    headers.extend(
+        hop.transport
+            .as_ref()
+            .map(|transport| (SESSION_HEADER, transport.inner.clone())),
+    );
     headers
 }
 

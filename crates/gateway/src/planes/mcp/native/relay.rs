@@ -25,7 +25,14 @@ use crate::planes::{Body, Response, X_ACCEL_BUFFERING, filter};
 fn with_head(upstream: &Parts, body: Body) -> Response {
     let mut response = Response::new(body);
     *response.status_mut() = upstream.status;
-    for name in [CONTENT_TYPE, CACHE_CONTROL, RETRY_AFTER, ALLOW, VERSION_HEADER, SESSION_HEADER] {
+    for name in [
+        CONTENT_TYPE,
+        CACHE_CONTROL,
+        RETRY_AFTER,
+        ALLOW,
+        VERSION_HEADER,
+        SESSION_HEADER,
+    ] {
         if let Some(value) = upstream.headers.get(&name) {
             response.headers_mut().insert(name, value.clone());
         }
@@ -34,7 +41,10 @@ fn with_head(upstream: &Parts, body: Body) -> Response {
 }
 
 /// An event stream may be open for days, so it lasts only `until` its caller is no longer welcome.
-pub fn untouched(upstream: http::Response<Incoming>, until: impl Future + Send + 'static) -> Response {
+pub fn untouched(
+    upstream: http::Response<Incoming>,
+    until: impl Future + Send + 'static,
+) -> Response {
     let (head, body) = upstream.into_parts();
     if !sse::is_stream(&head.headers) {
         return with_head(&head, Body::Right(body.boxed_unsync()));
@@ -42,20 +52,28 @@ pub fn untouched(upstream: http::Response<Incoming>, until: impl Future + Send +
     let until = async { drop(until.await) };
     let frames = BodyStream::new(body).take_until(until);
     let mut response = with_head(&head, Body::Right(StreamBody::new(frames).boxed_unsync()));
-    response.headers_mut().insert(X_ACCEL_BUFFERING, HeaderValue::from_static("no"));
+    response
+        .headers_mut()
+        .insert(X_ACCEL_BUFFERING, HeaderValue::from_static("no"));
     response
 }
 
 /// The message with another result, or as it is if there is none.
 fn with_result(message: Bytes, result: Option<String>) -> Bytes {
     let edit = |result: String| {
-        Some(Object::parse(str::from_utf8(&message).ok()?).ok()?.edited(&[("result", Some(&result))]))
+        Some(
+            Object::parse(str::from_utf8(&message).ok()?)
+                .ok()?
+                .edited(&[("result", Some(&result))]),
+        )
     };
     result.and_then(edit).map_or(message, Into::into)
 }
 
 pub fn with_marks(message: Bytes, server: &str, rules: &ApprovalRules) -> Bytes {
-    let page = Said::read(&message).answer().filter(|(kind, _)| *kind == Kind::Success);
+    let page = Said::read(&message)
+        .answer()
+        .filter(|(kind, _)| *kind == Kind::Success);
     let marked = page.and_then(|(_, page)| catalogue::marked_page(page, server, rules));
     with_result(message, marked)
 }
@@ -93,11 +111,14 @@ pub async fn tool_result(
         let message = reply.whole().await?;
         let said = Said::read(&message);
         let answer = said.answer();
-        flight.settle(answer.map_or(outcome_of_status(status), |(kind, _)| kind.outcome()), status.as_u16());
+        flight.settle(
+            answer.map_or(outcome_of_status(status), |(kind, _)| kind.outcome()),
+            status.as_u16(),
+        );
         // In a stream that has begun, the client would wait on past anything but the response to its request.
         let value = |id: &RawValue| serde_json::from_str::<Value>(id.get()).ok();
-        let is_unfit =
-            progress.has_begun() && (answer.is_none() || said.id.and_then(value) != value(request_id));
+        let is_unfit = progress.has_begun()
+            && (answer.is_none() || said.id.and_then(value) != value(request_id));
         // A bare 5xx ends some clients for good.
         if is_unfit || (answer.is_none() && status.is_server_error()) {
             return Err(match status {
@@ -112,7 +133,10 @@ pub async fn tool_result(
             Some(answer) => conclude(flight, answer).await,
             None => None,
         };
-        return Ok(with_head(&reply.head, Body::Left(inspect(with_result(message, sealed))?.into())));
+        return Ok(with_head(
+            &reply.head,
+            Body::Left(inspect(with_result(message, sealed))?.into()),
+        ));
     }
 
     flight.streams();
@@ -125,14 +149,19 @@ pub async fn tool_result(
         let said = Said::read(event.data());
         if let Some(answer) = said.answer() {
             let sealed = conclude(flight, answer).await;
-            event.data = event.data.map(|message| inspect(with_result(message, sealed))).transpose()?;
+            event.data = event
+                .data
+                .map(|message| inspect(with_result(message, sealed)))
+                .transpose()?;
             // Nothing is awaited after this, so the result is written before this thread sends the event on.
             progress.interim.send(event).await;
             reply.release();
             return Ok(streamed());
         }
-        if let Some(shifted) =
-            said.progress().filter(|_| progress.is_shifted()).and_then(|it| progress.continued(&it))
+        if let Some(shifted) = said
+            .progress()
+            .filter(|_| progress.is_shifted())
+            .and_then(|it| progress.continued(&it))
         {
             event.data = Some(shifted.into());
         }
@@ -143,7 +172,11 @@ pub async fn tool_result(
         }
     };
     // A client that can resume will ask for the rest by itself.
-    if reply.events.last_id.is_some() { Ok(streamed()) } else { Err(lost) }
+    if reply.events.last_id.is_some() {
+        Ok(streamed())
+    } else {
+        Err(lost)
+    }
 }
 
 /// Returns the result to send in place of the server's, if that asks for another round.
