@@ -44,17 +44,20 @@ pub struct TlsOptions {
     pub insecure_plaintext: bool,
 }
 
+/// Reads a file. An error names `flag`, the option that gave the path.
 fn read(path: &Path, flag: &str) -> anyhow::Result<Vec<u8>> {
     std::fs::read(path).with_context(|| format!("cannot read {} ({flag})", path.display()))
 }
 
 impl TlsOptions {
+    /// Prepares a gRPC server for `address`. Off loopback, plain text must be allowed explicitly.
     pub fn server(&self, address: SocketAddr) -> anyhow::Result<Server> {
         let server = Server::builder().http2_keepalive_interval(Some(KEEP_ALIVE));
         let (Some(cert), Some(key)) = (&self.tls_cert, &self.tls_key) else {
             ensure!(
                 address.ip().is_loopback() || self.insecure_plaintext,
-                "{address} is not on loopback: give --tls-cert and --tls-key, or --insecure-plaintext if a mesh encrypts it"
+                "{address} is not on loopback: give --tls-cert and --tls-key, \
+                 or --insecure-plaintext if a mesh encrypts it"
             );
             return Ok(server);
         };
@@ -64,7 +67,8 @@ impl TlsOptions {
             .context("--tls-cert or --tls-key is not usable")
     }
 
-    /// A peer is reached by address, and its certificate must carry the `host` that led there.
+    /// Returns the endpoint of a cluster peer. It is reached by address, and its certificate must
+    /// carry the `host` that resolved to that address.
     pub fn peer_endpoint(&self, address: SocketAddr, host: &str) -> anyhow::Result<Endpoint> {
         let scheme = if self.tls_cert.is_some() {
             "https"
@@ -74,6 +78,7 @@ impl TlsOptions {
         self.endpoint_of(&format!("{scheme}://{address}"), Some(host))
     }
 
+    /// Returns the endpoint at `url`, whose scheme decides whether TLS is used.
     pub fn endpoint(&self, url: &str) -> anyhow::Result<Endpoint> {
         self.endpoint_of(url, None)
     }
@@ -87,9 +92,10 @@ impl TlsOptions {
             .keep_alive_timeout(KEEP_ALIVE);
         match (endpoint.uri().scheme_str(), endpoint.uri().host()) {
             (Some("https"), _) => {
-                let tls = certified_name
-                    .into_iter()
-                    .fold(self.client()?, ClientTlsConfig::domain_name);
+                let mut tls = self.client_tls()?;
+                if let Some(name) = certified_name {
+                    tls = tls.domain_name(name);
+                }
                 endpoint
                     .tls_config(tls)
                     .context("the TLS authority is not usable (--tls-ca)")
@@ -99,25 +105,27 @@ impl TlsOptions {
             }
             (Some("http"), _) => {
                 bail!(
-                    "{url} is not on loopback: use https://, or --insecure-plaintext if a mesh encrypts it"
+                    "{url} is not on loopback: use https://, \
+                     or --insecure-plaintext if a mesh encrypts it"
                 )
             }
             _ => bail!("`{url}` must start with http:// or https://"),
         }
     }
 
-    fn client(&self) -> anyhow::Result<ClientTlsConfig> {
-        Ok(match &self.tls_ca {
-            Some(path) => ClientTlsConfig::new()
-                .ca_certificate(Certificate::from_pem(read(path, "--tls-ca")?)),
-            None => ClientTlsConfig::new().with_native_roots(),
-        })
+    fn client_tls(&self) -> anyhow::Result<ClientTlsConfig> {
+        let Some(path) = &self.tls_ca else {
+            return Ok(ClientTlsConfig::new().with_native_roots());
+        };
+        let authority = Certificate::from_pem(read(path, "--tls-ca")?);
+        Ok(ClientTlsConfig::new().ca_certificate(authority))
     }
 }
 
+/// A gRPC channel that sends the fleet token with every request.
 pub type FleetChannel = InterceptedService<Channel, SendToken>;
 
-/// A channel that connects when it is first used, and again whenever it must.
+/// Returns a channel that connects when it is first used, and again whenever it must.
 pub fn connect(endpoint: &Endpoint, tokens: &Tokens) -> FleetChannel {
     let header = format!("Bearer {}", tokens.current())
         .parse()
@@ -125,6 +133,7 @@ pub fn connect(endpoint: &Endpoint, tokens: &Tokens) -> FleetChannel {
     InterceptedService::new(endpoint.connect_lazy(), SendToken(header))
 }
 
+/// Adds the fleet token to a client's requests.
 #[derive(Clone)]
 pub struct SendToken(MetadataValue<Ascii>);
 
@@ -137,18 +146,14 @@ impl Interceptor for SendToken {
     }
 }
 
+/// Refuses a request that carries none of the fleet's tokens.
 #[derive(Clone)]
 pub struct RequireToken(pub Tokens);
 
 impl Interceptor for RequireToken {
     fn call(&mut self, request: Request<()>) -> Result<Request<()>, Status> {
-        let accepted = self.0.accept(
-            request
-                .metadata()
-                .get("authorization")
-                .map(MetadataValue::as_bytes),
-        );
-        if accepted {
+        let authorization = request.metadata().get("authorization");
+        if self.0.accept(authorization.map(MetadataValue::as_bytes)) {
             Ok(request)
         } else {
             Err(Status::unauthenticated(
@@ -158,7 +163,10 @@ impl Interceptor for RequireToken {
     }
 }
 
-/// What went wrong with an RPC, in a few words.
+/// Says in a few words what went wrong with an RPC.
 pub fn describe(status: &Status) -> String {
-    std::error::Error::source(status).map_or_else(|| status.message().to_owned(), crate::root_cause)
+    match std::error::Error::source(status) {
+        Some(source) => crate::root_cause(source),
+        None => status.message().to_owned(),
+    }
 }

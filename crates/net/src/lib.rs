@@ -19,25 +19,24 @@ use tokio::net::{TcpListener, TcpSocket};
 
 /// Reads a listen address. A bare port stays on loopback.
 pub fn listen_address(text: &str) -> Result<SocketAddr, String> {
-    let on_loopback = |port: &str| {
-        port.parse()
-            .ok()
-            .map(|port| SocketAddr::from(([127, 0, 0, 1], port)))
-    };
-    let address = text
-        .parse()
-        .ok()
-        .or_else(|| on_loopback(text.strip_prefix("localhost:").unwrap_or(text)));
-    address.ok_or_else(|| "expected PORT or IP:PORT, such as 127.0.0.1:8080".into())
+    if let Ok(address) = text.parse::<SocketAddr>() {
+        return Ok(address);
+    }
+    let port = text.strip_prefix("localhost:").unwrap_or(text);
+    match port.parse::<u16>() {
+        Ok(port) => Ok(SocketAddr::from(([127, 0, 0, 1], port))),
+        Err(_) => Err("expected PORT or IP:PORT, such as 127.0.0.1:8080".into()),
+    }
 }
 
+/// Opens a TCP listener. An error names `flag`, the option that gave the address.
 pub fn listen(address: SocketAddr, flag: &str) -> anyhow::Result<TcpListener> {
     let bind = || {
         let socket = if address.is_ipv4() {
-            TcpSocket::new_v4()
+            TcpSocket::new_v4()?
         } else {
-            TcpSocket::new_v6()
-        }?;
+            TcpSocket::new_v6()?
+        };
         socket.set_reuseaddr(true)?;
         socket.bind(address)?;
         socket.listen(4096)
@@ -45,18 +44,20 @@ pub fn listen(address: SocketAddr, flag: &str) -> anyhow::Result<TcpListener> {
     bind().with_context(|| format!("cannot listen on {address} ({flag})"))
 }
 
+/// Whether a URL's host is `localhost` or a loopback address.
 pub fn is_loopback(host: &str) -> bool {
-    host.eq_ignore_ascii_case("localhost")
-        || host
-            .trim_matches(['[', ']'])
-            .parse()
-            .is_ok_and(|ip: IpAddr| ip.is_loopback())
+    if host.eq_ignore_ascii_case("localhost") {
+        return true;
+    }
+    let ip = host.trim_matches(['[', ']']).parse::<IpAddr>();
+    ip.is_ok_and(|ip| ip.is_loopback())
 }
 
-/// The innermost cause. Transport errors keep the useful words there.
+/// Returns the message of the innermost cause, where transport errors keep the useful words.
 pub fn root_cause(error: &(dyn Error + 'static)) -> String {
-    std::iter::successors(Some(error), |&error| error.source())
-        .last()
-        .unwrap_or(error)
-        .to_string()
+    let mut innermost = error;
+    while let Some(source) = innermost.source() {
+        innermost = source;
+    }
+    innermost.to_string()
 }

@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 
+use arrestor_rules::digest::Digest;
 use bytes::Bytes;
 use http::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE};
 use http::{HeaderMap, HeaderValue, Response, StatusCode};
@@ -11,23 +12,26 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::registry::{Metric, Registry};
 
 use crate::secret::bearer;
-use arrestor_rules::digest::Digest;
 
-/// Label values are static, so that no caller can choose one.
+/// A family of counters. Its label values are static, so that no caller can choose one.
 pub type Counters<const LABELS: usize> = Family<[(&'static str, &'static str); LABELS], Counter>;
 
+/// Adds a new metric to `registry`, and returns a handle to it.
 pub fn register<M: Metric + Default + Clone>(registry: &mut Registry, name: &str, help: &str) -> M {
     let metric = M::default();
     registry.register(name, help, metric.clone());
     metric
 }
 
-/// A series that appears with its first count hides that count from `rate()`, so these start at 0.
+/// Creates a series at 0 for every combination of label values. A series that appears only with its
+/// first count hides that count from `rate()`.
 pub fn start_at_zero<const N: usize>(
     counters: &Counters<N>,
     labels: [(&'static str, &[&'static str]); N],
 ) {
-    for mut number in 0..labels.iter().map(|(_, values)| values.len()).product() {
+    let combinations: usize = labels.iter().map(|(_, values)| values.len()).product();
+    for mut number in 0..combinations {
+        // Each label takes one digit of `number`, in the base of its own count of values.
         let combination = labels.map(|(name, values)| {
             let value = values[number % values.len()];
             number /= values.len();
@@ -49,6 +53,7 @@ pub struct MetricsOptions {
     pub metrics_token: Option<String>,
 }
 
+/// The handler of `/metrics`.
 pub struct Scrape {
     pub registry: Registry,
     pub options: MetricsOptions,
@@ -56,53 +61,52 @@ pub struct Scrape {
 }
 
 impl Scrape {
+    /// Serves the metrics to a caller with the token or, if no token is set, on loopback.
     pub fn answer(&self, headers: &HeaderMap) -> Response<Full<Bytes>> {
         let presented = headers
             .get(AUTHORIZATION)
             .and_then(|value| bearer(value.as_bytes()))
             .map(Digest::of);
-        let (status, text) = match self
-            .options
-            .metrics_token
-            .as_deref()
-            .filter(|token| !token.is_empty())
-        {
-            Some(tokens)
-                if !tokens
-                    .split(',')
-                    .any(|token| Some(Digest::of(token.trim())) == presented) =>
-            {
-                (
+        let tokens = self.options.metrics_token.as_deref().unwrap_or_default();
+
+        if tokens.is_empty() {
+            if !self.listener.ip().is_loopback() {
+                return refusal(
+                    StatusCode::NOT_FOUND,
+                    "Off loopback, metrics are served only when ARRESTOR_METRICS_TOKEN is set\n",
+                );
+            }
+        } else {
+            let is_accepted = tokens
+                .split(',')
+                .any(|token| Some(Digest::of(token.trim())) == presented);
+            if !is_accepted {
+                return refusal(
                     StatusCode::UNAUTHORIZED,
                     "Metrics need the bearer token in ARRESTOR_METRICS_TOKEN\n",
-                )
+                );
             }
-            None if !self.listener.ip().is_loopback() => (
-                StatusCode::NOT_FOUND,
-                "Off loopback, metrics are served only when ARRESTOR_METRICS_TOKEN is set\n",
-            ),
-            _ => return self.exposition(headers),
-        };
-        let mut response = Response::new(text.into());
-        *response.status_mut() = status;
-        response
+        }
+        self.exposition(headers)
     }
 
+    /// Encodes the metrics in the format that the caller accepts.
     fn exposition(&self, headers: &HeaderMap) -> Response<Full<Bytes>> {
         let mut text = String::new();
         prometheus_client::encoding::text::encode(&mut text, &self.registry)
             .expect("a String takes any text");
-        let mut format = "application/openmetrics-text; version=1.0.0; charset=utf-8";
-        if !headers
+
+        let accepts_open_metrics = headers
             .get(ACCEPT)
-            .and_then(|it| it.to_str().ok())
-            .is_some_and(|it| it.contains("openmetrics"))
-        {
-            (text, format) = (
-                in_prometheus_format(&text),
-                "text/plain; version=0.0.4; charset=utf-8",
-            );
-        }
+            .and_then(|accept| accept.to_str().ok())
+            .is_some_and(|accept| accept.contains("openmetrics"));
+        let format = if accepts_open_metrics {
+            "application/openmetrics-text; version=1.0.0; charset=utf-8"
+        } else {
+            text = in_prometheus_format(&text);
+            "text/plain; version=0.0.4; charset=utf-8"
+        };
+
         let mut response = Response::new(text.into());
         response
             .headers_mut()
@@ -111,17 +115,26 @@ impl Scrape {
     }
 }
 
-/// The older format declares a counter under the name of its samples.
+fn refusal(status: StatusCode, text: &'static str) -> Response<Full<Bytes>> {
+    let mut response = Response::new(text.into());
+    *response.status_mut() = status;
+    response
+}
+
+/// Converts OpenMetrics to the older format, which declares a counter under the name of its
+/// samples.
 fn in_prometheus_format(open_metrics: &str) -> String {
     let counters = open_metrics
         .lines()
         .filter_map(|line| line.strip_prefix("# TYPE ")?.strip_suffix(" counter"));
-    counters.fold(open_metrics.replace("# EOF\n", ""), |text, name| {
-        ["HELP", "TYPE"].iter().fold(text, |text, word| {
-            text.replace(
-                &format!("# {word} {name} "),
-                &format!("# {word} {name}_total "),
-            )
-        })
-    })
+    let mut text = open_metrics.replace("# EOF\n", "");
+    for name in counters {
+        for keyword in ["HELP", "TYPE"] {
+            text = text.replace(
+                &format!("# {keyword} {name} "),
+                &format!("# {keyword} {name}_total "),
+            );
+        }
+    }
+    text
 }

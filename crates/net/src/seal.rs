@@ -14,10 +14,11 @@ use crate::secret::random;
 const KEY_ID_BYTES: usize = 4;
 const SALT_BYTES: usize = 16;
 
-/// The first key seals, and all open.
+/// A list of keys. The first one seals, and any of them opens.
 #[derive(Clone)]
 pub struct KeyRing(Arc<[[u8; 32]]>);
 
+/// Why a sealed value did not open.
 #[derive(Debug, thiserror::Error)]
 pub enum Unsealable {
     #[error("it was sealed under a key that is not in the key ring")]
@@ -34,13 +35,16 @@ impl FromStr for KeyRing {
     }
 }
 
+/// Computes the HMAC-SHA256 of `label` under `secret`.
 fn derive(secret: &[u8], label: &[u8]) -> [u8; 32] {
     let mut key = [0; 32];
-    key.copy_from_slice(hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, secret), label).as_ref());
+    let tag = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, secret), label);
+    key.copy_from_slice(tag.as_ref());
     key
 }
 
-/// Every value gets a key of its own, so no number of values can repeat a nonce under one key.
+/// Returns the cipher and nonce for one value. Every value gets a key of its own, derived from its
+/// salt, so no number of values can repeat a nonce under one key.
 fn cipher(key: &[u8; 32], salt: &[u8]) -> (LessSafeKey, Nonce) {
     let key =
         UnboundKey::new(&CHACHA20_POLY1305, &derive(key, salt)).expect("the key has 32 bytes");
@@ -51,17 +55,15 @@ fn cipher(key: &[u8; 32], salt: &[u8]) -> (LessSafeKey, Nonce) {
 }
 
 impl KeyRing {
-    /// One key for `purpose` from each of the secrets, of which there must be at least one.
+    /// Derives one key for `purpose` from each of the secrets, of which there must be at least one.
     pub fn derived_from(
         secrets: impl IntoIterator<Item = impl AsRef<[u8]>>,
         purpose: &str,
     ) -> Self {
-        Self(
-            secrets
-                .into_iter()
-                .map(|secret| derive(secret.as_ref(), purpose.as_bytes()))
-                .collect(),
-        )
+        let keys = secrets
+            .into_iter()
+            .map(|secret| derive(secret.as_ref(), purpose.as_bytes()));
+        Self(keys.collect())
     }
 
     pub fn for_purpose(&self, purpose: &str) -> Self {
@@ -72,7 +74,7 @@ impl KeyRing {
         &self.0
     }
 
-    /// The form that `from_str` reads.
+    /// Returns the keys in the form that `from_str` reads.
     pub fn reveal(&self) -> String {
         self.0
             .iter()
@@ -81,9 +83,10 @@ impl KeyRing {
             .join(",")
     }
 
-    /// The value opens only with the same `context`, which binds it to its owner.
+    /// Encrypts a value. It opens only with the same `context`, which binds it to its owner.
     pub fn seal(&self, context: &[u8], plain: &[u8]) -> Vec<u8> {
-        let (key, salt) = (&self.0[0], random::<SALT_BYTES>());
+        let key = &self.0[0];
+        let salt = random::<SALT_BYTES>();
         let (cipher, nonce) = cipher(key, &salt);
         let mut body = plain.to_vec();
         cipher
@@ -92,6 +95,7 @@ impl KeyRing {
         [&Digest::of(key).0[..KEY_ID_BYTES], &salt, &body].concat()
     }
 
+    /// Decrypts what `seal` made: a key's id, a salt and the encrypted body.
     pub fn open(&self, context: &[u8], sealed: &[u8]) -> Result<Vec<u8>, Unsealable> {
         let (head, body) = sealed
             .split_at_checked(KEY_ID_BYTES + SALT_BYTES)
@@ -102,6 +106,7 @@ impl KeyRing {
             .iter()
             .find(|key| Digest::of(key).0.starts_with(id))
             .ok_or(Unsealable::UnknownKey)?;
+
         let (cipher, nonce) = cipher(key, salt);
         let mut body = body.to_vec();
         let length = cipher
@@ -112,29 +117,29 @@ impl KeyRing {
         Ok(body)
     }
 
-    /// HMAC-SHA256, for a value that need not be hidden.
+    /// Authenticates a value that need not be hidden, with HMAC-SHA256.
     pub fn tag(&self, message: &[u8]) -> [u8; 32] {
         derive(&self.0[0], message)
     }
 
+    /// Whether any key of the ring made `tag` for `message`.
     pub fn has_tagged(&self, message: &[u8], tag: &[u8]) -> bool {
-        self.0
-            .iter()
-            .any(|key| hmac::verify(&hmac::Key::new(hmac::HMAC_SHA256, key), message, tag).is_ok())
+        self.0.iter().any(|key| {
+            let key = hmac::Key::new(hmac::HMAC_SHA256, key);
+            hmac::verify(&key, message, tag).is_ok()
+        })
     }
 
-    /// As `seal`, in characters that suit a header or a line of a file.
+    /// Seals a value, in characters that suit a header or a line of a file.
     pub fn seal_text(&self, context: &[u8], plain: &[u8]) -> String {
         BASE64_URL_SAFE_NO_PAD.encode(self.seal(context, plain))
     }
 
     pub fn open_text(&self, context: &[u8], sealed: &[u8]) -> Result<Vec<u8>, Unsealable> {
-        self.open(
-            context,
-            &BASE64_URL_SAFE_NO_PAD
-                .decode(sealed)
-                .map_err(|_| Unsealable::Damaged)?,
-        )
+        let sealed = BASE64_URL_SAFE_NO_PAD
+            .decode(sealed)
+            .map_err(|_| Unsealable::Damaged)?;
+        self.open(context, &sealed)
     }
 }
 

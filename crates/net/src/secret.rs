@@ -7,6 +7,7 @@ use arrestor_rules::fleet::check_secret;
 use base64::prelude::*;
 use ring::rand::{SecureRandom, SystemRandom};
 
+/// Returns bytes from the system's secure source of randomness.
 pub fn random<const N: usize>() -> [u8; N] {
     let mut bytes = [0; N];
     SystemRandom::new()
@@ -15,20 +16,23 @@ pub fn random<const N: usize>() -> [u8; N] {
     bytes
 }
 
+/// Makes a random key of 32 bytes, in base64.
 pub fn new_key() -> String {
     BASE64_STANDARD.encode(random::<32>())
 }
 
+/// Makes a random bearer token that starts with `prefix` and an underscore.
 pub fn new_token(prefix: &str) -> String {
     format!("{prefix}_{}", BASE64_URL_SAFE_NO_PAD.encode(random::<30>()))
 }
 
-/// The token in an `Authorization` header.
+/// Returns the token in an `Authorization` header.
 pub fn bearer(header: &[u8]) -> Option<&[u8]> {
     let (scheme, token) = header.split_at_checked(7)?;
-    scheme
-        .eq_ignore_ascii_case(b"bearer ")
-        .then(|| token.trim_ascii())
+    if !scheme.eq_ignore_ascii_case(b"bearer ") {
+        return None;
+    }
+    Some(token.trim_ascii())
 }
 
 /// A comma-separated list of tokens: the first is sent, and all are accepted.
@@ -39,16 +43,17 @@ impl FromStr for Tokens {
     type Err = String;
 
     fn from_str(list: &str) -> Result<Self, String> {
-        let token = |token: &str| check_secret(token).map(|()| token.to_owned());
-        list.split(',')
-            .map(str::trim)
-            .map(token)
-            .collect::<Result<_, _>>()
-            .map(Self)
+        let mut tokens = Vec::new();
+        for token in list.split(',').map(str::trim) {
+            check_secret(token)?;
+            tokens.push(token.to_owned());
+        }
+        Ok(Self(tokens))
     }
 }
 
 impl Tokens {
+    /// Returns the token to send.
     pub fn current(&self) -> &str {
         &self.0[0]
     }
@@ -61,7 +66,8 @@ impl Tokens {
         self.all().any(|own| own == token)
     }
 
-    /// Digests are compared, so that the time taken says nothing about a token.
+    /// Whether an `Authorization` header carries one of the tokens. Digests are compared, so that
+    /// the time taken says nothing about a token.
     pub fn accept(&self, authorization: Option<&[u8]>) -> bool {
         let presented = authorization.and_then(bearer).map(Digest::of);
         self.all().any(|token| Some(Digest::of(token)) == presented)
@@ -74,10 +80,10 @@ where
     T: FromStr<Err: std::fmt::Display> + Clone + Send + Sync + 'static,
 {
     #[derive(Clone)]
-    struct Quiet<T>(std::marker::PhantomData<T>);
+    struct SecretParser<T>(std::marker::PhantomData<T>);
 
     impl<T: FromStr<Err: std::fmt::Display> + Clone + Send + Sync + 'static>
-        clap::builder::TypedValueParser for Quiet<T>
+        clap::builder::TypedValueParser for SecretParser<T>
     {
         type Value = T;
 
@@ -96,5 +102,5 @@ where
             })
         }
     }
-    Quiet(std::marker::PhantomData)
+    SecretParser(std::marker::PhantomData)
 }

@@ -3,7 +3,7 @@
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 
-/// The last answer, and when it came.
+/// Runs one question at a time. It holds the last answer, and when that came.
 #[derive(Default)]
 pub struct SingleFlight<T>(Mutex<Option<(Instant, T)>>);
 

@@ -21,17 +21,18 @@ impl FromStr for PublicUrl {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
+        const EXPECTED: &str = "expected a URL such as https://arrestor.example.com";
+
         let text = text.trim().trim_end_matches('/');
-        let uri = text
-            .parse::<Uri>()
-            .ok()
-            .filter(|uri| matches!(uri.scheme_str(), Some("http" | "https")));
-        let host = uri
-            .filter(|_| !text.contains(['?', '#', '@']))
-            .and_then(|uri| Some(uri.host()?.to_lowercase()));
+        let uri = text.parse::<Uri>().map_err(|_| EXPECTED)?;
+        let is_http = matches!(uri.scheme_str(), Some("http" | "https"));
+        if !is_http || text.contains(['?', '#', '@']) {
+            return Err(EXPECTED);
+        }
+        let host = uri.host().ok_or(EXPECTED)?;
         Ok(Self {
             text: text.into(),
-            host: host.ok_or("expected a URL such as https://arrestor.example.com")?,
+            host: host.to_lowercase(),
         })
     }
 }
@@ -51,57 +52,67 @@ impl fmt::Display for PublicUrl {
     }
 }
 
+/// The names under which a server accepts requests.
 pub struct Site {
     url: PublicUrl,
-    is_named: bool,
-    /// Off loopback a server goes by many names, and callers can reach it without rebinding.
+    has_public_url: bool,
+    /// Whether the `Host` header is checked, which it is only on loopback. Elsewhere a server goes
+    /// by many names, and callers can reach it without rebinding.
     checks_host: bool,
 }
 
 impl Site {
     pub fn new(listener: SocketAddr, public_url: Option<PublicUrl>) -> Self {
         Self {
-            is_named: public_url.is_some(),
+            has_public_url: public_url.is_some(),
             url: public_url.unwrap_or_else(|| listener.into()),
             checks_host: listener.ip().is_loopback(),
         }
     }
 
-    /// The public URL or, without one, the address under which this request came.
+    /// Returns the public URL or, without one, the address under which this request came.
     pub fn url_for(&self, headers: &HeaderMap) -> String {
+        if self.has_public_url {
+            return self.url.to_string();
+        }
+        let Some(host) = headers.get(HOST).and_then(|host| host.to_str().ok()) else {
+            return self.url.to_string();
+        };
         let is_secure = headers
             .get("x-forwarded-proto")
             .is_some_and(|scheme| scheme == "https");
-        let host = headers
-            .get(HOST)
-            .and_then(|host| host.to_str().ok())
-            .filter(|_| !self.is_named);
-        host.map_or_else(
-            || self.url.to_string(),
-            |host| format!("{}://{host}", if is_secure { "https" } else { "http" }),
-        )
+        let scheme = if is_secure { "https" } else { "http" };
+        format!("{scheme}://{host}")
     }
 
+    /// Refuses a request whose `Host` or `Origin` names another site.
     pub fn check(&self, headers: &HeaderMap) -> Result<(), String> {
-        let host = headers
-            .get(HOST)
-            .filter(|_| self.checks_host)
-            .map(|host| ("Host", host));
-        let mut named = host
-            .into_iter()
-            .chain(headers.get(ORIGIN).map(|origin| ("Origin", origin)));
-        named
-            .find(|(_, value)| !self.is_own(value))
-            .map_or(Ok(()), |(header, value)| {
-                let value = excerpt(&String::from_utf8_lossy(value.as_bytes()));
-                Err(format!(
-                    "The {header} `{value}` is neither loopback nor this server's --public-url"
-                ))
-            })
+        if self.checks_host
+            && let Some(host) = headers.get(HOST)
+        {
+            self.check_header("Host", host)?;
+        }
+        if let Some(origin) = headers.get(ORIGIN) {
+            self.check_header("Origin", origin)?;
+        }
+        Ok(())
+    }
+
+    fn check_header(&self, header: &str, value: &HeaderValue) -> Result<(), String> {
+        if self.is_own(value) {
+            return Ok(());
+        }
+        let value = excerpt(&String::from_utf8_lossy(value.as_bytes()));
+        Err(format!(
+            "The {header} `{value}` is neither loopback nor this server's --public-url"
+        ))
     }
 
     fn is_own(&self, host_or_origin: &HeaderValue) -> bool {
-        let is_own = |host: &str| is_loopback(host) || host.eq_ignore_ascii_case(&self.url.host);
-        Uri::try_from(host_or_origin.as_bytes()).is_ok_and(|uri| uri.host().is_some_and(is_own))
+        let Ok(uri) = Uri::try_from(host_or_origin.as_bytes()) else {
+            return false;
+        };
+        uri.host()
+            .is_some_and(|host| is_loopback(host) || host.eq_ignore_ascii_case(&self.url.host))
     }
 }

@@ -24,18 +24,11 @@ mod tests {
         let mut tasks = JoinSet::new();
         tasks.spawn(std::future::pending());
         tasks.spawn(async {});
-        assert!(
-            first_failure(&mut tasks)
-                .await
-                .to_string()
-                .contains("task ended")
-        );
+        let failure = first_failure(&mut tasks).await;
+        assert!(failure.to_string().contains("task ended"));
+
         tasks.spawn(async { panic!("on purpose") });
-        assert!(
-            first_failure(&mut tasks)
-                .await
-                .to_string()
-                .contains("task failed")
-        );
+        let failure = first_failure(&mut tasks).await;
+        assert!(failure.to_string().contains("task failed"));
     }
 }

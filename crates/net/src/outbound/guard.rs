@@ -1,4 +1,5 @@
-//! Checks addresses at the moment of connecting, so that a name cannot resolve differently after its check.
+//! Checks addresses at the moment of connecting, so that a name cannot resolve differently after
+//! its check.
 
 use std::error::Error;
 use std::net::SocketAddr;
@@ -12,7 +13,7 @@ use tower_service::Service;
 
 type AnyError = Box<dyn Error + Send + Sync>;
 
-/// Refuses a name that has any forbidden address.
+/// A DNS resolver that refuses a name if any of its addresses is forbidden.
 #[derive(Clone)]
 pub struct GuardedResolver<R>(pub R, pub Reach);
 
@@ -34,18 +35,19 @@ where
     }
 
     fn call(&mut self, name: Name) -> Self::Future {
-        let (resolved, reach) = (self.0.call(name), self.1.clone());
+        let resolved = self.0.call(name);
+        let reach = self.1.clone();
         Box::pin(async move {
             let addresses: Vec<_> = resolved.await.map_err(Into::into)?.collect();
-            addresses
-                .iter()
-                .try_for_each(|address| reach.check(address.ip()))?;
+            for address in &addresses {
+                reach.check(address.ip())?;
+            }
             Ok(addresses.into_iter())
         })
     }
 }
 
-/// Refuses a forbidden literal address, which never passes through the resolver.
+/// A connector that refuses a forbidden literal address, which never passes through the resolver.
 #[derive(Clone)]
 pub struct GuardedConnector<C>(pub C, pub Reach);
 
@@ -62,11 +64,13 @@ where
     }
 
     fn call(&mut self, uri: Uri) -> Self::Future {
-        let connecting = self
-            .1
-            .check_literal(uri.host().unwrap_or_default())
-            .map(|()| self.0.call(uri));
-        Box::pin(async move { connecting?.await.map_err(Into::into) })
+        let Self(connector, reach) = self;
+        let host = uri.host().unwrap_or_default();
+        if let Err(forbidden) = reach.check_literal(host) {
+            return Box::pin(async move { Err(AnyError::from(forbidden)) });
+        }
+        let connecting = connector.call(uri);
+        Box::pin(async move { connecting.await.map_err(Into::into) })
     }
 }
 
@@ -81,7 +85,7 @@ mod tests {
     /// Stands in for the network: it gives this answer, and connects to nothing.
     struct Canned<T>(T);
 
-    impl<T: Clone, Asked> Service<Asked> for Canned<T> {
+    impl<T: Clone, Request> Service<Request> for Canned<T> {
         type Response = T;
         type Error = Infallible;
         type Future = std::future::Ready<Result<T, Infallible>>;
@@ -90,7 +94,7 @@ mod tests {
             Poll::Ready(Ok(()))
         }
 
-        fn call(&mut self, _: Asked) -> Self::Future {
+        fn call(&mut self, _: Request) -> Self::Future {
             std::future::ready(Ok(self.0.clone()))
         }
     }
@@ -123,12 +127,10 @@ mod tests {
                 connected.now_or_never().unwrap().err(),
             ] {
                 let message = error.map(|error| error.to_string());
-                assert_eq!(
-                    message
-                        .as_deref()
-                        .and_then(|message| message.split(',').next()),
-                    refusal
-                );
+                let first_clause = message
+                    .as_deref()
+                    .and_then(|message| message.split(',').next());
+                assert_eq!(first_clause, refusal);
             }
         }
     }

@@ -24,10 +24,11 @@ use rustls::{ClientConfig, RootCertStore};
 use crate::root_cause;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-/// Under the 5 s after which Node and uvicorn close an idle connection. A request that meets
-/// their close would have an unknown outcome.
+/// How long an idle connection is kept. It is under the 5 s after which Node and uvicorn close one,
+/// because a request that meets their close would have an unknown outcome.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(4);
 
+/// Why a request got no response, and whether the server may have received it.
 #[derive(Debug, thiserror::Error)]
 pub enum SendError {
     #[error("{0}")]
@@ -43,7 +44,7 @@ pub struct TrustOptions {
     pub upstream_ca: Option<PathBuf>,
 }
 
-/// Certificate roots, read once.
+/// The TLS configuration for upstreams. Its certificate roots are read once.
 #[derive(Clone)]
 pub struct Trust(pub ClientConfig);
 
@@ -86,19 +87,23 @@ impl Trust {
 type Connector = HttpsConnector<GuardedConnector<HttpConnector<GuardedResolver<GaiResolver>>>>;
 type Client = hyper_util::client::legacy::Client<Connector, Full<Bytes>>;
 
-/// Each reach has a pool of its own, so that a workspace's URL never finds a connection that it may not open.
+/// The HTTP client for upstreams. Each reach has a connection pool of its own, so that a
+/// workspace's URL never finds a connection that it may not open.
 pub struct Outbound {
     trust: Trust,
     platform: Client,
+    /// The client for workspaces' URLs. It is replaced when their reach changes.
     workspaces: Mutex<Option<(Reach, Client)>>,
 }
 
-fn client(trust: &Trust, reach: &Reach) -> Client {
+/// Builds a client that connects only to addresses within `reach`.
+fn new_client(trust: &Trust, reach: &Reach) -> Client {
     let mut tcp =
         HttpConnector::new_with_resolver(GuardedResolver(GaiResolver::new(), reach.clone()));
     tcp.enforce_http(false);
     tcp.set_nodelay(true);
     tcp.set_connect_timeout(Some(CONNECT_TIMEOUT));
+
     let tls = HttpsConnectorBuilder::new()
         .with_tls_config(trust.0.clone())
         .https_or_http()
@@ -113,7 +118,7 @@ impl Outbound {
     pub fn new(trust: &Trust) -> Self {
         Self {
             trust: trust.clone(),
-            platform: client(trust, &Reach::Platform),
+            platform: new_client(trust, &Reach::Platform),
             workspaces: Mutex::default(),
         }
     }
@@ -129,10 +134,11 @@ impl Outbound {
         } else {
             let mut pool = self.workspaces.lock();
             pool.take_if(|(allowed, _)| allowed != reach);
-            pool.get_or_insert_with(|| (reach.clone(), client(&self.trust, reach)))
-                .1
-                .request(request)
+            let (_, client) =
+                pool.get_or_insert_with(|| (reach.clone(), new_client(&self.trust, reach)));
+            client.request(request)
         };
+
         sent.await.map_err(|error| {
             let cause = root_cause(&error);
             if error.is_connect() {

@@ -42,6 +42,7 @@ where
     let version = request.version();
     let (owner, mut given_back) = oneshot::channel();
     let response = handler(request.map(|body| LentBody::new(body, owner))).await;
+
     let mut unread = match given_back.try_recv() {
         // The body was read to its end.
         Err(TryRecvError::Closed) => return response,
@@ -51,16 +52,20 @@ where
         }
         Ok(Leftover::Unread(body)) => Limited::new(body, MAX_DISCARDED_BYTES),
     };
-    if !client_awaits_continue && timeout(MAX_ANSWER_DELAY, discard(&mut unread)).await == Ok(true)
-    {
-        return response;
+
+    if !client_awaits_continue {
+        let reached_end = timeout(MAX_ANSWER_DELAY, discard(&mut unread)).await;
+        if reached_end == Ok(true) {
+            return response;
+        }
     }
+
     // hyper keeps the connection for as long as the body is being read.
     tokio::spawn(async move { timeout(MAX_DISCARD_TIME, discard(&mut unread)).await });
     with_connection_close(response, version)
 }
 
-/// [`answer`] for an axum router. It belongs outside every layer that may refuse a request.
+/// Applies [`answer`] to an axum router. It belongs outside every layer that may refuse a request.
 pub async fn middleware(request: axum::extract::Request, next: Next) -> axum::response::Response {
     answer(request, |request| {
         next.run(request.map(axum::body::Body::new))
@@ -77,7 +82,7 @@ fn with_connection_close<R>(mut response: Response<R>, request_version: Version)
     response
 }
 
-/// Returns whether it reached the body's end.
+/// Reads a body and throws it away. Returns whether it reached the body's end.
 async fn discard(body: &mut (impl Body + Unpin)) -> bool {
     while !body.is_end_stream() {
         match timeout(MAX_DISCARD_PAUSE, body.frame()).await {
@@ -92,9 +97,11 @@ async fn discard(body: &mut (impl Body + Unpin)) -> bool {
 /// A request's body, which goes back to [`answer`] if it is dropped before its end.
 pub struct LentBody<B: Body>(Option<Loan<B>>);
 
+/// A body that a handler is reading, and the way to give it back.
 struct Loan<B> {
     body: B,
-    /// Sending fails only once the request is answered or abandoned, and then nothing remains to be done.
+    /// Gives the body back to [`answer`]. Sending fails only once the request is answered or
+    /// abandoned, and then nothing remains to be done.
     owner: oneshot::Sender<Leftover<B>>,
 }
 

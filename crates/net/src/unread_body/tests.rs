@@ -1,3 +1,5 @@
+//! Tests of what happens to a connection whose request body was not read, in paused time.
+
 use std::convert::Infallible;
 
 use axum::body::Body;
@@ -6,7 +8,7 @@ use tokio::time::{Instant, sleep};
 
 use super::*;
 
-/// A request, and the client's end of its body. The body ends when that is dropped.
+/// Returns the client's end of a body, and its request. The body ends when that end is dropped.
 fn request_in_pieces() -> (mpsc::Sender<Bytes>, Request<Body>) {
     let (client, mut receiver) = mpsc::channel(1);
     let pieces = futures_util::stream::poll_fn(move |cx| {
@@ -36,10 +38,8 @@ async fn a_body_that_was_read_whole_is_not_waited_for() {
 
     let start = Instant::now();
     let response = answer(request, async |request| {
-        assert_eq!(
-            request.into_body().collect().await.unwrap().to_bytes(),
-            "{}"
-        );
+        let body = request.into_body().collect().await.unwrap();
+        assert_eq!(body.to_bytes(), "{}");
         Response::new(())
     });
     assert!(!says_close(&response.await));
@@ -109,16 +109,9 @@ async fn a_body_that_broke_in_the_handler_ends_the_connection() {
 async fn a_body_that_the_answer_still_holds_ends_the_connection_unless_it_is_empty() {
     let echo = async |request: Request<LentBody<Body>>| Response::new(request.into_body());
     let (_client, request) = request_in_pieces();
-    assert!(
-        answer(request, echo)
-            .await
-            .headers()
-            .contains_key(CONNECTION)
-    );
-    assert!(
-        !answer(Request::new(Body::empty()), echo)
-            .await
-            .headers()
-            .contains_key(CONNECTION)
-    );
+    let response = answer(request, echo).await;
+    assert!(response.headers().contains_key(CONNECTION));
+
+    let response = answer(Request::new(Body::empty()), echo).await;
+    assert!(!response.headers().contains_key(CONNECTION));
 }
