@@ -1,3 +1,5 @@
+//! Generates the gRPC code from `proto/`.
+
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=../../proto");
     let descriptors = protox::compile(["flightdeck.proto", "cluster.proto"], ["../../proto"])?;

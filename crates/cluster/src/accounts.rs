@@ -7,9 +7,12 @@ use hashlink::LinkedHashMap;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-/// Per workspace, as for loop histories. An account that is evicted starts again from Postgres.
+/// The limit for each workspace, as for loop histories. An account that is evicted starts again
+/// from Postgres.
 const MAX_ACCOUNTS: usize = 200_000;
+/// How many separate charges an account keeps for one gateway run.
 const MAX_CHARGES: usize = 1000;
+/// How long an account is kept after its last use.
 pub const IDLE_MS: i64 = 24 * 3_600_000;
 
 /// A place in one gateway run's audit spool.
@@ -19,6 +22,7 @@ pub struct Mark {
     pub offset: u64,
 }
 
+/// An amount that a call wants from one account, whose total must stay within `cap`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Claim {
     pub account: u64,
@@ -29,7 +33,8 @@ pub struct Claim {
 }
 
 impl Claim {
-    /// Takes nothing, and always fits. It only counts as a use, so that newer accounts do not evict this one.
+    /// Makes a claim that takes nothing, and always fits. It only counts as a use, so that newer
+    /// accounts do not evict this one.
     pub fn keeping(account: u64, stored: u64) -> Self {
         Self {
             account,
@@ -44,7 +49,8 @@ impl Claim {
     }
 }
 
-/// Takes all of its claims or none. Repeating it takes nothing more, and extends its lease.
+/// A call's request for budget, which takes all of its claims or none. Repeating it takes nothing
+/// more, and extends its lease.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Reservation {
     pub workspace_id: Arc<str>,
@@ -56,7 +62,7 @@ pub struct Reservation {
     pub lease_ms: i64,
 }
 
-/// Ends a reservation.
+/// The end of a reservation, with what the call really took.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Settlement {
     pub workspace_id: Arc<str>,
@@ -74,19 +80,22 @@ pub struct Shortfall {
     pub used: u64,
 }
 
+/// One budget's counters: what Postgres has, what is on its way there, and what is reserved.
 #[derive(Default, Serialize, Deserialize)]
 struct Account {
     stored: u64,
-    /// By gateway run, oldest first: an offset in its spool, and an amount.
+    /// The charges that Postgres does not have yet, by gateway run and oldest first. Each is an
+    /// offset in that run's spool, and an amount.
     unshipped: HashMap<Uuid, VecDeque<(u64, u64)>>,
     unshipped_total: u64,
-    /// By call: an amount, and when its lease ends.
+    /// The open reservations, by call. Each is an amount, and when its lease ends.
     reserved: HashMap<Uuid, (u64, i64)>,
     used_at_ms: i64,
 }
 
 impl Account {
-    /// Each charge is counted once: here until its record is stored, and in the stored total from then on.
+    /// Takes on a newer stored total, and drops the charges that it includes. So each charge is
+    /// counted once: here until its record is stored, and in the stored total from then on.
     fn catch_up(&mut self, stored: u64, shipped: &[Mark]) {
         self.stored = self.stored.max(stored);
         for mark in shipped {
@@ -105,10 +114,12 @@ impl Account {
         self.unshipped_total += amount;
         let charges = self.unshipped.entry(boot).or_default();
         let is_full = charges.len() >= MAX_CHARGES;
-        // While Flightdeck is down, charges merge, and so count until the last of them is stored.
-        match charges.back_mut().filter(|_| is_full) {
-            Some(last) => *last = (offset.max(last.0), last.1 + amount),
-            None => charges.push_back((offset, amount)),
+        if is_full && let Some((last_offset, last_amount)) = charges.back_mut() {
+            // While Flightdeck is down, charges merge, and so count until the last of them is stored.
+            *last_offset = offset.max(*last_offset);
+            *last_amount += amount;
+        } else {
+            charges.push_back((offset, amount));
         }
     }
 }
@@ -118,10 +129,13 @@ impl Account {
 pub struct Accounts(HashMap<Arc<str>, LinkedHashMap<u64, Account>>);
 
 impl Accounts {
+    /// Reserves every claim, or reports the first one that does not fit.
     pub fn reserve(&mut self, call: &Reservation) -> Result<(), Shortfall> {
-        let (accounts, mut verdict) =
-            (self.0.entry(call.workspace_id.clone()).or_default(), Ok(()));
+        let accounts = self.0.entry(call.workspace_id.clone()).or_default();
+
+        let mut verdict = Ok(());
         for (index, claim) in call.claims.iter().enumerate() {
+            // Taking the account out and putting it back makes it the most recently used.
             let mut account = accounts.remove(&claim.account).unwrap_or_default();
             account.used_at_ms = call.now_ms;
             account.catch_up(claim.stored, &call.shipped);
@@ -130,20 +144,22 @@ impl Accounts {
                 .retain(|id, (_, until_ms)| *id != call.call_id && call.now_ms < *until_ms);
             let reserved: u64 = account.reserved.values().map(|(amount, _)| amount).sum();
             let used = account.stored + account.unshipped_total + reserved;
-            if used.saturating_add(claim.amount) > claim.cap {
-                verdict = verdict.and(Err(Shortfall { claim: index, used }));
+            if used.saturating_add(claim.amount) > claim.cap && verdict.is_ok() {
+                verdict = Err(Shortfall { claim: index, used });
             }
             accounts.insert(claim.account, account);
         }
-        for claim in call
-            .claims
-            .iter()
-            .filter(|claim| verdict.is_ok() && claim.amount > 0)
-        {
-            accounts[&claim.account]
-                .reserved
-                .insert(call.call_id, (claim.amount, call.now_ms + call.lease_ms));
+
+        if verdict.is_ok() {
+            for claim in call.claims.iter().filter(|claim| claim.amount > 0) {
+                let until_ms = call.now_ms + call.lease_ms;
+                let account = &mut accounts[&claim.account];
+                account
+                    .reserved
+                    .insert(call.call_id, (claim.amount, until_ms));
+            }
         }
+
         while accounts.len() > MAX_ACCOUNTS {
             accounts.pop_front();
         }
@@ -167,9 +183,8 @@ impl Accounts {
 
     pub fn expire(&mut self, now_ms: i64) {
         self.0.retain(|_, accounts| {
-            while accounts
-                .front()
-                .is_some_and(|(_, oldest)| oldest.used_at_ms + IDLE_MS <= now_ms)
+            while let Some((_, oldest)) = accounts.front()
+                && oldest.used_at_ms + IDLE_MS <= now_ms
             {
                 accounts.pop_front();
             }
@@ -190,15 +205,13 @@ mod tests {
         (stored, offset): (u64, u64),
         now_ms: i64,
     ) -> Reservation {
-        let (claims, shipped) = (
-            vec![Claim {
-                account: 1,
-                amount,
-                cap: 100,
-                stored,
-            }],
-            vec![Mark { boot: BOOT, offset }],
-        );
+        let claims = vec![Claim {
+            account: 1,
+            amount,
+            cap: 100,
+            stored,
+        }];
+        let shipped = vec![Mark { boot: BOOT, offset }];
         Reservation {
             workspace_id: "w".into(),
             call_id: Uuid::from_u128(call),

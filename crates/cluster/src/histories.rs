@@ -9,7 +9,8 @@ use hashlink::LinkedHashMap;
 use hashlink::linked_hash_map::Entry;
 use serde::{Deserialize, Serialize};
 
-/// Per workspace, so that a caller who invents session ids evicts only its own workspace's.
+/// The limit for each workspace, so that a caller who invents session ids evicts only its own
+/// workspace's sessions.
 const MAX_SESSIONS: usize = 200_000;
 
 /// One call to judge, with all that the verdict depends on.
@@ -47,6 +48,7 @@ struct Session {
 pub struct Histories(HashMap<Arc<str>, LinkedHashMap<(SessionId, Plane), Session>>);
 
 impl Histories {
+    /// Judges a call. Its session's history starts afresh after a revival, or once it has expired.
     pub fn admit(&mut self, call: &Admission) -> Result<(), Detection> {
         let sessions = self.0.entry(call.workspace_id.clone()).or_default();
         let session = match sessions.entry((call.session.clone(), call.plane)) {
@@ -56,6 +58,7 @@ impl Histories {
             }
             Entry::Vacant(new) => new.insert(Session::default()),
         };
+
         if call.generation > session.generation || call.now_ms >= session.expires_at_ms {
             *session = Session {
                 generation: call.generation,
@@ -66,6 +69,7 @@ impl Histories {
         let verdict = session
             .history
             .admit(call.step, call.now_ms, &call.thresholds);
+
         if sessions.len() > MAX_SESSIONS {
             sessions.pop_front();
         }
@@ -73,19 +77,18 @@ impl Histories {
     }
 
     pub fn finish(&mut self, call: &Finish) {
-        let sessions = self.0.get_mut(&call.workspace_id);
-        if let Some(session) =
-            sessions.and_then(|sessions| sessions.get_mut(&(call.session.clone(), call.plane)))
-        {
+        let Some(sessions) = self.0.get_mut(&call.workspace_id) else {
+            return;
+        };
+        if let Some(session) = sessions.get_mut(&(call.session.clone(), call.plane)) {
             session.history.finish(call.step, call.answer);
         }
     }
 
     pub fn expire(&mut self, now_ms: i64) {
         self.0.retain(|_, sessions| {
-            while sessions
-                .front()
-                .is_some_and(|(_, oldest)| oldest.expires_at_ms <= now_ms)
+            while let Some((_, oldest)) = sessions.front()
+                && oldest.expires_at_ms <= now_ms
             {
                 sessions.pop_front();
             }

@@ -44,10 +44,12 @@ use tokio::time::{Instant, timeout};
 use tonic::transport::server::TcpIncoming;
 use writer::Writer;
 
-/// Raise it whenever what is replicated, or how it is judged, changes.
+/// The version of the replicated state. Raise it whenever what is replicated, or how it is judged,
+/// changes.
 const FORMAT: u32 = 1;
 /// A gateway that finds no working group for this long serves on its own history.
 const SETTLE_TIME: Duration = Duration::from_secs(8);
+/// How long a gateway that stops waits for its group to let it go.
 const LEAVE_TIME: Duration = Duration::from_secs(4);
 
 #[derive(Clone, clap::Args)]
@@ -77,10 +79,11 @@ pub struct Options {
     pub redis_ca: Option<PathBuf>,
 }
 
+/// The part that this gateway plays in sharing state.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
     Standalone,
-    /// Has no leader or Redis in sight, or has not been let in yet.
+    /// The gateway has no leader or Redis in sight, or has not been let in yet.
     Joining,
     Learner,
     Voter,
@@ -101,6 +104,7 @@ impl Role {
     }
 }
 
+/// An event in the cluster that the gateway must act on.
 pub enum News {
     /// Some gateway decided on this kill. The same one may come more than once.
     Kill(AutoKill),
@@ -109,6 +113,7 @@ pub enum News {
     RoleChanged,
 }
 
+/// The verdict on a call, and which history it came from.
 pub struct Judgement {
     pub verdict: Verdict,
     /// The shared history did not answer, so the verdict is from this gateway's own.
@@ -117,7 +122,8 @@ pub struct Judgement {
 
 /// This gateway as a member of a cluster.
 struct Member {
-    /// Tells this process from all others, across the Raft nodes that it runs one after another.
+    /// A random id that tells this process from all others. It stays the same across the Raft nodes
+    /// that the process runs one after another.
     process: u64,
     address: SocketAddr,
     node: ArcSwapOption<Node>,
@@ -132,21 +138,23 @@ struct Member {
     news: mpsc::UnboundedSender<News>,
 }
 
+/// The handle to the shared state, in Raft or in Redis. It also keeps this gateway's own copy,
+/// which decides when nothing is shared or the shared state does not answer.
 #[derive(Default)]
 pub struct Cluster {
-    own: Mutex<Histories>,
+    own_histories: Mutex<Histories>,
     own_notes: Mutex<Notes>,
     own_accounts: Mutex<Accounts>,
     member: Option<Arc<Member>>,
     redis: Option<Arc<Redis>>,
     started_at: Option<Instant>,
-    _thread: Option<Thread>,
+    _runtime: Option<ClusterRuntime>,
 }
 
-/// A runtime that may be dropped inside another.
-struct Thread(Option<Runtime>);
+/// The runtime of the cluster's tasks. Unlike a bare runtime, it may be dropped inside another.
+struct ClusterRuntime(Option<Runtime>);
 
-impl Drop for Thread {
+impl Drop for ClusterRuntime {
     fn drop(&mut self) {
         if let Some(runtime) = self.0.take() {
             runtime.shutdown_background();
@@ -167,14 +175,11 @@ impl Cluster {
         news: mpsc::UnboundedSender<News>,
         tasks: &mut JoinSet<()>,
     ) -> anyhow::Result<Self> {
-        let (peers, started_at) = (
-            Peers::new(&options.cluster_peers, tls, tokens).context("--cluster-peers")?,
-            Some(Instant::now()),
-        );
-        if let Some(url) = options
-            .redis_url
-            .as_deref()
-            .filter(|url| !url.trim().is_empty())
+        let peers = Peers::new(&options.cluster_peers, tls, tokens).context("--cluster-peers")?;
+        let started_at = Some(Instant::now());
+
+        if let Some(url) = options.redis_url.as_deref()
+            && !url.trim().is_empty()
         {
             ensure!(
                 peers.is_none(),
@@ -191,16 +196,18 @@ impl Cluster {
         let Some(peers) = peers else {
             return Ok(Self::default());
         };
+
         let mut server = tls.server(options.cluster_listen)?;
         // One call crosses many of these tasks. On one thread, none of them has to wake another thread.
-        let mut runtime = tokio::runtime::Builder::new_multi_thread();
-        let runtime = runtime
+        let runtime = tokio::runtime::Builder::new_multi_thread()
             .worker_threads(1)
             .thread_name("cluster")
             .enable_all()
             .build()?;
-        let thread = Thread(Some(runtime));
-        let on_that_thread = thread.0.as_ref().map(Runtime::enter);
+        let runtime = ClusterRuntime(Some(runtime));
+        // While this guard lives, the listener and the tasks go to the cluster's runtime.
+        let runtime_guard = runtime.0.as_ref().map(Runtime::enter);
+
         let listener = arrestor_net::listen(options.cluster_listen, "--cluster-listen")?;
         let (writer, requests) = Writer::new();
         let member = Arc::new(Member {
@@ -216,37 +223,41 @@ impl Cluster {
             writer,
             news,
         });
-        let serve = server.add_service(service::new(&member, tokens));
-        let serve = serve.serve_with_incoming(TcpIncoming::from(listener).with_nodelay(Some(true)));
+
+        let router = server.add_service(service::new(&member, tokens));
+        let incoming = TcpIncoming::from(listener).with_nodelay(Some(true));
+        let serve = router.serve_with_incoming(incoming);
         tasks.spawn(async { serve.await.expect("a listener that is bound keeps serving") });
         tasks.spawn(peers::resolve(member.peers.clone()));
         tasks.spawn(peers::probe(member.clone()));
         tasks.spawn(supervisor::find_group(member.clone()));
         tasks.spawn(supervisor::manage_members(member.clone()));
         tasks.spawn(writer::run(member.clone(), requests));
-        drop(on_that_thread);
+        drop(runtime_guard);
+
         Ok(Self {
             member: Some(member),
             started_at,
-            _thread: Some(thread),
+            _runtime: Some(runtime),
             ..Self::default()
         })
     }
 
-    /// `None` if nothing is shared, or the shared state did not answer in time.
-    async fn submit(&self, command: Command, patience: Duration) -> Option<Reply> {
+    /// Runs a command on the shared state. Returns `None` if nothing is shared, or the shared state
+    /// did not answer in time.
+    async fn submit(&self, command: Command, max_wait: Duration) -> Option<Reply> {
         match (&self.member, &self.redis) {
-            (Some(member), _) => Box::pin(member.writer.submit(command, patience)).await,
-            (_, Some(redis)) => Box::pin(redis.submit(command, patience)).await,
+            (Some(member), _) => Box::pin(member.writer.submit(command, max_wait)).await,
+            (_, Some(redis)) => Box::pin(redis.submit(command, max_wait)).await,
             _ => None,
         }
     }
 
-    /// Counts one call against its session's loop history. It never fails, and waits at most `patience`.
-    pub async fn admit(&self, admission: Admission, patience: Duration) -> Judgement {
-        let own = Verdict::from(self.own.lock().admit(&admission));
+    /// Counts one call against its session's loop history. It never fails, and waits at most `max_wait`.
+    pub async fn admit(&self, admission: Admission, max_wait: Duration) -> Judgement {
+        let own = Verdict::from(self.own_histories.lock().admit(&admission));
         let shared = self
-            .submit(Command::Admit(admission), patience)
+            .submit(Command::Admit(admission), max_wait)
             .await
             .and_then(Reply::verdict);
         let is_fallback = shared.is_none() && (self.member.is_some() || self.redis.is_some());
@@ -256,50 +267,55 @@ impl Cluster {
         }
     }
 
-    /// Once this returns, every gateway of a working cluster judges the session's next call by this answer.
-    pub async fn finish(&self, call: Finish, patience: Duration) {
-        self.own.lock().finish(&call);
-        self.submit(Command::Finish(call), patience).await;
+    /// Records a call's answer. Once this returns, every gateway of a working cluster judges the
+    /// session's next call by it.
+    pub async fn finish(&self, call: Finish, max_wait: Duration) {
+        self.own_histories.lock().finish(&call);
+        self.submit(Command::Finish(call), max_wait).await;
     }
 
     /// Returns what the note reads afterwards: in the cluster or, if that does not answer, on this gateway.
-    pub async fn swap(&self, swap: Swap, patience: Duration) -> Option<Arc<str>> {
+    pub async fn swap(&self, swap: Swap, max_wait: Duration) -> Option<Arc<str>> {
         let own = self.swap_own(&swap);
-        match self.submit(Command::Swap(swap), patience).await {
+        match self.submit(Command::Swap(swap), max_wait).await {
             Some(Reply::Note(shared)) => shared,
             _ => own,
         }
     }
 
-    /// As `swap`, on this gateway's own notes alone.
+    /// Does what `swap` does, on this gateway's own notes alone.
     pub fn swap_own(&self, swap: &Swap) -> Option<Arc<str>> {
         self.own_notes.lock().swap(swap)
     }
 
-    /// Judged in the cluster or, if that does not answer, on this gateway. Settle it whatever the answer.
-    pub async fn reserve(&self, call: Reservation, patience: Duration) -> Result<(), Shortfall> {
+    /// Reserves budget in the cluster or, if that does not answer, on this gateway. The caller must
+    /// settle the reservation whatever the answer.
+    pub async fn reserve(&self, call: Reservation, max_wait: Duration) -> Result<(), Shortfall> {
         let own = self.own_accounts.lock().reserve(&call);
-        match self.submit(Command::Reserve(call), patience).await {
+        match self.submit(Command::Reserve(call), max_wait).await {
             Some(Reply::Reserved(shared)) => shared,
             _ => own,
         }
     }
 
-    pub async fn settle(&self, call: Settlement, patience: Duration) {
+    /// Ends a reservation, and charges what the call really took.
+    pub async fn settle(&self, call: Settlement, max_wait: Duration) {
         self.own_accounts.lock().settle(&call);
-        self.submit(Command::Settle(call), patience).await;
+        self.submit(Command::Settle(call), max_wait).await;
     }
 
-    /// Once this returns, no gateway of a working cluster admits another call of the session.
-    pub async fn kill(&self, kill: AutoKill, patience: Duration) {
-        self.submit(Command::Kill(kill), patience).await;
+    /// Kills a session. Once this returns, no gateway of a working cluster admits another of its
+    /// calls.
+    pub async fn kill(&self, kill: AutoKill, max_wait: Duration) {
+        self.submit(Command::Kill(kill), max_wait).await;
     }
 
+    /// Sends kills again in the background, for a group or a Redis that may not know them.
     pub fn propose_again(&self, kills: Vec<AutoKill>) {
         if let Some(member) = &self.member {
-            kills
-                .into_iter()
-                .for_each(|kill| member.writer.send(Command::Kill(kill)));
+            for kill in kills {
+                member.writer.send(Command::Kill(kill));
+            }
         } else if let Some(redis) = self.redis.clone() {
             tokio::spawn(async move {
                 for kill in kills {
@@ -311,7 +327,7 @@ impl Cluster {
 
     /// Frees the history of sessions that have gone idle.
     pub fn expire(&self, now_ms: i64) {
-        self.own.lock().expire(now_ms);
+        self.own_histories.lock().expire(now_ms);
         self.own_notes.lock().expire(now_ms);
         self.own_accounts.lock().expire(now_ms);
         if let Some(member) = &self.member {
@@ -328,7 +344,8 @@ impl Cluster {
         }
     }
 
-    /// False while calls are judged on this gateway's own state, though it should be shared.
+    /// Returns false while calls are judged on this gateway's own state, though it should be
+    /// shared.
     pub fn is_healthy(&self) -> bool {
         let writes_fail = self
             .member
@@ -351,12 +368,11 @@ impl Cluster {
     pub async fn leave(&self) {
         let Some(member) = &self.member else { return };
         member.is_leaving.store(true, Ordering::Relaxed);
-        if timeout(LEAVE_TIME, member.has_left.notified())
-            .await
-            .is_err()
-        {
+        let confirmed = timeout(LEAVE_TIME, member.has_left.notified()).await;
+        if confirmed.is_err() {
             tracing::warn!(
-                "stopping before the cluster has confirmed it; the others will notice by themselves"
+                "stopping before the cluster has confirmed it; \
+                 the others will notice by themselves"
             );
         }
     }

@@ -12,11 +12,14 @@ use crate::accounts::{Accounts, Reservation, Settlement, Shortfall};
 use crate::histories::{Admission, Finish, Histories};
 use crate::notes::{Notes, Swap};
 
-/// Evicting a kill lifts nothing: each gateway keeps its own copy until Flightdeck has stored it.
+/// How many kills are kept. Evicting one lifts nothing, because each gateway keeps its own copy
+/// until Flightdeck has stored it.
 const MAX_KILLS: usize = 100_000;
-/// Only a process that died long ago can be this far from the most recent writers.
+/// How many writers' last batches are kept. Only a process that died long ago can be this far from
+/// the most recent writers.
 const MAX_WRITERS: usize = 1000;
 
+/// An operation on the shared state.
 #[derive(Serialize, Deserialize)]
 pub enum Command {
     Admit(Admission),
@@ -29,6 +32,7 @@ pub enum Command {
     Ping,
 }
 
+/// The result of one command.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Reply {
     Done,
@@ -37,6 +41,7 @@ pub enum Reply {
     Reserved(Result<(), Shortfall>),
 }
 
+/// Whether a call may go ahead, given its session's history and kills.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Verdict {
     Admitted,
@@ -55,7 +60,10 @@ impl Reply {
 
 impl From<Result<(), Detection>> for Verdict {
     fn from(judged: Result<(), Detection>) -> Self {
-        judged.map_or_else(Self::Loop, |()| Self::Admitted)
+        match judged {
+            Ok(()) => Self::Admitted,
+            Err(detection) => Self::Loop(detection),
+        }
     }
 }
 
@@ -67,6 +75,7 @@ pub struct Batch {
     pub commands: Vec<Command>,
 }
 
+/// All the state that gateways share.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Machine {
     histories: Histories,
@@ -78,19 +87,23 @@ pub struct Machine {
 }
 
 impl Machine {
+    /// Runs a batch at most once. A repeat of the writer's last batch gets the same replies again,
+    /// and an older batch gets none.
     pub fn apply(&mut self, batch: Batch, mut on_kill: impl FnMut(&AutoKill)) -> Vec<Reply> {
         match self.answered.get(&batch.writer) {
             Some((sequence, replies)) if *sequence == batch.sequence => return replies.clone(),
             Some((sequence, _)) if *sequence > batch.sequence => return Vec::new(),
             _ => {}
         }
-        let run = |command| {
+
+        let mut replies = Vec::with_capacity(batch.commands.len());
+        for command in batch.commands {
             if let Command::Kill(kill) = &command {
                 on_kill(kill);
             }
-            self.run(command)
-        };
-        let replies: Vec<_> = batch.commands.into_iter().map(run).collect();
+            replies.push(self.run(command));
+        }
+
         self.answered
             .insert(batch.writer, (batch.sequence, replies.clone()));
         if self.answered.len() > MAX_WRITERS {
@@ -122,7 +135,10 @@ impl Machine {
     fn admit(&mut self, call: &Admission) -> Verdict {
         let session = (call.workspace_id.clone(), call.session.clone());
         match self.kills.get(&session) {
-            Some(kill) if kill.generation < call.generation => _ = self.kills.remove(&session),
+            Some(kill) if kill.generation < call.generation => {
+                // The session has been revived since this kill.
+                self.kills.remove(&session);
+            }
             Some(kill) if call.now_ms < kill.expires_at.timestamp_millis() => {
                 return Verdict::Killed(Box::new(kill.clone()));
             }
@@ -131,14 +147,12 @@ impl Machine {
         self.histories.admit(call).into()
     }
 
+    /// Records a kill, unless a later one of the same session is known.
     fn kill(&mut self, kill: AutoKill) {
         let session = (kill.workspace_id.as_str().into(), kill.session_id.clone());
         let rank = |kill: &AutoKill| (kill.generation, kill.expires_at);
-        if self
-            .kills
-            .get(&session)
-            .is_none_or(|known| rank(known) < rank(&kill))
-        {
+        let known = self.kills.get(&session);
+        if known.is_none_or(|known| rank(known) < rank(&kill)) {
             self.kills.insert(session, kill);
         }
         if self.kills.len() > MAX_KILLS {
@@ -170,14 +184,12 @@ pub mod tests {
     }
 
     fn apply(machine: &mut Machine, sequence: u64, command: Command) -> Vec<Verdict> {
-        let replies = machine.apply(
-            Batch {
-                writer: 1,
-                sequence,
-                commands: vec![command],
-            },
-            |_| {},
-        );
+        let batch = Batch {
+            writer: 1,
+            sequence,
+            commands: vec![command],
+        };
+        let replies = machine.apply(batch, |_| {});
         replies.into_iter().filter_map(Reply::verdict).collect()
     }
 

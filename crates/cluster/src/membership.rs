@@ -1,17 +1,19 @@
-//! Which group a gateway belongs in, and whom a leader keeps. Pure: all that it knows is passed in.
+//! Decides which group a gateway belongs in, and which members a leader keeps. It does no I/O: all
+//! that it knows is passed in.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-/// Time for gateways that start together to see each other.
+/// The time that gateways which start together get to see each other.
 const COLD_START_WAIT: Duration = Duration::from_secs(1);
-/// Longer than any election. With less, a leader's crash would often wipe the history.
+/// How long a gateway waits for a leader before it gives up its group. It is longer than any
+/// election. With less, a leader's crash would often wipe the history.
 const LEADERLESS_WAIT: Duration = Duration::from_secs(5);
 const VOTERS: usize = 3;
 
-/// The older of two groups is the lesser.
+/// The identity of a Raft group. The older of two groups compares as the lesser.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Group {
     pub founded_at_ms: i64,
@@ -19,8 +21,9 @@ pub struct Group {
 }
 
 impl Group {
-    /// It is younger than the group that its founder has left, even by a slow clock. Otherwise the whole fleet
-    /// would give up its history to join one gateway that was cut off.
+    /// Makes a new group, which is younger than the one that its founder has left, even by a slow
+    /// clock. Otherwise the whole fleet would give up its history to join one gateway that was cut
+    /// off.
     pub fn found(founder: u64, now_ms: i64, left: Option<Self>) -> Self {
         let earliest_ms = left.map_or(i64::MIN, |left| left.founded_at_ms + 1);
         Self {
@@ -36,11 +39,11 @@ pub struct Seat {
     pub group: Group,
     pub id: u64,
     pub term: u64,
-    /// It has heard nothing from Raft yet.
+    /// Whether the node has heard nothing from Raft yet.
     pub is_new: bool,
 }
 
-/// How a gateway stands, as it tells whoever probes it.
+/// A gateway's status, which it tells whoever probes it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Report {
     pub process: u64,
@@ -50,14 +53,15 @@ pub struct Report {
     pub is_leaving: bool,
 }
 
+/// Another gateway's last report, and whether it still answers.
 #[derive(Clone)]
 pub struct Sighting {
     pub report: Report,
-    /// False from its first missed probe, well before it counts as gone.
+    /// This is false from its first missed probe, well before it counts as gone.
     pub is_answering: bool,
 }
 
-/// Every working leader in sight, with its group's members.
+/// Returns every working leader in sight, with its group's members.
 pub fn leaders<'a>(
     own: &'a Report,
     others: &'a [Sighting],
@@ -67,9 +71,14 @@ pub fn leaders<'a>(
         .filter(|other| other.is_answering)
         .map(|other| &other.report)
         .chain([own]);
-    reports.filter_map(|report| report.seat.zip(report.leads.as_ref()))
+    reports.filter_map(|report| {
+        let seat = report.seat?;
+        let members = report.leads.as_ref()?;
+        Some((seat, members))
+    })
 }
 
+/// Returns the leader of this gateway's group that has the latest term, with the group's members.
 pub fn own_leader<'a>(
     own: &'a Report,
     others: &'a [Sighting],
@@ -80,119 +89,128 @@ pub fn own_leader<'a>(
         .max_by_key(|(seat, _)| seat.term)
 }
 
+/// What a gateway should do about its group.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Move {
     Stay,
     Join(Group),
-    /// Always alone. Founding with whoever DNS names would split the brain.
+    /// Start a new group, always alone. Founding with whoever DNS names would split the brain.
     Found,
 }
 
-/// `adrift` is how long this gateway has had no leader, or one that does not list it.
-pub fn next_move(own: &Report, others: &[Sighting], adrift: Duration) -> Move {
+/// Decides whether to stay, join a group or found one. `waited` is how long this gateway has had no
+/// leader, or one that does not list it.
+pub fn next_move(own: &Report, others: &[Sighting], waited: Duration) -> Move {
     let oldest = leaders(own, others).map(|(seat, _)| seat.group).min();
     let has_leader = own_leader(own, others).is_some();
     match (own.seat, oldest) {
         (None, Some(group)) => Move::Join(group),
         (Some(seat), Some(group)) if group < seat.group => Move::Join(group),
         // An evicted node may have raised its term meanwhile, so it comes back as a new one.
-        (Some(seat), _) if has_leader && !seat.is_new && adrift >= COLD_START_WAIT => {
+        (Some(seat), _) if has_leader && !seat.is_new && waited >= COLD_START_WAIT => {
             Move::Join(seat.group)
         }
         _ if has_leader => Move::Stay,
-        (_, Some(group)) if adrift >= LEADERLESS_WAIT => Move::Join(group),
+        (_, Some(group)) if waited >= LEADERLESS_WAIT => Move::Join(group),
         (_, Some(_)) => Move::Stay,
-        (_, None) => {
-            let staying = || {
-                others
-                    .iter()
-                    .map(|other| &other.report)
-                    .filter(|other| !other.is_leaving)
-            };
-            let is_cold =
-                own.seat.is_none() && others.iter().all(|other| other.report.seat.is_none());
-            let has_waited = adrift
-                >= if is_cold {
-                    COLD_START_WAIT
-                } else {
-                    LEADERLESS_WAIT
-                };
-            if has_waited && staying().all(|other| own.process < other.process) {
-                Move::Found
-            } else {
-                Move::Stay
-            }
-        }
+        (_, None) if should_found(own, others, waited) => Move::Found,
+        (_, None) => Move::Stay,
     }
 }
 
-/// A group as its leader has it.
+/// Whether this gateway, with no leader in sight, founds the next group. That falls to the lowest
+/// process id among those that stay.
+fn should_found(own: &Report, others: &[Sighting], waited: Duration) -> bool {
+    let is_cold_start =
+        own.seat.is_none() && others.iter().all(|other| other.report.seat.is_none());
+    let required_wait = if is_cold_start {
+        COLD_START_WAIT
+    } else {
+        LEADERLESS_WAIT
+    };
+    let has_lowest_id = others
+        .iter()
+        .filter(|other| !other.report.is_leaving)
+        .all(|other| own.process < other.report.process);
+    waited >= required_wait && has_lowest_id
+}
+
+/// A group's members, as its leader knows them.
 pub struct Roster {
     pub members: BTreeSet<u64>,
     pub voters: BTreeSet<u64>,
     /// A change of voters was cut short, and must be made again.
     pub is_joint: bool,
+    /// The members whose log is recent enough for them to vote.
     pub caught_up: BTreeSet<u64>,
 }
 
+/// One change that a leader makes to its group, by node id.
 #[derive(Debug, PartialEq, Eq)]
-pub enum Step {
+pub enum MemberChange {
     SetVoters(BTreeSet<u64>),
     Remove(BTreeSet<u64>),
     Add(BTreeSet<u64>),
 }
 
-/// The leader's next change of membership, if one is due.
-pub fn next_step(own: &Report, others: &[Sighting], roster: &Roster) -> Option<Step> {
+/// Returns the leader's next change of membership, if one is due.
+pub fn next_member_change(
+    own: &Report,
+    others: &[Sighting],
+    roster: &Roster,
+) -> Option<MemberChange> {
     let leader = own.seat?;
-    let staying = others.iter().filter(|other| !other.report.is_leaving);
-    let staying: Vec<_> = staying
-        .filter_map(|other| {
-            Some((
-                other
-                    .report
-                    .seat
-                    .filter(|seat| seat.group == leader.group)?,
-                other.is_answering,
-            ))
-        })
-        .collect();
-    let ids = |chosen: &dyn Fn(&Seat, bool) -> bool| -> BTreeSet<u64> {
-        staying
-            .iter()
-            .filter(|(seat, answers)| chosen(seat, *answers))
-            .map(|(seat, _)| seat.id)
-            .collect()
-    };
-    let fit = ids(&|seat, answers| answers && roster.caught_up.contains(&seat.id));
-    let sitting = ids(&|seat, _| roster.voters.contains(&seat.id));
+
+    // These sets hold the group's other nodes, apart from those that are leaving.
+    let mut present = BTreeSet::new();
+    let mut sitting_voters = BTreeSet::new();
+    let mut fit_to_vote = BTreeSet::new();
+    let mut newcomers = BTreeSet::new();
+    for other in others {
+        let Some(seat) = other.report.seat else {
+            continue;
+        };
+        if other.report.is_leaving || seat.group != leader.group {
+            continue;
+        }
+        present.insert(seat.id);
+        if roster.voters.contains(&seat.id) {
+            sitting_voters.insert(seat.id);
+        }
+        if other.is_answering && roster.caught_up.contains(&seat.id) {
+            fit_to_vote.insert(seat.id);
+        }
+        if other.is_answering && seat.is_new && !roster.members.contains(&seat.id) {
+            newcomers.insert(seat.id);
+        }
+    }
 
     let voters: BTreeSet<u64> = if own.is_leaving {
         // Raft has no transfer here, but a sole voter elects itself at once.
-        let successor = fit.intersection(&sitting).chain(&fit).next();
-        successor.map_or_else(|| roster.voters.clone(), |id| [*id].into())
+        let fit_voter = fit_to_vote.intersection(&sitting_voters).next();
+        match fit_voter.or(fit_to_vote.first()) {
+            Some(successor) => BTreeSet::from([*successor]),
+            None => roster.voters.clone(),
+        }
     } else {
-        let candidates: Vec<_> = [&leader.id]
-            .into_iter()
-            .chain(&sitting)
-            .chain(fit.difference(&sitting))
-            .collect();
+        let mut candidates: Vec<u64> = vec![leader.id];
+        candidates.extend(&sitting_voters);
+        candidates.extend(fit_to_vote.difference(&sitting_voters));
         // Two voters survive no more faults than one does, and can suffer twice as many.
-        candidates
-            .iter()
-            .take(if candidates.len() < VOTERS { 1 } else { VOTERS })
-            .map(|id| **id)
-            .collect()
+        let count = if candidates.len() < VOTERS { 1 } else { VOTERS };
+        candidates.into_iter().take(count).collect()
     };
-    let present = ids(&|_, _| true);
-    let gone = &(&roster.members - &present) - &voters;
-    let new = &ids(&|seat, answers| answers && seat.is_new) - &roster.members;
+
+    let absent: BTreeSet<u64> = roster.members.difference(&present).copied().collect();
+    let gone: BTreeSet<u64> = absent.difference(&voters).copied().collect();
     if voters != roster.voters || roster.is_joint {
-        Some(Step::SetVoters(voters))
-    } else if !new.is_empty() {
-        Some(Step::Add(new))
+        Some(MemberChange::SetVoters(voters))
+    } else if !newcomers.is_empty() {
+        Some(MemberChange::Add(newcomers))
+    } else if !gone.is_empty() {
+        Some(MemberChange::Remove(gone))
     } else {
-        (!gone.is_empty()).then_some(Step::Remove(gone))
+        None
     }
 }
 
@@ -290,7 +308,7 @@ mod tests {
                 is_joint: false,
                 caught_up: set(members),
             };
-            next_step(
+            next_member_change(
                 own,
                 &seen(present.iter().map(|id| gateway(*id, Some(OLD)))),
                 &roster,
@@ -300,15 +318,15 @@ mod tests {
         assert_eq!(step(&staying, &[2], &[1, 2], &[1]), None);
         assert_eq!(
             step(&staying, &[2, 3, 4], &[1, 2, 3, 4], &[1]),
-            Some(Step::SetVoters([1, 2, 3].into()))
+            Some(MemberChange::SetVoters([1, 2, 3].into()))
         );
         assert_eq!(
             step(&staying, &[2, 4], &[1, 2, 3, 4], &[1, 3, 4]),
-            Some(Step::SetVoters([1, 2, 4].into()))
+            Some(MemberChange::SetVoters([1, 2, 4].into()))
         );
         assert_eq!(
             step(&staying, &[2, 4], &[1, 2, 3, 4], &[1, 2, 4]),
-            Some(Step::Remove([3].into()))
+            Some(MemberChange::Remove([3].into()))
         );
 
         let leaving = Report {
@@ -317,7 +335,7 @@ mod tests {
         };
         assert_eq!(
             step(&leaving, &[2, 3, 4], &[1, 2, 3, 4], &[1, 3, 4]),
-            Some(Step::SetVoters([3].into()))
+            Some(MemberChange::SetVoters([3].into()))
         );
         assert_eq!(step(&leaving, &[], &[1], &[1]), None);
     }

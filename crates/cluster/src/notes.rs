@@ -8,7 +8,7 @@ use hashlink::LinkedHashMap;
 use serde::ser::SerializeMap;
 use serde::{Deserialize, Serialize, Serializer};
 
-/// For each kind in each workspace, so that a flood of one kind evicts no other.
+/// The limit for each kind in each workspace, so that a flood of one kind evicts no other.
 const MAX_NOTES: usize = 200_000;
 const KINDS: usize = 4;
 
@@ -29,13 +29,14 @@ pub enum NoteKind {
 }
 
 impl NoteKind {
-    /// The `ttl_ms` for a note of this kind. It is up to 3 ms longer than `lifetime_ms`.
+    /// Returns the `ttl_ms` for a note of this kind. It is up to 3 ms longer than `lifetime_ms`.
     pub fn ttl_ms(self, now_ms: i64, lifetime_ms: i64) -> i64 {
         lifetime_ms + (self as i64 - now_ms - lifetime_ms).rem_euclid(KINDS as i64)
     }
 }
 
-/// Replaces a note if it reads `expected`. With neither value, it only reads.
+/// A compare-and-swap, which replaces a note if it reads `expected`. With neither value, it only
+/// reads.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Swap {
     pub workspace_id: Arc<str>,
@@ -69,7 +70,9 @@ impl WorkspaceNotes {
     }
 
     fn insert(&mut self, subject: Digest, note: Note) {
-        let of_its_kind = &mut self.0[note.expires_at_ms.rem_euclid(KINDS as i64) as usize];
+        // The expiry tells the note's kind, as `NoteKind` explains.
+        let kind = note.expires_at_ms.rem_euclid(KINDS as i64) as usize;
+        let of_its_kind = &mut self.0[kind];
         of_its_kind.insert(subject, note);
         if of_its_kind.len() > MAX_NOTES {
             of_its_kind.pop_front();
@@ -101,6 +104,7 @@ impl Serialize for WorkspaceNotes {
     }
 }
 
+/// The notes of every workspace.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Notes(HashMap<Arc<str>, WorkspaceNotes>);
 
@@ -115,15 +119,14 @@ impl Notes {
         if current != swap.expected {
             return current;
         }
+
         notes.remove(&swap.subject);
         let text = swap.new.clone()?;
-        notes.insert(
-            swap.subject,
-            Note {
-                text: text.clone(),
-                expires_at_ms: swap.now_ms + swap.ttl_ms,
-            },
-        );
+        let note = Note {
+            text: text.clone(),
+            expires_at_ms: swap.now_ms + swap.ttl_ms,
+        };
+        notes.insert(swap.subject, note);
         Some(text)
     }
 
@@ -145,7 +148,8 @@ mod tests {
     fn the_first_writer_wins_until_its_note_is_withdrawn_or_expires() {
         let mut notes = Notes::default();
         let mut swap = |expected: Option<&str>, new: Option<&str>, now_ms| {
-            let (expected, new) = (expected.map(Into::into), new.map(Into::into));
+            let expected = expected.map(Into::into);
+            let new = new.map(Into::into);
             let subject = Digest::of("subject");
             let swap = Swap {
                 workspace_id: "acme".into(),

@@ -1,4 +1,4 @@
-//! Who is out there: the addresses that DNS and other gateways name, and what each last reported.
+//! Tracks the other gateways: the addresses that DNS and peers name, and what each last reported.
 
 use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet};
@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::bail;
 use arrestor_net::channel::{self, TlsOptions};
 use arrestor_net::secret::Tokens;
 use futures_util::future::join_all;
@@ -23,8 +23,9 @@ use crate::service::{Client, encode, exchange};
 
 const PROBE_INTERVAL: Duration = Duration::from_millis(200);
 const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
-/// Counted from the first failed probe, so that a gateway which was frozen itself blames nobody.
-const SILENCE: Duration = Duration::from_secs(2);
+/// How long a peer may fail to answer before it counts as gone. It is counted from the first failed
+/// probe, so that a gateway which was frozen itself blames nobody.
+const SILENCE_LIMIT: Duration = Duration::from_secs(2);
 const RESOLVE_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Where a process was seen. It lets a gateway find those that its own list leaves out.
@@ -34,6 +35,7 @@ pub struct Hint {
     pub address: SocketAddr,
 }
 
+/// What is known of the gateway at one address.
 struct Peer {
     client: Client,
     /// Whether `--cluster-peers` leads to this address at present.
@@ -47,7 +49,7 @@ struct Peer {
 impl Peer {
     fn is_silent(&self) -> bool {
         self.failing_since
-            .is_some_and(|since| since.elapsed() >= SILENCE)
+            .is_some_and(|since| since.elapsed() >= SILENCE_LIMIT)
     }
 
     fn process(&self) -> Option<u64> {
@@ -55,50 +57,55 @@ impl Peer {
     }
 }
 
+/// The table of known peers, by address.
 pub struct Peers {
+    /// The hosts and ports in `--cluster-peers`, of which there is at least one.
     names: Vec<(String, u16)>,
     tls: TlsOptions,
     tokens: Tokens,
     known: Mutex<HashMap<SocketAddr, Peer>>,
-    found: Notify,
+    peer_added: Notify,
 }
 
 fn host_and_port(text: &str) -> anyhow::Result<(String, u16)> {
-    let parts = text
-        .rsplit_once(':')
-        .filter(|(host, _)| !host.is_empty() && !host.contains(['/', ' ']));
-    let parsed = parts
-        .and_then(|(host, port)| Some((host.trim_matches(['[', ']']).into(), port.parse().ok()?)));
-    parsed.with_context(|| format!("`{text}` is not HOST:PORT"))
+    if let Some((host, port)) = text.rsplit_once(':')
+        && !host.is_empty()
+        && !host.contains(['/', ' '])
+        && let Ok(port) = port.parse::<u16>()
+    {
+        return Ok((host.trim_matches(['[', ']']).into(), port));
+    }
+    bail!("`{text}` is not HOST:PORT")
 }
 
 impl Peers {
-    /// `None` if the list is empty.
+    /// Checks the list of peers. Returns `None` if it is empty.
     pub fn new(list: &[String], tls: &TlsOptions, tokens: &Tokens) -> anyhow::Result<Option<Self>> {
         let names = list
             .iter()
             .map(|name| name.trim())
-            .filter(|name| !name.is_empty());
-        let names = names
+            .filter(|name| !name.is_empty())
             .map(host_and_port)
             .collect::<anyhow::Result<Vec<_>>>()?;
-        for (host, port) in &names {
-            // Connects to nothing, but shows now whether TLS is set up for this host.
-            tls.peer_endpoint(
-                (host.parse().unwrap_or(IpAddr::from([127, 0, 0, 1])), *port).into(),
-                host,
-            )?;
+        if names.is_empty() {
+            return Ok(None);
         }
-        let (tls, tokens) = (tls.clone(), tokens.clone());
-        Ok((!names.is_empty()).then(|| Self {
+
+        for (host, port) in &names {
+            // This connects to nothing, but shows now whether TLS is set up for this host.
+            let ip = host.parse().unwrap_or(IpAddr::from([127, 0, 0, 1]));
+            tls.peer_endpoint(SocketAddr::new(ip, *port), host)?;
+        }
+        Ok(Some(Self {
             names,
-            tls,
-            tokens,
+            tls: tls.clone(),
+            tokens: tokens.clone(),
             known: Mutex::default(),
-            found: Notify::new(),
+            peer_added: Notify::new(),
         }))
     }
 
+    /// Returns the peer at `address`, and adds it first if it is new.
     fn add<'a>(
         &self,
         known: &'a mut HashMap<SocketAddr, Peer>,
@@ -109,12 +116,16 @@ impl Peers {
             Entry::Occupied(peer) => return Some(peer.into_mut()),
             Entry::Vacant(vacant) => vacant,
         };
-        let endpoint = self.tls.peer_endpoint(address, host);
-        let endpoint = endpoint
-            .inspect_err(|why| tracing::warn!("cannot use the peer {address}: {why:#}"))
-            .ok()?;
+        let endpoint = match self.tls.peer_endpoint(address, host) {
+            Ok(endpoint) => endpoint,
+            Err(why) => {
+                tracing::warn!("cannot use the peer {address}: {why:#}");
+                return None;
+            }
+        };
+
         let client = Client::new(channel::connect(&endpoint, &self.tokens));
-        self.found.notify_one();
+        self.peer_added.notify_one();
         Some(vacant.insert(Peer {
             client,
             is_listed: false,
@@ -125,46 +136,50 @@ impl Peers {
         }))
     }
 
+    /// Adds the addresses of processes that are not known yet.
     pub fn learn(&self, hints: impl IntoIterator<Item = Hint>) {
         let mut known = self.known.lock();
         for Hint { process, address } in hints {
             if !known.values().any(|peer| peer.process() == Some(process)) {
-                self.add(&mut known, address, &self.names[0].0);
+                let (first_host, _) = &self.names[0];
+                self.add(&mut known, address, first_host);
             }
         }
     }
 
+    /// Returns where the processes are that answer at present.
     pub fn hints(&self) -> Vec<Hint> {
         let known = self.known.lock();
-        let answering = known
-            .iter()
-            .filter(|(_, peer)| peer.failing_since.is_none());
-        answering
-            .filter_map(|(address, peer)| {
-                Some(Hint {
-                    process: peer.process()?,
-                    address: *address,
-                })
-            })
-            .collect()
+        let mut hints = Vec::new();
+        for (&address, peer) in known.iter() {
+            if peer.failing_since.is_none()
+                && let Some(process) = peer.process()
+            {
+                hints.push(Hint { process, address });
+            }
+        }
+        hints
     }
 
-    /// The other processes that have not fallen silent.
+    /// Returns the other processes that have not fallen silent.
     pub fn sightings(&self, own_process: u64) -> Vec<Sighting> {
         let known = self.known.lock();
-        let sighting = |peer: &Peer| {
-            let report = peer
-                .report
-                .clone()
-                .filter(|report| report.process != own_process && !peer.is_silent())?;
-            Some(Sighting {
-                report,
-                is_answering: peer.failing_since.is_none(),
-            })
-        };
-        known.values().filter_map(sighting).collect()
+        let mut sightings = Vec::new();
+        for peer in known.values() {
+            if let Some(report) = &peer.report
+                && report.process != own_process
+                && !peer.is_silent()
+            {
+                sightings.push(Sighting {
+                    report: report.clone(),
+                    is_answering: peer.failing_since.is_none(),
+                });
+            }
+        }
+        sightings
     }
 
+    /// Returns a client for the peer that runs a Raft node, at an address that answers if possible.
     pub fn client(&self, node_id: u64) -> Option<Client> {
         let known = self.known.lock();
         let runs_node = |peer: &&Peer| {
@@ -181,7 +196,7 @@ impl Peers {
     }
 
     /// Forgets unlisted addresses that are silent or redundant, and returns those to probe now.
-    fn due(&self) -> Vec<(SocketAddr, Client)> {
+    fn start_probes(&self) -> Vec<(SocketAddr, Client)> {
         let mut known = self.known.lock();
         let listed: HashSet<_> = known
             .values()
@@ -193,15 +208,19 @@ impl Peers {
                 .is_some_and(|process| listed.contains(&process))
         };
         known.retain(|_, peer| peer.is_listed || !(peer.is_silent() || is_redundant(peer)));
-        let idle = known.iter_mut().filter(|(_, peer)| !peer.is_being_probed);
-        idle.map(|(address, peer)| {
-            peer.is_being_probed = true;
-            (*address, peer.client.clone())
-        })
-        .collect()
+
+        let mut to_probe = Vec::new();
+        for (address, peer) in known.iter_mut() {
+            if !peer.is_being_probed {
+                peer.is_being_probed = true;
+                to_probe.push((*address, peer.client.clone()));
+            }
+        }
+        to_probe
     }
 
-    fn note(&self, address: SocketAddr, outcome: Result<Report, String>, is_leaving: bool) {
+    /// Records the outcome of a probe, and warns once of a peer that has fallen silent.
+    fn finish_probe(&self, address: SocketAddr, outcome: Result<Report, String>, is_leaving: bool) {
         let mut known = self.known.lock();
         let Some(peer) = known.get_mut(&address) else {
             return;
@@ -209,15 +228,15 @@ impl Peers {
         peer.is_being_probed = false;
         match outcome {
             Ok(report) => {
-                (peer.report, peer.failing_since, peer.is_warned_of) = (Some(report), None, false)
+                peer.report = Some(report);
+                peer.failing_since = None;
+                peer.is_warned_of = false;
             }
             Err(why) => {
                 peer.failing_since.get_or_insert_with(Instant::now);
                 // Gateways that stop together are bound to miss each other.
-                if !is_leaving
-                    && peer.is_silent()
-                    && !std::mem::replace(&mut peer.is_warned_of, true)
-                {
+                if !is_leaving && peer.is_silent() && !peer.is_warned_of {
+                    peer.is_warned_of = true;
                     tracing::warn!("the peer at {address} does not answer: {why}");
                 }
             }
@@ -225,7 +244,8 @@ impl Peers {
     }
 }
 
-/// An address that leaves DNS is kept while it answers: a terminating pod still has a vote to hand over.
+/// Looks up the listed names again and again. An address that leaves DNS is kept while it answers,
+/// because a terminating pod still has a vote to hand over.
 pub async fn resolve(peers: Arc<Peers>) {
     let mut unresolved = HashSet::new();
     loop {
@@ -236,16 +256,21 @@ pub async fn resolve(peers: Arc<Peers>) {
         let answers = join_all(lookups).await;
         {
             let mut known = peers.known.lock();
-            known.values_mut().for_each(|peer| peer.is_listed = false);
+            for peer in known.values_mut() {
+                peer.is_listed = false;
+            }
             for ((host, _), answer) in peers.names.iter().zip(answers) {
-                match &answer {
-                    Err(why) if unresolved.insert(host) => {
-                        tracing::warn!("cannot resolve the peer {host}: {why}")
+                let addresses = match answer {
+                    Ok(addresses) => addresses,
+                    Err(why) => {
+                        if unresolved.insert(host) {
+                            tracing::warn!("cannot resolve the peer {host}: {why}");
+                        }
+                        continue;
                     }
-                    Err(_) => {}
-                    Ok(_) => _ = unresolved.remove(host),
-                }
-                for address in answer.into_iter().flatten() {
+                };
+                unresolved.remove(host);
+                for address in addresses {
                     if let Some(peer) = peers.add(&mut known, address, host) {
                         peer.is_listed = true;
                     }
@@ -256,19 +281,21 @@ pub async fn resolve(peers: Arc<Peers>) {
     }
 }
 
-/// Each probe is a task of its own, so that a frozen peer delays no other.
+/// Asks every peer for its report, again and again. Each probe is a task of its own, so that a
+/// frozen peer delays no other.
 pub async fn probe(member: Arc<Member>) {
-    let (hello, mut probes) = (
-        encode(&Hint {
-            process: member.process,
-            address: member.address,
-        }),
-        JoinSet::new(),
-    );
+    let hello = encode(&Hint {
+        process: member.process,
+        address: member.address,
+    });
+    let mut probes = JoinSet::new();
     loop {
+        // Finished probes stay in the set until they are taken out.
         while probes.try_join_next().is_some() {}
-        for (address, mut client) in member.peers.due() {
-            let (member, hello) = (member.clone(), hello.clone());
+
+        for (address, mut client) in member.peers.start_probes() {
+            let member = member.clone();
+            let hello = hello.clone();
             probes.spawn(async move {
                 let asked =
                     exchange::<(Report, Vec<Hint>), _>(0, hello, |envelope| client.probe(envelope));
@@ -280,13 +307,12 @@ pub async fn probe(member: Arc<Member>) {
                         Vec::new(),
                     ),
                 };
-                member
-                    .peers
-                    .note(address, outcome, member.is_leaving.load(Ordering::Relaxed));
+                let is_leaving = member.is_leaving.load(Ordering::Relaxed);
+                member.peers.finish_probe(address, outcome, is_leaving);
                 member.peers.learn(hints);
             });
         }
-        timeout(PROBE_INTERVAL, member.peers.found.notified())
+        timeout(PROBE_INTERVAL, member.peers.peer_added.notified())
             .await
             .ok();
     }

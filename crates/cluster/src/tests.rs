@@ -1,8 +1,11 @@
+//! Tests of the cluster's handle, with real Raft nodes on loopback.
+
 use super::*;
 use crate::histories::tests::call;
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const MAX_WAIT: Duration = Duration::from_secs(30);
 
+/// Starts a gateway's cluster, with `seed` as its only listed peer.
 async fn join(
     seed: Option<&Cluster>,
     tasks: &mut JoinSet<()>,
@@ -16,12 +19,17 @@ async fn join(
         redis_url: None,
         redis_ca: None,
     };
-    let (tell, news) = mpsc::unbounded_channel();
+    let (news_sender, news) = mpsc::unbounded_channel();
     let tokens = "a-fleet-token-of-enough-length".parse().unwrap();
-    (
-        Cluster::start(&options, &TlsOptions::default(), &tokens, tell, tasks).unwrap(),
-        news,
+    let cluster = Cluster::start(
+        &options,
+        &TlsOptions::default(),
+        &tokens,
+        news_sender,
+        tasks,
     )
+    .unwrap();
+    (cluster, news)
 }
 
 #[tokio::test]
@@ -29,39 +37,37 @@ async fn a_newcomer_gets_history_and_kills_that_the_log_no_longer_holds() {
     let mut tasks = JoinSet::new();
     let (first, _) = join(None, &mut tasks).await;
     let kill = machine::tests::kill("killed");
-    first.kill(kill.clone(), PATIENCE).await;
+    first.kill(kill.clone(), MAX_WAIT).await;
     assert_eq!(
-        first.admit(call("acme", "early"), PATIENCE).await.verdict,
+        first.admit(call("acme", "early"), MAX_WAIT).await.verdict,
         Verdict::Admitted
     );
-    let metrics = first
-        .member
-        .as_ref()
-        .unwrap()
-        .node
-        .load_full()
-        .unwrap()
-        .raft
-        .metrics();
+
+    let first_member = first.member.as_ref().unwrap();
+    let metrics = first_member.node.load_full().unwrap().raft.metrics();
     while metrics
         .borrow()
         .purged
         .is_none_or(|purged| purged.index < 10)
     {
-        assert!(
-            !first
-                .admit(call("acme", "filler"), PATIENCE)
-                .await
-                .is_fallback
-        );
+        let judged = first.admit(call("acme", "filler"), MAX_WAIT).await;
+        assert!(!judged.is_fallback);
     }
 
     let (second, mut news) = join(Some(&first), &mut tasks).await;
-    let told =
-        async { while !matches!(news.recv().await.unwrap(), News::Kill(told) if told == kill) {} };
-    timeout(PATIENCE, told).await.unwrap();
+    let hears_of_kill = async {
+        loop {
+            if let News::Kill(heard) = news.recv().await.unwrap()
+                && heard == kill
+            {
+                break;
+            }
+        }
+    };
+    timeout(MAX_WAIT, hears_of_kill).await.unwrap();
+
     first.leave().await;
-    let judged = second.admit(call("acme", "early"), PATIENCE).await;
+    let judged = second.admit(call("acme", "early"), MAX_WAIT).await;
     assert!(matches!(
         judged,
         Judgement {
@@ -77,12 +83,9 @@ async fn only_the_first_call_waits_for_a_cluster_that_is_down() {
     let (writer, _unanswered) = Writer::new();
     let started = Instant::now();
     for _ in 0..10 {
-        assert_eq!(
-            writer
-                .submit(Command::Admit(call("acme", "s")), Duration::from_millis(50))
-                .await,
-            None
-        );
+        let command = Command::Admit(call("acme", "s"));
+        let reply = writer.submit(command, Duration::from_millis(50)).await;
+        assert_eq!(reply, None);
     }
     assert_eq!(started.elapsed(), Duration::from_millis(50));
 }

@@ -1,4 +1,5 @@
-//! Sends this gateway's commands to the leader: one batch in flight, and no timer.
+//! Sends this gateway's commands to the leader. One batch is in flight at a time, and no timer
+//! holds a batch back.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -15,45 +16,46 @@ use crate::service::{encode, exchange};
 const MAX_BATCH_COMMANDS: usize = 256;
 const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(1);
 
+/// A command that waits to be sent.
 pub struct Request {
     command: Command,
-    /// Without one, the command is sent however long that takes.
+    /// Where the reply goes. Without a waiter, the command is sent however long that takes.
     waiter: Option<oneshot::Sender<Reply>>,
 }
 
+/// The handle through which calls queue their commands for [`run`].
 pub struct Writer {
     requests: mpsc::UnboundedSender<Request>,
-    /// Set by a call that ran out of patience, and cleared by the next write that succeeds.
+    /// Set by a call that timed out, and cleared by the next write that succeeds.
     is_down: AtomicBool,
 }
 
 impl Writer {
     pub fn new() -> (Self, mpsc::UnboundedReceiver<Request>) {
         let (requests, receiver) = mpsc::unbounded_channel();
-        (
-            Self {
-                requests,
-                is_down: AtomicBool::new(false),
-            },
-            receiver,
-        )
+        let writer = Self {
+            requests,
+            is_down: AtomicBool::new(false),
+        };
+        (writer, receiver)
     }
 
     pub fn is_down(&self) -> bool {
         self.is_down.load(Ordering::Relaxed)
     }
 
+    /// Queues a command without waiting for its reply.
     pub fn send(&self, command: Command) {
-        self.requests
-            .send(Request {
-                command,
-                waiter: None,
-            })
-            .ok();
+        let request = Request {
+            command,
+            waiter: None,
+        };
+        self.requests.send(request).ok();
     }
 
-    /// `None` if the cluster did not answer in time, or is known to be down.
-    pub async fn submit(&self, command: Command, patience: Duration) -> Option<Reply> {
+    /// Queues a command and waits for its reply. Returns `None` if the cluster did not answer in
+    /// time, or is known to be down.
+    pub async fn submit(&self, command: Command, max_wait: Duration) -> Option<Reply> {
         if self.is_down() {
             // Calls are judged elsewhere now, but a kill must still arrive.
             if matches!(command, Command::Kill(_)) {
@@ -61,22 +63,27 @@ impl Writer {
             }
             return None;
         }
+
         let (waiter, reply) = oneshot::channel();
-        self.requests
-            .send(Request {
-                command,
-                waiter: Some(waiter),
-            })
-            .ok()?;
-        let answer = timeout(patience, reply).await;
-        // The write that follows is what finds out when the cluster is back.
-        if answer.is_err() && !self.is_down.swap(true, Ordering::Relaxed) {
-            self.send(Command::Ping);
+        let request = Request {
+            command,
+            waiter: Some(waiter),
+        };
+        self.requests.send(request).ok()?;
+
+        let answer = timeout(max_wait, reply).await;
+        if answer.is_err() {
+            let was_down = self.is_down.swap(true, Ordering::Relaxed);
+            if !was_down {
+                // This write is retried until it succeeds, so it finds out when the cluster is back.
+                self.send(Command::Ping);
+            }
         }
         answer.ok()?.ok()
     }
 }
 
+/// Sends the queued commands in batches, and retries each batch until it is answered.
 pub async fn run(member: Arc<Member>, mut inbox: mpsc::UnboundedReceiver<Request>) {
     let mut requests = Vec::new();
     for sequence in 1.. {
@@ -99,16 +106,21 @@ pub async fn run(member: Arc<Member>, mut inbox: mpsc::UnboundedReceiver<Request
             sleep(pause).await;
             pause = (pause * 2).min(Duration::from_millis(20));
         };
+
         member.writer.is_down.store(false, Ordering::Relaxed);
         for (waiter, reply) in waiters.into_iter().zip(replies) {
-            waiter.map(|waiter| waiter.send(reply));
+            if let Some(waiter) = waiter {
+                waiter.send(reply).ok();
+            }
         }
     }
 }
 
-/// Gives up as soon as another node leads, because a frozen leader never answers.
+/// Sends a batch to the leader once. It gives up as soon as another node leads, because a frozen
+/// leader never answers.
 async fn attempt(member: &Member, batch: &Bytes) -> Option<Vec<Reply>> {
-    let (node, leader) = (member.node.load_full()?, member.leader()?);
+    let node = member.node.load_full()?;
+    let leader = member.leader()?;
     let write = async {
         if leader == node.id {
             return node.write(batch.clone()).await;
@@ -118,13 +130,13 @@ async fn attempt(member: &Member, batch: &Bytes) -> Option<Vec<Reply>> {
             .await
             .ok()?
     };
-    let replaced = async {
+    let leader_changed = async {
         while member.leader().is_none_or(|current| current == leader) {
             sleep(Duration::from_millis(20)).await;
         }
     };
     tokio::select! {
         replies = write => replies,
-        () = replaced => None,
+        () = leader_changed => None,
     }
 }

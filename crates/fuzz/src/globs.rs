@@ -12,12 +12,10 @@ fn as_regex(glob: &str) -> Regex {
 /// The input is the list, a NUL, and a tool's name.
 pub fn check(input: &[u8]) -> Option<()> {
     let (list, tool) = str::from_utf8(input).ok()?.split_once('\0')?;
-    let stored = WorkspaceSettings::read(&Map::from_iter([(
-        "approval.required-tools".into(),
-        list.into(),
-    )]))
-    .ok()?;
+    let values = Map::from_iter([("approval.required-tools".into(), list.into())]);
+    let stored = WorkspaceSettings::read(&values).ok()?;
     let settings = WorkspaceSettings::resolve(&InstallSettings::default(), &stored).unwrap();
+
     let mut globs = list
         .split([',', '\n'])
         .map(str::trim)

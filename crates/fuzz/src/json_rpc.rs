@@ -8,8 +8,9 @@ use arrestor_rules::mcp::Message;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-/// As a server reads it that ignores letter case, and takes the last of several.
-fn leniently<'a>(object: &'a Value, name: &str) -> &'a Value {
+/// Reads a member as a server would that ignores letter case, and takes the last of several. It
+/// panics if there are several.
+fn lenient_member<'a>(object: &'a Value, name: &str) -> &'a Value {
     let members = object.as_object().into_iter().flatten();
     let mut alike = members.filter(|(key, _)| key.to_uppercase() == name.to_uppercase());
     let found = alike.next();
@@ -17,10 +18,11 @@ fn leniently<'a>(object: &'a Value, name: &str) -> &'a Value {
     found.map_or(&Value::Null, |(_, value)| value)
 }
 
-fn value(json: &str) -> Value {
+fn parse(json: &str) -> Value {
     serde_json::from_str(json).unwrap()
 }
 
+/// The input is one JSON-RPC message.
 pub fn check(input: &[u8]) -> Option<()> {
     let text = str::from_utf8(input).ok()?;
     let message = Message::parse(text).ok()?;
@@ -30,25 +32,27 @@ pub fn check(input: &[u8]) -> Option<()> {
         return Some(());
     };
     assert_eq!(
-        leniently(&read, "method").as_str(),
+        lenient_member(&read, "method").as_str(),
         message.method.as_deref()
     );
-    assert_eq!(leniently(&read, "method") == "tools/call", call.is_some());
+    assert_eq!(
+        lenient_member(&read, "method") == "tools/call",
+        call.is_some()
+    );
     let Some(call) = call else { return Some(()) };
 
-    let params = leniently(&read, "params");
-    assert_eq!(leniently(params, "name"), &*call.name);
-    let arguments = Some(leniently(params, "arguments").clone())
-        .filter(|it| !it.is_null())
-        .unwrap_or(json!({}));
-    assert_eq!(value(call.arguments), arguments);
+    let params = lenient_member(&read, "params");
+    assert_eq!(lenient_member(params, "name"), &*call.name);
+    let arguments = match lenient_member(params, "arguments") {
+        Value::Null => json!({}),
+        given => given.clone(),
+    };
+    assert_eq!(parse(call.arguments), arguments);
 
-    assert_eq!(
-        call.arguments_digest,
-        Digest::of(canonical(serde_json::from_str(call.arguments).unwrap()))
-    );
+    let canonical_arguments = canonical(serde_json::from_str(call.arguments).unwrap());
+    assert_eq!(call.arguments_digest, Digest::of(canonical_arguments));
     let shown = json::legible(call.arguments);
-    assert_eq!(value(&shown), arguments);
+    assert_eq!(parse(&shown), arguments);
     assert_eq!(
         json::canonical_digest(&shown).unwrap(),
         call.arguments_digest
@@ -60,14 +64,12 @@ pub fn check(input: &[u8]) -> Option<()> {
     );
 
     read["params"]["arguments"] = json!({ "other": 1 });
-    assert_eq!(
-        value(&json::replaced(text, &["params", "arguments"], r#"{"other":1}"#).unwrap()),
-        read
-    );
+    let replaced = json::replaced(text, &["params", "arguments"], r#"{"other":1}"#).unwrap();
+    assert_eq!(parse(&replaced), read);
     Some(())
 }
 
-/// The recipe in docs/audit.md, with serde_json doing all the reading.
+/// Writes canonical JSON by the recipe in docs/audit.md, with serde_json doing all the reading.
 fn canonical(raw: &RawValue) -> String {
     if let Ok(members) = serde_json::from_str::<BTreeMap<String, &RawValue>>(raw.get()) {
         let members = members
@@ -75,16 +77,16 @@ fn canonical(raw: &RawValue) -> String {
             .map(|(key, value)| format!("{}:{}", json!(key), canonical(value)));
         format!("{{{}}}", Vec::from_iter(members).join(","))
     } else if let Ok(items) = serde_json::from_str::<Vec<&RawValue>>(raw.get()) {
-        format!(
-            "[{}]",
-            Vec::from_iter(items.into_iter().map(canonical)).join(",")
-        )
+        let items = items.into_iter().map(canonical);
+        format!("[{}]", Vec::from_iter(items).join(","))
+    } else if let Ok(text) = serde_json::from_str::<String>(raw.get()) {
+        json!(text).to_string()
     } else {
-        serde_json::from_str::<String>(raw.get())
-            .map_or(raw.get().into(), |text| json!(text).to_string())
+        raw.get().to_owned()
     }
 }
 
+/// Counts the keys, strings and numbers in a value.
 fn count_literals(value: &Value) -> usize {
     match value {
         Value::Object(members) => {

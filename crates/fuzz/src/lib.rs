@@ -7,10 +7,11 @@ mod redaction;
 mod sealed;
 mod sse;
 
+/// One parser to fuzz.
 pub struct Target {
-    /// Also the directory of its samples, under `seeds/`.
+    /// The target's name, which is also the directory of its samples under `seeds/`.
     pub name: &'static str,
-    /// `None` if the input was refused before there was anything to compare.
+    /// Checks one input. Returns `None` if it was refused before there was anything to compare.
     pub check: fn(&[u8]) -> Option<()>,
 }
 
@@ -63,15 +64,13 @@ mod tests {
                     sample.escape_ascii()
                 );
             }
+
             for _ in 0..300 {
-                let [head, tail] = [(); 2].map(|()| random.choice(&samples).unwrap());
-                check(
-                    &[
-                        &head[..random.usize(..=head.len())],
-                        &tail[random.usize(..=tail.len())..],
-                    ]
-                    .concat(),
-                );
+                let first = random.choice(&samples).unwrap();
+                let second = random.choice(&samples).unwrap();
+                let head = &first[..random.usize(..=first.len())];
+                let tail = &second[random.usize(..=second.len())..];
+                check(&[head, tail].concat());
             }
         }
     }

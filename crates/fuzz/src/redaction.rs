@@ -8,17 +8,16 @@ use serde_json::value::RawValue;
 
 fn inspection() -> Inspection {
     static SCANNER: LazyLock<Arc<Scanner>> = LazyLock::new(|| {
-        Scanner::new(&ContentRules {
+        let rules = ContentRules {
             pii: Action::Redact,
             ..ContentRules::default()
-        })
-        .unwrap()
-        .unwrap()
-        .into()
+        };
+        Arc::new(Scanner::new(&rules).unwrap().unwrap())
     });
     Inspection::new(SCANNER.clone())
 }
 
+/// Returns the characters of a redacted text that are outside its masks.
 fn shown(redacted: &str) -> impl Iterator<Item = char> {
     static MASK: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"\[REDACTED:[a-z]+\]").unwrap());
     MASK.split(redacted).flat_map(str::chars)
@@ -31,22 +30,28 @@ pub fn check(input: &[u8]) -> Option<()> {
     {
         serde_json::from_str::<&RawValue>(&redacted).unwrap();
     }
+
+    // Streamed tool arguments are only checked for panics.
     let mut arguments = inspection();
-    text.split_inclusive([':', '1'])
-        .for_each(|piece| drop(arguments.piece(JSON_LANE, piece, false)));
+    for piece in text.split_inclusive([':', '1']) {
+        arguments.piece(JSON_LANE, piece, false);
+    }
     arguments.piece(JSON_LANE, "", true);
 
-    let (mut stream, mut streamed) = (inspection(), String::new());
+    // The text is streamed one character at a time.
+    let mut stream = inspection();
+    let mut streamed = String::new();
     for piece in text.split_inclusive(|_| true) {
         streamed += &stream.piece("text", piece, false);
     }
     streamed += &stream.piece("text", "", true);
-    // Where finds overlap, a stream may mask more.
+
+    // Where findings overlap, a stream may mask more. So what it shows must be a subsequence of
+    // what the whole text shows.
     let whole = inspection().text(text).unwrap_or(text.into());
     let mut shown_of_whole = shown(&whole);
-    assert!(
-        shown(&streamed).all(|c| shown_of_whole.any(|other| other == c)),
-        "{streamed:?} shows more than {whole:?}"
-    );
+    let is_subsequence =
+        shown(&streamed).all(|character| shown_of_whole.any(|other| other == character));
+    assert!(is_subsequence, "{streamed:?} shows more than {whole:?}");
     Some(())
 }

@@ -8,16 +8,20 @@ pub fn check(input: &[u8]) -> Option<()> {
     assert!(ring.open(b"", input).is_err() && ring.open_text(b"", input).is_err());
 
     let (&[place, bits], rest) = input.split_first_chunk()?;
-    let (owner, plain) = rest.split_at(rest.iter().position(|byte| *byte == 0)?);
+    let owner_end = rest.iter().position(|byte| *byte == 0)?;
+    let (owner, plain) = rest.split_at(owner_end);
     let token = KeyRing::derived_from(["old"], "fuzz")
         .seal_text(owner, plain)
         .into_bytes();
     assert_eq!(ring.open_text(owner, &token).unwrap(), plain);
     assert!(ring.open_text(rest, &token).is_err());
 
-    let (place, mut altered) = (usize::from(place) % token.len(), token.clone());
+    let place = usize::from(place) % token.len();
+    let mut altered = token.clone();
     altered[place] ^= bits.max(1);
-    for forgery in [&altered, &token[..place], &[&token, plain].concat()] {
+    let truncated = token[..place].to_vec();
+    let extended = [token.as_slice(), plain].concat();
+    for forgery in [&altered, &truncated, &extended] {
         assert!(ring.open_text(owner, forgery).is_err());
     }
     Some(())

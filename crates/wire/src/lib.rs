@@ -9,14 +9,17 @@ mod generated {
 }
 pub use generated::*;
 
+/// The messages between the gateways of a cluster.
 pub mod cluster {
     tonic::include_proto!("arrestor.cluster.v1");
 }
 
-/// Room for the largest request body, and for the configuration of a large fleet.
+/// The size limit of a gRPC message. It has room for the largest request body, and for the
+/// configuration of a large fleet.
 pub const MAX_MESSAGE_BYTES: usize = 128 << 20;
 
-/// Metadata of a shipment that ends a spool file which has changed on the disk. It holds that file's size.
+/// The metadata key that marks the last shipment of a spool file which has changed on the disk. Its
+/// value is that file's size.
 pub const CHANGED_BYTES: &str = "arrestor-changed-bytes";
 
 impl From<abilities::Gap> for Gap {
@@ -72,13 +75,15 @@ impl TryFrom<AutoKill> for revocations::AutoKill {
     type Error = Status;
 
     fn try_from(kill: AutoKill) -> Result<Self, Status> {
+        let session_id = SessionId::parse(kill.session_id)
+            .map_err(|why| Status::invalid_argument(why.to_string()))?;
+        let expires_at = Time::from_timestamp_millis(kill.expires_at_ms)
+            .ok_or_else(|| Status::invalid_argument("the kill's expiry is out of range"))?;
         Ok(Self {
             workspace_id: kill.workspace_id,
-            session_id: SessionId::parse(kill.session_id)
-                .map_err(|why| Status::invalid_argument(why.to_string()))?,
+            session_id,
             generation: kill.generation,
-            expires_at: Time::from_timestamp_millis(kill.expires_at_ms)
-                .ok_or_else(|| Status::invalid_argument("the kill's expiry is out of range"))?,
+            expires_at,
             reason: kill.reason,
             gateway: kill.gateway,
         })

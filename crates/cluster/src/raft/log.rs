@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 
 use super::{StorageResult, Types};
 
+/// A handle to a node's log and vote. Its clones share them.
 #[derive(Clone, Default)]
 pub struct Log(Arc<Mutex<Contents>>);
 
@@ -25,13 +26,9 @@ impl RaftLogReader<Types> for Log {
         &mut self,
         range: R,
     ) -> StorageResult<Vec<Entry<Types>>> {
-        Ok(self
-            .0
-            .lock()
-            .entries
-            .range(range)
-            .map(|(_, entry)| entry.clone())
-            .collect())
+        let log = self.0.lock();
+        let entries = log.entries.range(range).map(|(_, entry)| entry.clone());
+        Ok(entries.collect())
     }
 }
 
@@ -64,10 +61,8 @@ impl RaftLogStorage<Types> for Log {
     where
         I: IntoIterator<Item = Entry<Types>> + Send,
     {
-        self.0
-            .lock()
-            .entries
-            .extend(entries.into_iter().map(|entry| (entry.log_id.index, entry)));
+        let by_index = entries.into_iter().map(|entry| (entry.log_id.index, entry));
+        self.0.lock().entries.extend(by_index);
         flushed.log_io_completed(Ok(()));
         Ok(())
     }

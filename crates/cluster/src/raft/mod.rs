@@ -28,6 +28,7 @@ type StorageResult<T> = Result<T, openraft::StorageError<u64>>;
 const QUORUM_SILENCE_MS: u64 = 1000;
 /// How many entries a learner may lag, and still be given a vote.
 const CAUGHT_UP_LAG: u64 = 300;
+/// How long members get to replicate the entry of a roll call.
 const ROLL_CALL_TIME: Duration = Duration::from_millis(30);
 
 fn config() -> anyhow::Result<Config> {
@@ -44,6 +45,7 @@ fn config() -> anyhow::Result<Config> {
     Ok(config.validate()?)
 }
 
+/// A running Raft node, and the group that it belongs to.
 pub struct Node {
     pub id: u64,
     pub raft: Raft,
@@ -58,7 +60,8 @@ impl Node {
         peers: Arc<Peers>,
         news: mpsc::UnboundedSender<News>,
     ) -> anyhow::Result<Self> {
-        let (id, network) = (random_id(), network::Network(peers));
+        let id = random_id();
+        let network = network::Network(peers);
         let raft = Raft::new(
             id,
             Arc::new(config()?),
@@ -79,16 +82,15 @@ impl Node {
         })
     }
 
-    /// `None` if this node does not lead, in which case the batch may still have committed.
+    /// Commits a batch and returns its replies. Returns `None` if this node does not lead, in which
+    /// case the batch may still have committed.
     pub async fn write(&self, batch: Bytes) -> Option<Vec<Reply>> {
-        self.raft
-            .client_write(batch)
-            .await
-            .ok()
-            .map(|written| written.data)
+        let written = self.raft.client_write(batch).await.ok()?;
+        Some(written.data)
     }
 
-    /// A dead core leaves healthy metrics behind, so its channel is what tells.
+    /// Whether Raft's core has stopped. A dead core leaves healthy metrics behind, so this also
+    /// checks whether their channel has closed.
     pub fn has_died(&self) -> bool {
         self.metrics.has_changed().is_err() || self.metrics.borrow().running_state.is_err()
     }
@@ -103,7 +105,7 @@ impl Node {
         }
     }
 
-    /// The term, and the node that leads in it.
+    /// Returns the term, and the node that leads in it.
     pub fn leader(&self) -> Option<(u64, u64)> {
         let metrics = self.metrics.borrow();
         metrics.current_leader.map(|id| (metrics.current_term, id))
@@ -117,27 +119,31 @@ impl Node {
         }
     }
 
-    /// `None` unless this node leads, and a majority follows.
+    /// Returns the group's members, if this node leads and a majority follows.
     pub fn roster(&self) -> Option<Roster> {
         let end = self.metrics.borrow().last_log_index?;
         self.roster_at(end.saturating_sub(CAUGHT_UP_LAG))
     }
 
-    /// Counts as caught up only those who answer right now, by making them replicate a new entry.
+    /// Returns a roster that counts as caught up only those who answer right now. It finds them by
+    /// making them replicate a new, empty entry.
     pub async fn roll_call(&self) -> Option<Roster> {
         let marker = self.raft.client_write(Bytes::new()).await.ok()?;
         tokio::time::sleep(ROLL_CALL_TIME).await;
         self.roster_at(marker.log_id.index)
     }
 
+    /// Returns a roster in which a member is caught up if its log reaches `index`.
     fn roster_at(&self, index: u64) -> Option<Roster> {
         let metrics = self.metrics.borrow();
-        metrics
-            .millis_since_quorum_ack
-            .filter(|silence| *silence < QUORUM_SILENCE_MS)?;
+        if metrics.millis_since_quorum_ack? >= QUORUM_SILENCE_MS {
+            return None;
+        }
+
         let membership = metrics.membership_config.membership();
         let progress = metrics.replication.as_ref()?.iter();
-        let caught_up = progress.filter(|(_, at)| at.is_some_and(|at| at.index >= index));
+        let caught_up =
+            progress.filter(|(_, matched)| matched.is_some_and(|log_id| log_id.index >= index));
         Some(Roster {
             members: membership.nodes().map(|(id, _)| *id).collect(),
             voters: membership.voter_ids().collect(),
@@ -147,7 +153,8 @@ impl Node {
     }
 }
 
-/// A node that is left as the only voter would otherwise elect itself only at its next tick.
+/// Calls an election as soon as this node is left as the only voter. It would otherwise elect
+/// itself only at its next tick.
 async fn take_over_promptly(raft: Raft) {
     let mut changes = raft.server_metrics();
     while changes.changed().await.is_ok() {

@@ -20,32 +20,34 @@ use super::Types;
 use crate::peers::Peers;
 use crate::service::{Client, encode, exchange};
 
-type Answer<T, E = RaftError<u64>> = Result<T, RPCError<u64, EmptyNode, E>>;
+type RaftRpcResult<T, E = RaftError<u64>> = Result<T, RPCError<u64, EmptyNode, E>>;
 
+/// Gives Raft a connection to each other node.
 pub struct Network(pub Arc<Peers>);
 
-pub struct Route {
+/// The way to one other node. Its peer is looked up again for every message.
+pub struct Connection {
     peers: Arc<Peers>,
     target: u64,
 }
 
 impl RaftNetworkFactory<Types> for Network {
-    type Network = Route;
+    type Network = Connection;
 
-    async fn new_client(&mut self, target: u64, _: &EmptyNode) -> Route {
-        Route {
+    async fn new_client(&mut self, target: u64, _: &EmptyNode) -> Connection {
+        Connection {
             peers: self.0.clone(),
             target,
         }
     }
 }
 
-impl Route {
-    async fn ask<T, E, F>(
+impl Connection {
+    async fn call<T, E, F>(
         &self,
         request: impl Serialize,
         rpc: impl FnOnce(Client, Envelope) -> F,
-    ) -> Answer<T, E>
+    ) -> RaftRpcResult<T, E>
     where
         T: DeserializeOwned,
         E: DeserializeOwned + Error,
@@ -56,29 +58,32 @@ impl Route {
             .peers
             .client(self.target)
             .ok_or_else(|| unreachable(Status::not_found("not in sight")))?;
-        let answer: Result<T, E> = exchange(self.target, encode(&request), |envelope| {
-            rpc(client, envelope)
-        })
-        .await
-        .map_err(unreachable)?;
+        let body = encode(&request);
+        let answer: Result<T, E> = exchange(self.target, body, |envelope| rpc(client, envelope))
+            .await
+            .map_err(unreachable)?;
         answer.map_err(|error| RemoteError::new(self.target, error).into())
     }
 }
 
-impl RaftNetwork<Types> for Route {
+impl RaftNetwork<Types> for Connection {
     async fn append_entries(
         &mut self,
         request: AppendEntriesRequest<Types>,
         _: RPCOption,
-    ) -> Answer<AppendEntriesResponse<u64>> {
-        self.ask(request, |mut client, envelope| async move {
+    ) -> RaftRpcResult<AppendEntriesResponse<u64>> {
+        self.call(request, |mut client, envelope| async move {
             client.append_entries(envelope).await
         })
         .await
     }
 
-    async fn vote(&mut self, request: VoteRequest<u64>, _: RPCOption) -> Answer<VoteResponse<u64>> {
-        self.ask(request, |mut client, envelope| async move {
+    async fn vote(
+        &mut self,
+        request: VoteRequest<u64>,
+        _: RPCOption,
+    ) -> RaftRpcResult<VoteResponse<u64>> {
+        self.call(request, |mut client, envelope| async move {
             client.vote(envelope).await
         })
         .await
@@ -88,14 +93,15 @@ impl RaftNetwork<Types> for Route {
         &mut self,
         request: InstallSnapshotRequest<Types>,
         _: RPCOption,
-    ) -> Answer<InstallSnapshotResponse<u64>, RaftError<u64, InstallSnapshotError>> {
-        self.ask(request, |mut client, envelope| async move {
+    ) -> RaftRpcResult<InstallSnapshotResponse<u64>, RaftError<u64, InstallSnapshotError>> {
+        self.call(request, |mut client, envelope| async move {
             client.install_snapshot(envelope).await
         })
         .await
     }
 
-    /// Short enough that a voter which is back hears from its leader before it calls an election.
+    /// Sets the pause between retries. It is short enough that a voter which is back hears from its
+    /// leader before it calls an election.
     fn backoff(&self) -> Backoff {
         Backoff::new(std::iter::repeat(Duration::from_millis(50)))
     }

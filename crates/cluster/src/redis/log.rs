@@ -10,10 +10,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::machine::{Command, Machine, Reply};
 
-/// Every call reads its whole log, so a longer one is replaced by the state that it leads to.
+/// The length at which a log is replaced by the state that it leads to, since every call reads its
+/// whole log.
 const MAX_COMMANDS: usize = 16;
 const PROBE_TTL_MS: i64 = 60_000;
 
+/// Appends to a log, extends its lifetime if that is too short, and returns the whole log.
 static APPEND: LazyLock<Script> = LazyLock::new(|| {
     Script::new(
         "redis.call('APPEND', KEYS[1], ARGV[1])
@@ -22,6 +24,7 @@ static APPEND: LazyLock<Script> = LazyLock::new(|| {
     )
 });
 
+/// Replaces the start of a log, if it still starts that way, and keeps what was appended since.
 static REPLACE_START: LazyLock<Script> = LazyLock::new(|| {
     Script::new(
         "local log = redis.call('GET', KEYS[1])
@@ -31,27 +34,35 @@ static REPLACE_START: LazyLock<Script> = LazyLock::new(|| {
     )
 });
 
+/// One item of a log: a command, or the state that earlier commands led to.
 #[derive(Serialize, Deserialize)]
 enum Frame {
     State(Box<Machine>),
     Command(Command),
 }
 
-/// The state that a log leads to, the reply to its last command, and how many commands it has.
+/// Returns the state that a log leads to, the reply to its last command, and how many commands it
+/// has.
 fn replay(mut log: &[u8]) -> Option<(Machine, Reply, usize)> {
-    let (mut machine, mut reply, mut commands) = (Machine::default(), Reply::Done, 0);
+    let mut machine = Machine::default();
+    let mut reply = Reply::Done;
+    let mut commands = 0;
     while !log.is_empty() {
-        let frame;
-        (frame, log) = postcard::take_from_bytes(log).ok()?;
+        let (frame, rest) = postcard::take_from_bytes::<Frame>(log).ok()?;
+        log = rest;
         match frame {
             Frame::State(state) => machine = *state,
-            Frame::Command(command) => (reply, commands) = (machine.run(command), commands + 1),
+            Frame::Command(command) => {
+                reply = machine.run(command);
+                commands += 1;
+            }
         }
     }
     Some((machine, reply, commands))
 }
 
-/// `None` if the key held something else, which is then deleted.
+/// Appends a command to a log and returns its reply. Returns `None` if the key held something else,
+/// which is then deleted.
 pub async fn append(
     mut redis: MultiplexedConnection,
     key: String,
@@ -66,13 +77,12 @@ pub async fn append(
         .invoke_async(&mut redis)
         .await?;
     let Some((machine, reply, commands)) = replay(&log) else {
-        return redis::cmd("DEL")
-            .arg(key)
-            .exec_async(&mut redis)
-            .await
-            .map(|()| None);
+        redis::cmd("DEL").arg(key).exec_async(&mut redis).await?;
+        return Ok(None);
     };
-    // Not at every command past the limit, or a burst would compact the same log many times over.
+
+    // Only a multiple of the limit compacts the log. If every command past the limit did, a burst
+    // would compact the same log many times over.
     if commands % MAX_COMMANDS == 0 {
         let state = crate::service::encode(&Frame::State(machine.into()));
         tokio::spawn(async move {
@@ -94,7 +104,10 @@ pub async fn read(
     command: Command,
 ) -> RedisResult<Option<Reply>> {
     let log: Option<Vec<u8>> = redis::cmd("GET").arg(key).query_async(&mut redis).await?;
-    Ok(replay(&log.unwrap_or_default()).map(|(mut machine, ..)| machine.run(command)))
+    let Some((mut machine, ..)) = replay(&log.unwrap_or_default()) else {
+        return Ok(None);
+    };
+    Ok(Some(machine.run(command)))
 }
 
 /// Appends nothing to a log. It is a script that writes, because a replica, a full Redis and a user who may

@@ -30,6 +30,7 @@ const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long a failed call counts against Redis's health, if no call succeeds after it.
 const FAILURE_MEMORY: Duration = Duration::from_secs(10);
 
+/// The connection to Redis, and what is known of its health.
 pub struct Redis {
     client: Client,
     connection: ArcSwapOption<MultiplexedConnection>,
@@ -40,12 +41,14 @@ pub struct Redis {
     refusal: Mutex<Option<RedisError>>,
     /// When the last call failed. Probes can pass while every call fails, since they wait far longer.
     call_failed_at: Mutex<Option<Instant>>,
+    /// Logs once that calls time out, and once that they no longer do.
     slowness: Mutex<Trouble>,
-    /// Channels span databases, so this one is named after its own.
+    /// The channel on which gateways publish kills. Channels span databases, so its name includes
+    /// the number of this one.
     kills_channel: String,
 }
 
-/// The braces keep all that belongs to one session in one slot.
+/// Builds the key of a log. The braces keep all that belongs to one session in one slot.
 fn key(workspace_id: &str, subject: impl std::fmt::Display, kind: &str) -> String {
     format!("arrestor:{FORMAT}:{{{workspace_id}:{subject}}}:{kind}")
 }
@@ -59,7 +62,7 @@ fn session_key(workspace_id: &str, session: &SessionId) -> String {
 }
 
 impl Redis {
-    /// No error repeats the URL, which may hold a password.
+    /// Prepares a client, without connecting. No error repeats the URL, which may hold a password.
     pub fn new(url: &str, authorities: Option<&Path>) -> anyhow::Result<Self> {
         let invalid = |_| {
             anyhow!(
@@ -68,21 +71,18 @@ impl Redis {
         };
         let mut client = Client::open(url.trim()).map_err(invalid)?;
         if let Some(path) = authorities {
-            let root_cert = Some(
-                std::fs::read(path)
-                    .with_context(|| format!("cannot read {} (--redis-ca)", path.display()))?,
-            );
+            let pem = std::fs::read(path)
+                .with_context(|| format!("cannot read {} (--redis-ca)", path.display()))?;
             let certificates = TlsCertificates {
                 client_tls: None,
-                root_cert,
+                root_cert: Some(pem),
             };
             client = Client::build_with_tls(client.get_connection_info().clone(), certificates)
                 .context("--redis-ca")?;
         }
-        let kills_channel = format!(
-            "arrestor:{FORMAT}:{}:kills",
-            client.get_connection_info().redis_settings().db()
-        );
+
+        let database = client.get_connection_info().redis_settings().db();
+        let kills_channel = format!("arrestor:{FORMAT}:{database}:kills");
         Ok(Self {
             client,
             connection: ArcSwapOption::empty(),
@@ -103,22 +103,25 @@ impl Redis {
         !self.is_down.load(Ordering::Relaxed)
     }
 
+    /// Whether the last call failed, and did so recently.
     pub fn fails_calls(&self) -> bool {
         self.call_failed_at
             .lock()
             .is_some_and(|at| at.elapsed() < FAILURE_MEMORY)
     }
 
-    /// `None` if Redis did not answer in time, or is known to be down. Nothing is ever sent twice.
-    pub async fn submit(&self, command: Command, patience: Duration) -> Option<Reply> {
+    /// Runs a command. Returns `None` if Redis did not answer in time, or is known to be down.
+    /// Nothing is ever sent twice.
+    pub async fn submit(&self, command: Command, max_wait: Duration) -> Option<Reply> {
         let is_urgent = matches!(command, Command::Kill(_));
-        let connection = self
-            .connection
-            .load_full()
-            .filter(|_| self.is_up() || is_urgent)?;
-        let answer = timeout(patience, self.send((*connection).clone(), command)).await;
+        let connection = self.connection.load_full()?;
+        if !self.is_up() && !is_urgent {
+            return None;
+        }
+
+        let answer = timeout(max_wait, self.send((*connection).clone(), command)).await;
         let answer =
-            answer.map_err(|_| format!("no answer within {patience:?} (`cluster-timeout`)"));
+            answer.map_err(|_| format!("no answer within {max_wait:?} (`cluster-timeout`)"));
         match self
             .slowness
             .lock()
@@ -131,11 +134,13 @@ impl Redis {
             Some(Err(refusal)) => *self.refusal.lock() = Some(refusal),
             None => {}
         }
+
         *self.call_failed_at.lock() = Some(Instant::now());
         self.is_down.store(true, Ordering::Relaxed);
         None
     }
 
+    /// Routes a command to the log or logs that it concerns.
     async fn send(
         &self,
         mut redis: MultiplexedConnection,
@@ -143,7 +148,8 @@ impl Redis {
     ) -> RedisResult<Option<Reply>> {
         let (key, ttl_ms) = match &command {
             Command::Admit(call) => (session_key(&call.workspace_id, &call.session), call.ttl_ms),
-            // It extends no history, and one that has gone need not be kept for it.
+            // The lifetime is short: an answer extends no history, and one that has expired need
+            // not be kept for it.
             Command::Finish(call) => (session_key(&call.workspace_id, &call.session), 1000),
             Command::Swap(swap) => {
                 let key = key(&swap.workspace_id, swap.subject, "note");
@@ -183,13 +189,15 @@ impl Redis {
             if last_failure != failure.to_string() {
                 last_failure = failure.to_string();
                 tracing::warn!(
-                    "Redis does not answer as it must, so this gateway judges on its own history: {failure}"
+                    "Redis does not answer as it must, \
+                     so this gateway judges on its own history: {failure}"
                 );
             }
             sleep(PROBE_INTERVAL).await;
         }
     }
 
+    /// Connects, and then passes on kills and probes Redis until something fails.
     async fn listen(
         &self,
         news: &mpsc::UnboundedSender<News>,
@@ -199,34 +207,38 @@ impl Redis {
             let mut kills = self.client.get_async_pubsub().await?;
             kills.subscribe(&self.kills_channel).await?;
             let config = AsyncConnectionConfig::new().set_response_timeout(None);
-            RedisResult::Ok((
-                kills.split(),
-                self.client
-                    .get_multiplexed_async_connection_with_config(&config)
-                    .await?,
-            ))
+            let subscription = kills.split();
+            let connection = self
+                .client
+                .get_multiplexed_async_connection_with_config(&config)
+                .await?;
+            RedisResult::Ok((subscription, connection))
         };
         let ((mut subscription, mut kills), mut connection) =
             timeout(PROBE_TIMEOUT, connect).await??;
         timeout(PROBE_TIMEOUT, self.try_everything(&mut connection)).await??;
+
         self.connection.store(Some(connection.clone().into()));
         self.is_down.store(false, Ordering::Relaxed);
         self.has_connected.store(true, Ordering::Relaxed);
         *self.call_failed_at.lock() = None;
-        if !std::mem::take(last_failure).is_empty() {
+        if !last_failure.is_empty() {
+            last_failure.clear();
             tracing::info!("Redis answers again");
         }
         // It may have restarted, and lost the kills that Flightdeck has not stored yet.
-        [News::Regrouped, News::RoleChanged]
-            .into_iter()
-            .for_each(|it| _ = news.send(it));
+        news.send(News::Regrouped).ok();
+        news.send(News::RoleChanged).ok();
+
         let mut probes = interval(PROBE_INTERVAL);
         let mut trouble = Trouble::default();
         loop {
             tokio::select! {
                 message = kills.next() => {
-                    let kill = postcard::from_bytes(message.context("it closed the connection")?.get_payload_bytes());
-                    kill.map(|kill| news.send(News::Kill(kill))).ok();
+                    let message = message.context("it closed the connection")?;
+                    if let Ok(kill) = postcard::from_bytes(message.get_payload_bytes()) {
+                        news.send(News::Kill(kill)).ok();
+                    }
                 }
                 _ = probes.tick() => {
                     timeout(PROBE_TIMEOUT, self.probe(&mut connection, &mut trouble)).await??;
@@ -237,6 +249,8 @@ impl Redis {
         }
     }
 
+    /// Checks that Redis takes writes. After it has refused a call, this checks all that calls
+    /// need.
     async fn probe(
         &self,
         redis: &mut MultiplexedConnection,
@@ -263,10 +277,11 @@ impl Redis {
     }
 }
 
-/// Each account has a key of its own. A claim that fits beside one that does not is given back by the settlement.
+/// Reserves each claim separately, since each account has a key of its own. A claim that fits
+/// beside one that does not is given back by the settlement.
 async fn reserve(redis: MultiplexedConnection, call: &Reservation) -> RedisResult<Option<Reply>> {
     // Redis never evicts one account for another, so it needs no claim that only keeps an account.
-    let (numbers, claims): (Vec<_>, Vec<_>) = call
+    let (indexes, claims): (Vec<_>, Vec<_>) = call
         .claims
         .iter()
         .enumerate()
@@ -284,18 +299,25 @@ async fn reserve(redis: MultiplexedConnection, call: &Reservation) -> RedisResul
             IDLE_MS,
         )
     });
+    let replies = try_join_all(appends).await?;
+
     let mut verdict = Ok(());
-    for (claim, reply) in numbers.into_iter().zip(try_join_all(appends).await?) {
+    for (claim, reply) in indexes.into_iter().zip(replies) {
         let Some(Reply::Reserved(fits)) = reply else {
             return Ok(None);
         };
-        verdict = verdict.and(fits.map_err(|shortfall| Shortfall { claim, ..shortfall }));
+        if verdict.is_ok()
+            && let Err(shortfall) = fits
+        {
+            verdict = Err(Shortfall { claim, ..shortfall });
+        }
     }
     Ok(Some(Reply::Reserved(verdict)))
 }
 
+/// Settles each account separately, under its own key.
 async fn settle(redis: MultiplexedConnection, call: &Settlement) -> RedisResult<Option<Reply>> {
-    let amounts = call.amounts.iter().map(|&(account, amount)| {
+    let appends = call.amounts.iter().map(|&(account, amount)| {
         let alone = Command::Settle(Settlement {
             amounts: vec![(account, amount)],
             ..call.clone()
@@ -307,5 +329,6 @@ async fn settle(redis: MultiplexedConnection, call: &Settlement) -> RedisResult<
             IDLE_MS,
         )
     });
-    try_join_all(amounts).await.map(|_| Some(Reply::Done))
+    try_join_all(appends).await?;
+    Ok(Some(Reply::Done))
 }
