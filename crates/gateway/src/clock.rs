@@ -1,6 +1,7 @@
-//! The fleet's time: the database's clock, as the signed list tells it, carried on by this process's uptime.
+//! The fleet's time, which is the database's clock.
 //!
-//! Every verdict and record takes its time from here, so a machine whose own clock is wrong changes none.
+//! The signed list tells that time, and this process's uptime carries it on between polls. Every
+//! verdict and record takes its time from here, so a machine whose own clock is wrong changes none.
 
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
 use std::time::Duration;
@@ -10,12 +11,13 @@ use chrono::{TimeDelta, Utc};
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
+/// This gateway's estimate of the fleet's time.
 pub struct Clock {
     started: Instant,
     /// The fleet's time at `started`, in microseconds.
     start_us: AtomicI64,
-    /// How much earlier than `now` it might be, until Flightdeck has told the time.
-    doubt: TimeDelta,
+    /// How much earlier than `now` the true time might be, until Flightdeck has told the time.
+    uncertainty: TimeDelta,
     is_set: AtomicBool,
 }
 
@@ -23,46 +25,48 @@ pub struct Clock {
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Reading {
-    /// The fleet's time had reached this.
+    /// A time that the fleet had certainly reached.
     pub reached: Time,
     /// How far the machine's clock was ahead.
     pub skew_ms: i64,
 }
 
 impl Clock {
-    /// Until Flightdeck answers, only the machine's clock can say for how long no gateway ran here.
+    /// Starts the clock from the last run's reading. Until Flightdeck answers, only the machine's
+    /// clock can say for how long no gateway ran here.
     pub fn resume(last_run: Reading, machine_time: Time) -> Self {
         let estimate = machine_time - TimeDelta::milliseconds(last_run.skew_ms);
         let start = estimate.max(last_run.reached);
         Self {
             started: Instant::now(),
             start_us: start.timestamp_micros().into(),
-            doubt: start - last_run.reached,
+            uncertainty: start - last_run.reached,
             is_set: false.into(),
         }
     }
 
     pub fn now(&self) -> Time {
-        let now_us =
-            self.start_us.load(Ordering::Relaxed) + self.started.elapsed().as_micros() as i64;
+        let start_us = self.start_us.load(Ordering::Relaxed);
+        let now_us = start_us + self.started.elapsed().as_micros() as i64;
         Time::from_timestamp_micros(now_us).unwrap_or_default()
     }
 
-    /// A time that has certainly come. Whatever protects, such as a kill, ends only by this one.
+    /// A time that has certainly come. A protection, such as a kill, expires only by this time.
     pub fn earliest(&self) -> Time {
-        let doubt = self.doubt();
-        self.now() - doubt
+        let uncertainty = self.uncertainty();
+        self.now() - uncertainty
     }
 
-    /// For something in the cluster that should last this long: its start, and its length, in milliseconds.
+    /// Returns the start and the length, in milliseconds, of something in the cluster that should
+    /// last for `length`.
     ///
-    /// While the time is in doubt, it neither ends early itself nor ends what other gateways have begun.
+    /// While the time is uncertain, the span starts earlier and lasts longer. So it neither ends
+    /// early itself nor ends what other gateways have begun.
     pub fn span_ms(&self, length: Duration) -> (i64, i64) {
-        let doubt = self.doubt();
-        (
-            (self.now() - doubt).timestamp_millis(),
-            length.as_millis() as i64 + doubt.num_milliseconds(),
-        )
+        let uncertainty = self.uncertainty();
+        let start_ms = (self.now() - uncertainty).timestamp_millis();
+        let length_ms = length.as_millis() as i64 + uncertainty.num_milliseconds();
+        (start_ms, length_ms)
     }
 
     /// Whether Flightdeck has told the time in this run.
@@ -70,11 +74,11 @@ impl Clock {
         self.is_set.load(Ordering::Acquire)
     }
 
-    fn doubt(&self) -> TimeDelta {
+    fn uncertainty(&self) -> TimeDelta {
         if self.is_set() {
             TimeDelta::zero()
         } else {
-            self.doubt
+            self.uncertainty
         }
     }
 
@@ -82,19 +86,19 @@ impl Clock {
     pub fn set(&self, issued_at: Time, asked_at: Instant) {
         let now = self.now();
         let corrected = now.clamp(issued_at, issued_at + asked_at.elapsed());
-        self.start_us.fetch_add(
-            corrected.timestamp_micros() - now.timestamp_micros(),
-            Ordering::Relaxed,
-        );
+        let correction_us = corrected.timestamp_micros() - now.timestamp_micros();
+        self.start_us.fetch_add(correction_us, Ordering::Relaxed);
         self.is_set.store(true, Ordering::Release);
     }
 
-    /// How far the machine's clock is ahead, to a tenth of a second. `None` until Flightdeck has told the time.
+    /// How far the machine's clock is ahead, to a tenth of a second. It is `None` until Flightdeck
+    /// has told the time.
     pub fn skew_ms(&self) -> Option<i64> {
         let tenths = (self.reading().skew_ms as f64 / 100.0).round() as i64;
         self.is_set().then_some(tenths * 100)
     }
 
+    /// What to save for the next run.
     pub fn reading(&self) -> Reading {
         Reading {
             reached: self.earliest(),

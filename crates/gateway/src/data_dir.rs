@@ -9,8 +9,10 @@ use anyhow::{Context, bail};
 use arrestor_net::seal::KeyRing;
 use arrestor_net::secret::Tokens;
 
+/// The data directory. It is locked against other gateways for as long as this value lives.
 pub struct DataDir {
     path: PathBuf,
+    /// The keys that seal the saved configuration and revocation list.
     pub keys: KeyRing,
     _lock: File,
 }
@@ -28,6 +30,7 @@ impl DataDir {
             .mode(0o700)
             .create(path)
             .with_context(unusable)?;
+
         let lock = File::create(path.join("lock")).with_context(unusable)?;
         match lock.try_lock() {
             Err(TryLockError::WouldBlock) => {
@@ -38,6 +41,7 @@ impl DataDir {
             }
             locked => locked.with_context(unusable)?,
         }
+
         let keys = KeyRing::derived_from(fleet_token.all(), "gateway data directory");
         Ok(Self {
             path: path.to_owned(),
@@ -54,7 +58,8 @@ impl DataDir {
         self.path.join("configuration.v1")
     }
 
-    /// It exists only while some workspace of the newest configuration is unusable.
+    /// The path of an earlier configuration. That file exists only while some workspace of the
+    /// newest configuration is unusable.
     pub fn last_good_configuration(&self) -> PathBuf {
         self.path.join("configuration-last-good.v1")
     }
@@ -68,7 +73,7 @@ impl DataDir {
     }
 }
 
-/// After a crash, the file holds either its old contents or the new ones.
+/// Replaces a file atomically: after a crash, it holds either its old contents or the new ones.
 pub fn replace(path: &Path, contents: &[u8]) -> io::Result<File> {
     let draft = path.with_extension("new");
     let mut file = File::create(&draft)?;
@@ -84,8 +89,10 @@ pub fn replace(path: &Path, contents: &[u8]) -> io::Result<File> {
 
 /// Makes a file's name as durable as its contents.
 pub fn sync_parent(path: &Path) -> io::Result<()> {
-    path.parent()
-        .map_or(Ok(()), |parent| File::open(parent)?.sync_all())
+    match path.parent() {
+        Some(parent) => File::open(parent)?.sync_all(),
+        None => Ok(()),
+    }
 }
 
 pub fn remove_if_present(path: &Path) -> io::Result<()> {

@@ -1,3 +1,5 @@
+//! The gateway's Prometheus metrics.
+
 use std::sync::atomic::AtomicU64;
 
 use arrestor_net::metrics::{Counters, register, start_at_zero};
@@ -9,25 +11,28 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::Registry;
 
+/// A histogram of durations for each plane.
 pub type Durations = Family<[(&'static str, &'static str); 1], Histogram, fn() -> Histogram>;
 
-fn durations(registry: &mut Registry, name: &str, help: &str) -> Durations {
+fn register_durations(registry: &mut Registry, name: &str, help: &str) -> Durations {
     const SECONDS: [f64; 14] = [
         0.0001, 0.00025, 0.001, 0.0025, 0.01, 0.025, 0.05, 0.25, 1., 2.5, 10., 30., 120., 600.,
     ];
     let durations = Durations::new_with_constructor(|| Histogram::new(SECONDS));
     registry.register(name, help, durations.clone());
-    Plane::ALL
-        .iter()
-        .for_each(|plane| drop(durations.get_or_create(&[("plane", plane.name())])));
+    // Each plane's series exists from the start, before its first call.
+    for plane in Plane::ALL {
+        drop(durations.get_or_create(&[("plane", plane.name())]));
+    }
     durations
 }
 
+/// Every metric of the gateway. `declare` has their names and help texts.
 pub struct Metrics {
     pub call_duration: Durations,
     pub governance_duration: Durations,
     pub model_cost: Counter<f64, AtomicU64>,
-    /// These six are set at each scrape.
+    /// This gauge and the next five are set at each scrape.
     pub clock_skew: Gauge<f64, AtomicU64>,
     pub list_age: Gauge,
     pub spool_bytes: Gauge,
@@ -55,12 +60,12 @@ pub struct Metrics {
 }
 
 impl Metrics {
-    pub fn register(r: &mut Registry) -> Self {
-        let metrics = Self::declare(r);
-        let (planes, sources) = (
-            ("plane", &Plane::ALL.map(Plane::name)[..]),
-            ("source", &["operator", "auto"][..]),
-        );
+    /// Registers every metric, and starts the known series of the counters at zero.
+    pub fn register(registry: &mut Registry) -> Self {
+        let metrics = Self::declare(registry);
+        let plane_names = Plane::ALL.map(Plane::name);
+        let planes = ("plane", &plane_names[..]);
+        let sources = ("source", &["operator", "auto"][..]);
         start_at_zero(
             &metrics.calls,
             [
@@ -73,11 +78,10 @@ impl Metrics {
         for loops in [&metrics.loops, &metrics.hop_loops, &metrics.loops_observed] {
             start_at_zero(loops, [("loop_type", &["repetition", "cycle", "rate"])]);
         }
-        let codes = Vec::from_iter(
-            Plane::ALL
-                .iter()
-                .flat_map(|plane| Cause::ALL.iter().map(|cause| cause.code_on(*plane))),
-        );
+        let mut codes: Vec<&str> = Vec::new();
+        for plane in Plane::ALL {
+            codes.extend(Cause::ALL.iter().map(|cause| cause.code_on(plane)));
+        }
         start_at_zero(&metrics.refusals, [("code", &codes)]);
         start_at_zero(
             &metrics.findings,
@@ -94,116 +98,132 @@ impl Metrics {
         metrics
     }
 
-    fn declare(r: &mut Registry) -> Self {
+    fn declare(registry: &mut Registry) -> Self {
         Self {
-            call_duration: durations(
-                r,
+            call_duration: register_durations(
+                registry,
                 "arrestor_call_duration_seconds",
                 "From a call's arrival to its result",
             ),
-            governance_duration: durations(
-                r,
+            governance_duration: register_durations(
+                registry,
                 "arrestor_governance_duration_seconds",
                 "From the arrival of a call that is not held to its permit",
             ),
             model_cost: register(
-                r,
+                registry,
                 "arrestor_model_cost_usd",
                 "Cost of the model calls that have a price",
             ),
             clock_skew: register(
-                r,
+                registry,
                 "arrestor_clock_skew_seconds",
                 "How far this machine's clock is ahead of the database's",
             ),
             list_age: register(
-                r,
+                registry,
                 "arrestor_revocation_list_age_seconds",
                 "Time since Flightdeck last confirmed the list",
             ),
             spool_bytes: register(
-                r,
+                registry,
                 "arrestor_spool_bytes",
                 "Audit events that Flightdeck has not stored",
             ),
             spool_capacity: register(
-                r,
+                registry,
                 "arrestor_spool_capacity_bytes",
                 "The spool's stated size",
             ),
-            held_calls: register(r, "arrestor_held_calls", "Calls that wait for a person"),
+            held_calls: register(
+                registry,
+                "arrestor_held_calls",
+                "Calls that wait for a person",
+            ),
             cluster_healthy: register(
-                r,
+                registry,
                 "arrestor_cluster_healthy",
                 "0 while this gateway cannot reach its shared state",
             ),
-            calls: register(r, "arrestor_calls", "Admitted calls, by plane and outcome"),
-            untracked_calls: register(r, "arrestor_untracked_calls", "Calls that named no session"),
+            calls: register(
+                registry,
+                "arrestor_calls",
+                "Admitted calls, by plane and outcome",
+            ),
+            untracked_calls: register(
+                registry,
+                "arrestor_untracked_calls",
+                "Calls that named no session",
+            ),
             refusals: register(
-                r,
+                registry,
                 "arrestor_refusals",
                 "Errors that this gateway answered with, by code",
             ),
             loops: register(
-                r,
+                registry,
                 "mcp_agent_loop_detected",
                 "Calls refused by loop detection",
             ),
             hop_loops: register(
-                r,
+                registry,
                 "arrestor_a2a_loop_detected",
                 "Hops refused by loop detection",
             ),
             findings: register(
-                r,
+                registry,
                 "arrestor_content_findings",
                 "Requests and responses that a content rule matched",
             ),
-            tokens: register(r, "arrestor_model_tokens", "Tokens of model calls"),
+            tokens: register(registry, "arrestor_model_tokens", "Tokens of model calls"),
             loops_observed: register(
-                r,
+                registry,
                 "arrestor_loops_observed",
                 "Calls that `mode: enforce` would have refused",
             ),
             loop_fallbacks: register(
-                r,
+                registry,
                 "dvara_loop_detector_fallback",
                 "Calls judged on this gateway's own history",
             ),
             sessions_killed: register(
-                r,
+                registry,
                 "mcp_agent_sessions_killed",
                 "Sessions killed by this process",
             ),
             kills_enforced: register(
-                r,
+                registry,
                 "dvara_session_kill_enforced",
                 "Calls refused because their session is killed",
             ),
-            approvals_requested: register(r, "mcp_approval_requests", "Approvals opened"),
+            approvals_requested: register(registry, "mcp_approval_requests", "Approvals opened"),
             approvals_granted: register(
-                r,
+                registry,
                 "mcp_approval_granted",
                 "Held calls released by a person",
             ),
-            approvals_denied: register(r, "mcp_approval_denied", "Held calls denied by a person"),
+            approvals_denied: register(
+                registry,
+                "mcp_approval_denied",
+                "Held calls denied by a person",
+            ),
             approvals_timed_out: register(
-                r,
+                registry,
                 "mcp_approval_timeout",
                 "Held calls on which nobody decided",
             ),
             list_failures: register(
-                r,
+                registry,
                 "arrestor_tool_list_failures",
                 "Listings on /mcp that lacked a server",
             ),
             lists_refused: register(
-                r,
+                registry,
                 "arrestor_revocation_lists_refused",
                 "Revocation lists refused, by reason",
             ),
             configurations_refused: register(
-                r,
+                registry,
                 "arrestor_configurations_refused",
                 "Configurations refused, whole or in part",
             ),

@@ -1,3 +1,5 @@
+//! The flags and environment variables of `arrestor gateway`.
+
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
@@ -41,10 +43,10 @@ pub struct Options {
     #[arg(long, env = "ARRESTOR_NAME", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     pub name: Option<String>,
     /// Disk space for audit events that are not shipped yet. At 90%, new calls are refused
-    #[arg(long, env = "ARRESTOR_SPOOL_SIZE", value_name = "SIZE", default_value_t = DEFAULT_SPOOL_SIZE, value_parser = size)]
+    #[arg(long, env = "ARRESTOR_SPOOL_SIZE", value_name = "SIZE", default_value_t = DEFAULT_SPOOL_SIZE, value_parser = parse_size)]
     pub spool_size: ByteSize,
     /// Memory for calls that wait for approval. One key may take half
-    #[arg(long, env = "ARRESTOR_MAX_HELD_SIZE", value_name = "SIZE", default_value_t = DEFAULT_HELD_SIZE, value_parser = size)]
+    #[arg(long, env = "ARRESTOR_MAX_HELD_SIZE", value_name = "SIZE", default_value_t = DEFAULT_HELD_SIZE, value_parser = parse_size)]
     pub max_held_size: ByteSize,
     /// Flightdeck's public signing key
     #[arg(long, env = "ARRESTOR_VERIFY_KEY", hide_env_values = true, value_name = "KEY", value_parser = secret::flag::<VerifyKeys>())]
@@ -62,7 +64,9 @@ pub struct Options {
     pub metrics: MetricsOptions,
 }
 
-fn size(text: &str) -> Result<ByteSize, String> {
-    let size = text.parse().ok().filter(|size| *size >= ByteSize::kib(64));
-    size.ok_or_else(|| "expected a size of at least 64KiB, such as 512MiB".into())
+fn parse_size(text: &str) -> Result<ByteSize, String> {
+    match text.parse::<ByteSize>() {
+        Ok(size) if size >= ByteSize::kib(64) => Ok(size),
+        _ => Err("expected a size of at least 64KiB, such as 512MiB".into()),
+    }
 }

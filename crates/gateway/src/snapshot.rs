@@ -22,9 +22,11 @@ use crate::planes::a2a::Agent;
 use crate::planes::llm::Provider;
 use crate::planes::mcp::Server;
 
+/// One version of the configuration.
 pub struct Snapshot {
     pub position: Position,
     pub settings: InstallSettings,
+    /// The callers, by the digest of their key.
     pub callers: HashMap<Digest, Arc<Caller>>,
     /// The keys of workspaces whose configuration is unusable, and which are therefore not served.
     pub unserved_keys: HashSet<Digest>,
@@ -45,6 +47,7 @@ pub struct Caller {
     pub workspace: Arc<Workspace>,
 }
 
+/// One workspace's settings, upstreams and compiled rules.
 pub struct Workspace {
     pub id: Arc<str>,
     pub settings: WorkspaceSettings,
@@ -54,12 +57,13 @@ pub struct Workspace {
     pub policy: Policy,
     pub scanner: Option<Arc<Scanner>>,
     pub sealing: KeyRing,
-    /// Stands for its policies, and for the settings that say which calls may go unreviewed.
+    /// A digest of its policies, and of the settings that say which calls may go unreviewed.
     guards: Digest,
 }
 
 impl Snapshot {
-    /// Servers that have not changed since `current` keep their upstream sessions.
+    /// Builds a snapshot from what Flightdeck sent. Servers that have not changed since `current`
+    /// keep their upstream sessions.
     ///
     /// It fails only for a fault in what all workspaces share.
     pub fn build(sent: RawConfiguration, current: Option<&Self>) -> anyhow::Result<Self> {
@@ -67,6 +71,8 @@ impl Snapshot {
         fields.remove("purpose");
         // An older Flightdeck passes on whatever a newer replica has stored.
         let gaps = abilities::fit(&mut fields, Abilities::own(), &[]);
+
+        // The workspaces are taken out and parsed one by one, so that a bad one spoils no other.
         let specs = fields
             .insert("workspaces".into(), json!([]))
             .unwrap_or_default();
@@ -77,6 +83,7 @@ impl Snapshot {
             version,
             ..
         } = common;
+
         let mut snapshot = Self {
             position: Position {
                 deployment,
@@ -91,6 +98,7 @@ impl Snapshot {
             needs_last_good: false,
             workspaces: HashMap::new(),
         };
+
         let sealing = common
             .sealing_keys
             .parse()
@@ -101,6 +109,8 @@ impl Snapshot {
         Ok(snapshot)
     }
 
+    /// Adds a workspace and its callers. If its configuration is unusable, its last good one stays
+    /// in force, unless the guards have changed since.
     fn add_workspace(
         &mut self,
         spec: &Value,
@@ -110,51 +120,49 @@ impl Snapshot {
         let id = String::deserialize(&spec["id"])?;
         let keys = Vec::<configuration::Key>::deserialize(&spec["keys"])?;
         let last_good = current.and_then(|snapshot| snapshot.workspaces.get(&id));
-        let workspace =
-            match Workspace::build(spec, &self.settings, sealing, last_good.map(Arc::as_ref)) {
-                Ok(workspace) => Arc::new(workspace),
-                Err(why) => {
-                    // The last good one would let calls through that must now be denied or held.
-                    let usable = last_good.filter(|last_good| last_good.guards == guards_of(spec));
-                    let outcome = if usable.is_some() {
-                        "the last good one stays"
-                    } else {
-                        "its calls are refused"
-                    };
-                    let text = format!("its configuration is unusable, so {outcome}: {why:#}");
-                    self.gaps.push(Gap {
-                        workspace_id: Some(id.clone()),
-                        text,
-                    });
-                    let Some(usable) = usable else {
-                        self.unserved_keys.extend(keys.iter().map(|key| key.digest));
-                        return Ok(());
-                    };
-                    self.needs_last_good = true;
-                    usable.clone()
-                }
-            };
-        for configuration::Key {
-            name,
-            digest,
-            expires_at,
-            agent,
-        } in keys
-        {
+
+        let built = Workspace::build(spec, &self.settings, sealing, last_good.map(Arc::as_ref));
+        let workspace = match built {
+            Ok(workspace) => Arc::new(workspace),
+            Err(why) => {
+                // With other guards, the last good one would let calls through that must now be
+                // denied or held.
+                let usable = last_good.filter(|last_good| last_good.guards == guards_of(spec));
+                let outcome = if usable.is_some() {
+                    "the last good one stays"
+                } else {
+                    "its calls are refused"
+                };
+                let text = format!("its configuration is unusable, so {outcome}: {why:#}");
+                self.gaps.push(Gap {
+                    workspace_id: Some(id.clone()),
+                    text,
+                });
+                let Some(usable) = usable else {
+                    self.unserved_keys.extend(keys.iter().map(|key| key.digest));
+                    return Ok(());
+                };
+                self.needs_last_good = true;
+                usable.clone()
+            }
+        };
+
+        for key in keys {
             let caller = Caller {
-                key: digest,
-                key_name: name.into(),
-                expires_at,
-                agent: agent.map(Into::into),
+                key: key.digest,
+                key_name: key.name.into(),
+                expires_at: key.expires_at,
+                agent: key.agent.map(Into::into),
                 workspace: workspace.clone(),
             };
-            self.callers.insert(digest, Arc::new(caller));
+            self.callers.insert(key.digest, Arc::new(caller));
         }
         self.workspaces.insert(id, workspace);
         Ok(())
     }
 }
 
+/// A digest of a workspace's policies, and of the settings that say which calls may go unreviewed.
 fn guards_of(spec: &Value) -> Digest {
     let is_guard = |key: &str| {
         key.starts_with("approval.required-")
@@ -164,8 +172,13 @@ fn guards_of(spec: &Value) -> Digest {
             )
     };
     let settings = spec["settings"].as_object().into_iter().flatten();
-    let guards = Vec::from_iter(settings.filter(|(key, _)| is_guard(key)));
+    let guards: Vec<_> = settings.filter(|(key, _)| is_guard(key)).collect();
     Digest::of(json!([spec["policies"], guards]).to_string())
+}
+
+/// Whether a running server was built from this very upstream, and so can be kept.
+fn is_same_upstream(server: &Server, upstream: &Upstream) -> bool {
+    **server == *upstream
 }
 
 impl Workspace {
@@ -177,40 +190,36 @@ impl Workspace {
     ) -> anyhow::Result<Self> {
         let spec = configuration::Workspace::deserialize(json)?;
         let settings = WorkspaceSettings::resolve(install, &spec.settings)?;
-        let (mut servers, mut providers, mut agents) =
-            (BTreeMap::new(), Vec::new(), BTreeMap::new());
-        for spec in &spec.upstreams {
-            let upstream = Upstream::new(
-                spec,
-                install.reach(spec.confined),
-                settings.upstream_timeout,
-            );
-            let (id, upstream) = (
-                spec.id.clone(),
-                upstream
-                    .map_err(Error::msg)
-                    .with_context(|| spec.id.clone())?,
-            );
-            match spec.plane {
+
+        let mut servers = BTreeMap::new();
+        let mut providers = Vec::new();
+        let mut agents = BTreeMap::new();
+        for upstream_spec in &spec.upstreams {
+            let id = upstream_spec.id.clone();
+            let reach = install.reach(upstream_spec.confined);
+            let upstream = Upstream::new(upstream_spec, reach, settings.upstream_timeout)
+                .map_err(Error::msg)
+                .with_context(|| id.clone())?;
+            match upstream_spec.plane {
                 Plane::Mcp => {
-                    let unchanged = current
-                        .and_then(|old| old.servers.get(&id))
-                        .filter(|old| ****old == upstream);
-                    servers.insert(
-                        id,
-                        unchanged
-                            .cloned()
-                            .unwrap_or_else(|| Server::new(upstream).into()),
-                    );
+                    let previous = current.and_then(|workspace| workspace.servers.get(&id));
+                    let server = match previous {
+                        Some(previous) if is_same_upstream(previous, &upstream) => previous.clone(),
+                        _ => Arc::new(Server::new(upstream)),
+                    };
+                    servers.insert(id, server);
                 }
-                Plane::Llm => providers.extend(
-                    spec.offer
-                        .as_ref()
-                        .map(|offer| Provider::new(upstream, offer).into()),
-                ),
-                Plane::A2a => _ = agents.insert(id, Agent::new(upstream).into()),
+                Plane::Llm => {
+                    if let Some(offer) = &upstream_spec.offer {
+                        providers.push(Arc::new(Provider::new(upstream, offer)));
+                    }
+                }
+                Plane::A2a => {
+                    agents.insert(id, Arc::new(Agent::new(upstream)));
+                }
             }
         }
+
         Ok(Self {
             id: spec.id.as_str().into(),
             policy: Policy::compile(&spec.policies).map_err(Error::msg)?,

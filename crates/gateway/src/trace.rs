@@ -22,38 +22,30 @@ use uuid::Uuid;
 
 use crate::snapshot::Caller;
 
-/// Empty unless the `OTEL_*` variables name an endpoint.
+/// The exporter of spans. It is empty unless the `OTEL_*` variables name an endpoint.
 pub struct Tracer(Option<(SdkTracerProvider, SdkTracer)>);
 
 impl Tracer {
     pub fn from_environment(trust: &Trust, gateway: &str) -> anyhow::Result<Self> {
-        let variable = |name: &str| {
-            env::var(format!("OTEL_{name}"))
-                .ok()
-                .map(|it| it.trim().to_lowercase())
-                .filter(|it| !it.is_empty())
-        };
-        let option = |name| {
-            variable(&format!("EXPORTER_OTLP_TRACES_{name}"))
-                .or(variable(&format!("EXPORTER_OTLP_{name}")))
-        };
-        let is_off = variable("SDK_DISABLED").as_deref() == Some("true")
-            || variable("TRACES_EXPORTER").as_deref() == Some("none");
-        if is_off || option("ENDPOINT").is_none() {
+        let is_off = otel_variable("SDK_DISABLED").as_deref() == Some("true")
+            || otel_variable("TRACES_EXPORTER").as_deref() == Some("none");
+        if is_off || exporter_option("ENDPOINT").is_none() {
             return Ok(Self(None));
         }
         ensure!(
-            option("PROTOCOL").is_none_or(|it| it == "http/protobuf"),
+            exporter_option("PROTOCOL").is_none_or(|protocol| protocol == "http/protobuf"),
             "OTEL_EXPORTER_OTLP_PROTOCOL must be http/protobuf"
         );
 
         let mut resource = Resource::builder()
             .with_attribute(KeyValue::new("service.instance.id", gateway.to_owned()));
-        if variable("SERVICE_NAME").is_none()
-            && !variable("RESOURCE_ATTRIBUTES").is_some_and(|it| it.contains("service.name="))
-        {
+        let has_service_name = otel_variable("SERVICE_NAME").is_some()
+            || otel_variable("RESOURCE_ATTRIBUTES")
+                .is_some_and(|attributes| attributes.contains("service.name="));
+        if !has_service_name {
             resource = resource.with_service_name("arrestor-gateway");
         }
+
         // The exporter blocks on a thread of its own, and its client cannot be made inside a runtime.
         let client =
             reqwest::blocking::Client::builder().tls_backend_preconfigured(trust.0.clone());
@@ -73,27 +65,30 @@ impl Tracer {
         Ok(Self(Some((provider, tracer))))
     }
 
-    /// Without `is_traced`, it only continues the caller's trace.
+    /// Starts a request's span. Without `is_traced`, it only continues the caller's trace.
     pub fn begin(&self, headers: &HeaderMap, is_traced: bool) -> Trace {
-        let tracer = self
-            .0
-            .as_ref()
-            .filter(|_| is_traced)
-            .map(|(_, tracer)| tracer);
+        let tracer = match &self.0 {
+            Some((_, tracer)) if is_traced => Some(tracer),
+            _ => None,
+        };
         if tracer.is_none() && !headers.contains_key("traceparent") {
             return Trace(None);
         }
+
         let mut context = TraceContextPropagator::new().extract(&Headers(headers));
         if let Some(tracer) = tracer {
-            context = context.with_span(
-                tracer
-                    .span_builder("request")
-                    .with_kind(SpanKind::Server)
-                    .start_with_context(tracer, &context),
-            );
+            let span = tracer
+                .span_builder("request")
+                .with_kind(SpanKind::Server)
+                .start_with_context(tracer, &context);
+            context = context.with_span(span);
         }
+
         let is_valid = context.span().span_context().is_valid();
-        Trace(is_valid.then(|| context.into()))
+        if !is_valid {
+            return Trace(None);
+        }
+        Trace(Some(Arc::new(context)))
     }
 
     /// Sends the spans that are still queued.
@@ -106,35 +101,54 @@ impl Tracer {
     }
 }
 
-/// Its span ends with its last clone, so that it covers a stream too.
+/// Reads the variable `OTEL_{name}`, trimmed and in lower case. An empty one counts as unset.
+fn otel_variable(name: &str) -> Option<String> {
+    let value = env::var(format!("OTEL_{name}")).ok()?;
+    let value = value.trim().to_lowercase();
+    if value.is_empty() { None } else { Some(value) }
+}
+
+/// Reads an option of the OTLP exporter. The variable for traces comes before the general one.
+fn exporter_option(name: &str) -> Option<String> {
+    let for_traces = otel_variable(&format!("EXPORTER_OTLP_TRACES_{name}"));
+    let general = otel_variable(&format!("EXPORTER_OTLP_{name}"));
+    for_traces.or(general)
+}
+
+/// One request's trace context. Its span ends with its last clone, so that it covers a stream too.
 #[derive(Clone, Default)]
 pub struct Trace(Option<Arc<Context>>);
 
 impl Trace {
     pub fn id(&self) -> Option<Uuid> {
-        Some(Uuid::from_bytes(
-            self.0.as_ref()?.span().span_context().trace_id().to_bytes(),
-        ))
+        let context = self.0.as_ref()?;
+        let trace_id = context.span().span_context().trace_id();
+        Some(Uuid::from_bytes(trace_id.to_bytes()))
     }
 
+    /// Adds the headers that continue this trace in the upstream.
     pub fn pass_on(&self, headers: &mut HeaderMap) {
         if let Some(context) = &self.0 {
             TraceContextPropagator::new().inject_context(context, &mut Headers(headers));
         }
     }
 
-    fn recording(&self) -> Option<SpanRef<'_>> {
+    /// The request's span, if it is being recorded.
+    fn recording_span(&self) -> Option<SpanRef<'_>> {
         self.0
             .as_ref()
             .map(|context| context.span())
             .filter(SpanRef::is_recording)
     }
 
-    /// In the terms of the GenAI and MCP conventions.
+    /// Names the span and describes the call, in the terms of the GenAI and MCP conventions.
     pub fn describe(&self, caller: &Caller, call: &Call) {
-        let Some(span) = self.recording() else { return };
-        let (target, operation) = (call.target.to_string(), call.operation.clone());
-        let (verb, name, own) = match call.plane {
+        let Some(span) = self.recording_span() else {
+            return;
+        };
+        let target = call.target.to_string();
+        let operation = call.operation.clone();
+        let (verb, name, plane_attributes) = match call.plane {
             Plane::Mcp => (
                 "execute_tool",
                 format!("tools/call {operation}"),
@@ -155,50 +169,53 @@ impl Trace {
             ),
         };
         span.update_name(name);
-        let common = [
-            ("gen_ai.operation.name", verb),
-            ("arrestor.workspace", &caller.workspace.id),
-            ("arrestor.key", &caller.key_name),
+
+        let mut attributes = vec![
+            KeyValue::new("gen_ai.operation.name", verb.to_owned()),
+            KeyValue::new("arrestor.workspace", caller.workspace.id.to_string()),
+            KeyValue::new("arrestor.key", caller.key_name.to_string()),
         ];
-        let method = (call.plane == Plane::Mcp).then_some(("mcp.method.name", "tools/call"));
-        let session = call.session.iter().flat_map(|id| {
-            ["session.id", "gen_ai.conversation.id"].map(|name| (name, id.as_str()))
-        });
-        let borrowed = common
-            .into_iter()
-            .chain(method)
-            .chain(session)
-            .map(|(name, value)| (name, value.to_owned()));
-        span.set_attributes(
-            borrowed
-                .chain(own)
-                .map(|(name, value)| KeyValue::new(name, value)),
-        );
+        if call.plane == Plane::Mcp {
+            attributes.push(KeyValue::new("mcp.method.name", "tools/call".to_owned()));
+        }
+        if let Some(session) = &call.session {
+            for name in ["session.id", "gen_ai.conversation.id"] {
+                attributes.push(KeyValue::new(name, session.as_str().to_owned()));
+            }
+        }
+        for (name, value) in plane_attributes {
+            attributes.push(KeyValue::new(name, value));
+        }
+        span.set_attributes(attributes);
     }
 
+    /// Marks the span as failed with this error code.
     pub fn fail(&self, code: &'static str) {
-        if let Some(span) = self.recording() {
+        if let Some(span) = self.recording_span() {
             span.set_attribute(KeyValue::new("error.type", code));
             span.set_status(Status::error(code));
         }
     }
 
+    /// Records the call's outcome and its token counts on the span.
     pub fn conclude(&self, outcome: Outcome, usage: Option<Usage>) {
-        let Some(span) = self.recording() else { return };
+        let Some(span) = self.recording_span() else {
+            return;
+        };
         span.set_attribute(KeyValue::new("arrestor.outcome", outcome.name()));
         if outcome != Outcome::Success {
             span.set_status(Status::error(outcome.name()));
         }
-        let tokens = usage.into_iter().flat_map(|it| {
-            [
-                ("gen_ai.usage.input_tokens", it.input_tokens),
-                ("gen_ai.usage.output_tokens", it.output_tokens),
-            ]
-        });
-        span.set_attributes(tokens.map(|(name, count)| KeyValue::new(name, count as i64)));
+        if let Some(usage) = usage {
+            span.set_attributes([
+                KeyValue::new("gen_ai.usage.input_tokens", usage.input_tokens as i64),
+                KeyValue::new("gen_ai.usage.output_tokens", usage.output_tokens as i64),
+            ]);
+        }
     }
 }
 
+/// Lets the propagator read and write HTTP headers.
 struct Headers<T>(T);
 
 impl Extractor for Headers<&HeaderMap> {
@@ -213,11 +230,10 @@ impl Extractor for Headers<&HeaderMap> {
 
 impl Injector for Headers<&mut HeaderMap> {
     fn set(&mut self, name: &str, value: String) {
-        if let (Ok(name), Ok(value), false) = (
-            name.parse::<http::HeaderName>(),
-            HeaderValue::from_str(&value),
-            value.is_empty(),
-        ) {
+        if !value.is_empty()
+            && let Ok(name) = name.parse::<http::HeaderName>()
+            && let Ok(value) = HeaderValue::from_str(&value)
+        {
             self.0.insert(name, value);
         }
     }

@@ -21,22 +21,26 @@ const SLACK_BYTES: usize = 1 << 20;
 /// The first release went by its machine's clock, which may have been fast by this much.
 const FIRST_RELEASE_SKEW: TimeDelta = TimeDelta::hours(1);
 
+/// The file of changes to the containment state, together with its summary file.
 pub struct Journal {
     path: PathBuf,
     keys: KeyRing,
-    /// `None` until the file is whole: before the first rewrite, and after a failed write.
+    /// The open file. It is `None` while the file lacks changes: before the first rewrite, and
+    /// after a failed write.
     file: Option<File>,
     extent: Extent,
+    /// The file's length just after the last rewrite.
     compact_length: usize,
+    /// How much of the file is known to be on the disk.
     synced_length: usize,
     summary: SummaryFile,
 }
 
-/// What the last run left.
+/// The state that the last run left on the disk.
 #[derive(Default)]
 pub struct Saved {
     pub state: State,
-    /// When Flightdeck last confirmed it.
+    /// When Flightdeck last confirmed the list.
     pub heard_at: Time,
     pub clock: Reading,
 }
@@ -54,7 +58,8 @@ impl Journal {
         }
     }
 
-    /// A damaged journal still gives what can be read of it, but never as a complete list.
+    /// Reads what the last run saved. A damaged journal still gives what can be read of it, but
+    /// never as a complete list.
     pub fn read(&self) -> Saved {
         let mut saved = Saved::default();
         if let Err(damage) = self.read_into(&mut saved) {
@@ -68,19 +73,21 @@ impl Journal {
         saved
     }
 
+    /// Fills `saved` as far as possible, and fails if the journal is damaged.
     fn read_into(&self, saved: &mut Saved) -> anyhow::Result<()> {
         let summary = self.summary.read().context("its summary cannot be read");
+        let has_no_summary = matches!(summary, Ok(None));
         let bytes = match std::fs::read(&self.path) {
-            Err(error)
-                if error.kind() == io::ErrorKind::NotFound && matches!(summary, Ok(None)) =>
-            {
+            Ok(bytes) => bytes,
+            Err(error) if error.kind() == io::ErrorKind::NotFound && has_no_summary => {
                 return Ok(());
             }
-            bytes => bytes?,
+            Err(error) => return Err(error.into()),
         };
+
         let replayed = self.replay(&bytes, &mut saved.state);
         let Some(summary) = summary? else {
-            // The first release kept the time of the last confirmation as the file's own.
+            // The first release saved the time of the last confirmation as the file's modified time.
             saved.heard_at = self.path.metadata()?.modified()?.into();
             saved.clock.reached = saved.heard_at - FIRST_RELEASE_SKEW;
             return replayed.and(check_ending(&bytes));
@@ -89,22 +96,25 @@ impl Journal {
         saved.clock = summary.clock;
         replayed?;
 
-        let reaches = saved
+        let replayed_version = saved
             .state
             .position
             .map(|position| (position.epoch, position.version));
         ensure!(
-            reaches >= Some(summary.reaches),
+            replayed_version >= Some(summary.reaches),
             "it ends before the list's last version"
         );
+
         if summary.kinds_of_stop != own_kinds_of_stop()
             && let Some(position) = &mut saved.state.position
         {
-            // Another release was sent other entries, so the list is read from its start, on top of this one.
+            // The release that saved the list was sent other entries, so the list is fetched again
+            // from its start, on top of this copy.
             position.version = 0;
             position.stamp = None;
         }
-        if first_line(&bytes) != summary.extent.first_line {
+
+        if first_line_digest(&bytes) != summary.extent.first_line {
             // Without a summary of this very file, a crash cannot be told from damage.
             return check_ending(&bytes);
         }
@@ -115,32 +125,38 @@ impl Journal {
     /// Applies the whole lines. After a damaged one, the list has a hole, so only auto-kills are taken.
     fn replay(&self, bytes: &[u8], state: &mut State) -> anyhow::Result<()> {
         let mut outcome = Ok(());
-        for line in bytes
+        let whole_lines = bytes
             .split_inclusive(|byte| *byte == b'\n')
-            .filter_map(|line| line.strip_suffix(b"\n"))
-        {
+            .filter_map(|line| line.strip_suffix(b"\n"));
+        for line in whole_lines {
             match self.open_line(line) {
-                Ok(change) if outcome.is_ok() || matches!(change, Change::AutoKill(_)) => {
-                    state.apply(change)
+                Ok(change) => {
+                    if outcome.is_ok() || matches!(change, Change::AutoKill(_)) {
+                        state.apply(change);
+                    }
                 }
-                Ok(_) => {}
-                Err(damage) => outcome = outcome.and(Err(damage)),
+                Err(damage) => {
+                    if outcome.is_ok() {
+                        outcome = Err(damage);
+                    }
+                }
             }
         }
         outcome
     }
 
     fn open_line(&self, line: &[u8]) -> anyhow::Result<Change> {
-        Ok(serde_json::from_slice(
-            &self.keys.open_text(CONTEXT, line)?,
-        )?)
+        let json = self.keys.open_text(CONTEXT, line)?;
+        Ok(serde_json::from_slice(&json)?)
     }
 
-    fn line(&self, change: &Change) -> io::Result<String> {
-        Ok(self.keys.seal_text(CONTEXT, &serde_json::to_vec(change)?) + "\n")
+    fn seal_line(&self, change: &Change) -> io::Result<String> {
+        let json = serde_json::to_vec(change)?;
+        Ok(self.keys.seal_text(CONTEXT, &json) + "\n")
     }
 
-    /// If the change cannot be written, the next rewrite has it. Until then, a restart will not trust the file.
+    /// Adds a change to the file. If it cannot be written, the next rewrite includes it, and until
+    /// then a restart will not trust the file.
     pub fn append(&mut self, change: &Change) -> io::Result<()> {
         let written = self.write_line(change);
         if self.file.is_none() && !matches!(change, Change::Enforced(..)) {
@@ -153,7 +169,7 @@ impl Journal {
         let Some(mut file) = self.file.take() else {
             return Ok(());
         };
-        let line = self.line(change)?;
+        let line = self.seal_line(change)?;
         file.write_all(line.as_bytes())?;
         self.extent.length += line.len();
         self.file = Some(file);
@@ -164,15 +180,16 @@ impl Journal {
         self.file.is_none() || self.extent.length > 2 * self.compact_length + SLACK_BYTES
     }
 
+    /// Replaces the file with one that holds only these changes.
     pub fn rewrite(&mut self, changes: &[Change]) -> io::Result<()> {
         self.file = None;
         let lines = changes
             .iter()
-            .map(|change| self.line(change))
+            .map(|change| self.seal_line(change))
             .collect::<io::Result<String>>()?;
         self.file = Some(data_dir::replace(&self.path, lines.as_bytes())?);
         self.extent = Extent {
-            first_line: first_line(lines.as_bytes()),
+            first_line: first_line_digest(lines.as_bytes()),
             length: lines.len(),
         };
         self.compact_length = lines.len();
@@ -184,7 +201,8 @@ impl Journal {
         self.extent
     }
 
-    /// A second handle if there is something to sync, so that the wait can happen outside the journal's lock.
+    /// Returns a second handle to the file if there is something to sync, so that the caller can
+    /// wait for the disk outside the journal's lock.
     pub fn unsynced_file(&self) -> io::Result<Option<File>> {
         match &self.file {
             Some(file) if self.synced_length < self.extent.length => file.try_clone().map(Some),
@@ -198,21 +216,18 @@ impl Journal {
             return Ok(());
         };
         self.synced_length = summary.extent.length;
-        // Where the first release looks for that time, should this gateway be rolled back.
+        // The first release looks for that time here, should this gateway be rolled back.
         file.set_modified(summary.heard_at.into())?;
         self.summary.write(summary)
     }
 }
 
-fn first_line(bytes: &[u8]) -> Digest {
-    Digest::of(
-        bytes
-            .split(|byte| *byte == b'\n')
-            .next()
-            .unwrap_or_default(),
-    )
+fn first_line_digest(bytes: &[u8]) -> Digest {
+    let mut lines = bytes.split(|byte| *byte == b'\n');
+    Digest::of(lines.next().unwrap_or_default())
 }
 
+/// Fails unless the bytes end with a whole line.
 fn check_ending(bytes: &[u8]) -> anyhow::Result<()> {
     if !bytes.ends_with(b"\n") {
         bail!("it was cut short");

@@ -1,4 +1,6 @@
-//! Which sessions, keys and workspaces are stopped. Every call asks; the poll and auto-kills write.
+//! Tracks which sessions, keys and workspaces are stopped.
+//!
+//! Every call reads this state. The poll and auto-kills change it.
 
 mod journal;
 mod state;
@@ -25,17 +27,20 @@ use crate::clock::Clock;
 use crate::data_dir::DataDir;
 use crate::snapshot::Caller;
 
+/// This gateway's copy of the revocation list, with its own auto-kills, in memory and on the disk.
 pub struct Containment {
     state: RwLock<State>,
-    /// Taken before `state`, so that the file sees changes in the order in which they were applied.
+    /// This lock is taken before `state`, so that the file has the changes in the order in which
+    /// they were applied.
     journal: Mutex<Journal>,
     changed: watch::Sender<()>,
     heard_at_ms: AtomicI64,
-    /// It is saved and restored with the list, whose kills end by it.
+    /// The fleet's clock. It is saved and restored with the list, because it decides when kills end.
     pub clock: Arc<Clock>,
 }
 
 impl Containment {
+    /// Loads the state that the last run saved.
     pub fn restore(data_dir: &DataDir) -> Self {
         let journal = Journal::new(data_dir);
         let saved = journal.read();
@@ -57,6 +62,7 @@ impl Containment {
         self.state.read().position
     }
 
+    /// Whether the list has been read to its last page.
     pub fn is_complete(&self) -> bool {
         self.state.read().complete
     }
@@ -66,6 +72,7 @@ impl Containment {
         Time::from_timestamp_millis(self.heard_at_ms.load(Ordering::Relaxed)).unwrap_or_default()
     }
 
+    /// Returns a receiver that is woken by each new version of the list and by each auto-kill.
     pub fn subscribe(&self) -> watch::Receiver<()> {
         self.changed.subscribe()
     }
@@ -79,80 +86,86 @@ impl Containment {
         session: Option<&SessionId>,
         then: impl FnOnce(u32) -> T,
     ) -> Result<T, Refusal> {
-        let (state, workspace_id) = (self.state.read(), &caller.workspace.id);
-        match state.list.workspace(workspace_id) {
-            Some(listed) if listed.is_revoked(&caller.key) => return Err(Refusal::invalid_key()),
-            Some(listed) if listed.is_disabled() => {
+        let state = self.state.read();
+        let workspace_id = &caller.workspace.id;
+        if let Some(listed) = state.list.workspace(workspace_id) {
+            if listed.is_revoked(&caller.key) {
+                return Err(Refusal::invalid_key());
+            }
+            if listed.is_disabled() {
                 return Err(Refusal::workspace_disabled(workspace_id));
             }
-            _ => {}
         }
-        match session.map(|session| {
-            (
-                session,
-                state.session(workspace_id, session, self.clock.earliest()),
-            )
-        }) {
-            Some((session, known)) if known.kill.is_some() => Err(Refusal::session_killed(session)),
-            known => Ok(then(known.map_or(0, |(_, known)| known.generation))),
+
+        let Some(session) = session else {
+            return Ok(then(0));
+        };
+        let session_state = state.session(workspace_id, session, self.clock.earliest());
+        if session_state.kill.is_some() {
+            return Err(Refusal::session_killed(session));
         }
+        Ok(then(session_state.generation))
     }
 
-    /// The session's kill, and whether this is the first call that it has stopped here on this plane.
+    /// Returns the session's kill, if it has one, and whether this is the first call that the kill
+    /// has stopped on this gateway and plane.
     pub fn enforce(
         &self,
         caller: &Caller,
         session: &SessionId,
         plane: Plane,
     ) -> Option<(Kill, bool)> {
-        let (now, workspace_id) = (self.clock.earliest(), caller.workspace.id.clone());
-        let known = self.state.read().session(&workspace_id, session, now);
-        let kill = known.kill?;
-        let mark = Enforcement {
+        let now = self.clock.earliest();
+        let workspace_id = caller.workspace.id.clone();
+        let session_state = self.state.read().session(&workspace_id, session, now);
+        let kill = session_state.kill?;
+
+        let enforcement = Enforcement {
             workspace_id,
             session_id: session.clone(),
             plane,
-            generation: known.generation,
+            generation: session_state.generation,
         };
-        let is_new = || {
-            self.state
-                .read()
-                .enforced
-                .get(&mark)
-                .is_none_or(|until| until.is_some_and(|end| end <= now))
+        let is_new = || match self.state.read().enforced.get(&enforcement) {
+            Some(expires_at) => expires_at.is_some_and(|end| end <= now),
+            None => true,
         };
         if !is_new() {
             return Some((kill, false));
         }
-        // Asked again under the lock, since two refusals may both have come this far.
+
+        // Check again under the lock, since two refusals may both have come this far.
         let mut journal = self.journal.lock();
-        let first = is_new();
-        if first {
-            self.commit(&mut journal, Change::Enforced(mark, kill.expires_at));
+        let is_first = is_new();
+        if is_first {
+            self.commit(&mut journal, Change::Enforced(enforcement, kill.expires_at));
         }
-        Some((kill, first))
+        Some((kill, is_first))
     }
 
-    /// Returns false if the session was killed already.
+    /// Puts an auto-kill in force. Returns false if the session was killed already, or if the
+    /// auto-kill is out of date.
     pub fn auto_kill(&self, kill: AutoKill) -> bool {
         let mut journal = self.journal.lock();
-        let known = self.state.read().session(
+        let session_state = self.state.read().session(
             &kill.workspace_id.as_str().into(),
             &kill.session_id,
             self.clock.earliest(),
         );
-        let is_news = known.kill.is_none()
-            && !known.settles(&kill)
+        let is_new = session_state.kill.is_none()
+            && !session_state.settles(&kill)
             && self.clock.earliest() < kill.expires_at;
-        if is_news {
+        if is_new {
             self.commit(&mut journal, Change::AutoKill(kill));
             self.changed.send_replace(());
         }
-        is_news
+        is_new
     }
 
+    /// Returns up to `limit` live auto-kills that the list does not show yet.
     pub fn unreported(&self, limit: usize) -> Vec<AutoKill> {
-        let (state, now) = (self.state.read(), self.clock.earliest());
+        let state = self.state.read();
+        let now = self.clock.earliest();
         state
             .unreported
             .values()
@@ -174,24 +187,23 @@ impl Containment {
             entries,
             ..
         } = page;
-        let is_news = self.position() != Some(position) || !self.is_complete();
-        if is_news {
-            self.commit(
-                &mut self.journal.lock(),
-                Change::Entries {
-                    position,
-                    complete: !more,
-                    entries,
-                },
-            );
+        let is_new = self.position() != Some(position) || !self.is_complete();
+        if is_new {
+            let change = Change::Entries {
+                position,
+                complete: !more,
+                entries,
+            };
+            self.commit(&mut self.journal.lock(), change);
             self.changed.send_replace(());
         }
         if !more {
-            self.heard_at_ms
-                .store(self.clock.now().timestamp_millis(), Ordering::Relaxed);
+            let now_ms = self.clock.now().timestamp_millis();
+            self.heard_at_ms.store(now_ms, Ordering::Relaxed);
         }
     }
 
+    /// Applies a change in memory, and then appends it to the journal.
     fn commit(&self, journal: &mut Journal, change: Change) {
         self.state.write().apply(change.clone());
         if self.position().is_some()
@@ -204,18 +216,21 @@ impl Containment {
     /// Waits until all that is in force is on the disk. Only one caller may run it at a time.
     pub fn save(&self) -> io::Result<()> {
         let mut journal = self.journal.lock();
-        // A file of which nothing could be read stays as it is: it may open once the fleet token is right.
+        // If nothing could be read from the file, it stays as it is, because it may open once the
+        // fleet token is right.
         let Some(position) = self.position() else {
             return Ok(());
         };
+
         if journal.needs_rewrite() {
-            // No poll brings back what is forgotten, so this waits until the time is certain.
+            // No poll brings back a pruned entry, so pruning waits until the time is certain.
             if self.clock.is_set() {
                 self.state.write().prune(self.clock.earliest());
             }
             let changes: Vec<_> = self.state.read().changes().collect();
             journal.rewrite(&changes)?;
         }
+
         let summary = Summary {
             extent: journal.extent(),
             reaches: (position.epoch, position.version),
@@ -225,6 +240,7 @@ impl Containment {
         };
         let unsynced = journal.unsynced_file()?;
         drop(journal);
+
         if let Some(file) = unsynced {
             file.sync_data()?;
         }

@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use arrestor_rules::Time;
 use arrestor_rules::call::{Plane, SessionId};
-use arrestor_rules::revocations::{AutoKill, Entry, Position, RevocationList, SessionState};
+use arrestor_rules::revocations::{AutoKill, Entry, Kill, Position, RevocationList, SessionState};
 use serde::{Deserialize, Serialize};
 
-/// One step from state to state, and one line of the journal.
+/// One change to the state. Each is one line of the journal.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Change {
@@ -18,6 +18,7 @@ pub enum Change {
         entries: Vec<Entry>,
     },
     AutoKill(AutoKill),
+    /// A kill has stopped its first call on a plane. The time is when that kill expires.
     Enforced(Enforcement, Option<Time>),
 }
 
@@ -31,6 +32,7 @@ pub struct Enforcement {
     pub generation: u32,
 }
 
+/// Everything that containment holds in memory.
 #[derive(Default)]
 pub struct State {
     pub position: Option<Position>,
@@ -39,7 +41,7 @@ pub struct State {
     pub list: RevocationList,
     /// Auto-kills that the list does not show yet.
     pub unreported: HashMap<(Arc<str>, SessionId), AutoKill>,
-    /// Each is kept until its kill expires.
+    /// The kills that have stopped a call here, each with its expiry. Each is kept until then.
     pub enforced: HashMap<Enforcement, Option<Time>>,
 }
 
@@ -53,21 +55,18 @@ impl State {
             } => {
                 self.position = Some(position);
                 self.complete |= complete;
-                entries.into_iter().for_each(|entry| self.list.apply(entry));
+                for entry in entries {
+                    self.list.apply(entry);
+                }
                 self.unreported.retain(|(workspace_id, session), kill| {
                     !self.list.session(workspace_id, session).settles(kill)
                 });
             }
             Change::AutoKill(kill) => {
-                if !self
-                    .list
-                    .session(&kill.workspace_id, &kill.session_id)
-                    .settles(&kill)
-                {
-                    self.unreported.insert(
-                        (kill.workspace_id.as_str().into(), kill.session_id.clone()),
-                        kill,
-                    );
+                let listed = self.list.session(&kill.workspace_id, &kill.session_id);
+                if !listed.settles(&kill) {
+                    let key = (kill.workspace_id.as_str().into(), kill.session_id.clone());
+                    self.unreported.insert(key, kill);
                 }
             }
             Change::Enforced(enforcement, until) => {
@@ -79,50 +78,54 @@ impl State {
     /// The session's generation, and its kill if one is in force.
     pub fn session(&self, workspace_id: &Arc<str>, session: &SessionId, now: Time) -> SessionState {
         let listed = self.list.session(workspace_id, session);
-        let unreported = || {
-            let any = Some(&self.unreported).filter(|kills| !kills.is_empty())?;
-            any.get(&(workspace_id.clone(), session.clone()))
-                .map(AutoKill::kill)
-                .filter(|kill| kill.is_live(now))
+        let kill = match listed.kill {
+            Some(kill) if kill.is_live(now) => Some(kill),
+            _ => self.unreported_kill(workspace_id, session, now),
         };
-        SessionState {
-            kill: listed
-                .kill
-                .filter(|kill| kill.is_live(now))
-                .or_else(unreported),
-            ..listed
-        }
+        SessionState { kill, ..listed }
     }
 
+    /// The session's auto-kill, if it is live and the list does not show it yet.
+    fn unreported_kill(
+        &self,
+        workspace_id: &Arc<str>,
+        session: &SessionId,
+        now: Time,
+    ) -> Option<Kill> {
+        // There is usually none, and then no key has to be built.
+        if self.unreported.is_empty() {
+            return None;
+        }
+        let key = (workspace_id.clone(), session.clone());
+        let kill = self.unreported.get(&key)?.kill();
+        kill.is_live(now).then_some(kill)
+    }
+
+    /// Forgets whatever has expired, and the enforcements of sessions that were revived.
     pub fn prune(&mut self, now: Time) {
         self.list.prune(now);
         self.unreported.retain(|_, kill| now < kill.expires_at);
-        self.enforced.retain(|mark, until| {
-            let revived = self
+        self.enforced.retain(|enforcement, until| {
+            let listed = self
                 .list
-                .session(&mark.workspace_id, &mark.session_id)
-                .generation
-                > mark.generation;
-            !revived && until.is_none_or(|until| now < until)
+                .session(&enforcement.workspace_id, &enforcement.session_id);
+            let is_revived = listed.generation > enforcement.generation;
+            !is_revived && until.is_none_or(|until| now < until)
         });
     }
 
     /// The fewest changes that lead to this state.
     pub fn changes(&self) -> impl Iterator<Item = Change> {
-        let entries = |position| Change::Entries {
+        let list = self.position.map(|position| Change::Entries {
             position,
             complete: self.complete,
             entries: self.list.entries().collect(),
-        };
+        });
         let kills = self.unreported.values().cloned().map(Change::AutoKill);
-        let marks = self
+        let enforcements = self
             .enforced
             .iter()
-            .map(|(mark, until)| Change::Enforced(mark.clone(), *until));
-        self.position
-            .map(entries)
-            .into_iter()
-            .chain(kills)
-            .chain(marks)
+            .map(|(enforcement, until)| Change::Enforced(enforcement.clone(), *until));
+        list.into_iter().chain(kills).chain(enforcements)
     }
 }

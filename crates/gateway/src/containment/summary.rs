@@ -16,18 +16,20 @@ use crate::clock::Reading;
 use crate::data_dir::{self, DataDir};
 
 const CONTEXT: &[u8] = b"revocations summary";
-/// Padded to one size within one disk sector, it is overwritten in place: whole, and on a full disk too.
+/// The summary is padded to a fixed size within one disk sector. It can then be overwritten in
+/// place, which is atomic and works on a full disk too.
 const PADDED_BYTES: usize = 448;
 
 /// One version of the journal's file, and how much of it is on the disk.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Extent {
-    /// Each rewrite seals that line anew, so its digest names the version.
+    /// The digest of the first line. Each rewrite seals that line anew, so this names the version.
     pub first_line: Digest,
     pub length: usize,
 }
 
+/// What the journal held when it was last synced to the disk.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Summary {
@@ -37,18 +39,21 @@ pub struct Summary {
     /// When Flightdeck last confirmed the list.
     pub heard_at: Time,
     pub clock: Reading,
-    /// Stands for the kinds of stop that the list was fetched with. It has no entry of any other.
+    /// A digest of the kinds of stop that the list was fetched with. The list has no entry of any
+    /// other kind.
     pub kinds_of_stop: u64,
 }
 
+/// A digest of the kinds of stop that this release understands.
 pub fn own_kinds_of_stop() -> u64 {
     Digest::of(Abilities::own().kinds_of_stop().join(" ")).short()
 }
 
+/// The sealed file that holds the [`Summary`].
 pub struct SummaryFile {
     path: PathBuf,
     keys: KeyRing,
-    /// `None` until the file has its full size.
+    /// The open file. It is `None` until the file has its full size.
     file: Option<File>,
 }
 
@@ -61,7 +66,7 @@ impl SummaryFile {
         }
     }
 
-    /// `None` if there is no such file, as in a directory of the first release.
+    /// Returns `None` if there is no such file, as in a directory of the first release.
     pub fn read(&self) -> anyhow::Result<Option<Summary>> {
         let sealed = match std::fs::read(&self.path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
@@ -71,12 +76,12 @@ impl SummaryFile {
             !sealed.is_empty(),
             "the last run could not save all of the list"
         );
-        Ok(Some(serde_json::from_slice(
-            &self.keys.open(CONTEXT, &sealed)?,
-        )?))
+        let json = self.keys.open(CONTEXT, &sealed)?;
+        Ok(Some(serde_json::from_slice(&json)?))
     }
 
-    /// Call it only once the journal is on the disk that far. It may itself lag behind after a power cut.
+    /// Saves the summary. Call it only once the journal is on the disk as far as the summary says.
+    /// The summary itself may lag behind after a power cut.
     pub fn write(&mut self, summary: &Summary) -> io::Result<()> {
         let padded = format!("{:PADDED_BYTES$}", serde_json::to_string(summary)?);
         let sealed = self.keys.seal(CONTEXT, padded.as_bytes());

@@ -1,3 +1,5 @@
+//! Tests of how the containment state survives restarts, crashes and damaged files.
+
 use std::fs;
 
 use arrestor_rules::revocations::{KillSource, SessionState};
@@ -10,11 +12,8 @@ use super::*;
 const OPERATOR_KILLS: i64 = 3;
 
 fn open(home: &TempDir) -> DataDir {
-    DataDir::open(
-        home.path(),
-        &"a-fleet-token-of-enough-length".parse().unwrap(),
-    )
-    .unwrap()
+    let fleet_token = "a-fleet-token-of-enough-length".parse().unwrap();
+    DataDir::open(home.path(), &fleet_token).unwrap()
 }
 
 fn page_with_kill(version: i64) -> Page {
@@ -75,13 +74,16 @@ fn every_cut_and_every_changed_byte_of_either_file_is_noticed() {
     run_once(&data_dir);
     for path in [data_dir.revocations(), data_dir.revocations_summary()] {
         let whole = fs::read(&path).unwrap();
-        for place in 0..whole.len() {
-            fs::write(&path, &whole[..place]).unwrap();
-            assert!(!reads_as_complete(&data_dir), "{path:?} cut at {place}");
+        for offset in 0..whole.len() {
+            fs::write(&path, &whole[..offset]).unwrap();
+            assert!(!reads_as_complete(&data_dir), "{path:?} cut at {offset}");
             let mut changed = whole.clone();
-            changed[place] ^= 0x10;
+            changed[offset] ^= 0x10;
             fs::write(&path, changed).unwrap();
-            assert!(!reads_as_complete(&data_dir), "{path:?} changed at {place}");
+            assert!(
+                !reads_as_complete(&data_dir),
+                "{path:?} changed at {offset}"
+            );
         }
         fs::write(&path, whole).unwrap();
         assert!(reads_as_complete(&data_dir));

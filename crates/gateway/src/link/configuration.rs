@@ -1,4 +1,6 @@
-//! Fetches and saves the configuration, apart from the poll so that it can never delay a kill.
+//! Fetches and saves the configuration.
+//!
+//! This is a task apart from the poll, so that it can never delay a kill.
 
 use std::fs;
 use std::io::{self, ErrorKind};
@@ -27,14 +29,11 @@ const SAVE_RETRY_PAUSE: Duration = Duration::from_secs(5);
 /// The configuration that the last run saved, if it is still trustworthy.
 pub fn restore(data_dir: &DataDir, link: &Link) -> Option<Snapshot> {
     let last_good = read(&data_dir.last_good_configuration(), data_dir, link, None);
-    read(
-        &data_dir.configuration(),
-        data_dir,
-        link,
-        last_good.as_ref(),
-    )
+    let path = data_dir.configuration();
+    read(&path, data_dir, link, last_good.as_ref())
 }
 
+/// Reads one saved configuration. Returns `None` if it is missing or unusable.
 fn read(
     path: &Path,
     data_dir: &DataDir,
@@ -46,22 +45,27 @@ fn read(
         sealed => sealed,
     };
     let open = || {
-        let signed = Signed::decode(data_dir.keys.open(CONTEXT, &sealed?)?.as_slice())?;
-        Snapshot::build(link.verify_keys.open(&signed.into())?, last_good)
+        let encoded = data_dir.keys.open(CONTEXT, &sealed?)?;
+        let signed = Signed::decode(encoded.as_slice())?;
+        let verified = link.verify_keys.open(&signed.into())?;
+        Snapshot::build(verified, last_good)
     };
-    open()
-        .inspect_err(|why| {
+    match open() {
+        Ok(snapshot) => Some(snapshot),
+        Err(why) => {
             tracing::warn!(
                 "the saved configuration is unusable, so it must come from Flightdeck: {why:#}"
-            )
-        })
-        .ok()
+            );
+            None
+        }
+    }
 }
 
+/// Fetches the configuration whenever the poll asks for it, saves it, and puts it in force.
 pub async fn run(shared: Arc<Shared>) {
     let mut trouble = Trouble::default();
     let mut disk_trouble = Trouble::default();
-    // The configuration that is in force, for as long as the disk refuses it.
+    // This holds the configuration that is in force for as long as the disk refuses it.
     let mut unsaved = None;
     loop {
         let mut snapshot = None;
@@ -80,14 +84,15 @@ pub async fn run(shared: Arc<Shared>) {
             }));
             snapshot = Some(fetched.snapshot);
         }
-        // Saved first, so that no version is confirmed which a restart would lose.
-        if let Some(to_save) = &unsaved
-            && disk_trouble
-                .note("save the configuration", save(&shared, to_save).await)
-                .is_some()
-        {
-            unsaved = None;
+
+        // Save first, so that no version is confirmed which a restart would lose.
+        if let Some(to_save) = &unsaved {
+            let saved = save(&shared, to_save).await;
+            if disk_trouble.note("save the configuration", saved).is_some() {
+                unsaved = None;
+            }
         }
+
         if let Some(snapshot) = snapshot {
             let position = snapshot.position;
             let replaced = shared.snapshot.swap(Some(Arc::new(snapshot)));
@@ -98,23 +103,25 @@ pub async fn run(shared: Arc<Shared>) {
     }
 }
 
+/// A configuration that has come from Flightdeck and has been accepted.
 struct Fetched {
     snapshot: Snapshot,
     /// The same configuration as it is saved.
     sealed: Vec<u8>,
 }
 
+/// Asks Flightdeck for the configuration, and checks it on a blocking thread.
 async fn fetch(shared: &Arc<Shared>) -> anyhow::Result<Fetched> {
     let signed = shared.link.ask(TIMEOUT * 5, request).await?;
     let shared = shared.clone();
     tokio::task::spawn_blocking(move || {
         let sealed = shared.data_dir.keys.seal(CONTEXT, &signed.encode_to_vec());
-        let snapshot = accept(&shared, signed)
-            .inspect_err(|_| _ = shared.metrics.configurations_refused.inc());
-        Ok(Fetched {
-            snapshot: snapshot.context("the last good one stays in force")?,
-            sealed,
-        })
+        let accepted = accept(&shared, signed);
+        if accepted.is_err() {
+            shared.metrics.configurations_refused.inc();
+        }
+        let snapshot = accepted.context("the last good one stays in force")?;
+        Ok(Fetched { snapshot, sealed })
     })
     .await?
 }
@@ -132,6 +139,7 @@ async fn request(mut replica: Client) -> Result<Response<Signed>, Status> {
     }
 }
 
+/// A configuration that waits to be written to the disk.
 struct ToSave {
     sealed: Vec<u8>,
     /// Whether some workspace is served from an earlier configuration.
@@ -144,6 +152,7 @@ async fn save(shared: &Arc<Shared>, to_save: &Arc<ToSave>) -> anyhow::Result<()>
     Ok(tokio::task::spawn_blocking(move || write(&shared.data_dir, &to_save)).await??)
 }
 
+/// Writes the configuration, and keeps an earlier one beside it while some workspace needs that.
 fn write(data_dir: &DataDir, to_save: &ToSave) -> io::Result<()> {
     let path = data_dir.configuration();
     let last_good = data_dir.last_good_configuration();
@@ -161,23 +170,27 @@ fn write(data_dir: &DataDir, to_save: &ToSave) -> io::Result<()> {
     Ok(())
 }
 
+/// Verifies a configuration, and refuses one that is foreign or older than the one in force.
 fn accept(shared: &Shared, signed: Signed) -> anyhow::Result<Snapshot> {
     let mut offered: RawConfiguration = shared.link.verify_keys.open(&signed.into())?;
     let withheld = std::mem::take(&mut offered.gaps);
-    let held = shared.snapshot.load_full();
-    let snapshot = Snapshot::build(offered, held.as_deref())?;
-    if let Some(held) = held.map(|held| held.position) {
+    let current = shared.snapshot.load_full();
+    let snapshot = Snapshot::build(offered, current.as_deref())?;
+
+    if let Some(current) = current.map(|snapshot| snapshot.position) {
         let offered = snapshot.position;
         ensure!(
-            offered.deployment == held.deployment,
+            offered.deployment == current.deployment,
             "it belongs to another deployment"
         );
         ensure!(
-            (offered.epoch, offered.version) >= (held.epoch, held.version),
-            "it is older than the one in force; if the database was restored, run `arrestor restored`"
+            (offered.epoch, offered.version) >= (current.epoch, current.version),
+            "it is older than the one in force; if the database was restored, \
+             run `arrestor restored`"
         );
     }
-    let gaps = Vec::from_iter(withheld.iter().chain(&snapshot.gaps));
+
+    let gaps: Vec<_> = withheld.iter().chain(&snapshot.gaps).collect();
     if let Some(first) = gaps.first() {
         shared.metrics.configurations_refused.inc();
         tracing::warn!(

@@ -26,44 +26,45 @@ const RETRY_PAUSE: Duration = Duration::from_millis(500);
 
 pub type Client = FlightdeckClient<FleetChannel>;
 
+/// The connections to Flightdeck's replicas, and the signals that the link's tasks share.
 pub struct Link {
+    /// Each replica's URL and client.
     replicas: Vec<(String, Client)>,
+    /// The index of the replica that answered last.
     preferred: AtomicUsize,
     verify_keys: VerifyKeys,
+    /// Makes the next poll start at once.
     pub poll_now: Notify,
+    /// Makes the configuration task fetch the configuration.
     configure_now: Notify,
-    /// Set once a poll has found the list and the configuration current, or has failed.
+    /// This is set once a poll has found the list and the configuration current, or has failed.
     has_caught_up: SetOnce<()>,
     /// Whether this run has fetched a configuration. The saved one may have been fitted to another release.
     has_configured: AtomicBool,
     /// How many requests Flightdeck has answered.
-    answers: AtomicU64,
+    answered_requests: AtomicU64,
     outage_check: SingleFlight<bool>,
     is_known_outage: AtomicBool,
 }
 
 impl Link {
     pub fn new(options: &Options) -> anyhow::Result<Self> {
-        let replica = |url: &str| {
+        let mut replicas = Vec::new();
+        for url in &options.flightdeck {
+            let url = url.trim();
             let channel = channel::connect(&options.tls.endpoint(url)?, &options.fleet_token);
-            anyhow::Ok((
-                url.to_owned(),
-                Client::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES),
-            ))
-        };
+            let client = Client::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
+            replicas.push((url.to_owned(), client));
+        }
         Ok(Self {
-            replicas: options
-                .flightdeck
-                .iter()
-                .map(|url| replica(url.trim()))
-                .collect::<Result<_, _>>()?,
+            replicas,
             preferred: AtomicUsize::new(0),
             verify_keys: options.verify_key.clone(),
             poll_now: Notify::new(),
             configure_now: Notify::new(),
             has_caught_up: SetOnce::new(),
             has_configured: false.into(),
-            answers: 0.into(),
+            answered_requests: 0.into(),
             outage_check: SingleFlight::default(),
             is_known_outage: false.into(),
         })
@@ -74,13 +75,14 @@ impl Link {
     where
         F: Future<Output = Result<Response<T>, Status>>,
     {
-        let (first, mut failures) = (self.preferred.load(Ordering::Relaxed), Vec::new());
+        let first = self.preferred.load(Ordering::Relaxed);
+        let mut failures = Vec::new();
         for index in (first..self.replicas.len()).chain(0..first) {
             let (url, client) = &self.replicas[index];
             let why = match tokio::time::timeout(timeout, rpc(client.clone())).await {
                 Ok(Ok(response)) => {
                     self.preferred.store(index, Ordering::Relaxed);
-                    self.answers.fetch_add(1, Ordering::Relaxed);
+                    self.answered_requests.fetch_add(1, Ordering::Relaxed);
                     self.is_known_outage.store(false, Ordering::Relaxed);
                     return Ok(response.into_inner());
                 }
@@ -92,21 +94,23 @@ impl Link {
         anyhow::bail!("Flightdeck at {}", failures.join("; "))
     }
 
-    /// Whether every replica is out of reach, or cannot reach Postgres. One that is only busy is no outage.
+    /// Whether every replica is out of reach, or cannot reach Postgres. A replica that is only busy
+    /// does not count as either.
     pub async fn is_outage(&self) -> bool {
         let check = async {
-            let answers_before = self.answers.load(Ordering::Relaxed);
-            let replicas = self
+            let answered_before = self.answered_requests.load(Ordering::Relaxed);
+            let checks = self
                 .replicas
                 .iter()
-                .map(|(_, client)| reach(client.clone()));
-            let reaches = join_all(replicas).await;
+                .map(|(_, client)| check_database(client.clone()));
+            let results = join_all(checks).await;
+
             // A replica that is short of CPU may miss this question, while it answers others.
-            let has_answered = self.answers.load(Ordering::Relaxed) != answers_before;
-            let is_outage = reaches.iter().all(|reach| match reach {
-                Reach::Reached => false,
-                Reach::Silent => !has_answered,
-                Reach::Failed => true,
+            let has_answered = self.answered_requests.load(Ordering::Relaxed) != answered_before;
+            let is_outage = results.iter().all(|result| match result {
+                DatabaseCheck::Reached => false,
+                DatabaseCheck::TimedOut => !has_answered,
+                DatabaseCheck::Failed => true,
             });
             self.is_known_outage.store(is_outage, Ordering::Relaxed);
             is_outage
@@ -121,22 +125,25 @@ impl Link {
 }
 
 /// Whether Postgres can be reached through one replica.
-enum Reach {
+enum DatabaseCheck {
     Reached,
-    Silent,
+    TimedOut,
     Failed,
 }
 
-async fn reach(mut replica: Client) -> Reach {
+async fn check_database(mut replica: Client) -> DatabaseCheck {
     match tokio::time::timeout(OUTAGE_TIMEOUT, replica.check_database(Empty {})).await {
-        Ok(Ok(database)) if database.get_ref().is_reachable => Reach::Reached,
-        Ok(Ok(_)) => Reach::Failed,
+        Ok(Ok(database)) if database.get_ref().is_reachable => DatabaseCheck::Reached,
+        Ok(Ok(_)) => DatabaseCheck::Failed,
         Ok(Err(status)) => match status.code() {
-            // A replica of the first release, one with another fleet token, and one that sheds load.
-            Code::Unimplemented | Code::Unauthenticated | Code::ResourceExhausted => Reach::Reached,
-            _ => Reach::Failed,
+            // These come from a replica of the first release, from one with another fleet token,
+            // and from one that sheds load. None of them shows an outage.
+            Code::Unimplemented | Code::Unauthenticated | Code::ResourceExhausted => {
+                DatabaseCheck::Reached
+            }
+            _ => DatabaseCheck::Failed,
         },
-        Err(_timeout) => Reach::Silent,
+        Err(_timeout) => DatabaseCheck::TimedOut,
     }
 }
 
@@ -150,17 +157,20 @@ pub async fn catch_up(shared: &Shared) {
     }
 }
 
-/// The last words of a gateway that has stopped serving. What is not shipped waits for its next run.
+/// Says goodbye to Flightdeck and ships the spool, once the gateway has stopped serving. What is
+/// not shipped waits for the next run.
 pub async fn leave(shared: &Arc<Shared>) {
     let drain = async {
         poll::say_goodbye(shared).await?;
-        while ship::next(shared, true).await? {}
-        // Again, to report the empty spool. A Flightdeck of the first release also lets a late poll undo a goodbye.
+        while ship::ship_batch(shared, true).await? {}
+        // The second goodbye reports the empty spool. It is also needed because a Flightdeck of the
+        // first release lets a late poll undo a goodbye.
         poll::say_goodbye(shared).await
     };
     tokio::time::timeout(Duration::from_secs(5), drain)
         .await
         .ok();
+
     let bytes = shared.recorder.spool.unshipped_bytes();
     if bytes > 0 {
         shared.recorder.spool.mark_end().ok();

@@ -12,7 +12,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep, sleep_until};
 use uuid::Uuid;
 
-use super::{RETRY_PAUSE, TIMEOUT};
+use super::{Client, RETRY_PAUSE, TIMEOUT};
 use crate::Shared;
 
 const AUTO_KILLS_PER_POLL: usize = 200;
@@ -21,6 +21,7 @@ const GAPS_PER_POLL: usize = 100;
 /// A machine whose clock is further off than this gets a warning.
 const TOLERATED_SKEW_MS: i64 = 2000;
 
+/// Polls for as long as the gateway runs, and saves the list after each poll.
 pub async fn run(shared: Arc<Shared>) {
     let mut trouble = Trouble::default();
     let mut disk_trouble = Trouble::default();
@@ -30,25 +31,25 @@ pub async fn run(shared: Arc<Shared>) {
         if polled.is_err() {
             shared.link.has_caught_up.set(()).ok();
         }
-        // After a failed poll too, since auto-kills go on while Flightdeck is down.
-        disk_trouble.note(
-            "save the revocation list, which is in force",
-            save(&shared).await,
-        );
+
+        // Save after a failed poll too, since auto-kills go on while Flightdeck is down.
+        let saved = save(&shared).await;
+        disk_trouble.note("save the revocation list, which is in force", saved);
+
         let polled = if shared.is_ready() {
             polled
         } else {
             polled.context("this gateway is not ready and serves nothing")
         };
         let interval = shared.settings().poll_interval;
-        let next = match trouble.note("poll for kills", polled) {
+        let next_poll = match trouble.note("poll for kills", polled) {
             // The next poll confirms the new version, and fetches the next page.
             Some(true) => continue,
             Some(false) => started + interval,
             None => Instant::now() + RETRY_PAUSE.min(interval),
         };
         tokio::select! {
-            () = sleep_until(next) => {}
+            () = sleep_until(next_poll) => {}
             () = shared.link.poll_now.notified() => {}
         }
     }
@@ -59,32 +60,37 @@ async fn save(shared: &Arc<Shared>) -> anyhow::Result<()> {
     Ok(spawn_blocking(move || shared.containment.save()).await??)
 }
 
-/// Returns whether there is news for Flightdeck: a later version of the list, or another skew.
+/// Polls once. Returns whether there is news for Flightdeck: a later version of the list, or
+/// another skew.
 async fn poll(shared: &Arc<Shared>) -> anyhow::Result<bool> {
-    let (held, request) = (shared.containment.position(), request(shared, false));
+    let known_position = shared.containment.position();
+    let request = build_request(shared, false);
     let asked_at = Instant::now();
     let response = send(shared, &request).await?;
-    let signed = response.revocations.unwrap_or_default().into();
-    let mut page = Page::accept(&signed, &shared.link.verify_keys, held, &request.nonce)
-        .inspect_err(|why| {
-            _ = shared
-                .metrics
-                .lists_refused
-                .get_or_create(&[("reason", why.reason())])
-                .inc()
-        })
-        .context("the revocation list was refused")?;
-    shared.clock.set(page.issued_at, asked_at);
-    let has_new_skew = note_skew(
-        shared,
-        request.gateway.and_then(|gateway| gateway.clock_skew_ms),
-    );
 
-    if held.is_some_and(|held| held.epoch != page.position.epoch) {
+    let signed = response.revocations.unwrap_or_default().into();
+    let accepted = Page::accept(
+        &signed,
+        &shared.link.verify_keys,
+        known_position,
+        &request.nonce,
+    );
+    if let Err(why) = &accepted {
+        let labels = [("reason", why.reason())];
+        shared.metrics.lists_refused.get_or_create(&labels).inc();
+    }
+    let mut page = accepted.context("the revocation list was refused")?;
+
+    shared.clock.set(page.issued_at, asked_at);
+    let reported_skew_ms = request.gateway.and_then(|gateway| gateway.clock_skew_ms);
+    let has_new_skew = check_skew(shared, reported_skew_ms);
+
+    if known_position.is_some_and(|known| known.epoch != page.position.epoch) {
         hand_back(shared)
             .await
             .context("cannot hand the list back after a database restore")?;
-        // Versions of two epochs cannot be compared, so the new list is read from its start, on top of this one.
+        // Versions of two epochs cannot be compared, so the new list is read from its start, on top
+        // of the old one.
         page = Page {
             position: Position {
                 version: 0,
@@ -102,22 +108,24 @@ async fn poll(shared: &Arc<Shared>) -> anyhow::Result<bool> {
         .snapshot
         .load()
         .as_ref()
-        .map(|held| (held.position.epoch, held.position.version));
+        .map(|snapshot| (snapshot.position.epoch, snapshot.position.version));
     if configured != Some(offered) || !shared.link.has_configured.load(Ordering::Relaxed) {
         shared.link.configure_now.notify_one();
     }
+
     let is_current = configured == Some(offered) && !page.more;
-    let moved = held != Some(page.position);
+    let has_moved = known_position != Some(page.position);
     let applier = shared.clone();
     spawn_blocking(move || applier.containment.apply(page)).await?;
     if is_current {
         shared.link.has_caught_up.set(()).ok();
     }
-    Ok(moved || has_new_skew)
+    Ok(has_moved || has_new_skew)
 }
 
-/// Returns whether the skew is notably different from the one that was last reported.
-fn note_skew(shared: &Shared, reported_ms: Option<i64>) -> bool {
+/// Returns whether the skew is notably different from the one that was last reported, and warns
+/// if such a new skew is large.
+fn check_skew(shared: &Shared, reported_ms: Option<i64>) -> bool {
     let skew_ms = shared.clock.skew_ms().unwrap_or_default();
     let has_changed =
         reported_ms.is_none_or(|reported_ms| (skew_ms - reported_ms).abs() > TOLERATED_SKEW_MS);
@@ -130,9 +138,15 @@ fn note_skew(shared: &Shared, reported_ms: Option<i64>) -> bool {
     has_changed
 }
 
+/// Sends this gateway's list to Flightdeck, whose restored database may lack some of the entries.
 async fn hand_back(shared: &Shared) -> anyhow::Result<()> {
-    let (mut entries, now) = (shared.containment.entries(), shared.clock.earliest());
-    entries.retain(|entry| !matches!(entry, Entry::Session { state, .. } if state.has_lapsed(now)));
+    let mut entries = shared.containment.entries();
+    let now = shared.clock.earliest();
+    entries.retain(|entry| match entry {
+        Entry::Session { state, .. } => !state.has_lapsed(now),
+        _ => true,
+    });
+
     for part in entries.chunks(ENTRIES_PER_HAND_BACK) {
         let request = &HandBackRequest {
             gateway: shared.name.clone(),
@@ -148,8 +162,11 @@ async fn hand_back(shared: &Shared) -> anyhow::Result<()> {
     Ok(())
 }
 
+/// Tells Flightdeck that this gateway is leaving.
 pub(super) async fn say_goodbye(shared: &Shared) -> anyhow::Result<()> {
-    send(shared, &request(shared, true)).await.map(drop)
+    let request = build_request(shared, true);
+    send(shared, &request).await?;
+    Ok(())
 }
 
 async fn send(shared: &Shared, request: &PollRequest) -> anyhow::Result<PollResponse> {
@@ -161,20 +178,27 @@ async fn send(shared: &Shared, request: &PollRequest) -> anyhow::Result<PollResp
         .await
 }
 
-fn request(shared: &Shared, leaving: bool) -> PollRequest {
-    let (list, spool) = (shared.containment.position(), &shared.recorder.spool);
+/// Builds a poll, which also reports this gateway's state and its auto-kills.
+fn build_request(shared: &Shared, leaving: bool) -> PollRequest {
+    let list = shared.containment.position();
+    let spool = &shared.recorder.spool;
     let snapshot = shared.snapshot.load();
     let gaps = snapshot.iter().flat_map(|snapshot| &snapshot.gaps);
+    // A version means something only within its epoch, and the poll names the list's.
+    let configuration_version = match (snapshot.as_ref(), list) {
+        (Some(snapshot), Some(list)) if snapshot.position.epoch == list.epoch => {
+            snapshot.position.version
+        }
+        _ => 0,
+    };
+
     let gateway = wire::Gateway {
         name: shared.name.clone(),
         boot: spool.boot.to_string(),
         release: env!("CARGO_PKG_VERSION").into(),
         epoch: list.map_or(0, |list| list.epoch),
         list_version: list.map_or(0, |list| list.version),
-        configuration_version: snapshot
-            .as_ref()
-            .filter(|snapshot| list.is_some_and(|list| list.epoch == snapshot.position.epoch))
-            .map_or(0, |snapshot| snapshot.position.version),
+        configuration_version,
         spool_bytes: spool.unshipped_bytes(),
         poll_interval_ms: shared.settings().poll_interval.as_millis() as u64,
         cluster_role: shared.cluster.role().name().into(),
@@ -202,17 +226,12 @@ fn request(shared: &Shared, leaving: bool) -> PollRequest {
     }
 }
 
+/// Keeps a stream to Flightdeck open, and starts a poll whenever a push arrives on it.
 pub async fn listen_for_pushes(shared: Arc<Shared>) {
     loop {
-        // Failures need no warning here: the poll meets the same ones.
-        if let Ok(mut pushes) = shared
-            .link
-            .ask(
-                TIMEOUT,
-                |mut client| async move { client.watch(Empty {}).await },
-            )
-            .await
-        {
+        let watch = |mut client: Client| async move { client.watch(Empty {}).await };
+        // Failures need no warning here, because the poll meets the same ones.
+        if let Ok(mut pushes) = shared.link.ask(TIMEOUT, watch).await {
             while let Ok(Some(Empty {})) = pushes.message().await {
                 if shared.settings().push {
                     shared.link.poll_now.notify_one();

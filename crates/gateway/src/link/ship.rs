@@ -18,20 +18,19 @@ const GATHER_PAUSE: Duration = Duration::from_millis(50);
 const STORE_TIMEOUT: Duration = Duration::from_secs(30);
 const MARK_INTERVAL: Duration = Duration::from_millis(250);
 
+/// Ships batches for as long as the gateway runs, and waits for new lines in between.
 pub async fn run(shared: Arc<Shared>) {
     let mut trouble = Trouble::default();
     loop {
-        match trouble.note("ship audit events", next(&shared, false).await) {
+        let shipped = ship_batch(&shared, false).await;
+        match trouble.note("ship audit events", shipped) {
+            // Another batch is waiting.
             Some(true) => {}
             Some(false) => {
                 sleep(GATHER_PAUSE).await;
                 // The timeout retries lines that the disk would not take.
-                timeout(
-                    Duration::from_secs(5),
-                    shared.recorder.spool.written.notified(),
-                )
-                .await
-                .ok();
+                let written = shared.recorder.spool.written.notified();
+                timeout(Duration::from_secs(5), written).await.ok();
             }
             None => sleep(RETRY_PAUSE).await,
         }
@@ -51,12 +50,13 @@ pub async fn mark_ends(shared: Arc<Shared>) {
 }
 
 /// Ships one batch, and returns whether another is waiting.
-pub(super) async fn next(shared: &Arc<Shared>, ending: bool) -> anyhow::Result<bool> {
+pub(super) async fn ship_batch(shared: &Arc<Shared>, ending: bool) -> anyhow::Result<bool> {
     let reader = shared.clone();
     let batch = spawn_blocking(move || reader.recorder.spool.next_batch(ending)).await?;
     let Some(batch) = batch.context("cannot read the spool")? else {
         return Ok(false);
     };
+
     let shipment = &Shipment {
         gateway: shared.name.clone(),
         boot: batch.boot.to_string(),
@@ -72,8 +72,12 @@ pub(super) async fn next(shared: &Arc<Shared>, ending: bool) -> anyhow::Result<b
         client.ship(request).await
     };
     shared.link.ask(STORE_TIMEOUT, ship).await?;
+
     if batch.changed_bytes.is_some() {
-        tracing::error!(boot = %batch.boot, "a spool file had changed on the disk, so its records may be wrong");
+        tracing::error!(
+            boot = %batch.boot,
+            "a spool file had changed on the disk, so its records may be wrong"
+        );
     }
     shared
         .recorder

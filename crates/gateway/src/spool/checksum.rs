@@ -1,6 +1,7 @@
 //! The checksum of one spool file, so that a byte which has changed on the disk is noticed.
 //!
-//! It is saved as the name of an empty file beside that one. A rename is whole, and needs no free space.
+//! It is saved as the name of an empty file beside that one. A rename is atomic, and needs no free
+//! space.
 
 use std::fs::File;
 use std::io;
@@ -18,6 +19,7 @@ pub struct Sum {
 }
 
 impl Sum {
+    /// The checksum of the same file after these bytes are appended.
     pub fn extended_by(self, bytes: &[u8]) -> Self {
         let mut hasher = crc32fast::Hasher::new_with_initial(self.crc);
         hasher.update(bytes);
@@ -29,27 +31,23 @@ impl Sum {
 
     /// Reads the name of a saved sum, and returns it with the spool file that it is about.
     pub fn parse(path: &Path) -> Option<(PathBuf, Self)> {
-        let (about, sum) = path
-            .file_name()?
-            .to_str()?
-            .strip_suffix(SUFFIX)?
-            .rsplit_once('.')?;
+        let name = path.file_name()?.to_str()?;
+        let (segment_name, sum) = name.strip_suffix(SUFFIX)?.rsplit_once('.')?;
         let (length, crc) = sum.split_once('_')?;
-        Some((
-            path.with_file_name(about),
-            Self {
-                length: length.parse().ok()?,
-                crc: crc.parse().ok()?,
-            },
-        ))
+        let sum = Self {
+            length: length.parse().ok()?,
+            crc: crc.parse().ok()?,
+        };
+        Some((path.with_file_name(segment_name), sum))
     }
 
-    fn path(self, about: &Path) -> PathBuf {
-        about.with_added_extension(format!("{}_{}{SUFFIX}", self.length, self.crc))
+    /// The path of the empty file whose name holds this sum.
+    fn path(self, segment_path: &Path) -> PathBuf {
+        segment_path.with_added_extension(format!("{}_{}{SUFFIX}", self.length, self.crc))
     }
 }
 
-/// What the disk has of one file's sum.
+/// The checksum that is saved on the disk for one spool file.
 #[derive(Default)]
 pub enum SavedSum {
     #[default]
@@ -60,25 +58,28 @@ pub enum SavedSum {
 }
 
 impl SavedSum {
-    pub fn replace(&mut self, about: &Path, sum: Sum) -> io::Result<()> {
+    /// Saves `sum` in place of the one that is on the disk.
+    pub fn replace(&mut self, segment_path: &Path, sum: Sum) -> io::Result<()> {
         match *self {
             Self::Deleted => return Ok(()),
             Self::None if sum.length == 0 => return Ok(()),
             Self::Some(saved) if saved == sum => return Ok(()),
-            Self::None => drop(File::create(sum.path(about))?),
+            Self::None => {
+                File::create(sum.path(segment_path))?;
+            }
             Self::Some(saved) => {
                 // Should the rename fail, the next try makes a new file.
                 *self = Self::None;
-                std::fs::rename(saved.path(about), sum.path(about))?;
+                std::fs::rename(saved.path(segment_path), sum.path(segment_path))?;
             }
         }
         *self = Self::Some(sum);
         Ok(())
     }
 
-    pub fn delete(&mut self, about: &Path) -> io::Result<()> {
+    pub fn delete(&mut self, segment_path: &Path) -> io::Result<()> {
         match std::mem::replace(self, Self::Deleted) {
-            Self::Some(saved) => remove_if_present(&saved.path(about)),
+            Self::Some(saved) => remove_if_present(&saved.path(segment_path)),
             Self::None | Self::Deleted => Ok(()),
         }
     }

@@ -27,22 +27,27 @@ const MAX_SEGMENT_BYTES: u64 = 8 << 20;
 const MAX_BATCH_BYTES: u64 = 1 << 20;
 const KEPT_STAGING_BYTES: usize = 256 << 10;
 
+/// The queue of audit lines on the disk. It is a series of files, called segments.
 pub struct Spool {
     pub boot: Uuid,
     directory: PathBuf,
+    /// The spool's stated size in bytes.
     pub capacity: u64,
     queue: Mutex<Queue>,
     /// The offset that the marker file of this run names, once there is one.
     marked_end: Mutex<Option<u64>>,
+    /// This is notified whenever lines have been written.
     pub written: Notify,
 }
 
+/// The spool's segments, and how far writing and shipping have come.
 struct Queue {
     /// Finished segments, oldest first.
     closed: VecDeque<Arc<Segment>>,
     closed_bytes: u64,
+    /// The segment that new lines go to.
     open: Arc<Segment>,
-    /// The file of `open`. `None` until it can be made.
+    /// The file of `open`. It is `None` until the file can be made.
     file: Option<File>,
     /// Lines that the next flush writes to `open`.
     staged: Vec<u8>,
@@ -60,9 +65,10 @@ pub enum SpoolError {
     Io(#[from] io::Error),
 }
 
-/// The next stretch to ship.
+/// The next lines to ship, all from one segment.
 pub struct Batch {
     pub boot: Uuid,
+    /// Where the lines start among the bytes of their run.
     pub offset: u64,
     pub lines: Bytes,
     /// Whether it ends a run that is over.
@@ -71,12 +77,13 @@ pub struct Batch {
     /// The size of the file that it ends, if that has changed on the disk.
     pub changed_bytes: Option<u64>,
     /// How far into its segment it reaches.
-    reaches: u64,
+    end_in_segment: u64,
     ends_segment: bool,
 }
 
 impl Spool {
-    /// It opens on a full disk too, so that what earlier runs left can be shipped.
+    /// Opens the spool for a new run. This works on a full disk too, so that what earlier runs left
+    /// can be shipped.
     pub fn open(directory: &Path, capacity: u64) -> io::Result<Self> {
         std::fs::create_dir_all(directory)?;
         let closed: VecDeque<_> = Segment::list(directory)?
@@ -112,7 +119,8 @@ impl Spool {
         queue.bytes() - queue.shipped
     }
 
-    /// The last tenth is kept for the results of calls that were already admitted.
+    /// Whether a new call can be admitted. The last tenth of the spool is kept for the results of
+    /// calls that were already admitted.
     pub fn has_room(&self) -> bool {
         self.queue.lock().has_room(self.capacity)
     }
@@ -144,7 +152,7 @@ impl Spool {
         queue.open.end() + queue.staged.len() as u64
     }
 
-    /// As `stage`, and writes it now if the disk lets it.
+    /// Stages a line as `stage` does, and writes it now if the disk takes it.
     pub fn append(&self, line: &[u8]) {
         self.stage(line);
         self.flush().ok();
@@ -166,12 +174,14 @@ impl Spool {
         written
     }
 
+    /// Writes the staged lines, and starts a new segment if the open one has grown too long.
     fn write_staged(&self, queue: &mut Queue) -> io::Result<()> {
         let is_untested = queue.file.is_none() || queue.failure.is_some();
         let file = match &mut queue.file {
             Some(file) => file,
             none => none.insert(queue.open.open_for_writing()?),
         };
+
         if !queue.staged.is_empty() {
             queue.open.append(file, &queue.staged)?;
             queue.staged.clear();
@@ -180,7 +190,9 @@ impl Spool {
         } else if is_untested {
             queue.open.try_writing(file)?;
         }
-        if queue.open.length() > MAX_SEGMENT_BYTES.min(self.capacity / 16) {
+
+        let max_length = MAX_SEGMENT_BYTES.min(self.capacity / 16);
+        if queue.open.length() > max_length {
             self.start_next_segment(queue);
             queue.file = Some(queue.open.open_for_writing()?);
         }
@@ -190,9 +202,8 @@ impl Spool {
     fn start_next_segment(&self, queue: &mut Queue) {
         let next = Arc::new(Segment::new(&self.directory, self.boot, queue.open.end()));
         queue.closed_bytes += queue.open.length();
-        queue
-            .closed
-            .push_back(std::mem::replace(&mut queue.open, next));
+        let finished = std::mem::replace(&mut queue.open, next);
+        queue.closed.push_back(finished);
         queue.file = None;
     }
 
@@ -203,16 +214,13 @@ impl Spool {
         let may_hold_it = |segment: &&Arc<Segment>| {
             segment.boot == named.boot && segment.start >= named.start && segment.length() > 0
         };
-        let segments = Vec::from_iter(
-            queue
-                .closed
-                .iter()
-                .chain([&queue.open])
-                .filter(may_hold_it)
-                .cloned(),
-        );
+        let segments: Vec<_> = queue.segments().filter(may_hold_it).cloned().collect();
         drop(queue);
-        segments.iter().try_for_each(|segment| segment.sync())
+
+        for segment in &segments {
+            segment.sync()?;
+        }
+        Ok(())
     }
 
     /// Notes on the disk how much this run has written, so that the next one notices if less is there,
@@ -221,36 +229,43 @@ impl Spool {
         let mut marked_end = self.marked_end.lock();
         let queue = self.queue.lock();
         let end = queue.open.end();
-        let segments = Vec::from_iter(queue.closed.iter().chain([&queue.open]).cloned());
+        let segments: Vec<_> = queue.segments().cloned().collect();
         drop(queue);
+
         let marker = |end| end_marker(&self.directory, self.boot, end);
         match marked_end.take() {
             None if end == 0 => return Ok(()),
-            None => drop(File::create(marker(end))?),
+            None => {
+                File::create(marker(end))?;
+            }
             Some(marked) if marked == end => {}
             Some(marked) => std::fs::rename(marker(marked), marker(end))?,
         }
         *marked_end = Some(end);
-        segments.iter().try_for_each(|segment| segment.save_sum())
+
+        for segment in &segments {
+            segment.save_sum()?;
+        }
+        Ok(())
     }
 
     /// The oldest lines that Flightdeck has not stored. `ending` says that this run writes no more.
     pub fn next_batch(&self, ending: bool) -> io::Result<Option<Batch>> {
         let mut queue = self.queue.lock();
         // Shipping frees the space that a stuck spool waits for, so it goes on either way.
-        let ending = self.flush_locked(&mut queue).is_ok() && ending;
+        let is_flushed = self.flush_locked(&mut queue).is_ok();
+        let ending = is_flushed && ending;
         // Only a closed segment is deleted once it is shipped, and the open one may be what fills the disk.
-        if matches!(queue.failure, Some(StorageFull | QuotaExceeded)) && queue.open.length() > 0 {
+        let is_disk_full = matches!(queue.failure, Some(StorageFull | QuotaExceeded));
+        if is_disk_full && queue.open.length() > 0 {
             self.start_next_segment(&mut queue);
         }
+
         let segment = queue.closed.front().unwrap_or(&queue.open).clone();
         let is_closed = ending || !queue.closed.is_empty();
-        let successor = queue
-            .closed
-            .get(1)
-            .or(queue.closed.front().map(|_| &queue.open))
-            .map(|next| next.boot);
-        let (from, length) = (queue.shipped, segment.length());
+        let next_boot = queue.segments().nth(1).map(|next| next.boot);
+        let from = queue.shipped;
+        let length = segment.length();
         drop(queue);
         if from == length && !is_closed {
             return Ok(None);
@@ -267,31 +282,38 @@ impl Spool {
             // The handle may be that of a file which no longer has a name.
             self.queue.lock().file = None;
         }
+
         let reaches_end = is_damaged || from + wanted == length;
         // Half a line at the end is left out. Flightdeck sees from the next offset that it is missing.
-        let uncut = if reaches_end { 0 } else { lines.len() };
-        lines.truncate(memchr::memrchr(b'\n', &lines).map_or(uncut, |end| end + 1));
+        let kept_length = match memchr::memrchr(b'\n', &lines) {
+            Some(last_newline) => last_newline + 1,
+            None if reaches_end => 0,
+            None => lines.len(),
+        };
+        lines.truncate(kept_length);
+
         let ends_segment = is_closed && reaches_end;
         let has_changed = ends_segment && wanted > 0 && segment.has_changed()?;
         Ok(Some(Batch {
             changed_bytes: has_changed.then_some(length),
             boot: segment.boot,
             offset: segment.start + from,
-            reaches: if reaches_end {
+            end_in_segment: if reaches_end {
                 length
             } else {
                 from + lines.len() as u64
             },
             lines: lines.into(),
-            last: ends_segment && successor != Some(segment.boot),
-            more_waiting: successor.is_some() || !reaches_end,
+            last: ends_segment && next_boot != Some(segment.boot),
+            more_waiting: next_boot.is_some() || !reaches_end,
             ends_segment,
         }))
     }
 
+    /// Records that Flightdeck has stored the batch, and deletes its segment if the batch ended it.
     pub fn acknowledge(&self, batch: &Batch) -> io::Result<()> {
         let mut queue = self.queue.lock();
-        queue.shipped = batch.reaches;
+        queue.shipped = batch.end_in_segment;
         if !batch.ends_segment {
             return Ok(());
         }
@@ -312,6 +334,12 @@ impl Spool {
 }
 
 impl Queue {
+    /// All segments, oldest first. The last is the open one.
+    fn segments(&self) -> impl Iterator<Item = &Arc<Segment>> {
+        self.closed.iter().chain([&self.open])
+    }
+
+    /// The size of all segments and of the staged lines.
     fn bytes(&self) -> u64 {
         self.closed_bytes + self.open.length() + self.staged.len() as u64
     }

@@ -14,20 +14,34 @@ use super::checksum::{SavedSum, Sum};
 use crate::data_dir::remove_if_present;
 
 const SUFFIX: &str = ".v1.jsonl";
-/// An empty file, whose name says that the run has written at least this much.
+/// The suffix of an end marker: an empty file whose name says how much the run has written at least.
 const END_SUFFIX: &str = ".v1.end";
 
+/// The path of the marker which says that a run has written `end` bytes.
 pub fn end_marker(directory: &Path, boot: Uuid, end: u64) -> PathBuf {
     directory.join(format!("{boot}_{end:020}{END_SUFFIX}"))
 }
 
+/// Reads the run and the offset from the name of a segment or of an end marker.
+fn parse_file_name(name: &str) -> Option<(Uuid, u64)> {
+    let stem = name
+        .strip_suffix(SUFFIX)
+        .or(name.strip_suffix(END_SUFFIX))?;
+    let (boot, start) = stem.split_once('_')?;
+    Some((boot.parse().ok()?, start.parse().ok()?))
+}
+
+/// One file of the spool.
 pub struct Segment {
+    /// The id of the run that wrote it.
     pub boot: Uuid,
+    /// Where it starts among the bytes of its run.
     pub start: u64,
     pub path: PathBuf,
     length: AtomicU64,
+    /// Whether the file's directory entry has been synced to the disk.
     name_is_durable: AtomicBool,
-    /// Of all that this run has written, or as far as an earlier run has saved it.
+    /// The checksum of all that this run has written to the file, or the one that an earlier run saved.
     sum: Mutex<Sum>,
     saved_sum: Mutex<SavedSum>,
 }
@@ -45,14 +59,10 @@ impl Segment {
         }
     }
 
-    /// Its file is made by `open_for_writing`.
+    /// Names an empty segment. Its file is made by `open_for_writing`.
     pub fn new(directory: &Path, boot: Uuid, start: u64) -> Self {
-        Self::at(
-            directory.join(format!("{boot}_{start:020}{SUFFIX}")),
-            boot,
-            start,
-            0,
-        )
+        let path = directory.join(format!("{boot}_{start:020}{SUFFIX}"));
+        Self::at(path, boot, start, 0)
     }
 
     pub fn open_for_writing(&self) -> io::Result<File> {
@@ -63,37 +73,39 @@ impl Segment {
             .open(&self.path)
     }
 
-    /// What earlier runs left, oldest first.
+    /// Lists the segments that earlier runs left, oldest first.
     ///
     /// Each run ends in an empty segment at the furthest offset that it is known to have reached. If files
     /// were cut short or deleted, Flightdeck sees from that offset that bytes are missing, and records a gap.
     pub fn list(directory: &Path) -> io::Result<Vec<Self>> {
-        let parse = |name: &str| {
-            let (boot, start) = name
-                .strip_suffix(SUFFIX)
-                .or(name.strip_suffix(END_SUFFIX))?
-                .split_once('_')?;
-            Some((boot.parse().ok()?, start.parse().ok()?))
-        };
         let mut segments = Vec::new();
         let mut sums = Vec::new();
         for entry in std::fs::read_dir(directory)? {
             let entry = entry?;
-            if let Some((boot, start)) = entry.file_name().to_str().and_then(parse) {
+            if let Some((boot, start)) = entry.file_name().to_str().and_then(parse_file_name) {
                 segments.push(Self::at(entry.path(), boot, start, entry.metadata()?.len()));
             }
-            sums.extend(Sum::parse(&entry.path()));
+            if let Some(sum) = Sum::parse(&entry.path()) {
+                sums.push(sum);
+            }
         }
-        for (about, sum) in sums {
+
+        // Give each segment its saved checksum, and delete the checksums whose files are gone.
+        for (segment_path, sum) in sums {
             let mut saved = SavedSum::Some(sum);
-            match segments.iter_mut().find(|segment| segment.path == about) {
+            match segments
+                .iter_mut()
+                .find(|segment| segment.path == segment_path)
+            {
                 Some(segment) => {
                     segment.sum = sum.into();
                     segment.saved_sum = saved.into();
                 }
-                None => saved.delete(&about)?,
+                None => saved.delete(&segment_path)?,
             }
         }
+
+        // End each run with an empty segment at its furthest offset.
         let mut ends = HashMap::new();
         for segment in &segments {
             let end = ends.entry(segment.boot).or_insert(0);
@@ -107,6 +119,7 @@ impl Segment {
             segments.retain(|segment| segment.path != marker);
             segments.push(Self::at(marker, boot, end, 0));
         }
+
         segments.sort_by_key(|segment| (segment.boot, segment.start));
         Ok(segments)
     }
@@ -146,7 +159,8 @@ impl Segment {
         self.saved_sum.lock().replace(&self.path, sum)
     }
 
-    /// Whether the file holds other bytes than were written. One that is only short shows as a gap anyway.
+    /// Whether the file holds other bytes than were written. A file that is only short does not
+    /// count, because it shows as a gap anyway.
     pub fn has_changed(&self) -> io::Result<bool> {
         let written = *self.sum.lock();
         let found = Sum::default().extended_by(&self.read(0, written.length)?);
@@ -170,7 +184,8 @@ impl Segment {
         Ok(bytes)
     }
 
-    /// A whole directory that is gone, such as a volume that is not mounted, may come back with the file.
+    /// Whether the file is gone while its directory is there. A whole directory that is gone, such
+    /// as a volume that is not mounted, may come back with the file.
     fn was_deleted(&self) -> bool {
         let is_missing = || self.path.try_exists().is_ok_and(|exists| !exists);
         is_missing() && self.path.parent().is_some_and(Path::is_dir) && is_missing()

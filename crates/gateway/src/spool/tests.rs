@@ -1,10 +1,13 @@
+//! Tests of the spool when it is full, when the disk fails, and after crashes.
+
 use std::io::Write;
 
 use super::*;
 
 /// Ships everything, and returns the lines and how many runs were reported as over.
 fn drain(spool: &Spool) -> (Vec<u8>, usize) {
-    let (mut lines, mut ended) = (Vec::new(), 0);
+    let mut lines = Vec::new();
+    let mut ended = 0;
     while let Some(batch) = spool.next_batch(false).unwrap() {
         lines.extend_from_slice(&batch.lines);
         ended += usize::from(batch.last);
@@ -17,18 +20,12 @@ fn drain(spool: &Spool) -> (Vec<u8>, usize) {
 fn at_nine_tenths_only_results_are_taken_until_it_is_shipped() {
     let directory = tempfile::tempdir().unwrap();
     let spool = Spool::open(directory.path(), 1000).unwrap();
-    assert_eq!(
-        std::iter::from_fn(|| spool.admit(b"123456789\n").ok()).count(),
-        90
-    );
+    let admitted = std::iter::from_fn(|| spool.admit(b"123456789\n").ok()).count();
+    assert_eq!(admitted, 90);
+
     spool.append(b"result\n");
-    assert_eq!(
-        drain(&spool),
-        (
-            [b"123456789\n".repeat(90), b"result\n".to_vec()].concat(),
-            0
-        )
-    );
+    let expected = [b"123456789\n".repeat(90), b"result\n".to_vec()].concat();
+    assert_eq!(drain(&spool), (expected, 0));
     assert!(spool.admit(b"again\n").is_ok());
 }
 
@@ -40,11 +37,8 @@ fn a_line_lands_in_the_segment_that_was_named_whoever_flushes_it() {
         let intent = format!("intent {number:02}\n");
         let segment = spool.admit(intent.as_bytes()).unwrap();
         spool.append(b"another call's result\n");
-        assert!(
-            std::fs::read_to_string(&segment.path)
-                .unwrap()
-                .contains(&intent)
-        );
+        let contents = std::fs::read_to_string(&segment.path).unwrap();
+        assert!(contents.contains(&intent));
     }
     assert!(directory.path().read_dir().unwrap().count() > 5);
 }
@@ -100,9 +94,8 @@ fn a_crashed_run_is_reported_as_over_wherever_the_next_run_crashes_in_shipping_i
 
             let second = Spool::open(directory.path(), 1000).unwrap();
             for _ in 0..batches_before_the_crash {
-                second
-                    .acknowledge(&second.next_batch(false).unwrap().unwrap())
-                    .unwrap();
+                let batch = second.next_batch(false).unwrap().unwrap();
+                second.acknowledge(&batch).unwrap();
             }
             let was_about_to_report = second.next_batch(false).unwrap().unwrap().last;
 
