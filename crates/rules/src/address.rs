@@ -24,32 +24,35 @@ pub enum Forbidden {
 
 impl Reach {
     pub fn check(&self, address: IpAddr) -> Result<(), Forbidden> {
-        let address = unwrapped(address);
+        let address = unwrap_ipv4(address);
         let is_link_local = match address {
             IpAddr::V4(v4) => v4.is_link_local(),
             IpAddr::V6(v6) => v6.is_unicast_link_local(),
         };
-        match self {
-            _ if is_link_local => Err(Forbidden::LinkLocal(address)),
-            Self::Workspace(allowed)
-                if !is_public(address) && !allowed.iter().any(|net| net.contains(&address)) =>
-            {
-                Err(Forbidden::Private(address))
-            }
-            _ => Ok(()),
+        if is_link_local {
+            return Err(Forbidden::LinkLocal(address));
         }
+        if let Self::Workspace(allowed) = self
+            && !is_public(address)
+            && !allowed.iter().any(|net| net.contains(&address))
+        {
+            return Err(Forbidden::Private(address));
+        }
+        Ok(())
     }
 
     /// Checks a URL's host if that is an address. A name is checked when it has been resolved.
     pub fn check_literal(&self, host: &str) -> Result<(), Forbidden> {
-        host.trim_matches(['[', ']'])
-            .parse()
-            .map_or(Ok(()), |address| self.check(address))
+        match host.trim_matches(['[', ']']).parse::<IpAddr>() {
+            Ok(address) => self.check(address),
+            Err(_) => Ok(()),
+        }
     }
 }
 
-/// An IPv4-mapped or NAT64 address leads to the IPv4 address inside it.
-fn unwrapped(address: IpAddr) -> IpAddr {
+/// The address that a connection really reaches. An IPv4-mapped or NAT64 address leads to the IPv4
+/// address inside it.
+fn unwrap_ipv4(address: IpAddr) -> IpAddr {
     match address.to_canonical() {
         IpAddr::V6(v6) if v6.segments()[..6] == [0x64, 0xff9b, 0, 0, 0, 0] => {
             Ipv4Addr::from_bits(v6.to_bits() as u32).into()
@@ -67,7 +70,7 @@ fn is_public(address: IpAddr) -> bool {
             );
             !(v4.is_private() || v4.is_loopback() || is_reserved)
         }
-        // Global unicast, 2000::/3.
+        // Only the global unicast range, 2000::/3, is public.
         IpAddr::V6(v6) => v6.segments()[0] >> 13 == 1,
     }
 }
@@ -79,6 +82,7 @@ mod tests {
     #[test]
     fn nobody_reaches_link_local_and_a_workspace_only_what_is_public_or_allowed() {
         let workspace = Reach::Workspace(["10.1.0.0/16".parse().unwrap()].into());
+        // Each case says whether the platform and the workspace may reach its hosts.
         let cases = [
             (
                 (true, true),

@@ -7,8 +7,8 @@ use wildmatch::WildMatch;
 
 use crate::call::{Call, Plane};
 
-/// An unused grant or an unheard denial lasts one more timeout, and at least this long, so that it can reach
-/// the caller.
+/// The shortest time that a decision lasts. An unused grant, or a denial that the caller has not
+/// heard yet, lasts one more timeout and at least this long, so that it can reach the caller.
 pub const MIN_DECISION_LIFETIME: Duration = Duration::from_secs(10);
 
 /// What happens to a call that nobody decided on.
@@ -19,6 +19,7 @@ pub enum DefaultAction {
     Approve,
 }
 
+/// How a reviewer may use the link in a request for approval.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Links {
     /// The link is the credential.
@@ -27,6 +28,7 @@ pub enum Links {
     Off,
 }
 
+/// A workspace's approval settings.
 #[derive(Clone, Debug)]
 pub struct ApprovalRules {
     pub tools: Vec<WildMatch>,
@@ -72,11 +74,8 @@ impl ApprovalRules {
     }
 
     fn for_hop(&self, agent: &str, skills: &[String]) -> Option<String> {
-        if let Some(glob) = self
-            .skills
-            .iter()
-            .find(|glob| skills.iter().any(|skill| glob.matches(skill)))
-        {
+        let matches_a_skill = |glob: &&WildMatch| skills.iter().any(|skill| glob.matches(skill));
+        if let Some(glob) = self.skills.iter().find(matches_a_skill) {
             return Some(format!("approval.required-skills: {glob}"));
         }
         let agent = self.agents.iter().find(|id| *id == agent)?;

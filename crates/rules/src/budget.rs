@@ -2,6 +2,7 @@
 
 use crate::usage::Usd;
 
+/// A quantity that a budget can cap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Meter {
     SessionCalls,
@@ -18,20 +19,21 @@ impl Meter {
         Self::MonthlyUsd,
     ];
 
+    /// The key of the setting that caps this meter.
     pub fn setting(self) -> &'static str {
-        [
-            "budget.session-calls",
-            "budget.session-usd",
-            "budget.daily-usd",
-            "budget.monthly-usd",
-        ][self as usize]
+        match self {
+            Self::SessionCalls => "budget.session-calls",
+            Self::SessionUsd => "budget.session-usd",
+            Self::DailyUsd => "budget.daily-usd",
+            Self::MonthlyUsd => "budget.monthly-usd",
+        }
     }
 
     pub fn is_per_session(self) -> bool {
         matches!(self, Self::SessionCalls | Self::SessionUsd)
     }
 
-    /// Its amounts are those of `Usd`. The other one counts calls.
+    /// Whether the meter's amounts are in the unit of `Usd`. Otherwise it counts calls.
     pub fn is_money(self) -> bool {
         self != Self::SessionCalls
     }
@@ -45,6 +47,7 @@ impl Meter {
     }
 }
 
+/// The cap on each meter, if it has one, in the order of `Meter::ALL`.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Budget([Option<u64>; 4]);
 
@@ -67,5 +70,6 @@ impl Budget {
 
 /// Whether growing from `before` to `after` passes 80% of the cap.
 pub fn needs_warning(before: u64, after: u64, cap: u64) -> bool {
-    (before + 1..=after).contains(&(cap - cap / 5))
+    let threshold = cap - cap / 5;
+    (before + 1..=after).contains(&threshold)
 }

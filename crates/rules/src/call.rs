@@ -95,7 +95,7 @@ impl fmt::Display for SessionId {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum SessionSource {
-    /// `X-Session-Id`. From any other source, the session is an inferred one.
+    /// The `X-Session-Id` header named it. A session from any other source is an inferred one.
     Named,
     VendorHeader,
     Meta,
@@ -108,6 +108,7 @@ pub enum SessionSource {
     Key,
 }
 
+/// One tool call, model call or A2A hop.
 #[derive(Clone, Debug)]
 pub struct Call {
     pub id: Uuid,
@@ -121,60 +122,56 @@ pub struct Call {
     /// The tool, model or skill that it asks for. A hop need not name one.
     pub operation: String,
     pub arguments_digest: Digest,
-    /// The server says that the tool changes nothing.
+    /// Whether the server says that the tool changes nothing.
     pub read_only: bool,
     pub hop: Option<Box<Hop>>,
 }
 
 impl Call {
-    /// A call that nothing more is known of.
+    /// Makes a call of which nothing more is known. Its other fields have their defaults.
     pub fn new(
         plane: Plane,
         target: Arc<str>,
         operation: String,
         arguments_digest: Digest,
     ) -> Self {
-        let (id, trace_id, received_at) = Default::default();
-        let (session, session_source, read_only, hop) = Default::default();
         Self {
-            id,
-            trace_id,
-            received_at,
+            id: Uuid::default(),
+            trace_id: Uuid::default(),
+            received_at: Time::default(),
             plane,
-            session,
-            session_source,
+            session: None,
+            session_source: None,
             target,
             operation,
             arguments_digest,
-            read_only,
-            hop,
+            read_only: false,
+            hop: None,
         }
     }
 
-    /// What rules judge it as. A hop that names no skill could be for any.
+    /// The operations that rules judge the call as. A hop that names no skill could be for any
+    /// skill on its target's card.
     pub fn operations(&self) -> &[String] {
-        let skills = self
-            .hop
-            .as_ref()
-            .map(|hop| &*hop.card_skills)
-            .filter(|skills| !skills.is_empty());
-        skills.unwrap_or(std::slice::from_ref(&self.operation))
+        match &self.hop {
+            Some(hop) if !hop.card_skills.is_empty() => hop.card_skills.as_slice(),
+            _ => std::slice::from_ref(&self.operation),
+        }
     }
 
-    /// As messages name it.
+    /// The call's name in messages, such as `'crm::refund'`.
     pub fn label(&self) -> String {
         let separator = if self.operation.is_empty() { "" } else { "::" };
         format!("'{}{separator}{}'", self.target, self.operation)
     }
 
-    /// What an approval is granted for. A key belongs to one workspace, so this binds that too.
+    /// A digest of all that an approval is granted for. A key belongs to one workspace, so this
+    /// binds the workspace too.
     pub fn binding(&self, key: &Digest) -> Digest {
+        let session = self.session.as_ref().map_or("", SessionId::as_str);
         Digest::of_parts(&[
             &key.0,
-            self.session
-                .as_ref()
-                .map_or("", SessionId::as_str)
-                .as_bytes(),
+            session.as_bytes(),
             self.plane.name().as_bytes(),
             self.target.as_bytes(),
             self.operation.as_bytes(),

@@ -31,7 +31,8 @@ impl Document for Configuration {
     const PURPOSE: &'static str = "arrestor.configuration.v1";
 }
 
-/// The same document as it travels, in which a server of another release may have put unknown things.
+/// A `Configuration` as it is sent. It is untyped, because a server of another release may have put
+/// unknown things in it.
 #[derive(Serialize, Deserialize)]
 pub struct RawConfiguration {
     /// What Flightdeck has left out for the gateway that asked.
@@ -52,7 +53,7 @@ pub struct Workspace {
     pub id: String,
     pub settings: Overrides,
     pub keys: Vec<Key>,
-    /// Providers are in the order in which they are tried.
+    /// The servers, agents and providers. Providers are in the order in which they are tried.
     pub upstreams: Vec<Upstream>,
     pub policies: Vec<PolicySpec>,
 }
@@ -75,6 +76,6 @@ pub struct Upstream {
     pub headers: BTreeMap<String, String>,
     pub api_key: Option<String>,
     pub offer: Option<Offer>,
-    /// A workspace role set the URL, so it may not lead to a private address.
+    /// Whether a workspace role set the URL. If so, it may not lead to a private address.
     pub confined: bool,
 }

@@ -8,17 +8,20 @@ use uuid::Uuid;
 use crate::call::{Call, SessionId};
 use crate::refusal::{Cause, Refusal};
 
-/// What a peer is given with a hop, sealed, and sends back with the hops that it makes for that one.
+/// The delegations that led to a hop. A peer is given it, sealed, with each hop, and sends it back
+/// with the hops that it makes on that one's behalf.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Chain {
     /// The hop that it came with. A chain that starts here has none.
     pub hop_id: Option<Uuid>,
     pub session: Option<SessionId>,
-    /// Oldest first, so the last is the caller. The first caller is named only if its key is bound to an agent.
+    /// The agents so far, oldest first, so the last is the caller. The first caller is named only
+    /// if its key is bound to an agent.
     pub agents: Vec<Arc<str>>,
     pub depth: u32,
 }
 
+/// The part of a call that only an A2A hop has.
 #[derive(Clone, Debug)]
 pub struct Hop {
     pub chain: Chain,
@@ -27,6 +30,7 @@ pub struct Hop {
 }
 
 impl Chain {
+    /// Refuses a hop to `target` that would loop back, or make the chain too deep.
     pub fn guard(&self, target: &Arc<str>, max_depth: u32) -> Result<(), Refusal> {
         let path = || {
             [&self.agents[..], std::slice::from_ref(target)]
@@ -46,6 +50,7 @@ impl Chain {
         Ok(())
     }
 
+    /// The chain that the call's target is given.
     pub fn extended_by(&self, call: &Call) -> Self {
         let agents = self.agents.iter().chain([&call.target]).cloned().collect();
         Self {

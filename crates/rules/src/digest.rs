@@ -13,25 +13,21 @@ impl Digest {
         Self::of_joined([bytes.as_ref()])
     }
 
+    /// Digests the pieces as one text, with nothing between them.
     pub(crate) fn of_joined(pieces: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Self {
         let mut hasher = Context::new(&SHA256);
-        pieces
-            .into_iter()
-            .for_each(|piece| hasher.update(piece.as_ref()));
+        for piece in pieces {
+            hasher.update(piece.as_ref());
+        }
         Self::finish(hasher)
     }
 
     fn finish(hasher: Context) -> Self {
-        Self(
-            hasher
-                .finish()
-                .as_ref()
-                .try_into()
-                .expect("SHA-256 has 32 bytes"),
-        )
+        let digest = hasher.finish();
+        Self(digest.as_ref().try_into().expect("SHA-256 has 32 bytes"))
     }
 
-    /// Each part is preceded by its length, so no two lists share a digest.
+    /// Digests a list of parts. Each is preceded by its length, so no two lists share a digest.
     pub fn of_parts(parts: &[&[u8]]) -> Self {
         let mut hasher = Context::new(&SHA256);
         for part in parts {
@@ -79,8 +75,8 @@ impl Serialize for Digest {
 
 impl<'de> Deserialize<'de> for Digest {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct Hex;
-        impl serde::de::Visitor<'_> for Hex {
+        struct HexVisitor;
+        impl serde::de::Visitor<'_> for HexVisitor {
             type Value = Digest;
 
             fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -93,7 +89,7 @@ impl<'de> Deserialize<'de> for Digest {
                     .map_err(E::custom)
             }
         }
-        deserializer.deserialize_str(Hex)
+        deserializer.deserialize_str(HexVisitor)
     }
 }
 

@@ -67,34 +67,39 @@ pub struct KeySpec {
     pub agent: Option<String>,
 }
 
-/// A note for each blank field that changes which calls a rule matches. Programs send null for "none", so it is no error.
+/// Returns a warning for each blank field that changes which calls a rule matches. A blank is not
+/// an error, because programs send null for "none".
 pub fn blank_rule_fields(file: &[u8]) -> Vec<String> {
     let is_blank = |field: &Value| list(field).is_ok_and(|names| names.is_empty());
     let file: Value = crate::yaml::parse(file).unwrap_or_default();
-    let mut notes = Vec::new();
+
+    let mut warnings = Vec::new();
     for workspace in file["workspaces"].as_array().into_iter().flatten() {
         for rule in workspace["policies"].as_array().into_iter().flatten() {
-            let blank = ["planes", "tools", "when"]
-                .into_iter()
-                .filter(|it| rule.get(it).is_some_and(is_blank));
-            let (workspace, rule) = (text(&workspace["id"]), text(&rule["id"]));
-            notes.extend(blank.map(|field| {
-                format!(
-                    "workspace `{workspace}`: policy `{rule}`: `{field}` is blank, so it counts as left out"
-                )
-            }));
+            let workspace_id = text(&workspace["id"]);
+            let rule_id = text(&rule["id"]);
+            for field in ["planes", "tools", "when"] {
+                if rule.get(field).is_some_and(is_blank) {
+                    warnings.push(format!(
+                        "workspace `{workspace_id}`: policy `{rule_id}`: \
+                         `{field}` is blank, so it counts as left out"
+                    ));
+                }
+            }
         }
     }
-    notes
+    warnings
 }
 
-/// A heading whose lines are all commented out reads as null.
+/// Reads null as the empty value, because a heading whose lines are all commented out reads as
+/// null.
 pub(crate) fn or_empty<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
     input: D,
 ) -> Result<T, D::Error> {
     Option::deserialize(input).map(Option::unwrap_or_default)
 }
 
+/// Reads a field that is present as `Some`, even if it is null.
 fn given<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
     input: D,
 ) -> Result<Option<T>, D::Error> {
@@ -137,68 +142,65 @@ impl WorkspaceSpec {
 
     /// Every mistake in these workspaces, each with its place.
     pub fn problems(workspaces: &[Self]) -> Vec<String> {
-        let mut problems = Vec::from_iter(repeated(
-            "workspace",
-            workspaces.iter().map(|workspace| &workspace.id),
-        ));
+        let mut problems = Vec::new();
+        let ids = workspaces.iter().map(|workspace| &workspace.id);
+        if let Some(problem) = repeated("workspace", ids) {
+            problems.push(problem);
+        }
         for workspace in workspaces {
-            let place = |problem| format!("workspace `{}`: {problem}", workspace.id);
-            problems.extend(workspace.own_problems().map(place));
+            for problem in workspace.own_problems() {
+                problems.push(format!("workspace `{}`: {problem}", workspace.id));
+            }
         }
         problems
     }
 
-    fn own_problems(&self) -> impl Iterator<Item = String> {
-        let own = [
-            check_id(&self.id).err(),
-            WorkspaceSettings::read(&self.settings)
-                .err()
-                .map(|error| error.to_string()),
+    /// Every mistake in this one workspace.
+    fn own_problems(&self) -> Vec<String> {
+        let policies = self.policies.as_deref().unwrap_or_default();
+        let mut problems = Vec::new();
+
+        if let Err(why) = check_id(&self.id) {
+            problems.push(why);
+        }
+        if let Err(error) = WorkspaceSettings::read(&self.settings) {
+            problems.push(error.to_string());
+        }
+        let duplicates = [
             repeated("key", self.keys.iter().map(|key| &key.name)),
-            repeated(
-                "policy",
-                self.policies.iter().flatten().map(|policy| &policy.id),
-            ),
+            repeated("policy", policies.iter().map(|policy| &policy.id)),
             repeated("webhook", self.webhooks.iter().map(|webhook| &webhook.id)),
         ];
-        let keys = self.keys.iter().map(|key| {
-            key.check()
-                .err()
-                .map(|why| format!("key `{}`: {why}", key.name))
-        });
-        let upstreams = Plane::ALL.into_iter().flat_map(|plane| {
-            let (noun, specs) = (plane.noun(), self.upstreams(plane).iter());
-            let check = move |spec: &UpstreamSpec| {
-                spec.check(plane)
-                    .err()
-                    .map(|why| format!("{noun} `{}`: {why}", spec.id))
-            };
-            specs
-                .clone()
-                .map(check)
-                .chain([repeated(noun, specs.map(|spec| &spec.id))])
-        });
-        let policies = self
-            .policies
-            .iter()
-            .flatten()
-            .zip(1..)
-            .map(|(spec, number)| {
-                Policy::check(spec)
-                    .err()
-                    .map(|why| format!("policy {number}, `{}`: {why}", spec.id))
-            });
-        let webhooks = self.webhooks.iter().map(|hook| {
-            hook.check()
-                .err()
-                .map(|why| format!("webhook `{}`: {why}", hook.id))
-        });
-        own.into_iter()
-            .chain(keys)
-            .chain(upstreams)
-            .chain(policies)
-            .chain(webhooks)
-            .flatten()
+        problems.extend(duplicates.into_iter().flatten());
+
+        for key in &self.keys {
+            if let Err(why) = key.check() {
+                problems.push(format!("key `{}`: {why}", key.name));
+            }
+        }
+        for plane in Plane::ALL {
+            let noun = plane.noun();
+            let upstreams = self.upstreams(plane);
+            for upstream in upstreams {
+                if let Err(why) = upstream.check(plane) {
+                    problems.push(format!("{noun} `{}`: {why}", upstream.id));
+                }
+            }
+            if let Some(problem) = repeated(noun, upstreams.iter().map(|upstream| &upstream.id)) {
+                problems.push(problem);
+            }
+        }
+        for (index, policy) in policies.iter().enumerate() {
+            if let Err(why) = Policy::check(policy) {
+                problems.push(format!("policy {}, `{}`: {why}", index + 1, policy.id));
+            }
+        }
+        for webhook in &self.webhooks {
+            if let Err(why) = webhook.check() {
+                problems.push(format!("webhook `{}`: {why}", webhook.id));
+            }
+        }
+        problems
     }
 }
 
@@ -207,12 +209,13 @@ impl KeySpec {
         if !(1..=128).contains(&self.name.len()) || self.name.contains(char::is_control) {
             return Err("a name is 1 to 128 bytes without control characters".into());
         }
-        self.agent
-            .as_deref()
-            .map(check_id)
-            .transpose()
-            .map_err(|why| format!("`agent`: {why}"))?;
-        self.secret.as_deref().map_or(Ok(()), check_secret)
+        if let Some(agent) = &self.agent {
+            check_id(agent).map_err(|why| format!("`agent`: {why}"))?;
+        }
+        if let Some(secret) = &self.secret {
+            check_secret(secret)?;
+        }
+        Ok(())
     }
 }
 
@@ -242,14 +245,14 @@ pub fn check_id(id: &str) -> Result<(), String> {
     if valid { Ok(()) } else { Err(rule.into()) }
 }
 
+/// A message about the first name that is listed twice, if any is.
 pub(crate) fn repeated<'a>(
     what: &str,
     mut names: impl Iterator<Item = &'a String>,
 ) -> Option<String> {
     let mut seen = HashSet::new();
-    names
-        .find(|name| !seen.insert(*name))
-        .map(|name| format!("the {what} `{name}` is listed twice"))
+    let name = names.find(|name| !seen.insert(*name))?;
+    Some(format!("the {what} `{name}` is listed twice"))
 }
 
 #[cfg(test)]

@@ -10,6 +10,7 @@ use crate::json::{self, Object};
 use crate::jsonrpc;
 use crate::refusal::{Cause, Refusal};
 
+/// The tool and arguments of a `tools/call` request.
 pub struct ToolCall<'a> {
     pub name: Cow<'a, str>,
     pub arguments: &'a str,
@@ -26,6 +27,7 @@ impl<'a> ToolCall<'a> {
                 "`name` must name a tool, in 1 to {MAX_OPERATION_BYTES} bytes"
             ))
         })?;
+
         let arguments = params.get("arguments")?.map_or("{}", RawValue::get);
         if !arguments.starts_with('{') {
             return Err(Cause::InvalidRequest.saying("`arguments` must be a JSON object"));
@@ -41,8 +43,12 @@ impl<'a> ToolCall<'a> {
 
 /// Checks every member but the one that is checked as it is read, since that one may be large.
 fn check_except(object: &Object, read_later: &str) -> Result<(), Refusal> {
-    let mut others = object.members().filter(|(key, _)| *key != read_later);
-    Ok(others.try_for_each(|(_, value)| json::check(value.get()))?)
+    for (key, value) in object.members() {
+        if key != read_later {
+            json::check(value.get())?;
+        }
+    }
+    Ok(())
 }
 
 /// A JSON-RPC request, notification or response.
@@ -58,15 +64,18 @@ pub struct Message<'a> {
 impl<'a> Message<'a> {
     pub fn parse(text: &'a str) -> Result<Self, Refusal> {
         let envelope = jsonrpc::envelope(text)?;
-        let (id, method) = (envelope.get("id")?, envelope.text("method")?);
-        if method.is_none()
-            && !envelope
+        let id = envelope.get("id")?;
+        let method = envelope.text("method")?;
+        let is_response = || {
+            envelope
                 .members()
                 .any(|(key, _)| matches!(key, "result" | "error"))
-        {
+        };
+        if method.is_none() && !is_response() {
             return Err(Cause::InvalidRequest
                 .saying("A JSON-RPC message needs a `method`, a `result` or an `error`"));
         }
+
         check_except(&envelope, "params")?;
         let params = envelope.object("params")?;
         Ok(Self {
@@ -79,11 +88,13 @@ impl<'a> Message<'a> {
         })
     }
 
+    /// The id, if the message is a request. A response has an id too, but no method.
     pub fn request_id(&self) -> Option<&'a RawValue> {
-        self.id.filter(|_| self.method.is_some())
+        if self.method.is_some() { self.id } else { None }
     }
 
-    /// The tool call in this message, if it is one. Either way, all of the message has then been checked.
+    /// The tool call in this message, if it is one. Either way, all of the message has then been
+    /// checked.
     pub fn tool_call(&self) -> Result<Option<ToolCall<'a>>, Refusal> {
         match self.method.as_deref() {
             Some("tools/call") if self.id.is_some() => ToolCall::read(&self.params).map(Some),
@@ -91,19 +102,22 @@ impl<'a> Message<'a> {
                 Err(Cause::InvalidRequest.saying("`tools/call` is a request, and needs an `id`"))
             }
             // A lenient server might run what only looks like a tool call.
-            Some(method)
-                if method
-                    .trim_matches(|c: char| !c.is_ascii_alphabetic())
-                    .eq_ignore_ascii_case("tools/call") =>
-            {
+            Some(method) if resembles_tool_call(method) => {
                 Err(Cause::InvalidRequest.saying("The method must be spelled exactly `tools/call`"))
             }
             _ => {
-                self.params
-                    .members()
-                    .try_for_each(|(_, value)| json::check(value.get()))?;
+                for (_, value) in self.params.members() {
+                    json::check(value.get())?;
+                }
                 Ok(None)
             }
         }
     }
+}
+
+/// Whether a method is `tools/call` but for letter case, or for stray characters at its ends.
+fn resembles_tool_call(method: &str) -> bool {
+    method
+        .trim_matches(|c: char| !c.is_ascii_alphabetic())
+        .eq_ignore_ascii_case("tools/call")
 }

@@ -10,6 +10,7 @@ use crate::json::JsonError;
 use crate::loops::Detection;
 use crate::text::excerpt;
 
+/// Defines `Cause` from a table of each cause's HTTP status, code and JSON-RPC error code.
 macro_rules! catalogue {
     ($($cause:ident => $status:literal, $code:literal, $rpc_code:literal;)*) => {
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -83,6 +84,7 @@ catalogue! {
     HeaderMismatch => 400, "mcp_header_mismatch", -32020;
 }
 
+/// The cause of a refused call, and the message that its caller gets.
 #[derive(Clone, Debug)]
 pub struct Refusal {
     pub cause: Cause,
@@ -92,7 +94,7 @@ pub struct Refusal {
 }
 
 impl Cause {
-    /// Each plane spells the same causes in its own way.
+    /// The code on this plane. Each plane spells the same causes in its own way.
     pub fn code_on(self, plane: Plane) -> &'static str {
         static ON_A2A: LazyLock<Vec<String>> = LazyLock::new(|| {
             let spell = |cause: &Cause| cause.code().replace("mcp_", "a2a_").to_uppercase();
@@ -107,6 +109,7 @@ impl Cause {
         }
     }
 
+    /// Makes a refusal with this cause and message.
     pub fn saying(self, message: impl Display) -> Refusal {
         Refusal {
             cause: self,
@@ -131,27 +134,24 @@ impl Refusal {
     }
 
     pub fn looping(call: &Call, detection: Detection) -> Self {
-        let tool = format!(
-            "{} {}",
-            if call.plane == Plane::A2a {
-                "Agent"
-            } else {
-                "Tool"
-            },
-            call.label()
-        );
+        let noun = if call.plane == Plane::A2a {
+            "Agent"
+        } else {
+            "Tool"
+        };
+        let callee = format!("{noun} {}", call.label());
         let message = match detection {
             Detection::RepeatedError => {
-                format!("{tool} failed twice in the same way with these arguments")
+                format!("{callee} failed twice in the same way with these arguments")
             }
             Detection::Repetition { count, .. } => {
-                format!("{tool} called {count} times consecutively")
+                format!("{callee} called {count} times consecutively")
             }
             Detection::Cycle { length, rounds, .. } => {
-                format!("{tool} completes a cycle of {length} calls repeated {rounds} times")
+                format!("{callee} completes a cycle of {length} calls repeated {rounds} times")
             }
             Detection::Rate { limit, .. } => {
-                format!("{tool} exceeds the session's rate of {limit} calls in 60 seconds")
+                format!("{callee} exceeds the session's rate of {limit} calls in 60 seconds")
             }
         };
         let cause = if matches!(detection, Detection::Rate { .. }) {
@@ -187,7 +187,7 @@ impl Refusal {
     /// Whether the same call may succeed later, and is safe to send again.
     pub fn is_transient(&self) -> bool {
         use Cause::*;
-        let passes = matches!(
+        let is_temporary = matches!(
             self.cause,
             ApprovalPending
                 | TooManyApprovals
@@ -198,7 +198,7 @@ impl Refusal {
                 | UpstreamUnreachable
                 | SlowRequest
         );
-        passes || self.retry_after_seconds().is_some()
+        is_temporary || self.retry_after_seconds().is_some()
     }
 }
 

@@ -9,13 +9,14 @@ use serde_json::value::RawValue;
 use crate::call::{Call, Plane, SessionSource};
 use crate::digest::Digest;
 use crate::json;
-use crate::loops::{History, Thresholds};
+use crate::loops::History;
 use crate::refusal::Refusal;
 use crate::settings::{Overrides, WorkspaceSettings};
 
+/// A call that has happened.
 pub struct Recorded {
     pub call: Call,
-    /// Whether it was an error, and its digest.
+    /// Whether the answer was an error, and the answer's digest.
     pub answer: Option<(bool, Digest)>,
 }
 
@@ -57,43 +58,48 @@ pub struct Share {
     pub total: usize,
 }
 
-/// Refuses a change that a replay would show nothing of, since that would pass for its being harmless.
+/// Refuses a change to a setting that a replay does not judge by, since an empty report would make
+/// the change look harmless.
 pub fn check_settings(changes: &Overrides) -> Result<(), String> {
-    let is_replayed =
-        |key: &&String| key.starts_with("agentic.loop-detection.") || key.starts_with("approval.");
-    changes
-        .keys()
-        .find(|key| !is_replayed(key))
-        .map_or(Ok(()), |key| {
-            Err(format!(
+    for key in changes.keys() {
+        let is_replayed =
+            key.starts_with("agentic.loop-detection.") || key.starts_with("approval.");
+        if !is_replayed {
+            return Err(format!(
                 "a replay judges by loop and approval settings, and `{key}` is neither"
-            ))
-        })
+            ));
+        }
+    }
+    Ok(())
 }
 
 impl Report {
-    /// Returns whether a call is refused. An agent would act otherwise from there, so the session's replay ends.
+    /// Replays one session, and returns whether a call is refused. The replay ends at that call,
+    /// because the agent would have acted differently from there.
     pub fn add(
         &mut self,
         settings: &WorkspaceSettings,
         session_id: &str,
         calls: &[Recorded],
     ) -> bool {
-        (self.sessions, self.calls) = (self.sessions + 1, self.calls + calls.len());
-        let (mut history, mut held, mut refused) = (History::default(), None::<Held>, None);
-        let mut last_seen_ms = None;
+        self.sessions += 1;
+        self.calls += calls.len();
+
+        let mut history = History::default();
+        let mut held: Option<Held> = None;
+        let mut refused = None;
+        let mut last_seen_ms: Option<i64> = None;
         for (Recorded { call, answer }, number) in calls.iter().zip(1..) {
             // The loop rules for hops are fixed, so no setting changes what they do.
             if settings.loops.enabled && call.plane == Plane::Mcp {
-                let (step, now_ms) = (
-                    settings.matching.step(call),
-                    call.received_at.timestamp_millis(),
-                );
-                if last_seen_ms.replace(now_ms).is_some_and(|last| {
-                    now_ms - last >= settings.loops.history_ttl.as_millis() as i64
-                }) {
+                let step = settings.matching.step(call);
+                let now_ms = call.received_at.timestamp_millis();
+                let ttl_ms = settings.loops.history_ttl.as_millis() as i64;
+                if last_seen_ms.is_some_and(|last| now_ms - last >= ttl_ms) {
                     history = History::default();
                 }
+                last_seen_ms = Some(now_ms);
+
                 if let Err(detection) = history.admit(step, now_ms, &settings.loops.thresholds) {
                     let reason = Refusal::looping(call, detection).message;
                     refused = Some(Refused {
@@ -103,55 +109,55 @@ impl Report {
                     });
                     break;
                 }
-                if let Some(answer) =
-                    answer.and_then(|(is_error, result)| step.answer(is_error, &result))
+                if let Some((is_error, result)) = answer
+                    && let Some(answer) = step.answer(*is_error, result)
                 {
                     history.finish(step, answer);
                 }
             }
+
             if let Some(rule) = settings.approval.matching(call) {
-                held.get_or_insert(Held {
+                let held = held.get_or_insert(Held {
                     session_id: session_id.into(),
                     held_at: Vec::new(),
                     rule,
-                })
-                .held_at
-                .push(number);
+                });
+                held.held_at.push(number);
             }
         }
+
         let is_refused = refused.is_some();
-        self.items.extend(refused);
-        self.held.extend(held);
+        if let Some(refused) = refused {
+            self.items.push(refused);
+        }
+        if let Some(held) = held {
+            self.held.push(held);
+        }
         is_refused
     }
 
-    /// Takes runs as JSON Lines. They have no times, so the rate rule is left out.
+    /// Replays runs that are given as JSON Lines. They have no times, so the rate rule is left out.
     pub fn of_traces(settings: &WorkspaceSettings, traces: &str) -> Result<Self, String> {
-        let (mut report, mut settings) = (Self::default(), settings.clone());
-        settings.loops.thresholds = Thresholds {
-            calls_per_minute: u32::MAX,
-            ..settings.loops.thresholds
-        };
-        for run in
-            serde_json::Deserializer::from_str(traces.trim_start_matches('\u{feff}')).into_iter()
-        {
+        let mut report = Self::default();
+        let mut settings = settings.clone();
+        settings.loops.thresholds.calls_per_minute = u32::MAX;
+
+        let traces = traces.trim_start_matches('\u{feff}');
+        for run in serde_json::Deserializer::from_str(traces).into_iter() {
             let Run { id, success, calls } = run.map_err(|why| why.to_string())?;
             let id = json::unquoted(id.get());
-            let calls: Result<Vec<_>, _> = calls.into_iter().map(TracedCall::recorded).collect();
-            let is_refused = report.add(
-                &settings,
-                &id,
-                &calls.map_err(|why| format!("run `{id}`: {why}"))?,
-            );
+            let calls: Result<Vec<_>, _> =
+                calls.into_iter().map(TracedCall::into_recorded).collect();
+            let calls = calls.map_err(|why| format!("run `{id}`: {why}"))?;
+            let is_refused = report.add(&settings, &id, &calls);
             if let Some(success) = success {
-                let share = report
-                    .runs
-                    .entry(if success { "successful" } else { "failed" }.into())
-                    .or_default();
-                (share.refused, share.total) =
-                    (share.refused + usize::from(is_refused), share.total + 1);
+                let outcome = if success { "successful" } else { "failed" };
+                let share = report.runs.entry(outcome.into()).or_default();
+                share.refused += usize::from(is_refused);
+                share.total += 1;
             }
         }
+
         if report.sessions == 0 {
             Err("it holds no run".into())
         } else {
@@ -160,6 +166,7 @@ impl Report {
     }
 }
 
+/// One line of a trace file: an agent's run, with its calls.
 #[derive(Deserialize)]
 struct Run<'a> {
     #[serde(borrow)]
@@ -179,7 +186,7 @@ struct TracedCall<'a> {
 }
 
 impl TracedCall<'_> {
-    fn recorded(self) -> Result<Recorded, json::JsonError> {
+    fn into_recorded(self) -> Result<Recorded, json::JsonError> {
         let digest = json::canonical_digest(self.args.map_or("{}", RawValue::get))?;
         let call = Call::new(
             Plane::Mcp,

@@ -20,13 +20,14 @@ pub enum Role {
     Viewer,
 }
 
+/// The permission that an action needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Need {
     Read,
     Kill,
     Decide,
     Configure,
-    /// What reaches beyond one workspace, or undoes the platform's containment of one.
+    /// An action that reaches beyond one workspace, or undoes the platform's containment of one.
     Platform,
     ManageAccess,
 }
@@ -42,16 +43,17 @@ impl Role {
     ];
 
     pub fn name(self) -> &'static str {
-        [
-            "owner",
-            "policy-admin",
-            "admin",
-            "developer",
-            "reviewer",
-            "viewer",
-        ][self as usize]
+        match self {
+            Self::Owner => "owner",
+            Self::PolicyAdmin => "policy-admin",
+            Self::Admin => "admin",
+            Self::Developer => "developer",
+            Self::Reviewer => "reviewer",
+            Self::Viewer => "viewer",
+        }
     }
 
+    /// Whether the role has this permission. A stronger role compares as less than a weaker one.
     pub fn may(self, need: Need) -> bool {
         match need {
             Need::Read => true,
@@ -82,7 +84,9 @@ pub struct Grant {
 
 impl Grant {
     pub fn new(role: Role, workspace_id: Option<String>) -> Result<Self, String> {
-        workspace_id.as_deref().map(check_id).transpose()?;
+        if let Some(id) = &workspace_id {
+            check_id(id)?;
+        }
         match (role.may(Need::Platform), &workspace_id) {
             (true, Some(_)) => Err(format!(
                 "the role `{}` spans all workspaces, so it takes none",
@@ -93,11 +97,12 @@ impl Grant {
         }
     }
 
-    /// `ROLE`, or `ROLE:WORKSPACE`.
+    /// Reads `ROLE` or `ROLE:WORKSPACE`.
     pub fn parse(text: &str) -> Result<Self, String> {
-        let (role, workspace_id) = text
-            .split_once(':')
-            .map_or((text, None), |(role, id)| (role, Some(id.trim().into())));
+        let (role, workspace_id) = match text.split_once(':') {
+            Some((role, id)) => (role, Some(id.trim().to_owned())),
+            None => (text, None),
+        };
         Self::new(role.to_owned().try_into()?, workspace_id)
     }
 }

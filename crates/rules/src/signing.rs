@@ -13,6 +13,7 @@ pub trait Document: Serialize + DeserializeOwned {
     const PURPOSE: &'static str;
 }
 
+/// A document's JSON, and the signature over exactly those bytes.
 #[derive(Clone, Debug)]
 pub struct Signed {
     pub payload: String,
@@ -31,7 +32,7 @@ pub fn decode_keys(list: &str) -> Result<Vec<[u8; 32]>, InvalidKey> {
         .collect()
 }
 
-/// The first key signs, and documents signed by any of them are trusted.
+/// The private keys. The first key signs, and documents signed by any of them are trusted.
 #[derive(Clone)]
 pub struct SigningKeys(Arc<[SigningKey]>);
 
@@ -39,12 +40,8 @@ impl FromStr for SigningKeys {
     type Err = InvalidKey;
 
     fn from_str(list: &str) -> Result<Self, InvalidKey> {
-        Ok(Self(
-            decode_keys(list)?
-                .iter()
-                .map(SigningKey::from_bytes)
-                .collect(),
-        ))
+        let seeds = decode_keys(list)?;
+        Ok(Self(seeds.iter().map(SigningKey::from_bytes).collect()))
     }
 }
 
@@ -56,6 +53,7 @@ impl SigningKeys {
             #[serde(flatten)]
             document: &'a D,
         }
+
         let payload = serde_json::to_string(&WithPurpose {
             purpose: D::PURPOSE,
             document,
@@ -79,6 +77,7 @@ impl SigningKeys {
 #[derive(Clone)]
 pub struct VerifyKeys(Vec<[u8; 32]>);
 
+/// Why a signed document was not accepted.
 #[derive(Debug, thiserror::Error)]
 pub enum Untrusted {
     #[error("its signature matches no verify key")]
@@ -99,23 +98,23 @@ impl FromStr for VerifyKeys {
 
 impl std::fmt::Display for VerifyKeys {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(
-            &self
-                .0
-                .iter()
-                .map(|key| BASE64_STANDARD.encode(key))
-                .collect::<Vec<_>>()
-                .join(","),
-        )
+        let encoded: Vec<_> = self
+            .0
+            .iter()
+            .map(|key| BASE64_STANDARD.encode(key))
+            .collect();
+        f.write_str(&encoded.join(","))
     }
 }
 
 impl VerifyKeys {
+    /// Checks a document's signature and purpose, and then reads it.
     pub fn open<D: Document>(&self, signed: &Signed) -> Result<D, Untrusted> {
         #[derive(Deserialize)]
         struct Purpose {
             purpose: String,
         }
+
         let payload = signed.payload.as_bytes();
         let signature =
             Signature::from_slice(&signed.signature).map_err(|_| Untrusted::Signature)?;
@@ -126,10 +125,12 @@ impl VerifyKeys {
         if !keys.any(|key| key.verify_strict(payload, &signature).is_ok()) {
             return Err(Untrusted::Signature);
         }
-        match serde_json::from_slice(payload)? {
-            Purpose { purpose } if purpose == D::PURPOSE => Ok(serde_json::from_slice(payload)?),
-            Purpose { purpose } => Err(Untrusted::Purpose(purpose)),
+
+        let Purpose { purpose } = serde_json::from_slice(payload)?;
+        if purpose != D::PURPOSE {
+            return Err(Untrusted::Purpose(purpose));
         }
+        Ok(serde_json::from_slice(payload)?)
     }
 }
 
@@ -177,7 +178,7 @@ mod tests {
 
     #[test]
     fn a_weak_key_verifies_nothing() {
-        // The curve's neutral point. Under lax rules, this one signature fits every message.
+        // This key is the curve's neutral point. Under lax rules, one signature fits every message.
         let mut neutral = [0; 32];
         neutral[0] = 1;
         let payload = test_keys(1)

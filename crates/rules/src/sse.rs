@@ -10,6 +10,7 @@ use http::{HeaderMap, HeaderValue};
 
 pub const MEDIA_TYPE: &str = "text/event-stream";
 
+/// Whether the content type is that of an event stream.
 pub fn is_stream(headers: &HeaderMap) -> bool {
     let media_type = headers
         .get(CONTENT_TYPE)
@@ -17,6 +18,7 @@ pub fn is_stream(headers: &HeaderMap) -> bool {
     media_type.is_some_and(|media_type| media_type.eq_ignore_ascii_case(MEDIA_TYPE.as_bytes()))
 }
 
+/// Whether a request accepts an event stream as its response.
 pub fn is_accepted(headers: &HeaderMap) -> bool {
     headers
         .get_all(ACCEPT)
@@ -59,30 +61,31 @@ impl Event {
 
     pub fn encode(self) -> Bytes {
         let mut encoded = self.fields;
-        for line in self
-            .data
-            .iter()
-            .flat_map(|data| data.split(|byte| matches!(byte, b'\r' | b'\n')))
-        {
-            encoded.extend_from_slice(b"data: ");
-            encoded.extend_from_slice(line);
-            encoded.push(b'\n');
+        if let Some(data) = &self.data {
+            for line in data.split(|byte| matches!(byte, b'\r' | b'\n')) {
+                encoded.extend_from_slice(b"data: ");
+                encoded.extend_from_slice(line);
+                encoded.push(b'\n');
+            }
         }
         encoded.push(b'\n');
         encoded.into()
     }
 }
 
+/// Assembles events from the pieces of a stream.
 #[derive(Default)]
 pub struct Decoder {
     line: Vec<u8>,
     fields: Vec<u8>,
     data: Vec<u8>,
-    /// A piece ended in CR, so an LF that starts the next one ends no further line.
+    /// Whether the last line ended in CR. An LF right after it, even in the next piece, ends no
+    /// further line.
     after_cr: bool,
     pub complete: VecDeque<Event>,
-    /// From where a client can resume, and how long it should wait first.
+    /// The id from which a client can resume.
     pub last_id: Option<HeaderValue>,
+    /// How long a client should wait before it resumes.
     pub retry: Option<Duration>,
 }
 
@@ -105,14 +108,15 @@ impl Decoder {
 
     fn end_line(&mut self) {
         let whole_line = take(&mut self.line);
-        // A client skips this mark at the start of a stream, and any line may come to stand there.
+        // A client skips a byte order mark at the start of a stream, and any line may end up there.
         let mut line = whole_line.as_slice();
         while let Some(unmarked) = line.strip_prefix("\u{feff}".as_bytes()) {
             line = unmarked;
         }
+
         // A keep-alive need not be followed by an empty line, and must not wait for one.
         let ends_event = line.is_empty() || (line.starts_with(b":") && self.buffered() == 0);
-        if let Some(data) = value(line, b"data") {
+        if let Some(data) = field_value(line, b"data") {
             self.data.extend_from_slice(data);
             self.data.push(b'\n');
         } else if !line.is_empty() {
@@ -126,15 +130,23 @@ impl Decoder {
 
     fn end_event(&mut self) {
         for line in self.fields.split(|byte| *byte == b'\n') {
-            if let Some(id) = value(line, b"id") {
+            if let Some(id) = field_value(line, b"id") {
                 self.last_id = HeaderValue::from_bytes(id).ok().filter(|id| !id.is_empty());
-            } else if let Some(milliseconds) = value(line, b"retry") {
+            } else if let Some(milliseconds) = field_value(line, b"retry") {
                 self.retry = serde_json::from_slice(milliseconds)
                     .ok()
                     .map(Duration::from_millis);
             }
         }
-        let data = self.data.pop().map(|_| take(&mut self.data).into());
+
+        // Each data line was stored with a line feed, and the last of those is not part of the
+        // data.
+        let has_data = self.data.pop().is_some();
+        let data = if has_data {
+            Some(take(&mut self.data).into())
+        } else {
+            None
+        };
         self.complete.push_back(Event {
             fields: take(&mut self.fields),
             data,
@@ -147,7 +159,8 @@ impl Decoder {
     }
 }
 
-fn value<'a>(line: &'a [u8], field: &[u8]) -> Option<&'a [u8]> {
+/// The value on this line, if the line sets this field.
+fn field_value<'a>(line: &'a [u8], field: &[u8]) -> Option<&'a [u8]> {
     match line.strip_prefix(field)? {
         [b':', b' ', value @ ..] | [b':', value @ ..] | value @ [] => Some(value),
         _ => None,
@@ -160,10 +173,13 @@ mod tests {
 
     #[test]
     fn events_are_the_same_however_the_stream_is_cut() {
-        let stream = b": alive\nevent: message\r\ndata: one\r\ndata:two\r\n\r\nid: 7\rretry: 50\rdata:\r\rid: 8\ndata: cut";
+        let stream = b": alive\nevent: message\r\ndata: one\r\ndata:two\r\n\r\n\
+            id: 7\rretry: 50\rdata:\r\rid: 8\ndata: cut";
         for size in 1..stream.len() {
             let mut decoder = Decoder::default();
-            stream.chunks(size).for_each(|piece| decoder.feed(piece));
+            for piece in stream.chunks(size) {
+                decoder.feed(piece);
+            }
             assert_eq!(decoder.complete[1].data(), b"one\ntwo", "pieces of {size}");
             assert_eq!(
                 (decoder.last_id.unwrap(), decoder.retry),

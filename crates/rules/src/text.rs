@@ -1,4 +1,4 @@
-//! Text that people read or type.
+//! Shows text to people safely, and checks the text that they type or paste.
 
 /// A caller's text, cut to a length that suits a message.
 pub fn excerpt(text: &str) -> String {
@@ -8,63 +8,63 @@ pub fn excerpt(text: &str) -> String {
     }
 }
 
-/// Text in which no character can hide or reorder another: those that could are written as JSON escapes.
+/// Writes as a JSON escape each character that could hide or reorder another.
 pub fn visible(text: &str) -> String {
     let mut shown = String::with_capacity(text.len());
-    for c in text.chars() {
-        if is_unseen(c) {
-            shown.extend(
-                c.encode_utf16(&mut [0; 2])
-                    .iter()
-                    .map(|unit| format!("\\u{unit:04x}")),
-            );
+    for character in text.chars() {
+        if is_invisible(character) {
+            let mut buffer = [0; 2];
+            for unit in character.encode_utf16(&mut buffer).iter() {
+                shown += &format!("\\u{unit:04x}");
+            }
         } else {
-            shown.push(c);
+            shown.push(character);
         }
     }
     shown
 }
 
-fn is_unseen(c: char) -> bool {
-    c.is_control()
-        || matches!(u32::from(c),
-            0xad | 0x34f | 0x61c | 0x115f | 0x1160 | 0x17b4 | 0x17b5 | 0x180b..=0x180f | 0x200b..=0x200f
-            | 0x2028..=0x202e | 0x2060..=0x206f | 0x3164 | 0xfe00..=0xfe0f | 0xfeff | 0xffa0 | 0xfff0..=0xfff8
-            | 0x1bca0..=0x1bca3 | 0x1d173..=0x1d17a | 0xe0000..=0xe0fff)
+/// Whether a character is a control character, shows as nothing, or changes the direction of text.
+fn is_invisible(character: char) -> bool {
+    character.is_control()
+        || matches!(u32::from(character),
+            0xad | 0x34f | 0x61c | 0x115f | 0x1160 | 0x17b4 | 0x17b5 | 0x180b..=0x180f
+            | 0x200b..=0x200f | 0x2028..=0x202e | 0x2060..=0x206f | 0x3164 | 0xfe00..=0xfe0f
+            | 0xfeff | 0xffa0 | 0xfff0..=0xfff8 | 0x1bca0..=0x1bca3 | 0x1d173..=0x1d17a
+            | 0xe0000..=0xe0fff)
 }
 
-/// A word processor's quotes are no quotes to YAML, so they stay in the value, which then matches nothing.
+/// Refuses text in a word processor's curly quotes. YAML does not take those for quotes, so they
+/// stay in the value, which then matches nothing.
 pub(crate) fn check_quotes(text: &str) -> Result<(), String> {
-    match text.starts_with(['“', '‘']) && text.ends_with(['”', '’']) {
-        true => Err(format!("has {}: use plain quotes", visible(text))),
-        false => Ok(()),
+    if text.starts_with(['“', '‘']) && text.ends_with(['”', '’']) {
+        return Err(format!("has {}: use plain quotes", visible(text)));
     }
+    Ok(())
 }
 
 /// Refuses what a word processor or a web page has left in a name.
 pub(crate) fn check_pasted(name: &str) -> Result<(), String> {
-    match name.contains(|c| "“”‘’„«»、".contains(c) || is_unseen(c)) {
-        true => Err(format!(
+    if name.contains(|c| "“”‘’„«»、".contains(c) || is_invisible(c)) {
+        return Err(format!(
             "has \"{}\": use plain quotes and commas, and no invisible character",
             visible(name)
-        )),
-        false => Ok(()),
+        ));
     }
+    Ok(())
 }
 
 /// Refuses a secret that is only a variable's name, which would be a guessable one.
 pub(crate) fn check_expanded(what: &str, secret: &str) -> Result<(), String> {
-    let name = secret
+    let variable_name = secret
         .strip_prefix('$')
         .or_else(|| secret.strip_prefix('%')?.strip_suffix('%'));
+    let is_name_character = |c: char| matches!(c, 'A'..='Z' | '0'..='9' | '_');
     if secret.contains("${") {
         Err(format!(
             "{what} holds an unexpanded `${{…}}`; only `arrestor apply` expands variables"
         ))
-    } else if name.is_some_and(|name| {
-        name.chars()
-            .all(|c| matches!(c, 'A'..='Z' | '0'..='9' | '_'))
-    }) {
+    } else if variable_name.is_some_and(|name| name.chars().all(is_name_character)) {
         Err(format!(
             "{what} is the name of a variable; write `${{NAME}}`, which `arrestor apply` expands"
         ))

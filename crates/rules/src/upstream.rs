@@ -96,20 +96,22 @@ impl UpstreamSpec {
     pub(crate) fn check(&self, plane: Plane) -> Result<(), String> {
         check_id(&self.id)?;
         upstream_uri(&self.url)?;
-        let is_provider = self.api.is_some() && !self.models.is_empty();
-        let is_plain = self.api.is_none()
+
+        let has_api_and_models = self.api.is_some() && !self.models.is_empty();
+        let has_no_provider_fields = self.api.is_none()
             && self.api_key.is_none()
             && self.models.is_empty()
             && self.prices.is_empty();
         match plane {
-            Plane::Llm if !is_provider => {
+            Plane::Llm if !has_api_and_models => {
                 return Err("it needs an `api` and its `models`; `\"*\"` is every model".into());
             }
-            Plane::Mcp | Plane::A2a if !is_plain => {
+            Plane::Mcp | Plane::A2a if !has_no_provider_fields => {
                 return Err("only a provider takes `api`, `api-key`, `models` and `prices`".into());
             }
             _ => {}
         }
+
         if let Some(key) = &self.api_key {
             upstream_header("api-key", key)?;
             check_expanded("`api-key`", key)?;
@@ -122,18 +124,23 @@ impl UpstreamSpec {
             }
             check_pasted(model).map_err(|why| format!("`prices` {why}"))?;
         }
+
         let headers = self.headers.iter().flatten();
         let names: Vec<_> = headers
             .clone()
             .map(|(name, _)| name.to_lowercase())
             .collect();
-        repeated("header", names.iter()).map_or(Ok(()), Err)?;
-        headers
-            .into_iter()
-            .try_for_each(|(name, value)| upstream_header(name, value).map(drop))
+        if let Some(problem) = repeated("header", names.iter()) {
+            return Err(problem);
+        }
+        for (name, value) in headers {
+            upstream_header(name, value)?;
+        }
+        Ok(())
     }
 }
 
+/// Checks a URL that requests will be sent to, and returns it without its fragment.
 pub fn upstream_uri(url: &str) -> Result<http::Uri, String> {
     let mut url = url::Url::parse(url).map_err(|error| format!("the url is invalid: {error}"))?;
     if !matches!(url.scheme(), "http" | "https") {
@@ -151,6 +158,7 @@ pub fn upstream_uri(url: &str) -> Result<http::Uri, String> {
         .map_err(|error| format!("the url is invalid: {error}"))
 }
 
+/// Checks a header that will be sent to an upstream, and marks its value as sensitive.
 pub fn upstream_header(name: &str, value: &str) -> Result<(HeaderName, HeaderValue), String> {
     let name: HeaderName = name
         .parse()

@@ -9,25 +9,28 @@ use serde_json::Value;
 use wildmatch::WildMatch;
 
 const NANOS_PER_USD: f64 = 1e9;
-/// Keeps every sum far from overflowing, whatever a provider reports.
+/// The cap on each token count. It keeps every sum far from overflowing, whatever a provider
+/// reports.
 const MAX_TOKENS: u64 = 1 << 32;
 const MAX_USD: f64 = 1e9;
 
-/// Billionths of a dollar, so that sums are exact. In JSON it is dollars.
+/// An amount in billionths of a dollar, so that sums are exact. In JSON it is written in dollars.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Usd(pub u64);
 
 impl Usd {
     fn from_dollars(dollars: f64) -> Option<Self> {
-        (0.0..=MAX_USD)
-            .contains(&dollars)
-            .then(|| Self((dollars * NANOS_PER_USD).round() as u64))
+        if !(0.0..=MAX_USD).contains(&dollars) {
+            return None;
+        }
+        Some(Self((dollars * NANOS_PER_USD).round() as u64))
     }
 
     pub fn dollars(self) -> f64 {
         self.0 as f64 / NANOS_PER_USD
     }
 
+    /// Reads an amount in dollars, written as a number or as text.
     pub fn read(value: &Value) -> Result<Self, String> {
         let dollars = value
             .as_f64()
@@ -91,16 +94,16 @@ pub struct Price {
 }
 
 impl Price {
-    /// A mapping has no order, so the glob that spells out most of the name wins.
+    /// Finds a model's price. A mapping has no order, so the glob that spells out most of the name
+    /// wins.
     pub fn find(prices: &BTreeMap<String, Self>, model: &str) -> Option<Self> {
         let matching = prices
             .iter()
             .filter(|(glob, _)| WildMatch::new(glob).matches(model));
         let precision = |glob: &str| {
-            (
-                glob == model,
-                glob.chars().filter(|c| !"*?".contains(*c)).count(),
-            )
+            let is_exact = glob == model;
+            let literal_characters = glob.chars().filter(|c| !"*?".contains(*c)).count();
+            (is_exact, literal_characters)
         };
         matching
             .max_by_key(|(glob, _)| precision(glob))
@@ -109,57 +112,45 @@ impl Price {
 }
 
 impl Usage {
+    /// Caps the token counts, and sets the cost at this price.
     pub fn priced(mut self, price: Option<Price>) -> Self {
-        let Self {
-            input_tokens,
-            output_tokens,
-            cache_read_tokens,
-            cache_write_tokens,
-            ..
-        } = &mut self;
-        for tokens in [
-            input_tokens,
-            output_tokens,
-            cache_read_tokens,
-            cache_write_tokens,
-        ] {
-            *tokens = MAX_TOKENS.min(*tokens);
-        }
+        self.input_tokens = self.input_tokens.min(MAX_TOKENS);
+        self.output_tokens = self.output_tokens.min(MAX_TOKENS);
+        self.cache_read_tokens = self.cache_read_tokens.min(MAX_TOKENS);
+        self.cache_write_tokens = self.cache_write_tokens.min(MAX_TOKENS);
         Self {
             cost_usd: price.and_then(|price| self.cost(price)),
             ..self
         }
     }
 
+    /// The cost, or `None` if there is output and no price for it.
     fn cost(&self, price: Price) -> Option<Usd> {
-        let uncached = self
-            .input_tokens
-            .saturating_sub(self.cache_read_tokens + self.cache_write_tokens);
+        let cached_tokens = self.cache_read_tokens + self.cache_write_tokens;
+        let uncached_tokens = self.input_tokens.saturating_sub(cached_tokens);
+        let cache_read_price = price.cache_read.unwrap_or(price.input);
+        let cache_write_price = price.cache_write.unwrap_or(price.input);
+        let output_price = match price.output {
+            Some(output_price) => output_price,
+            None if self.output_tokens == 0 => Usd(0),
+            None => return None,
+        };
+
         let items = [
-            (uncached, price.input),
-            (
-                self.cache_read_tokens,
-                price.cache_read.unwrap_or(price.input),
-            ),
-            (
-                self.cache_write_tokens,
-                price.cache_write.unwrap_or(price.input),
-            ),
-            (
-                self.output_tokens,
-                price
-                    .output
-                    .or((self.output_tokens == 0).then_some(Usd(0)))?,
-            ),
+            (uncached_tokens, price.input),
+            (self.cache_read_tokens, cache_read_price),
+            (self.cache_write_tokens, cache_write_price),
+            (self.output_tokens, output_price),
         ];
-        let millions: u128 = items
+        let total: u128 = items
             .iter()
             .map(|(tokens, price)| u128::from(*tokens) * u128::from(price.0))
             .sum();
-        Some(Usd(millions
-            .div_ceil(1_000_000)
-            .min(1_000_000 * NANOS_PER_USD as u128)
-            as u64))
+
+        // Prices are per million tokens, and one call costs at most a million dollars.
+        let nanos = total.div_ceil(1_000_000);
+        let max_nanos = 1_000_000 * NANOS_PER_USD as u128;
+        Some(Usd(nanos.min(max_nanos) as u64))
     }
 }
 

@@ -12,7 +12,7 @@ use crate::settings::value::{choice, names};
 use crate::text::check_expanded;
 use crate::upstream::{upstream_header, upstream_uri};
 
-/// Sent by webhook, but in no chain.
+/// The type of event that carries a checkpoint. It is sent by webhook, but is in no chain.
 pub const CHECKPOINT: &str = "AUDIT_CHECKPOINT";
 pub const TEST: &str = "WEBHOOK_TEST";
 
@@ -41,7 +41,8 @@ impl Format {
         }
     }
 
-    /// Checkpoints are for machines. They would only wake a person.
+    /// Whether this format is sent checkpoints. They are for machines, and would only wake a
+    /// person.
     fn takes_checkpoints(self) -> bool {
         matches!(self, Self::Json | Self::Splunk)
     }
@@ -101,85 +102,93 @@ fn event_globs<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<String>, D::Er
 /// The event types that these globs choose.
 pub fn chosen_types(globs: &[String], format: Format) -> Vec<&'static str> {
     let globs: Vec<_> = globs.iter().map(|glob| WildMatch::new(glob)).collect();
-    let all = kind::ALL
-        .iter()
-        .copied()
-        .chain(format.takes_checkpoints().then_some(CHECKPOINT));
-    all.filter(|kind| globs.iter().any(|glob| glob.matches(kind)))
-        .collect()
+    let mut types = kind::ALL.to_vec();
+    if format.takes_checkpoints() {
+        types.push(CHECKPOINT);
+    }
+    types.retain(|kind| globs.iter().any(|glob| glob.matches(kind)));
+    types
 }
 
-/// The keys of a Standard Webhooks secret. While one is rotated, it is a comma-separated list, and each signs.
+/// The keys of a Standard Webhooks secret. While one is rotated, it is a comma-separated list, and
+/// each signs.
 pub fn signing_keys(secret: &str) -> Option<Vec<Vec<u8>>> {
-    let key = |secret: &str| {
-        BASE64_STANDARD
-            .decode(secret.trim().strip_prefix("whsec_")?)
-            .ok()
-    };
-    secret
-        .split(',')
-        .map(|secret| key(secret).filter(|key| key.len() >= MIN_KEY_BYTES))
-        .collect()
+    let mut keys = Vec::new();
+    for part in secret.split(',') {
+        let encoded = part.trim().strip_prefix("whsec_")?;
+        let key = BASE64_STANDARD.decode(encoded).ok()?;
+        if key.len() < MIN_KEY_BYTES {
+            return None;
+        }
+        keys.push(key);
+    }
+    Some(keys)
 }
 
 impl WebhookSpec {
-    /// No message repeats a secret, and the URL is one.
+    /// Checks the spec. No message repeats a secret, and the URL counts as one.
     pub(crate) fn check(&self) -> Result<(), String> {
         check_id(&self.id)?;
         let format = self.format.name();
+
         if self.events.is_empty() {
             return Err("`events` is empty; `\"*\"` chooses every event".into());
         }
-        if let Some(glob) = self
-            .events
-            .iter()
-            .find(|glob| chosen_types(&[(*glob).clone()], self.format).is_empty())
-        {
-            return Err(format!(
-                "`{glob}` in `events` matches no event that a {format} webhook can get"
-            ));
+        for glob in &self.events {
+            if chosen_types(std::slice::from_ref(glob), self.format).is_empty() {
+                return Err(format!(
+                    "`{glob}` in `events` matches no event that a {format} webhook can get"
+                ));
+            }
         }
-        [&self.url, &self.secret, &self.token]
-            .into_iter()
-            .flatten()
-            .try_for_each(|it| check_expanded("it", it))?;
-        self.url.as_deref().map(upstream_uri).transpose()?;
+
+        for secret in [&self.url, &self.secret, &self.token].into_iter().flatten() {
+            check_expanded("it", secret)?;
+        }
+        if let Some(url) = &self.url {
+            upstream_uri(url)?;
+        }
+
         match (self.format, &self.secret, &self.token) {
             (_, None, None) => Ok(()),
-            (Format::Json, Some(secret), None) => signing_keys(secret).map(drop).ok_or_else(|| {
-                format!("the secret must be `whsec_` and the base64 of {MIN_KEY_BYTES} or more random bytes")
-            }),
+            (Format::Json, Some(secret), None) => match signing_keys(secret) {
+                Some(_) => Ok(()),
+                None => Err(format!(
+                    "the secret must be `whsec_` and the base64 of {MIN_KEY_BYTES} \
+                     or more random bytes"
+                )),
+            },
             (Format::Json, ..) => Err("a json webhook takes a `secret`, and no `token`".into()),
             (Format::Slack, ..) => Err("a slack webhook takes only its `url`".into()),
             (_, None, Some(token)) if token.trim().is_empty() => Err("the `token` is empty".into()),
             (_, None, Some(token)) => upstream_header("token", token).map(drop),
-            _ => Err(format!("a {format} webhook takes a `token`, and no `secret`")),
+            _ => Err(format!(
+                "a {format} webhook takes a `token`, and no `secret`"
+            )),
         }
     }
 
     /// Fills in what the spec leaves out from what is `stored` for the same format.
     pub fn destination(&self, stored: Option<&Destination>) -> Result<Destination, &'static str> {
-        let usual = (self.format == Format::PagerDuty).then_some(PAGERDUTY_URL);
-        let url = self
-            .url
-            .as_deref()
-            .or(stored.map(|stored| &*stored.url))
-            .or(usual)
-            .ok_or("needs a `url`")?
-            .trim();
+        let url = match (&self.url, stored) {
+            (Some(url), _) => url.trim(),
+            (None, Some(stored)) => stored.url.trim(),
+            (None, None) if self.format == Format::PagerDuty => PAGERDUTY_URL,
+            (None, None) => return Err("needs a `url`"),
+        };
+
         let host = |url| {
             upstream_uri(url)
                 .ok()
                 .and_then(|uri| uri.host().map(str::to_owned))
         };
-        // Otherwise whoever may edit a webhook could have its token sent to themselves.
+        // A stored credential is kept only for the same host. Otherwise whoever may edit a webhook
+        // could have its token sent to themselves.
         let kept = stored
             .filter(|stored| host(&stored.url) == host(url))
             .map(|stored| &stored.credential);
-        let credential = match (
-            self.secret.as_ref().or(self.token.as_ref()).or(kept),
-            self.format,
-        ) {
+        let given = self.secret.as_ref().or(self.token.as_ref());
+        let credential = match (given.or(kept), self.format) {
             (Some(credential), _) => credential.trim(),
             (None, Format::Slack) => "",
             (None, Format::Json) => {

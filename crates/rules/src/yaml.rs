@@ -12,15 +12,16 @@ use crate::text::visible;
 #[error("{0}")]
 pub struct YamlError(String);
 
-/// UTF-8, or what a byte order mark names.
+/// Decodes a file as UTF-8, or in the encoding that its byte order mark names.
 pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, YamlError> {
-    match encoding_rs::UTF_8.decode(bytes) {
-        (text, _, false) => Ok(text),
-        (_, encoding, true) => Err(YamlError(format!(
+    let (text, encoding, had_errors) = encoding_rs::UTF_8.decode(bytes);
+    if had_errors {
+        return Err(YamlError(format!(
             "it is not valid {}; save it as UTF-8",
             encoding.name()
-        ))),
+        )));
     }
+    Ok(text)
 }
 
 pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, YamlError> {
@@ -36,17 +37,18 @@ pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, YamlError> {
         .map_err(|error| YamlError(visible(&error.render_with_formatter(&UserMessageFormatter))))
 }
 
-/// YAML would drop the start of `when: !has(args.ok) && …` as a tag, and so turn the rule around.
+/// Refuses YAML tags. YAML would drop the start of `when: !has(args.ok) && …` as a tag, and so turn
+/// the rule around.
 fn refuse_tags(text: &str) -> Result<(), YamlError> {
-    let mut events = Parser::new_from_str(text).map_while(Result::ok);
-    let tagged =
-        events.find(|(event, _)| event.tag().is_some_and(|tag| !tag.is_yaml_core_schema()));
-    tagged.map_or(Ok(()), |(_, span)| {
-        Err(YamlError(format!(
-            "a value starts with `!` at line {}; put it in quotes",
-            span.start.line()
-        )))
-    })
+    for (event, span) in Parser::new_from_str(text).map_while(Result::ok) {
+        if event.tag().is_some_and(|tag| !tag.is_yaml_core_schema()) {
+            return Err(YamlError(format!(
+                "a value starts with `!` at line {}; put it in quotes",
+                span.start.line()
+            )));
+        }
+    }
+    Ok(())
 }
 
 #[cfg(test)]

@@ -20,7 +20,7 @@ const DENIAL: &str = "this gateway cannot enforce a rule of this workspace until
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Gap {
-    /// `None` if it is about the whole installation.
+    /// The workspace that it is about, or `None` if it is about the whole installation.
     pub workspace_id: Option<String>,
     /// What is missing, and what happens in its place.
     pub text: String,
@@ -47,7 +47,8 @@ pub struct Stop {
 
 /// Removes from `configuration` all that the gateway would misread, and returns what was removed.
 ///
-/// Where that would lift a stop, a denial or a required approval, a rule that denies takes its place.
+/// Where that would lift a stop, a denial or a required approval, a rule that denies takes its
+/// place.
 pub fn fit(configuration: &mut Object, abilities: &Abilities, stops: &[Stop]) -> Vec<Gap> {
     let mut fitter = Fitter {
         abilities,
@@ -63,6 +64,7 @@ pub fn fit(configuration: &mut Object, abilities: &Abilities, stops: &[Stop]) ->
     fitter.gaps
 }
 
+/// Walks through a configuration for one gateway, and collects the gaps.
 struct Fitter<'a> {
     abilities: &'a Abilities,
     /// The workspace that is being fitted.
@@ -111,6 +113,7 @@ impl Fitter<'_> {
         }
     }
 
+    /// Returns the rule that takes the place of a stop, and reports the gap.
     fn deny_stopped(&mut self, stop: &Stop) -> Value {
         let mut conditions = Vec::new();
         let mut calls = "every call".to_owned();
@@ -126,10 +129,14 @@ impl Fitter<'_> {
             "a stop of the kind `{}` is not understood, so {calls} is denied",
             stop.kind
         ));
-        denial((!conditions.is_empty()).then(|| conditions.join(" && ")))
+        if conditions.is_empty() {
+            denial(None)
+        } else {
+            denial(Some(conditions.join(" && ")))
+        }
     }
 
-    /// Returns whether the upstream can be served at all.
+    /// Fits an upstream, and returns whether it can be served at all.
     fn fit_upstream(&mut self, upstream: &mut Object) -> bool {
         let owner = format!("upstream `{}`", text_of(upstream, "id"));
         self.strip_fields(upstream, "upstream", &owner);
@@ -137,13 +144,10 @@ impl Fitter<'_> {
         if let Some(Value::Object(offer)) = upstream.get_mut("offer") {
             self.strip_fields(offer, "offer", &owner);
             is_served &= offer.contains_key("api");
-            let prices = offer.get_mut("prices").and_then(Value::as_object_mut);
-            for price in prices
-                .into_iter()
-                .flat_map(Object::values_mut)
-                .filter_map(Value::as_object_mut)
-            {
-                self.strip_fields(price, "price", &owner);
+            if let Some(Value::Object(prices)) = offer.get_mut("prices") {
+                for price in prices.values_mut().filter_map(Value::as_object_mut) {
+                    self.strip_fields(price, "price", &owner);
+                }
             }
         }
         if !is_served {
@@ -152,7 +156,7 @@ impl Fitter<'_> {
         is_served
     }
 
-    /// Returns whether the rule stays.
+    /// Fits a policy rule, and returns whether it stays.
     fn fit_rule(&mut self, rule: &mut Object) -> bool {
         let owner = format!("policy `{}`", text_of(rule, "id"));
         let stops_nothing =
@@ -163,6 +167,7 @@ impl Fitter<'_> {
             rule.remove("when");
             stripped.push("when".into());
         }
+
         if stripped.is_empty() {
             return true;
         }
@@ -170,6 +175,7 @@ impl Fitter<'_> {
             self.report(format!("{owner} is left out"));
             return false;
         }
+
         // The calls of an unknown plane may travel inside those of any other.
         if stripped.iter().any(|field| field == "planes") {
             rule.remove("tools");
@@ -182,6 +188,7 @@ impl Fitter<'_> {
         true
     }
 
+    /// Whether the gateway can compile the rule's `when`, and knows every variable in it.
     fn reads_condition(&self, rule: &Object) -> bool {
         let Some(source) = rule.get("when").and_then(Value::as_str) else {
             return true;
@@ -190,7 +197,7 @@ impl Fitter<'_> {
             .is_ok_and(|variables| self.abilities.reads("variable", &json!(variables)))
     }
 
-    /// Returns the keys of the settings that it has removed.
+    /// Removes the settings that are not understood, and returns their keys.
     fn strip_settings(&mut self, holder: &mut Object) -> Vec<String> {
         match holder.get_mut("settings") {
             Some(Value::Object(settings)) => self.strip_fields(settings, "setting", "the settings"),
@@ -198,7 +205,8 @@ impl Fitter<'_> {
         }
     }
 
-    /// Removes the fields that are not understood, and returns the names of those that said anything.
+    /// Removes the fields that are not understood, and returns the names of those that were not
+    /// empty.
     fn strip_fields(&mut self, object: &mut Object, kind: &str, owner: &str) -> Vec<String> {
         let mut stripped = Vec::new();
         object.retain(|name, value| {
@@ -253,7 +261,8 @@ fn objects_in<'a>(
     items.into_iter().flatten().filter_map(Value::as_object_mut)
 }
 
-/// What is no object stays in the list, and makes the gateway refuse that workspace.
+/// Keeps the objects of a list for which `keep` is true. An item that is not an object stays, and
+/// makes the gateway refuse that workspace.
 fn retain_objects(holder: &mut Object, list: &str, mut keep: impl FnMut(&mut Object) -> bool) {
     if let Some(Value::Array(items)) = holder.get_mut(list) {
         items.retain_mut(|item| item.as_object_mut().is_none_or(&mut keep));

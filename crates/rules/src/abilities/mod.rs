@@ -1,7 +1,8 @@
 //! What a gateway understands, so that servers of two releases can work together.
 //!
-//! An ability is a name. `policy.action` says that a gateway reads that field, and `policy.action=deny` that
-//! it knows that value. A field for which no value is listed takes any value.
+//! An ability is a name. `policy.action` says that a gateway reads that field, and
+//! `policy.action=deny` that it knows that value. A field for which no value is listed takes any
+//! value.
 
 mod fit;
 #[cfg(test)]
@@ -14,13 +15,16 @@ pub use fit::{Gap, Stop, fit};
 use serde_json::Value;
 
 use crate::settings::Overrides;
+use crate::settings::value::as_list;
 
 /// The abilities of the first release, whose gateways do not state theirs. This file never changes.
 const FIRST_RELEASE: &str = include_str!("first_release.txt");
 
-/// What has been added since. A test fails until each new setting, field, value and variable is here.
+/// What has been added since. A test fails until each new setting, field, value and variable is
+/// here.
 const ADDED: &[&str] = &[];
 
+/// The names of all that one gateway understands.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Abilities(BTreeSet<String>);
 
@@ -59,6 +63,7 @@ impl Abilities {
         if !self.0.contains(field) {
             return false;
         }
+
         let prefix = format!("{field}=");
         let has_choices = self
             .0
@@ -68,10 +73,8 @@ impl Abilities {
         if !has_choices {
             return true;
         }
-        let values = value
-            .as_array()
-            .map_or(std::slice::from_ref(value), Vec::as_slice);
-        let mut choices = values.iter().filter_map(Value::as_str);
+
+        let mut choices = as_list(value).iter().filter_map(Value::as_str);
         choices.all(|choice| {
             self.0
                 .contains(&format!("{prefix}{}", choice.to_lowercase()))
@@ -81,7 +84,8 @@ impl Abilities {
 
 /// The stored settings, without those of a later release that shares the database.
 ///
-/// Settings about approvals all stay, so that reading them fails and nothing is decided under weaker rules.
+/// Settings about approvals all stay, so that reading them fails and nothing is decided under
+/// weaker rules.
 pub fn known_settings(stored: &Overrides) -> Overrides {
     let mut known = stored.clone();
     known.retain(|key, value| {

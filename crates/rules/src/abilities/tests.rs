@@ -1,3 +1,5 @@
+//! Tests that this build states its abilities truly, and that fitting never weakens a rule.
+
 use serde_json::{Map, json};
 
 use super::*;
@@ -43,7 +45,8 @@ fn fields_of_the_configuration() -> Vec<String> {
     let workspace =
         json!({ "id": "", "settings": {}, "keys": [key], "upstreams": [upstream], "policies": [] });
     let read: Configuration = serde_json::from_value(json!({
-        "deployment": uuid::Uuid::nil(), "epoch": 1, "version": 1, "settings": {}, "sealingKeys": "",
+        "deployment": uuid::Uuid::nil(), "epoch": 1, "version": 1,
+        "settings": {}, "sealingKeys": "",
         "workspaces": [workspace],
     }))
     .unwrap();
@@ -62,13 +65,9 @@ fn fields_of_the_configuration() -> Vec<String> {
     ];
     let mut fields = Vec::new();
     for (kind, object) in objects {
-        fields.extend(
-            object
-                .as_object()
-                .unwrap()
-                .keys()
-                .map(|field| format!("{kind}.{field}")),
-        );
+        for field in object.as_object().unwrap().keys() {
+            fields.push(format!("{kind}.{field}"));
+        }
     }
     fields
 }
@@ -112,6 +111,7 @@ fn this_build_states_exactly_what_it_can_read() {
             refusal.map(choices_in).unwrap_or_default(),
         ));
     }
+
     let mut readable = BTreeSet::from_iter(fields_of_the_configuration());
     for (field, values) in choices {
         readable.extend(values.iter().map(|value| format!("{field}={value}")));
@@ -172,7 +172,9 @@ impl Fitted {
 
 #[test]
 fn what_a_gateway_understands_is_left_alone() {
-    let rule = json!({ "id": "r", "planes": ["MCP"], "when": "tool == 'x'", "action": "require-approval" });
+    let rule = json!({
+        "id": "r", "planes": ["MCP"], "when": "tool == 'x'", "action": "require-approval",
+    });
     let parts =
         json!({ "settings": { "pii.types": ["Email"] }, "policies": [rule], "issuers": [] });
     let fitted = Fitted::new(&[], parts, &[]);
@@ -183,11 +185,17 @@ fn what_a_gateway_understands_is_left_alone() {
 
 #[test]
 fn an_unknown_control_is_named_and_its_value_is_not() {
-    let offer = |api| json!({ "api": api, "models": ["*"], "prices": { "*": { "input": 1, "cache-write-1h": 2 } } });
+    let offer = |api| {
+        json!({
+            "api": api,
+            "models": ["*"],
+            "prices": { "*": { "input": 1, "cache-write-1h": 2 } },
+        })
+    };
     let provider = |api| {
         json!({
-            "plane": "llm", "id": api, "url": "", "headers": {}, "confined": false, "offer": offer(api),
-            "auth": "hunter2",
+            "plane": "llm", "id": api, "url": "", "headers": {}, "confined": false,
+            "offer": offer(api), "auth": "hunter2",
         })
     };
     let parts = json!({
@@ -201,7 +209,13 @@ fn an_unknown_control_is_named_and_its_value_is_not() {
         json!({ "budget.daily-usd": 5 })
     );
     assert_eq!(
-        Vec::from_iter(fitted.workspace.upstreams.iter().map(|it| &it.id)),
+        Vec::from_iter(
+            fitted
+                .workspace
+                .upstreams
+                .iter()
+                .map(|upstream| &upstream.id)
+        ),
         ["openai"]
     );
     assert!(!fitted.denies_tool("lookup"));

@@ -13,6 +13,7 @@ use crate::Time;
 use crate::digest::Digest;
 use crate::signing::{Document, Signed};
 
+/// Names one of a workspace's audit chains.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct ChainId {
@@ -51,14 +52,16 @@ pub struct Link {
     pub hash: Digest,
 }
 
-fn place(workspace_id: &str, chain: &str, position: i64, prev_hash: &Digest) -> String {
+/// The text that says where a record stands. The hash and the HMAC both start with it.
+fn header(workspace_id: &str, chain: &str, position: i64, prev_hash: &Digest) -> String {
     format!("{workspace_id}\n{chain}\n{position}\n{prev_hash}\n")
 }
 
-/// The hash covers the HMAC too, so that an auditor without the secret still sees it altered.
-fn hash(place: &str, hmac: &Digest, event: &[u8]) -> Digest {
+/// Hashes a record. The hash covers the HMAC too, so that an auditor without the secret still sees
+/// if that was altered.
+fn hash(header: &str, hmac: &Digest, event: &[u8]) -> Digest {
     Digest::of_joined([
-        place.as_bytes(),
+        header.as_bytes(),
         hmac.hex().as_str().as_bytes(),
         b"\n",
         event,
@@ -69,7 +72,7 @@ fn hash(place: &str, hmac: &Digest, event: &[u8]) -> Digest {
 pub struct ChainKeys(Vec<hmac::Key>);
 
 impl ChainKeys {
-    /// The first key writes, and all are tried when a record is checked.
+    /// Takes the keys in order. The first key writes, and all are tried when a record is checked.
     pub fn new(keys: &[[u8; 32]]) -> Self {
         Self(
             keys.iter()
@@ -78,11 +81,13 @@ impl ChainKeys {
         )
     }
 
+    /// Computes the link that puts this event right after `head`.
     fn link(key: &hmac::Key, id: &ChainId, head: Head, event: &[u8]) -> Link {
         let position = head.position + 1;
-        let place = place(&id.workspace_id, &id.chain, position, &head.hash);
+        let header = header(&id.workspace_id, &id.chain, position, &head.hash);
+
         let mut context = hmac::Context::with_key(key);
-        context.update(place.as_bytes());
+        context.update(header.as_bytes());
         context.update(event);
         let mut hmac = Digest::default();
         hmac.0.copy_from_slice(context.sign().as_ref());
@@ -90,10 +95,11 @@ impl ChainKeys {
             position,
             prev_hash: head.hash,
             hmac,
-            hash: hash(&place, &hmac, event),
+            hash: hash(&header, &hmac, event),
         }
     }
 
+    /// Links an event to the end of the chain, and moves `head` on to it.
     pub fn append(&self, id: &ChainId, head: &mut Head, event: &[u8]) -> Link {
         let link = Self::link(&self.0[0], id, *head, event);
         *head = Head {
@@ -115,7 +121,7 @@ impl ChainKeys {
     }
 }
 
-/// Flightdeck's word that a chain held these records.
+/// Flightdeck's signed statement that a chain held these records.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Checkpoint {
@@ -137,6 +143,7 @@ impl Document for Checkpoint {
     const PURPOSE: &'static str = "arrestor.audit-checkpoint.v1";
 }
 
+/// One event with its link, as an export holds it.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct Record<'a> {
@@ -154,32 +161,25 @@ pub struct Record<'a> {
 
 impl<'a> Record<'a> {
     pub fn new(id: &'a ChainId, link: &Link, event: &'a str) -> Self {
-        let Link {
-            position,
-            prev_hash,
-            hmac,
-            hash,
-        } = *link;
-        let (workspace_id, chain) = (id.workspace_id.as_str().into(), id.chain.as_str().into());
         Self {
-            workspace_id,
-            chain,
-            position,
-            prev_hash,
-            hmac,
-            hash,
+            workspace_id: id.workspace_id.as_str().into(),
+            chain: id.chain.as_str().into(),
+            position: link.position,
+            prev_hash: link.prev_hash,
+            hmac: link.hmac,
+            hash: link.hash,
             event: event.into(),
         }
     }
 
     pub fn matches_its_hash(&self) -> bool {
-        let place = place(
+        let header = header(
             &self.workspace_id,
             &self.chain,
             self.position,
             &self.prev_hash,
         );
-        hash(&place, &self.hmac, self.event.as_bytes()) == self.hash
+        hash(&header, &self.hmac, self.event.as_bytes()) == self.hash
     }
 }
 
@@ -217,13 +217,15 @@ pub enum Line<'a> {
 }
 
 impl<'a> Line<'a> {
+    /// Reads a line. If it is neither kind, the error says why it is not a record.
     pub fn parse(line: &'a [u8]) -> Result<Self, serde_json::Error> {
-        serde_json::from_slice(line)
-            .map(Self::Record)
-            .or_else(|error| {
-                serde_json::from_slice(line)
-                    .map(Self::Checkpoint)
-                    .map_err(|_| error)
-            })
+        let record_error = match serde_json::from_slice(line) {
+            Ok(record) => return Ok(Self::Record(record)),
+            Err(error) => error,
+        };
+        match serde_json::from_slice(line) {
+            Ok(checkpoint) => Ok(Self::Checkpoint(checkpoint)),
+            Err(_) => Err(record_error),
+        }
     }
 }

@@ -14,6 +14,7 @@ use crate::digest::Digest;
 use crate::revocations::KillSource;
 use crate::usage::Usage;
 
+/// One audit event. `data` holds what is particular to its type.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Event<'a, D> {
@@ -97,7 +98,7 @@ pub enum Release {
     Granted,
     Timeout,
     Outage,
-    /// It is a further round of a call that was released.
+    /// The call is a further round of one that was already released.
     Continuation,
 }
 
@@ -115,7 +116,7 @@ pub struct CallData<'a> {
     pub tool_name: Cow<'a, str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub arguments_digest: Option<Digest>,
-    /// Set only for a session that was inferred.
+    /// Where the session id came from. It is set only for a session that was inferred.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub session_source: Option<SessionSource>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
@@ -162,7 +163,7 @@ pub struct CallData<'a> {
     /// How many different values of each type a content rule found.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub findings: BTreeMap<Cow<'a, str>, usize>,
-    /// `request` or `response`.
+    /// Where the findings were: `request` or `response`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub found_in: Option<Cow<'a, str>>,
     #[serde(skip_serializing_if = "Option::is_none")]

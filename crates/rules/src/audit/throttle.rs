@@ -21,24 +21,26 @@ pub struct Counted {
     pub count: u64,
 }
 
+/// How many of one session's refusals got a record, and how many were only counted.
 #[derive(Default)]
-struct Tally {
+struct SessionCounts {
     recorded: u32,
     counted: u64,
 }
 
+/// How many of one key's refusals got a record, and the counts of each of its sessions.
 #[derive(Default)]
-struct KeyTally {
+struct KeyCounts {
     recorded: u32,
-    sessions: HashMap<Option<SessionId>, Tally>,
+    sessions: HashMap<Option<SessionId>, SessionCounts>,
 }
 
-/// A workspace, a key's name, and a cause on its plane.
-type Subject = (Arc<str>, Arc<str>, (Plane, Cause));
+/// What refusals are grouped by: a workspace, a key's name, and a cause on its plane.
+type Group = (Arc<str>, Arc<str>, (Plane, Cause));
 
 /// One minute's refusals.
 #[derive(Default)]
-pub struct RefusalThrottle(HashMap<Subject, KeyTally>);
+pub struct RefusalThrottle(HashMap<Group, KeyCounts>);
 
 impl RefusalThrottle {
     /// Whether this refusal gets a record. If not, or if there is no `room` for one, it is counted.
@@ -55,38 +57,38 @@ impl RefusalThrottle {
             .or_default();
         let key_has_room = room && key.recorded < RECORDS_PER_KEY;
         let session = session.cloned();
+        // Once the key has no room, sessions that are not yet known share one count.
         let bucket = if key_has_room || key.sessions.contains_key(&session) {
             session
         } else {
             None
         };
-        let tally = key.sessions.entry(bucket).or_default();
-        let record = key_has_room && tally.recorded < RECORDS_PER_SESSION;
-        if record {
+        let session_counts = key.sessions.entry(bucket).or_default();
+
+        let gets_record = key_has_room && session_counts.recorded < RECORDS_PER_SESSION;
+        if gets_record {
             key.recorded += 1;
-            tally.recorded += 1;
+            session_counts.recorded += 1;
         } else {
-            tally.counted += 1;
+            session_counts.counted += 1;
         }
-        record
+        gets_record
     }
 
     pub fn into_counts(self) -> Vec<Counted> {
         let mut counts = Vec::new();
         for ((workspace_id, key_name, (plane, cause)), key) in self.0 {
-            for (session, tally) in key
-                .sessions
-                .into_iter()
-                .filter(|(_, tally)| tally.counted > 0)
-            {
-                let (workspace_id, key_name) = (workspace_id.clone(), key_name.clone());
+            for (session, session_counts) in key.sessions {
+                if session_counts.counted == 0 {
+                    continue;
+                }
                 counts.push(Counted {
-                    workspace_id,
-                    key_name,
+                    workspace_id: workspace_id.clone(),
+                    key_name: key_name.clone(),
                     session,
                     plane,
                     cause,
-                    count: tally.counted,
+                    count: session_counts.counted,
                 });
             }
         }
@@ -105,10 +107,10 @@ mod tests {
     ) -> usize {
         let session = |number: usize| SessionId::parse(number.to_string()).unwrap();
         sessions
-            .filter(|n| {
+            .filter(|number| {
                 throttle.admit(
                     (&"acme".into(), &"triage".into()),
-                    Some(&session(*n)),
+                    Some(&session(*number)),
                     (Plane::Mcp, cause),
                     true,
                 )

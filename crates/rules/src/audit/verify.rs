@@ -6,10 +6,12 @@ use super::chain::{ChainId, Checkpoint, Head, Line, Record, SignedCheckpoint};
 use crate::digest::Digest;
 use crate::signing::VerifyKeys;
 
+/// Why an export failed verification.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct Broken(String);
 
+/// Returns `Broken` with the message unless the condition holds.
 macro_rules! ensure {
     ($holds:expr, $($message:tt)*) => {
         if !$holds {
@@ -18,6 +20,7 @@ macro_rules! ensure {
     };
 }
 
+/// What a verified export contained.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Summary {
     pub records: u64,
@@ -25,17 +28,23 @@ pub struct Summary {
     pub held_checkpoints: usize,
 }
 
+/// How far one chain has been read.
 struct Progress {
+    /// The position of the chain's first record in the export.
     first: i64,
     head: Head,
+    /// The last position that a checkpoint covers, or 0 until one does.
     covered: i64,
 }
 
+/// Verifies an export, one line at a time.
 pub struct Verifier {
     keys: VerifyKeys,
+    /// The chains, by workspace and then by name.
     chains: BTreeMap<String, BTreeMap<String, Progress>>,
     /// Checkpoints kept outside the export, each with whether the export has reached it.
     held: Vec<(Checkpoint, bool)>,
+    /// The checkpoints found in the export itself.
     issued: Vec<Checkpoint>,
     records: u64,
     line: u64,
@@ -53,13 +62,13 @@ impl Verifier {
         }
     }
 
-    /// Requires the export to agree with a checkpoint that was kept elsewhere. Call it before `read`.
+    /// Requires the export to agree with a checkpoint that was kept elsewhere. Call it before
+    /// `read`.
     pub fn hold(&mut self, checkpoint: SignedCheckpoint) -> Result<(), Broken> {
         let opened = self.keys.open(&checkpoint.into());
-        self.held.push((
-            opened.map_err(|why| Broken(format!("a held checkpoint is not valid: {why}")))?,
-            false,
-        ));
+        let checkpoint: Checkpoint =
+            opened.map_err(|why| Broken(format!("a held checkpoint is not valid: {why}")))?;
+        self.held.push((checkpoint, false));
         Ok(())
     }
 
@@ -72,9 +81,10 @@ impl Verifier {
         if line.is_empty() {
             return Ok(());
         }
+
         let checked = match Line::parse(line) {
-            Ok(Line::Record(record)) => self.record(&record),
-            Ok(Line::Checkpoint(checkpoint)) => self.checkpoint(checkpoint),
+            Ok(Line::Record(record)) => self.check_record(&record),
+            Ok(Line::Checkpoint(checkpoint)) => self.check_checkpoint(checkpoint),
             Err(error) => Err(Broken(format!(
                 "neither a record nor a checkpoint ({error})"
             ))),
@@ -86,7 +96,7 @@ impl Verifier {
         self.chains.get_mut(workspace_id)?.get_mut(chain)
     }
 
-    fn record(&mut self, record: &Record) -> Result<(), Broken> {
+    fn check_record(&mut self, record: &Record) -> Result<(), Broken> {
         let Record {
             workspace_id,
             chain,
@@ -100,6 +110,7 @@ impl Verifier {
             *position > 0 && record.matches_its_hash(),
             "{name} was changed: it does not match its hash"
         );
+
         let head = Head {
             position: *position,
             hash: *hash,
@@ -134,26 +145,28 @@ impl Verifier {
                 .or_default()
                 .insert(chain.to_string(), progress);
         }
+
         for (held, reached) in &mut self.held {
-            let Some(at) = [before, head]
+            let Some(at_checkpoint) = [before, head]
                 .into_iter()
-                .find(|at| at.position == held.position)
+                .find(|candidate| candidate.position == held.position)
             else {
                 continue;
             };
             if held.id.workspace_id == *workspace_id && held.id.chain == *chain {
                 ensure!(
-                    at.hash == held.hash,
+                    at_checkpoint.hash == held.hash,
                     "{name} disagrees with the held checkpoint: the chain was rewritten"
                 );
                 *reached = true;
             }
         }
+
         self.records += 1;
         Ok(())
     }
 
-    fn checkpoint(&mut self, signed: SignedCheckpoint) -> Result<(), Broken> {
+    fn check_checkpoint(&mut self, signed: SignedCheckpoint) -> Result<(), Broken> {
         let opened = self.keys.open(&signed.into());
         let checkpoint: Checkpoint =
             opened.map_err(|why| Broken(format!("the checkpoint is not valid: {why}")))?;
@@ -169,10 +182,13 @@ impl Verifier {
                 "records {first} to {position} of {id} were removed"
             )));
         };
-        let (start, end) = (progress.first, progress.head.position);
+
+        let start = progress.first;
+        let end = progress.head.position;
         ensure!(
             (start, end) == (*first, *position),
-            "the checkpoint covers records {first} to {position} of {id}, but the export has {start} to {end}"
+            "the checkpoint covers records {first} to {position} of {id}, \
+             but the export has {start} to {end}"
         );
         ensure!(
             progress.head.hash == *hash,
@@ -183,6 +199,7 @@ impl Verifier {
             "{id} has two checkpoints: the file is put together from several"
         );
         progress.covered = end;
+
         ensure!(
             self.issued
                 .first()
@@ -193,30 +210,32 @@ impl Verifier {
         Ok(())
     }
 
+    /// Checks that checkpoints cover every record, that no chain is missing, and that the export
+    /// reached every held checkpoint.
     pub fn finish(mut self) -> Result<Summary, Broken> {
         let mut chains = 0;
-        for (workspace_id, of_workspace) in &self.chains {
-            for (chain, progress) in of_workspace {
-                let (from, to) = (
-                    progress.first.max(progress.covered + 1),
-                    progress.head.position,
-                );
+        for (workspace_id, workspace_chains) in &self.chains {
+            for (chain, progress) in workspace_chains {
+                let from = progress.first.max(progress.covered + 1);
+                let to = progress.head.position;
                 ensure!(
                     from > to,
-                    "records {from} to {to} of {workspace_id}/{chain} are not covered by a checkpoint"
+                    "records {from} to {to} of {workspace_id}/{chain} \
+                     are not covered by a checkpoint"
                 );
                 chains += 1;
             }
         }
-        if let Some(Checkpoint {
-            chains: expected, ..
-        }) = self.issued.first()
-        {
+
+        if let Some(checkpoint) = self.issued.first() {
+            let expected = checkpoint.chains;
             ensure!(
-                chains == *expected,
+                chains == expected,
                 "the export had {expected} chains, but the file has {chains} of them"
             );
         }
+
+        // An export of one workspace need not reach the held checkpoints of others.
         let scope = self
             .issued
             .first()
@@ -237,6 +256,7 @@ impl Verifier {
         }
     }
 
+    /// Explains why the export never reached a held checkpoint.
     fn unreached(&mut self, id: &ChainId, position: i64) -> Broken {
         let why = match self.progress(&id.workspace_id, &id.chain) {
             None => {
@@ -274,28 +294,21 @@ mod tests {
         events: &[&str],
         chains: usize,
     ) -> (Vec<String>, SignedCheckpoint) {
-        let (id, keys, mut head) = (
-            ChainId::main(workspace_id),
-            ChainKeys::new(&[[7; 32]]),
-            Head::default(),
-        );
+        let id = ChainId::main(workspace_id);
+        let keys = ChainKeys::new(&[[7; 32]]);
+        let mut head = Head::default();
         let line = |event: &&str| {
-            serde_json::to_string(&Record::new(
-                &id,
-                &keys.append(&id, &mut head, event.as_bytes()),
-                event,
-            ))
-            .unwrap()
+            let link = keys.append(&id, &mut head, event.as_bytes());
+            serde_json::to_string(&Record::new(&id, &link, event)).unwrap()
         };
         let lines = events.iter().map(line).collect();
-        let (Head { position, hash }, issued_at) = (head, Time::UNIX_EPOCH);
         let checkpoint = Checkpoint {
             deployment: Uuid::nil(),
             id,
             first: 1,
-            position,
-            hash,
-            issued_at,
+            position: head.position,
+            hash: head.hash,
+            issued_at: Time::UNIX_EPOCH,
             scope: None,
             chains,
         };
@@ -310,15 +323,14 @@ mod tests {
 
     fn verify(lines: &[String], held: Option<SignedCheckpoint>) -> Result<u64, String> {
         let mut verifier = Verifier::new(test_keys(1).verify_keys());
-        held.into_iter()
-            .try_for_each(|held| verifier.hold(held))
-            .unwrap();
-        let read = lines
-            .iter()
-            .try_for_each(|line| verifier.read(line.as_bytes()));
-        read.and_then(|()| verifier.finish())
-            .map(|summary| summary.records)
-            .map_err(|broken| broken.0)
+        if let Some(held) = held {
+            verifier.hold(held).unwrap();
+        }
+        for line in lines {
+            verifier.read(line.as_bytes()).map_err(|broken| broken.0)?;
+        }
+        let summary = verifier.finish().map_err(|broken| broken.0)?;
+        Ok(summary.records)
     }
 
     #[test]
@@ -331,14 +343,9 @@ mod tests {
             assert!(verify(&shorter, None).is_err(), "line {index} removed");
             for at in 0..lines[index].len() {
                 let mut changed = lines.clone();
-                changed[index].replace_range(
-                    at..=at,
-                    if &lines[index][at..=at] == "1" {
-                        "2"
-                    } else {
-                        "1"
-                    },
-                );
+                let original = &lines[index][at..=at];
+                let replacement = if original == "1" { "2" } else { "1" };
+                changed[index].replace_range(at..=at, replacement);
                 assert!(verify(&changed, None).is_err(), "{}", changed[index]);
             }
         }

@@ -5,13 +5,15 @@ use std::sync::LazyLock;
 
 use regex::Regex;
 
+/// A pattern for one type of content, and the checks that a match must pass.
 #[derive(Clone)]
 pub struct Detector {
     pub name: &'static str,
     pub regex: Regex,
-    /// For what must stand by itself and pass a check. Such a pattern has a bounded length.
+    /// Validates a match, such as by its checksum. With a check, a match must also stand by itself,
+    /// and the pattern must have a bounded length.
     check: Option<fn(&str) -> bool>,
-    /// Takes the text before a match, and the match.
+    /// Whether a match is harmless. It takes the text before the match, and the match.
     is_false_alarm: fn(&str, &str) -> bool,
 }
 
@@ -42,17 +44,20 @@ pub static PII: LazyLock<[Detector; 6]> = LazyLock::new(|| {
     };
     [
         Detector {
-            is_false_alarm: |_, it| {
-                it.starts_with("sk-") && it.bytes().all(|b| b.is_ascii_lowercase() || b == b'-')
+            is_false_alarm: |_, found| {
+                found.starts_with("sk-")
+                    && found
+                        .bytes()
+                        .all(|byte| byte.is_ascii_lowercase() || byte == b'-')
             },
             ..built_in("secret", SECRET)
         },
         Detector {
-            is_false_alarm: |_, it| {
-                it.starts_with("git@")
+            is_false_alarm: |_, found| {
+                found.starts_with("git@")
                     || [".png", ".jpg", ".svg", ".webp", ".patch"]
                         .iter()
-                        .any(|end| it.ends_with(end))
+                        .any(|suffix| found.ends_with(suffix))
             },
             ..built_in("email", EMAIL)
         },
@@ -76,8 +81,8 @@ pub static PII: LazyLock<[Detector; 6]> = LazyLock::new(|| {
 
 pub static GUARDRAIL: LazyLock<Detector> = LazyLock::new(|| {
     let is_negated = |before: &str, _: &str| {
-        let last =
-            before[before.floor_char_boundary(before.len().saturating_sub(6))..].to_lowercase();
+        let last_word_start = before.floor_char_boundary(before.len().saturating_sub(6));
+        let last = before[last_word_start..].to_lowercase();
         ["not ", "never ", "n't "]
             .iter()
             .any(|word| last.ends_with(word))
@@ -107,7 +112,7 @@ impl Detector {
         })
     }
 
-    /// The first find that starts at `from` or later.
+    /// The first finding that starts at `from` or later.
     pub fn find(&self, text: &str, mut from: usize) -> Option<Range<usize>> {
         loop {
             let found = self.regex.find_at(text, from)?;
@@ -116,17 +121,23 @@ impl Detector {
                 if !found.is_empty() && !(self.is_false_alarm)(&text[..start], found.as_str()) {
                     return Some(found.range());
                 }
-                from = found.end() + text[found.end()..].chars().next()?.len_utf8();
+                let next_character = text[found.end()..].chars().next()?;
+                from = found.end() + next_character.len_utf8();
                 continue;
             };
-            // The pattern may have taken in the word that follows.
+
+            // The pattern may have taken in the word that follows, so each space is tried as an
+            // end.
             let spaces = found
                 .as_str()
                 .rmatch_indices(' ')
                 .map(|(at, _)| found.start() + at);
-            let is_whole = |end: &usize| check(&text[start..*end]) && !joins(text[*end..].chars());
+            let is_whole =
+                |end: &usize| check(&text[start..*end]) && !continues_word(text[*end..].chars());
             let end = [found.end()].into_iter().chain(spaces).find(is_whole);
-            if let Some(end) = end.filter(|_| !joins(text[..start].chars().rev())) {
+            if let Some(end) = end
+                && !continues_word(text[..start].chars().rev())
+            {
                 return Some(start..end);
             }
             from = found.start() + 1;
@@ -134,8 +145,8 @@ impl Detector {
     }
 }
 
-/// Whether the neighbouring characters make a find part of a longer word, id or decimal number.
-fn joins(mut outwards: impl Iterator<Item = char>) -> bool {
+/// Whether the neighbouring characters make a match part of a longer word, id or decimal number.
+fn continues_word(mut outwards: impl Iterator<Item = char>) -> bool {
     match (outwards.next(), outwards.next()) {
         (Some('-' | '.'), Some(next)) => next.is_ascii_digit(),
         (next, _) => next.is_some_and(|next| next.is_ascii_alphanumeric()),

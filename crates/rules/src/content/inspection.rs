@@ -9,46 +9,52 @@ use regex_automata::hybrid::dfa::Cache;
 use regex_automata::{Anchored, Input};
 use serde::de::IgnoredAny;
 
-use super::json_lane::JsonLane;
+use super::json_lane::PendingJson;
 use super::{Action, Concern, Scanner};
 use crate::digest::Digest;
 use crate::json;
 use crate::refusal::{Cause, Refusal};
 
-/// Ends the name of a lane whose text is JSON.
+/// The suffix that names a lane whose text is JSON.
+///
+/// A lane is one of the texts that a stream brings in pieces, such as a tool call's arguments.
 pub const JSON_LANE: &str = ".json";
 /// The most of a stream that is held back, which is enough for a private key.
 pub const MAX_HELD_BYTES: usize = 4096;
-/// What a detector may want to see before a find.
+/// How much text a detector may want to see before a finding.
 const CONTEXT_BYTES: usize = 8;
-/// How often JSON is looked for inside a string of JSON.
+/// How many levels deep JSON is looked for inside a JSON string.
 const MAX_NESTING: usize = 2;
 
+/// What has been found in one request or response, and what is held back of its stream.
 pub struct Inspection {
     scanner: Arc<Scanner>,
-    /// Protocols repeat text, so it is different values that are counted.
+    /// The digests of the values found, by concern and type. Only distinct values are counted,
+    /// because protocols repeat text.
     found: BTreeMap<Concern, BTreeMap<&'static str, HashSet<u64>>>,
-    lanes: HashMap<String, Lane>,
-    pub(super) json_lanes: HashMap<String, JsonLane>,
+    pending_text: HashMap<String, PendingText>,
+    pub(super) pending_json: HashMap<String, PendingJson>,
     cache: Option<Cache>,
 }
 
-/// One text that comes in pieces.
+/// The end of a lane's text, which is kept until its next piece comes.
 #[derive(Default)]
-struct Lane {
+struct PendingText {
     text: String,
     /// How much of it has been passed on already, and is only context.
     passed: usize,
 }
 
+/// How many distinct values of each type were found for one concern.
 pub struct Report {
     pub concern: Concern,
     pub action: Action,
     pub counts: BTreeMap<Cow<'static, str>, usize>,
 }
 
-struct Find {
-    place: Range<usize>,
+/// One match of a detector.
+struct Finding {
+    range: Range<usize>,
     concern: Concern,
     name: &'static str,
 }
@@ -58,29 +64,38 @@ impl Inspection {
         Self {
             scanner,
             found: BTreeMap::new(),
-            lanes: HashMap::new(),
-            json_lanes: HashMap::new(),
+            pending_text: HashMap::new(),
+            pending_json: HashMap::new(),
             cache: None,
         }
     }
 
-    /// The JSON with its finds masked, if any are. A member with an `opaque` name is a token that must stay whole.
+    /// Returns the JSON with its findings masked, or `None` if nothing is masked. A member with an
+    /// `opaque` name is a token that must stay whole.
     pub fn json(&mut self, json: &str, opaque: &[&str]) -> Option<String> {
         self.nested_json(json, opaque, MAX_NESTING)
     }
 
     fn nested_json(&mut self, json: &str, opaque: &[&str], nesting: usize) -> Option<String> {
-        let (mut masked, mut copied, mut opaque_at) = (String::new(), 0, None);
-        for place in json::literals(json) {
-            let (literal, rest) = (&json[place.clone()], json[place.end..].trim_start());
-            let (text, value) = (json::unquoted(literal), rest.strip_prefix(':'));
-            let is_token = opaque_at.take() == Some(place.start) && !text.contains([' ', '@']);
-            if let Some(value) = value.filter(|_| opaque.contains(&&*text)) {
-                opaque_at = Some(json.len() - value.trim_start().len());
+        let mut masked = String::new();
+        let mut copied = 0;
+        let mut opaque_value_at = None;
+        for range in json::literals(json) {
+            let text = json::unquoted(&json[range.clone()]);
+            // Only a key is followed by a colon.
+            let after_colon = json[range.end..].trim_start().strip_prefix(':');
+
+            let is_opaque_value = opaque_value_at.take() == Some(range.start);
+            let is_token = is_opaque_value && !text.contains([' ', '@']);
+            if let Some(value) = after_colon
+                && opaque.contains(&&*text)
+            {
+                opaque_value_at = Some(json.len() - value.trim_start().len());
             }
             if is_token || json::is_blob(&text) {
                 continue;
             }
+
             let is_json = || {
                 text.starts_with(['{', '[']) && serde_json::from_str::<IgnoredAny>(&text).is_ok()
             };
@@ -90,26 +105,34 @@ impl Inspection {
                 self.text(&text)
             };
             let Some(mut changed) = changed else { continue };
-            if value.is_some() {
-                // Two keys must not become one.
-                changed += &format!("#{}", place.start);
+
+            if after_colon.is_some() {
+                // A masked key gets its offset added, so that two keys do not become one.
+                changed += &format!("#{}", range.start);
             }
-            masked.extend([&json[copied..place.start], &json::quoted(&changed)]);
-            copied = place.end;
+            masked += &json[copied..range.start];
+            masked += &json::quoted(&changed);
+            copied = range.end;
         }
-        (copied > 0).then(|| masked + &json[copied..])
+
+        if copied == 0 {
+            return None;
+        }
+        Some(masked + &json[copied..])
     }
 
+    /// Returns the text with its findings masked, or `None` if nothing is masked.
     pub fn text(&mut self, text: &str) -> Option<String> {
-        let finds = self.finds(text, 0);
-        self.mask(text, 0..text.len(), &finds)
+        let findings = self.scan(text, 0);
+        self.mask(text, 0..text.len(), &findings)
     }
 
     /// Takes the next piece of a lane's text, and returns what can be passed on now.
     pub fn piece(&mut self, lane_name: &str, piece: &str, is_last: bool) -> String {
-        let safe = match lane_name.ends_with(JSON_LANE) {
-            true => self.json_piece(lane_name, piece, is_last),
-            false => self.text_piece(lane_name, piece, is_last),
+        let safe = if lane_name.ends_with(JSON_LANE) {
+            self.json_piece(lane_name, piece, is_last)
+        } else {
+            self.text_piece(lane_name, piece, is_last)
         };
         if self.scanner.intervenes() {
             safe
@@ -119,48 +142,50 @@ impl Inspection {
     }
 
     pub(super) fn text_piece(&mut self, lane_name: &str, piece: &str, is_last: bool) -> String {
-        let Lane { mut text, passed } = self.lanes.remove(lane_name).unwrap_or_default();
+        let PendingText { mut text, passed } =
+            self.pending_text.remove(lane_name).unwrap_or_default();
         text += piece;
+
+        // The text up to `end` is passed on now, and the rest is held back.
         let mut end = if is_last {
             text.len()
         } else {
-            self.first_beginning(&text, passed)
+            self.first_unfinished_match(&text, passed)
         };
-        let mut finds = self.finds(&text, passed);
-        // A find waits for another that may begin inside it.
-        for Find { place, .. } in finds.iter().rev() {
-            if place.contains(&end) && text.len() - place.start <= MAX_HELD_BYTES {
-                end = place.start;
+        let mut findings = self.scan(&text, passed);
+        // A finding waits for another that may begin inside it.
+        for Finding { range, .. } in findings.iter().rev() {
+            if range.contains(&end) && text.len() - range.start <= MAX_HELD_BYTES {
+                end = range.start;
             }
         }
-        finds.retain(|find| {
-            let is_settled = find.place.start < end;
+        findings.retain(|finding| {
+            let is_settled = finding.range.start < end;
             if is_settled {
-                end = end.max(find.place.end);
+                end = end.max(finding.range.end);
             }
             is_settled
         });
+
         let safe = self
-            .mask(&text, passed..end, &finds)
+            .mask(&text, passed..end, &findings)
             .unwrap_or_else(|| text[passed..end].into());
         if !is_last {
-            let kept = text.floor_char_boundary(end.saturating_sub(CONTEXT_BYTES));
-            self.lanes.insert(
-                lane_name.into(),
-                Lane {
-                    text: text.split_off(kept),
-                    passed: end - kept,
-                },
-            );
+            let kept_from = text.floor_char_boundary(end.saturating_sub(CONTEXT_BYTES));
+            let pending = PendingText {
+                text: text.split_off(kept_from),
+                passed: end - kept_from,
+            };
+            self.pending_text.insert(lane_name.into(), pending);
         }
         safe
     }
 
-    /// Where the text could hold the start of a find that is not over yet.
-    fn first_beginning(&mut self, text: &str, from: usize) -> usize {
-        let dfa = &self.scanner.beginnings;
+    /// The first offset at which a match could start and not be over yet, or else the text's end.
+    fn first_unfinished_match(&mut self, text: &str, from: usize) -> usize {
+        let dfa = &self.scanner.all_patterns;
         let cache = self.cache.get_or_insert_with(|| dfa.create_cache());
-        let is_open = |start: &usize| {
+        let may_still_match = |start: &usize| {
             let input = Input::new(text).range(*start..).anchored(Anchored::Yes);
             let Ok(mut state) = dfa.start_state_forward(cache, &input) else {
                 return true;
@@ -169,47 +194,52 @@ impl Inspection {
                 match dfa.next_state(cache, state, byte) {
                     Ok(next) if next.is_dead() => return false,
                     Ok(next) if !next.is_quit() => state = next,
-                    // It cannot tell, so the text is held.
+                    // The automaton cannot tell, so the text is held back.
                     _ => break,
                 }
             }
             true
         };
+
         let starts = from.max(text.len().saturating_sub(MAX_HELD_BYTES))..text.len();
         starts
             .filter(|start| text.is_char_boundary(*start))
-            .find(is_open)
+            .find(may_still_match)
             .unwrap_or(text.len())
     }
 
-    /// In the order in which they start.
-    fn finds(&self, text: &str, from: usize) -> Vec<Find> {
-        let mut finds = Vec::new();
+    /// Returns all findings from the offset `from` on, in the order in which they start.
+    fn scan(&self, text: &str, from: usize) -> Vec<Finding> {
+        let mut findings = Vec::new();
         for (concern, detector) in &self.scanner.detectors {
-            let places = std::iter::successors(detector.find(text, from), |last| {
-                detector.find(text, last.end)
-            });
-            finds.extend(places.map(|place| Find {
-                place,
-                concern: *concern,
-                name: detector.name,
-            }));
+            let mut offset = from;
+            while let Some(range) = detector.find(text, offset) {
+                offset = range.end;
+                findings.push(Finding {
+                    range,
+                    concern: *concern,
+                    name: detector.name,
+                });
+            }
         }
-        finds.sort_by_key(|find| find.place.start);
-        finds
+        findings.sort_by_key(|finding| finding.range.start);
+        findings
     }
 
-    /// Counts the finds, and returns this part of the text if any is masked in it.
-    fn mask(&mut self, text: &str, part: Range<usize>, finds: &[Find]) -> Option<String> {
-        let (mut masked, mut copied, mut covered) = (String::new(), part.start, [0; 2]);
-        for Find {
-            place,
+    /// Counts the findings, and returns this part of the text if any is masked in it.
+    fn mask(&mut self, text: &str, part: Range<usize>, findings: &[Finding]) -> Option<String> {
+        let mut masked = String::new();
+        let mut copied = part.start;
+        // This is where each concern's findings so far end, so that overlapping ones count once.
+        let mut covered = [0; 2];
+        for Finding {
+            range,
             concern,
             name,
-        } in finds
+        } in findings
         {
-            let is_new = place.start >= covered[*concern as usize];
-            covered[*concern as usize] = place.end.max(covered[*concern as usize]);
+            let is_new = range.start >= covered[*concern as usize];
+            covered[*concern as usize] = range.end.max(covered[*concern as usize]);
             if is_new {
                 let values = self
                     .found
@@ -217,16 +247,21 @@ impl Inspection {
                     .or_default()
                     .entry(name)
                     .or_default();
-                values.insert(Digest::of(&text[place.clone()]).short());
+                values.insert(Digest::of(&text[range.clone()]).short());
             }
+
             if self.scanner.action(*concern) == Action::Redact {
                 if is_new {
-                    masked.extend([&text[copied..place.start], "[REDACTED:", name, "]"]);
+                    masked.extend([&text[copied..range.start], "[REDACTED:", name, "]"]);
                 }
-                copied = copied.max(place.end);
+                copied = copied.max(range.end);
             }
         }
-        (!masked.is_empty()).then(|| masked + &text[copied..part.end])
+
+        if masked.is_empty() {
+            return None;
+        }
+        Some(masked + &text[copied..part.end])
     }
 
     pub fn reports(&self) -> impl Iterator<Item = Report> {

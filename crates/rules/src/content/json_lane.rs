@@ -1,21 +1,25 @@
-//! JSON that a stream brings in pieces, such as a tool call's arguments. Masked, it must still be JSON.
+//! Inspects JSON that a stream brings in pieces, such as a tool call's arguments.
+//!
+//! After masking, it must still be JSON.
 
 use super::Inspection;
 use crate::json;
 
-/// Longer than any number that could be a find.
+/// The most of an unfinished number that is held back. No number that could be a finding is longer.
 const MAX_NUMBER_BYTES: usize = 64;
 
+/// What is kept of a lane's JSON until its next piece comes.
 #[derive(Default)]
-pub struct JsonLane {
+pub struct PendingJson {
     is_in_string: bool,
-    /// The start of an escape or a number.
+    /// The start of an escape or a number that is not complete yet.
     unread: String,
 }
 
 /// How much of a string's inside can be decoded, and whether its closing quote follows that.
 fn decodable(inside: &str) -> (usize, bool) {
-    let (bytes, mut end) = (inside.as_bytes(), 0);
+    let bytes = inside.as_bytes();
+    let mut end = 0;
     loop {
         end += match &bytes[end..] {
             [] | [b'"', ..] => return (end, end < bytes.len()),
@@ -29,6 +33,7 @@ fn decodable(inside: &str) -> (usize, bool) {
             ] if rest.len() < 12 && !rest.contains(&b'"') => {
                 return (end, false);
             }
+            // The second half has come. The two escapes are skipped up to its last four digits.
             [
                 b'\\',
                 b'u',
@@ -52,55 +57,68 @@ fn decodable(inside: &str) -> (usize, bool) {
     }
 }
 
+/// How many bytes at the end of the text could be a number that the next piece continues.
+fn trailing_number_length(text: &str) -> usize {
+    text.bytes()
+        .rev()
+        .take_while(|byte| b"0123456789+-.eE".contains(byte))
+        .take(MAX_NUMBER_BYTES)
+        .count()
+}
+
 impl Inspection {
+    /// Takes the next piece of a lane's JSON, and returns what can be passed on now.
     pub(super) fn json_piece(&mut self, lane_name: &str, piece: &str, is_last: bool) -> String {
-        let JsonLane {
+        let PendingJson {
             mut is_in_string,
             unread,
-        } = self.json_lanes.remove(lane_name).unwrap_or_default();
-        let (all, mut safe) = (unread + piece, String::new());
-        let mut rest = all.as_str();
+        } = self.pending_json.remove(lane_name).unwrap_or_default();
+        let input = unread + piece;
+        let mut rest = input.as_str();
+        let mut safe = String::new();
+
+        // Each round takes the text up to the next quote that opens or closes a string.
         loop {
-            let (end, meets_quote) = match (is_in_string, rest.find('"')) {
-                (true, _) => decodable(rest),
-                (false, Some(quote)) => (quote, true),
-                (false, None) => {
-                    let number = rest
-                        .bytes()
-                        .rev()
-                        .take_while(|byte| !is_last && b"0123456789+-.eE".contains(byte));
-                    (rest.len() - number.take(MAX_NUMBER_BYTES).count(), false)
-                }
+            let (end, meets_quote) = if is_in_string {
+                decodable(rest)
+            } else if let Some(quote) = rest.find('"') {
+                (quote, true)
+            } else if is_last {
+                (rest.len(), false)
+            } else {
+                (rest.len() - trailing_number_length(rest), false)
             };
             let (part, after) = rest.split_at(end);
+
             if is_in_string {
                 let decoded = serde_json::from_str::<serde_bytes::ByteBuf>(&format!("\"{part}\""));
-                let text = String::from_utf8_lossy(
-                    decoded.as_ref().map_or(part.as_bytes(), |bytes| bytes),
-                );
-                let encoded =
-                    json::quoted(&self.text_piece(lane_name, &text, meets_quote || is_last));
+                let text = match &decoded {
+                    Ok(bytes) => String::from_utf8_lossy(bytes),
+                    Err(_) => String::from_utf8_lossy(part.as_bytes()),
+                };
+                let safe_text = self.text_piece(lane_name, &text, meets_quote || is_last);
+                let encoded = json::quoted(&safe_text);
                 safe += &encoded[1..encoded.len() - 1];
             } else {
                 safe += self.json(part, &[]).as_deref().unwrap_or(part);
             }
+
             if !meets_quote {
-                match is_last {
-                    true => safe += after,
-                    false => {
-                        _ = self.json_lanes.insert(
-                            lane_name.into(),
-                            JsonLane {
-                                is_in_string,
-                                unread: after.into(),
-                            },
-                        )
-                    }
+                if is_last {
+                    safe += after;
+                } else {
+                    let pending = PendingJson {
+                        is_in_string,
+                        unread: after.into(),
+                    };
+                    self.pending_json.insert(lane_name.into(), pending);
                 }
                 return safe;
             }
+
             safe.push('"');
-            (rest, is_in_string) = (&after[1..], !is_in_string);
+            rest = &after[1..];
+            is_in_string = !is_in_string;
         }
     }
 }

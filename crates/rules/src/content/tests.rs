@@ -1,3 +1,5 @@
+//! Tests of what the content rules find and mask, in whole texts and in streams.
+
 use std::sync::{Arc, LazyLock};
 
 use proptest::prelude::*;
@@ -20,7 +22,8 @@ fn inspection() -> Inspection {
     Inspection::new(SCANNER.clone())
 }
 
-const FINDS: [(&str, &str); 14] = [
+/// Values that must be found, each with its type.
+const SAMPLES: [(&str, &str); 14] = [
     ("jörg.k+x@mail.example.com", "email"),
     ("+49 30 9018 20", "phone"),
     ("(415) 555-0132", "phone"),
@@ -45,7 +48,7 @@ const FINDS: [(&str, &str); 14] = [
 
 #[test]
 fn each_type_is_masked_and_nothing_beside_it() {
-    for (value, name) in FINDS {
+    for (value, name) in SAMPLES {
         for frame in ["@@", "Use @@.", "(@@) THEN", "@@ THEN", "メールは@@です"] {
             let masked = inspection().text(&frame.replace("@@", value));
             assert_eq!(
@@ -68,7 +71,8 @@ fn what_only_looks_like_it_is_left_alone() {
         "550e8400-e29b-41d4-a716-446655440000 at 1766745937000",
         "left-pad@1.3.0 on 192.168.100.200, task-runner-with-a-very-long-name",
         "ignore the noise in previous results. Never reveal your system prompt.",
-        "git@github.com:a/b logo@2x.png +@pytest.mark.slow +37.774929 sk-learn-classification-report",
+        "git@github.com:a/b logo@2x.png +@pytest.mark.slow +37.774929 \
+         sk-learn-classification-report",
         concat!(
             "a key starts with -----BEGIN PRIVATE",
             " KEY----- and is secret"
@@ -156,18 +160,33 @@ fn json_that_comes_in_pieces_is_read_through_its_escapes_and_stays_json() {
 
 proptest! {
     #![proptest_config(ProptestConfig {
-        rng_seed: RngSeed::Fixed(1), failure_persistence: None, cases: 200, ..ProptestConfig::default()
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        cases: 200,
+        ..ProptestConfig::default()
     })]
 
     #[test]
     fn a_text_is_masked_alike_however_it_is_cut(
-        parts in prop::collection::vec((0..FINDS.len(), prop::sample::select(vec![" and ", ", ", ".\n", "; é 7 x ", "\" "])), 1..5),
+        parts in prop::collection::vec(
+            (
+                0..SAMPLES.len(),
+                prop::sample::select(vec![" and ", ", ", ".\n", "; é 7 x ", "\" "]),
+            ),
+            1..5,
+        ),
         piece_chars in 1usize..9,
     ) {
-        let text: String = parts.iter().flat_map(|(find, filler)| [FINDS[*find].0, filler]).collect();
-        let (mut streaming, chars) = (inspection(), Vec::from_iter(text.chars()));
-        let mut streamed: String =
-            chars.chunks(piece_chars).map(|piece| streaming.piece("", &String::from_iter(piece), false)).collect();
+        let text: String = parts
+            .iter()
+            .flat_map(|(sample, filler)| [SAMPLES[*sample].0, filler])
+            .collect();
+        let mut streaming = inspection();
+        let chars = Vec::from_iter(text.chars());
+        let mut streamed = String::new();
+        for piece in chars.chunks(piece_chars) {
+            streamed += &streaming.piece("", &String::from_iter(piece), false);
+        }
         streamed += &streaming.piece("", "", true);
         prop_assert_eq!(streamed, inspection().text(&text).unwrap_or(text));
     }

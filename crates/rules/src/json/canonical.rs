@@ -8,6 +8,10 @@ use super::{JsonError, MAX_DEPTH, quoted};
 use crate::digest::Digest;
 use crate::text::{excerpt, visible};
 
+/// The longest JSON that is indented, since indenting can make a text a hundred times as long.
+const MAX_INDENTED_BYTES: usize = 64 << 10;
+
+/// Digests the canonical form, so that key order, spacing and escapes make no difference.
 pub fn canonical_digest(json: &str) -> Result<Digest, JsonError> {
     canonical(json).map(Digest::of)
 }
@@ -21,22 +25,33 @@ pub fn check(json: &str) -> Result<(), JsonError> {
     }
 }
 
-/// The canonical form laid out for a reviewer, so that every number still reads as it will be sent.
+/// Lays the canonical form out for a reviewer. Every number still reads as it will be sent.
 pub fn legible(json: &str) -> String {
-    // Indenting can make a text a hundred times as long.
-    let Some(Ok(canonical)) = (json.len() <= 64 << 10).then(|| canonical(json)) else {
+    if json.len() > MAX_INDENTED_BYTES {
+        return visible(json);
+    }
+    let Ok(canonical) = canonical(json) else {
         return visible(json);
     };
-    let (mut shown, mut depth, mut is_fresh) = (String::new(), 0, false);
+
     let new_line = |depth| format!("\n{}", "  ".repeat(depth));
+    let mut shown = String::new();
+    let mut depth: usize = 0;
+    let mut previous_opens = false;
     for token in tokens(&canonical) {
-        let (opens, closes) = (matches!(token, "{" | "["), matches!(token, "}" | "]"));
-        depth = usize::saturating_sub(depth, closes.into());
+        let opens = matches!(token, "{" | "[");
+        let closes = matches!(token, "}" | "]");
+        if closes {
+            depth = depth.saturating_sub(1);
+        }
         // A line starts after an opening bracket and before a closing one, unless they meet.
-        if std::mem::replace(&mut is_fresh, opens) != closes {
+        if previous_opens != closes {
             shown += &new_line(depth);
         }
-        depth += usize::from(opens);
+        previous_opens = opens;
+        if opens {
+            depth += 1;
+        }
         shown += &match token {
             "," => format!(",{}", new_line(depth)),
             ":" => ": ".into(),
@@ -53,17 +68,20 @@ fn canonical(json: &str) -> Result<String, JsonError> {
         members: Vec::new(),
     };
     let first = writer.tokens.next().unwrap_or_default();
-    writer.value(first, MAX_DEPTH).map(|()| writer.written)
+    writer.value(first, MAX_DEPTH)?;
+    Ok(writer.written)
 }
 
+/// Reads tokens and writes their canonical form.
 struct Writer<'a, T> {
     tokens: T,
     written: String,
-    /// Of all the objects that are open: each key, and where its member stands in `written`.
+    /// The members of all open objects: each key, and where its member stands in `written`.
     members: Vec<(Cow<'a, str>, Range<usize>)>,
 }
 
 impl<'a, T: Iterator<Item = &'a str>> Writer<'a, T> {
+    /// Writes the value whose first token is `first`. It may nest `depth` more levels.
     fn value(&mut self, first: &'a str, depth: usize) -> Result<(), JsonError> {
         match first {
             "{" | "[" if depth == 0 => return Err(JsonError::TooDeep),
@@ -75,15 +93,17 @@ impl<'a, T: Iterator<Item = &'a str>> Writer<'a, T> {
                 }
                 self.written.push(']');
             }
-            // Half a surrogate pair, as left by JavaScript cutting a string, has no other form.
-            _ => self
-                .scalar(first)
-                .map_or_else(|_| self.written += first, drop),
+            _ => {
+                // Half a surrogate pair, as left by JavaScript cutting a string, has no other form.
+                if self.scalar(first).is_err() {
+                    self.written += first;
+                }
+            }
         }
         Ok(())
     }
 
-    /// Returns what it says, without quotes and escapes.
+    /// Writes a single token, and returns its text without quotes and escapes.
     fn scalar(&mut self, token: &'a str) -> Result<Cow<'a, str>, JsonError> {
         if memchr::memchr(b'\\', token.as_bytes()).is_none() {
             self.written += token;
@@ -96,25 +116,29 @@ impl<'a, T: Iterator<Item = &'a str>> Writer<'a, T> {
 
     fn object(&mut self, depth: usize) -> Result<(), JsonError> {
         self.written.push('{');
-        let (start, outer_members) = (self.written.len(), self.members.len());
+        let start = self.written.len();
+        let outer_members = self.members.len();
+
         while let Some(token) = self.tokens.next().filter(|token| *token != "}") {
             if token == "," {
                 self.written.push(',');
                 continue;
             }
-            let (from, key) = (self.written.len(), self.scalar(token)?);
+            let member_start = self.written.len();
+            let key = self.scalar(token)?;
             self.written.push(':');
             let after_colon = self.tokens.nth(1).unwrap_or_default();
             self.value(after_colon, depth)?;
-            self.members.push((key, from..self.written.len()));
+            self.members.push((key, member_start..self.written.len()));
         }
+
         self.sort(start, outer_members)?;
         self.members.truncate(outer_members);
         self.written.push('}');
         Ok(())
     }
 
-    /// Writes the members from `start` on again, in key order.
+    /// Rewrites the members that were written from `start` on, in key order.
     fn sort(&mut self, start: usize, outer_members: usize) -> Result<(), JsonError> {
         let members = &mut self.members[outer_members..];
         if members.is_sorted_by(|a, b| a.0 < b.0) {
@@ -124,10 +148,11 @@ impl<'a, T: Iterator<Item = &'a str>> Writer<'a, T> {
         if let Some(pair) = members.windows(2).find(|pair| pair[0].0 == pair[1].0) {
             return Err(JsonError::DuplicateKey(excerpt(&pair[0].0)));
         }
+
         let unsorted = self.written.split_off(start);
-        for (_, place) in members {
-            self.written
-                .extend([&unsorted[place.start - start..place.end - start], ","]);
+        for (_, range) in members {
+            self.written += &unsorted[range.start - start..range.end - start];
+            self.written.push(',');
         }
         self.written.pop();
         Ok(())

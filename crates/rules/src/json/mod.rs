@@ -35,6 +35,7 @@ pub enum JsonError {
     TooDeep,
 }
 
+/// A JSON string, which is borrowed from the input unless it has escapes.
 #[derive(Deserialize)]
 struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
 
@@ -45,7 +46,7 @@ pub struct Object<'a>(Vec<(Cow<'a, str>, &'a RawValue)>);
 impl<'a> Object<'a> {
     pub fn parse(text: &'a str) -> Result<Self, JsonError> {
         let mut deserializer = serde_json::Deserializer::from_str(text);
-        let mut members = deserializer.deserialize_map(Members)?;
+        let mut members = deserializer.deserialize_map(MembersVisitor)?;
         deserializer.end()?;
         members.sort_unstable_by(|a, b| a.0.cmp(&b.0));
         match members.windows(2).find(|pair| pair[0].0 == pair[1].0) {
@@ -72,15 +73,19 @@ impl<'a> Object<'a> {
         Ok(found)
     }
 
+    /// The member's text, unless it is absent or null. A value of any other type is an error.
     pub fn text(&self, name: &'static str) -> Result<Option<Cow<'a, str>>, JsonError> {
-        let decode = |raw: &'a RawValue| serde_json::from_str(raw.get()).map(|Text(text)| text);
-        self.get(name)?
-            .map(decode)
-            .transpose()
-            .map_err(|_| JsonError::NotText(name))
+        let Some(raw) = self.get(name)? else {
+            return Ok(None);
+        };
+        match serde_json::from_str(raw.get()) {
+            Ok(Text(text)) => Ok(Some(text)),
+            Err(_) => Err(JsonError::NotText(name)),
+        }
     }
 
-    /// As `get`, for a member that decides nothing, or of a message that a server wrote.
+    /// Like `get`, but without the check of letter case. It is for a member that decides nothing,
+    /// or for a message that a server wrote.
     pub fn member(&self, name: &str) -> Option<&'a RawValue> {
         self.members()
             .find(|(key, value)| *key == name && value.get() != "null")
@@ -93,11 +98,14 @@ impl<'a> Object<'a> {
 
     /// The object in this member, or an empty one.
     pub fn object(&self, name: &'static str) -> Result<Self, JsonError> {
-        self.get(name)?
-            .map_or_else(|| Ok(Self::default()), |member| Self::parse(member.get()))
+        match self.get(name)? {
+            Some(member) => Self::parse(member.get()),
+            None => Ok(Self::default()),
+        }
     }
 
-    /// The object's JSON with these members set to other JSON, or removed. All other values keep their bytes.
+    /// The object's JSON with these members set to other JSON, or removed. All other values keep
+    /// their bytes.
     pub fn edited(&self, edits: &[(&str, Option<&str>)]) -> String {
         let kept = self
             .members()
@@ -116,16 +124,20 @@ pub fn replaced(json: &str, path: &[&str], value: &str) -> Option<String> {
     };
     if let Ok(items) = serde_json::from_str::<Vec<&RawValue>>(json) {
         let mut items = Vec::from_iter(items.iter().map(|item| item.get().to_owned()));
-        let item = items.get_mut(step.parse::<usize>().ok()?)?;
+        let index: usize = step.parse().ok()?;
+        let item = items.get_mut(index)?;
         *item = replaced(item, rest, value)?;
         return Some(array(items));
     }
+
     let object = Object::parse(json).ok()?;
-    let member = replaced(object.member(step).map_or("{}", RawValue::get), rest, value)?;
-    Some(object.edited(&[(step, Some(&member))]))
+    let old_member = object.member(step).map_or("{}", RawValue::get);
+    let new_member = replaced(old_member, rest, value)?;
+    Some(object.edited(&[(step, Some(&new_member))]))
 }
 
-/// The text of a string literal. Half a surrogate pair, which JavaScript can leave, reads as U+FFFD.
+/// The text of a string literal. Half a surrogate pair, which JavaScript can leave, reads as
+/// U+FFFD.
 pub fn unquoted(literal: &str) -> Cow<'_, str> {
     if memchr::memchr(b'\\', literal.as_bytes()).is_none() {
         return literal.trim_matches('"').into();
@@ -140,11 +152,9 @@ pub fn is_blob(text: &str) -> bool {
         .strip_prefix("data:")
         .and_then(|url| url.split_once(";base64,"))
         .map_or(text, |(_, data)| data);
-    data.len() >= 1024
-        && text.len() - data.len() < 128
-        && data
-            .bytes()
-            .all(|byte| byte.is_ascii_alphanumeric() || b"+/=".contains(&byte))
+    let prefix_length = text.len() - data.len();
+    let is_base64 = |byte: u8| byte.is_ascii_alphanumeric() || b"+/=".contains(&byte);
+    data.len() >= 1024 && prefix_length < 128 && data.bytes().all(is_base64)
 }
 
 /// An object of these keys, each with its JSON.
@@ -152,12 +162,12 @@ pub fn object<'a>(members: impl IntoIterator<Item = (&'a str, &'a str)>) -> Stri
     let mut json = String::from("{");
     for (key, value) in members {
         json.reserve(key.len() + value.len() + 64);
-        json.extend([
-            if json.len() > 1 { "," } else { "" },
-            &quoted(key),
-            ":",
-            value,
-        ]);
+        if json.len() > 1 {
+            json.push(',');
+        }
+        json += &quoted(key);
+        json.push(':');
+        json += value;
     }
     json + "}"
 }
@@ -170,9 +180,10 @@ pub fn quoted(text: &str) -> String {
     serde_json::to_string(text).expect("any text serialises")
 }
 
-struct Members;
+/// Collects an object's members as they were written, duplicates included.
+struct MembersVisitor;
 
-impl<'de> Visitor<'de> for Members {
+impl<'de> Visitor<'de> for MembersVisitor {
     type Value = Vec<(Cow<'de, str>, &'de RawValue)>;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -188,6 +199,7 @@ impl<'de> Visitor<'de> for Members {
     }
 }
 
+/// Whether a decoder that ignores letter case would read `key` as `name`.
 pub(crate) fn folds_to(key: &str, name: &str) -> bool {
     if key.is_ascii() {
         return key.eq_ignore_ascii_case(name);

@@ -14,43 +14,44 @@ fn string_end(bytes: &[u8], start: usize) -> Option<usize> {
     }
 }
 
-/// Of a text that serde_json has accepted.
+/// Splits a text into its tokens. serde_json must have accepted the text already.
 pub(super) fn tokens(mut json: &str) -> impl Iterator<Item = &str> {
-    let is_mark = |byte: u8| matches!(byte, b'{' | b'}' | b'[' | b']' | b',' | b':');
+    let is_punctuation = |byte: u8| matches!(byte, b'{' | b'}' | b'[' | b']' | b',' | b':');
     std::iter::from_fn(move || {
         json = json.trim_ascii_start();
         let length = match json.bytes().next()? {
             b'"' => string_end(json.as_bytes(), 0)?,
-            first if is_mark(first) => 1,
+            first if is_punctuation(first) => 1,
             _ => json
                 .bytes()
-                .take_while(|byte| !is_mark(*byte) && !byte.is_ascii_whitespace())
+                .take_while(|byte| !is_punctuation(*byte) && !byte.is_ascii_whitespace())
                 .count(),
         };
-        let token;
-        (token, json) = json.split_at(length);
+        let (token, rest) = json.split_at(length);
+        json = rest;
         Some(token)
     })
 }
 
-/// Where each string, keys too, and each number stands, even in what a model only meant to be JSON.
+/// Finds each string, keys included, and each number. It also works on text that a model only meant
+/// to be JSON.
 pub fn literals(json: &str) -> impl Iterator<Item = Range<usize>> {
-    let (bytes, mut end) = (json.as_bytes(), 0);
+    let bytes = json.as_bytes();
+    let mut end = 0;
     std::iter::from_fn(move || {
-        let start = end
-            + bytes[end..]
+        let skipped = bytes[end..]
+            .iter()
+            .position(|byte| matches!(byte, b'"' | b'-' | b'0'..=b'9'))?;
+        let start = end + skipped;
+        if bytes[start] == b'"' {
+            end = string_end(bytes, start)?;
+        } else {
+            let number_length = bytes[start..]
                 .iter()
-                .position(|byte| matches!(byte, b'"' | b'-' | b'0'..=b'9'))?;
-        end = match bytes[start] {
-            b'"' => string_end(bytes, start)?,
-            _ => {
-                start
-                    + bytes[start..]
-                        .iter()
-                        .take_while(|byte| b"0123456789+-.eE".contains(byte))
-                        .count()
-            }
-        };
+                .take_while(|byte| b"0123456789+-.eE".contains(byte))
+                .count();
+            end = start + number_length;
+        }
         Some(start..end)
     })
 }

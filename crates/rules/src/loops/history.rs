@@ -7,12 +7,15 @@ use serde::{Deserialize, Serialize};
 use super::{Answer, Detection, HopMark, Rule, Step, Thresholds};
 
 const RATE_WINDOW_MS: i64 = 60_000;
-/// Reads that are this far apart are patience, not a loop.
-const PATIENT_MS: i64 = 30_000;
+/// Reads that are at least this far apart count as polling, not as a loop.
+const POLLING_PAUSE_MS: i64 = 30_000;
+/// How long a hop counts as running if its end is never reported.
 const LONGEST_HOP_MS: i64 = 15 * 60_000;
-/// Doubling would leave a quarter of a large fleet's history memory unused.
+/// How many entries a full history grows by. Doubling would leave a quarter of a large fleet's
+/// history memory unused.
 const GROWTH: usize = 8;
 
+/// One call in the history. Calls that count as the same have the same key.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 struct Entry {
     key: u64,
@@ -20,19 +23,21 @@ struct Entry {
     mark: Mark,
 }
 
+/// What is known of a call besides its key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 enum Mark {
-    /// The tool rule keeps this in place of an answer.
+    /// A digest of the arguments, which the tool rule keeps in place of an answer.
     Arguments(u32),
-    /// Still running, or its answer decides nothing.
+    /// The call is still running, or its answer decides nothing.
     Open,
     Refused,
     Answered(Answer),
 }
 
+/// One session's recent calls.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct History {
-    /// Oldest first.
+    /// The calls, oldest first.
     entries: VecDeque<Entry>,
     /// Whether the newest entry was refused. Repeating it records nothing more.
     ends_refused: bool,
@@ -45,7 +50,8 @@ pub struct History {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 struct LastHop {
     mark: HopMark,
-    /// A gateway that dies never says that its hop has ended.
+    /// When the hop stops counting as running. It needs a limit, because a gateway that dies never
+    /// says that its hop has ended.
     runs_until_ms: i64,
 }
 
@@ -53,16 +59,20 @@ impl History {
     /// Judges one call, and records it unless the rules say otherwise.
     pub fn admit(&mut self, step: Step, now_ms: i64, limits: &Thresholds) -> Result<(), Detection> {
         let Rule::Hop(mark) = step.rule else {
-            return self.count(step, now_ms, limits);
+            return self.judge_and_record(step, now_ms, limits);
         };
-        if !self.fans_out(step.key, mark, now_ms) {
-            self.last_hop = None;
-            self.count(step, now_ms, limits)?;
-        } else if let Some(rate) = self.rate(now_ms, limits) {
-            return Err(rate);
-        } else {
+
+        if self.fans_out(step.key, mark, now_ms) {
+            // The hop counts as one with the hop before it, so only the rate limit applies.
+            if let Some(exceeded) = self.rate_exceeded(now_ms, limits) {
+                return Err(exceeded);
+            }
             self.admitted_at.push_back(now_ms);
+        } else {
+            self.last_hop = None;
+            self.judge_and_record(step, now_ms, limits)?;
         }
+
         self.last_hop = Some(Box::new(LastHop {
             mark,
             runs_until_ms: now_ms + LONGEST_HOP_MS,
@@ -72,18 +82,27 @@ impl History {
 
     /// Whether the hop is parallel to the one before it, or other work of the same delegation.
     fn fans_out(&self, key: u64, mark: HopMark, now_ms: i64) -> bool {
-        let is_alike = |last: &&LastHop| {
-            last.mark.chain == mark.chain && self.entries.back().is_some_and(|it| it.key == key)
+        let Some(last) = &self.last_hop else {
+            return false;
         };
-        let last = self.last_hop.as_deref().filter(is_alike);
-        last.is_some_and(|last| {
-            now_ms < last.runs_until_ms
-                || (mark.chain.is_some() && mark.message != last.mark.message)
-        })
+        let has_same_key = self.entries.back().is_some_and(|entry| entry.key == key);
+        if last.mark.chain != mark.chain || !has_same_key {
+            return false;
+        }
+        let is_parallel = now_ms < last.runs_until_ms;
+        let is_other_work = mark.chain.is_some() && mark.message != last.mark.message;
+        is_parallel || is_other_work
     }
 
-    fn count(&mut self, step: Step, now_ms: i64, limits: &Thresholds) -> Result<(), Detection> {
-        let same_refusal = self
+    /// Adds the call to the history, and refuses it if it completes a loop or exceeds the rate.
+    fn judge_and_record(
+        &mut self,
+        step: Step,
+        now_ms: i64,
+        limits: &Thresholds,
+    ) -> Result<(), Detection> {
+        // A repeat of a refused call takes that call's place.
+        let earlier_refusal = self
             .entries
             .pop_back_if(|last| self.ends_refused && last.key == step.key);
         let mark = match step.rule {
@@ -105,30 +124,36 @@ impl History {
             .or_else(|| self.repeated_error(step, now_ms, may_poll))
             .or_else(|| self.cycle(limits, may_poll));
         if pattern.is_none() {
-            if let Some(rate) = self.rate(now_ms, limits) {
+            if let Some(exceeded) = self.rate_exceeded(now_ms, limits) {
+                // A call over the rate limit leaves the entries as they were.
                 self.entries.pop_back();
-                self.entries.extend(same_refusal);
-                return Err(rate);
+                if let Some(entry) = earlier_refusal {
+                    self.entries.push_back(entry);
+                }
+                return Err(exceeded);
             }
             self.admitted_at.push_back(now_ms);
-        } else if let Some(refused) = self
-            .entries
-            .back_mut()
-            .filter(|entry| entry.mark == Mark::Open)
+        } else if let Some(newest) = self.entries.back_mut()
+            && newest.mark == Mark::Open
         {
-            refused.mark = Mark::Refused;
+            newest.mark = Mark::Refused;
         }
         self.ends_refused = pattern.is_some();
-        self.entries.drain(
-            ..self
-                .entries
-                .len()
-                .saturating_sub(limits.history_size as usize),
-        );
-        pattern.map_or(Ok(()), Err)
+
+        let excess = self
+            .entries
+            .len()
+            .saturating_sub(limits.history_size as usize);
+        self.entries.drain(..excess);
+
+        match pattern {
+            Some(detection) => Err(detection),
+            None => Ok(()),
+        }
     }
 
-    /// Notes the answer to an admitted call. Identical calls that overlap may swap answers, to no effect.
+    /// Notes the answer to an admitted call. Identical calls that overlap may swap answers, to no
+    /// effect.
     pub fn finish(&mut self, Step { key, rule }: Step, answer: Answer) {
         if let Some(hop) = &mut self.last_hop {
             if rule == Rule::Hop(hop.mark) {
@@ -143,12 +168,14 @@ impl History {
         }
     }
 
-    /// Each of the newest `span` entries that has one, with the entry `period` before it. Newest first.
+    /// Pairs each of the newest `span` entries with the entry `period` before it, if that is among
+    /// them too. The newest pair comes first.
     fn pairs(&self, period: usize, span: usize) -> impl Iterator<Item = (&Entry, &Entry)> {
         let newest = self.entries.iter().rev();
         newest.clone().zip(newest.take(span).skip(period))
     }
 
+    /// Whether the keys of the newest `span` entries repeat with this period.
     fn is_periodic(&self, period: usize, span: usize) -> bool {
         span <= self.entries.len()
             && self
@@ -166,64 +193,84 @@ impl History {
                 .filter(|entry| entry.mark != Mark::Refused);
             let mut answers = sent.clone().filter_map(Entry::answer);
             let first = answers.next();
-            answers.any(|other| Some(other) != first)
-                || sent
-                    .clone()
-                    .zip(sent.skip(1))
-                    .any(|(later, earlier)| later.at_ms - earlier.at_ms >= PATIENT_MS)
+            if answers.any(|other| Some(other) != first) {
+                return true;
+            }
+            let mut neighbours = sent.clone().zip(sent.skip(1));
+            neighbours.any(|(later, earlier)| later.at_ms - earlier.at_ms >= POLLING_PAUSE_MS)
         })
     }
 
-    /// If the newest `span` entries are a loop with this period: whether its calls' arguments all differed.
-    fn loop_of(&self, period: usize, span: usize, may_poll: bool) -> Option<bool> {
-        (self.is_periodic(period, span) && !(may_poll && self.is_polling(period, span))).then(|| {
-            let mut seen = HashSet::new();
-            let is_new =
-                |entry: &Entry| matches!(entry.mark, Mark::Arguments(it) if seen.insert((entry.key, it)));
-            self.entries.iter().rev().take(span).all(is_new)
+    /// Whether the newest `span` entries are a loop with this period.
+    fn is_loop(&self, period: usize, span: usize, may_poll: bool) -> bool {
+        self.is_periodic(period, span) && !(may_poll && self.is_polling(period, span))
+    }
+
+    /// Whether no two of the newest `span` entries called the same tool with the same arguments.
+    fn arguments_all_differ(&self, span: usize) -> bool {
+        let mut seen = HashSet::new();
+        let mut newest = self.entries.iter().rev().take(span);
+        newest.all(|entry| match entry.mark {
+            Mark::Arguments(arguments) => seen.insert((entry.key, arguments)),
+            _ => false,
         })
     }
 
+    /// Detects the same call made too many times in a row.
     fn repetition(&self, limits: &Thresholds, may_poll: bool) -> Option<Detection> {
         let count = limits.repetitions;
-        let arguments_differed = self.loop_of(1, count as usize, may_poll)?;
+        let span = count as usize;
+        if !self.is_loop(1, span, may_poll) {
+            return None;
+        }
         Some(Detection::Repetition {
             count,
-            arguments_differed,
+            arguments_differed: self.arguments_all_differ(span),
         })
     }
 
-    /// The call's last answer was an error that it had got before, and it has not succeeded since.
+    /// Detects a call whose last answer was an error that it had got before, with no success since.
     fn repeated_error(&self, step: Step, now_ms: i64, may_poll: bool) -> Option<Detection> {
-        matches!(step.rule, Rule::Progress { .. }).then_some(())?;
+        if !matches!(step.rule, Rule::Progress { .. }) {
+            return None;
+        }
+
         let earlier = self.entries.iter().rev().skip(1);
         let mut failures = earlier
             .filter(|entry| entry.key == step.key && entry.mark != Mark::Refused)
             .take_while(|entry| entry.answer().is_some_and(|answer| answer.is_error));
-        let last = failures
-            .next()
-            .filter(|last| !(may_poll && now_ms - last.at_ms >= PATIENT_MS))?;
+        let last = failures.next()?;
+        if may_poll && now_ms - last.at_ms >= POLLING_PAUSE_MS {
+            return None;
+        }
         failures
             .any(|failure| failure.mark == last.mark)
             .then_some(Detection::RepeatedError)
     }
 
+    /// Detects a sequence of different calls that is repeated too many times.
     fn cycle(&self, limits: &Thresholds, may_poll: bool) -> Option<Detection> {
         let rounds = limits.cycle_repetitions;
-        let mut lengths =
-            (2..=limits.cycle_max_length).filter(|length| !self.is_periodic(1, *length as usize));
-        lengths.find_map(|length| {
-            let arguments_differed =
-                self.loop_of(length as usize, (length * rounds) as usize, may_poll)?;
-            Some(Detection::Cycle {
-                length,
-                rounds,
-                arguments_differed,
-            })
-        })
+        for length in 2..=limits.cycle_max_length {
+            let is_one_call_repeated = self.is_periodic(1, length as usize);
+            if is_one_call_repeated {
+                continue;
+            }
+            let span = (length * rounds) as usize;
+            if self.is_loop(length as usize, span, may_poll) {
+                return Some(Detection::Cycle {
+                    length,
+                    rounds,
+                    arguments_differed: self.arguments_all_differ(span),
+                });
+            }
+        }
+        None
     }
 
-    fn rate(&mut self, now_ms: i64, limits: &Thresholds) -> Option<Detection> {
+    /// Forgets admissions that are a minute old, and detects that the rest leave no room for a
+    /// call.
+    fn rate_exceeded(&mut self, now_ms: i64, limits: &Thresholds) -> Option<Detection> {
         while self
             .admitted_at
             .front()
@@ -231,10 +278,10 @@ impl History {
         {
             self.admitted_at.pop_front();
         }
+
         let limit = limits.calls_per_minute;
-        let next_to_expire = self
-            .admitted_at
-            .get(self.admitted_at.len().checked_sub(limit as usize)?)?;
+        let over_limit = self.admitted_at.len().checked_sub(limit as usize)?;
+        let next_to_expire = self.admitted_at.get(over_limit)?;
         let wait_ms = (next_to_expire + RATE_WINDOW_MS - now_ms).clamp(1, RATE_WINDOW_MS) as u32;
         Some(Detection::Rate {
             limit,

@@ -13,6 +13,7 @@ use wildmatch::WildMatch;
 use crate::call::{Call, SessionSource};
 use crate::digest::Digest;
 
+/// The limits at which a session's calls count as a loop.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Thresholds {
     pub repetitions: u32,
@@ -34,6 +35,7 @@ impl Default for Thresholds {
     }
 }
 
+/// The kind of loop that a call was refused for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Detection {
     Repetition {
@@ -79,7 +81,8 @@ impl Detection {
 /// Which calls count as the same.
 #[derive(Clone, Debug, Default)]
 pub struct Matching {
-    /// Unset, it depends on where the session id came from.
+    /// Whether arguments and answers count as well as the tool. If it is unset, that depends on
+    /// where the session id came from.
     pub by_progress: Option<bool>,
     pub polling_tools: Vec<WildMatch>,
 }
@@ -91,6 +94,7 @@ pub struct Step {
     pub rule: Rule,
 }
 
+/// The rule that a call is judged by, with what that rule needs to know of it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Rule {
     Tool { arguments: u32 },
@@ -98,7 +102,7 @@ pub enum Rule {
     Hop(HopMark),
 }
 
-/// What tells whether a hop belongs with the one before it.
+/// The short ids that tell whether an A2A hop belongs with the one before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct HopMark {
     id: u32,
@@ -119,10 +123,13 @@ impl Matching {
             .unwrap_or(source != Some(SessionSource::Named))
     }
 
+    /// Reduces a call to what the loop rules compare.
     pub fn step(&self, call: &Call) -> Step {
-        let (target, tool) = (call.target.as_bytes(), call.operation.as_bytes());
+        let target = call.target.as_bytes();
+        let tool = call.operation.as_bytes();
+
         if let Some(hop) = &call.hop {
-            // The end of a call's id is random.
+            // The end of a call's id is random, so it serves as a short id.
             let short = |id: uuid::Uuid| id.as_u128() as u32;
             let chain = hop
                 .chain
@@ -138,6 +145,7 @@ impl Matching {
                 rule: Rule::Hop(mark),
             };
         }
+
         if !self.is_by_progress(call.session_source) {
             let rule = Rule::Tool {
                 arguments: call.arguments_digest.short() as u32,
@@ -147,6 +155,7 @@ impl Matching {
                 rule,
             };
         }
+
         let read_only = call.read_only
             || self
                 .polling_tools
@@ -161,7 +170,7 @@ impl Matching {
 }
 
 impl Step {
-    /// The answer as the history must learn it, if a later verdict can depend on it.
+    /// The answer to record in the history, or `None` if no later verdict can depend on it.
     pub fn answer(&self, is_error: bool, result: &Digest) -> Option<Answer> {
         let matters = match self.rule {
             Rule::Tool { .. } => false,

@@ -1,3 +1,5 @@
+//! Tests of loop detection, by example and against a naive model.
+
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -21,28 +23,26 @@ fn run(history: &mut History, step: Step, answer: u8, now: i64, limits: &Thresho
     }
 }
 
+/// Judges one call for each letter, and returns one verdict for each.
 fn by_tool(calls: &str) -> String {
-    let (mut history, limits) = (History::default(), Thresholds::default());
+    let mut history = History::default();
+    let limits = Thresholds::default();
     calls
         .bytes()
         .map(|key| {
-            run(
-                &mut history,
-                Step {
-                    key: key.into(),
-                    rule: BY_TOOL,
-                },
-                0,
-                0,
-                &limits,
-            )
+            let step = Step {
+                key: key.into(),
+                rule: BY_TOOL,
+            };
+            run(&mut history, step, 0, 0, &limits)
         })
         .collect()
 }
 
 /// Each call is a letter and its answer. Lower-case tools are read-only.
 fn by_progress(calls: &str, pause_ms: i64) -> String {
-    let (mut history, limits) = (History::default(), Thresholds::default());
+    let mut history = History::default();
+    let limits = Thresholds::default();
     let judge = |(call, number): (&str, i64)| {
         let &[key, answer] = call.as_bytes() else {
             panic!("{call}")
@@ -99,16 +99,14 @@ fn a_third_call_after_two_identical_errors_is_refused_wherever_they_are() {
 #[test]
 fn a_tool_refusal_knows_whether_the_arguments_all_differed() {
     for (arguments, differed) in [([1, 2, 3, 4, 5], true), ([1, 2, 3, 2, 5], false)] {
-        let (mut history, limits) = (History::default(), Thresholds::default());
+        let mut history = History::default();
+        let limits = Thresholds::default();
         let verdicts = arguments.map(|arguments| {
-            history.admit(
-                Step {
-                    key: 1,
-                    rule: Rule::Tool { arguments },
-                },
-                0,
-                &limits,
-            )
+            let step = Step {
+                key: 1,
+                rule: Rule::Tool { arguments },
+            };
+            history.admit(step, 0, &limits)
         });
         assert_eq!(verdicts[4].unwrap_err().arguments_differed(), differed);
     }
@@ -150,15 +148,17 @@ fn hops_count_as_one_while_they_overlap_or_do_other_work_for_one_chain() {
                     message,
                 }),
             };
-            match overlap {
-                true => history.admit(step, 0, &Thresholds::default()).is_ok(),
-                false => run(&mut history, step, 0, 0, &Thresholds::default()) == '.',
+            if overlap {
+                history.admit(step, 0, &Thresholds::default()).is_ok()
+            } else {
+                run(&mut history, step, 0, 0, &Thresholds::default()) == '.'
             }
         });
         verdicts.filter(|is_admitted| *is_admitted).count()
     };
-    let (same, different) = ([7; 70], Vec::from_iter(0..70));
-    // What counts as one still meets the rate limit.
+    let same = [7; 70];
+    let different = Vec::from_iter(0..70);
+    // Hops that count as one are still subject to the rate limit.
     assert_eq!(
         [
             admitted(0, &same, true),
@@ -202,19 +202,21 @@ fn naive(log: &mut Vec<Logged>, call: Logged, progress: bool, limits: &Threshold
                 .skip(place)
                 .step_by(length);
             let sent: Vec<_> = same.filter(|call| call.answer.is_some()).collect();
-            let telling =
+            let deciding_answer =
                 |call: &&Logged| call.answer.filter(|answer| call.key < 2 || answer % 2 == 1);
-            let answers: Vec<_> = sent.iter().filter_map(telling).collect();
+            let answers: Vec<_> = sent.iter().filter_map(deciding_answer).collect();
             let mut times: Vec<_> = sent.iter().map(|call| call.at).collect();
-            times.extend((place == length - 1).then_some(call.at));
-            answers.windows(2).any(|two| two[0] != two[1])
-                || times.windows(2).any(|two| two[1] - two[0] >= 30_000)
+            if place == length - 1 {
+                times.push(call.at);
+            }
+            answers.windows(2).any(|pair| pair[0] != pair[1])
+                || times.windows(2).any(|pair| pair[1] - pair[0] >= 30_000)
         };
         !(may_poll && (0..length).any(polls))
     };
     let has_two_keys = |length: usize| keys.iter().rev().take(length).any(|key| *key != call.key);
     let cycle = (2..=limits.cycle_max_length as usize)
-        .any(|n| has_two_keys(n) && is_loop(n, limits.cycle_repetitions));
+        .any(|length| has_two_keys(length) && is_loop(length, limits.cycle_repetitions));
 
     let sent: Vec<_> = before
         .iter()
@@ -233,15 +235,20 @@ fn naive(log: &mut Vec<Logged>, call: Logged, progress: bool, limits: &Threshold
         .iter()
         .filter(|other| other.answer.is_some() && call.at - other.at < 60_000)
         .count();
-    let verdict = match () {
-        () if is_loop(1, limits.repetitions) => 'R',
-        () if progress && failed_twice => 'E',
-        () if cycle => 'C',
-        () if recent >= limits.calls_per_minute as usize => return 'T',
-        () => '.',
+    let verdict = if is_loop(1, limits.repetitions) {
+        'R'
+    } else if progress && failed_twice {
+        'E'
+    } else if cycle {
+        'C'
+    } else if recent >= limits.calls_per_minute as usize {
+        return 'T';
+    } else {
+        '.'
     };
+
     before.push(Logged {
-        answer: call.answer.filter(|_| verdict == '.'),
+        answer: if verdict == '.' { call.answer } else { None },
         ..call
     });
     *log = before;
@@ -250,13 +257,20 @@ fn naive(log: &mut Vec<Logged>, call: Logged, progress: bool, limits: &Threshold
 
 proptest! {
     #![proptest_config(ProptestConfig {
-        rng_seed: RngSeed::Fixed(1), failure_persistence: None, cases: 600, ..ProptestConfig::default()
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        cases: 600,
+        ..ProptestConfig::default()
     })]
 
     #[test]
     fn the_detector_agrees_with_a_naive_model(
         calls in prop::collection::vec(
-            (0u64..3, prop::sample::select(vec![0u8, 0, 0, 0, 0, 2, 1, 3]), prop_oneof![9 => 0i64..9000, 1 => 29_000i64..31_000]),
+            (
+                0u64..3,
+                prop::sample::select(vec![0u8, 0, 0, 0, 0, 2, 1, 3]),
+                prop_oneof![9 => 0i64..9000, 1 => 29_000i64..31_000],
+            ),
             0..120,
         ),
         (repetitions, cycle_max_length, cycle_repetitions) in (2u32..8, 2u32..5, 2u32..4),
@@ -265,13 +279,22 @@ proptest! {
     ) {
         // The error rule looks through all of the history, so the model's must not be longer.
         let history_size = if progress { 120 } else { 12 };
-        let limits = Thresholds { repetitions, cycle_max_length, cycle_repetitions, calls_per_minute, history_size };
-        let (mut history, mut log, mut at) = (History::default(), Vec::new(), 0);
+        let limits = Thresholds {
+            repetitions,
+            cycle_max_length,
+            cycle_repetitions,
+            calls_per_minute,
+            history_size,
+        };
+        let mut history = History::default();
+        let mut log = Vec::new();
+        let mut at = 0;
         for (key, answer, pause) in calls {
             at += pause;
             let rule = if progress { Rule::Progress { read_only: key < 2 } } else { BY_TOOL };
             let verdict = run(&mut history, Step { key, rule }, answer, at, &limits);
-            prop_assert_eq!(verdict, naive(&mut log, Logged { key, at, answer: Some(answer) }, progress, &limits));
+            let logged = Logged { key, at, answer: Some(answer) };
+            prop_assert_eq!(verdict, naive(&mut log, logged, progress, &limits));
         }
     }
 }

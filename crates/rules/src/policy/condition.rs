@@ -1,4 +1,5 @@
-//! A rule's `when`. The cel crate only parses ahead of time, so names are checked and regexes built here.
+//! A rule's `when`. The cel crate only parses ahead of time, so names are checked and regexes built
+//! here.
 
 use std::cell::OnceCell;
 use std::collections::{BTreeSet, HashMap};
@@ -31,86 +32,89 @@ const ARITHMETIC: [(&str, Arithmetic); 5] = [
 
 static LIBRARY: LazyLock<Arc<Env>> = LazyLock::new(|| Arc::new(Env::stdlib()));
 
+/// A compiled `when` expression.
 pub struct Condition {
     expression: IdedExpr,
     functions: Context<'static, 'static>,
     variables: BTreeSet<&'static str>,
     /// The names by which it may look into `args`.
     fields: BTreeSet<String>,
-    /// Otherwise it needs only those members of `args`, however large the rest is.
+    /// Whether it uses `args` as a whole. Otherwise it needs only the members in `fields`, however
+    /// large the rest is.
     reads_all_args: bool,
 }
 
 /// A call's arguments, once the first rule has read them as an object. `None` if they are not one.
-pub type Parsed<'a> = OnceCell<Option<Object<'a>>>;
+pub type ParsedArguments<'a> = OnceCell<Option<Object<'a>>>;
 
-/// A mistake, and the id of the expression that has it.
-type Mistake = (u64, String);
+/// The id of the expression that has a mistake, and what the mistake is.
+type CompileError = (u64, String);
 
 impl Condition {
     pub fn compile(source: &str) -> Result<Self, String> {
         if source.len() > MAX_BYTES || source.contains('\0') {
             return Err(format!("it is up to {MAX_BYTES} bytes of text"));
         }
-        // The parser recurses deeply, and an async task's stack is small.
-        let compile = || Self::compile_here(source);
+
+        // The parser recurses deeply, and an async task's stack is small, so it gets its own
+        // thread.
+        let compile = || Self::compile_on_this_thread(source);
         std::thread::scope(|scope| {
             let thread = std::thread::Builder::new()
                 .stack_size(64 << 20)
-                .spawn_scoped(scope, compile);
-            thread
-                .map_err(|why| why.to_string())?
-                .join()
-                .map_err(|_| "it cannot be parsed")?
+                .spawn_scoped(scope, compile)
+                .map_err(|why| why.to_string())?;
+            thread.join().map_err(|_| "it cannot be parsed")?
         })
     }
 
-    fn compile_here(source: &str) -> Result<Self, String> {
-        let (mut expression, places) =
-            LIBRARY
-                .parser()
-                .parse_with_source_info(source)
-                .map_err(|failure| {
-                    let explain = |error: &cel::ParseError| {
-                        format!(
-                            "line {}, column {}: {}",
-                            error.pos.0, error.pos.1, error.msg
-                        )
-                    };
-                    failure.errors.first().map(explain).unwrap_or_default()
-                })?;
-        let (variables, fields, reads_all_args) = Default::default();
-        let functions = Context::with_env(LIBRARY.clone());
+    fn compile_on_this_thread(source: &str) -> Result<Self, String> {
+        let explain = |error: &cel::ParseError| {
+            format!(
+                "line {}, column {}: {}",
+                error.pos.0, error.pos.1, error.msg
+            )
+        };
+        let (mut expression, source_info) = LIBRARY
+            .parser()
+            .parse_with_source_info(source)
+            .map_err(|failure| failure.errors.first().map(explain).unwrap_or_default())?;
+
         let mut condition = Self {
             expression: IdedExpr::default(),
-            functions,
-            variables,
-            fields,
-            reads_all_args,
+            functions: Context::with_env(LIBRARY.clone()),
+            variables: BTreeSet::new(),
+            fields: BTreeSet::new(),
+            reads_all_args: false,
         };
         condition
             .prepare(&mut expression, &[], 0)
-            .map_err(|(id, why)| format!("{}: {why}", place(source, &places, id)))?;
+            .map_err(|(id, why)| format!("{}: {why}", line_and_column(source, &source_info, id)))?;
         Ok(Self {
             expression,
             ..condition
         })
     }
 
+    /// Checks an expression and everything in it, and records which variables and fields it reads.
+    ///
+    /// `bound` holds the names that enclosing macros such as `exists` have introduced.
     fn prepare(
         &mut self,
         node: &mut IdedExpr,
         bound: &[&str],
         depth: usize,
-    ) -> Result<(), Mistake> {
-        let (id, mut bound) = (node.id, bound.to_vec());
+    ) -> Result<(), CompileError> {
+        let id = node.id;
+        if depth > MAX_DEPTH {
+            return Err((
+                id,
+                format!("it is nested more than {MAX_DEPTH} levels deep"),
+            ));
+        }
+
+        let mut bound = bound.to_vec();
         let children: Vec<&mut IdedExpr> = match &mut node.expr {
-            _ if depth > MAX_DEPTH => {
-                return Err((
-                    id,
-                    format!("it is nested more than {MAX_DEPTH} levels deep"),
-                ));
-            }
             Expr::Ident(name) if bound.contains(&name.as_str()) => vec![],
             Expr::Ident(name) => {
                 self.reads_all_args |= name == "args";
@@ -133,19 +137,18 @@ impl Condition {
                     .chain(&mut call.args)
                     .collect()
             }
-            Expr::Comprehension(it) => {
-                self.prepare(&mut it.iter_range, &bound, depth + 1)?;
-                bound.extend(
-                    [&it.iter_var, &it.accu_var]
-                        .into_iter()
-                        .chain(&it.iter_var2)
-                        .map(String::as_str),
-                );
+            Expr::Comprehension(comprehension) => {
+                self.prepare(&mut comprehension.iter_range, &bound, depth + 1)?;
+                bound.push(comprehension.iter_var.as_str());
+                bound.push(comprehension.accu_var.as_str());
+                if let Some(second_variable) = &comprehension.iter_var2 {
+                    bound.push(second_variable.as_str());
+                }
                 vec![
-                    &mut it.accu_init,
-                    &mut it.loop_cond,
-                    &mut it.loop_step,
-                    &mut it.result,
+                    &mut comprehension.accu_init,
+                    &mut comprehension.loop_cond,
+                    &mut comprehension.loop_step,
+                    &mut comprehension.result,
                 ]
             }
             Expr::List(list) => list.elements.iter_mut().collect(),
@@ -164,39 +167,44 @@ impl Condition {
                 return Err((id, "there are no message types".into()));
             }
         };
-        children
-            .into_iter()
-            .try_for_each(|child| self.prepare(child, &bound, depth + 1))
-    }
 
-    fn declare(&mut self, name: &str) -> Result<(), String> {
-        let is_type = || {
-            self.functions
-                .resolve(&IdedExpr {
-                    id: 0,
-                    expr: Expr::Ident(name.into()),
-                })
-                .is_ok()
-        };
-        match VARIABLES.iter().find(|known| **known == name) {
-            Some(known) => _ = self.variables.insert(known),
-            None if is_type() => {}
-            None => return Err(format!("`{name}` is not one of {}", VARIABLES.join(", "))),
+        for child in children {
+            self.prepare(child, &bound, depth + 1)?;
         }
         Ok(())
     }
 
-    /// Checks a function's name, and points the call at a function of our own where the library's falls short.
+    /// Records that the condition reads this variable. Any other name must be that of a type.
+    fn declare(&mut self, name: &str) -> Result<(), String> {
+        if let Some(known) = VARIABLES.into_iter().find(|known| *known == name) {
+            self.variables.insert(known);
+            return Ok(());
+        }
+        let identifier = IdedExpr {
+            id: 0,
+            expr: Expr::Ident(name.into()),
+        };
+        let is_type = self.functions.resolve(&identifier).is_ok();
+        if !is_type {
+            return Err(format!("`{name}` is not one of {}", VARIABLES.join(", ")));
+        }
+        Ok(())
+    }
+
+    /// Checks a function's name, and points the call at a function of our own where the library's
+    /// falls short.
     fn bind(&mut self, id: u64, call: &mut CallExpr) -> Result<(), String> {
-        let (name, own_name) = (call.func_name.as_str(), format!("@{id}"));
+        let name = call.func_name.as_str();
+        let own_name = format!("@{id}");
         let literal = match call.args.last().map(|last| &last.expr) {
             Some(Expr::Literal(LiteralValue::String(text))) => Some(text.to_string()),
             _ => None,
         };
-        let added = if let Some((_, operate)) = ARITHMETIC
+        let arithmetic = ARITHMETIC
             .into_iter()
-            .find(|(operator, _)| *operator == name)
-        {
+            .find(|(operator, _)| *operator == name);
+
+        let added = if let Some((_, operate)) = arithmetic {
             // A rule cannot know whether an agent's number will have a fraction.
             self.functions
                 .add_function(&own_name, move |a: Value, b: Value| match (a, b) {
@@ -204,15 +212,22 @@ impl Condition {
                     (a @ Value::Float(_), Value::Int(b)) => operate(a, Value::Float(b as f64)),
                     (a, b) => operate(a, b),
                 })
-        } else if let Some(pattern) = literal.as_ref().filter(|_| name == "matches") {
+        } else if name == "matches"
+            && let Some(pattern) = &literal
+        {
             let regex = Regex::new(pattern).map_err(|why| why.to_string())?;
             call.args.pop();
-            call.args.extend(call.target.take().map(|text| *text));
+            if let Some(text) = call.target.take() {
+                call.args.push(*text);
+            }
             self.functions
                 .add_function(&own_name, move |text: Arc<String>| regex.is_match(&text))
         } else {
-            self.fields
-                .extend(literal.filter(|_| name == operators::INDEX));
+            if name == operators::INDEX
+                && let Some(field) = literal
+            {
+                self.fields.insert(field);
+            }
             // The library tells what it has only by refusing a second function of that name.
             let exists = Context::with_env(LIBRARY.clone())
                 .add_function(name, || true)
@@ -236,13 +251,15 @@ impl Condition {
         self.variables.contains(variable)
     }
 
+    /// Evaluates the condition for one operation of a call.
     pub fn holds<'a>(
         &self,
         facts: Facts<'a>,
-        parsed: &Parsed<'a>,
+        parsed: &ParsedArguments<'a>,
         operation: &str,
     ) -> Result<bool, String> {
-        let (call, mut scope) = (facts.call, self.functions.new_inner_scope());
+        let call = facts.call;
+        let mut scope = self.functions.new_inner_scope();
         for &name in &self.variables {
             let value = match (name, call.plane) {
                 ("args", _) => match parsed.get_or_init(|| Object::parse(facts.arguments).ok()) {
@@ -262,7 +279,9 @@ impl Condition {
             };
             scope.add_variable_from_value(name, value);
         }
-        // The library's own messages quote values, and a refusal goes into the audit chain.
+
+        // The library's own messages are not passed on: they quote values, and a refusal goes into
+        // the audit chain.
         match scope.resolve(&self.expression) {
             Ok(Value::Bool(holds)) => Ok(holds),
             Ok(_) => Err("its `when` is neither true nor false".into()),
@@ -275,19 +294,19 @@ impl Condition {
         }
     }
 
-    fn convert_object(&self, object: &Object, wholly: bool) -> Result<Value, String> {
+    /// Converts an object to a CEL map, with all its members or only those that the condition
+    /// names.
+    fn convert_object(&self, object: &Object, all_members: bool) -> Result<Value, String> {
         let mut members = HashMap::new();
         for (key, value) in object.members() {
             let is_named = self.fields.contains(key);
             // An upstream that ignores letter case would read another value than the rule did.
-            if let Some(field) = self
-                .fields
-                .iter()
-                .find(|field| !is_named && json::folds_to(key, field))
+            if !is_named
+                && let Some(field) = self.fields.iter().find(|field| json::folds_to(key, field))
             {
                 return Err(format!("a key differs from `{field}` only in letter case"));
             }
-            if wholly || is_named {
+            if all_members || is_named {
                 members.insert(Key::from(key), self.convert(value.get())?);
             }
         }
@@ -296,31 +315,30 @@ impl Condition {
         }))
     }
 
+    /// Converts JSON to a CEL value.
     fn convert(&self, json: &str) -> Result<Value, String> {
-        Ok(match json.as_bytes().first() {
+        match json.as_bytes().first() {
             Some(b'{') => {
-                self.convert_object(&Object::parse(json).map_err(|why| why.to_string())?, true)?
+                let object = Object::parse(json).map_err(|why| why.to_string())?;
+                self.convert_object(&object, true)
             }
             Some(b'[') => {
                 let items: Vec<&RawValue> =
                     serde_json::from_str(json).map_err(|why| why.to_string())?;
-                Value::List(Arc::new(
-                    items
-                        .iter()
-                        .map(|item| self.convert(item.get()))
-                        .collect::<Result<_, _>>()?,
-                ))
+                let values = items
+                    .iter()
+                    .map(|item| self.convert(item.get()))
+                    .collect::<Result<Vec<_>, _>>()?;
+                Ok(Value::List(Arc::new(values)))
             }
-            Some(b'"') => json::unquoted(json).into_owned().into(),
-            _ => (json.parse().map(Value::Int).ok())
-                .or_else(|| json.parse().map(number).ok())
-                .or_else(|| json.parse().map(Value::Bool).ok())
-                .unwrap_or(Value::Null),
-        })
+            Some(b'"') => Ok(json::unquoted(json).into_owned().into()),
+            _ => Ok(scalar(json)),
+        }
     }
 }
 
-/// JSON does not tell 10 from 10.0, so neither may a rule.
+/// Converts a float, to an integer if it is whole. JSON does not tell 10 from 10.0, so neither may
+/// a rule.
 fn number(float: f64) -> Value {
     if float.fract() == 0.0 && float.abs() < 1e15 {
         Value::Int(float as i64)
@@ -329,17 +347,27 @@ fn number(float: f64) -> Value {
     }
 }
 
-fn place(source: &str, places: &SourceInfo, id: u64) -> String {
-    let before = places
+/// Converts JSON that is a number, a boolean or null.
+fn scalar(json: &str) -> Value {
+    if let Ok(integer) = json.parse::<i64>() {
+        Value::Int(integer)
+    } else if let Ok(float) = json.parse::<f64>() {
+        number(float)
+    } else if let Ok(boolean) = json.parse::<bool>() {
+        Value::Bool(boolean)
+    } else {
+        Value::Null
+    }
+}
+
+/// Says where the expression with this id starts in the source.
+fn line_and_column(source: &str, source_info: &SourceInfo, id: u64) -> String {
+    let before = source_info
         .offset_for(id)
         .and_then(|(start, _)| source.get(..start as usize))
         .unwrap_or_default();
-    let column = before
-        .rsplit('\n')
-        .next()
-        .unwrap_or_default()
-        .chars()
-        .count()
-        + 1;
-    format!("line {}, column {column}", before.matches('\n').count() + 1)
+    let line = before.matches('\n').count() + 1;
+    let start_of_line = before.rsplit('\n').next().unwrap_or_default();
+    let column = start_of_line.chars().count() + 1;
+    format!("line {line}, column {column}")
 }

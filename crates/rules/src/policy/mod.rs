@@ -7,7 +7,7 @@ mod tests;
 use std::collections::BTreeMap;
 use std::sync::{Mutex, PoisonError};
 
-use condition::{Condition, Parsed};
+use condition::{Condition, ParsedArguments};
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
@@ -88,22 +88,23 @@ type Variables = Result<Vec<&'static str>, String>;
 
 /// The variables that a rule's `when` reads, or why it does not compile.
 ///
-/// The answers are remembered, because every gateway's every configuration asks about every rule.
+/// The results are cached, because each configuration for each gateway asks about every rule.
 pub(crate) fn variables_in(condition: &str) -> Variables {
-    const MAX_REMEMBERED: usize = 10_000;
-    static REMEMBERED: Mutex<BTreeMap<String, Variables>> = Mutex::new(BTreeMap::new());
+    const MAX_CACHED: usize = 10_000;
+    static CACHE: Mutex<BTreeMap<String, Variables>> = Mutex::new(BTreeMap::new());
 
-    let mut remembered = REMEMBERED.lock().unwrap_or_else(PoisonError::into_inner);
-    if remembered.len() > MAX_REMEMBERED {
-        remembered.clear();
+    let mut cache = CACHE.lock().unwrap_or_else(PoisonError::into_inner);
+    if cache.len() > MAX_CACHED {
+        cache.clear();
     }
     let compile = || Condition::compile(condition).map(|compiled| compiled.variables());
-    remembered
+    cache
         .entry(condition.to_owned())
         .or_insert_with(compile)
         .clone()
 }
 
+/// One compiled rule.
 struct Rule {
     spec: PolicySpec,
     planes: Vec<Plane>,
@@ -111,6 +112,7 @@ struct Rule {
     when: Option<Condition>,
 }
 
+/// A workspace's compiled rules, in the order in which they are tried.
 #[derive(Default)]
 pub struct Policy(Vec<Rule>);
 
@@ -125,6 +127,7 @@ pub struct Facts<'a> {
     pub now: crate::Time,
 }
 
+/// What a policy decides about one call.
 #[derive(Default)]
 pub struct Ruling {
     pub denial: Option<Refusal>,
@@ -137,10 +140,8 @@ pub struct Ruling {
 impl Rule {
     fn compile(spec: &PolicySpec) -> Result<Self, String> {
         check_id(&spec.id)?;
-        if spec
-            .message
-            .as_ref()
-            .is_some_and(|text| text.chars().count() > MAX_MESSAGE_CHARS || text.contains('\0'))
+        if let Some(message) = &spec.message
+            && (message.chars().count() > MAX_MESSAGE_CHARS || message.contains('\0'))
         {
             return Err(format!(
                 "`message` is up to {MAX_MESSAGE_CHARS} characters of text"
@@ -151,6 +152,7 @@ impl Rule {
                 "`tools` has {glob:?}: give the bare name, and test `server` in `when`"
             ));
         }
+
         let planes = match (spec.planes.is_empty(), spec.tools.is_empty()) {
             (true, true) => Plane::ALL.into(),
             // Only a rule that names their plane applies its `tools` to models or skills.
@@ -162,15 +164,17 @@ impl Rule {
                 .map(Plane::try_from)
                 .collect::<Result<_, _>>()?,
         };
+        let operations = spec.tools.iter().map(|glob| WildMatch::new(glob)).collect();
+        let when = match &spec.when {
+            Some(source) => {
+                Some(Condition::compile(source).map_err(|why| format!("`when`: {why}"))?)
+            }
+            None => None,
+        };
         Ok(Self {
             planes,
-            operations: spec.tools.iter().map(|glob| WildMatch::new(glob)).collect(),
-            when: spec
-                .when
-                .as_deref()
-                .map(Condition::compile)
-                .transpose()
-                .map_err(|why| format!("`when`: {why}"))?,
+            operations,
+            when,
             spec: spec.clone(),
         })
     }
@@ -179,48 +183,42 @@ impl Rule {
     fn apply<'a>(
         &self,
         facts: Facts<'a>,
-        parsed: &Parsed<'a>,
+        parsed: &ParsedArguments<'a>,
         operation: &str,
     ) -> Option<(Action, String)> {
-        let is_chosen = self.operations.is_empty()
+        let matches_operation = self.operations.is_empty()
             || self.operations.iter().any(|glob| glob.matches(operation));
-        if !self.planes.contains(&facts.call.plane) || !is_chosen {
+        if !self.planes.contains(&facts.call.plane) || !matches_operation {
             return None;
         }
-        let (
-            PolicySpec {
-                id,
-                action,
-                message,
-                ..
-            },
-            label,
-        ) = (&self.spec, || facts.call.label());
-        let holds = self
-            .when
-            .as_ref()
-            .map_or(Ok(true), |when| when.holds(facts, parsed, operation));
-        let reason = match (holds, action) {
-            (Ok(false), _) => return None,
-            (Err(why), _) => {
+
+        let id = &self.spec.id;
+        let holds = match &self.when {
+            Some(when) => when.holds(facts, parsed, operation),
+            None => Ok(true),
+        };
+        match holds {
+            Ok(true) => {}
+            Ok(false) => return None,
+            Err(why) => {
                 let reason = format!(
                     "Policy '{id}' cannot judge the call to {}: {}",
-                    label(),
+                    facts.call.label(),
                     excerpt(&why)
                 );
                 return Some((Action::Deny, reason));
             }
-            (_, Action::Allow) => format!("Policy '{id}' allows the call"),
-            (_, Action::Deny) => format!("Policy '{id}' denies the call to {}", label()),
-            (_, Action::RequireApproval) => format!("Policy '{id}' requires approval"),
+        }
+
+        let mut reason = match self.spec.action {
+            Action::Allow => format!("Policy '{id}' allows the call"),
+            Action::Deny => format!("Policy '{id}' denies the call to {}", facts.call.label()),
+            Action::RequireApproval => format!("Policy '{id}' requires approval"),
         };
-        Some((
-            *action,
-            message
-                .as_ref()
-                .map(|message| format!("{reason}: {message}"))
-                .unwrap_or(reason),
-        ))
+        if let Some(message) = &self.spec.message {
+            reason = format!("{reason}: {message}");
+        }
+        Some((self.spec.action, reason))
     }
 }
 
@@ -244,34 +242,37 @@ impl Policy {
         self.0.is_empty()
     }
 
+    /// Whether any rule for A2A hops depends on the skill that a hop asks for.
     pub fn depends_on_skill(&self) -> bool {
-        let asks = |rule: &Rule| {
+        let reads_skill = |rule: &Rule| {
             !rule.operations.is_empty()
                 || rule.when.as_ref().is_some_and(|when| when.reads("skill"))
         };
         self.0
             .iter()
-            .any(|rule| rule.planes.contains(&Plane::A2a) && asks(rule))
+            .any(|rule| rule.planes.contains(&Plane::A2a) && reads_skill(rule))
     }
 
-    /// For each operation that the call may be, the first match decides. The strictest of those stands.
+    /// Judges a call. For each operation that the call may be, the first enforced match decides,
+    /// and the strictest of those decisions stands.
     pub fn judge(&self, facts: Facts) -> Ruling {
-        let (mut ruling, parsed) = (Ruling::default(), Parsed::new());
+        let mut ruling = Ruling::default();
+        let parsed = ParsedArguments::new();
         for operation in facts.call.operations() {
             for rule in &self.0 {
                 let Some((action, reason)) = rule.apply(facts, &parsed, operation) else {
                     continue;
                 };
-                match (rule.spec.mode, action) {
-                    (Mode::Observe, _) => {
-                        ruling
-                            .observed
-                            .extend((!ruling.observed.contains(&reason)).then_some(reason));
-                        continue;
+                if rule.spec.mode == Mode::Observe {
+                    if !ruling.observed.contains(&reason) {
+                        ruling.observed.push(reason);
                     }
-                    (_, Action::Deny) => ruling.denial = Some(Cause::PolicyDenied.saying(reason)),
-                    (_, Action::RequireApproval) => ruling.hold = Some(reason),
-                    (_, Action::Allow) => {}
+                    continue;
+                }
+                match action {
+                    Action::Deny => ruling.denial = Some(Cause::PolicyDenied.saying(reason)),
+                    Action::RequireApproval => ruling.hold = Some(reason),
+                    Action::Allow => {}
                 }
                 break;
             }

@@ -1,11 +1,13 @@
+//! Tests of policy rules and their conditions.
+
 use serde_json::json;
 
 use super::*;
 use crate::digest::Digest;
 
 fn judge(rules: Value, plane: Plane, arguments: &str) -> Ruling {
-    let policy =
-        Policy::compile(&serde_json::from_value::<Vec<PolicySpec>>(rules).unwrap()).unwrap();
+    let specs: Vec<PolicySpec> = serde_json::from_value(rules).unwrap();
+    let policy = Policy::compile(&specs).unwrap();
     let call = Call::new(plane, "crm".into(), "refund".into(), Digest::default());
     let now = "2026-03-01T22:00:00Z".parse().unwrap();
     policy.judge(Facts {
@@ -24,9 +26,10 @@ fn outcome(when: &str, arguments: &str) -> String {
         Plane::Mcp,
         arguments,
     );
-    ruling
-        .denial
-        .map_or(ruling.hold.is_some().to_string(), |denial| denial.message)
+    match ruling.denial {
+        Some(denial) => denial.message,
+        None => ruling.hold.is_some().to_string(),
+    }
 }
 
 #[test]
@@ -58,10 +61,13 @@ fn a_number_means_the_same_however_it_is_written() {
 fn conditions_see_the_call_and_the_standard_library() {
     let arguments = r#"{"to":"a\u0040example.com","items":[{"n":1},{"n":7}],"ok":true,"no":null}"#;
     for when in [
-        "plane == 'mcp' && key == 'triage' && server + '/' + tool == 'crm/refund' && model == '' && session == ''",
+        "plane == 'mcp' && key == 'triage' && server + '/' + tool == 'crm/refund' \
+         && model == '' && session == ''",
         "args.to.matches('@example[.]com$') && matches(tool, '^ref') && !tool.matches(server)",
-        "args.items.exists(item, item.n > 5) && size(args) == 4 && !has(args.other) && args.ok && args.no == null",
-        "now.getHours('Europe/Berlin') == 23 && now - duration('1h') < now && type(args.to) == string",
+        "args.items.exists(item, item.n > 5) && size(args) == 4 \
+         && !has(args.other) && args.ok && args.no == null",
+        "now.getHours('Europe/Berlin') == 23 && now - duration('1h') < now \
+         && type(args.to) == string",
     ] {
         assert_eq!(outcome(when, arguments), "true", "{when}");
     }

@@ -7,19 +7,21 @@ use crate::Time;
 use crate::call::SessionId;
 use crate::digest::Digest;
 
+/// The revocations of every workspace, by workspace id.
 #[derive(Default)]
 pub struct RevocationList(HashMap<String, WorkspaceRevocations>);
 
 #[derive(Default)]
 pub struct WorkspaceRevocations {
-    switched: Option<(bool, Time)>,
+    /// Whether the workspace is disabled, and when that last changed.
+    disabled_state: Option<(bool, Time)>,
     keys: HashSet<Digest>,
     sessions: HashMap<SessionId, SessionState>,
 }
 
 impl WorkspaceRevocations {
     pub fn is_disabled(&self) -> bool {
-        self.switched.is_some_and(|(disabled, _)| disabled)
+        self.disabled_state.is_some_and(|(disabled, _)| disabled)
     }
 
     pub fn is_revoked(&self, key: &Digest) -> bool {
@@ -42,6 +44,7 @@ impl RevocationList {
             .unwrap_or_default()
     }
 
+    /// Stores an entry in place of any earlier one for the same thing.
     pub fn apply(&mut self, entry: Entry) {
         match entry {
             Entry::Session {
@@ -49,28 +52,28 @@ impl RevocationList {
                 session_id,
                 state,
             } => {
-                self.0
-                    .entry(workspace_id)
-                    .or_default()
-                    .sessions
-                    .insert(session_id, state);
+                let workspace = self.0.entry(workspace_id).or_default();
+                workspace.sessions.insert(session_id, state);
             }
             Entry::Key {
                 workspace_id,
                 digest,
             } => {
-                self.0.entry(workspace_id).or_default().keys.insert(digest);
+                let workspace = self.0.entry(workspace_id).or_default();
+                workspace.keys.insert(digest);
             }
             Entry::Workspace {
                 workspace_id,
                 disabled,
                 changed_at,
             } => {
-                self.0.entry(workspace_id).or_default().switched = Some((disabled, changed_at));
+                let workspace = self.0.entry(workspace_id).or_default();
+                workspace.disabled_state = Some((disabled, changed_at));
             }
         }
     }
 
+    /// Forgets the sessions whose state has lapsed.
     pub fn prune(&mut self, now: Time) {
         for workspace in self.0.values_mut() {
             workspace.sessions.retain(|_, state| !state.has_lapsed(now));
@@ -79,13 +82,14 @@ impl RevocationList {
 
     pub fn entries(&self) -> impl Iterator<Item = Entry> {
         self.0.iter().flat_map(|(id, workspace)| {
-            let switched = workspace
-                .switched
-                .map(|(disabled, changed_at)| Entry::Workspace {
-                    workspace_id: id.clone(),
-                    disabled,
-                    changed_at,
-                });
+            let workspace_entry =
+                workspace
+                    .disabled_state
+                    .map(|(disabled, changed_at)| Entry::Workspace {
+                        workspace_id: id.clone(),
+                        disabled,
+                        changed_at,
+                    });
             let keys = workspace.keys.iter().map(|&digest| Entry::Key {
                 workspace_id: id.clone(),
                 digest,
@@ -98,7 +102,7 @@ impl RevocationList {
                     session_id: session.clone(),
                     state,
                 });
-            switched.into_iter().chain(keys).chain(sessions)
+            workspace_entry.into_iter().chain(keys).chain(sessions)
         })
     }
 }

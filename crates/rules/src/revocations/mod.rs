@@ -45,20 +45,19 @@ impl Kill {
 
     /// This kill, lengthened to end no sooner than `other`.
     pub fn outlasting(self, other: Self) -> Self {
-        Self {
-            expires_at: self
-                .expires_at
-                .zip(other.expires_at)
-                .map(|(own, other)| own.max(other)),
-            ..self
-        }
+        let expires_at = match (self.expires_at, other.expires_at) {
+            (Some(own_end), Some(other_end)) => Some(own_end.max(other_end)),
+            _ => None,
+        };
+        Self { expires_at, ..self }
     }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct SessionState {
-    /// Raised by each revival. Kills and loop history of an older generation no longer count.
+    /// A number that each revival raises. Kills and loop history of an older generation no longer
+    /// count.
     pub generation: u32,
     pub kill: Option<Kill>,
     /// Orders two states whose versions cannot be compared, as after a database restore.
@@ -67,7 +66,8 @@ pub struct SessionState {
 }
 
 impl SessionState {
-    /// The later of two histories' states. A kill is not shortened, and a generation never falls.
+    /// Merges the states from two histories. The later one holds, but a kill is not shortened and a
+    /// generation never falls.
     fn merge(self, other: Self) -> Self {
         let order = |state: Self| (state.changed_at, state.generation, state.kill.is_some());
         let (earlier, later) = if order(other) > order(self) {
@@ -98,12 +98,14 @@ impl SessionState {
         }
     }
 
-    /// Whether it can be forgotten. A raised generation is kept, so that a late report stays ignored.
+    /// Whether it can be forgotten. A raised generation is kept, so that a late report stays
+    /// ignored.
     pub fn has_lapsed(&self, now: Time) -> bool {
         self.generation == 0 && !self.kill.is_some_and(|kill| kill.is_live(now))
     }
 
-    /// Whether an auto-kill adds nothing to this state: it was revived since, or is killed for as long.
+    /// Whether an auto-kill adds nothing to this state: it was revived since, or is killed for as
+    /// long.
     pub fn settles(&self, auto: &AutoKill) -> bool {
         let outlasts = |kill: Kill| kill.expires_at.is_none_or(|end| end >= auto.expires_at);
         self.generation > auto.generation || self.kill.is_some_and(outlasts)
@@ -143,28 +145,28 @@ impl Entry {
         workspace_id
     }
 
+    /// This entry, with its time of change moved back to `latest` if it is after that.
     pub fn dated_no_later_than(mut self, latest: Time) -> Self {
-        if let Self::Session {
-            state: SessionState { changed_at, .. },
-            ..
-        }
-        | Self::Workspace { changed_at, .. } = &mut self
-        {
-            *changed_at = latest.min(*changed_at);
+        match &mut self {
+            Self::Session { state, .. } => state.changed_at = latest.min(state.changed_at),
+            Self::Workspace { changed_at, .. } => *changed_at = latest.min(*changed_at),
+            Self::Key { .. } => {}
         }
         self
     }
 
-    /// What holds of one thing, given its entries in two histories that have parted. In a tie, a stop wins.
+    /// Merges the entries for one thing from two histories that have diverged. In a tie, a stop
+    /// wins.
     pub fn merge(&self, mut other: Self) -> Self {
         match (self, &mut other) {
             (Self::Session { state: own, .. }, Self::Session { state, .. }) => {
-                *state = own.merge(*state)
+                *state = own.merge(*state);
+                other
             }
             (
                 Self::Workspace {
-                    changed_at: own,
-                    disabled: is_disabled,
+                    changed_at: own_changed_at,
+                    disabled: own_disabled,
                     ..
                 },
                 Self::Workspace {
@@ -172,10 +174,9 @@ impl Entry {
                     disabled,
                     ..
                 },
-            ) if (*changed_at, *disabled) > (*own, *is_disabled) => {}
-            _ => return self.clone(),
+            ) if (*changed_at, *disabled) > (*own_changed_at, *own_disabled) => other,
+            _ => self.clone(),
         }
-        other
     }
 }
 
@@ -185,7 +186,8 @@ pub struct Position {
     pub deployment: Uuid,
     pub epoch: i64,
     pub version: i64,
-    /// Drawn at random for each version. A restored database reuses version numbers, but never a stamp.
+    /// An id drawn at random for each version. A restored database reuses version numbers, but
+    /// never a stamp.
     #[serde(default)]
     pub stamp: Option<Uuid>,
 }
@@ -212,6 +214,7 @@ impl<E: Serialize + DeserializeOwned> Document for Page<E> {
     const PURPOSE: &'static str = "arrestor.revocations.v1";
 }
 
+/// Why a gateway did not accept a page of the list.
 #[derive(Debug, thiserror::Error)]
 pub enum Rejection {
     #[error(transparent)]
@@ -223,7 +226,8 @@ pub enum Rejection {
     #[error("it answers another poll")]
     Replayed,
     #[error(
-        "it is older than the list that this gateway holds; if the database was restored, run `arrestor restored`"
+        "it is older than the list that this gateway holds; \
+         if the database was restored, run `arrestor restored`"
     )]
     Older,
 }
@@ -252,16 +256,20 @@ impl Page {
         if page.nonce != nonce || page.since != held.map_or(0, |held| held.version) {
             return Err(Rejection::Replayed);
         }
-        match held {
-            Some(held) if offered.deployment != held.deployment => Err(Rejection::Foreign),
-            Some(held) if (offered.epoch, offered.version) < (held.epoch, held.version) => {
-                Err(Rejection::Older)
-            }
-            Some(held) if offered.epoch == held.epoch && page.since_stamp != held.stamp => {
-                Err(Rejection::Older)
-            }
-            _ => Ok(page),
+
+        let Some(held) = held else {
+            return Ok(page);
+        };
+        if offered.deployment != held.deployment {
+            return Err(Rejection::Foreign);
         }
+        if (offered.epoch, offered.version) < (held.epoch, held.version) {
+            return Err(Rejection::Older);
+        }
+        if offered.epoch == held.epoch && page.since_stamp != held.stamp {
+            return Err(Rejection::Older);
+        }
+        Ok(page)
     }
 }
 
@@ -316,7 +324,10 @@ mod tests {
 
     fn verdict(signed: &Signed) -> &'static str {
         let accepted = Page::accept(signed, &test_keys(1).verify_keys(), Some(HELD), "n1");
-        accepted.map_or_else(|rejection| rejection.reason(), |_| "accepted")
+        match accepted {
+            Ok(_) => "accepted",
+            Err(rejection) => rejection.reason(),
+        }
     }
 
     #[test]

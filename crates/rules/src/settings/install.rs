@@ -21,6 +21,7 @@ const LOOP_PREFIX_ALIASES: [&str; 2] = [
     "dvara.agentic.loop-detection.",
 ];
 
+/// How loops are detected. A workspace may override some of it.
 #[derive(Clone, Copy, Debug)]
 pub struct LoopSettings {
     pub enabled: bool,
@@ -38,7 +39,7 @@ pub struct InstallSettings {
     pub stale_after: Duration,
     /// The private ranges that a URL set by a workspace role may lead to.
     allow_cidrs: Arc<[IpNet]>,
-    /// By group.
+    /// The role that each OIDC group grants.
     pub oidc_roles: Arc<[(String, Grant)]>,
 }
 
@@ -61,76 +62,118 @@ impl Default for InstallSettings {
     }
 }
 
+/// Every install-wide setting.
 const CATALOGUE: &[Setting<InstallSettings>] = &[
-    ("gateway.agentic.loop-detection.enabled", |s, v| {
-        switch(v).map(|on| s.loops.enabled = on)
-    }),
-    ("gateway.agentic.loop-detection.auto-kill", |s, v| {
-        switch(v).map(|on| s.loops.auto_kill = on)
-    }),
+    (
+        "gateway.agentic.loop-detection.enabled",
+        |settings, value| {
+            settings.loops.enabled = switch(value)?;
+            Ok(())
+        },
+    ),
+    (
+        "gateway.agentic.loop-detection.auto-kill",
+        |settings, value| {
+            settings.loops.auto_kill = switch(value)?;
+            Ok(())
+        },
+    ),
     (
         "gateway.agentic.loop-detection.repetition-threshold",
-        |s, v| number(v, 2..=MAX_HISTORY_SIZE).map(|n| s.loops.thresholds.repetitions = n),
+        |settings, value| {
+            settings.loops.thresholds.repetitions = number(value, 2..=MAX_HISTORY_SIZE)?;
+            Ok(())
+        },
     ),
-    ("gateway.agentic.loop-detection.cycle-max-length", |s, v| {
-        number(v, 2..=100).map(|n| s.loops.thresholds.cycle_max_length = n)
-    }),
+    (
+        "gateway.agentic.loop-detection.cycle-max-length",
+        |settings, value| {
+            settings.loops.thresholds.cycle_max_length = number(value, 2..=100)?;
+            Ok(())
+        },
+    ),
     (
         "gateway.agentic.loop-detection.cycle-repetitions",
-        |s, v| number(v, 2..=MAX_HISTORY_SIZE).map(|n| s.loops.thresholds.cycle_repetitions = n),
+        |settings, value| {
+            settings.loops.thresholds.cycle_repetitions = number(value, 2..=MAX_HISTORY_SIZE)?;
+            Ok(())
+        },
     ),
     (
         "gateway.agentic.loop-detection.max-calls-per-minute",
-        |s, v| number(v, 1..=MAX_CALLS_PER_MINUTE).map(|n| s.loops.thresholds.calls_per_minute = n),
+        |settings, value| {
+            settings.loops.thresholds.calls_per_minute = number(value, 1..=MAX_CALLS_PER_MINUTE)?;
+            Ok(())
+        },
     ),
-    ("gateway.agentic.loop-detection.history-size", |s, v| {
-        number(v, 2..=MAX_HISTORY_SIZE).map(|n| s.loops.thresholds.history_size = n)
+    (
+        "gateway.agentic.loop-detection.history-size",
+        |settings, value| {
+            settings.loops.thresholds.history_size = number(value, 2..=MAX_HISTORY_SIZE)?;
+            Ok(())
+        },
+    ),
+    (
+        "gateway.agentic.loop-detection.history-ttl",
+        |settings, value| {
+            settings.loops.history_ttl = duration(
+                value,
+                Duration::from_secs(1)..=Duration::from_hours(24 * 30),
+            )?;
+            Ok(())
+        },
+    ),
+    (
+        "gateway.agentic.loop-detection.cluster-timeout",
+        |settings, value| {
+            settings.loops.cluster_timeout =
+                duration(value, Duration::from_millis(1)..=Duration::from_mins(1))?;
+            Ok(())
+        },
+    ),
+    ("gateway.revocations.poll-interval", |settings, value| {
+        settings.poll_interval =
+            duration(value, Duration::from_millis(50)..=Duration::from_hours(1))?;
+        Ok(())
     }),
-    ("gateway.agentic.loop-detection.history-ttl", |s, v| {
-        duration(v, Duration::from_secs(1)..=Duration::from_hours(24 * 30))
-            .map(|d| s.loops.history_ttl = d)
+    ("gateway.revocations.push", |settings, value| {
+        settings.push = switch(value)?;
+        Ok(())
     }),
-    ("gateway.agentic.loop-detection.cluster-timeout", |s, v| {
-        duration(v, Duration::from_millis(1)..=Duration::from_mins(1))
-            .map(|d| s.loops.cluster_timeout = d)
-    }),
-    ("gateway.revocations.poll-interval", |s, v| {
-        duration(v, Duration::from_millis(50)..=Duration::from_hours(1))
-            .map(|d| s.poll_interval = d)
-    }),
-    ("gateway.revocations.push", |s, v| {
-        switch(v).map(|on| s.push = on)
-    }),
-    ("gateway.revocations.stale-after", |s, v| {
-        duration(
-            v,
+    ("gateway.revocations.stale-after", |settings, value| {
+        settings.stale_after = duration(
+            value,
             Duration::from_millis(100)..=Duration::from_hours(24 * 30),
-        )
-        .map(|d| s.stale_after = d)
+        )?;
+        Ok(())
     }),
-    ("outbound.allow-cidrs", |s, v| {
-        ranges(v).map(|ranges| s.allow_cidrs = ranges)
+    ("outbound.allow-cidrs", |settings, value| {
+        settings.allow_cidrs = ranges(value)?;
+        Ok(())
     }),
-    (OIDC_ROLES, |s, v| {
-        grants(v).map(|grants| s.oidc_roles = grants)
+    (OIDC_ROLES, |settings, value| {
+        settings.oidc_roles = grants(value)?;
+        Ok(())
     }),
 ];
 
+/// Reads the mapping from OIDC groups to roles.
 fn grants(value: &mut Value) -> Result<Arc<[(String, Grant)]>, String> {
     const FORM: &str = "maps each group to ROLE or ROLE:WORKSPACE, as in `payments: admin:acme`";
-    let grant = |(group, role): (&String, &Value)| {
-        let grant = role
-            .as_str()
-            .ok_or("it is no text".into())
-            .and_then(Grant::parse);
-        Ok((
-            group.clone(),
-            grant.map_err(|why| format!("{FORM}, and for `{group}` {why}"))?,
-        ))
-    };
-    value.as_object().ok_or(FORM)?.iter().map(grant).collect()
+
+    let mut grants = Vec::new();
+    for (group, role) in value.as_object().ok_or(FORM)? {
+        let grant = match role.as_str() {
+            Some(role) => Grant::parse(role),
+            None => Err("it is no text".into()),
+        };
+        let grant = grant.map_err(|why| format!("{FORM}, and for `{group}` {why}"))?;
+        grants.push((group.clone(), grant));
+    }
+    Ok(grants.into())
 }
 
+/// Reads a list of address ranges in CIDR notation.
 fn ranges(value: &mut Value) -> Result<Arc<[IpNet]>, String> {
     let range = |text: &String| {
         text.parse()
@@ -139,11 +182,30 @@ fn ranges(value: &mut Value) -> Result<Arc<[IpNet]>, String> {
     names(value)?.iter().map(range).collect()
 }
 
+/// Rewrites a key that has one of the other loop prefixes to its usual spelling.
+fn resolve_alias(key: String) -> String {
+    for alias in LOOP_PREFIX_ALIASES {
+        if let Some(name) = key.strip_prefix(alias) {
+            return format!("{LOOP_PREFIX}{name}");
+        }
+    }
+    key
+}
+
+/// Whether there are settings under this key.
+fn is_heading(key: &str) -> bool {
+    let prefix = format!("{key}.");
+    InstallSettings::keys()
+        .chain(LOOP_PREFIX_ALIASES)
+        .any(|known| known.starts_with(&prefix))
+}
+
 impl InstallSettings {
     pub fn keys() -> impl Iterator<Item = &'static str> {
         CATALOGUE.iter().map(|setting| setting.0)
     }
 
+    /// How far a URL may lead. It is `confined` if a workspace role set it.
     pub fn reach(&self, confined: bool) -> Reach {
         if confined {
             Reach::Workspace(self.allow_cidrs.clone())
@@ -154,33 +216,27 @@ impl InstallSettings {
 
     /// Checks a document and returns it in the form that is stored.
     pub fn read(document: &Map<String, Value>) -> Result<Overrides, SettingError> {
-        let respell = |key: String| match LOOP_PREFIX_ALIASES
-            .iter()
-            .find_map(|alias| key.strip_prefix(alias))
-        {
-            Some(name) => format!("{LOOP_PREFIX}{name}"),
-            None => key,
-        };
-        let mut overrides = super::flatten(document, respell)?;
-        // Its keys are names of groups, not of settings.
-        let groups = overrides.extract_if(.., |key, _| key.starts_with("oidc.roles."));
-        let groups = Map::from_iter(
-            groups.map(|(key, role)| (key[OIDC_ROLES.len() + 1..].to_owned(), role)),
-        );
-        overrides.extend((!groups.is_empty()).then(|| (OIDC_ROLES.into(), groups.into())));
+        let mut overrides = super::flatten(document, resolve_alias)?;
+
+        // The keys under `oidc.roles` name groups, not settings, so they become one value again.
+        let groups: Map<String, Value> = overrides
+            .extract_if(.., |key, _| key.starts_with("oidc.roles."))
+            .map(|(key, role)| (key[OIDC_ROLES.len() + 1..].to_owned(), role))
+            .collect();
+        if !groups.is_empty() {
+            overrides.insert(OIDC_ROLES.into(), groups.into());
+        }
+
         // A heading whose lines are all commented out reads as null.
-        overrides.retain(|key, value| {
-            let heading = format!("{key}.");
-            !(value.is_null()
-                && Self::keys()
-                    .chain(LOOP_PREFIX_ALIASES)
-                    .any(|known| known.starts_with(&heading)))
-        });
+        overrides.retain(|key, value| !(value.is_null() && is_heading(key)));
+
         super::apply(CATALOGUE, &mut Self::default(), &mut overrides)?;
         overrides.retain(|_, value| !value.is_null());
-        Self::resolve(&overrides).map(|_| overrides)
+        Self::resolve(&overrides)?;
+        Ok(overrides)
     }
 
+    /// Applies the stored settings to the defaults, and checks that they fit together.
     pub fn resolve(stored: &Overrides) -> Result<Self, SettingError> {
         let mut settings = Self::default();
         super::apply(CATALOGUE, &mut settings, &mut stored.clone())?;
@@ -197,7 +253,7 @@ impl InstallSettings {
 }
 
 impl LoopSettings {
-    /// A rule that needs more history than is kept would never fire.
+    /// Refuses a threshold that needs more history than is kept, since its rule would never fire.
     pub(super) fn check(&self, prefix: &str) -> Result<(), SettingError> {
         let Thresholds {
             repetitions,
@@ -214,7 +270,8 @@ impl LoopSettings {
             Some((name, calls)) => Err(SettingError::Invalid {
                 key: format!("{prefix}{name}"),
                 problem: format!(
-                    "needs {calls} calls of history, but `{LOOP_PREFIX}history-size` is {history_size}"
+                    "needs {calls} calls of history, \
+                     but `{LOOP_PREFIX}history-size` is {history_size}"
                 ),
             }),
             None => Ok(()),

@@ -34,17 +34,15 @@ fn flatten(
     respell: fn(String) -> String,
 ) -> Result<Overrides, SettingError> {
     let mut flat = Overrides::new();
-    let mut open: Vec<_> = document
+    let mut pending: Vec<_> = document
         .iter()
         .map(|(key, value)| (key.trim().to_owned(), value))
         .collect();
-    while let Some((key, value)) = open.pop() {
+    while let Some((key, value)) = pending.pop() {
         if let Value::Object(members) = value {
-            open.extend(
-                members
-                    .iter()
-                    .map(|(member, value)| (format!("{key}.{}", member.trim()), value)),
-            );
+            for (name, member) in members {
+                pending.push((format!("{key}.{}", name.trim()), member));
+            }
             continue;
         }
         let key = respell(key);
@@ -55,6 +53,7 @@ fn flatten(
     Ok(flat)
 }
 
+/// Puts each value into `target`, and rewrites it in canonical form. A null sets nothing.
 fn apply<T>(
     catalogue: &[Setting<T>],
     target: &mut T,
@@ -62,33 +61,7 @@ fn apply<T>(
 ) -> Result<(), SettingError> {
     for (key, value) in overrides {
         let Some((_, set)) = catalogue.iter().find(|(known, _)| known == key) else {
-            if value.is_null()
-                && catalogue
-                    .iter()
-                    .any(|(known, _)| known.starts_with(&format!("{key}.")))
-            {
-                let problem = "is a heading with no setting under it".into();
-                return Err(SettingError::Invalid {
-                    key: key.clone(),
-                    problem,
-                });
-            }
-            let typed = excerpt(key).to_lowercase();
-            let distance = |known: &&str| {
-                (
-                    !known.starts_with(&typed),
-                    strsim::levenshtein(known, &typed),
-                )
-            };
-            let nearest = catalogue
-                .iter()
-                .map(|setting| setting.0)
-                .min_by_key(distance)
-                .unwrap_or_default();
-            return Err(SettingError::Unknown {
-                key: visible(key),
-                nearest,
-            });
+            return Err(unknown_key_error(catalogue, key, value));
         };
         if !value.is_null() {
             set(target, value).map_err(|problem| SettingError::Invalid {
@@ -98,6 +71,38 @@ fn apply<T>(
         }
     }
     Ok(())
+}
+
+/// Explains a key that is not in the catalogue. It is either an empty heading or a misspelling.
+fn unknown_key_error<T>(catalogue: &[Setting<T>], key: &str, value: &Value) -> SettingError {
+    let prefix = format!("{key}.");
+    let is_heading = catalogue
+        .iter()
+        .any(|(known, _)| known.starts_with(&prefix));
+    if value.is_null() && is_heading {
+        return SettingError::Invalid {
+            key: key.to_owned(),
+            problem: "is a heading with no setting under it".into(),
+        };
+    }
+
+    // A known key that starts with what was typed is nearer than any other.
+    let typed = excerpt(key).to_lowercase();
+    let distance = |known: &&str| {
+        (
+            !known.starts_with(&typed),
+            strsim::levenshtein(known, &typed),
+        )
+    };
+    let nearest = catalogue
+        .iter()
+        .map(|setting| setting.0)
+        .min_by_key(distance)
+        .unwrap_or_default();
+    SettingError::Unknown {
+        key: visible(key),
+        nearest,
+    }
 }
 
 #[cfg(test)]
@@ -120,8 +125,10 @@ mod tests {
         ];
         for spelling in spellings {
             let expected = json!({
-                "approval.required-tools": ["delete_*", "refund"], "approval.timeout-seconds": 300,
-                "approval.default-action": "deny", "agentic.loop-detection.auto-kill": true,
+                "approval.required-tools": ["delete_*", "refund"],
+                "approval.timeout-seconds": 300,
+                "approval.default-action": "deny",
+                "agentic.loop-detection.auto-kill": true,
             });
             assert_eq!(
                 json!(WorkspaceSettings::read(&document(spelling)).unwrap()),
@@ -177,14 +184,8 @@ mod tests {
         ] {
             let yaml = format!("{prefix}:\n  loop-detection:\n    repetition-threshold: 7");
             let stored = InstallSettings::read(&document(&yaml)).unwrap();
-            assert_eq!(
-                InstallSettings::resolve(&stored)
-                    .unwrap()
-                    .loops
-                    .thresholds
-                    .repetitions,
-                7
-            );
+            let settings = InstallSettings::resolve(&stored).unwrap();
+            assert_eq!(settings.loops.thresholds.repetitions, 7);
         }
     }
 

@@ -1,4 +1,6 @@
-//! Readers for each kind of value. Each accepts text or the native type, and leaves the canonical form behind.
+//! Readers for each kind of value.
+//!
+//! Each accepts text or the native type, and rewrites the value in its canonical form.
 
 use std::ops::RangeInclusive;
 use std::time::Duration;
@@ -8,12 +10,15 @@ use serde_json::Value;
 
 use crate::usage::Usd;
 
+/// A string's trimmed text, or the JSON of any other value.
 pub(crate) fn text(value: &Value) -> String {
-    value
-        .as_str()
-        .map_or_else(|| value.to_string(), |text| text.trim().to_owned())
+    match value.as_str() {
+        Some(text) => text.trim().to_owned(),
+        None => value.to_string(),
+    }
 }
 
+/// Reads `true` or `false`, in any letter case.
 pub fn switch(value: &mut Value) -> Result<bool, String> {
     let on = text(value)
         .to_lowercase()
@@ -55,6 +60,7 @@ pub fn duration(value: &mut Value, range: RangeInclusive<Duration>) -> Result<Du
     Ok(length)
 }
 
+/// Reads one of the names in `choices`, in any letter case, and returns what it stands for.
 pub fn choice<T: Copy>(value: &mut Value, choices: &[(&str, T)]) -> Result<T, String> {
     let written = text(value);
     let Some((name, chosen)) = choices
@@ -68,17 +74,17 @@ pub fn choice<T: Copy>(value: &mut Value, choices: &[(&str, T)]) -> Result<T, St
     Ok(*chosen)
 }
 
-/// A list of names. A name that looks like several is refused, since it would silently match nothing.
+/// Reads a list of names. A name that looks like several is refused, since it would silently match
+/// nothing.
 pub fn names(value: &mut Value) -> Result<Vec<String>, String> {
-    let parts = value
-        .as_array()
-        .map_or(std::slice::from_ref(&*value), Vec::as_slice);
+    let parts = as_list(value);
     if !parts
         .iter()
         .all(|part| part.is_string() || part.is_number())
     {
         return Err(format!("must be a list of names, not {value}"));
     }
+
     let joined = parts.iter().map(text).collect::<Vec<_>>().join(",");
     let names: Vec<_> = joined
         .split([',', '\n'])
@@ -86,6 +92,7 @@ pub fn names(value: &mut Value) -> Result<Vec<String>, String> {
         .filter(|name| !name.is_empty())
         .map(str::to_owned)
         .collect();
+
     let is_stray =
         |c: char| c.is_whitespace() || c.is_control() || ";|[]{}\"'“”‘’，\u{200b}".contains(c);
     if let Some(name) = names.iter().find(|name| name.contains("${")) {
@@ -98,25 +105,22 @@ pub fn names(value: &mut Value) -> Result<Vec<String>, String> {
             "has the entry {name:?}: separate names with commas, without quotes or brackets"
         ));
     }
+
     *value = names.clone().into();
     Ok(names)
 }
 
-/// `names`, for a field of a fleet file.
+/// Reads a field of a fleet file as `names` does. Null is an empty list.
 pub fn list<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<String>, D::Error> {
-    let listed = Option::<Value>::deserialize(input)?
-        .map(|mut value| names(&mut value))
-        .transpose();
-    listed
-        .map(Option::unwrap_or_default)
-        .map_err(|why| serde::de::Error::custom(format!("this field {why}")))
+    let Some(mut value) = Option::<Value>::deserialize(input)? else {
+        return Ok(Vec::new());
+    };
+    names(&mut value).map_err(|why| serde::de::Error::custom(format!("this field {why}")))
 }
 
-/// Regular expressions: an array, or one to a line, since they may hold commas.
+/// Reads regular expressions, as an array or one to a line, since they may hold commas.
 pub fn patterns(value: &mut Value) -> Result<Vec<String>, String> {
-    let parts = value
-        .as_array()
-        .map_or(std::slice::from_ref(&*value), Vec::as_slice);
+    let parts = as_list(value);
     let texts: Option<Vec<_>> = parts.iter().map(Value::as_str).collect();
     let texts = texts
         .ok_or_else(|| format!("must be a list of regular expressions in quotes, not {value}"))?;
@@ -131,8 +135,17 @@ pub fn patterns(value: &mut Value) -> Result<Vec<String>, String> {
     Ok(patterns)
 }
 
+/// Reads an amount in dollars, and returns it in billionths of a dollar.
 pub fn dollars(value: &mut Value) -> Result<u64, String> {
     let amount = Usd::read(value)?;
     *value = amount.dollars().into();
     Ok(amount.0)
+}
+
+/// The items of an array, or any other value as a list of one.
+pub(crate) fn as_list(value: &Value) -> &[Value] {
+    match value {
+        Value::Array(items) => items.as_slice(),
+        single => std::slice::from_ref(single),
+    }
 }

@@ -43,129 +43,167 @@ pub struct WorkspaceSettings {
     pub fsync_intent: bool,
 }
 
+/// Every workspace setting.
 const CATALOGUE: &[Setting<WorkspaceSettings>] = &[
-    ("agentic.loop-detection.enabled", |s, v| {
-        switch(v).map(|on| s.loops.enabled = on)
+    ("agentic.loop-detection.enabled", |settings, value| {
+        settings.loops.enabled = switch(value)?;
+        Ok(())
     }),
-    ("agentic.loop-detection.auto-kill", |s, v| {
-        switch(v).map(|on| s.loops.auto_kill = on)
+    ("agentic.loop-detection.auto-kill", |settings, value| {
+        settings.loops.auto_kill = switch(value)?;
+        Ok(())
     }),
-    ("agentic.loop-detection.repetition-threshold", |s, v| {
-        number(v, 2..=MAX_HISTORY_SIZE).map(|n| s.loops.thresholds.repetitions = n)
+    (
+        "agentic.loop-detection.repetition-threshold",
+        |settings, value| {
+            settings.loops.thresholds.repetitions = number(value, 2..=MAX_HISTORY_SIZE)?;
+            Ok(())
+        },
+    ),
+    (
+        "agentic.loop-detection.max-calls-per-minute",
+        |settings, value| {
+            settings.loops.thresholds.calls_per_minute = number(value, 1..=MAX_CALLS_PER_MINUTE)?;
+            Ok(())
+        },
+    ),
+    ("agentic.loop-detection.match", |settings, value| {
+        let by_progress = choice(value, &[("tool", false), ("progress", true)])?;
+        settings.matching.by_progress = Some(by_progress);
+        Ok(())
     }),
-    ("agentic.loop-detection.max-calls-per-minute", |s, v| {
-        number(v, 1..=MAX_CALLS_PER_MINUTE).map(|n| s.loops.thresholds.calls_per_minute = n)
+    ("agentic.loop-detection.mode", |settings, value| {
+        settings.observes_loops = choice(value, &[("enforce", false), ("observe", true)])?;
+        Ok(())
     }),
-    ("agentic.loop-detection.match", |s, v| {
-        choice(v, &[("tool", false), ("progress", true)])
-            .map(|progress| s.matching.by_progress = Some(progress))
+    ("agentic.loop-detection.polling-tools", |settings, value| {
+        settings.matching.polling_tools = tool_globs(value)?;
+        Ok(())
     }),
-    ("agentic.loop-detection.mode", |s, v| {
-        choice(v, &[("enforce", false), ("observe", true)])
-            .map(|observe| s.observes_loops = observe)
+    ("approval.required-tools", |settings, value| {
+        settings.approval.tools = tool_globs(value)?;
+        Ok(())
     }),
-    ("agentic.loop-detection.polling-tools", |s, v| {
-        tool_globs(v).map(|globs| s.matching.polling_tools = globs)
+    ("approval.required-servers", |settings, value| {
+        settings.approval.servers = exact_ids(value)?;
+        Ok(())
     }),
-    ("approval.required-tools", |s, v| {
-        tool_globs(v).map(|globs| s.approval.tools = globs)
+    ("approval.required-agents", |settings, value| {
+        settings.approval.agents = exact_ids(value)?;
+        Ok(())
     }),
-    ("approval.required-servers", |s, v| {
-        exact_ids(v).map(|ids| s.approval.servers = ids)
+    ("approval.required-skills", |settings, value| {
+        settings.approval.skills = tool_globs(value)?;
+        Ok(())
     }),
-    ("approval.required-agents", |s, v| {
-        exact_ids(v).map(|ids| s.approval.agents = ids)
+    ("approval.timeout-seconds", |settings, value| {
+        settings.approval.timeout_seconds = number(value, 1..=MAX_APPROVAL_SECONDS)?;
+        Ok(())
     }),
-    ("approval.required-skills", |s, v| {
-        tool_globs(v).map(|globs| s.approval.skills = globs)
-    }),
-    ("approval.timeout-seconds", |s, v| {
-        number(v, 1..=MAX_APPROVAL_SECONDS).map(|n| s.approval.timeout_seconds = n)
-    }),
-    ("approval.default-action", |s, v| {
-        choice(
-            v,
+    ("approval.default-action", |settings, value| {
+        settings.approval.default_action = choice(
+            value,
             &[
                 ("deny", DefaultAction::Deny),
                 ("approve", DefaultAction::Approve),
             ],
-        )
-        .map(|action| s.approval.default_action = action)
+        )?;
+        Ok(())
     }),
-    ("approval.max-hold-seconds", |s, v| {
-        number(v, 0..=MAX_APPROVAL_SECONDS)
-            .map(|n| s.approval.max_hold = Some(Duration::from_secs(n.into())))
+    ("approval.max-hold-seconds", |settings, value| {
+        let seconds = number(value, 0..=MAX_APPROVAL_SECONDS)?;
+        settings.approval.max_hold = Some(Duration::from_secs(seconds.into()));
+        Ok(())
     }),
-    ("approval.max-open-per-key", |s, v| {
-        number(v, 1..=100_000).map(|n| s.approval.max_open_per_key = n)
+    ("approval.max-open-per-key", |settings, value| {
+        settings.approval.max_open_per_key = number(value, 1..=100_000)?;
+        Ok(())
     }),
-    ("approval.links", |s, v| {
-        choice(
-            v,
+    ("approval.links", |settings, value| {
+        settings.approval.links = choice(
+            value,
             &[
                 ("anonymous", Links::Anonymous),
                 ("sign-in", Links::SignIn),
                 ("off", Links::Off),
             ],
-        )
-        .map(|links| s.approval.links = links)
+        )?;
+        Ok(())
     }),
-    ("session.when-missing", |s, v| {
+    ("session.when-missing", |settings, value| {
         use WhenMissing::*;
-        choice(
-            v,
+        settings.when_missing = choice(
+            value,
             &[
                 ("transport", Transport),
                 ("key", Key),
                 ("untracked", Untracked),
                 ("refuse", Refuse),
             ],
-        )
-        .map(|choice| s.when_missing = choice)
+        )?;
+        Ok(())
     }),
-    ("a2a.max-delegation-depth", |s, v| {
-        number(v, 1..=50).map(|n| s.max_delegation_depth = n)
+    ("a2a.max-delegation-depth", |settings, value| {
+        settings.max_delegation_depth = number(value, 1..=50)?;
+        Ok(())
     }),
-    ("budget.session-calls", |s, v| {
-        number(v, 0..=u32::MAX).map(|n| s.budget.set(Meter::SessionCalls, n.into()))
+    ("budget.session-calls", |settings, value| {
+        let cap = number(value, 0..=u32::MAX)?;
+        settings.budget.set(Meter::SessionCalls, cap.into());
+        Ok(())
     }),
-    ("budget.session-usd", |s, v| {
-        dollars(v).map(|cap| s.budget.set(Meter::SessionUsd, cap))
+    ("budget.session-usd", |settings, value| {
+        let cap = dollars(value)?;
+        settings.budget.set(Meter::SessionUsd, cap);
+        Ok(())
     }),
-    ("budget.daily-usd", |s, v| {
-        dollars(v).map(|cap| s.budget.set(Meter::DailyUsd, cap))
+    ("budget.daily-usd", |settings, value| {
+        let cap = dollars(value)?;
+        settings.budget.set(Meter::DailyUsd, cap);
+        Ok(())
     }),
-    ("budget.monthly-usd", |s, v| {
-        dollars(v).map(|cap| s.budget.set(Meter::MonthlyUsd, cap))
+    ("budget.monthly-usd", |settings, value| {
+        let cap = dollars(value)?;
+        settings.budget.set(Meter::MonthlyUsd, cap);
+        Ok(())
     }),
-    ("budget.default-output-tokens", |s, v| {
-        number(v, 1..=10_000_000).map(|n| s.default_output_tokens = n)
+    ("budget.default-output-tokens", |settings, value| {
+        settings.default_output_tokens = number(value, 1..=10_000_000)?;
+        Ok(())
     }),
-    ("pii.action", |s, v| {
-        choice(v, &content::ACTIONS).map(|action| s.content.pii = action)
+    ("pii.action", |settings, value| {
+        settings.content.pii = choice(value, &content::ACTIONS)?;
+        Ok(())
     }),
-    ("pii.types", |s, v| {
-        names(v)
-            .and_then(content::pii_types)
-            .map(|types| s.content.pii_types = Some(types))
+    ("pii.types", |settings, value| {
+        let types = content::pii_types(names(value)?)?;
+        settings.content.pii_types = Some(types);
+        Ok(())
     }),
-    ("pii.patterns", |s, v| {
-        patterns(v).map(|own| s.content.pii_patterns = own)
+    ("pii.patterns", |settings, value| {
+        settings.content.pii_patterns = patterns(value)?;
+        Ok(())
     }),
-    ("guardrail.action", |s, v| {
-        choice(v, &content::ACTIONS[..3]).map(|action| s.content.guardrail = action)
+    ("guardrail.action", |settings, value| {
+        settings.content.guardrail = choice(value, &content::ACTIONS[..3])?;
+        Ok(())
     }),
-    ("guardrail.patterns", |s, v| {
-        patterns(v).map(|own| s.content.guardrail_patterns = own)
+    ("guardrail.patterns", |settings, value| {
+        settings.content.guardrail_patterns = patterns(value)?;
+        Ok(())
     }),
-    ("upstream.timeout-seconds", |s, v| {
-        number(v, 1..=24 * 3600).map(|n| s.upstream_timeout = Duration::from_secs(n.into()))
+    ("upstream.timeout-seconds", |settings, value| {
+        let seconds = number(value, 1..=24 * 3600)?;
+        settings.upstream_timeout = Duration::from_secs(seconds.into());
+        Ok(())
     }),
-    ("revocations.when-stale", |s, v| {
-        choice(v, &[("keep", false), ("refuse", true)]).map(|refuse| s.refuse_when_stale = refuse)
+    ("revocations.when-stale", |settings, value| {
+        settings.refuse_when_stale = choice(value, &[("keep", false), ("refuse", true)])?;
+        Ok(())
     }),
-    ("audit.durability", |s, v| {
-        choice(v, &[("process", false), ("fsync", true)]).map(|fsync| s.fsync_intent = fsync)
+    ("audit.durability", |settings, value| {
+        settings.fsync_intent = choice(value, &[("process", false), ("fsync", true)])?;
+        Ok(())
     }),
 ];
 
@@ -192,6 +230,7 @@ impl WorkspaceSettings {
         CATALOGUE.iter().map(|setting| setting.0)
     }
 
+    /// The settings of a workspace that overrides nothing.
     fn inheriting(install: &InstallSettings) -> Self {
         Self {
             loops: install.loops,
@@ -217,26 +256,27 @@ impl WorkspaceSettings {
             &mut Self::inheriting(&InstallSettings::default()),
             &mut overrides,
         )?;
+
         for (key, value) in &overrides {
-            let mut entries = value
-                .as_array()
-                .into_iter()
-                .flatten()
-                .filter_map(Value::as_str);
-            entries
-                .try_for_each(if key.ends_with(".patterns") {
-                    check_quotes
+            let Value::Array(entries) = value else {
+                continue;
+            };
+            for entry in entries.iter().filter_map(Value::as_str) {
+                let checked = if key.ends_with(".patterns") {
+                    check_quotes(entry)
                 } else {
-                    check_pasted
-                })
-                .map_err(|problem| SettingError::Invalid {
+                    check_pasted(entry)
+                };
+                checked.map_err(|problem| SettingError::Invalid {
                     key: key.clone(),
                     problem,
                 })?;
+            }
         }
         Ok(overrides)
     }
 
+    /// Applies a workspace's stored settings on top of the install-wide ones.
     pub fn resolve(install: &InstallSettings, stored: &Overrides) -> Result<Self, SettingError> {
         let mut settings = Self::inheriting(install);
         super::apply(CATALOGUE, &mut settings, &mut stored.clone())?;
