@@ -1,4 +1,4 @@
-//! Who is asking. The API and the console both find that out here.
+//! Finds out who is making a request, for both the API and the console.
 
 use arrestor_net::secret::bearer;
 use arrestor_rules::digest::Digest;
@@ -12,19 +12,19 @@ use crate::error::{Error, Result};
 
 pub const SESSION_COOKIE: &str = "arrestor_session";
 
-/// Every change is recorded under its name.
+/// An authenticated caller. Every change is recorded under its name.
 #[derive(Clone, sqlx::FromRow)]
 pub struct Actor {
     pub name: String,
     #[sqlx(try_from = "String")]
     pub role: Role,
-    /// `None` for a platform role.
+    /// The workspace to which the role is limited, or `None` for a platform role.
     pub workspace_id: Option<String>,
     pub principal_id: Option<Uuid>,
-    /// The digest of the owner token, if that is what proved it.
+    /// The digest of the owner token, if the caller authenticated with that token.
     #[sqlx(default)]
     pub owner_token: Option<[u8; 32]>,
-    /// Set for a browser, which must repeat it with every change.
+    /// The token that a browser must repeat with every change. Other callers have none.
     #[sqlx(skip)]
     pub csrf_token: Option<String>,
 }
@@ -41,43 +41,48 @@ impl Actor {
         }
     }
 
+    /// Refuses an actor whose role does not cover `need`.
     pub fn require(&self, need: Need) -> Result<()> {
         if self.role.may(need) {
             return Ok(());
         }
-        let able = Vec::from_iter(
-            Role::ALL
-                .into_iter()
-                .filter(|role| role.may(need))
-                .map(Role::name),
-        );
+
+        let allowed_roles: Vec<_> = Role::ALL
+            .into_iter()
+            .filter(|role| role.may(need))
+            .map(Role::name)
+            .collect();
         Err(Error::Forbidden(format!(
             "this needs one of the roles {}, and yours is {}",
-            able.join(", "),
+            allowed_roles.join(", "),
             self.role.name()
         )))
     }
 
-    /// The answer is the same whether or not the other workspace exists.
+    /// Refuses an actor whose role is limited to another workspace. The refusal is the same whether
+    /// or not `workspace_id` exists.
     pub fn enter(&self, workspace_id: &str) -> Result<()> {
-        match self
-            .workspace_id
-            .as_ref()
-            .filter(|own| *own != workspace_id)
+        if let Some(own) = &self.workspace_id
+            && own != workspace_id
         {
-            Some(own) => Err(Error::Forbidden(format!(
+            return Err(Error::Forbidden(format!(
                 "your role holds only in workspace `{own}`"
-            ))),
-            None => Ok(()),
+            )));
         }
+        Ok(())
     }
 }
 
-/// Whether a browser's change lacks its token. Digests are compared, so that timing tells nothing.
+/// Returns whether a browser's change fails to repeat its CSRF token. Digests are compared, so that
+/// the timing reveals nothing.
 pub fn is_forged(csrf_token: Option<&str>, repeated: Option<impl AsRef<[u8]>>) -> bool {
-    csrf_token.is_some_and(|own| repeated.map(Digest::of) != Some(Digest::of(own)))
+    let Some(expected) = csrf_token else {
+        return false;
+    };
+    repeated.map(Digest::of) != Some(Digest::of(expected))
 }
 
+/// Returns the value of the first cookie with this name.
 pub fn cookie<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
     let pairs = headers
         .get_all(COOKIE)
@@ -91,6 +96,7 @@ pub fn cookie<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
 }
 
 impl Shared {
+    /// Returns the actor to whom an admin token belongs.
     pub async fn token_holder(&self, token: &[u8]) -> Result<Option<Actor>> {
         let digest = Digest::of(token);
         if self.is_owner_token(digest.0) {
@@ -102,6 +108,7 @@ impl Shared {
         self.store.token_holder(digest).await
     }
 
+    /// Returns the actor to whom the token in an `Authorization` header belongs.
     pub async fn bearer_holder(&self, authorization: &[u8]) -> Result<Option<Actor>> {
         let Some(token) = bearer(authorization) else {
             return Ok(None);
@@ -109,18 +116,24 @@ impl Shared {
         self.token_holder(token).await
     }
 
+    /// Returns the actor whose sign-in cookie the request carries.
     pub async fn signed_in(&self, headers: &HeaderMap) -> Result<Option<Actor>> {
         let Some(secret) = cookie(headers, SESSION_COOKIE) else {
             return Ok(None);
         };
-        let actor = self.store.signed_in(Digest::of(secret)).await?;
+        let Some(actor) = self.store.signed_in(Digest::of(secret)).await? else {
+            return Ok(None);
+        };
+
+        // A sign-in with an owner token ends when that token is withdrawn.
+        if let Some(digest) = actor.owner_token
+            && !self.is_owner_token(digest)
+        {
+            return Ok(None);
+        }
+
         let csrf_token = Some(Digest::of_parts(&[b"csrf", secret.as_bytes()]).to_string());
-        let actor = actor.filter(|actor| {
-            actor
-                .owner_token
-                .is_none_or(|digest| self.is_owner_token(digest))
-        });
-        Ok(actor.map(|actor| Actor {
+        Ok(Some(Actor {
             csrf_token,
             ..actor
         }))

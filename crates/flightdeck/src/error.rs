@@ -1,6 +1,6 @@
-//! Why a request to Flightdeck failed.
+//! The reasons for which a request to Flightdeck can fail.
 
-/// Postgres's code for a statement that has passed its time limit.
+/// Postgres's error code for a statement that has passed its time limit.
 const QUERY_CANCELED: &str = "57014";
 
 pub type Result<T> = std::result::Result<T, Error>;
@@ -42,7 +42,8 @@ impl From<sqlx::Error> for Error {
                 _ => Self::Unavailable(error.to_string()),
             };
         };
-        // Class 22 is Postgres's word for a bad value, such as text that holds NUL.
+
+        // Postgres's error class 22 means a bad value, such as text that holds NUL.
         if refusal.code().is_some_and(|code| code.starts_with("22")) {
             Self::Invalid(format!(
                 "a value in the request is invalid: {}",

@@ -43,7 +43,7 @@ use tonic::transport::server::{Router, TcpIncoming};
 /// How long a shutdown waits for requests that are under way.
 const DRAIN_TIME: Duration = Duration::from_secs(10);
 
-/// What every request and background task shares.
+/// The state that every request and background task shares.
 struct Shared {
     store: Store,
     signing_keys: SigningKeys,
@@ -53,18 +53,19 @@ struct Shared {
     outbound: Outbound,
     owner_tokens: Tokens,
     fleet_tokens: Tokens,
-    /// Changes whenever a gateway's poll would find something new.
-    news: watch::Sender<()>,
+    /// Signals whenever a gateway's poll would find something new.
+    changes: watch::Sender<()>,
     sessions_killed: Counters<1>,
     events_stored: Counter,
     database_up: Gauge,
-    /// Since when the database has worked without a break. `None` while it does not.
+    /// The time since which the database has worked without a break, or `None` while it is down.
     database_up_since: watch::Sender<Option<Instant>>,
     webhook_attempts: Counters<2>,
     scrape: Scrape,
     stopping: CancellationToken,
 }
 
+/// A Flightdeck that has its ports and its database, and serves requests once it is run.
 pub struct Flightdeck {
     shared: Arc<Shared>,
     settings_file: SettingsFile,
@@ -75,20 +76,21 @@ pub struct Flightdeck {
 }
 
 impl Shared {
-    /// The probe runs to its end, even if this caller leaves. Otherwise the next would have to start it again.
+    /// Asks whether Postgres answers. The probe runs to its end even if this caller leaves, since
+    /// the next caller would otherwise have to start it again.
     async fn reaches_database(self: &Arc<Self>) -> bool {
         let shared = self.clone();
-        tokio::spawn(async move { shared.store.is_reachable().await })
-            .await
-            .unwrap_or(true)
+        let probe = tokio::spawn(async move { shared.store.is_reachable().await });
+        probe.await.unwrap_or(true)
     }
 }
 
-/// What the process that hosts Flightdeck may do, and no caller of the API.
+/// Operations for the process that hosts Flightdeck. No caller of the API can reach them.
 pub struct Maintenance(Arc<Shared>);
 
 impl Maintenance {
-    /// Points the workspace's upstreams at `from` to `to`, with their credentials and all else as they are.
+    /// Moves a workspace's upstreams from the address `from` to the address `to`. Their credentials
+    /// and everything else stay as they are.
     pub async fn move_upstreams(
         &self,
         workspace_id: &str,
@@ -97,12 +99,10 @@ impl Maintenance {
     ) -> anyhow::Result<()> {
         let owner = access::Actor::owner();
         let mut edit = self.0.store.edit_workspace(&owner, workspace_id).await?;
-        edit.move_upstreams(
-            workspace_id,
-            &format!("http://{from}/"),
-            &format!("http://{to}/"),
-        )
-        .await?;
+        let old_url = format!("http://{from}/");
+        let new_url = format!("http://{to}/");
+        edit.move_upstreams(workspace_id, &old_url, &new_url)
+            .await?;
         edit.commit().await?;
         Ok(())
     }
@@ -120,7 +120,8 @@ impl Flightdeck {
             !owner_tokens.all().any(|token| fleet_tokens.contains(token)),
             "the owner token must differ from the fleet token, which every gateway holds"
         );
-        let (settings_file, trust) = (SettingsFile::open(options.config)?, options.trust.load()?);
+        let settings_file = SettingsFile::open(options.config)?;
+        let trust = options.trust.load()?;
         let mut server = options.tls.server(options.internal_listen)?;
         let admin = arrestor_net::listen(options.listen, "--listen")?;
         let internal = arrestor_net::listen(options.internal_listen, "--internal-listen")?;
@@ -145,7 +146,7 @@ impl Flightdeck {
             public_url: options.public_url.unwrap_or(admin.local_addr()?.into()),
             oidc: options.oidc,
             outbound: Outbound::new(&trust),
-            news: watch::Sender::new(()),
+            changes: watch::Sender::new(()),
             database_up_since: watch::Sender::new(Some(Instant::now())),
             sessions_killed: register(
                 &mut registry,
@@ -176,6 +177,7 @@ impl Flightdeck {
             fleet_tokens,
             stopping,
         });
+
         start_at_zero(&shared.sessions_killed, [("source", &["operator"])]);
         start_at_zero(
             &shared.webhook_attempts,
@@ -184,10 +186,9 @@ impl Flightdeck {
                 ("outcome", &["delivered", "failed"]),
             ],
         );
-        let rpc = server.add_service(rpc::service(
-            &shared,
-            RequireToken(shared.fleet_tokens.clone()),
-        ));
+
+        let guard = RequireToken(shared.fleet_tokens.clone());
+        let rpc = server.add_service(rpc::service(&shared, guard));
         Ok(Self {
             internal_address: internal.local_addr()?,
             shared,
@@ -198,10 +199,12 @@ impl Flightdeck {
         })
     }
 
+    /// Returns the address of the console and the admin API.
     pub fn address(&self) -> SocketAddr {
         self.shared.scrape.listener
     }
 
+    /// Returns the address on which gateways call.
     pub fn internal_address(&self) -> SocketAddr {
         self.internal_address
     }
@@ -210,18 +213,21 @@ impl Flightdeck {
         Maintenance(self.shared.clone())
     }
 
-    /// A link that signs one browser in as the owner.
+    /// Creates a link that signs one browser in as the owner.
     pub async fn sign_in_link(&self) -> anyhow::Result<String> {
-        let secret = self
-            .shared
-            .store
-            .sign_in(&access::Actor::owner(), true)
-            .await?;
+        let owner = access::Actor::owner();
+        let secret = self.shared.store.sign_in(&owner, true).await?;
         Ok(format!("{}/sign-in/link/{secret}", self.shared.public_url))
     }
 
+    /// Serves requests and runs the background tasks, until it is stopped or one of them fails.
     pub async fn run(self) -> anyhow::Result<()> {
-        tracing::info!(address = %self.address(), internal = %self.internal_address, "Flightdeck listening");
+        tracing::info!(
+            address = %self.address(),
+            internal = %self.internal_address,
+            "Flightdeck listening"
+        );
+
         let shared = &self.shared;
         let mut tasks = JoinSet::new();
         tasks.spawn(tasks::announce_changes(shared.clone()));
@@ -234,7 +240,9 @@ impl Flightdeck {
             tasks.spawn(self.settings_file.follow(shared.clone()));
         }
 
-        let admin = self.admin.tap_io(|stream| _ = stream.set_nodelay(true));
+        let admin = self.admin.tap_io(|stream| {
+            stream.set_nodelay(true).ok();
+        });
         let admin = axum::serve(admin, api::router(shared))
             .with_graceful_shutdown(shared.stopping.clone().cancelled_owned());
         let internal = TcpIncoming::from(self.internal).with_nodelay(Some(true));
@@ -247,15 +255,18 @@ impl Flightdeck {
                 async { internal.await.context("the internal listener failed") },
             )
         };
-        let drained = async {
+        let drain_deadline = async {
             shared.stopping.cancelled().await;
             tokio::time::sleep(DRAIN_TIME).await;
         };
         tokio::select! {
-            served = serve => served.map(drop)?,
-            () = drained => {}
+            served = serve => {
+                served?;
+            }
+            () = drain_deadline => {}
             failure = first_failure(&mut tasks) => return Err(failure),
         }
+
         tasks.shutdown().await;
         shared.store.close().await;
         Ok(())

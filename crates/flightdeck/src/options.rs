@@ -1,3 +1,5 @@
+//! Flightdeck's command-line flags and environment variables.
+
 use std::net::SocketAddr;
 use std::path::PathBuf;
 

@@ -12,8 +12,9 @@ use tokio::time::sleep;
 
 use crate::Shared;
 use crate::store::Store;
-use crate::tasks::{JOB_TIMEOUT, within};
+use crate::tasks::{JOB_TIMEOUT, with_timeout};
 
+/// The file of install-wide settings, with its content as it was last read.
 pub struct SettingsFile {
     path: Option<PathBuf>,
     content: Vec<u8>,
@@ -30,22 +31,23 @@ impl SettingsFile {
         Ok(file)
     }
 
-    /// Whether `--config` was given.
+    /// Returns whether `--config` was given.
     pub fn exists(&self) -> bool {
         self.path.is_some()
     }
 
     fn name(&self) -> String {
-        self.path
-            .as_ref()
-            .map_or("the default settings".into(), |path| {
-                format!("{} (--config)", path.display())
-            })
+        match &self.path {
+            Some(path) => format!("{} (--config)", path.display()),
+            None => "the default settings".into(),
+        }
     }
 
     fn read(&self) -> anyhow::Result<Vec<u8>> {
-        let content = self.path.as_ref().map_or(Ok(Vec::new()), std::fs::read);
-        content.with_context(|| format!("cannot read {}", self.name()))
+        let Some(path) = &self.path else {
+            return Ok(Vec::new());
+        };
+        std::fs::read(path).with_context(|| format!("cannot read {}", self.name()))
     }
 
     fn parse(&self) -> anyhow::Result<Overrides> {
@@ -55,23 +57,30 @@ impl SettingsFile {
     }
 
     pub async fn apply(&self, store: &Store) -> anyhow::Result<()> {
-        within(JOB_TIMEOUT, store.set_install_settings(self.parse()?))
+        let settings = self.parse()?;
+        with_timeout(JOB_TIMEOUT, store.set_install_settings(settings))
             .await
             .with_context(|| self.name())
     }
 
-    /// Applies each change of the file, once two reads agree, so that a half-saved file never counts.
+    /// Applies each change of the file. It waits until two reads agree, so that a half-saved file
+    /// is never applied.
     pub async fn follow(mut self, shared: Arc<Shared>) {
-        let (mut applied, mut warned) = (self.content.clone(), String::new());
+        let mut applied = self.content.clone();
+        let mut last_problem = String::new();
         loop {
             sleep(Duration::from_millis(500)).await;
-            let step = async {
+
+            let reload = async {
                 let content = self.read()?;
-                let is_steady = std::mem::replace(&mut self.content, content) == self.content;
+                let is_steady = content == self.content;
+                self.content = content;
                 if is_steady && self.content != applied {
                     // A script that fails while it rewrites the file leaves it empty.
+                    let is_empty =
+                        yaml::decode(&self.content).is_ok_and(|text| text.trim().is_empty());
                     ensure!(
-                        !yaml::decode(&self.content).is_ok_and(|text| text.trim().is_empty()),
+                        !is_empty,
                         "{} is empty; write `{{}}` for the defaults",
                         self.name()
                     );
@@ -81,15 +90,15 @@ impl SettingsFile {
                 }
                 anyhow::Ok(())
             };
-            let problem = step
-                .await
-                .err()
-                .map(|error| format!("{error:#}"))
-                .unwrap_or_default();
-            if !problem.is_empty() && problem != warned {
+
+            let problem = match reload.await {
+                Ok(()) => String::new(),
+                Err(error) => format!("{error:#}"),
+            };
+            if !problem.is_empty() && problem != last_problem {
                 tracing::warn!("the last good settings stay in force: {problem}");
             }
-            warned = problem;
+            last_problem = problem;
         }
     }
 }

@@ -1,4 +1,5 @@
-//! Background work. Each task re-reads its source on a timer, so any replica can do it and none must.
+//! Background tasks. Each one re-reads its source on a timer, so any replica can do the work and
+//! no particular replica has to.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,32 +10,36 @@ use tokio::time::{Instant, sleep, timeout};
 use crate::Shared;
 use crate::error::{Error, Result};
 
-/// A database that takes longer to tell its versions is not up, as far as a kill is concerned.
+/// How long the database may take to report its versions. A slower one counts as down, as far as a
+/// kill is concerned.
 const HEALTH_TIMEOUT: Duration = Duration::from_secs(5);
-/// A job that takes longer is waiting for a server that has vanished, and starts again.
+/// How long a job may run. A slower one is waiting for a vanished server, and starts again.
 pub const JOB_TIMEOUT: Duration = Duration::from_mins(1);
-/// After an outage, the gateways that are alive poll and ship again well within this time.
+/// The time within which live gateways easily poll and ship again after an outage.
 const TIME_TO_RETURN: Duration = Duration::from_secs(20);
 
-/// Wakes the gateways' polls. This replica's changes nudge it, and the timer finds those of the others.
+/// Wakes the gateways' polls when something has changed. This replica's own changes nudge the task,
+/// and a timer finds those of the other replicas.
 pub async fn announce_changes(shared: Arc<Shared>) {
     let mut announced = None;
     let mut trouble = Trouble::default();
     loop {
-        let versions = trouble.note(
-            "use the database",
-            within(HEALTH_TIMEOUT, shared.store.versions()).await,
-        );
-        shared.database_up.set(versions.is_some().into());
-        shared
-            .database_up_since
-            .send_modify(|since| match versions {
-                Some(_) => _ = since.get_or_insert_with(Instant::now),
-                None => *since = None,
-            });
-        if versions.is_some() && versions != announced {
+        let result = with_timeout(HEALTH_TIMEOUT, shared.store.versions()).await;
+        let versions = trouble.note("use the database", result);
+
+        let is_up = versions.is_some();
+        shared.database_up.set(is_up.into());
+        shared.database_up_since.send_modify(|since| {
+            if !is_up {
+                *since = None;
+            } else if since.is_none() {
+                *since = Some(Instant::now());
+            }
+        });
+
+        if is_up && versions != announced {
             announced = versions;
-            shared.news.send_replace(());
+            shared.changes.send_replace(());
         }
         timeout(Duration::from_millis(50), shared.store.changed.notified())
             .await
@@ -49,18 +54,22 @@ pub async fn expire_approvals(shared: Arc<Shared>) {
     .await;
 }
 
-/// A gateway counts as silent only once this replica could have heard it for a while.
+/// Closes the open calls of gateways that have gone silent. A gateway counts as silent only once
+/// this replica has been able to hear it for a while.
 pub async fn close_abandoned_calls(shared: Arc<Shared>) {
     let mut trouble = Trouble::default();
     loop {
-        // Counted afresh each time, because a process that was frozen has not been listening either.
+        // The time is measured afresh in each round, because a process that was frozen has not been
+        // listening either.
         let up_since = *shared.database_up_since.borrow();
         let started = Instant::now();
         sleep(TIME_TO_RETURN).await;
+
         let was_frozen = started.elapsed() > 2 * TIME_TO_RETURN;
         let stayed_up = up_since.is_some() && up_since == *shared.database_up_since.borrow();
         if stayed_up && !was_frozen {
-            let closed = within(JOB_TIMEOUT, shared.store.close_calls_of_silent_gateways()).await;
+            let closed =
+                with_timeout(JOB_TIMEOUT, shared.store.close_calls_of_silent_gateways()).await;
             trouble.note("close abandoned calls", closed);
         }
     }
@@ -76,10 +85,9 @@ pub async fn queue_checkpoints(shared: Arc<Shared>) {
 pub async fn forget_old_rows(shared: Arc<Shared>) {
     let store = &shared.store;
     let forget = || async {
-        store
-            .forget_old_deliveries()
-            .await
-            .and(store.forget_old_activity().await)
+        let deliveries = store.forget_old_deliveries().await;
+        let activity = store.forget_old_activity().await;
+        deliveries.and(activity)
     };
     repeat(
         "forget old deliveries and activity",
@@ -89,15 +97,18 @@ pub async fn forget_old_rows(shared: Arc<Shared>) {
     .await;
 }
 
+/// Runs a job forever, with a pause after each run, and logs its failures.
 async fn repeat<F: Future<Output = Result<()>>>(job: &str, pause: Duration, run: impl Fn() -> F) {
     let mut trouble = Trouble::default();
     loop {
-        trouble.note(job, within(JOB_TIMEOUT, run()).await);
+        let result = with_timeout(JOB_TIMEOUT, run()).await;
+        trouble.note(job, result);
         sleep(pause).await;
     }
 }
 
-pub async fn within<T>(limit: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
+/// Runs `work`, and reports the database as unavailable if that takes longer than `limit`.
+pub async fn with_timeout<T>(limit: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
     timeout(limit, work)
         .await
         .map_err(|_| Error::Unavailable(format!("no answer within {limit:?}")))?

@@ -1,4 +1,4 @@
-//! Approvals, for reviewers.
+//! Lets reviewers list, export and decide approvals.
 
 use axum::Json;
 use axum::body::{Body, Bytes};
@@ -8,7 +8,7 @@ use axum::response::IntoResponse;
 use futures_util::stream::BoxStream;
 
 use super::input::{self, Params, Reasoned};
-use super::{App, By};
+use super::{App, Caller};
 use crate::error::{Error, Result};
 use crate::store::approvals::{Approval, Channel, Decision, Filter, Status};
 use crate::store::listing::{List, Paging};
@@ -27,28 +27,27 @@ pub async fn list(State(app): App, mut params: Params) -> Result<Json<List<Appro
         session_id: params.text("session_id"),
         status: params.choice("status", STATUSES)?,
     };
-    app.store
-        .approvals(filter, &params.only_paging()?)
-        .await
-        .map(Json)
+    let paging = params.only_paging()?;
+    app.store.approvals(filter, &paging).await.map(Json)
 }
 
-/// Every approval, newest first, with its arguments in full.
+/// Streams every approval, newest first, with its arguments in full.
 pub async fn export(State(app): App, mut params: Params) -> Result<impl IntoResponse> {
-    let (workspace_id, status) = (
-        params.workspace(&app.store).await?,
-        params.choice("status", STATUSES)?,
-    );
+    let workspace_id = params.workspace(&app.store).await?;
+    let status = params.choice("status", STATUSES)?;
     params.finish()?;
+
     let lines: BoxStream<Result<String>> = Box::pin(async_stream::try_stream! {
         let mut paging = Some(Paging { limit: 100, cursor: None });
         while let Some(page) = paging {
             let filter = Filter { workspace_id: workspace_id.clone(), session_id: None, status };
             let List { items, next_cursor } = app.store.approvals(filter, &page).await?;
-            for brief in items {
-                let approval = app.store.approval(None, &brief.subject.id.to_string()).await?;
-                // The arguments keep their own spacing, in which a line break can only be that.
-                yield serde_json::to_string(&approval).expect("an approval has text keys").replace(['\r', '\n'], " ") + "\n";
+            for summary in items {
+                let approval = app.store.approval(None, &summary.subject.id.to_string()).await?;
+                let json = serde_json::to_string(&approval).expect("an approval has text keys");
+                // The arguments keep their own spacing. A line break in JSON can only be spacing,
+                // so it is safe to replace.
+                yield json.replace(['\r', '\n'], " ") + "\n";
             }
             paging = next_cursor.map(|cursor| Paging { cursor: Some(cursor), ..page });
         }
@@ -74,7 +73,7 @@ pub async fn show(
 
 pub async fn resolve(
     State(app): App,
-    by: By,
+    caller: Caller,
     Path(id): Path<String>,
     mut params: Params,
     body: Bytes,
@@ -84,15 +83,16 @@ pub async fn resolve(
     params.finish()?;
     let approve = approve
         .ok_or_else(|| Error::Invalid("add `action=approve` or `action=deny` to the URL".into()))?;
+
     let Reasoned { reason } = input::json(&body)?;
-    let channel = if by.csrf_token.is_some() {
+    let channel = if caller.csrf_token.is_some() {
         Channel::Console
     } else {
         Channel::Api
     };
     let decision = Decision {
         approve,
-        actor: &by.name,
+        actor: &caller.name,
         channel,
         reason: input::reason(reason.as_deref())?,
     };

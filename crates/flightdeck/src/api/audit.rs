@@ -24,10 +24,8 @@ pub async fn events(State(app): App, mut params: Params) -> Result<Json<List<Sto
         session_id: params.text("session_id"),
         kind: params.choice("type", &kinds)?,
     };
-    app.store
-        .events(filter, &params.only_paging()?)
-        .await
-        .map(Json)
+    let paging = params.only_paging()?;
+    app.store.events(filter, &paging).await.map(Json)
 }
 
 pub async fn checkpoint(
@@ -50,6 +48,7 @@ pub async fn checkpoint(
     }))
 }
 
+/// Streams the records of each chain as JSON Lines, followed by the chains' signed checkpoints.
 pub async fn export(State(app): App, mut params: Params) -> Result<impl IntoResponse> {
     let scope = Scope {
         workspace_id: params.workspace(&app.store).await?,
@@ -57,7 +56,10 @@ pub async fn export(State(app): App, mut params: Params) -> Result<impl IntoResp
         to: params.time("to", NaiveTime::MIN - TimeDelta::microseconds(1))?,
     };
     params.finish()?;
-    if scope.from.zip(scope.to).is_some_and(|(from, to)| from > to) {
+    if let Some(from) = scope.from
+        && let Some(to) = scope.to
+        && from > to
+    {
         return Err(Error::Invalid("`from` is later than `to`".into()));
     }
     let checkpoints = app.store.checkpoints(&scope).await?;
@@ -66,18 +68,26 @@ pub async fn export(State(app): App, mut params: Params) -> Result<impl IntoResp
     let pages: BoxStream<Result<Vec<u8>>> = Box::pin(async_stream::try_stream! {
         for Checkpoint { id, first, position: last, .. } in &checkpoints {
             let mut next = *first;
-            while let page @ [.., end] = app.store.records(id, next, *last).await?.as_slice() {
+            loop {
+                let page = app.store.records(id, next, *last).await?;
+                let Some(end) = page.last() else {
+                    break;
+                };
                 next = end.link().position + 1;
+
                 let mut lines = Vec::new();
-                for record in page {
-                    write_line(&mut lines, &Record::new(id, &record.link(), &String::from_utf8_lossy(&record.event)));
+                for record in &page {
+                    let event = String::from_utf8_lossy(&record.event);
+                    write_line(&mut lines, &Record::new(id, &record.link(), &event));
                 }
                 yield lines;
             }
         }
+
         let mut lines = Vec::new();
         for checkpoint in &checkpoints {
-            write_line(&mut lines, &SignedCheckpoint::from(app.signing_keys.sign(checkpoint)));
+            let signed = SignedCheckpoint::from(app.signing_keys.sign(checkpoint));
+            write_line(&mut lines, &signed);
         }
         yield lines;
     });

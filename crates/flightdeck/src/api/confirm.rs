@@ -13,9 +13,11 @@ use crate::store::edit::Edit;
 use crate::store::gateways::Confirmation;
 use crate::store::{Store, Versions};
 
-const PATIENCE: Duration = Duration::from_secs(6);
-/// After an outage of Flightdeck every gateway is silent, and each one retries within this time.
-const PATIENCE_WITH_SILENT: Duration = Duration::from_secs(2);
+/// How long a change waits for gateways that have not confirmed it.
+const CONFIRMATION_TIMEOUT: Duration = Duration::from_secs(6);
+/// How long a change waits for silent gateways. After an outage of Flightdeck every gateway is
+/// silent, and each one retries within this time.
+const SILENT_GATEWAY_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The answer to a change, with the gateways that have it if the caller waited for them.
 #[derive(Serialize, JsonSchema)]
@@ -39,34 +41,33 @@ impl<T> Changed<T> {
     }
 }
 
+/// Whether the caller wants to wait until the gateways have confirmed its change.
 pub struct Wait(bool);
 
 impl Wait {
-    /// Takes the last parameter of a route that changes something.
+    /// Takes `wait`, the last parameter of a route that changes something, and refuses any others.
     pub fn read(mut params: Params, by_default: bool) -> Result<Self> {
         let wait = params.switch("wait")?.unwrap_or(by_default);
-        params.finish().map(|()| Self(wait))
+        params.finish()?;
+        Ok(Self(wait))
     }
 
-    /// A kill is in force even on a gateway that is stuck on an older configuration.
-    pub async fn for_list<T>(
+    /// Responds to a change of the revocation list, and waits only for that list. A kill is in
+    /// force even on a gateway that is stuck on an older configuration.
+    pub async fn respond_to_list_change<T>(
         self,
         store: &Store,
         change: Versions,
         result: T,
     ) -> Result<Json<Changed<T>>> {
-        self.answer(
-            store,
-            Versions {
-                configuration: 0,
-                ..change
-            },
-            result,
-        )
-        .await
+        let list_only = Versions {
+            configuration: 0,
+            ..change
+        };
+        self.respond(store, list_only, result).await
     }
 
-    /// Commits an edit, and answers with what `result` then reads.
+    /// Commits an edit, and responds with what `result` reads after the commit.
     pub async fn commit<T>(
         self,
         store: &Store,
@@ -75,21 +76,22 @@ impl Wait {
     ) -> Result<Json<Changed<T>>> {
         edit.note_gaps().await?;
         let (report, versions) = edit.commit().await?;
-        let Json(changed) = self.answer(store, versions, result.await?).await?;
+        let Json(changed) = self.respond(store, versions, result.await?).await?;
         Ok(Json(Changed {
             notes: report.notes,
             ..changed
         }))
     }
 
-    pub async fn answer<T>(
+    /// Responds with `result`, after waiting for the gateways if the caller asked for that.
+    pub async fn respond<T>(
         self,
         store: &Store,
         change: Versions,
         result: T,
     ) -> Result<Json<Changed<T>>> {
         let confirmation = if self.0 {
-            Some(confirmation(store, change).await?)
+            Some(wait_for_gateways(store, change).await?)
         } else {
             None
         };
@@ -100,16 +102,19 @@ impl Wait {
     }
 }
 
-async fn confirmation(store: &Store, change: Versions) -> Result<Confirmation> {
+/// Polls until every gateway has confirmed the change, or the time is up.
+async fn wait_for_gateways(store: &Store, change: Versions) -> Result<Confirmation> {
     let started = Instant::now();
     loop {
         let confirmation = store.confirmation(change).await?;
         let waited = started.elapsed();
-        let expects_more = (!confirmation.unconfirmed.is_empty() && waited < PATIENCE)
-            || (!confirmation.silent.is_empty() && waited < PATIENCE_WITH_SILENT);
+        let expects_more = (!confirmation.unconfirmed.is_empty() && waited < CONFIRMATION_TIMEOUT)
+            || (!confirmation.silent.is_empty() && waited < SILENT_GATEWAY_TIMEOUT);
         if !expects_more {
             return Ok(confirmation);
         }
-        sleep((waited / 4).clamp(Duration::from_millis(5), Duration::from_millis(100))).await;
+
+        let pause = (waited / 4).clamp(Duration::from_millis(5), Duration::from_millis(100));
+        sleep(pause).await;
     }
 }

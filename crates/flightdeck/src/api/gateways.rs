@@ -1,4 +1,4 @@
-//! The gateways, and the list that they are given.
+//! The gateways, and the revocation list that they are given.
 
 use arrestor_rules::abilities::Abilities;
 use axum::Json;
@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::confirm::{Changed, Wait};
 use super::input::Params;
-use super::{App, By};
+use super::{App, Caller};
 use crate::error::Result;
 use crate::store::gateways::Gateway;
 use crate::store::listing::List;
@@ -22,24 +22,28 @@ pub async fn revocations(State(app): App, mut params: Params) -> Result<Json<Val
         .revocations(0, i64::MAX, nonce, Abilities::own())
         .await?;
     let signed = app.signing_keys.sign(&whole_list);
-    let (payload, signature) = (
-        BASE64_STANDARD.encode(signed.payload),
-        BASE64_STANDARD.encode(signed.signature),
-    );
+    let payload = BASE64_STANDARD.encode(signed.payload);
+    let signature = BASE64_STANDARD.encode(signed.signature);
     Ok(Json(json!({ "payload": payload, "signature": signature })))
 }
 
-pub async fn restored(State(app): App, by: By, params: Params) -> Result<Json<Changed<NewEpoch>>> {
+/// Begins a new epoch after the database has been restored.
+pub async fn restored(
+    State(app): App,
+    caller: Caller,
+    params: Params,
+) -> Result<Json<Changed<NewEpoch>>> {
     let wait = Wait::read(params, true)?;
-    let (epoch, versions) = app.store.start_epoch(&by.name).await?;
-    wait.answer(&app.store, versions, epoch).await
+    let (epoch, versions) = app.store.start_epoch(&caller.name).await?;
+    wait.respond(&app.store, versions, epoch).await
 }
 
-/// Every gateway serves every workspace.
+/// Lists all gateways, since every gateway serves every workspace.
 pub async fn fleet(State(app): App, mut params: Params) -> Result<Json<List<Gateway>>> {
     let workspace_id = params.workspace(&app.store).await?;
+    let paging = params.only_paging()?;
     app.store
-        .gateways(workspace_id.as_deref(), &params.only_paging()?)
+        .gateways(workspace_id.as_deref(), &paging)
         .await
         .map(Json)
 }

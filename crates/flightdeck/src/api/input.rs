@@ -1,4 +1,5 @@
-//! Query parameters and bodies. Whatever a route does not know is refused: an ignored `dryrun` would do harm.
+//! Reads query parameters and bodies. Whatever a route does not know is refused, because ignoring a
+//! misspelt parameter such as `dryrun` would do harm.
 
 use std::collections::BTreeMap;
 
@@ -19,8 +20,11 @@ const DEFAULT_LIMIT: usize = 100;
 const MAX_LIMIT: usize = 1000;
 const MAX_REASON_CHARS: usize = 1000;
 
+/// A request's query parameters. A handler takes those that it knows, and then calls `finish`.
 pub struct Params {
+    /// The parameters that the handler has not taken yet.
     given: BTreeMap<String, String>,
+    /// The names that the handler has asked for.
     known: Vec<&'static str>,
     /// The only workspace that the caller may see, if it is limited to one.
     own_workspace: Option<String>,
@@ -39,23 +43,22 @@ impl<S: Sync> FromRequestParts<S> for Params {
             } else {
                 name
             };
-            if given
-                .insert(name.clone(), value.clone())
-                .is_some_and(|earlier| earlier != value)
-            {
+            let earlier = given.insert(name.clone(), value.clone());
+            if earlier.is_some_and(|earlier| earlier != value) {
                 return Err(Error::Invalid(format!(
                     "`{}` is given twice, with different values",
                     excerpt(&name)
                 )));
             }
         }
+
         let actor = parts
             .extensions
             .get::<Actor>()
             .expect("every route with parameters authenticates");
-        given
-            .get("workspace_id")
-            .map_or(Ok(()), |id| actor.enter(id))?;
+        if let Some(id) = given.get("workspace_id") {
+            actor.enter(id)?;
+        }
         Ok(Self {
             given,
             known: Vec::new(),
@@ -65,28 +68,32 @@ impl<S: Sync> FromRequestParts<S> for Params {
 }
 
 impl Params {
+    /// Takes a parameter as it was given.
     pub fn text(&mut self, name: &'static str) -> Option<String> {
         self.known.push(name);
         self.given.remove(name)
     }
 
+    /// Takes a parameter and parses it. `expected` describes a valid value, for the error message.
     fn read<T>(
         &mut self,
         name: &'static str,
         expected: &str,
-        read: impl Fn(&str) -> Option<T>,
+        parse: impl Fn(&str) -> Option<T>,
     ) -> Result<Option<T>> {
-        let wrong = |text: &str| {
-            Error::Invalid(format!(
-                "`{name}` must be {expected}, not `{}`",
-                excerpt(text)
-            ))
+        let Some(text) = self.text(name) else {
+            return Ok(None);
         };
-        self.text(name)
-            .map(|text| read(text.trim()).ok_or_else(|| wrong(&text)))
-            .transpose()
+        match parse(text.trim()) {
+            Some(value) => Ok(Some(value)),
+            None => Err(Error::Invalid(format!(
+                "`{name}` must be {expected}, not `{}`",
+                excerpt(&text)
+            ))),
+        }
     }
 
+    /// Takes a parameter that names one of `choices`.
     pub fn choice<T: Copy>(
         &mut self,
         name: &'static str,
@@ -101,7 +108,7 @@ impl Params {
         })
     }
 
-    /// Several, separated by commas.
+    /// Takes a parameter that names several of `choices`, separated by commas.
     pub fn choices<T: Copy>(
         &mut self,
         name: &'static str,
@@ -112,13 +119,14 @@ impl Params {
             choices
                 .iter()
                 .find(|(name, _)| name.eq_ignore_ascii_case(text.trim()))
-                .map(|it| it.1)
+                .map(|(_, choice)| *choice)
         };
         self.read(name, &format!("any of {}", names.join(", ")), |text| {
             text.split(',').map(find).collect()
         })
     }
 
+    /// Takes a parameter that is true or false.
     pub fn switch(&mut self, name: &'static str) -> Result<Option<bool>> {
         self.choice(
             name,
@@ -126,28 +134,23 @@ impl Params {
         )
     }
 
-    /// A bare date stands for `time_of_day` on it, in UTC.
+    /// Takes a parameter that is a time. A bare date stands for `time_of_day` on that date, in UTC.
     pub fn time(&mut self, name: &'static str, time_of_day: NaiveTime) -> Result<Option<Time>> {
-        self.read(
-            name,
-            "a date (2026-03-01) or a time with its zone (2026-03-01T09:00:00Z)",
-            |text| {
-                let day = text
-                    .parse()
-                    .ok()
-                    .map(|day: NaiveDate| day.and_time(time_of_day).and_utc());
-                day.or_else(|| text.parse().ok())
-            },
-        )
+        let expected = "a date (2026-03-01) or a time with its zone (2026-03-01T09:00:00Z)";
+        self.read(name, expected, |text| match text.parse::<NaiveDate>() {
+            Ok(day) => Some(day.and_time(time_of_day).and_utc()),
+            Err(_) => text.parse().ok(),
+        })
     }
 
     pub fn paging(&mut self) -> Result<Paging> {
-        let within = |text: &str| {
+        let parse_limit = |text: &str| {
             text.parse()
                 .ok()
                 .filter(|limit| (1..=MAX_LIMIT).contains(limit))
         };
-        let limit = self.read("limit", &format!("a number from 1 to {MAX_LIMIT}"), within)?;
+        let expected = format!("a number from 1 to {MAX_LIMIT}");
+        let limit = self.read("limit", &expected, parse_limit)?;
         let cursor = self.text("cursor").filter(|cursor| !cursor.is_empty());
         Ok(Paging {
             limit: limit.unwrap_or(DEFAULT_LIMIT),
@@ -155,15 +158,18 @@ impl Params {
         })
     }
 
+    /// Takes `workspace_id`, which defaults to the workspace to which the caller is limited.
     pub fn workspace_id(&mut self) -> Option<String> {
         self.text("workspace_id").or(self.own_workspace.clone())
     }
 
+    /// Takes `workspace_id` in the same way, and checks that the store knows the workspace.
     pub async fn workspace(&mut self, store: &Store) -> Result<Option<String>> {
         let Some(id) = self.workspace_id() else {
             return Ok(None);
         };
-        store.check_known(&id).await.map(|()| Some(id))
+        store.check_known(&id).await?;
+        Ok(Some(id))
     }
 
     /// Refuses any parameter that the route did not ask for.
@@ -182,13 +188,15 @@ impl Params {
         )))
     }
 
+    /// Takes the paging parameters, and refuses any others that are left.
     pub fn only_paging(mut self) -> Result<Paging> {
         let paging = self.paging()?;
-        self.finish().map(|()| paging)
+        self.finish()?;
+        Ok(paging)
     }
 }
 
-/// An empty body reads as an empty object.
+/// Parses a JSON body. An empty body reads as an empty object.
 pub fn json<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
     let body = body
         .strip_prefix("\u{feff}".as_bytes())
@@ -204,6 +212,7 @@ pub fn json<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
     typed(value)
 }
 
+/// Converts JSON to `T`. The error names the path of the member that is wrong.
 pub fn typed<T: DeserializeOwned>(value: serde_json::Value) -> Result<T> {
     serde_path_to_error::deserialize(value).map_err(invalid_body)
 }
@@ -218,6 +227,7 @@ pub struct Reasoned {
     pub reason: Option<String>,
 }
 
+/// Trims a reason and checks its length. A blank reason counts as none.
 pub fn reason(given: Option<&str>) -> Result<Option<&str>> {
     let reason = given.map(str::trim).filter(|reason| !reason.is_empty());
     if reason.is_some_and(|reason| reason.chars().count() > MAX_REASON_CHARS) {

@@ -1,4 +1,4 @@
-//! What recorded calls have cost, and what other settings would have done to them.
+//! Reports what recorded calls have cost, and what other settings would have done to them.
 
 use arrestor_rules::replay::Report;
 use arrestor_rules::settings::WorkspaceSettings;
@@ -12,7 +12,7 @@ use serde_json::{Map, Value};
 
 use super::App;
 use super::input::{self, Params};
-use super::sessions::sole;
+use super::sessions::only_workspace;
 use crate::error::{Error, Result};
 use crate::store::activity::Minute;
 use crate::store::listing::{List, Paging};
@@ -40,10 +40,8 @@ pub async fn usage(State(app): App, mut params: Params) -> Result<Json<List<Sum>
     let groups = params
         .choices("group_by", &GROUPS)?
         .unwrap_or(vec![Group::Key, Group::Model]);
-    app.store
-        .usage(filter, &groups, &params.only_paging()?)
-        .await
-        .map(Json)
+    let paging = params.only_paging()?;
+    app.store.usage(filter, &groups, &paging).await.map(Json)
 }
 
 pub async fn activity(State(app): App, mut params: Params) -> Result<Json<List<Minute>>> {
@@ -65,15 +63,11 @@ pub struct Proposal {
 pub async fn replay(State(app): App, mut params: Params, body: Bytes) -> Result<Json<Report>> {
     let workspace_id = match params.workspace(&app.store).await? {
         Some(named) => Some(named),
-        None => sole(
-            app.store
-                .workspaces(None, &Paging::ALL)
-                .await?
-                .items
-                .into_iter()
-                .map(|it| it.id)
-                .collect(),
-        )?,
+        None => {
+            let workspaces = app.store.workspaces(None, &Paging::ALL).await?.items;
+            let ids = workspaces.into_iter().map(|workspace| workspace.id);
+            only_workspace(ids.collect())?
+        }
     };
     let workspace_id =
         workspace_id.ok_or_else(|| Error::NotFound("there is no workspace yet".into()))?;
@@ -81,16 +75,19 @@ pub async fn replay(State(app): App, mut params: Params, body: Bytes) -> Result<
         .time("since", NaiveTime::MIN)?
         .unwrap_or(Utc::now() - TimeDelta::days(7));
     params.finish()?;
-    let changes = WorkspaceSettings::read(&input::json::<Proposal>(&body)?.settings)
+
+    let proposal: Proposal = input::json(&body)?;
+    let changes = WorkspaceSettings::read(&proposal.settings)
         .map_err(|why| Error::Invalid(why.to_string()))?;
     arrestor_rules::replay::check_settings(&changes).map_err(Error::Invalid)?;
     let settings = app.store.proposed_settings(&workspace_id, changes).await?;
+
     let sessions = app.store.recorded_calls(&workspace_id, since).await?;
     let replay = move || {
         let mut report = Report::default();
-        sessions
-            .iter()
-            .for_each(|(id, calls)| _ = report.add(&settings, id, calls));
+        for (id, calls) in sessions.iter() {
+            report.add(&settings, id, calls);
+        }
         Json(report)
     };
     Ok(tokio::task::spawn_blocking(replay)

@@ -11,8 +11,8 @@ use serde::Serialize;
 
 use super::confirm::Wait;
 use super::input::{self, Params};
-use super::workspaces::{Answer, Created, edit, named};
-use super::{App, By};
+use super::workspaces::{ChangeResult, CreateResult, begin_edit, read_update};
+use super::{App, Caller};
 use crate::error::{Error, Result};
 use crate::store::listing::List;
 use crate::store::workspaces::Key;
@@ -43,55 +43,58 @@ pub async fn show(State(app): App, Path((id, name)): KeyPath) -> Result<Json<Key
 
 pub async fn create(
     State(app): App,
-    by: By,
+    caller: Caller,
     Path(id): Path<String>,
     params: Params,
     body: Bytes,
-) -> Created<NewKey> {
-    let (wait, mut key): (_, KeySpec) = (Wait::read(params, true)?, input::json(&body)?);
-    let secret = key
-        .secret
-        .is_none()
-        .then(|| key.secret.insert(new_token("ark")).clone());
+) -> CreateResult<NewKey> {
+    let wait = Wait::read(params, true)?;
+    let mut key: KeySpec = input::json(&body)?;
+    let mut generated_secret = None;
+    if key.secret.is_none() {
+        let secret = new_token("ark");
+        key.secret = Some(secret.clone());
+        generated_secret = Some(secret);
+    }
     let spec = WorkspaceSpec {
         keys: vec![key],
         ..WorkspaceSpec::named(id)
     };
-    let (id, name) = (&spec.id, &spec.keys[0].name);
+    let id = &spec.id;
+    let name = &spec.keys[0].name;
 
-    let mut edit = edit(&app, &by, &spec).await?;
+    let mut edit = begin_edit(&app, &caller, &spec).await?;
     if edit.key_names(id).await?.contains(name) {
         return Err(Error::Conflict(format!(
             "workspace `{id}` already has a key `{name}`"
         )));
     }
     edit.put_key(id, &spec.keys[0]).await?;
-    let created = async {
+
+    let read_back = async {
         Ok(NewKey {
             key: app.store.key(id, name).await?,
-            secret,
+            secret: generated_secret,
         })
     };
-    Ok((
-        StatusCode::CREATED,
-        wait.commit(&app.store, edit, created).await?,
-    ))
+    let created = wait.commit(&app.store, edit, read_back).await?;
+    Ok((StatusCode::CREATED, created))
 }
 
 pub async fn update(
     State(app): App,
-    by: By,
+    caller: Caller,
     Path((id, name)): KeyPath,
     params: Params,
     body: Bytes,
-) -> Answer<Key> {
+) -> ChangeResult<Key> {
     let wait = Wait::read(params, true)?;
     let spec = WorkspaceSpec {
-        keys: vec![named(&body, "name", &name)?],
+        keys: vec![read_update(&body, "name", &name)?],
         ..WorkspaceSpec::named(id)
     };
     app.store.key(&spec.id, &name).await?;
-    let mut edit = edit(&app, &by, &spec).await?;
+    let mut edit = begin_edit(&app, &caller, &spec).await?;
     edit.put_key(&spec.id, &spec.keys[0]).await?;
     wait.commit(&app.store, edit, app.store.key(&spec.id, &name))
         .await
@@ -99,12 +102,12 @@ pub async fn update(
 
 pub async fn revoke(
     State(app): App,
-    by: By,
+    caller: Caller,
     Path((id, name)): KeyPath,
     params: Params,
-) -> Answer<Key> {
+) -> ChangeResult<Key> {
     let wait = Wait::read(params, true)?;
-    let mut edit = app.store.edit_workspace(&by, &id).await?;
+    let mut edit = app.store.edit_workspace(&caller, &id).await?;
     edit.revoke_key(&id, &name).await?;
     wait.commit(&app.store, edit, app.store.key(&id, &name))
         .await

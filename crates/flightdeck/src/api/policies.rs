@@ -13,16 +13,17 @@ use serde_json::Value;
 use super::config::check;
 use super::confirm::Wait;
 use super::input::{self, Params};
-use super::workspaces::{Answer, Created, named};
-use super::{App, By};
+use super::workspaces::{ChangeResult, CreateResult, read_update};
+use super::{App, Caller};
 use crate::Shared;
 use crate::error::{Error, Result};
 use crate::store::listing::List;
 
 type PolicyPath = Path<(String, String)>;
 
-async fn all(app: &Shared, id: &str) -> Result<List<PolicySpec>> {
-    let items = serde_json::from_value(app.store.workspace(id).await?.policies).map_err(|why| {
+async fn all_policies(app: &Shared, id: &str) -> Result<List<PolicySpec>> {
+    let workspace = app.store.workspace(id).await?;
+    let items = serde_json::from_value(workspace.policies).map_err(|why| {
         Error::Internal(format!(
             "this release cannot read the policies of `{id}`: {why}"
         ))
@@ -33,33 +34,34 @@ async fn all(app: &Shared, id: &str) -> Result<List<PolicySpec>> {
     })
 }
 
-async fn one(app: &Shared, id: &str, name: &str) -> Result<PolicySpec> {
-    let found = all(app, id)
-        .await?
-        .items
-        .into_iter()
-        .find(|policy| policy.id == name);
+async fn find_policy(app: &Shared, id: &str, name: &str) -> Result<PolicySpec> {
+    let policies = all_policies(app, id).await?.items;
+    let found = policies.into_iter().find(|policy| policy.id == name);
     found.ok_or_else(|| Error::not_in(id, "policy", name))
 }
 
+/// Applies `alter` to a workspace's rules and commits them. It responds with what `read_back` reads
+/// after the commit.
 async fn change<T>(
-    (app, by, id, params): (&Shared, &By, &str, Params),
+    app: &Shared,
+    caller: &Caller,
+    id: &str,
+    params: Params,
     alter: impl FnOnce(&mut Vec<PolicySpec>) -> Result<()>,
-    answer: impl Future<Output = Result<T>>,
-) -> Answer<T> {
-    let (wait, mut edit) = (
-        Wait::read(params, true)?,
-        app.store.edit_workspace(by, id).await?,
-    );
+    read_back: impl Future<Output = Result<T>>,
+) -> ChangeResult<T> {
+    let wait = Wait::read(params, true)?;
+    let mut edit = app.store.edit_workspace(caller, id).await?;
     let mut policies = edit.policies(id).await?;
     alter(&mut policies)?;
+
     let spec = WorkspaceSpec {
         policies: Some(policies),
         ..WorkspaceSpec::named(id.into())
     };
     check(app, slice::from_ref(&spec))?;
     edit.apply(&spec, false).await?;
-    wait.commit(&app.store, edit, answer).await
+    wait.commit(&app.store, edit, read_back).await
 }
 
 pub async fn list(
@@ -68,36 +70,40 @@ pub async fn list(
     params: Params,
 ) -> Result<Json<List<PolicySpec>>> {
     params.only_paging()?;
-    all(&app, &id).await.map(Json)
+    all_policies(&app, &id).await.map(Json)
 }
 
 pub async fn show(State(app): App, Path((id, name)): PolicyPath) -> Result<Json<PolicySpec>> {
-    one(&app, &id, &name).await.map(Json)
+    find_policy(&app, &id, &name).await.map(Json)
 }
 
-/// Takes the rules as an array, or as `list` gives them.
+/// Replaces all rules. It takes them as an array, or in the form that `list` gives them.
 pub async fn replace(
     State(app): App,
-    by: By,
+    caller: Caller,
     Path(id): Path<String>,
     params: Params,
     body: Bytes,
-) -> Answer<List<PolicySpec>> {
+) -> ChangeResult<List<PolicySpec>> {
     let mut body: Value = input::json(&body)?;
     let items = body.get_mut("items").map(Value::take);
-    let alter =
-        |policies: &mut _| input::typed(items.unwrap_or(body)).map(|given| *policies = given);
-    change((&app, &by, &id, params), alter, all(&app, &id)).await
+    let rules = items.unwrap_or(body);
+    let replace_all = |policies: &mut Vec<PolicySpec>| -> Result<()> {
+        *policies = input::typed(rules)?;
+        Ok(())
+    };
+    let read_back = all_policies(&app, &id);
+    change(&app, &caller, &id, params, replace_all, read_back).await
 }
 
-/// The new rule comes last.
+/// Adds a rule at the end of the list.
 pub async fn create(
     State(app): App,
-    by: By,
+    caller: Caller,
     Path(id): Path<String>,
     params: Params,
     body: Bytes,
-) -> Created<PolicySpec> {
+) -> CreateResult<PolicySpec> {
     let policy: PolicySpec = input::json(&body)?;
     let append = |policies: &mut Vec<PolicySpec>| {
         if policies.iter().any(|other| other.id == policy.id) {
@@ -109,20 +115,19 @@ pub async fn create(
         policies.push(policy.clone());
         Ok(())
     };
-    Ok((
-        StatusCode::CREATED,
-        change((&app, &by, &id, params), append, one(&app, &id, &policy.id)).await?,
-    ))
+    let read_back = find_policy(&app, &id, &policy.id);
+    let created = change(&app, &caller, &id, params, append, read_back).await?;
+    Ok((StatusCode::CREATED, created))
 }
 
 pub async fn update(
     State(app): App,
-    by: By,
+    caller: Caller,
     Path((id, name)): PolicyPath,
     params: Params,
     body: Bytes,
-) -> Answer<PolicySpec> {
-    let policy: PolicySpec = named(&body, "id", &name)?;
+) -> ChangeResult<PolicySpec> {
+    let policy: PolicySpec = read_update(&body, "id", &name)?;
     let put = |policies: &mut Vec<PolicySpec>| {
         match policies.iter_mut().find(|other| other.id == name) {
             Some(old) => *old = policy,
@@ -130,20 +135,22 @@ pub async fn update(
         }
         Ok(())
     };
-    change((&app, &by, &id, params), put, one(&app, &id, &name)).await
+    let read_back = find_policy(&app, &id, &name);
+    change(&app, &caller, &id, params, put, read_back).await
 }
 
 pub async fn delete(
     State(app): App,
-    by: By,
+    caller: Caller,
     Path((id, name)): PolicyPath,
     params: Params,
-) -> Answer<List<PolicySpec>> {
+) -> ChangeResult<List<PolicySpec>> {
     let remove = |policies: &mut Vec<PolicySpec>| {
-        let removed = policies.extract_if(.., |policy| policy.id == name).next();
-        removed
-            .map(drop)
-            .ok_or_else(|| Error::not_in(&id, "policy", &name))
+        let Some(index) = policies.iter().position(|policy| policy.id == name) else {
+            return Err(Error::not_in(&id, "policy", &name));
+        };
+        policies.remove(index);
+        Ok(())
     };
-    change((&app, &by, &id, params), remove, all(&app, &id)).await
+    change(&app, &caller, &id, params, remove, all_policies(&app, &id)).await
 }

@@ -1,4 +1,4 @@
-//! Admin tokens and users. The route says which.
+//! Admin tokens and users. The route says which of them is meant.
 
 use arrestor_rules::Time;
 use arrestor_rules::roles::{Grant, Role};
@@ -11,7 +11,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::input::{self, Params};
-use super::{App, By};
+use super::{App, Caller};
 use crate::error::{Error, Result};
 use crate::store::listing::List;
 use crate::store::principals::{Kind, Principal};
@@ -41,15 +41,16 @@ pub async fn list(
     mut params: Params,
 ) -> Result<Json<List<Principal>>> {
     let workspace_id = params.workspace(&app.store).await?;
+    let paging = params.only_paging()?;
     app.store
-        .principals(kind, workspace_id, &params.only_paging()?)
+        .principals(kind, workspace_id, &paging)
         .await
         .map(Json)
 }
 
 pub async fn create(
     State(app): App,
-    by: By,
+    caller: Caller,
     Extension(kind): Extension<Kind>,
     params: Params,
     body: Bytes,
@@ -61,11 +62,10 @@ pub async fn create(
         workspace_id,
         expires_at,
     } = input::json(&body)?;
-    let (name, grant) = (
-        name.trim(),
-        Grant::new(role, workspace_id)
-            .map_err(|why| Error::Invalid(format!("{why} (`workspaceId`)")))?,
-    );
+
+    let name = name.trim();
+    let grant = Grant::new(role, workspace_id)
+        .map_err(|why| Error::Invalid(format!("{why} (`workspaceId`)")))?;
     if !(1..=256).contains(&name.len()) || name.contains(char::is_control) {
         return Err(Error::Invalid(
             "`name` is 1 to 256 bytes without control characters".into(),
@@ -77,25 +77,28 @@ pub async fn create(
     if let Some(id) = &grant.workspace_id {
         app.store.workspace(id).await?;
     }
+
     let (principal, token) = app
         .store
-        .create_principal(&by.name, kind, name, grant, expires_at)
+        .create_principal(&caller.name, kind, name, grant, expires_at)
         .await?;
     Ok((StatusCode::CREATED, Json(NewPrincipal { principal, token })))
 }
 
 pub async fn delete(
     State(app): App,
-    by: By,
+    caller: Caller,
     Extension(kind): Extension<Kind>,
     Path(id): Path<String>,
     mut params: Params,
 ) -> Result<Json<Principal>> {
-    // Scripts send these with every change, and here they alter nothing.
-    _ = ["wait", "workspace_id", "tenant_id"].map(|name| params.text(name));
+    // Scripts send these parameters with every change, so they are accepted and ignored here.
+    for name in ["wait", "workspace_id", "tenant_id"] {
+        params.text(name);
+    }
     params.finish()?;
     app.store
-        .delete_principal(&by.name, kind, &id)
+        .delete_principal(&caller.name, kind, &id)
         .await
         .map(Json)
 }

@@ -13,11 +13,12 @@ use schemars::generate::SchemaSettings;
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde_json::{Value, json};
 
-use super::By;
+use super::Caller;
 use super::input::Params;
 use crate::Shared;
 use crate::error::Error;
 
+/// A function that generates the schema of one type.
 type Describe = fn(&mut SchemaGenerator) -> Schema;
 
 pub struct Route {
@@ -28,10 +29,10 @@ pub struct Route {
     summary: &'static str,
     pub handler: MethodRouter<Arc<Shared>>,
     body: Option<Describe>,
-    answer: Option<Describe>,
+    response: Option<Describe>,
 }
 
-/// `line` is as in `GET /path/{id}?first&second`.
+/// Declares a route. `line` has the form `GET /path/{id}?first&second`.
 pub fn route<H: Handler<T, Arc<Shared>>, T: 'static>(
     line: &str,
     need: Need,
@@ -39,24 +40,25 @@ pub fn route<H: Handler<T, Arc<Shared>>, T: 'static>(
     handler: H,
 ) -> Route {
     let (method, target) = line.split_once(' ').expect("a route has a method");
-    let (method, (path, query)) = (
-        method.parse::<Method>().expect("it is a method"),
-        target.split_once('?').unwrap_or((target, "")),
-    );
+    let method = method.parse::<Method>().expect("it is a method");
+    let (path, query) = target.split_once('?').unwrap_or((target, ""));
+
     let names_workspace = path.starts_with("/workspaces/");
     // Reading `Params` checks a workspace in the query, also for a route that takes none.
-    let guard = move |by: By, path: RawPathParams, _: Params, request: Request, next: Next| async move {
-        by.require(need)?;
-        path.iter()
-            .next()
-            .filter(|_| names_workspace)
-            .map_or(Ok(()), |(_, id)| by.enter(id))?;
+    let guard = move |caller: Caller,
+                      path: RawPathParams,
+                      _: Params,
+                      request: Request,
+                      next: Next| async move {
+        caller.require(need)?;
+        if names_workspace && let Some((_, id)) = path.iter().next() {
+            caller.enter(id)?;
+        }
         Ok::<_, Error>(next.run(request).await)
     };
-    let handler = on(
-        MethodFilter::try_from(method.clone()).expect("it is a usual method"),
-        handler.layer(from_fn(guard)),
-    );
+    let filter = MethodFilter::try_from(method.clone()).expect("it is a usual method");
+    let handler = on(filter, handler.layer(from_fn(guard)));
+
     Route {
         method,
         path: path.into(),
@@ -65,11 +67,12 @@ pub fn route<H: Handler<T, Arc<Shared>>, T: 'static>(
         summary,
         handler,
         body: None,
-        answer: None,
+        response: None,
     }
 }
 
 impl Route {
+    /// Declares the type of the request's body.
     pub fn takes<T: JsonSchema>(self) -> Self {
         Self {
             body: Some(SchemaGenerator::subschema_for::<T>),
@@ -77,10 +80,10 @@ impl Route {
         }
     }
 
-    /// Without this, it answers with JSON Lines.
+    /// Declares the type of the response. A route without one responds with JSON Lines.
     pub fn gives<T: JsonSchema>(self) -> Self {
         Self {
-            answer: Some(SchemaGenerator::subschema_for::<T>),
+            response: Some(SchemaGenerator::subschema_for::<T>),
             ..self
         }
     }
@@ -93,6 +96,7 @@ impl Route {
         }
     }
 
+    /// Describes the route as an OpenAPI operation.
     fn operation(&self, schemas: &mut SchemaGenerator) -> Value {
         let in_path = self
             .path
@@ -101,18 +105,33 @@ impl Route {
         let in_query = self.query.split_terminator('&').map(|name| (name, "query"));
         let parameter = |(name, place)| {
             let required = place == "path" || name == "action";
-            json!({ "name": name, "in": place, "required": required, "schema": parameter_schema(name) })
+            json!({
+                "name": name,
+                "in": place,
+                "required": required,
+                "schema": parameter_schema(name),
+            })
         };
+        let parameters: Vec<_> = in_path.chain(in_query).map(parameter).collect();
+        let roles: Vec<_> = Role::ALL
+            .into_iter()
+            .filter(|role| role.may(self.need))
+            .collect();
+
         let mut content =
             |describe: Describe| json!({ "application/json": { "schema": describe(schemas) } });
-        let answer = self
-            .answer
-            .map_or(json!({ "application/x-ndjson": {} }), &mut content);
+        let response = match self.response {
+            Some(describe) => content(describe),
+            None => json!({ "application/x-ndjson": {} }),
+        };
         let mut operation = json!({
             "summary": self.summary,
-            "x-roles": Vec::from_iter(Role::ALL.into_iter().filter(|role| role.may(self.need))),
-            "parameters": Vec::from_iter(in_path.chain(in_query).map(parameter)),
-            "responses": { "2XX": { "description": "Success", "content": answer }, "default": { "$ref": "#/components/responses/Error" } },
+            "x-roles": roles,
+            "parameters": parameters,
+            "responses": {
+                "2XX": { "description": "Success", "content": response },
+                "default": { "$ref": "#/components/responses/Error" },
+            },
         });
         if let Some(body) = self.body {
             operation["requestBody"] = json!({ "content": content(body) });
@@ -130,16 +149,28 @@ fn parameter_schema(name: &str) -> Value {
     }
 }
 
+/// Builds the OpenAPI file that describes the routes.
 pub fn openapi(routes: impl Iterator<Item = Route>) -> Value {
     let settings = SchemaSettings::draft2020_12()
-        .with(|it| it.definitions_path = "/components/schemas".into());
-    let (mut schemas, mut paths) = (settings.into_generator(), json!({}));
+        .with(|settings| settings.definitions_path = "/components/schemas".into());
+    let mut schemas = settings.into_generator();
+    let mut paths = json!({});
     for route in routes {
-        paths[format!("/v1/admin{}", route.path)][route.method.as_str().to_lowercase()] =
-            route.operation(&mut schemas);
+        let path = format!("/v1/admin{}", route.path);
+        let method = route.method.as_str().to_lowercase();
+        paths[path][method] = route.operation(&mut schemas);
     }
+
     let text = json!({ "type": "string" });
-    let error = json!({ "type": "object", "properties": { "error": { "type": "object", "properties": { "message": text, "type": text, "code": text } } } });
+    let error = json!({
+        "type": "object",
+        "properties": {
+            "error": {
+                "type": "object",
+                "properties": { "message": text, "type": text, "code": text },
+            },
+        },
+    });
     json!({
         "openapi": "3.1.0",
         "info": { "title": "Arrestor admin API", "version": "1" },
@@ -147,7 +178,12 @@ pub fn openapi(routes: impl Iterator<Item = Route>) -> Value {
         "paths": paths,
         "components": {
             "securitySchemes": { "token": { "type": "http", "scheme": "bearer" } },
-            "responses": { "Error": { "description": "The cause", "content": { "application/json": { "schema": error } } } },
+            "responses": {
+                "Error": {
+                    "description": "The cause",
+                    "content": { "application/json": { "schema": error } },
+                },
+            },
             "schemas": schemas.take_definitions(true),
         },
     })

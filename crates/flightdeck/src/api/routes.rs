@@ -1,4 +1,5 @@
-//! Every admin route, with the role that it needs. The router and the OpenAPI file are both made from this.
+//! Every admin route, with the role that it needs. The router and the OpenAPI file are both made
+//! from this list.
 
 use arrestor_rules::audit::SignedCheckpoint;
 use arrestor_rules::call::Plane;
@@ -32,33 +33,31 @@ use crate::store::usage::Sum;
 use crate::store::workspaces::{Key, Upstream, Webhook, Workspace};
 
 pub fn all() -> impl Iterator<Item = Route> {
+    let mut routes = operation_routes();
+    routes.extend(deployment_routes());
+    routes.extend(workspace_routes());
+    routes.extend(rule_and_webhook_routes());
+
     let planes = [
         (Plane::Mcp, "mcp-servers", "mcp/tool-calls"),
         (Plane::Llm, "providers", "llm/calls"),
         (Plane::A2a, "agents", "a2a/hops"),
     ];
-    let planes = planes.into_iter().flat_map(|(plane, of, calls)| {
-        of_plane(of, calls)
-            .into_iter()
-            .map(move |it| it.about(plane))
-    });
-    let kinds = [(Kind::Token, "tokens"), (Kind::User, "users")];
-    let kinds = kinds
-        .into_iter()
-        .flat_map(|(kind, of)| of_principals(of).into_iter().map(move |it| it.about(kind)));
-    [
-        of_operations(),
-        of_deployment(),
-        of_workspaces(),
-        of_rules_and_webhooks(),
-    ]
-    .into_iter()
-    .flatten()
-    .chain(planes)
-    .chain(kinds)
+    for (plane, collection, calls) in planes {
+        for route in plane_routes(collection, calls) {
+            routes.push(route.about(plane));
+        }
+    }
+
+    for (kind, collection) in [(Kind::Token, "tokens"), (Kind::User, "users")] {
+        for route in principal_routes(collection) {
+            routes.push(route.about(kind));
+        }
+    }
+    routes.into_iter()
 }
 
-fn of_operations() -> Vec<Route> {
+fn operation_routes() -> Vec<Route> {
     vec![
         route(
             "GET /sessions?workspace_id&active&plane&since&sort&limit&cursor",
@@ -170,7 +169,7 @@ fn of_operations() -> Vec<Route> {
     ]
 }
 
-fn of_deployment() -> Vec<Route> {
+fn deployment_routes() -> Vec<Route> {
     vec![
         route(
             "POST /config/import?dry_run&prune&wait",
@@ -211,7 +210,7 @@ fn of_deployment() -> Vec<Route> {
     ]
 }
 
-fn of_workspaces() -> Vec<Route> {
+fn workspace_routes() -> Vec<Route> {
     vec![
         route(
             "GET /workspaces?workspace_id&limit&cursor",
@@ -342,7 +341,7 @@ fn of_workspaces() -> Vec<Route> {
     ]
 }
 
-fn of_rules_and_webhooks() -> Vec<Route> {
+fn rule_and_webhook_routes() -> Vec<Route> {
     vec![
         route(
             "GET /workspaces/{id}/policies",
@@ -450,7 +449,8 @@ fn of_rules_and_webhooks() -> Vec<Route> {
     ]
 }
 
-fn of_plane(of: &str, calls: &str) -> Vec<Route> {
+/// Returns one plane's routes. `collection` and `calls` are the paths of its upstreams and calls.
+fn plane_routes(collection: &str, calls: &str) -> Vec<Route> {
     vec![
         route(
             &format!("GET /{calls}?workspace_id&session_id&server_id&tool_name&limit&cursor"),
@@ -460,14 +460,14 @@ fn of_plane(of: &str, calls: &str) -> Vec<Route> {
         )
         .gives::<List<Call>>(),
         route(
-            &format!("GET /workspaces/{{id}}/{of}?limit&cursor"),
+            &format!("GET /workspaces/{{id}}/{collection}?limit&cursor"),
             Read,
             "List upstreams",
             upstreams::list,
         )
         .gives::<List<Upstream>>(),
         route(
-            &format!("POST /workspaces/{{id}}/{of}?wait"),
+            &format!("POST /workspaces/{{id}}/{collection}?wait"),
             Configure,
             "Register an upstream",
             upstreams::create,
@@ -475,14 +475,14 @@ fn of_plane(of: &str, calls: &str) -> Vec<Route> {
         .takes::<UpstreamSpec>()
         .gives::<Changed<Upstream>>(),
         route(
-            &format!("GET /workspaces/{{id}}/{of}/{{name}}"),
+            &format!("GET /workspaces/{{id}}/{collection}/{{name}}"),
             Read,
             "Show an upstream",
             upstreams::show,
         )
         .gives::<Upstream>(),
         route(
-            &format!("PUT /workspaces/{{id}}/{of}/{{name}}?wait"),
+            &format!("PUT /workspaces/{{id}}/{collection}/{{name}}?wait"),
             Configure,
             "Update an upstream",
             upstreams::update,
@@ -490,7 +490,7 @@ fn of_plane(of: &str, calls: &str) -> Vec<Route> {
         .takes::<UpstreamSpec>()
         .gives::<Changed<Upstream>>(),
         route(
-            &format!("DELETE /workspaces/{{id}}/{of}/{{name}}?wait"),
+            &format!("DELETE /workspaces/{{id}}/{collection}/{{name}}?wait"),
             Configure,
             "Delete an upstream",
             upstreams::delete,
@@ -499,17 +499,18 @@ fn of_plane(of: &str, calls: &str) -> Vec<Route> {
     ]
 }
 
-fn of_principals(of: &str) -> Vec<Route> {
+/// Returns the routes for tokens or for users, under the path `collection`.
+fn principal_routes(collection: &str) -> Vec<Route> {
     vec![
         route(
-            &format!("GET /{of}?workspace_id&limit&cursor"),
+            &format!("GET /{collection}?workspace_id&limit&cursor"),
             ManageAccess,
             "List",
             principals::list,
         )
         .gives::<List<Principal>>(),
         route(
-            &format!("POST /{of}"),
+            &format!("POST /{collection}"),
             ManageAccess,
             "Create",
             principals::create,
@@ -517,7 +518,7 @@ fn of_principals(of: &str) -> Vec<Route> {
         .takes::<principals::PrincipalSpec>()
         .gives::<principals::NewPrincipal>(),
         route(
-            &format!("DELETE /{of}/{{id}}"),
+            &format!("DELETE /{collection}/{{id}}"),
             ManageAccess,
             "Delete",
             principals::delete,

@@ -1,4 +1,4 @@
-//! Sessions and their calls; kill and revive.
+//! Lists sessions and their calls, and kills and revives sessions.
 
 use arrestor_rules::call::{Plane, SessionId};
 use arrestor_rules::revocations::{DEFAULT_KILL_TTL, KillSource};
@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::confirm::{Changed, Wait};
 use super::input::{self, Params, Reasoned};
-use super::{App, By, On};
+use super::{App, Caller, RoutePlane};
 use crate::error::{Error, Result};
 use crate::store::Store;
 use crate::store::calls::{self, Call};
@@ -40,32 +40,31 @@ pub async fn list(State(app): App, mut params: Params) -> Result<Json<List<Sessi
             ("cost", Sort::Cost),
         ],
     )?;
-    app.store
-        .sessions(
-            filter,
-            sort.unwrap_or(Sort::LastSeen),
-            &params.only_paging()?,
-        )
-        .await
-        .map(Json)
+    let sort = sort.unwrap_or(Sort::LastSeen);
+    let paging = params.only_paging()?;
+    app.store.sessions(filter, sort, &paging).await.map(Json)
 }
 
-/// No URL's path can hold the ids `.` and `..`, so `session_id` overrides it.
+/// Returns the id of the session that a request names. The parameter `session_id` overrides the
+/// path, because no URL's path can hold the ids `.` and `..`.
 fn session_id(in_path: &str, params: &mut Params) -> Result<SessionId> {
-    SessionId::parse(params.text("session_id").as_deref().unwrap_or(in_path))
+    let in_query = params.text("session_id");
+    SessionId::parse(in_query.as_deref().unwrap_or(in_path))
         .map_err(|why| Error::Invalid(why.to_string()))
 }
 
-/// The workspace in which to kill or revive: the one named, the only one with the session, or the only one.
-async fn target(store: &Store, params: &mut Params, id: &SessionId) -> Result<String> {
+/// Returns the workspace in which to kill or revive. That is the one that the request names, or
+/// else the only one with the session, or else the only one that exists.
+async fn target_workspace(store: &Store, params: &mut Params, id: &SessionId) -> Result<String> {
     if let Some(named) = params.workspace_id() {
         return Ok(store.workspace(&named).await?.id);
     }
-    let only = sole(store.workspaces_to_act_in(id.as_str()).await?)?;
+    let only = only_workspace(store.workspaces_to_act_in(id.as_str()).await?)?;
     only.ok_or_else(|| Error::NotFound("there is no workspace yet".into()))
 }
 
-pub fn sole(mut candidates: Vec<String>) -> Result<Option<String>> {
+/// Returns the only candidate, if there is one. If there are several, the error asks for a choice.
+pub fn only_workspace(mut candidates: Vec<String>) -> Result<Option<String>> {
     if candidates.len() <= 1 {
         return Ok(candidates.pop());
     }
@@ -85,7 +84,7 @@ async fn find(store: &Store, params: &mut Params, id: &str) -> Result<Session> {
     let id = session_id(id, params)?;
     let workspace_id = match params.workspace(store).await? {
         Some(named) => Some(named),
-        None => sole(store.workspaces_with_session(id.as_str()).await?)?,
+        None => only_workspace(store.workspaces_with_session(id.as_str()).await?)?,
     };
     let workspace_id =
         workspace_id.ok_or_else(|| Error::NotFound(format!("there is no session `{id}`")))?;
@@ -98,7 +97,8 @@ pub async fn show(
     mut params: Params,
 ) -> Result<Json<Session>> {
     let session = find(&app.store, &mut params, &id).await?;
-    params.finish().map(|()| Json(session))
+    params.finish()?;
+    Ok(Json(session))
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -126,23 +126,20 @@ pub async fn export(
         session_id: Some(session.session_id.clone()),
         ..calls::Filter::default()
     };
-    let List {
-        items: timeline,
-        next_cursor,
-    } = app
+    let calls = app
         .store
         .calls(filter, Direction::Ascending, &paging)
         .await?;
     Ok(Json(Export {
         session,
-        timeline,
-        next_cursor,
+        timeline: calls.items,
+        next_cursor: calls.next_cursor,
     }))
 }
 
 pub async fn calls(
     State(app): App,
-    Extension(plane): On,
+    Extension(plane): RoutePlane,
     mut params: Params,
 ) -> Result<Json<List<Call>>> {
     let filter = calls::Filter {
@@ -153,8 +150,9 @@ pub async fn calls(
         server_id: params.text("server_id"),
         tool_name: params.text("tool_name"),
     };
+    let paging = params.only_paging()?;
     app.store
-        .calls(filter, Direction::Descending, &params.only_paging()?)
+        .calls(filter, Direction::Descending, &paging)
         .await
         .map(Json)
 }
@@ -168,23 +166,27 @@ pub struct KillRequest {
 
 pub async fn kill(
     State(app): App,
-    by: By,
+    caller: Caller,
     Path(id): Path<String>,
     mut params: Params,
     body: Bytes,
 ) -> Result<Json<Changed<Session>>> {
-    let (id, request): (_, KillRequest) = (session_id(&id, &mut params)?, input::json(&body)?);
-    let workspace_id = target(&app.store, &mut params, &id).await?;
+    let id = session_id(&id, &mut params)?;
+    let request: KillRequest = input::json(&body)?;
+    let workspace_id = target_workspace(&app.store, &mut params, &id).await?;
     let by_id = params.switch("by_id")?.unwrap_or(false);
     let wait = Wait::read(params, false)?;
-    let ttl = request.ttl_seconds.map_or(DEFAULT_KILL_TTL, |seconds| {
-        TimeDelta::seconds(seconds.into())
-    });
+
+    let ttl = match request.ttl_seconds {
+        None => Some(DEFAULT_KILL_TTL),
+        Some(0) => None,
+        Some(seconds) => Some(TimeDelta::seconds(seconds.into())),
+    };
     let reason = input::reason(request.reason.as_deref())?;
     let order = KillOrder {
-        actor: &by.name,
+        actor: &caller.name,
         reason,
-        ttl: Some(ttl).filter(|ttl| !ttl.is_zero()),
+        ttl,
         by_id,
     };
 
@@ -192,41 +194,36 @@ pub async fn kill(
     app.sessions_killed
         .get_or_create(&[("source", KillSource::Operator.name())])
         .inc();
-    wait.for_list(
-        &app.store,
-        versions,
-        app.store
-            .changed_session(&workspace_id, id.as_str())
-            .await?,
-    )
-    .await
+
+    let session = app
+        .store
+        .changed_session(&workspace_id, id.as_str())
+        .await?;
+    wait.respond_to_list_change(&app.store, versions, session)
+        .await
 }
 
 pub async fn revive(
     State(app): App,
-    by: By,
+    caller: Caller,
     Path(id): Path<String>,
     mut params: Params,
     body: Bytes,
 ) -> Result<Json<Changed<Session>>> {
-    let (id, Reasoned { reason }) = (session_id(&id, &mut params)?, input::json(&body)?);
-    let workspace_id = target(&app.store, &mut params, &id).await?;
+    let id = session_id(&id, &mut params)?;
+    let Reasoned { reason } = input::json(&body)?;
+    let workspace_id = target_workspace(&app.store, &mut params, &id).await?;
     let wait = Wait::read(params, false)?;
+    let reason = input::reason(reason.as_deref())?;
+
     let versions = app
         .store
-        .revive(
-            &workspace_id,
-            &id,
-            &by.name,
-            input::reason(reason.as_deref())?,
-        )
+        .revive(&workspace_id, &id, &caller.name, reason)
         .await?;
-    wait.for_list(
-        &app.store,
-        versions,
-        app.store
-            .changed_session(&workspace_id, id.as_str())
-            .await?,
-    )
-    .await
+    let session = app
+        .store
+        .changed_session(&workspace_id, id.as_str())
+        .await?;
+    wait.respond_to_list_change(&app.store, versions, session)
+        .await
 }

@@ -1,4 +1,4 @@
-//! A workspace's MCP servers, providers and agents. The route says which.
+//! A workspace's MCP servers, providers and agents. The route says which of them is meant.
 
 use arrestor_rules::call::Plane;
 use arrestor_rules::fleet::WorkspaceSpec;
@@ -11,8 +11,8 @@ use axum::http::StatusCode;
 
 use super::confirm::Wait;
 use super::input::{self, Params};
-use super::workspaces::{Answer, Created, edit, named};
-use super::{App, By, On};
+use super::workspaces::{ChangeResult, CreateResult, begin_edit, read_update};
+use super::{App, Caller, RoutePlane};
 use crate::error::{Error, Result};
 use crate::store::edit::Report;
 use crate::store::listing::List;
@@ -20,7 +20,8 @@ use crate::store::workspaces::Upstream;
 
 type UpstreamPath = Path<(String, String)>;
 
-fn only(workspace_id: String, plane: Plane, upstream: UpstreamSpec) -> WorkspaceSpec {
+/// Builds the part of a fleet file that holds only this upstream.
+fn spec_with_upstream(workspace_id: String, plane: Plane, upstream: UpstreamSpec) -> WorkspaceSpec {
     let mut spec = WorkspaceSpec::named(workspace_id);
     spec.upstreams_mut(plane).push(upstream);
     spec
@@ -28,20 +29,18 @@ fn only(workspace_id: String, plane: Plane, upstream: UpstreamSpec) -> Workspace
 
 pub async fn list(
     State(app): App,
-    Extension(plane): On,
+    Extension(plane): RoutePlane,
     Path(id): Path<String>,
     params: Params,
 ) -> Result<Json<List<Upstream>>> {
     app.store.workspace(&id).await?;
-    app.store
-        .upstreams(&id, plane, &params.only_paging()?)
-        .await
-        .map(Json)
+    let paging = params.only_paging()?;
+    app.store.upstreams(&id, plane, &paging).await.map(Json)
 }
 
 pub async fn show(
     State(app): App,
-    Extension(plane): On,
+    Extension(plane): RoutePlane,
     Path((id, name)): UpstreamPath,
 ) -> Result<Json<Upstream>> {
     app.store.upstream(&id, plane, &name).await.map(Json)
@@ -49,18 +48,18 @@ pub async fn show(
 
 pub async fn create(
     State(app): App,
-    by: By,
-    Extension(plane): On,
+    caller: Caller,
+    Extension(plane): RoutePlane,
     Path(id): Path<String>,
     params: Params,
     body: Bytes,
-) -> Created<Upstream> {
-    let (wait, spec) = (
-        Wait::read(params, true)?,
-        only(id, plane, input::json(&body)?),
-    );
-    let (id, name) = (&spec.id, &spec.upstreams(plane)[0].id);
-    let mut edit = edit(&app, &by, &spec).await?;
+) -> CreateResult<Upstream> {
+    let wait = Wait::read(params, true)?;
+    let spec = spec_with_upstream(id, plane, input::json(&body)?);
+    let id = &spec.id;
+    let name = &spec.upstreams(plane)[0].id;
+
+    let mut edit = begin_edit(&app, &caller, &spec).await?;
     if edit.upstream_ids(id, plane).await?.contains(name) {
         return Err(Error::Conflict(format!(
             "workspace `{id}` already has the {} `{name}`",
@@ -68,26 +67,23 @@ pub async fn create(
         )));
     }
     edit.apply(&spec, false).await?;
-    Ok((
-        StatusCode::CREATED,
-        wait.commit(&app.store, edit, app.store.upstream(id, plane, name))
-            .await?,
-    ))
+
+    let read_back = app.store.upstream(id, plane, name);
+    let created = wait.commit(&app.store, edit, read_back).await?;
+    Ok((StatusCode::CREATED, created))
 }
 
 pub async fn update(
     State(app): App,
-    by: By,
-    Extension(plane): On,
+    caller: Caller,
+    Extension(plane): RoutePlane,
     Path((id, name)): UpstreamPath,
     params: Params,
     body: Bytes,
-) -> Answer<Upstream> {
-    let (wait, spec) = (
-        Wait::read(params, true)?,
-        only(id, plane, named(&body, "id", &name)?),
-    );
-    let mut edit = edit(&app, &by, &spec).await?;
+) -> ChangeResult<Upstream> {
+    let wait = Wait::read(params, true)?;
+    let spec = spec_with_upstream(id, plane, read_update(&body, "id", &name)?);
+    let mut edit = begin_edit(&app, &caller, &spec).await?;
     edit.apply(&spec, false).await?;
     wait.commit(&app.store, edit, app.store.upstream(&spec.id, plane, &name))
         .await
@@ -95,14 +91,14 @@ pub async fn update(
 
 pub async fn delete(
     State(app): App,
-    by: By,
-    Extension(plane): On,
+    caller: Caller,
+    Extension(plane): RoutePlane,
     Path((id, name)): UpstreamPath,
     params: Params,
-) -> Answer<Report> {
+) -> ChangeResult<Report> {
     let wait = Wait::read(params, true)?;
-    let mut edit = app.store.edit_workspace(&by, &id).await?;
+    let mut edit = app.store.edit_workspace(&caller, &id).await?;
     edit.delete_upstream(&id, plane, &name).await?;
     let (report, versions) = edit.commit().await?;
-    wait.answer(&app.store, versions, report).await
+    wait.respond(&app.store, versions, report).await
 }

@@ -9,8 +9,8 @@ use axum::http::StatusCode;
 
 use super::confirm::Wait;
 use super::input::{self, Params};
-use super::workspaces::{Answer, Created, edit, named};
-use super::{App, By};
+use super::workspaces::{ChangeResult, CreateResult, begin_edit, read_update};
+use super::{App, Caller};
 use crate::error::{Error, Result};
 use crate::store::Store;
 use crate::store::deliveries::{Delivery, WebhookId};
@@ -20,11 +20,10 @@ use crate::store::workspaces::Webhook;
 
 type WebhookPath = Path<(String, String)>;
 
+/// Checks that a webhook exists, and returns its full id.
 async fn existing(store: &Store, workspace_id: String, id: String) -> Result<WebhookId> {
-    store
-        .webhook(&workspace_id, &id)
-        .await
-        .map(|_| WebhookId { workspace_id, id })
+    store.webhook(&workspace_id, &id).await?;
+    Ok(WebhookId { workspace_id, id })
 }
 
 pub async fn list(
@@ -33,10 +32,8 @@ pub async fn list(
     params: Params,
 ) -> Result<Json<List<Webhook>>> {
     app.store.workspace(&id).await?;
-    app.store
-        .webhooks(Some(&id), &params.only_paging()?)
-        .await
-        .map(Json)
+    let paging = params.only_paging()?;
+    app.store.webhooks(Some(&id), &paging).await.map(Json)
 }
 
 pub async fn show(State(app): App, Path((id, webhook)): WebhookPath) -> Result<Json<Webhook>> {
@@ -45,44 +42,46 @@ pub async fn show(State(app): App, Path((id, webhook)): WebhookPath) -> Result<J
 
 pub async fn create(
     State(app): App,
-    by: By,
+    caller: Caller,
     Path(id): Path<String>,
     params: Params,
     body: Bytes,
-) -> Created<Webhook> {
-    let (wait, webhook): (_, WebhookSpec) = (Wait::read(params, false)?, input::json(&body)?);
+) -> CreateResult<Webhook> {
+    let wait = Wait::read(params, false)?;
+    let webhook: WebhookSpec = input::json(&body)?;
     let spec = WorkspaceSpec {
         webhooks: vec![webhook],
         ..WorkspaceSpec::named(id)
     };
-    let (id, webhook) = (&spec.id, &spec.webhooks[0].id);
-    let mut edit = edit(&app, &by, &spec).await?;
+    let id = &spec.id;
+    let webhook = &spec.webhooks[0].id;
+
+    let mut edit = begin_edit(&app, &caller, &spec).await?;
     if edit.webhook_ids(id).await?.contains(webhook) {
         return Err(Error::Conflict(format!(
             "workspace `{id}` already has a webhook `{webhook}`"
         )));
     }
     edit.apply(&spec, false).await?;
-    Ok((
-        StatusCode::CREATED,
-        wait.commit(&app.store, edit, app.store.webhook(id, webhook))
-            .await?,
-    ))
+
+    let read_back = app.store.webhook(id, webhook);
+    let created = wait.commit(&app.store, edit, read_back).await?;
+    Ok((StatusCode::CREATED, created))
 }
 
 pub async fn update(
     State(app): App,
-    by: By,
+    caller: Caller,
     Path((id, webhook)): WebhookPath,
     params: Params,
     body: Bytes,
-) -> Answer<Webhook> {
+) -> ChangeResult<Webhook> {
     let wait = Wait::read(params, false)?;
     let spec = WorkspaceSpec {
-        webhooks: vec![named(&body, "id", &webhook)?],
+        webhooks: vec![read_update(&body, "id", &webhook)?],
         ..WorkspaceSpec::named(id)
     };
-    let mut edit = edit(&app, &by, &spec).await?;
+    let mut edit = begin_edit(&app, &caller, &spec).await?;
     edit.apply(&spec, false).await?;
     wait.commit(&app.store, edit, app.store.webhook(&spec.id, &webhook))
         .await
@@ -90,25 +89,26 @@ pub async fn update(
 
 pub async fn delete(
     State(app): App,
-    by: By,
+    caller: Caller,
     Path((id, webhook)): WebhookPath,
     params: Params,
-) -> Answer<Report> {
+) -> ChangeResult<Report> {
     let wait = Wait::read(params, false)?;
-    let mut edit = app.store.edit_workspace(&by, &id).await?;
+    let mut edit = app.store.edit_workspace(&caller, &id).await?;
     edit.delete_webhook(&id, &webhook).await?;
     let (report, versions) = edit.commit().await?;
-    wait.answer(&app.store, versions, report).await
+    wait.respond(&app.store, versions, report).await
 }
 
 pub async fn test(
     State(app): App,
-    by: By,
+    caller: Caller,
     Path((id, webhook)): WebhookPath,
     params: Params,
 ) -> Result<Json<Delivery>> {
     params.finish()?;
-    crate::webhooks::test(&app, &existing(&app.store, id, webhook).await?, &by.name)
+    let webhook = existing(&app.store, id, webhook).await?;
+    crate::webhooks::test(&app, &webhook, &caller.name)
         .await
         .map(Json)
 }
@@ -122,10 +122,8 @@ pub async fn deliveries(
         "status",
         &["pending", "delivered", "failed"].map(|status| (status, status)),
     )?;
-    let (paging, webhook) = (
-        params.only_paging()?,
-        existing(&app.store, id, webhook).await?,
-    );
+    let paging = params.only_paging()?;
+    let webhook = existing(&app.store, id, webhook).await?;
     app.store
         .deliveries(&webhook, status, &paging)
         .await
@@ -138,8 +136,6 @@ pub async fn redeliver(
     params: Params,
 ) -> Result<Json<Delivery>> {
     params.finish()?;
-    app.store
-        .redeliver(&existing(&app.store, id, webhook).await?, &delivery)
-        .await
-        .map(Json)
+    let webhook = existing(&app.store, id, webhook).await?;
+    app.store.redeliver(&webhook, &delivery).await.map(Json)
 }

@@ -14,29 +14,33 @@ use serde_json::{Map, Value};
 use super::config::check;
 use super::confirm::{Changed, Wait};
 use super::input::{self, Params};
-use super::{App, By};
+use super::{App, Caller};
 use crate::Shared;
 use crate::error::{Error, Result};
 use crate::store::edit::{Edit, Report};
 use crate::store::listing::List;
 use crate::store::workspaces::Workspace;
 
-pub type Answer<T> = Result<Json<Changed<T>>>;
-pub type Created<T> = Result<(StatusCode, Json<Changed<T>>)>;
+/// The result of a route that changes something.
+pub type ChangeResult<T> = Result<Json<Changed<T>>>;
+/// The result of a route that creates something.
+pub type CreateResult<T> = Result<(StatusCode, Json<Changed<T>>)>;
 
 /// Checks a part of a fleet file, and begins an edit of its workspace, which must exist.
-pub async fn edit<'a>(app: &'a Shared, by: &'a By, spec: &WorkspaceSpec) -> Result<Edit<'a>> {
+pub async fn begin_edit<'a>(
+    app: &'a Shared,
+    caller: &'a Caller,
+    spec: &WorkspaceSpec,
+) -> Result<Edit<'a>> {
     check(app, slice::from_ref(spec))?;
-    app.store.edit_workspace(by, &spec.id).await
+    app.store.edit_workspace(caller, &spec.id).await
 }
 
 /// Reads the body of an update, which need not repeat the `field` that the path gives.
-pub fn named<T: DeserializeOwned>(body: &[u8], field: &str, name: &str) -> Result<T> {
+pub fn read_update<T: DeserializeOwned>(body: &[u8], field: &str, name: &str) -> Result<T> {
     let mut fields: Map<String, Value> = input::json(body)?;
-    if fields
-        .insert(field.into(), name.into())
-        .is_some_and(|given| given != name)
-    {
+    let given = fields.insert(field.into(), name.into());
+    if given.is_some_and(|given| given != name) {
         return Err(Error::Invalid(format!(
             "`{field}` cannot change from `{name}`"
         )));
@@ -46,47 +50,58 @@ pub fn named<T: DeserializeOwned>(body: &[u8], field: &str, name: &str) -> Resul
 
 pub async fn list(State(app): App, mut params: Params) -> Result<Json<List<Workspace>>> {
     let only = params.workspace(&app.store).await?;
-    app.store
-        .workspaces(only, &params.only_paging()?)
-        .await
-        .map(Json)
+    let paging = params.only_paging()?;
+    app.store.workspaces(only, &paging).await.map(Json)
 }
 
 pub async fn show(State(app): App, Path(id): Path<String>) -> Result<Json<Workspace>> {
     app.store.workspace(&id).await.map(Json)
 }
 
-pub async fn create(State(app): App, by: By, params: Params, body: Bytes) -> Created<Workspace> {
-    let (wait, spec): (_, WorkspaceSpec) = (Wait::read(params, true)?, input::json(&body)?);
+pub async fn create(
+    State(app): App,
+    caller: Caller,
+    params: Params,
+    body: Bytes,
+) -> CreateResult<Workspace> {
+    let wait = Wait::read(params, true)?;
+    let spec: WorkspaceSpec = input::json(&body)?;
     check(&app, slice::from_ref(&spec))?;
-    let mut edit = app.store.edit(&by, &[&spec.id]).await?;
-    if edit.is_disabled(&spec.id).await?.is_some() {
+
+    let mut edit = app.store.edit(&caller, &[&spec.id]).await?;
+    let exists = edit.is_disabled(&spec.id).await?.is_some();
+    if exists {
         return Err(Error::Conflict(format!(
             "workspace `{}` already exists",
             spec.id
         )));
     }
     edit.apply(&spec, false).await?;
-    Ok((
-        StatusCode::CREATED,
-        wait.commit(&app.store, edit, app.store.workspace(&spec.id))
-            .await?,
-    ))
+
+    let read_back = app.store.workspace(&spec.id);
+    let created = wait.commit(&app.store, edit, read_back).await?;
+    Ok((StatusCode::CREATED, created))
 }
 
 pub async fn update(
     State(app): App,
-    by: By,
+    caller: Caller,
     Path(id): Path<String>,
     params: Params,
     body: Bytes,
-) -> Answer<Workspace> {
-    merge(&app, &by, params, named(&body, "id", &id)?).await
+) -> ChangeResult<Workspace> {
+    merge(&app, &caller, params, read_update(&body, "id", &id)?).await
 }
 
-async fn merge(app: &Shared, by: &By, params: Params, spec: WorkspaceSpec) -> Answer<Workspace> {
+/// Applies `spec` to a workspace that exists.
+async fn merge(
+    app: &Shared,
+    caller: &Caller,
+    params: Params,
+    spec: WorkspaceSpec,
+) -> ChangeResult<Workspace> {
     let wait = Wait::read(params, true)?;
-    let mut edit = edit(app, by, &spec).await?;
+    let mut edit = begin_edit(app, caller, &spec).await?;
     edit.apply(&spec, false).await?;
     wait.commit(&app.store, edit, app.store.workspace(&spec.id))
         .await
@@ -94,42 +109,43 @@ async fn merge(app: &Shared, by: &By, params: Params, spec: WorkspaceSpec) -> An
 
 pub async fn delete(
     State(app): App,
-    by: By,
+    caller: Caller,
     Path(id): Path<String>,
     params: Params,
-) -> Answer<Report> {
+) -> ChangeResult<Report> {
     let wait = Wait::read(params, true)?;
-    let (report, versions) = app.store.delete_workspace(&by, &id).await?.commit().await?;
-    wait.answer(&app.store, versions, report).await
+    let edit = app.store.delete_workspace(&caller, &id).await?;
+    let (report, versions) = edit.commit().await?;
+    wait.respond(&app.store, versions, report).await
 }
 
 pub async fn disable(
     State(app): App,
-    by: By,
+    caller: Caller,
     Path(id): Path<String>,
     params: Params,
-) -> Answer<Workspace> {
-    switch(&app, &by, &id, params, true).await
+) -> ChangeResult<Workspace> {
+    set_disabled(&app, &caller, &id, params, true).await
 }
 
 pub async fn enable(
     State(app): App,
-    by: By,
+    caller: Caller,
     Path(id): Path<String>,
     params: Params,
-) -> Answer<Workspace> {
-    switch(&app, &by, &id, params, false).await
+) -> ChangeResult<Workspace> {
+    set_disabled(&app, &caller, &id, params, false).await
 }
 
-async fn switch(
+async fn set_disabled(
     app: &Shared,
-    by: &By,
+    caller: &Caller,
     id: &str,
     params: Params,
     disabled: bool,
-) -> Answer<Workspace> {
+) -> ChangeResult<Workspace> {
     let wait = Wait::read(params, true)?;
-    let mut edit = app.store.edit_workspace(by, id).await?;
+    let mut edit = app.store.edit_workspace(caller, id).await?;
     edit.set_disabled(id, disabled).await?;
     wait.commit(&app.store, edit, app.store.workspace(id)).await
 }
@@ -140,38 +156,28 @@ pub async fn settings(State(app): App, Path(id): Path<String>) -> Result<Json<Ov
 
 pub async fn merge_settings(
     State(app): App,
-    by: By,
+    caller: Caller,
     Path(id): Path<String>,
     params: Params,
     body: Bytes,
-) -> Answer<Workspace> {
-    merge(
-        &app,
-        &by,
-        params,
-        WorkspaceSpec {
-            settings: input::json(&body)?,
-            ..WorkspaceSpec::named(id)
-        },
-    )
-    .await
+) -> ChangeResult<Workspace> {
+    let spec = WorkspaceSpec {
+        settings: input::json(&body)?,
+        ..WorkspaceSpec::named(id)
+    };
+    merge(&app, &caller, params, spec).await
 }
 
 pub async fn unset_setting(
     State(app): App,
-    by: By,
+    caller: Caller,
     Path((id, key)): Path<(String, String)>,
     params: Params,
-) -> Answer<Workspace> {
+) -> ChangeResult<Workspace> {
     let settings = Map::from_iter([(key, Value::Null)]);
-    merge(
-        &app,
-        &by,
-        params,
-        WorkspaceSpec {
-            settings,
-            ..WorkspaceSpec::named(id)
-        },
-    )
-    .await
+    let spec = WorkspaceSpec {
+        settings,
+        ..WorkspaceSpec::named(id)
+    };
+    merge(&app, &caller, params, spec).await
 }

@@ -1,11 +1,12 @@
-//! The console. Its pages read through the admin API, and its script writes through it, so one guard serves both.
+//! The console. Its pages read through the admin API, and its script writes through it, so the same
+//! access checks serve both.
 
 mod item;
 mod oidc;
+mod page_request;
 mod pages;
 mod script;
 mod sign_in;
-mod visit;
 
 use std::sync::Arc;
 
@@ -20,15 +21,16 @@ use axum::{Extension, Router};
 
 use crate::Shared;
 
-const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
-    form-action 'self'; base-uri 'none'; frame-ancestors 'none'";
+const SECURITY_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; \
+    img-src 'self'; connect-src 'self'; form-action 'self'; base-uri 'none'; \
+    frame-ancestors 'none'";
 
 pub fn router(admin_api: Router) -> Router<Arc<Shared>> {
     let asset =
         |media_type: &'static str, text: &'static str| get(([(CONTENT_TYPE, media_type)], text));
-    let protect = async |response: Response| {
+    let add_security_headers = async |response: Response| {
         let headers = [
-            (CONTENT_SECURITY_POLICY, POLICY),
+            (CONTENT_SECURITY_POLICY, SECURITY_POLICY),
             (CACHE_CONTROL, "no-store"),
             (REFERRER_POLICY, "same-origin"),
             (X_CONTENT_TYPE_OPTIONS, "nosniff"),
@@ -69,10 +71,11 @@ pub fn router(admin_api: Router) -> Router<Arc<Shared>> {
             asset("image/svg+xml", include_str!("../../assets/icon.svg")),
         )
         .layer(Extension(admin_api))
-        .layer(map_response(protect))
+        .layer(map_response(add_security_headers))
 }
 
-/// The script cannot go by a 404, which is also what a replica of the first release says of every row.
+/// Turns a 404 into a 410. The script cannot rely on a 404, because a replica of the first release
+/// answers that for every row.
 async fn missing_as_gone(mut response: Response) -> Response {
     if response.status() == StatusCode::NOT_FOUND {
         *response.status_mut() = StatusCode::GONE;

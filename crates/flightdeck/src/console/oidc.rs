@@ -1,4 +1,5 @@
-//! Signing in by OpenID Connect: the code flow with PKCE. What it must remember travels in a sealed cookie.
+//! Signing in by OpenID Connect, with the code flow and PKCE. The state of a sign-in travels in a
+//! sealed cookie.
 
 use std::io;
 use std::sync::Arc;
@@ -22,8 +23,8 @@ use openidconnect::{
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::sign_in::{Fields, admit, next, set_cookie, turn_away};
-use super::visit::Problem;
+use super::page_request::Problem;
+use super::sign_in::{Fields, complete_sign_in, next, refuse_sign_in, set_cookie};
 use crate::Shared;
 use crate::access::{Actor, cookie};
 use crate::api::App;
@@ -40,82 +41,77 @@ type Client = CoreClient<
     EndpointMaybeSet,
 >;
 
+/// The state of a sign-in that has begun, which the browser keeps until it comes back.
 #[derive(Serialize, Deserialize)]
-struct Attempt {
+struct PendingSignIn {
     state: CsrfToken,
     nonce: Nonce,
     verifier: PkceCodeVerifier,
     next: String,
 }
 
+/// Sends an HTTP request to the provider.
 async fn fetch(app: Arc<Shared>, request: HttpRequest) -> io::Result<HttpResponse> {
     let exchange = async {
-        let (head, body) = app
+        let response = app
             .outbound
             .send(request.map(Into::into), &Reach::Platform)
             .await
-            .map_err(io::Error::other)?
-            .into_parts();
-        Ok(HttpResponse::from_parts(
-            head,
-            to_bytes(Body::new(body), 1 << 20)
-                .await
-                .map_err(io::Error::other)?
-                .into(),
-        ))
+            .map_err(io::Error::other)?;
+        let (head, body) = response.into_parts();
+        let body = to_bytes(Body::new(body), 1 << 20)
+            .await
+            .map_err(io::Error::other)?;
+        Ok(HttpResponse::from_parts(head, body.into()))
     };
     tokio::time::timeout(TIMEOUT, exchange).await?
 }
 
-/// Discovered at each sign-in, so that new keys need no restart and a provider that is down stops nothing else.
+/// Returns a client for the provider, and whether the provider has the scope `groups`.
+///
+/// This runs at each sign-in, so that new keys need no restart and a provider that is down stops
+/// nothing else.
 async fn discover(app: &Arc<Shared>) -> anyhow::Result<(Client, bool)> {
-    let (issuer, id) = app
-        .oidc
-        .oidc_issuer
-        .clone()
-        .zip(app.oidc.oidc_client_id.clone())
-        .context("no --oidc-issuer is set")?;
+    let not_set = "no --oidc-issuer is set";
+    let issuer = app.oidc.oidc_issuer.clone().context(not_set)?;
+    let client_id = app.oidc.oidc_client_id.clone().context(not_set)?;
     let provider = CoreProviderMetadata::discover_async(IssuerUrl::new(issuer)?, &|request| {
         fetch(app.clone(), request)
     })
     .await?;
+
     // Some providers refuse a scope that they do not know.
     let has_groups = provider
         .scopes_supported()
         .is_some_and(|scopes| scopes.iter().any(|scope| scope.as_str() == "groups"));
     let client = CoreClient::from_provider_metadata(
         provider,
-        ClientId::new(id),
+        ClientId::new(client_id),
         app.oidc.oidc_client_secret.clone().map(ClientSecret::new),
     );
-    Ok((
-        client.set_redirect_uri(RedirectUrl::new(format!(
-            "{}/sign-in/callback",
-            app.public_url
-        ))?),
-        has_groups,
-    ))
+    let callback = RedirectUrl::new(format!("{}/sign-in/callback", app.public_url))?;
+    Ok((client.set_redirect_uri(callback), has_groups))
 }
 
-fn failed(app: &Shared, error: &anyhow::Error) -> Response {
+/// Logs why a sign-in failed, and shows the form again with that reason.
+fn report_failure(app: &Shared, error: &anyhow::Error) -> Response {
     tracing::warn!("a sign-in failed: {error:#}");
-    turn_away(
-        app,
-        "/",
-        &format!("Single sign-on failed: {}.", excerpt(&format!("{error:#}"))),
-    )
+    let cause = excerpt(&format!("{error:#}"));
+    refuse_sign_in(app, "/", &format!("Single sign-on failed: {cause}."))
 }
 
+/// Begins a sign-in by sending the browser to the provider.
 pub async fn start(State(app): App, Query(fields): Query<Fields>) -> Response {
     let (client, has_groups) = match discover(&app).await {
         Ok(discovered) => discovered,
-        Err(error) => return failed(&app, &error),
+        Err(error) => return report_failure(&app, &error),
     };
+
     let (challenge, verifier) = PkceCodeChallenge::new_random_sha256();
-    let scopes = ["email", "profile"]
-        .into_iter()
-        .chain(has_groups.then_some("groups"))
-        .map(|scope| Scope::new(scope.into()));
+    let mut scopes = vec![Scope::new("email".into()), Scope::new("profile".into())];
+    if has_groups {
+        scopes.push(Scope::new("groups".into()));
+    }
     let request = client.authorize_url(
         CoreAuthenticationFlow::AuthorizationCode,
         CsrfToken::new_random,
@@ -125,36 +121,32 @@ pub async fn start(State(app): App, Query(fields): Query<Fields>) -> Response {
         .add_scopes(scopes)
         .set_pkce_challenge(challenge)
         .url();
-    let attempt = serde_json::to_vec(&Attempt {
+
+    let pending = PendingSignIn {
         state,
         nonce,
         verifier,
         next: next(&fields).into(),
-    })
-    .expect("it is text");
-    (
-        set_cookie(
-            &app,
-            COOKIE,
-            &app.link_keys.seal_text(COOKIE.as_bytes(), &attempt),
-            600,
-        ),
-        Redirect::to(url.as_str()),
-    )
-        .into_response()
+    };
+    let json = serde_json::to_vec(&pending).expect("it is text");
+    let sealed = app.link_keys.seal_text(COOKIE.as_bytes(), &json);
+    let cookie_header = set_cookie(&app, COOKIE, &sealed, 600);
+    (cookie_header, Redirect::to(url.as_str())).into_response()
 }
 
+/// Ends a sign-in when the provider sends the browser back.
 pub async fn finish(
     State(app): App,
     Query(fields): Query<Fields>,
     headers: HeaderMap,
 ) -> Result<Response, Problem> {
     match identify(&app, &fields, &headers).await {
-        Ok((actor, next)) => admit(&app, &actor, &next).await,
-        Err(error) => Ok(failed(&app, &error)),
+        Ok((actor, next)) => complete_sign_in(&app, &actor, &next).await,
+        Err(error) => Ok(report_failure(&app, &error)),
     }
 }
 
+/// Verifies the provider's callback, and returns who has signed in and the page to go to.
 async fn identify(
     app: &Arc<Shared>,
     fields: &Fields,
@@ -165,11 +157,10 @@ async fn identify(
             .open_text(COOKIE.as_bytes(), sealed.as_bytes())
             .ok()
     });
-    let attempt: Attempt = serde_json::from_slice(
-        &opened.context("it was not begun in this browser, or took too long")?,
-    )?;
+    let json = opened.context("it was not begun in this browser, or took too long")?;
+    let pending: PendingSignIn = serde_json::from_slice(&json)?;
     ensure!(
-        fields.get("state") == Some(attempt.state.secret()),
+        fields.get("state") == Some(pending.state.secret()),
         "it was not begun in this browser"
     );
     let Some(code) = fields.get("code") else {
@@ -182,34 +173,33 @@ async fn identify(
     let (client, _) = discover(app).await?;
     let request = client
         .exchange_code(AuthorizationCode::new(code.clone()))?
-        .set_pkce_verifier(attempt.verifier);
+        .set_pkce_verifier(pending.verifier);
     let tokens = request
         .request_async(&|request| fetch(app.clone(), request))
         .await?;
     let token = tokens.id_token().context("the provider sent no ID token")?;
-    let claims = token.claims(&client.id_token_verifier(), &attempt.nonce)?;
-    let email = claims
-        .email()
-        .filter(|_| claims.email_verified() == Some(true))
-        .map(|email| email.as_str());
+    let claims = token.claims(&client.id_token_verifier(), &pending.nonce)?;
+
+    let email = match claims.email() {
+        Some(email) if claims.email_verified() == Some(true) => Some(email.as_str()),
+        _ => None,
+    };
     if let Some(user) = app.store.user(email.unwrap_or_default()).await? {
-        return Ok((user, attempt.next));
+        return Ok((user, pending.next));
     }
 
-    // The token has been verified, and `groups` is no standard claim.
-    let payload =
-        BASE64_URL_SAFE_NO_PAD.decode(token.to_string().split('.').nth(1).unwrap_or_default())?;
+    // `groups` is not a standard claim, so it is read from the token, which has been verified.
+    let jwt = token.to_string();
+    let encoded_payload = jwt.split('.').nth(1).unwrap_or_default();
+    let payload = BASE64_URL_SAFE_NO_PAD.decode(encoded_payload)?;
     let groups = serde_json::from_slice::<Value>(&payload)?["groups"].take();
-    let is_member = |group: &str| {
-        groups == group
-            || groups
-                .as_array()
-                .is_some_and(|all| all.iter().any(|it| it == group))
+    let is_member = |group: &str| match groups.as_array() {
+        Some(names) => names.iter().any(|name| name == group),
+        None => groups == group,
     };
-    let (name, roles) = (
-        email.unwrap_or(claims.subject().as_str()),
-        app.store.install_settings().await?.oidc_roles,
-    );
+
+    let name = email.unwrap_or(claims.subject().as_str());
+    let roles = app.store.install_settings().await?.oidc_roles;
     let strongest = roles
         .iter()
         .filter(|(group, _)| is_member(group))
@@ -220,18 +210,14 @@ async fn identify(
     if let Some(id) = &workspace_id {
         app.store.workspace(id).await?;
     }
-    // A subject may be chosen by its holder, and so look like someone's email.
-    let name = format!(
-        "{}:{name}",
-        if email.is_some() { "user" } else { "subject" }
-    );
-    Ok((
-        Actor {
-            name,
-            role,
-            workspace_id,
-            ..Actor::owner()
-        },
-        attempt.next,
-    ))
+
+    // The prefixes differ because a holder may choose a subject that looks like someone's email.
+    let prefix = if email.is_some() { "user" } else { "subject" };
+    let actor = Actor {
+        name: format!("{prefix}:{name}"),
+        role,
+        workspace_id,
+        ..Actor::owner()
+    };
+    Ok((actor, pending.next))
 }

@@ -9,12 +9,13 @@ use axum::http::header::{HOST, ORIGIN, SET_COOKIE};
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Redirect, Response};
 
-use super::visit::{Problem, render};
+use super::page_request::{Problem, render};
 use crate::Shared;
 use crate::access::{Actor, SESSION_COOKIE, cookie};
 use crate::api::App;
 use crate::error::Error;
 
+/// The fields of a form or a query.
 pub type Fields = HashMap<String, String>;
 
 #[derive(Template)]
@@ -25,23 +26,21 @@ struct Form<'a> {
     problem: &'a str,
 }
 
-/// Where to go once signed in. Only this site's own pages will do.
+/// Returns the page to go to once signed in. Only this site's own pages are accepted.
 pub fn next(fields: &Fields) -> &str {
-    let is_own = |path: &&str| {
-        path.starts_with('/')
-            && !path.starts_with("//")
-            && path
-                .bytes()
-                .all(|byte| byte.is_ascii_graphic() && byte != b'\\')
+    let Some(path) = fields.get("next") else {
+        return "/";
     };
-    fields
-        .get("next")
-        .map(String::as_str)
-        .filter(is_own)
-        .unwrap_or("/")
+    let is_own = path.starts_with('/')
+        && !path.starts_with("//")
+        && path
+            .bytes()
+            .all(|byte| byte.is_ascii_graphic() && byte != b'\\');
+    if is_own { path.as_str() } else { "/" }
 }
 
-/// `Lax`, so that a link in a page or a chat message arrives signed in.
+/// Builds a `Set-Cookie` header. The cookie is `Lax`, so that someone who follows a link in a page
+/// or a chat message arrives signed in.
 pub fn set_cookie(
     app: &Shared,
     name: &str,
@@ -59,28 +58,29 @@ pub fn set_cookie(
     )]
 }
 
-pub async fn admit(app: &Shared, actor: &Actor, next: &str) -> Result<Response, Problem> {
+/// Signs the browser in as `actor`, and redirects it to `next`.
+pub async fn complete_sign_in(
+    app: &Shared,
+    actor: &Actor,
+    next: &str,
+) -> Result<Response, Problem> {
     let secret = app.store.sign_in(actor, false).await?;
-    Ok((
-        set_cookie(app, SESSION_COOKIE, &secret, 12 * 3600),
-        Redirect::to(next),
-    )
-        .into_response())
+    let cookie_header = set_cookie(app, SESSION_COOKIE, &secret, 12 * 3600);
+    Ok((cookie_header, Redirect::to(next)).into_response())
 }
 
-pub fn turn_away(app: &Shared, next: &str, problem: &str) -> Response {
-    (
-        StatusCode::UNAUTHORIZED,
-        render(&Form {
-            has_oidc: app.oidc.oidc_issuer.is_some(),
-            next,
-            problem,
-        }),
-    )
-        .into_response()
+/// Shows the sign-in form again, with the reason why signing in failed.
+pub fn refuse_sign_in(app: &Shared, next: &str, problem: &str) -> Response {
+    let form = Form {
+        has_oidc: app.oidc.oidc_issuer.is_some(),
+        next,
+        problem,
+    };
+    (StatusCode::UNAUTHORIZED, render(&form)).into_response()
 }
 
-/// These two forms come before or without a CSRF token, and browsers name the site that a form is on.
+/// Refuses a form that was sent from another site. The forms for signing in and out come without a
+/// CSRF token, so this relies on the `Origin` header, in which browsers name a form's site.
 fn refuse_other_sites(app: &Shared, headers: &HeaderMap) -> Result<(), Error> {
     let text = |name| {
         headers
@@ -115,17 +115,10 @@ pub async fn with_token(
 ) -> Result<Response, Problem> {
     refuse_other_sites(&app, &headers)?;
     let fields: Fields = url::form_urlencoded::parse(&body).into_owned().collect();
-    match app
-        .token_holder(
-            fields
-                .get("token")
-                .map_or("", |token| token.trim())
-                .as_bytes(),
-        )
-        .await?
-    {
-        Some(actor) => admit(&app, &actor, next(&fields)).await,
-        None => Ok(turn_away(
+    let token = fields.get("token").map_or("", |token| token.trim());
+    match app.token_holder(token.as_bytes()).await? {
+        Some(actor) => complete_sign_in(&app, &actor, next(&fields)).await,
+        None => Ok(refuse_sign_in(
             &app,
             next(&fields),
             "That token is wrong, deleted or expired.",
@@ -135,8 +128,8 @@ pub async fn with_token(
 
 pub async fn with_link(State(app): App, Path(secret): Path<String>) -> Result<Response, Problem> {
     match app.store.take_sign_in(&secret, true).await? {
-        Some(actor) => admit(&app, &actor, "/").await,
-        None => Ok(turn_away(
+        Some(actor) => complete_sign_in(&app, &actor, "/").await,
+        None => Ok(refuse_sign_in(
             &app,
             "/",
             "That link has been used, or has expired.",
@@ -146,9 +139,8 @@ pub async fn with_link(State(app): App, Path(secret): Path<String>) -> Result<Re
 
 pub async fn sign_out(State(app): App, headers: HeaderMap) -> Result<impl IntoResponse, Problem> {
     refuse_other_sites(&app, &headers)?;
-    app.store
-        .take_sign_in(cookie(&headers, SESSION_COOKIE).unwrap_or_default(), false)
-        .await?;
+    let secret = cookie(&headers, SESSION_COOKIE).unwrap_or_default();
+    app.store.take_sign_in(secret, false).await?;
     Ok((
         set_cookie(&app, SESSION_COOKIE, "", 0),
         Redirect::to("/sign-in"),

@@ -1,4 +1,5 @@
-//! What a link opens. GET only shows the call, because chat and mail scanners open every link.
+//! The page that a link opens. A GET only shows the call, because chat and mail scanners open every
+//! link.
 
 use arrestor_rules::approval::Links;
 use arrestor_rules::call::Plane;
@@ -42,14 +43,15 @@ struct Page {
     facts: Vec<(&'static str, String)>,
     arguments: Option<String>,
     extras: Option<String>,
-    /// The button, if there is still something to decide.
+    /// The label of the button, if there is still something to decide.
     action: Option<&'static str>,
-    /// The link's token, to come back with.
+    /// The link's token, if the reader must sign in first and then come back to the link.
     sign_in_for: Option<String>,
     csrf_token: Option<String>,
 }
 
 impl Page {
+    /// Builds a page that has only a title and a text.
     fn plain(status: StatusCode, title: &'static str, text: impl Into<String>) -> Self {
         Self {
             status,
@@ -64,8 +66,8 @@ impl Page {
         }
     }
 
+    /// Builds the page that shows an approval.
     fn about(approval: &Approval, link: &Link) -> Self {
-        let call = &approval.subject;
         let (title, text) = match approval.status {
             Status::Pending if link.approve => (
                 "Approve this call?",
@@ -89,64 +91,66 @@ impl Page {
                 "The agent was stopped, so the call will not be sent.",
             ),
         };
-        let is_pending = approval.status == Status::Pending;
+        let action = match approval.status {
+            Status::Pending if link.approve => Some("Approve"),
+            Status::Pending => Some("Deny"),
+            _ => None,
+        };
+        Self {
+            facts: facts_about(approval),
+            arguments: Some(legible(approval.arguments.0.get())),
+            extras: approval.legible_extras(),
+            action,
+            ..Self::plain(StatusCode::OK, title, text)
+        }
+    }
+}
+
+/// Lists the labelled facts that the page shows about an approval.
+fn facts_about(approval: &Approval) -> Vec<(&'static str, String)> {
+    let call = &approval.subject;
+    let (operation_label, target_label) = match call.plane {
+        Plane::Mcp => ("Tool", "Server"),
+        Plane::Llm => ("Model", "Provider"),
+        Plane::A2a => ("Skill", "Agent"),
+    };
+    let mut facts = Vec::new();
+    let mut add = |label: &'static str, text: &str| facts.push((label, visible(text)));
+
+    if !call.tool.is_empty() {
+        add(operation_label, &call.tool);
+    }
+    add(target_label, &call.server_id);
+    add("Workspace", &call.workspace_id);
+    add("Key", &call.key_name);
+    if let Some(session_id) = &call.session_id {
+        add("Session", session_id);
+    }
+    add("Held by", &call.rule);
+
+    if approval.status == Status::Pending {
         let minutes = (call.expires_at - Utc::now()).num_minutes();
-        let left = if minutes == 0 {
+        let time_left = if minutes == 0 {
             "under a minute".into()
         } else {
             format!("{minutes} min")
         };
-        let (operation, target) = match call.plane {
-            Plane::Mcp => ("Tool", "Server"),
-            Plane::Llm => ("Model", "Provider"),
-            Plane::A2a => ("Skill", "Agent"),
-        };
-        let facts = [
-            (
-                operation,
-                Some(call.tool.clone()).filter(|name| !name.is_empty()),
-            ),
-            (target, Some(call.server_id.clone())),
-            ("Workspace", Some(call.workspace_id.clone())),
-            ("Key", Some(call.key_name.clone())),
-            ("Session", call.session_id.clone()),
-            ("Held by", Some(call.rule.clone())),
-            (
-                "Expires",
-                is_pending
-                    .then(|| format!("in {left}, at {}", call.expires_at.format("%F %T UTC"))),
-            ),
-            (
-                "If nobody decides",
-                is_pending.then(|| call.default_action.clone()),
-            ),
-            ("Decided by", approval.decided_by.clone()),
-            (
-                "Reason",
-                approval
-                    .reason
-                    .as_ref()
-                    .map(|text| Vec::from_iter(text.lines()).join(" ")),
-            ),
-            (
-                "Voided by",
-                approval
-                    .voiding
-                    .as_ref()
-                    .map(|voiding| format!("{}: {}", voiding.by, voiding.reason)),
-            ),
-        ];
-        Self {
-            facts: facts
-                .into_iter()
-                .filter_map(|(label, text)| Some((label, visible(&text?))))
-                .collect(),
-            arguments: Some(legible(approval.arguments.0.get())),
-            extras: approval.legible_extras(),
-            action: is_pending.then_some(if link.approve { "Approve" } else { "Deny" }),
-            ..Self::plain(StatusCode::OK, title, text)
-        }
+        let expiry = call.expires_at.format("%F %T UTC");
+        add("Expires", &format!("in {time_left}, at {expiry}"));
+        add("If nobody decides", &call.default_action);
     }
+
+    if let Some(decided_by) = &approval.decided_by {
+        add("Decided by", decided_by);
+    }
+    if let Some(reason) = &approval.reason {
+        let lines: Vec<_> = reason.lines().collect();
+        add("Reason", &lines.join(" "));
+    }
+    if let Some(voiding) = &approval.voiding {
+        add("Voided by", &format!("{}: {}", voiding.by, voiding.reason));
+    }
+    facts
 }
 
 impl From<Error> for Page {
@@ -170,50 +174,45 @@ impl From<Error> for Page {
 
 impl IntoResponse for Page {
     fn into_response(self) -> Response {
-        (
-            self.status,
-            HEADERS,
-            Html(self.render().expect("text can always be written")),
-        )
-            .into_response()
+        let html = self.render().expect("text can always be written");
+        (self.status, HEADERS, Html(html)).into_response()
     }
 }
 
-struct Opened {
+/// A link that has passed every check, with its approval.
+struct CheckedLink {
     link: Link,
     approval: Approval,
     /// The name under which a decision is recorded.
     actor: String,
-    /// Set where a cookie is what proves that name.
+    /// The browser's CSRF token, if a cookie is what proves that name.
     csrf_token: Option<String>,
 }
 
-async fn open(shared: &Shared, token: &str, headers: &HeaderMap) -> Result<Opened, Page> {
+/// Checks a link and its reader. The error is the page that says why the link cannot be used.
+async fn check_link(
+    shared: &Shared,
+    token: &str,
+    headers: &HeaderMap,
+) -> Result<CheckedLink, Page> {
     let link = Link::open(shared, token).ok_or(Error::NotFound(String::new()))?;
     if link.expires_at <= Utc::now() {
         return Err(Page::plain(
             StatusCode::GONE,
             "This link has expired",
-            "If nobody decided in time, the workspace's default action was taken, which may be to send the call.",
+            "If nobody decided in time, the workspace's default action was taken, \
+             which may be to send the call.",
         ));
     }
-    let approval = shared
-        .store
-        .approval(None, &link.approval_id.to_string())
-        .await?;
-    // Deleting a webhook is the remedy for a channel that leaks.
-    shared
-        .store
-        .webhook(&approval.subject.workspace_id, &link.webhook_id)
-        .await?;
+
+    let store = &shared.store;
+    let approval = store.approval(None, &link.approval_id.to_string()).await?;
     let workspace_id = &approval.subject.workspace_id;
-    let (actor, csrf_token) = match shared
-        .store
-        .workspace_settings(workspace_id)
-        .await?
-        .approval
-        .links
-    {
+    // The webhook must still exist, because deleting it is the remedy for a channel that leaks.
+    store.webhook(workspace_id, &link.webhook_id).await?;
+
+    let settings = store.workspace_settings(workspace_id).await?;
+    let (actor, csrf_token) = match settings.approval.links {
         Links::Anonymous => (format!("link:{}", link.webhook_id), None),
         Links::Off => {
             return Err(
@@ -221,20 +220,22 @@ async fn open(shared: &Shared, token: &str, headers: &HeaderMap) -> Result<Opene
             );
         }
         Links::SignIn => {
-            let sign_in = || Page {
-                sign_in_for: Some(token.into()),
-                ..Page::plain(
-                    StatusCode::UNAUTHORIZED,
-                    "Sign in to decide",
-                    "This workspace records who decides.",
-                )
+            let Some(actor) = shared.signed_in(headers).await? else {
+                return Err(Page {
+                    sign_in_for: Some(token.into()),
+                    ..Page::plain(
+                        StatusCode::UNAUTHORIZED,
+                        "Sign in to decide",
+                        "This workspace records who decides.",
+                    )
+                });
             };
-            let actor = shared.signed_in(headers).await?.ok_or_else(sign_in)?;
-            actor.require(Need::Decide).and(actor.enter(workspace_id))?;
+            actor.require(Need::Decide)?;
+            actor.enter(workspace_id)?;
             (actor.name, actor.csrf_token)
         }
     };
-    Ok(Opened {
+    Ok(CheckedLink {
         link,
         approval,
         actor,
@@ -242,30 +243,26 @@ async fn open(shared: &Shared, token: &str, headers: &HeaderMap) -> Result<Opene
     })
 }
 
+/// Shows the call that a link is about, and decides nothing.
 pub async fn show(State(shared): App, Path(token): Path<String>, headers: HeaderMap) -> Response {
-    let opened = open(&shared, &token, &headers).await;
+    let checked = check_link(&shared, &token, &headers).await;
     // Megabytes of arguments must not hold up the threads that answer gateways.
     let render = move || {
-        opened
-            .map(
-                |Opened {
-                     link,
-                     approval,
-                     csrf_token,
-                     ..
-                 }| Page {
-                    csrf_token,
-                    ..Page::about(&approval, &link)
-                },
-            )
-            .into_response()
+        let page = match checked {
+            Ok(checked) => Page {
+                csrf_token: checked.csrf_token,
+                ..Page::about(&checked.approval, &checked.link)
+            },
+            Err(refusal) => refusal,
+        };
+        page.into_response()
     };
     tokio::task::spawn_blocking(render)
         .await
         .expect("rendering does not panic")
 }
 
-/// Takes the page's form, `{"reason"}` from a program, or no body.
+/// Makes the link's decision. The body is the page's form, `{"reason"}` from a program, or empty.
 pub async fn decide(
     State(shared): App,
     Path(token): Path<String>,
@@ -273,12 +270,12 @@ pub async fn decide(
     body: Bytes,
 ) -> Response {
     let decided = async {
-        let Opened {
+        let CheckedLink {
             link,
             actor,
             csrf_token,
             ..
-        } = open(&shared, &token, &headers).await?;
+        } = check_link(&shared, &token, &headers).await?;
         let field = |wanted| {
             url::form_urlencoded::parse(&body)
                 .find(|(name, _)| name == wanted)
@@ -289,9 +286,12 @@ pub async fn decide(
                 Error::Forbidden("Open the link again, and decide on its page.".into()).into(),
             );
         }
-        let reason = match body.trim_ascii().starts_with(b"{") {
-            true => input::json::<input::Reasoned>(&body)?.reason,
-            false => field("reason"),
+
+        let is_json = body.trim_ascii().starts_with(b"{");
+        let reason = if is_json {
+            input::json::<input::Reasoned>(&body)?.reason
+        } else {
+            field("reason")
         };
         let id = link.approval_id.to_string();
         let reason = input::reason(reason.as_deref())?;
@@ -301,6 +301,7 @@ pub async fn decide(
             channel: Channel::Link,
             reason,
         };
+
         match shared.store.decide(None, &id, decision).await {
             Err(Error::Conflict(_)) => {
                 let earlier = Page::about(&shared.store.approval(None, &id).await?, &link);

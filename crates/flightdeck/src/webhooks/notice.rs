@@ -1,4 +1,4 @@
-//! An event as a webhook tells it.
+//! An event in the form in which webhooks send it.
 
 use arrestor_rules::Time;
 use arrestor_rules::approval::Links;
@@ -18,7 +18,7 @@ use crate::store::deliveries::{Cargo, Due};
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Notice {
-    /// The same in every attempt, so that a receiver can drop duplicates.
+    /// The id is the same in every attempt, so that a receiver can drop duplicates.
     #[serde(default)]
     pub id: Uuid,
     #[serde(rename = "type")]
@@ -33,11 +33,12 @@ pub struct Notice {
     /// The event's other members, which move into `data`.
     #[serde(flatten, skip_serializing)]
     others: Map<String, Value>,
-    /// Its approval has been decided since, or its session revived.
+    /// Whether the event's approval has since been decided, or its session revived.
     #[serde(skip)]
-    pub is_moot: bool,
+    pub is_outdated: bool,
 }
 
+/// The members of `data` that people are shown, as pairs of a label and the member's name.
 const FACTS: [(&str, &str); 8] = [
     ("Target", "serverId"),
     ("Call", "toolName"),
@@ -50,12 +51,18 @@ const FACTS: [(&str, &str); 8] = [
 ];
 
 impl Notice {
+    /// Builds the notice for one stored event of a delivery.
     pub fn read(shared: &Shared, due: &Due, cargo: &Cargo) -> Result<Self> {
         let unreadable = |why| Error::Internal(format!("the stored event is unreadable: {why}"));
         let mut notice: Self = serde_json::from_slice(&cargo.event).map_err(unreadable)?;
-        let hash = cargo.hash.as_ref().and_then(|hash| hash.first_chunk());
-        notice.id = hash.map_or(due.id, |hash| Uuid::from_bytes(*hash));
+
+        let hash_prefix = cargo.hash.as_ref().and_then(|hash| hash.first_chunk());
+        notice.id = match hash_prefix {
+            Some(prefix) => Uuid::from_bytes(*prefix),
+            None => due.id,
+        };
         notice.console_url = shared.public_url.to_string();
+
         notice.data.append(&mut notice.others);
         if let Some(position) = cargo.position {
             notice.data.extend([
@@ -69,53 +76,49 @@ impl Notice {
         Ok(notice)
     }
 
+    /// Returns a member of `data`, if it is a string.
     pub fn text(&self, member: &str) -> Option<&str> {
         self.data.get(member)?.as_str()
     }
 
     /// Gives an approval request its links. They are made for each attempt, and never stored.
     pub async fn add_links(&mut self, shared: &Shared, webhook_id: &str) -> Result<()> {
-        let Some(id) = self
-            .text("approvalId")
-            .filter(|_| kind::APPROVAL_REQUESTED.is(&self.kind))
-        else {
+        if !kind::APPROVAL_REQUESTED.is(&self.kind) {
+            return Ok(());
+        }
+        let Some(id) = self.text("approvalId") else {
             return Ok(());
         };
         let approval = shared.store.approval(None, id).await?;
-        self.is_moot = approval.status != Status::Pending;
-        if shared
-            .store
-            .workspace_settings(&self.workspace_id)
-            .await?
-            .approval
-            .links
-            != Links::Off
-        {
-            for (member, approve) in [("approveUrl", true), ("denyUrl", false)] {
-                let (approval_id, expires_at) = (approval.subject.id, approval.subject.expires_at);
-                let link = Link {
-                    approval_id,
-                    approve,
-                    expires_at,
-                    webhook_id: webhook_id.into(),
-                };
-                self.data.insert(member.into(), link.url(shared).into());
-            }
+        self.is_outdated = approval.status != Status::Pending;
+
+        let settings = shared.store.workspace_settings(&self.workspace_id).await?;
+        if settings.approval.links == Links::Off {
+            return Ok(());
+        }
+        for (member, approve) in [("approveUrl", true), ("denyUrl", false)] {
+            let link = Link {
+                approval_id: approval.subject.id,
+                approve,
+                expires_at: approval.subject.expires_at,
+                webhook_id: webhook_id.into(),
+            };
+            self.data.insert(member.into(), link.url(shared).into());
         }
         Ok(())
     }
 
-    /// It holds nothing that an agent wrote.
+    /// Returns a one-line summary, which holds nothing that an agent wrote.
     pub fn headline(&self) -> String {
         let what = match &*self.kind {
-            it if kind::APPROVAL_REQUESTED.is(it) && self.is_moot => {
+            name if kind::APPROVAL_REQUESTED.is(name) && self.is_outdated => {
                 "A call waited for approval".into()
             }
-            it if kind::APPROVAL_REQUESTED.is(it) => "A call waits for approval".into(),
-            it if kind::APPROVAL_GRANTED.is(it) => "A call was approved".into(),
-            it if kind::APPROVAL_DENIED.is(it) => "A call was denied".into(),
-            it if kind::APPROVAL_TIMEOUT.is(it) => "Nobody decided on a call in time".into(),
-            it if kind::LOOP.is(it) => "An agent is looping".into(),
+            name if kind::APPROVAL_REQUESTED.is(name) => "A call waits for approval".into(),
+            name if kind::APPROVAL_GRANTED.is(name) => "A call was approved".into(),
+            name if kind::APPROVAL_DENIED.is(name) => "A call was denied".into(),
+            name if kind::APPROVAL_TIMEOUT.is(name) => "Nobody decided on a call in time".into(),
+            name if kind::LOOP.is(name) => "An agent is looping".into(),
             kind::BUDGET_WARNING => "A budget is 80% used".into(),
             kind::MCP_SESSION_KILLED | kind::AGENT_SESSION_KILLED => "A session was killed".into(),
             other => other.to_owned(),
@@ -123,27 +126,26 @@ impl Notice {
         format!("{what} in workspace {}", self.workspace_id)
     }
 
-    /// What a person wants to know, each on one short line. An agent may have written any of it.
+    /// Returns the labelled facts that a person wants to know, each on one short line. An agent may
+    /// have written any of them.
     pub fn facts(&self) -> Vec<(&'static str, String)> {
-        let shown = |value: &Value| {
-            value
-                .as_str()
-                .map_or_else(|| value.to_string(), str::to_owned)
-        };
-        let member = |name| {
-            self.data
-                .get(name)
-                .filter(|value| !value.is_null())
-                .map(shown)
-        };
-        let own = [
-            ("Session", self.session_id.clone()),
-            ("Key", self.key_name.clone()),
-        ];
-        let all = own
-            .into_iter()
-            .chain(FACTS.map(|(label, name)| (label, member(name))));
-        all.filter_map(|(label, text)| Some((label, excerpt(&visible(&text?)))))
-            .collect()
+        let mut facts = Vec::new();
+        let mut add =
+            |label: &'static str, text: &str| facts.push((label, excerpt(&visible(text))));
+
+        if let Some(session_id) = &self.session_id {
+            add("Session", session_id);
+        }
+        if let Some(key_name) = &self.key_name {
+            add("Key", key_name);
+        }
+        for (label, member) in FACTS {
+            match self.data.get(member) {
+                None | Some(Value::Null) => {}
+                Some(Value::String(text)) => add(label, text),
+                Some(other) => add(label, &other.to_string()),
+            }
+        }
+        facts
     }
 }

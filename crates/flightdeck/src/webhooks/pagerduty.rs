@@ -7,19 +7,20 @@ use serde_json::{Map, Value, json};
 
 use super::notice::Notice;
 
+/// The events that decide an approval, and so resolve its incident.
 const DECIDED: [kind::Step; 3] = [
     kind::APPROVAL_GRANTED,
     kind::APPROVAL_DENIED,
     kind::APPROVAL_TIMEOUT,
 ];
 
-/// Events with the same key are one incident: those of an approval, or else all of a session.
+/// Returns the key by which PagerDuty groups events into one incident. The events of an approval
+/// share a key, and otherwise all the events of a session do.
 fn dedup_key(notice: &Notice) -> String {
-    let approval = notice
-        .text("approvalId")
-        .filter(|_| notice.text("code").is_none());
-    let (what, name) = match (approval, &notice.session_id, &notice.key_name) {
-        (Some(approval_id), ..) => ("approval", approval_id),
+    let has_code = notice.text("code").is_some();
+    let approval_id = notice.text("approvalId");
+    let (what, name) = match (approval_id, &notice.session_id, &notice.key_name) {
+        (Some(approval_id), ..) if !has_code => ("approval", approval_id),
         (_, Some(session_id), _) => ("session", session_id.as_str()),
         (_, _, Some(key_name)) => ("key", key_name.as_str()),
         _ => return notice.id.to_string(),
@@ -32,30 +33,39 @@ fn dedup_key(notice: &Notice) -> String {
     .to_string()
 }
 
+/// Builds the event that triggers or resolves the notice's incident.
 pub fn event(notice: &Notice, routing_key: &str) -> Value {
-    let mut event = json!({ "routing_key": routing_key, "dedup_key": dedup_key(notice), "event_action": "resolve" });
-    if notice.is_moot
+    let mut event = json!({
+        "routing_key": routing_key,
+        "dedup_key": dedup_key(notice),
+        "event_action": "resolve",
+    });
+    let resolves = notice.is_outdated
         || notice.kind == kind::AGENT_SESSION_REVIVED
-        || DECIDED.iter().any(|step| step.is(&notice.kind))
-    {
+        || DECIDED.iter().any(|step| step.is(&notice.kind));
+    if resolves {
         return event;
     }
-    // PagerDuty makes a link of any URL in the details.
-    let details = notice
-        .facts()
-        .into_iter()
-        .map(|(label, text)| (label.into(), text.replace("://", "[:]//").into()));
-    let links = [
-        ("approveUrl", "Review and approve"),
-        ("denyUrl", "Review and deny"),
-    ];
-    let links = links
-        .iter()
-        .filter_map(|(member, text)| Some(json!({ "href": notice.text(member)?, "text": text })));
+
     event["event_action"] = "trigger".into();
     event["client"] = "Arrestor".into();
     if notice.text("approveUrl").is_some() {
-        event["links"] = links.collect();
+        let mut links = Vec::new();
+        for (member, text) in [
+            ("approveUrl", "Review and approve"),
+            ("denyUrl", "Review and deny"),
+        ] {
+            if let Some(url) = notice.text(member) {
+                links.push(json!({ "href": url, "text": text }));
+            }
+        }
+        event["links"] = Value::Array(links);
+    }
+
+    // URLs in the details are broken up, because PagerDuty would make links of them.
+    let mut details = Map::new();
+    for (label, text) in notice.facts() {
+        details.insert(label.into(), text.replace("://", "[:]//").into());
     }
     event["payload"] = json!({
         "summary": notice.headline(),
@@ -64,7 +74,7 @@ pub fn event(notice: &Notice, routing_key: &str) -> Value {
         "timestamp": notice.timestamp,
         "group": notice.workspace_id,
         "class": notice.kind,
-        "custom_details": Map::from_iter(details),
+        "custom_details": details,
     });
     event
 }

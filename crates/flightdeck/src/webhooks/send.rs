@@ -1,4 +1,4 @@
-//! One attempt at one delivery.
+//! Makes one attempt at one delivery.
 
 use std::time::Duration;
 
@@ -23,9 +23,10 @@ use crate::store::deliveries::{Attempt, Due, WebhookId};
 const TIMEOUT: Duration = Duration::from_secs(15);
 const MAX_BACKOFF_SECONDS: u64 = 3600;
 
+/// Sends a delivery, and returns the outcome with the time after which to retry, if at all.
 pub async fn attempt(shared: &Shared, webhook: &WebhookId, due: &Due) -> Attempt {
-    let backoff =
-        Duration::from_secs((1 << (due.attempts - 1).clamp(0, 16)).min(MAX_BACKOFF_SECONDS));
+    let doublings = (due.attempts - 1).clamp(0, 16);
+    let backoff = Duration::from_secs((1 << doublings).min(MAX_BACKOFF_SECONDS));
     let error = match timeout(TIMEOUT, send(shared, webhook, due, backoff)).await {
         Ok(Ok(answered)) => return answered,
         Ok(Err(error)) => error.to_string(),
@@ -50,22 +51,25 @@ async fn send(
         .iter()
         .map(|cargo| Notice::read(shared, due, cargo))
         .collect::<Result<Vec<_>>>()?;
-    // A SIEM keeps what it gets, and shows it to many.
-    for notice in notices.iter_mut().filter(|_| due.format != Format::Splunk) {
-        notice.add_links(shared, &webhook.id).await?;
-        // A retry must not reopen an incident that a revival has resolved since.
-        if let Some(session_id) = notice
-            .session_id
-            .as_deref()
-            .filter(|_| due.attempts > 1 && notice.text("approvalId").is_none())
-        {
-            notice.is_moot |= shared
-                .store
-                .was_revived_since(&webhook.workspace_id, session_id, notice.timestamp)
-                .await?;
+    // Splunk gets no links, because a SIEM keeps what it gets and shows it to many people.
+    if due.format != Format::Splunk {
+        for notice in &mut notices {
+            notice.add_links(shared, &webhook.id).await?;
+            // A retry must not reopen an incident that a revival has resolved since.
+            let is_retry = due.attempts > 1;
+            if is_retry
+                && notice.text("approvalId").is_none()
+                && let Some(session_id) = notice.session_id.as_deref()
+            {
+                notice.is_outdated |= shared
+                    .store
+                    .was_revived_since(&webhook.workspace_id, session_id, notice.timestamp)
+                    .await?;
+            }
         }
     }
-    let request = request(due.format, &destination, &notices).map_err(Error::Internal)?;
+
+    let request = build_request(due.format, &destination, &notices).map_err(Error::Internal)?;
     let response = shared
         .outbound
         .send(request, &reach)
@@ -74,23 +78,27 @@ async fn send(
 
     let (head, body) = response.into_parts();
     let status = head.status.as_u16();
-    // Reading on lets the connection be used again, but the status has said all that counts.
-    let said = timeout(Duration::from_secs(1), to_bytes(Body::new(body), 4096)).await;
+    // The status alone decides the outcome. Reading the body lets the connection be used again.
+    let body_read = timeout(Duration::from_secs(1), to_bytes(Body::new(body), 4096)).await;
     if head.status.is_success() {
         return Ok(Attempt {
             status: Some(status),
             ..Attempt::default()
         });
     }
-    let said = said
-        .ok()
-        .and_then(std::result::Result::ok)
-        .filter(|_| due.format != Format::Json)
-        .unwrap_or_default();
-    let said = without_secrets(&String::from_utf8_lossy(&said), shared, &destination);
-    let error = format!("HTTP {} {said}", head.status);
+
+    let body = match body_read {
+        Ok(Ok(body)) if due.format != Format::Json => body,
+        _ => Bytes::new(),
+    };
+    let explanation = without_secrets(&String::from_utf8_lossy(&body), shared, &destination);
+    let error = format!("HTTP {} {explanation}", head.status);
     let wait = retry_after(&head.headers).unwrap_or(backoff);
-    let retry_in = (!is_final(due.format, status)).then_some(wait);
+    let retry_in = if is_final(due.format, status) {
+        None
+    } else {
+        Some(wait)
+    };
     Ok(Attempt {
         status: Some(status),
         error: Some(error.trim().into()),
@@ -98,93 +106,101 @@ async fn send(
     })
 }
 
-/// An answer may repeat the request, with its links, URL and token. Vendors say what is wrong before that.
-fn without_secrets(said: &str, shared: &Shared, to: &Destination) -> String {
-    let (links, url) = (
-        shared.public_url.to_string(),
-        upstream_uri(&to.url).unwrap_or_default(),
-    );
-    let parts = url
-        .path_and_query()
+/// Cuts a response's body off at the first secret. A response may repeat the request, with its
+/// links, URL and token, and vendors say what is wrong before they do that.
+fn without_secrets(body: &str, shared: &Shared, destination: &Destination) -> String {
+    let link_prefix = shared.public_url.to_string();
+    let url = upstream_uri(&destination.url).unwrap_or_default();
+
+    let mut secrets: Vec<&str> = vec![url.path(), &link_prefix, &destination.credential];
+    if let Some(path_and_query) = url.path_and_query() {
+        let parts = path_and_query.as_str().split(['/', '?', '&', '=']);
+        secrets.extend(parts.filter(|part| part.len() >= 8));
+    }
+
+    let first_secret_at = secrets
         .into_iter()
-        .flat_map(|rest| rest.as_str().split(['/', '?', '&', '=']));
-    let secrets = parts
-        .filter(|part| part.len() >= 8)
-        .chain([url.path(), &links, &to.credential]);
-    let first = secrets
         .filter(|secret| secret.len() > 1)
-        .filter_map(|secret| said.find(secret))
+        .filter_map(|secret| body.find(secret))
         .min();
-    excerpt(&said[..first.unwrap_or(said.len())])
+    excerpt(&body[..first_secret_at.unwrap_or(body.len())])
 }
 
+/// Reads the `Retry-After` header, which holds either a number of seconds or a date.
 fn retry_after(headers: &HeaderMap) -> Option<Duration> {
     let asked = headers.get(RETRY_AFTER)?.to_str().ok()?;
-    let until =
-        || Some((DateTime::parse_from_rfc2822(asked).ok()?.to_utc() - Utc::now()).num_seconds());
-    let seconds: i64 = asked.parse().ok().or_else(until)?;
-    Some(Duration::from_secs(
-        seconds.clamp(1, MAX_BACKOFF_SECONDS as i64) as u64,
-    ))
+    let seconds: i64 = match asked.parse() {
+        Ok(seconds) => seconds,
+        Err(_) => {
+            let date = DateTime::parse_from_rfc2822(asked).ok()?.to_utc();
+            (date - Utc::now()).num_seconds()
+        }
+    };
+    let seconds = seconds.clamp(1, MAX_BACKOFF_SECONDS as i64);
+    Some(Duration::from_secs(seconds as u64))
 }
 
-/// Whether the receiver has said that the same request will never do.
+/// Returns whether the status means that the same request will never succeed.
 fn is_final(format: Format, status: u16) -> bool {
     match format {
         Format::Json => status == 410,
         Format::Slack | Format::PagerDuty => {
             matches!(status, 400..500) && !matches!(status, 408 | 429)
         }
-        // A token that is wrong or disabled can be put right, and a SIEM should then get what it missed.
+        // A wrong or disabled token can be put right, and a SIEM should then get what it missed.
         Format::Splunk => matches!(status, 400 | 413),
     }
 }
 
-fn request(
+fn build_request(
     format: Format,
-    to: &Destination,
+    destination: &Destination,
     notices: &[Notice],
 ) -> std::result::Result<Request<Bytes>, String> {
     let first = notices.first().ok_or("its audit records are gone")?;
-    let mut request = Request::post(upstream_uri(&to.url)?)
+    let mut request = Request::post(upstream_uri(&destination.url)?)
         .header(CONTENT_TYPE, "application/json")
         .header(USER_AGENT, concat!("arrestor/", env!("CARGO_PKG_VERSION")));
     let body = match format {
         Format::Slack => slack::message(first).to_string(),
-        Format::PagerDuty => pagerduty::event(first, &to.credential).to_string(),
+        Format::PagerDuty => pagerduty::event(first, &destination.credential).to_string(),
         Format::Splunk => {
-            request = request.header(AUTHORIZATION, format!("Splunk {}", to.credential));
+            request = request.header(AUTHORIZATION, format!("Splunk {}", destination.credential));
             notices.iter().map(splunk_event).collect()
         }
         Format::Json => {
-            let (id, now, body) = (
-                first.id.to_string(),
-                Utc::now().timestamp(),
-                json!(first).to_string(),
-            );
-            let signatures = signatures(&to.credential, &format!("{id}.{now}.{body}"));
+            let id = first.id.to_string();
+            let now = Utc::now().timestamp();
+            let body = json!(first).to_string();
+            let signatures = signatures(&destination.credential, &format!("{id}.{now}.{body}"));
             request = request
                 .header("webhook-id", id)
-                .header("webhook-timestamp", now);
-            request = request.header("webhook-signature", signatures);
+                .header("webhook-timestamp", now)
+                .header("webhook-signature", signatures);
             body
         }
     };
     request.body(body.into()).map_err(|why| why.to_string())
 }
 
-/// As Standard Webhooks has them.
+/// Signs `content` with each key of the secret, in the format of Standard Webhooks.
 fn signatures(secret: &str, content: &str) -> String {
-    let sign =
-        |key: Vec<u8>| hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, &key), content.as_bytes());
-    let keys = signing_keys(secret).into_iter().flatten();
-    Vec::from_iter(keys.map(|key| format!("v1,{}", BASE64_STANDARD.encode(sign(key))))).join(" ")
+    let mut signatures = Vec::new();
+    for key in signing_keys(secret).unwrap_or_default() {
+        let key = hmac::Key::new(hmac::HMAC_SHA256, &key);
+        let tag = hmac::sign(&key, content.as_bytes());
+        signatures.push(format!("v1,{}", BASE64_STANDARD.encode(tag)));
+    }
+    signatures.join(" ")
 }
 
 fn splunk_event(notice: &Notice) -> String {
     let time = notice.timestamp.timestamp_millis() as f64 / 1000.0;
-    format!(
-        "{}\n",
-        json!({ "time": time, "source": "arrestor", "sourcetype": "_json", "event": notice })
-    )
+    let event = json!({
+        "time": time,
+        "source": "arrestor",
+        "sourcetype": "_json",
+        "event": notice,
+    });
+    format!("{event}\n")
 }

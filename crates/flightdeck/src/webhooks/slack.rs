@@ -4,7 +4,8 @@ use serde_json::{Value, json};
 
 use super::notice::Notice;
 
-/// Slack reads no mention, link or markup in `plain_text`, so all that an agent may have written goes there.
+/// Wraps text as `plain_text`, in which Slack reads no mention, link or markup. Everything that an
+/// agent may have written goes through here.
 fn plain(text: String) -> Value {
     json!({ "type": "plain_text", "text": text, "emoji": false })
 }
@@ -19,12 +20,20 @@ pub fn message(notice: &Notice) -> Value {
     if !fields.is_empty() {
         blocks.push(json!({ "type": "section", "fields": fields }));
     }
-    if let Some((approve, deny)) = notice.text("approveUrl").zip(notice.text("denyUrl")) {
+    if let Some(approve) = notice.text("approveUrl")
+        && let Some(deny) = notice.text("denyUrl")
+    {
         let links = format!("<{approve}|Review and approve>   <{deny}|Review and deny>");
-        blocks.push(
-            json!({ "type": "section", "text": { "type": "mrkdwn", "text": links, "verbatim": true } }),
-        );
+        let text = json!({ "type": "mrkdwn", "text": links, "verbatim": true });
+        blocks.push(json!({ "type": "section", "text": text }));
     }
+
     // An unfurled link would show the call's arguments to the whole channel.
-    json!({ "text": notice.headline(), "mrkdwn": false, "blocks": blocks, "unfurl_links": false, "unfurl_media": false })
+    json!({
+        "text": notice.headline(),
+        "mrkdwn": false,
+        "blocks": blocks,
+        "unfurl_links": false,
+        "unfurl_media": false,
+    })
 }
