@@ -26,6 +26,7 @@ pub struct Options {
     token: Option<String>,
 }
 
+/// An HTTP client for one Flightdeck, with the admin token to call it with.
 pub struct Admin {
     client: Client,
     url: String,
@@ -39,12 +40,10 @@ impl Options {
             .or_else(|| std::env::var("ARRESTOR_OWNER_TOKEN").ok());
         let token =
             token.context("an admin token is needed: give --token, or set ARRESTOR_TOKEN")?;
-        Admin::new(
-            &self.url,
-            token
-                .parse()
-                .map_err(|why| anyhow!("the admin token is invalid: {why}"))?,
-        )
+        let tokens: Tokens = token
+            .parse()
+            .map_err(|why| anyhow!("the admin token is invalid: {why}"))?;
+        Admin::new(&self.url, tokens)
     }
 }
 
@@ -55,6 +54,7 @@ impl Admin {
             .filter(|url| matches!(url.scheme(), "http" | "https"));
         let parsed = parsed
             .with_context(|| format!("`{url}` must start with http:// or https:// (--url)"))?;
+
         let mut client = Client::builder()
             .tls_backend_preconfigured(Trust::system().0)
             .redirect(Policy::none())
@@ -76,23 +76,23 @@ impl Admin {
             .bearer_auth(self.tokens.current())
     }
 
-    /// The items of every page.
+    /// Fetches every page of a list, and returns the items of them all.
     pub async fn list(&self, route: &str) -> anyhow::Result<Vec<Value>> {
-        let (mut items, mut cursor) = (Vec::new(), Some(String::new()));
+        let mut items = Vec::new();
+        let mut cursor = Some(String::new());
         while let Some(after) = cursor {
             let request = self.request(Method::GET, route).query(&[("cursor", after)]);
             let mut page: Value = self.send(request).await?.json().await?;
-            items.append(
-                page["items"]
-                    .as_array_mut()
-                    .context("the answer is not that of Flightdeck")?,
-            );
+            let page_items = page["items"]
+                .as_array_mut()
+                .context("the answer is not that of Flightdeck")?;
+            items.append(page_items);
             cursor = page["nextCursor"].as_str().map(Into::into);
         }
         Ok(items)
     }
 
-    /// Turns any answer but a success into an error, in Flightdeck's words.
+    /// Sends the request. Any response but a success becomes an error, in Flightdeck's words.
     pub async fn send(&self, request: RequestBuilder) -> anyhow::Result<Response> {
         let response = request.send().await;
         let response = response.map_err(|error| {
@@ -106,18 +106,17 @@ impl Admin {
         if status.is_success() {
             return Ok(response);
         }
-        let refusal: Value = response.json().await.unwrap_or_default();
-        match refusal["error"]["message"]
-            .as_str()
-            .filter(|_| refusal["error"]["type"] == "admin_error")
+
+        let body: Value = response.json().await.unwrap_or_default();
+        let error = &body["error"];
+        if error["type"] == "admin_error"
+            && let Some(message) = error["message"].as_str()
         {
-            Some(message) => bail!("{message}"),
-            None => {
-                bail!(
-                    "{} answered {status}, and does not look like Flightdeck's admin address",
-                    self.url
-                )
-            }
+            bail!("{message}");
         }
+        bail!(
+            "{} answered {status}, and does not look like Flightdeck's admin address",
+            self.url
+        )
     }
 }

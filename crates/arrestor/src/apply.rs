@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::admin::{self, Admin};
-use crate::process::{print, remark};
+use crate::process::{print, print_stderr};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -36,6 +36,7 @@ pub struct Mode {
     wait: bool,
 }
 
+/// Flightdeck's response to an import.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct Report {
@@ -45,6 +46,7 @@ pub struct Report {
     gateways: Confirmation,
 }
 
+/// Which gateways have a change in force, which have not confirmed it, and which are silent.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct Confirmation {
@@ -75,6 +77,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     Ok(())
 }
 
+/// Sends the contents of a fleet file to Flightdeck.
 pub async fn import(admin: &Admin, fleet: &Value, mode: Mode) -> anyhow::Result<Report> {
     let request = admin
         .request(Method::POST, "config/import")
@@ -88,31 +91,39 @@ pub async fn import(admin: &Admin, fleet: &Value, mode: Mode) -> anyhow::Result<
         .context("the answer is not that of Flightdeck")
 }
 
-/// Variables are expanded after parsing, so that a value can never change the file's structure.
+/// Reads a fleet file, and expands its variables. That happens after parsing, so that a value can
+/// never change the file's structure.
 pub fn read(path: &Path) -> anyhow::Result<Value> {
     let content = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
-    let expanded = || {
-        let mut fleet =
-            serde_json::to_value(yaml::parse::<Option<Fleet>>(&content)?.context("it is empty")?)?;
-        expand_all(&mut fleet).map(|()| fleet)
-    };
-    let fleet = expanded().with_context(|| path.display().to_string())?;
-    // Flightdeck cannot say this, because it is not sent what is blank.
-    blank_rule_fields(&content)
-        .iter()
-        .for_each(|note| remark(format_args!("Note: {note}\n")));
+    let fleet = parse_and_expand(&content).with_context(|| path.display().to_string())?;
+    // Flightdeck cannot give these notes, because it is not sent what is blank.
+    for note in blank_rule_fields(&content) {
+        print_stderr(format_args!("Note: {note}\n"));
+    }
     Ok(fleet)
 }
 
+fn parse_and_expand(content: &[u8]) -> anyhow::Result<Value> {
+    let parsed = yaml::parse::<Option<Fleet>>(content)?.context("it is empty")?;
+    let mut fleet = serde_json::to_value(parsed)?;
+    expand_all(&mut fleet)?;
+    Ok(fleet)
+}
+
+/// Expands the variables in every string of the value.
 fn expand_all(value: &mut Value) -> anyhow::Result<()> {
     match value {
-        Value::String(text) => expand(text).map(|expanded| *text = expanded),
+        Value::String(text) => {
+            *text = expand(text)?;
+            Ok(())
+        }
         Value::Array(items) => items.iter_mut().try_for_each(expand_all),
         Value::Object(members) => members.values_mut().try_for_each(expand_all),
         _ => Ok(()),
     }
 }
 
+/// Replaces each `${NAME}` by the value of that environment variable.
 fn expand(text: &str) -> anyhow::Result<String> {
     let mut parts = text.split("${");
     let mut expanded = parts.next().unwrap_or_default().to_owned();
@@ -125,10 +136,9 @@ fn expand(text: &str) -> anyhow::Result<String> {
         };
         let value = std::env::var(name)
             .ok()
-            .filter(|value| !value.trim().is_empty());
-        expanded += value
-            .with_context(|| format!("the variable {name} is not set, or is empty"))?
-            .trim();
+            .filter(|value| !value.trim().is_empty())
+            .with_context(|| format!("the variable {name} is not set, or is empty"))?;
+        expanded += value.trim();
         expanded += rest;
     }
     Ok(expanded)
@@ -136,21 +146,21 @@ fn expand(text: &str) -> anyhow::Result<String> {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for changes in self
+        let by_workspace = self
             .changes
-            .chunk_by(|a, b| a.workspace_id == b.workspace_id)
-        {
+            .chunk_by(|left, right| left.workspace_id == right.workspace_id);
+        for changes in by_workspace {
             writeln!(f, "{}", changes[0].workspace_id)?;
-            changes
-                .iter()
-                .try_for_each(|change| writeln!(f, "  {}", change.summary))?;
+            for change in changes {
+                writeln!(f, "  {}", change.summary)?;
+            }
         }
         if self.changes.is_empty() {
             writeln!(f, "No changes.")?;
         }
-        self.notes
-            .iter()
-            .try_for_each(|note| writeln!(f, "Note: {note}"))?;
+        for note in &self.notes {
+            writeln!(f, "Note: {note}")?;
+        }
         self.gateways.fmt(f)
     }
 }

@@ -13,9 +13,10 @@ use reqwest::Method;
 use serde::Deserialize;
 
 use crate::admin;
-use crate::process::{print, remark};
+use crate::process::{print, print_stderr};
 
-/// Far above any real record. It keeps memory constant whatever the file holds.
+/// The longest line that is read at once. It is far above any real record, and keeps memory
+/// constant whatever the file holds.
 const MAX_LINE_BYTES: u64 = 16 << 20;
 
 #[derive(clap::Subcommand)]
@@ -60,14 +61,17 @@ pub async fn export(options: ExportOptions) -> anyhow::Result<()> {
         ("from", options.from),
         ("to", options.to),
     ];
-    let scope: Vec<_> = scope
-        .into_iter()
-        .filter_map(|(name, value)| Some((name, value?)))
-        .collect();
-    let mut response = admin
-        .send(admin.request(Method::GET, "audit/export").query(&scope))
-        .await?;
-    let (mut lines, shows_progress) = (0, stderr().is_terminal() && !stdout().is_terminal());
+    let mut query = Vec::new();
+    for (name, value) in scope {
+        if let Some(value) = value {
+            query.push((name, value));
+        }
+    }
+    let request = admin.request(Method::GET, "audit/export").query(&query);
+    let mut response = admin.send(request).await?;
+
+    let mut lines = 0;
+    let shows_progress = stderr().is_terminal() && !stdout().is_terminal();
     while let Some(chunk) = response
         .chunk()
         .await
@@ -78,13 +82,14 @@ pub async fn export(options: ExportOptions) -> anyhow::Result<()> {
             .context("cannot write the export")?;
         lines += chunk.iter().filter(|byte| **byte == b'\n').count();
         if shows_progress {
-            remark(format_args!("\rExported {lines} lines"));
+            print_stderr(format_args!("\rExported {lines} lines"));
         }
     }
+
     if lines > 0 && shows_progress {
-        remark(".\n");
+        print_stderr(".\n");
     } else if lines == 0 {
-        remark("No audit record matches, so the export is empty.\n");
+        print_stderr("No audit record matches, so the export is empty.\n");
     }
     Ok(())
 }
@@ -97,52 +102,57 @@ pub fn verify(options: &VerifyOptions) -> ExitCode {
             held_checkpoints,
         }) => {
             print(format_args!(
-                "Verified. Records: {records}, chains: {chains}, held checkpoints: {held_checkpoints}\n"
+                "Verified. Records: {records}, chains: {chains}, \
+                 held checkpoints: {held_checkpoints}\n"
             ))
             .ok();
             ExitCode::SUCCESS
         }
         Err(error) if error.is::<Broken>() => {
-            remark(format_args!("Not verified: {error:#}\n"));
+            print_stderr(format_args!("Not verified: {error:#}\n"));
             ExitCode::from(1)
         }
         Err(error) => {
-            remark(format_args!("Nothing was checked: {error:#}\n"));
+            print_stderr(format_args!("Nothing was checked: {error:#}\n"));
             ExitCode::from(2)
         }
     }
 }
 
+/// Verifies the export. The error is a [`Broken`] only if the evidence itself is at fault.
 fn check(options: &VerifyOptions) -> anyhow::Result<Summary> {
     let mut verifier = Verifier::new(options.verify_key.clone());
     for path in &options.checkpoint {
         let checkpoints =
             read_checkpoints(path).with_context(|| format!("{} (--checkpoint)", path.display()))?;
-        checkpoints
-            .into_iter()
-            .try_for_each(|checkpoint| verifier.hold(checkpoint))?;
+        for checkpoint in checkpoints {
+            verifier.hold(checkpoint)?;
+        }
     }
+
     let unreadable = || format!("cannot read {}", options.file.display());
-    let mut export =
-        BufReader::with_capacity(1 << 16, File::open(&options.file).with_context(unreadable)?);
+    let file = File::open(&options.file).with_context(unreadable)?;
+    let mut export = BufReader::with_capacity(1 << 16, file);
     let mut line = Vec::new();
-    while export
-        .by_ref()
-        .take(MAX_LINE_BYTES)
-        .read_until(b'\n', &mut line)
-        .with_context(unreadable)?
-        > 0
-    {
-        verifier
-            .read(&line)
-            .map_err(|broken| match str::from_utf8(&line) {
-                Ok(_) => broken.into(),
-                Err(_) => {
-                    anyhow::Error::new(broken).context("it is not in UTF-8, as it was exported")
-                }
-            })?;
+    loop {
+        let length = export
+            .by_ref()
+            .take(MAX_LINE_BYTES)
+            .read_until(b'\n', &mut line)
+            .with_context(unreadable)?;
+        if length == 0 {
+            break;
+        }
+        if let Err(broken) = verifier.read(&line) {
+            let error = anyhow::Error::new(broken);
+            if str::from_utf8(&line).is_err() {
+                return Err(error.context("it is not in UTF-8, as it was exported"));
+            }
+            return Err(error);
+        }
         line.clear();
     }
+
     let summary = verifier.finish()?;
     ensure!(
         summary.records > 0,
@@ -156,20 +166,23 @@ fn check(options: &VerifyOptions) -> anyhow::Result<Summary> {
     Ok(summary)
 }
 
-/// Takes saved answers of `GET audit/checkpoint`, bodies of webhooks, or the checkpoint lines of an export.
+/// Reads a file of checkpoints. It may hold saved responses of `GET audit/checkpoint`, bodies of
+/// webhooks, or the checkpoint lines of an export.
 fn read_checkpoints(path: &Path) -> anyhow::Result<Vec<SignedCheckpoint>> {
     #[derive(Deserialize)]
     #[serde(untagged, expecting = "it holds something other than checkpoints")]
     enum Saved {
-        Answer { items: Vec<SignedCheckpoint> },
+        Page { items: Vec<SignedCheckpoint> },
         Webhook { data: SignedCheckpoint },
         Line(SignedCheckpoint),
     }
-    let (text, mut checkpoints) = (std::fs::read_to_string(path)?, Vec::new());
-    for saved in serde_json::Deserializer::from_str(text.trim_start_matches('\u{feff}')).into_iter()
-    {
+
+    let text = std::fs::read_to_string(path)?;
+    let json = text.trim_start_matches('\u{feff}');
+    let mut checkpoints = Vec::new();
+    for saved in serde_json::Deserializer::from_str(json).into_iter::<Saved>() {
         match saved? {
-            Saved::Answer { items } => checkpoints.extend(items),
+            Saved::Page { items } => checkpoints.extend(items),
             Saved::Webhook { data: checkpoint } | Saved::Line(checkpoint) => {
                 checkpoints.push(checkpoint)
             }

@@ -13,6 +13,7 @@ use crate::table::table;
 /// A clock that is further off than this gets a line of its own.
 const TOLERATED_SKEW_SECONDS: f64 = 2.0;
 
+/// Each column's heading, and the field of a gateway that fills it.
 const COLUMNS: [(&str, &str); 10] = [
     ("NAME", "name"),
     ("VERSION", "version"),
@@ -46,18 +47,17 @@ pub async fn show(options: Options) -> anyhow::Result<()> {
     if gateways.is_empty() {
         return print("No gateway has polled in the last day.\n");
     }
-    let cell = |value: &Value| match value {
-        Value::Null => "-".to_owned(),
-        Value::String(text) => text.clone(),
-        other => other.to_string(),
-    };
+
     let rows = gateways
         .iter()
         .map(|gateway| COLUMNS.map(|(_, field)| cell(&gateway[field])));
     print(table(COLUMNS.map(|(heading, _)| heading), rows))?;
 
-    let live = || gateways.iter().filter(|gateway| gateway["live"] == true);
-    for gateway in live() {
+    let live: Vec<_> = gateways
+        .iter()
+        .filter(|gateway| gateway["live"] == true)
+        .collect();
+    for gateway in &live {
         let name = visible(&cell(&gateway["name"]));
         for gap in gateway["lacks"].as_array().into_iter().flatten() {
             print(format_args!("On {name}: {}\n", visible(&cell(gap))))?;
@@ -65,36 +65,50 @@ pub async fn show(options: Options) -> anyhow::Result<()> {
         let skew = gateway["clockSkewMs"].as_f64().unwrap_or_default() / 1000.0;
         if skew.abs() > TOLERATED_SKEW_SECONDS {
             print(format_args!(
-                "On {name}: the machine's clock is off by {skew:+} s. The gateway goes by the database's.\n"
+                "On {name}: the machine's clock is off by {skew:+} s. \
+                 The gateway goes by the database's.\n"
             ))?;
         }
     }
-    if live()
-        .filter(|gateway| gateway["clusterRole"] == "leader")
-        .count()
-        > 1
-    {
+
+    let leaders = live
+        .iter()
+        .filter(|gateway| gateway["clusterRole"] == "leader");
+    if leaders.count() > 1 {
         print(
-            "Several gateways lead, so they do not all share one loop history. Their logs name the silent peers.\n",
+            "Several gateways lead, so they do not all share one loop history. \
+             Their logs name the silent peers.\n",
         )?;
     }
-    if live().any(|gateway| gateway["aheadOfDatabase"] == true) {
+    if live
+        .iter()
+        .any(|gateway| gateway["aheadOfDatabase"] == true)
+    {
         print(
-            "Gateways hold changes that the database has lost, and take no new kills. Run `arrestor restored`.\n",
+            "Gateways hold changes that the database has lost, and take no new kills. \
+             Run `arrestor restored`.\n",
         )?;
     }
     Ok(())
 }
 
+/// Turns a JSON value into the text of one cell.
+fn cell(value: &Value) -> String {
+    match value {
+        Value::Null => "-".to_owned(),
+        Value::String(text) => text.clone(),
+        other => other.to_string(),
+    }
+}
+
+/// Tells Flightdeck that its database was restored, so that it begins a new epoch.
 pub async fn restored(options: admin::Options) -> anyhow::Result<()> {
     let admin = options.connect()?;
-    let gateways: Confirmation = admin
-        .send(admin.request(Method::POST, "restored"))
-        .await?
-        .json()
-        .await?;
+    let request = admin.request(Method::POST, "restored");
+    let gateways: Confirmation = admin.send(request).await?.json().await?;
     print(
-        "A new epoch has begun: unfinished approvals are void, and each audit chain records a gap.\n",
+        "A new epoch has begun: unfinished approvals are void, \
+         and each audit chain records a gap.\n",
     )?;
     print(&gateways)?;
     ensure!(

@@ -3,6 +3,7 @@
 use arrestor_net::secret::{new_key, new_token};
 use arrestor_rules::signing::SigningKeys;
 
+/// Makes new secrets, and returns them as `NAME=value` lines.
 pub fn lines() -> String {
     let signing_key = new_key();
     let verify_key = signing_key

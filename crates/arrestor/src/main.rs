@@ -63,11 +63,11 @@ enum Command {
 
 #[tokio::main]
 async fn main() -> ExitCode {
-    let (code, last_words) = match run(Command::parse()).await {
+    let (code, final_message) = match run(Command::parse()).await {
         Ok(code) => (code, String::new()),
         Err(error) => (ExitCode::FAILURE, format!("error: {error:#}\n")),
     };
-    log::finish(last_words);
+    log::finish(final_message);
     code
 }
 
@@ -76,8 +76,8 @@ async fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Dev(options) => dev::run(options).await,
         Command::Demo(options) => dev::demo::run(options).await,
         Command::Keygen => process::print(keygen::lines()),
-        Command::Flightdeck(options) => flightdeck(options).await,
-        Command::Gateway(options) => gateway(options).await,
+        Command::Flightdeck(options) => run_flightdeck(options).await,
+        Command::Gateway(options) => run_gateway(options).await,
         Command::Bridge(options) => bridge::run(options).await,
         Command::Apply(options) => apply::run(options).await,
         Command::Fleet(options) => fleet::show(options).await,
@@ -97,15 +97,12 @@ async fn run(command: Command) -> anyhow::Result<ExitCode> {
     outcome.map(|()| ExitCode::SUCCESS)
 }
 
-async fn flightdeck(options: arrestor_flightdeck::Options) -> anyhow::Result<()> {
-    Flightdeck::start(options, process::become_server("info")?)
-        .await?
-        .run()
-        .await
+async fn run_flightdeck(options: arrestor_flightdeck::Options) -> anyhow::Result<()> {
+    let stopping = process::become_server("info")?;
+    Flightdeck::start(options, stopping).await?.run().await
 }
 
-async fn gateway(options: arrestor_gateway::Options) -> anyhow::Result<()> {
-    Gateway::start(options, process::become_server("info")?)?
-        .run()
-        .await
+async fn run_gateway(options: arrestor_gateway::Options) -> anyhow::Result<()> {
+    let stopping = process::become_server("info")?;
+    Gateway::start(options, stopping)?.run().await
 }

@@ -9,10 +9,10 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use crate::admin::{self, Admin};
-use crate::process::{print, remark};
-use crate::table::{cell, facts, tabulate};
+use crate::process::{print, print_stderr};
+use crate::table::{cell, member_lines, tabulate};
 
-/// A change is saved, but some live gateway has not confirmed it.
+/// The exit code for a change that is saved, but that some live gateway has not confirmed.
 const UNCONFIRMED: u8 = 3;
 
 #[derive(clap::Args)]
@@ -102,13 +102,15 @@ pub enum Keys {
     Revoke { name: String },
 }
 
-struct Desk {
+/// The admin API, together with the flags that all of these commands share.
+struct Client {
     admin: Admin,
     workspace: Option<String>,
     json: bool,
 }
 
-fn path(segments: &[&str]) -> String {
+/// Joins the segments into a URL path, and percent-encodes each.
+fn encode_path(segments: &[&str]) -> String {
     let mut url = Url::parse("x:/").expect("it is a URL");
     url.path_segments_mut()
         .expect("it has a path")
@@ -117,67 +119,91 @@ fn path(segments: &[&str]) -> String {
     url.path()[1..].into()
 }
 
-impl Desk {
-    fn open<T: clap::Subcommand>(
-        Options {
-            command,
-            workspace,
-            json,
-            admin,
-        }: Options<T>,
-    ) -> anyhow::Result<(Self, T)> {
-        Ok((
-            Self {
-                admin: admin.connect()?,
-                workspace,
-                json,
-            },
-            command,
-        ))
+impl Client {
+    /// Returns the client, and the subcommand that it is to run.
+    fn connect<T: clap::Subcommand>(options: Options<T>) -> anyhow::Result<(Self, T)> {
+        let client = Self {
+            admin: options.admin.connect()?,
+            workspace: options.workspace,
+            json: options.json,
+        };
+        Ok((client, options.command))
     }
 
+    /// Starts a request that is limited to the workspace of `--workspace`, if there is one.
     fn request(&self, method: Method, route: &str) -> RequestBuilder {
         self.admin
             .request(method, route)
             .query(&[("workspace_id", &self.workspace)])
     }
 
+    /// Starts a request about one session.
+    fn session_request(&self, method: Method, action: &str, id: &str) -> RequestBuilder {
+        self.request(method, &format!("sessions/-/{action}"))
+            .query(&[("session_id", id)])
+    }
+
+    /// Sends the request and prints the response, as JSON or in the words of `describe`.
     async fn show(
         &self,
         request: RequestBuilder,
         describe: impl FnOnce(&Object) -> String,
     ) -> anyhow::Result<ExitCode> {
         let text = self.admin.send(request).await?.text().await?;
-        let answer = Object::parse(&text).context("the answer is not that of Flightdeck")?;
-        let [confirmed, unconfirmed, silent] =
-            ["confirmed", "unconfirmed", "silent"].map(|name| cell(answer.member(name)));
+        let response = Object::parse(&text).context("the answer is not that of Flightdeck")?;
+        let confirmed = cell(response.member("confirmed"));
+        let unconfirmed = cell(response.member("unconfirmed"));
+        let silent = cell(response.member("silent"));
+
         if self.json {
             print(format_args!("{text}\n"))?;
         } else {
-            print(describe(&answer))?;
-            for (words, gateways) in [
+            print(describe(&response))?;
+            for (heading, gateways) in [
                 ("Confirmed by", &confirmed),
                 ("NOT confirmed by", &unconfirmed),
                 ("No word from", &silent),
             ] {
                 if !gateways.is_empty() {
-                    remark(format_args!("{words}: {gateways}\n"));
+                    print_stderr(format_args!("{heading}: {gateways}\n"));
                 }
             }
         }
-        Ok(if unconfirmed.is_empty() {
-            ExitCode::SUCCESS
+
+        if unconfirmed.is_empty() {
+            Ok(ExitCode::SUCCESS)
         } else {
-            UNCONFIRMED.into()
-        })
+            Ok(UNCONFIRMED.into())
+        }
     }
 
+    /// Kills or revives a session, and waits for the gateways. `verb` is what the output calls that.
+    async fn change_session(
+        &self,
+        action: &str,
+        id: &str,
+        body: Value,
+        verb: &str,
+    ) -> anyhow::Result<ExitCode> {
+        let request = self
+            .session_request(Method::POST, action, id)
+            .query(&[("wait", true)])
+            .json(&body);
+        self.show(request, |session| describe_change(session, verb))
+            .await
+    }
+
+    /// The workspace that `--workspace` names, or else the only one that the token may see.
     async fn only_workspace(&self) -> anyhow::Result<String> {
         if let Some(named) = &self.workspace {
             return Ok(named.clone());
         }
-        let all = self.admin.list("workspaces").await?;
-        match &Vec::from_iter(all.iter().filter_map(|workspace| workspace["id"].as_str()))[..] {
+        let workspaces = self.admin.list("workspaces").await?;
+        let ids: Vec<&str> = workspaces
+            .iter()
+            .filter_map(|workspace| workspace["id"].as_str())
+            .collect();
+        match ids.as_slice() {
             [only] => Ok((*only).into()),
             several => bail!(
                 "say which workspace with --workspace: {}",
@@ -188,37 +214,14 @@ impl Desk {
 }
 
 pub async fn sessions(options: Options<Sessions>) -> anyhow::Result<ExitCode> {
-    let (desk, command) = Desk::open(options)?;
-    let about = |method, action: &str, id: &str| {
-        desk.request(method, &format!("sessions/-/{action}"))
-            .query(&[("session_id", id)])
-    };
-    let change = async |action, id: &str, body: Value, done: &str| {
-        let request = about(Method::POST, action, id)
-            .query(&[("wait", true)])
-            .json(&body);
-        desk.show(request, |it| {
-            let is_unseen = cell(it.member("callCount")) == "0";
-            let doubt = if is_unseen {
-                " No call is on record for this id, so check its spelling."
-            } else {
-                ""
-            };
-            format!(
-                "{done} {} in workspace {}.{doubt}\n",
-                cell(it.member("sessionId")),
-                cell(it.member("workspaceId"))
-            )
-        })
-        .await
-    };
+    let (client, command) = Client::connect(options)?;
     match command {
         Sessions::List {
             sort,
             active,
             limit,
         } => {
-            let request = desk.request(Method::GET, "sessions").query(&(
+            let request = client.request(Method::GET, "sessions").query(&(
                 ("sort", sort),
                 ("active", active.then_some(true)),
                 ("limit", limit),
@@ -232,102 +235,81 @@ pub async fn sessions(options: Options<Sessions>) -> anyhow::Result<ExitCode> {
                 ("USD", "costUsd"),
                 ("LAST SEEN", "lastSeen"),
             ];
-            desk.show(request, |it| {
-                tabulate(it, "items", columns, "No session matches.")
-            })
-            .await
+            client
+                .show(request, |page| {
+                    tabulate(page, "items", columns, "No session matches.")
+                })
+                .await
         }
         Sessions::Show { id } => {
-            let describe = |it: &Object| {
-                let names = [
-                    "sessionId",
-                    "workspaceId",
-                    "keyNames",
-                    "active",
-                    "kill",
-                    "callCount",
-                    "errorCount",
-                    "costUsd",
-                ];
-                let columns = [
-                    ("TIME", "timestamp"),
-                    ("PLANE", "plane"),
-                    ("TARGET", "serverId"),
-                    ("CALL", "toolName"),
-                    ("OUTCOME", "outcome"),
-                    ("CODE", "code"),
-                ];
-                format!(
-                    "{}\n{}",
-                    facts(it, &names),
-                    tabulate(it, "timeline", columns, "No call is on record.")
-                )
-            };
-            desk.show(about(Method::GET, "export", &id), describe).await
+            let request = client.session_request(Method::GET, "export", &id);
+            client.show(request, describe_session).await
         }
         Sessions::Kill {
             id,
             reason,
             ttl_seconds,
         } => {
-            change(
-                "kill",
-                &id,
-                json!({ "reason": reason, "ttlSeconds": ttl_seconds }),
-                "Killed",
-            )
-            .await
+            let body = json!({ "reason": reason, "ttlSeconds": ttl_seconds });
+            client.change_session("kill", &id, body, "Killed").await
         }
         Sessions::Revive { id, reason } => {
-            change("revive", &id, json!({ "reason": reason }), "Revived").await
+            let body = json!({ "reason": reason });
+            client.change_session("revive", &id, body, "Revived").await
         }
     }
 }
 
+fn describe_session(session: &Object) -> String {
+    let names = [
+        "sessionId",
+        "workspaceId",
+        "keyNames",
+        "active",
+        "kill",
+        "callCount",
+        "errorCount",
+        "costUsd",
+    ];
+    let columns = [
+        ("TIME", "timestamp"),
+        ("PLANE", "plane"),
+        ("TARGET", "serverId"),
+        ("CALL", "toolName"),
+        ("OUTCOME", "outcome"),
+        ("CODE", "code"),
+    ];
+    let details = member_lines(session, &names);
+    let timeline = tabulate(session, "timeline", columns, "No call is on record.");
+    format!("{details}\n{timeline}")
+}
+
+fn describe_change(session: &Object, verb: &str) -> String {
+    let session_id = cell(session.member("sessionId"));
+    let workspace_id = cell(session.member("workspaceId"));
+    let has_no_calls = cell(session.member("callCount")) == "0";
+    let hint = if has_no_calls {
+        " No call is on record for this id, so check its spelling."
+    } else {
+        ""
+    };
+    format!("{verb} {session_id} in workspace {workspace_id}.{hint}\n")
+}
+
 pub async fn approvals(options: Options<Approvals>) -> anyhow::Result<ExitCode> {
-    let (desk, command) = Desk::open(options)?;
-    let (action, Decision { id, reason }) = match command {
-        Approvals::Approve(decision) => ("approve", decision),
-        Approvals::Deny(decision) => ("deny", decision),
+    let (client, command) = Client::connect(options)?;
+    match command {
+        Approvals::Approve(decision) => decide(&client, "approve", decision).await,
+        Approvals::Deny(decision) => decide(&client, "deny", decision).await,
         Approvals::Show { id } => {
-            let describe = |it: &Object| {
-                let names = [
-                    "status",
-                    "workspaceId",
-                    "keyName",
-                    "sessionId",
-                    "serverId",
-                    "tool",
-                    "rule",
-                    "expiresAt",
-                    "decidedBy",
-                    "decidedAt",
-                    "reason",
-                    "voiding",
-                    "claimedAt",
-                ];
-                let arguments = legible(it.member("arguments").map_or("null", RawValue::get));
-                let extras = it
-                    .member("extras")
-                    .map(|extras| format!("also sent: {}\n", legible(extras.get())));
-                format!(
-                    "{}arguments: {arguments}\n{}",
-                    facts(it, &names),
-                    extras.unwrap_or_default()
-                )
-            };
-            return desk
-                .show(
-                    desk.request(Method::GET, &path(&["approvals", &id])),
-                    describe,
-                )
-                .await;
+            let request = client.request(Method::GET, &encode_path(&["approvals", &id]));
+            client.show(request, describe_approval).await
         }
         Approvals::List { status, limit } => {
-            let request = desk.request(Method::GET, "approvals").query(&(
-                ("status", Some(status).filter(|it| it != "all")),
-                ("limit", limit),
-            ));
+            let status = if status == "all" { None } else { Some(status) };
+            let request = client
+                .request(Method::GET, "approvals")
+                .query(&(("status", status), ("limit", limit)));
             let columns = [
                 ("ID", "id"),
                 ("STATUS", "status"),
@@ -336,41 +318,70 @@ pub async fn approvals(options: Options<Approvals>) -> anyhow::Result<ExitCode> 
                 ("EXPIRES", "expiresAt"),
                 ("ARGUMENTS", "arguments"),
             ];
-            return desk
-                .show(request, |it| {
-                    tabulate(it, "items", columns, "No approval matches.")
+            client
+                .show(request, |page| {
+                    tabulate(page, "items", columns, "No approval matches.")
                 })
-                .await;
+                .await
         }
-    };
-    let request = desk
-        .request(Method::POST, &path(&["approvals", &id, "resolve"]))
+    }
+}
+
+/// Approves or denies a held call.
+async fn decide(client: &Client, action: &str, decision: Decision) -> anyhow::Result<ExitCode> {
+    let route = encode_path(&["approvals", &decision.id, "resolve"]);
+    let request = client
+        .request(Method::POST, &route)
         .query(&[("action", action)])
-        .json(&json!({ "reason": reason }));
-    desk.show(request, |it| {
-        format!(
-            "The call to {} is {}.\n",
-            cell(it.member("tool")),
-            cell(it.member("status"))
-        )
-    })
-    .await
+        .json(&json!({ "reason": decision.reason }));
+    client
+        .show(request, |approval| {
+            let tool = cell(approval.member("tool"));
+            let status = cell(approval.member("status"));
+            format!("The call to {tool} is {status}.\n")
+        })
+        .await
+}
+
+fn describe_approval(approval: &Object) -> String {
+    let names = [
+        "status",
+        "workspaceId",
+        "keyName",
+        "sessionId",
+        "serverId",
+        "tool",
+        "rule",
+        "expiresAt",
+        "decidedBy",
+        "decidedAt",
+        "reason",
+        "voiding",
+        "claimedAt",
+    ];
+    let mut text = member_lines(approval, &names);
+    let arguments = approval.member("arguments").map_or("null", RawValue::get);
+    text += &format!("arguments: {}\n", legible(arguments));
+    if let Some(extras) = approval.member("extras") {
+        text += &format!("also sent: {}\n", legible(extras.get()));
+    }
+    text
 }
 
 pub async fn keys(options: Options<Keys>) -> anyhow::Result<ExitCode> {
-    let (desk, command) = Desk::open(options)?;
-    let keys = path(&["workspaces", &desk.only_workspace().await?, "keys"]);
+    let (client, command) = Client::connect(options)?;
+    let workspace = client.only_workspace().await?;
+    let keys_route = encode_path(&["workspaces", &workspace, "keys"]);
     match command {
         Keys::Create {
             name,
             agent,
             expires_at,
         } => {
-            let request = desk
-                .admin
-                .request(Method::POST, &keys)
-                .json(&json!({ "name": name, "agent": agent, "expiresAt": expires_at }));
-            desk.show(request, |it| cell(it.member("secret")) + "\n")
+            let body = json!({ "name": name, "agent": agent, "expiresAt": expires_at });
+            let request = client.admin.request(Method::POST, &keys_route).json(&body);
+            client
+                .show(request, |key| cell(key.member("secret")) + "\n")
                 .await
         }
         Keys::List => {
@@ -381,21 +392,22 @@ pub async fn keys(options: Options<Keys>) -> anyhow::Result<ExitCode> {
                 ("EXPIRES", "expiresAt"),
                 ("REVOKED", "revokedAt"),
             ];
-            desk.show(
-                desk.admin
-                    .request(Method::GET, &format!("{keys}?limit=1000")),
-                |it| tabulate(it, "items", columns, "There is no key yet."),
-            )
-            .await
+            let route = format!("{keys_route}?limit=1000");
+            let request = client.admin.request(Method::GET, &route);
+            client
+                .show(request, |page| {
+                    tabulate(page, "items", columns, "There is no key yet.")
+                })
+                .await
         }
         Keys::Revoke { name } => {
-            let request = desk
-                .admin
-                .request(Method::DELETE, &format!("{keys}/{}", path(&[&name])));
-            desk.show(request, |it| {
-                format!("Revoked {}.\n", cell(it.member("name")))
-            })
-            .await
+            let route = format!("{keys_route}/{}", encode_path(&[&name]));
+            let request = client.admin.request(Method::DELETE, &route);
+            client
+                .show(request, |key| {
+                    format!("Revoked {}.\n", cell(key.member("name")))
+                })
+                .await
         }
     }
 }

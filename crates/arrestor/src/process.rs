@@ -8,25 +8,22 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
+/// Starts the log, raises the limit on open files, and listens for signals.
+///
 /// Returns a token that the first SIGINT or SIGTERM cancels. A second one ends the process at once.
 pub fn become_server(log_level: &str) -> anyhow::Result<CancellationToken> {
     crate::log::start(log_level)?;
 
     // Every held call keeps a connection open, and the usual soft limit is 1024.
     let maximum = getrlimit(Resource::Nofile).maximum;
-    setrlimit(
-        Resource::Nofile,
-        Rlimit {
-            current: maximum,
-            maximum,
-        },
-    )
-    .ok();
+    let limit = Rlimit {
+        current: maximum,
+        maximum,
+    };
+    setrlimit(Resource::Nofile, limit).ok();
 
-    let (mut interrupt, mut terminate) = (
-        signal(SignalKind::interrupt())?,
-        signal(SignalKind::terminate())?,
-    );
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
     let stopping = CancellationToken::new();
     let stop = stopping.clone();
     tokio::spawn(async move {
@@ -44,12 +41,12 @@ pub fn become_server(log_level: &str) -> anyhow::Result<CancellationToken> {
     Ok(stopping)
 }
 
-/// Unlike `print!`, does not panic when the reader has gone.
+/// Writes to stdout. Unlike `print!`, it does not panic when the reader has gone.
 pub fn print(text: impl Display) -> anyhow::Result<()> {
     write!(stdout(), "{text}").context("cannot write the output")
 }
 
-/// Says something on stderr. Unlike `eprint!`, does not panic when the reader has gone.
-pub fn remark(text: impl Display) {
+/// Writes to stderr. Unlike `eprint!`, it does not panic when the reader has gone.
+pub fn print_stderr(text: impl Display) {
     write!(stderr(), "{text}").ok();
 }

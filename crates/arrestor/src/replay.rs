@@ -16,7 +16,7 @@ use crate::table::table;
 #[derive(clap::Args)]
 pub struct Options {
     /// A loop or approval setting to try. Repeat it for several
-    #[arg(long, value_name = "KEY=VALUE", value_parser = setting)]
+    #[arg(long, value_name = "KEY=VALUE", value_parser = parse_setting)]
     set: Vec<(String, Value)>,
     /// Replay these runs (JSON Lines) on top of the default settings, with no Flightdeck
     #[arg(long, value_name = "FILE", conflicts_with = "since")]
@@ -34,16 +34,15 @@ pub struct Options {
     admin: admin::Options,
 }
 
-fn setting(text: &str) -> Result<(String, Value), &'static str> {
-    text.split_once('=')
-        .map(|(key, value)| (key.trim().into(), value.into()))
-        .ok_or("expected KEY=VALUE")
+fn parse_setting(text: &str) -> Result<(String, Value), &'static str> {
+    let (key, value) = text.split_once('=').ok_or("expected KEY=VALUE")?;
+    Ok((key.trim().into(), value.into()))
 }
 
 pub async fn run(options: Options) -> anyhow::Result<()> {
     let changes = Map::from_iter(options.set);
     let report = match &options.traces {
-        Some(path) => offline(path, &changes)?,
+        Some(path) => replay_offline(path, &changes)?,
         None => {
             let admin = options.admin.connect()?;
             let query = [
@@ -64,7 +63,8 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     }
 }
 
-fn offline(path: &Path, changes: &Map<String, Value>) -> anyhow::Result<Report> {
+/// Replays a file of traces in this process, on top of the default settings.
+fn replay_offline(path: &Path, changes: &Map<String, Value>) -> anyhow::Result<Report> {
     let changes = WorkspaceSettings::read(changes)?;
     replay::check_settings(&changes).map_err(Error::msg)?;
     let settings = WorkspaceSettings::resolve(&InstallSettings::default(), &changes)?;
@@ -75,48 +75,48 @@ fn offline(path: &Path, changes: &Map<String, Value>) -> anyhow::Result<Report> 
         .with_context(|| format!("{} (--traces)", path.display()))
 }
 
-fn describe(
-    Report {
+/// Lays out the report for a terminal.
+fn describe(report: &Report) -> String {
+    let Report {
         items,
         held,
         sessions,
         calls,
         runs,
-    }: &Report,
-) -> String {
+    } = report;
     let mut text = String::new();
     if !items.is_empty() {
-        let rows = items.iter().map(|it| {
+        let rows = items.iter().map(|session| {
             [
-                visible(&it.session_id),
-                it.refused_at.to_string(),
-                visible(&it.reason),
+                visible(&session.session_id),
+                session.refused_at.to_string(),
+                visible(&session.reason),
             ]
         });
         text += &(table(["SESSION", "REFUSED AT", "REASON"], rows) + "\n");
     }
     if !held.is_empty() {
-        let numbers =
-            |calls: &[usize]| Vec::from_iter(calls.iter().map(usize::to_string)).join(", ");
-        let rows = held.iter().map(|it| {
+        let rows = held.iter().map(|session| {
+            let call_numbers: Vec<_> = session.held_at.iter().map(usize::to_string).collect();
             [
-                visible(&it.session_id),
-                numbers(&it.held_at),
-                it.rule.clone(),
+                visible(&session.session_id),
+                call_numbers.join(", "),
+                session.rule.clone(),
             ]
         });
         text += &(table(["SESSION", "HELD AT", "RULE"], rows) + "\n");
     }
+
     text += &format!(
         "Sessions: {sessions}, calls: {calls}. Refused: {}, held: {}.\n",
         items.len(),
         held.len()
     );
-    text.extend(runs.iter().map(|(ending, share)| {
-        format!(
+    for (ending, share) in runs {
+        text += &format!(
             "Refused of the {ending} runs: {} of {}.\n",
             share.refused, share.total
-        )
-    }));
+        );
+    }
     text
 }

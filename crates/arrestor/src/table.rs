@@ -4,6 +4,7 @@ use arrestor_rules::json::Object;
 use arrestor_rules::text::{excerpt, visible};
 use serde_json::value::RawValue;
 
+/// Lays out rows under their headings, with no borders.
 pub fn table<const N: usize>(
     headings: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,
@@ -16,49 +17,62 @@ pub fn table<const N: usize>(
     table.trim_fmt() + "\n"
 }
 
-/// An agent may have written any of it, so no control character reaches the terminal.
+/// Turns a JSON value into the text of one cell. An agent may have written any of it, so no
+/// control character reaches the terminal.
 pub fn cell(json: Option<&RawValue>) -> String {
     let json = json.map_or("", RawValue::get);
-    let text = serde_json::from_str(json)
-        .or_else(|_| serde_json::from_str::<Vec<String>>(json).map(|all| all.join(", ")));
-    visible(&text.unwrap_or(json.to_owned()))
+    if let Ok(text) = serde_json::from_str::<String>(json) {
+        return visible(&text);
+    }
+    if let Ok(texts) = serde_json::from_str::<Vec<String>>(json) {
+        return visible(&texts.join(", "));
+    }
+    visible(json)
 }
 
-/// The members of an answer's array as a table. Each column is a heading and a member.
+/// Lays out one array of a response as a table. Each column is a heading and the name of the
+/// member that fills it.
 pub fn tabulate<const N: usize>(
-    answer: &Object,
+    response: &Object,
     array: &str,
     columns: [(&str, &str); N],
     if_empty: &str,
 ) -> String {
-    let items: Vec<&RawValue> = answer
+    let items: Vec<&RawValue> = response
         .member(array)
-        .and_then(|it| serde_json::from_str(it.get()).ok())
+        .and_then(|json| serde_json::from_str(json.get()).ok())
         .unwrap_or_default();
-    let rows = items
-        .iter()
-        .map(|item| Object::parse(item.get()).unwrap_or_default())
-        .map(|item| {
-            columns.map(|(_, name)| match cell(item.member(name)) {
-                long if name == "arguments" => excerpt(&long),
-                whole => whole,
-            })
-        });
-    let more = if answer.member("nextCursor").is_some() {
-        "There are more.\n"
-    } else {
-        ""
-    };
     if items.is_empty() {
-        format!("{if_empty}\n")
-    } else {
-        table(columns.map(|(heading, _)| heading), rows) + more
+        return format!("{if_empty}\n");
     }
+
+    let mut rows = Vec::new();
+    for item in items {
+        let item = Object::parse(item.get()).unwrap_or_default();
+        rows.push(columns.map(|(_, name)| {
+            let text = cell(item.member(name));
+            if name == "arguments" {
+                excerpt(&text)
+            } else {
+                text
+            }
+        }));
+    }
+
+    let mut text = table(columns.map(|(heading, _)| heading), rows);
+    if response.member("nextCursor").is_some() {
+        text += "There are more.\n";
+    }
+    text
 }
 
-pub fn facts(answer: &Object, names: &[&str]) -> String {
-    names
-        .iter()
-        .filter_map(|name| Some(format!("{name}: {}\n", cell(Some(answer.member(name)?)))))
-        .collect()
+/// Lays out the named members of a response as `name: value` lines, and skips those it lacks.
+pub fn member_lines(response: &Object, names: &[&str]) -> String {
+    let mut lines = String::new();
+    for name in names {
+        if let Some(value) = response.member(name) {
+            lines += &format!("{name}: {}\n", cell(Some(value)));
+        }
+    }
+    lines
 }

@@ -16,10 +16,13 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 const MAX_LINE_BYTES: usize = 64 << 20;
+/// How long a child gets to exit after SIGTERM, and how long its output is read after it exits.
 const GRACE: Duration = Duration::from_secs(2);
 
+/// Starts the server's command as child processes.
 pub struct Launcher {
     pub command: Vec<OsString>,
+    /// This tracks one task for each child that is running.
     pub running: TaskTracker,
 }
 
@@ -32,17 +35,19 @@ impl Launcher {
         stop: CancellationToken,
     ) -> anyhow::Result<()> {
         let mut command = Command::new(&self.command[0]);
-        // A group of its own, because launchers such as npx start the real server as their child.
+        // The child gets a process group of its own, because launchers such as npx start the real
+        // server as their child.
         command
             .args(&self.command[1..])
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .process_group(0);
-        for (name, _) in std::env::vars_os()
-            .filter(|(name, _)| name.as_encoded_bytes().starts_with(b"ARRESTOR_"))
-        {
-            command.env_remove(name);
+        for (name, _) in std::env::vars_os() {
+            if name.as_encoded_bytes().starts_with(b"ARRESTOR_") {
+                command.env_remove(name);
+            }
         }
+
         let mut child = command
             .spawn()
             .with_context(|| format!("cannot run {}", self.command[0].display()))?;
@@ -50,11 +55,8 @@ impl Launcher {
             .id()
             .and_then(|id| Pid::from_raw(id as i32))
             .context("the command has no process id")?;
-        let (mut stdin, stdout) = child
-            .stdin
-            .take()
-            .zip(child.stdout.take())
-            .context("the command has no pipes")?;
+        let mut stdin = child.stdin.take().context("the command has no pipes")?;
+        let stdout = child.stdout.take().context("the command has no pipes")?;
 
         let write = async move {
             while let Some(message) = input.recv().await {
@@ -71,26 +73,31 @@ impl Launcher {
                 match line {
                     Ok(line) => on_line(&line),
                     Err(error) => {
-                        return tracing::warn!("cannot read the server's output: {error}");
+                        tracing::warn!("cannot read the server's output: {error}");
+                        return;
                     }
                 }
             }
         });
+
         self.running.spawn(async move {
             tokio::select! {
                 () = &mut read => {}
                 () = write => {}
                 () = stop.cancelled() => {}
-                // Its last words may still be in the pipe.
-                _ = child.wait() => drop(timeout(GRACE, &mut read).await),
+                _ = child.wait() => {
+                    // Its last lines may still be in the pipe.
+                    timeout(GRACE, &mut read).await.ok();
+                }
             }
-            let was_asked = stop.is_cancelled();
+
+            let was_asked_to_stop = stop.is_cancelled();
             stop.cancel();
             drop(read);
             kill_process_group(group, Signal::TERM).ok();
             let status = timeout(GRACE, child.wait()).await;
             kill_process_group(group, Signal::KILL).ok();
-            if let (false, Ok(Ok(status))) = (was_asked, status) {
+            if !was_asked_to_stop && let Ok(Ok(status)) = status {
                 tracing::warn!("the server ended ({status}); the next request starts it again");
             }
         });

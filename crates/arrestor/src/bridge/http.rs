@@ -21,7 +21,7 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 use super::switchboard::Call;
-use super::{Bridge, Entry};
+use super::{Bridge, SessionEntry};
 
 const SESSION_HEADER: &str = "mcp-session-id";
 const MAX_BODY_BYTES: usize = 16 << 20;
@@ -55,6 +55,7 @@ pub fn router(bridge: &Arc<Bridge>) -> Router {
         .with_state(bridge.clone())
 }
 
+/// Refuses a request from a foreign site, or one without the bearer token.
 async fn guard(State(bridge): App, request: Request, next: Next) -> Result<Response, Fault> {
     bridge
         .site
@@ -64,10 +65,8 @@ async fn guard(State(bridge): App, request: Request, next: Next) -> Result<Respo
         .headers()
         .get(AUTHORIZATION)
         .map(HeaderValue::as_bytes);
-    if bridge
-        .token
-        .as_ref()
-        .is_some_and(|token| !token.accept(authorization))
+    if let Some(token) = &bridge.token
+        && !token.accept(authorization)
     {
         return Err(Fault(
             StatusCode::UNAUTHORIZED,
@@ -77,41 +76,44 @@ async fn guard(State(bridge): App, request: Request, next: Next) -> Result<Respo
     Ok(next.run(request).await)
 }
 
-fn find<'a>(bridge: &Bridge, headers: &'a HeaderMap) -> Result<(&'a str, Entry), Fault> {
-    let missing = || {
-        Fault(
+/// Finds the session that the request's header names, and returns it with its id.
+fn find_session<'a>(
+    bridge: &Bridge,
+    headers: &'a HeaderMap,
+) -> Result<(&'a str, SessionEntry), Fault> {
+    let Some(header) = headers.get(SESSION_HEADER) else {
+        return Err(Fault(
             StatusCode::BAD_REQUEST,
             "Send `initialize` first, and then its Mcp-Session-Id".into(),
-        )
+        ));
     };
-    let id = headers
-        .get(SESSION_HEADER)
-        .ok_or_else(missing)?
-        .to_str()
-        .unwrap_or_default();
+    let id = header.to_str().unwrap_or_default();
     let entry = bridge.sessions.lock().get(id).cloned();
-    Ok((
-        id,
-        entry.ok_or(Fault(
+    let Some(entry) = entry else {
+        return Err(Fault(
             StatusCode::NOT_FOUND,
             "That session has ended; initialize again".into(),
-        ))?,
-    ))
+        ));
+    };
+    Ok((id, entry))
 }
 
+/// Whether the client speaks a revision of MCP that has no transport sessions.
 fn is_stateless(headers: &HeaderMap) -> bool {
     headers
         .get("mcp-protocol-version")
         .is_some_and(|revision| revision.as_bytes() >= b"2026-07-28".as_slice())
 }
 
+/// Handles DELETE, which ends a session.
 async fn end(State(bridge): App, headers: HeaderMap) -> Result<(), Fault> {
-    let (id, entry) = find(&bridge, &headers)?;
+    let (id, entry) = find_session(&bridge, &headers)?;
     bridge.sessions.lock().remove(id);
     entry.end().await;
     Ok(())
 }
 
+/// Handles GET, which streams a session's messages that belong to no request.
 async fn listen(State(bridge): App, headers: HeaderMap) -> Result<Response, Fault> {
     if is_stateless(&headers) {
         return Err(Fault(
@@ -119,7 +121,7 @@ async fn listen(State(bridge): App, headers: HeaderMap) -> Result<Response, Faul
             "Use `subscriptions/listen`".into(),
         ));
     }
-    let (_, Entry { session, ended }) = find(&bridge, &headers)?;
+    let (_, SessionEntry { session, ended }) = find_session(&bridge, &headers)?;
     let messages = async_stream::stream! {
         let mut unprompted = session.unprompted.lock().await;
         while let Some(message) = unprompted.recv().await {
@@ -129,6 +131,7 @@ async fn listen(State(bridge): App, headers: HeaderMap) -> Result<Response, Faul
     Ok(event_stream(messages.take_until(ended.cancelled_owned())))
 }
 
+/// Handles POST, which carries one JSON-RPC message to a child.
 async fn post(State(bridge): App, headers: HeaderMap, body: String) -> Result<Response, Fault> {
     let invalid = |why| {
         Fault(
@@ -137,25 +140,33 @@ async fn post(State(bridge): App, headers: HeaderMap, body: String) -> Result<Re
         )
     };
     let message = Object::parse(&body).map_err(invalid)?;
-    let method = message
-        .text("method")
-        .map_err(invalid)?
-        .filter(|_| message.member("id").is_some());
-    let session = match (method.as_deref(), is_stateless(&headers)) {
-        (Some("initialize"), _) => return initialize(&bridge, &message).await,
-        (Some("server/discover"), true) => return discover(&bridge, &message).await,
-        (None, true) => return Ok(StatusCode::ACCEPTED.into_response()),
-        (_, true) => bridge.shared.clone(),
-        (_, false) => find(&bridge, &headers)?.1.session,
+    let method = message.text("method").map_err(invalid)?;
+    // Only a request has both a method and an id. A notification or a response lacks one.
+    let has_id = message.member("id").is_some();
+    let request_method = if has_id { method.as_deref() } else { None };
+
+    let session = match request_method {
+        Some("initialize") => return initialize(&bridge, &message).await,
+        Some("server/discover") if is_stateless(&headers) => {
+            return discover(&bridge, &message).await;
+        }
+        None if is_stateless(&headers) => return Ok(StatusCode::ACCEPTED.into_response()),
+        _ if is_stateless(&headers) => bridge.shared.clone(),
+        _ => {
+            let (_, entry) = find_session(&bridge, &headers)?;
+            entry.session
+        }
     };
     let switchboard = session.switchboard(&bridge.launcher).await?;
-    if method.is_none() {
-        switchboard.tell(&message).await;
+    if request_method.is_none() {
+        switchboard.forward(&message).await;
         return Ok(StatusCode::ACCEPTED.into_response());
     }
+
+    // The response is plain JSON, unless the child sends something else for this request first.
     let mut call = switchboard.request(&message).await;
     let Some(first) = call.events.recv().await else {
-        let response = response(&mut call).await?;
+        let response = await_response(&mut call).await?;
         let status = if is_stateless(&headers) {
             stateless_status(&response)
         } else {
@@ -170,13 +181,14 @@ async fn post(State(bridge): App, headers: HeaderMap, body: String) -> Result<Re
         while let Some(message) = call.events.recv().await {
             yield message;
         }
-        if let Ok(response) = response(&mut call).await {
+        if let Ok(response) = await_response(&mut call).await {
             yield response;
         }
     }))
 }
 
-async fn response(call: &mut Call) -> Result<String, Fault> {
+/// Waits for the child's response to a request.
+async fn await_response(call: &mut Call) -> Result<String, Fault> {
     let lost = |_| {
         Fault(
             StatusCode::BAD_GATEWAY,
@@ -186,6 +198,7 @@ async fn response(call: &mut Call) -> Result<String, Fault> {
     (&mut call.response).await.map_err(lost)
 }
 
+/// Starts a child for a new session, and keeps the session if the child accepts `initialize`.
 async fn initialize(bridge: &Bridge, message: &Object<'_>) -> Result<Response, Fault> {
     let full = || {
         Fault(
@@ -193,62 +206,55 @@ async fn initialize(bridge: &Bridge, message: &Object<'_>) -> Result<Response, F
             "Too many sessions (--max-sessions)".into(),
         )
     };
-    let (id, session) = (
-        new_token("session"),
-        bridge.open_session()?.ok_or_else(full)?,
-    );
-    let answer = response(
-        &mut session
-            .switchboard(&bridge.launcher)
-            .await?
-            .request(message)
-            .await,
-    )
-    .await?;
+    let id = new_token("session");
+    let session = bridge.open_session()?.ok_or_else(full)?;
+    let answer = {
+        let switchboard = session.switchboard(&bridge.launcher).await?;
+        let mut call = switchboard.request(message).await;
+        await_response(&mut call).await?
+    };
     if error_code(&answer).is_some() {
         return Ok(json_response(StatusCode::OK, answer));
     }
-    session.greeting.get_or_init(|| message.edited(&[]));
-    bridge.sessions.lock().insert(
-        id.clone(),
-        Entry {
-            session,
-            ended: CancellationToken::new(),
-        },
-    );
-    Ok((
-        [(SESSION_HEADER, id)],
-        json_response(StatusCode::OK, answer),
-    )
-        .into_response())
+
+    session
+        .initialize_request
+        .get_or_init(|| message.edited(&[]));
+    let entry = SessionEntry {
+        session,
+        ended: CancellationToken::new(),
+    };
+    bridge.sessions.lock().insert(id.clone(), entry);
+    let headers = [(SESSION_HEADER, id)];
+    Ok((headers, json_response(StatusCode::OK, answer)).into_response())
 }
 
-/// An older server may answer this in any way, or die of it. Clients fall back to `initialize` on a plain error.
+/// Passes `server/discover` to the shared child.
+///
+/// An older server may answer it in any way, or die of it. The client then gets a plain error, on
+/// which clients fall back to `initialize`.
 async fn discover(bridge: &Bridge, message: &Object<'_>) -> Result<Response, Fault> {
-    let mut call = bridge
-        .shared
-        .switchboard(&bridge.launcher)
-        .await?
-        .request(message)
-        .await;
-    Ok(match timeout(DISCOVERY_TIMEOUT, &mut call.response).await {
-        Ok(Ok(answer)) if matches!(error_code(&answer), None | Some(-32022)) => {
-            json_response(stateless_status(&answer), answer)
-        }
-        _ => {
-            let error = json!({ "code": -32000, "message": "This server needs `initialize`" });
-            json_response(
-                StatusCode::BAD_REQUEST,
-                json!({ "jsonrpc": "2.0", "id": message.member("id"), "error": error }).to_string(),
-            )
-        }
-    })
+    let switchboard = bridge.shared.switchboard(&bridge.launcher).await?;
+    let mut call = switchboard.request(message).await;
+    if let Ok(Ok(answer)) = timeout(DISCOVERY_TIMEOUT, &mut call.response).await
+        && matches!(error_code(&answer), None | Some(-32022))
+    {
+        return Ok(json_response(stateless_status(&answer), answer));
+    }
+
+    let error = json!({ "code": -32000, "message": "This server needs `initialize`" });
+    let refusal = json!({ "jsonrpc": "2.0", "id": message.member("id"), "error": error });
+    Ok(json_response(StatusCode::BAD_REQUEST, refusal.to_string()))
 }
 
+/// The code of a JSON-RPC response that is an error.
 fn error_code(response: &str) -> Option<i64> {
-    serde_json::from_str::<Value>(Object::parse(response).ok()?.member("error")?.get()).ok()?["code"].as_i64()
+    let response = Object::parse(response).ok()?;
+    let error: Value = serde_json::from_str(response.member("error")?.get()).ok()?;
+    error["code"].as_i64()
 }
 
+/// The HTTP status that a stateless client expects with this JSON-RPC response.
 fn stateless_status(response: &str) -> StatusCode {
     match error_code(response) {
         Some(-32601) => StatusCode::NOT_FOUND,

@@ -48,23 +48,27 @@ pub struct Options {
     command: Vec<OsString>,
 }
 
+/// The state that all of the bridge's requests share.
 struct Bridge {
     launcher: Launcher,
     site: Site,
     token: Option<Tokens>,
     max_sessions: usize,
+    /// The one child that serves all stateless clients.
     shared: Arc<Session>,
-    sessions: Mutex<HashMap<String, Entry>>,
+    /// The transport sessions, by their id.
+    sessions: Mutex<HashMap<String, SessionEntry>>,
 }
 
+/// A transport session that the bridge has given an id to.
 #[derive(Clone)]
-struct Entry {
+struct SessionEntry {
     session: Arc<Session>,
-    /// Closes its GET stream.
+    /// Cancelling this closes the session's GET stream.
     ended: CancellationToken,
 }
 
-impl Entry {
+impl SessionEntry {
     async fn end(&self) {
         self.ended.cancel();
         self.session.end().await;
@@ -72,18 +76,19 @@ impl Entry {
 }
 
 impl Bridge {
+    /// Starts a child for a new session. Returns `None` if the limit is reached and none is idle.
+    ///
     /// Few clients end their sessions, so at the limit the one that has been idle longest makes room.
     fn open_session(&self) -> anyhow::Result<Option<Arc<Session>>> {
         let mut sessions = self.sessions.lock();
+        // One of the running children is the shared one.
         let children_of_sessions = self.launcher.running.len().saturating_sub(1);
         if children_of_sessions >= self.max_sessions {
             let idle = sessions
                 .iter()
                 .filter(|(_, entry)| Arc::strong_count(&entry.session) == 1);
-            let Some(id) = idle
-                .min_by_key(|(_, entry)| *entry.session.used_at.lock())
-                .map(|(id, _)| id.clone())
-            else {
+            let longest_idle = idle.min_by_key(|(_, entry)| *entry.session.used_at.lock());
+            let Some(id) = longest_idle.map(|(id, _)| id.clone()) else {
                 tracing::warn!(
                     "refusing a session: all {} are in use (--max-sessions)",
                     self.max_sessions
@@ -95,10 +100,10 @@ impl Bridge {
         Session::start(&self.launcher, false).map(Some)
     }
 
-    /// A session with an open request or stream is in use.
+    /// Ends the sessions that have been idle for too long. One with an open request or stream is not idle.
     fn end_idle_sessions(&self) {
-        let is_in_use = |it: &Arc<Session>| {
-            Arc::strong_count(it) > 1 || it.used_at.lock().elapsed() < IDLE_TIMEOUT
+        let is_in_use = |session: &Arc<Session>| {
+            Arc::strong_count(session) > 1 || session.used_at.lock().elapsed() < IDLE_TIMEOUT
         };
         self.sessions
             .lock()
@@ -106,28 +111,27 @@ impl Bridge {
     }
 }
 
-pub async fn run(
-    Options {
+pub async fn run(options: Options) -> anyhow::Result<()> {
+    let Options {
         listen,
         token,
         max_sessions,
         command,
-    }: Options,
-) -> anyhow::Result<()> {
+    } = options;
     ensure!(
         token.is_some() || listen.ip().is_loopback(),
         "off loopback, the bridge needs --token"
     );
     let stopping = process::become_server("info")?;
     let listener = arrestor_net::listen(listen, "--listen")?;
-    let (address, launcher) = (
-        listener.local_addr()?,
-        Launcher {
-            command,
-            running: TaskTracker::new(),
-        },
-    );
-    // Started now, so that a command that cannot run is an error here, and not at the first call.
+    let address = listener.local_addr()?;
+
+    let launcher = Launcher {
+        command,
+        running: TaskTracker::new(),
+    };
+    // The shared child starts now, so that a command that cannot run is an error here, and not at
+    // the first call.
     let shared = Session::start(&launcher, true)?;
     tracing::info!(
         needs_token = token.is_some(),
@@ -143,26 +147,26 @@ pub async fn run(
         sessions: Mutex::default(),
     });
 
-    let serve = axum::serve(
-        listener.tap_io(|stream| _ = stream.set_nodelay(true)),
-        http::router(&bridge),
-    );
-    let serve = tokio::spawn(
-        serve
-            .with_graceful_shutdown(stopping.clone().cancelled_owned())
-            .into_future(),
-    );
-    while stopping
-        .run_until_cancelled(sleep(Duration::from_mins(1)))
-        .await
-        .is_some()
-    {
+    let listener = listener.tap_io(|stream| {
+        stream.set_nodelay(true).ok();
+    });
+    let server = axum::serve(listener, http::router(&bridge))
+        .with_graceful_shutdown(stopping.clone().cancelled_owned());
+    let server = tokio::spawn(server.into_future());
+    loop {
+        let pause = sleep(Duration::from_mins(1));
+        if stopping.run_until_cancelled(pause).await.is_none() {
+            break;
+        }
         bridge.end_idle_sessions();
     }
 
+    // Close the GET streams, let the open requests finish, and then end the children.
     let sessions = std::mem::take(&mut *bridge.sessions.lock());
-    sessions.values().for_each(|entry| entry.ended.cancel());
-    timeout(DRAIN_TIME, serve).await.ok();
+    for entry in sessions.values() {
+        entry.ended.cancel();
+    }
+    timeout(DRAIN_TIME, server).await.ok();
     for entry in sessions.values() {
         entry.end().await;
     }

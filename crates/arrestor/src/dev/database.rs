@@ -5,14 +5,17 @@ use std::path::Path;
 #[cfg(feature = "embedded-postgres")]
 use oliphaunt_pgwire_server::{AsyncOliphauntServer, DatabaseStorage};
 
+/// A running Postgres.
 pub struct Database {
     pub url: String,
+    /// How many connections Flightdeck may open to it.
     pub connections: u32,
     #[cfg(feature = "embedded-postgres")]
     embedded: Option<AsyncOliphauntServer>,
 }
 
 impl Database {
+    /// Uses the user's own database if there is a URL, and otherwise starts one in `directory`.
     pub async fn start(own_url: Option<String>, directory: &Path) -> anyhow::Result<Self> {
         let Some(url) = own_url else {
             return Self::embedded(directory).await;

@@ -12,20 +12,24 @@ use arrestor_net::secret::new_token;
 
 use crate::keygen;
 
+/// The name under which the secret of the demo workspace's key is kept.
 pub const DEMO_KEY: &str = "ARRESTOR_DEMO_KEY";
 
+/// The data directory of dev mode. It is locked for as long as this value lives.
 pub struct Home {
+    /// The contents of `secrets.env`.
     secrets: String,
     _lock: File,
 }
 
 impl Home {
     pub fn open(directory: &Path) -> anyhow::Result<Self> {
-        Self::take(directory)
+        Self::lock_and_load(directory)
             .with_context(|| format!("cannot use {} (--data-dir)", directory.display()))
     }
 
-    fn take(directory: &Path) -> anyhow::Result<Self> {
+    /// Locks the directory and reads its secrets. The first run creates both.
+    fn lock_and_load(directory: &Path) -> anyhow::Result<Self> {
         DirBuilder::new()
             .recursive(true)
             .mode(0o700)
@@ -35,6 +39,7 @@ impl Home {
             Err(TryLockError::WouldBlock) => bail!("another `arrestor dev` is running there"),
             locked => locked?,
         }
+
         let path = directory.join("secrets.env");
         if !path.exists() {
             let secrets = format!("{}{DEMO_KEY}={}\n", keygen::lines(), new_token("ark"));
@@ -51,7 +56,7 @@ impl Home {
         })
     }
 
-    /// The environment comes first, as it does for the servers themselves.
+    /// Looks a secret up. The environment comes first, as it does for the servers themselves.
     pub fn secret<T: FromStr<Err: Display>>(&self, name: &str) -> anyhow::Result<T> {
         let saved = || {
             self.secrets

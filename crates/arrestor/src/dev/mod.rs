@@ -67,12 +67,12 @@ pub struct Options {
 
 /// Servers that stop together.
 #[derive(Default)]
-struct Tier {
+struct ServerGroup {
     stopping: CancellationToken,
     running: JoinSet<anyhow::Result<()>>,
 }
 
-impl Tier {
+impl ServerGroup {
     /// Resolves only if a server ends unasked.
     async fn failure(&mut self) -> anyhow::Result<()> {
         self.running
@@ -97,19 +97,19 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     )
     .await?;
 
-    let (mut control, mut gateways) = (Tier::default(), Tier::default());
+    let mut control = ServerGroup::default();
+    let mut gateways = ServerGroup::default();
     let served = async {
-        print(
-            start(
-                &options,
-                &home,
-                &database,
-                fleet,
-                &mut control,
-                &mut gateways,
-            )
-            .await?,
-        )?;
+        let welcome = start(
+            &options,
+            &home,
+            &database,
+            fleet,
+            &mut control,
+            &mut gateways,
+        )
+        .await?;
+        print(welcome)?;
         tokio::select! {
             () = interrupted.cancelled() => Ok(()),
             ended = control.failure() => ended,
@@ -126,14 +126,15 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     outcomes.into_iter().collect()
 }
 
-/// Returns what to tell the user, once every gateway serves.
+/// Starts Flightdeck, applies the fleet file, and starts the gateways. Returns what to tell the
+/// user, once every gateway serves.
 async fn start(
     options: &Options,
     home: &Home,
     database: &Database,
     fleet: Option<Value>,
-    control: &mut Tier,
-    gateways: &mut Tier,
+    control: &mut ServerGroup,
+    gateways: &mut ServerGroup,
 ) -> anyhow::Result<String> {
     let signing_key: SigningKeys = home.secret("ARRESTOR_SIGNING_KEY")?;
     let flightdeck = arrestor_flightdeck::Options {
@@ -152,15 +153,11 @@ async fn start(
         trust: options.trust.clone(),
         metrics: options.metrics.clone(),
     };
-    let (fleet_token, owner_token) = (
-        flightdeck.fleet_token.clone(),
-        flightdeck.owner_token.clone(),
-    );
+    let fleet_token = flightdeck.fleet_token.clone();
+    let owner_token = flightdeck.owner_token.clone();
     let flightdeck = Flightdeck::start(flightdeck, control.stopping.clone()).await?;
-    let (admin_url, internal) = (
-        format!("http://{}", flightdeck.address()),
-        flightdeck.internal_address(),
-    );
+    let admin_url = format!("http://{}", flightdeck.address());
+    let internal_address = flightdeck.internal_address();
     let sign_in = flightdeck.sign_in_link().await?;
     let maintenance = flightdeck.maintenance();
     control.running.spawn(flightdeck.run());
@@ -178,25 +175,28 @@ async fn start(
         .map(|note| format!("Note: {note}\n"))
         .collect();
 
-    let (mut urls, cluster) = (Vec::new(), free_addresses(options.gateways)?);
-    let peers: Vec<_> = cluster
-        .iter()
-        .filter(|_| cluster.len() > 1)
-        .map(ToString::to_string)
-        .collect();
-    for (index, cluster_listen) in (0..).zip(cluster) {
-        let (name, first) = (format!("gateway-{}", index + 1_u16), options.listen.port());
-        let port = if first == 0 {
+    let cluster_addresses = free_addresses(options.gateways)?;
+    // A single gateway has no peers.
+    let peers: Vec<String> = if cluster_addresses.len() > 1 {
+        cluster_addresses.iter().map(ToString::to_string).collect()
+    } else {
+        Vec::new()
+    };
+    let mut urls = Vec::new();
+    for (index, cluster_listen) in (0_u16..).zip(cluster_addresses) {
+        let name = format!("gateway-{}", index + 1);
+        let first_port = options.listen.port();
+        let port = if first_port == 0 {
             0
         } else {
-            first
+            first_port
                 .checked_add(index)
                 .context("--listen leaves too few ports")?
         };
         let gateway = arrestor_gateway::Options {
             listen: SocketAddr::new(options.listen.ip(), port),
             public_url: None,
-            flightdeck: vec![format!("http://{internal}")],
+            flightdeck: vec![format!("http://{internal_address}")],
             data_dir: options.data_dir.join(&name),
             name: Some(name),
             spool_size: arrestor_gateway::DEFAULT_SPOOL_SIZE,
@@ -221,8 +221,13 @@ async fn start(
 
     let mut welcome = format!(
         "Arrestor is running. Ctrl-C stops it, and its data stays in {data_dir}.\n\n  \
-         Gateway     {gateways}\n  Flightdeck  {admin_url}\n  Sign in     {sign_in}\n\n{notes}In another terminal:\n\n  \
-         export ARRESTOR_URL={admin_url}\n  export ARRESTOR_TOKEN={token}\n  export ARRESTOR_VERIFY_KEY={verify_key}\n",
+         Gateway     {gateways}\n  \
+         Flightdeck  {admin_url}\n  \
+         Sign in     {sign_in}\n\n\
+         {notes}In another terminal:\n\n  \
+         export ARRESTOR_URL={admin_url}\n  \
+         export ARRESTOR_TOKEN={token}\n  \
+         export ARRESTOR_VERIFY_KEY={verify_key}\n",
         data_dir = options.data_dir.display(),
         gateways = urls.join("  "),
         token = owner_token.current(),
@@ -234,6 +239,7 @@ async fn start(
     Ok(welcome + "\nReady.\n")
 }
 
+/// Finds loopback addresses that are free. All are bound at once, so that they differ.
 fn free_addresses(count: u16) -> std::io::Result<Vec<SocketAddr>> {
     let listeners: Vec<_> = (0..count)
         .map(|_| TcpListener::bind("127.0.0.1:0"))
@@ -241,6 +247,7 @@ fn free_addresses(count: u16) -> std::io::Result<Vec<SocketAddr>> {
     listeners.iter().map(TcpListener::local_addr).collect()
 }
 
+/// Waits until this many gateways are live, have joined their cluster, and lag in nothing.
 async fn await_gateways(admin: &Admin, count: usize) -> anyhow::Result<()> {
     let is_current = |gateway: &&Value| {
         let lags = gateway["listLag"] != 0 || gateway["configurationLag"] != 0;
@@ -248,7 +255,8 @@ async fn await_gateways(admin: &Admin, count: usize) -> anyhow::Result<()> {
     };
     let all_current = async {
         loop {
-            if admin.list("fleet").await?.iter().filter(is_current).count() >= count {
+            let gateways = admin.list("fleet").await?;
+            if gateways.iter().filter(is_current).count() >= count {
                 return Ok(());
             }
             tokio::time::sleep(Duration::from_millis(20)).await;

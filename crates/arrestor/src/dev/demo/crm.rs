@@ -46,6 +46,7 @@ impl ServerHandler for Crm {
     }
 }
 
+/// Serves the tools at `/mcp`, with no transport sessions.
 pub fn routes() -> axum::Router {
     let config = StreamableHttpServerConfig::default()
         .with_legacy_session_mode(false)

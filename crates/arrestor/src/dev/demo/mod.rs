@@ -19,15 +19,14 @@ pub struct Options {
     listen: std::net::SocketAddr,
 }
 
-pub async fn run(Options { listen }: Options) -> anyhow::Result<()> {
-    let (stopping, listener) = (
-        crate::process::become_server("info")?,
-        arrestor_net::listen(listen, "--listen")?,
-    );
+pub async fn run(options: Options) -> anyhow::Result<()> {
+    let stopping = crate::process::become_server("info")?;
+    let listener = arrestor_net::listen(options.listen, "--listen")?;
     tracing::info!(address = %listener.local_addr()?, "demo upstreams listening");
-    Ok(axum::serve(listener, routes())
+    axum::serve(listener, routes())
         .with_graceful_shutdown(stopping.cancelled_owned())
-        .await?)
+        .await?;
+    Ok(())
 }
 
 fn routes() -> axum::Router {
@@ -38,6 +37,7 @@ fn routes() -> axum::Router {
         .layer(from_fn(unread_body::middleware))
 }
 
+/// A response that sends each message as one server-sent event.
 fn event_stream(messages: Vec<String>) -> Response {
     let events = messages
         .into_iter()
@@ -45,6 +45,7 @@ fn event_stream(messages: Vec<String>) -> Response {
     Sse::new(futures_util::stream::iter(events)).into_response()
 }
 
+/// The text of the tour, with the gateway's URL and the demo key filled in.
 pub fn tour(gateway_url: &str, key: &str) -> String {
     include_str!("tour.txt")
         .replace("GATEWAY", gateway_url)

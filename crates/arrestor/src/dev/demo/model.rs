@@ -15,34 +15,59 @@ pub fn routes() -> Router {
 }
 
 async fn chat(Json(request): Json<Value>) -> Response {
-    let last = request["messages"]
+    let last_message = request["messages"]
         .as_array()
-        .and_then(|messages| messages.last()?["content"].as_str())
+        .and_then(|messages| messages.last());
+    let prompt = last_message
+        .and_then(|message| message["content"].as_str())
         .unwrap_or_default();
-    let text = format!("This is a demo, not a real model. You said: {last}");
-    let [input, output] = [last, &text].map(|text| text.split_whitespace().count());
-    let usage = json!({ "prompt_tokens": input, "completion_tokens": output, "total_tokens": input + output });
-    let answer = |object: &str, choices: Value, usage: &Value| json!({ "id": "demo", "object": object, "created": 0, "model": NAME, "choices": choices, "usage": usage });
+    let text = format!("This is a demo, not a real model. You said: {prompt}");
+
+    let input_tokens = prompt.split_whitespace().count();
+    let output_tokens = text.split_whitespace().count();
+    let usage = json!({
+        "prompt_tokens": input_tokens,
+        "completion_tokens": output_tokens,
+        "total_tokens": input_tokens + output_tokens,
+    });
+
     if request["stream"] != true {
-        let choice = json!({ "index": 0, "message": { "role": "assistant", "content": text }, "finish_reason": "stop" });
-        return Json(answer("chat.completion", json!([choice]), &usage)).into_response();
+        let choice = json!({
+            "index": 0,
+            "message": { "role": "assistant", "content": text },
+            "finish_reason": "stop",
+        });
+        return Json(completion("chat.completion", json!([choice]), &usage)).into_response();
     }
-    let chunk = |choices, usage| answer("chat.completion.chunk", choices, usage).to_string();
-    let step = |delta: Value, end: Option<&str>| {
-        chunk(
-            json!([{ "index": 0, "delta": delta, "finish_reason": end }]),
-            &Value::Null,
-        )
-    };
-    let mut chunks = vec![step(json!({ "role": "assistant" }), None)];
-    chunks.extend(
-        text.split_inclusive(' ')
-            .map(|word| step(json!({ "content": word }), None)),
-    );
-    chunks.extend([
-        step(json!({}), Some("stop")),
-        chunk(json!([]), &usage),
-        "[DONE]".into(),
-    ]);
+
+    let mut chunks = vec![delta_chunk(json!({ "role": "assistant" }), None)];
+    for word in text.split_inclusive(' ') {
+        chunks.push(delta_chunk(json!({ "content": word }), None));
+    }
+    chunks.push(delta_chunk(json!({}), Some("stop")));
+    chunks.push(chunk(json!([]), &usage));
+    chunks.push("[DONE]".into());
     super::event_stream(chunks)
+}
+
+/// The object that a whole completion and a chunk of a streamed one have in common.
+fn completion(object: &str, choices: Value, usage: &Value) -> Value {
+    json!({
+        "id": "demo",
+        "object": object,
+        "created": 0,
+        "model": NAME,
+        "choices": choices,
+        "usage": usage,
+    })
+}
+
+fn chunk(choices: Value, usage: &Value) -> String {
+    completion("chat.completion.chunk", choices, usage).to_string()
+}
+
+/// A chunk that adds `delta` to the message.
+fn delta_chunk(delta: Value, finish_reason: Option<&str>) -> String {
+    let choices = json!([{ "index": 0, "delta": delta, "finish_reason": finish_reason }]);
+    chunk(choices, &Value::Null)
 }

@@ -19,7 +19,12 @@ pub fn routes() -> Router {
         "capabilities": { "streaming": true },
         "defaultInputModes": ["text/plain"],
         "defaultOutputModes": ["text/plain"],
-        "skills": [{ "id": "quote", "name": "Quote", "description": "Quote a price", "tags": ["demo"] }],
+        "skills": [{
+            "id": "quote",
+            "name": "Quote",
+            "description": "Quote a price",
+            "tags": ["demo"],
+        }],
     });
     Router::new()
         .route("/pricing", post(answer))
@@ -27,22 +32,32 @@ pub fn routes() -> Router {
 }
 
 async fn answer(Json(request): Json<Value>) -> Response {
-    let (method, mut response) = (
-        request["method"].as_str().unwrap_or_default(),
-        json!({ "jsonrpc": "2.0", "id": request["id"] }),
-    );
+    let method = request["method"].as_str().unwrap_or_default();
+    let mut response = json!({ "jsonrpc": "2.0", "id": request["id"] });
     match method {
         "SendMessage" | "SendStreamingMessage" => {
-            response["result"] = json!({ "message": { "messageId": "demo", "role": "ROLE_AGENT", "parts": [{ "text": QUOTE }] } });
+            response["result"] = json!({
+                "message": {
+                    "messageId": "demo",
+                    "role": "ROLE_AGENT",
+                    "parts": [{ "text": QUOTE }],
+                },
+            });
         }
         "message/send" | "message/stream" => {
-            response["result"] = json!({ "kind": "message", "messageId": "demo", "role": "agent", "parts": [{ "kind": "text", "text": QUOTE }] });
+            response["result"] = json!({
+                "kind": "message",
+                "messageId": "demo",
+                "role": "agent",
+                "parts": [{ "kind": "text", "text": QUOTE }],
+            });
         }
         _ => {
             response["error"] =
-                json!({ "code": -32004, "message": "This demo only takes messages" })
+                json!({ "code": -32004, "message": "This demo only takes messages" });
         }
     }
+
     match method {
         "SendStreamingMessage" | "message/stream" => {
             super::event_stream(vec![response.to_string()])

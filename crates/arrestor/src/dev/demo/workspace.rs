@@ -15,7 +15,7 @@ const WORKSPACE: &str = "demo";
 const KEY_NAME: &str = "demo";
 const PROVIDER: &str = "demo";
 const AGENT: &str = "demo-pricing";
-/// In the data directory. It holds the address of the demo's upstreams.
+/// The file in the data directory that holds the address of the demo's upstreams.
 const ADDRESS_FILE: &str = "demo-address";
 
 /// Serves the demo's upstreams until the process ends, and returns the fleet file to apply.
@@ -37,14 +37,17 @@ pub async fn start(
         None
     };
 
-    let as_before = last_address.and_then(|address| listen(address, "").ok());
-    let listener = match as_before {
+    // Listen where the last run did if that address is free, and otherwise move the upstreams.
+    let at_last_address = last_address.and_then(|address| listen(address, "").ok());
+    let listener = match at_last_address {
         Some(listener) => listener,
         None => listen(([127, 0, 0, 1], 0).into(), "the demo upstreams")?,
     };
     let address = listener.local_addr()?;
     tokio::spawn(axum::serve(listener, routes()).into_future());
-    if let Some(taken) = last_address.filter(|last| *last != address) {
+    if let Some(taken) = last_address
+        && taken != address
+    {
         flightdeck.move_upstreams(WORKSPACE, taken, address).await?;
     }
     std::fs::write(&address_file, address.to_string())
@@ -54,18 +57,20 @@ pub async fn start(
     if !exists {
         return Ok(json!({ "workspaces": [first_setup(address, &key)] }));
     }
+
     // The key gets the secret that `dev` prints, and all else about it stays as it is.
     let keys = admin.list(&format!("workspaces/{WORKSPACE}/keys")).await?;
-    if let Some(stored) = keys
+    let stored = keys
         .iter()
-        .find(|it| it["name"] == KEY_NAME && it["revokedAt"].is_null())
-    {
+        .find(|stored| stored["name"] == KEY_NAME && stored["revokedAt"].is_null());
+    if let Some(stored) = stored {
         key["expires-at"] = stored["expiresAt"].clone();
         key["agent"] = stored["agent"].clone();
     }
     Ok(json!({ "workspaces": [{ "id": WORKSPACE, "keys": [key] }] }))
 }
 
+/// The demo workspace as the first run creates it.
 fn first_setup(address: SocketAddr, key: &Value) -> Value {
     json!({
         "id": WORKSPACE,
@@ -85,9 +90,12 @@ fn first_setup(address: SocketAddr, key: &Value) -> Value {
 
 /// Where the demo's upstreams listened in the last run.
 async fn last_address(admin: &Admin, address_file: &Path) -> anyhow::Result<Option<SocketAddr>> {
-    if let Ok(Ok(saved)) = std::fs::read_to_string(address_file).map(|text| text.parse()) {
+    if let Ok(text) = std::fs::read_to_string(address_file)
+        && let Ok(saved) = text.parse()
+    {
         return Ok(Some(saved));
     }
+
     // The first release kept no such file, so the upstreams that it registered must tell.
     for (list, id, path) in [
         ("agents", AGENT, "/pricing"),
@@ -96,19 +104,18 @@ async fn last_address(admin: &Admin, address_file: &Path) -> anyhow::Result<Opti
         let upstreams = admin
             .list(&format!("workspaces/{WORKSPACE}/{list}"))
             .await?;
-        let url = upstreams
-            .iter()
-            .find(|upstream| upstream["id"] == id)
-            .and_then(|it| it["url"].as_str());
-        let port = url.and_then(|url| {
-            url.strip_prefix("http://127.0.0.1:")?
-                .strip_suffix(path)?
-                .parse()
-                .ok()
-        });
-        if let Some(port) = port {
+        if let Some(upstream) = upstreams.iter().find(|upstream| upstream["id"] == id)
+            && let Some(url) = upstream["url"].as_str()
+            && let Some(port) = loopback_port(url, path)
+        {
             return Ok(Some(SocketAddr::from(([127, 0, 0, 1], port))));
         }
     }
     Ok(None)
+}
+
+/// The port in a URL of the form `http://127.0.0.1:{port}{path}`.
+fn loopback_port(url: &str, path: &str) -> Option<u16> {
+    let port = url.strip_prefix("http://127.0.0.1:")?.strip_suffix(path)?;
+    port.parse().ok()
 }
