@@ -19,7 +19,9 @@ document.addEventListener("change", ({ target }) => {
 });
 
 document.addEventListener("click", ({ target }) => {
-  if (target.matches("[data-update]")) changePage(() => updateList(target.closest("[data-list]")));
+  if (target.matches("[data-update]")) {
+    changePage(() => updateList(target.closest("[data-list]")));
+  }
   if (target.matches("#dismiss")) dismiss();
 });
 

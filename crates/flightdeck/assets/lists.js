@@ -16,8 +16,10 @@ function copyPager(list, fresh) {
   if (pager) list.querySelector("[data-pager]").replaceWith(pager.cloneNode(true));
 }
 
+// Appends the rows that only `fresh` has, as far as the list may grow.
 function addNewRows(list, fresh) {
-  // More rows would push this link away, and it must go on leading to what follows the rows shown.
+  // A list with a next page does not grow. More rows would push the link away, and it must go on
+  // leading to what follows the rows shown.
   if (list.querySelector("[data-pager] a")) return;
   const shown = rowsIn(list);
   const parent = list.querySelector("[data-rows]");
@@ -35,20 +37,23 @@ function addNewRows(list, fresh) {
 export function describeList(list) {
   const shown = rowsIn(list);
   const open = [...shown.values()].filter((row) => !isFinished(row));
-  const freshIds = [...rowsIn(freshLists.get(list) ?? list).keys()];
+  const fresh = freshLists.get(list) ?? list;
+  const freshIds = [...rowsIn(fresh).keys()];
   const counts = [
     [freshIds.filter((id) => !shown.has(id)).length, "more to show"],
     [open.filter((row) => addedRows.has(row)).length, "new at the end"],
     [shown.size - open.length, "finished"],
     [open.filter((row) => !freshIds.includes(row.dataset.row)).length, "no longer on this page"],
   ];
-  const changes = counts.filter(([count]) => count > 0).map(([count, words]) => `${count} ${words}`);
+  const changes = counts
+    .filter(([count]) => count > 0)
+    .map(([count, words]) => `${count} ${words}`);
   const isInOrder = open.every((row, index) => row.dataset.row === freshIds[index]);
   if (changes.length === 0 && !isInOrder) changes.push("The order has changed");
 
   const text = changes.join(" · ");
   const status = list.querySelector(".list-bar [role=status]");
-  // A screen reader would read out the same text again.
+  // Unchanged text is left alone, since a screen reader would read it out again.
   if (status.textContent !== text) status.textContent = text;
   list.querySelector("[data-update]").disabled = text === "";
 }
@@ -59,7 +64,8 @@ export function extendList(list, fresh) {
 }
 
 // Clears finished rows and takes the server's order, when the person asks for it.
-// It uses the last refresh, since waiting for another would move the rows at a moment that nobody expects.
+// It uses the last refresh, since waiting for another would move the rows at a moment that nobody
+// expects.
 export function updateList(list) {
   const fresh = freshLists.get(list) ?? list.cloneNode(true);
   const shown = rowsIn(list);

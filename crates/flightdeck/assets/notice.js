@@ -5,7 +5,8 @@ import { changePage, settleButtons } from "./presses.js";
 const notice = document.querySelector("#notice");
 const dismissButton = document.querySelector("#dismiss");
 
-// `subject` names what was acted on. It holds users' text, so it gets a line of its own, as plain text.
+// Shows the notice. `subject` names what was acted on. It holds users' text, so it gets a line of
+// its own, as plain text.
 export function say(text, tone, subject = "") {
   const subjectLine = document.createElement("b");
   subjectLine.textContent = subject;

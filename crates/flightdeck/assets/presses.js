@@ -1,8 +1,11 @@
 // Drops presses that cannot have been meant for the button that they land on.
 
-// About the time in which a person notices a change and stops their finger.
+// How long a button ignores presses: about the time in which a person notices a change and stops
+// their finger.
 const SETTLE_MS = 500;
+// The buttons whose presses may be dropped.
 const GUARDED = "form[data-api] button, [data-update], #dismiss";
+// For each button, the timer that ends its pause.
 const timers = new WeakMap();
 
 // Makes a button ignore presses for a moment.
@@ -17,7 +20,7 @@ export function settleButtons() {
   for (const button of document.querySelectorAll(GUARDED)) settle(button);
 }
 
-// Where on the screen each button is that can be pressed.
+// Returns the place on the screen of each button that can be pressed.
 function buttonPlaces() {
   const places = new Map();
   for (const button of document.querySelectorAll(GUARDED)) {
@@ -28,7 +31,8 @@ function buttonPlaces() {
   return places;
 }
 
-// Runs `change`. A button that appears or moves may now be under a press that was aimed at something else.
+// Runs `change`, and settles each button that appears or moves. It may now be under a press that
+// was aimed at something else.
 export function changePage(change) {
   const before = buttonPlaces();
   change();
@@ -47,7 +51,7 @@ function dropStrayClick(event) {
   }
 }
 
-// A held Enter would send a form again and again.
+// Drops the repeats of a held Enter, which would send a form again and again.
 function dropRepeatedEnter(event) {
   const sendsForm = event.target.matches("button, input");
   if (event.repeat && event.key === "Enter" && sendsForm) event.preventDefault();

@@ -9,10 +9,12 @@ import { isFinished, lastKnown, markFinished, patchPart, patchRow, rowsIn } from
 import { showTimes } from "./times.js";
 
 const REFRESH_MS = 3000;
-// Rows that have left the server's page cost a request each, so they take turns.
+// How many rows that have left the server's page one refresh reads. They cost a request each, so
+// they take turns.
 const ROWS_READ_PER_REFRESH = 10;
 
-// A page that was asked for before this time is out of date when it arrives.
+// The time of the last refresh or action. A page that was asked for before it is out of date when
+// it arrives.
 let currentSince = 0;
 
 // Returns the status, and the page if there is one.
@@ -23,8 +25,9 @@ async function fetchPage(address) {
     location.reload();
     return {};
   }
-  const html = response?.ok && (await response.text().catch(() => null));
-  if (!html) return { status: response?.status };
+  if (!response?.ok) return { status: response?.status };
+  const html = await response.text().catch(() => null);
+  if (!html) return { status: response.status };
   const page = new DOMParser().parseFromString(html, "text/html");
   showTimes(page);
   return { status: response.status, page };
@@ -56,7 +59,8 @@ function patchPage(page, askedAt) {
   }
 }
 
-// A row that has left the server's page may be finished, or only pushed to another page. Its own address tells.
+// Reads one row from its own address. A row that has left the server's page may be finished, or
+// only pushed to another page, and that address tells which.
 export async function refreshRow(row) {
   const askedAt = performance.now();
   const { status, page } = await fetchPage(row.dataset.row);
@@ -84,7 +88,7 @@ export async function refresh() {
   for (const list of document.querySelectorAll("[data-list]")) describeList(list);
 }
 
-// After an action, an answer that was already on its way is out of date.
+// Discards the refreshes that are already on their way, since an action has made them out of date.
 export function ignoreEarlierRefreshes() {
   currentSince = performance.now();
 }
@@ -100,7 +104,8 @@ export function keepFresh() {
 }
 
 function hasDraft(part) {
-  return [...part.querySelectorAll("input, textarea")].some((field) => field.value !== field.defaultValue);
+  const fields = [...part.querySelectorAll("input, textarea")];
+  return fields.some((field) => field.value !== field.defaultValue);
 }
 
 // Replaces the whole content after a form has saved something, apart from drafts in other forms.

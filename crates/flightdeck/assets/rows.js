@@ -1,6 +1,8 @@
-// Changes a row in place. Its buttons and fields are never replaced, so they keep their target, focus and draft.
+// Changes a row in place. Its buttons and fields are never replaced, so they keep their target,
+// focus and draft.
 //
-//   data-row       the row's identity, which is also the address of a page that shows it in any state
+//   data-row       the row's identity, which is also the address of a page that shows it in any
+//                  state
 //   data-part      a piece of the row that a refresh may change
 //   data-finished  nothing more can be done with the row
 //   inert          on a form: it does not apply now, and is hidden but keeps its space
@@ -22,12 +24,15 @@ export function isFinished(row) {
   return row.hasAttribute("data-finished");
 }
 
-// Leaves an unchanged part alone, which keeps a selection in it.
+// Copies the content of `fresh` into a part. An unchanged part is left alone, which keeps a
+// selection in it.
 export function patchPart(part, fresh) {
-  if (part.innerHTML !== fresh.innerHTML) part.replaceChildren(...fresh.cloneNode(true).childNodes);
+  if (part.innerHTML === fresh.innerHTML) return;
+  part.replaceChildren(...fresh.cloneNode(true).childNodes);
 }
 
-// The focus goes to the row, where a second Enter does nothing and Tab carries on from the same place.
+// Hides a form. If it has the focus, that goes to the row, where a second Enter does nothing and
+// Tab carries on from the same place.
 function hideForm(row, form) {
   if (form.contains(document.activeElement)) {
     row.tabIndex = -1;
@@ -36,7 +41,7 @@ function hideForm(row, form) {
   form.inert = true;
 }
 
-// `fresh` is the same row, from a page that was asked for at `askedAt`.
+// Brings a row up to date. `fresh` is the same row, from a page that was asked for at `askedAt`.
 export function patchRow(row, fresh, askedAt) {
   // An answer that was on its way during an action may show the row as it was before.
   if (askedAt < lastKnown(row) || row.querySelector("[aria-busy]")) return;
