@@ -1,4 +1,4 @@
-//! The last hour, by the minute.
+//! Counts calls by the minute, and reads the counts of the last hour.
 
 use std::collections::HashMap;
 
@@ -29,56 +29,63 @@ pub struct Activity<'a>(HashMap<(&'a str, i64), Minute>);
 impl<'a> Activity<'a> {
     pub fn add(&mut self, event: &'a Event<CallData>) {
         let (calls, refused) = count(event);
+        let minute_number = event.timestamp.timestamp() / 60;
         let minute = self
             .0
-            .entry((&event.workspace_id, event.timestamp.timestamp() / 60))
+            .entry((&event.workspace_id, minute_number))
             .or_default();
         minute.calls += calls;
         minute.refused += refused;
-        minute.untracked += if event.session_id.is_none() { calls } else { 0 };
+        if event.session_id.is_none() {
+            minute.untracked += calls;
+        }
     }
 
     pub async fn write(&self, sql: &mut PgConnection) -> Result<()> {
-        let (places, minutes): (Vec<(&str, i64)>, Vec<_>) = self.0.iter().unzip();
-        let (workspace_ids, numbers): (Vec<_>, Vec<_>) = places.into_iter().unzip();
+        let (keys, minutes): (Vec<(&str, i64)>, Vec<_>) = self.0.iter().unzip();
+        let (workspace_ids, minute_numbers): (Vec<_>, Vec<_>) = keys.into_iter().unzip();
         let upsert = sqlx::query(
             "INSERT INTO activity AS known
-             SELECT to_timestamp(unnest($1::bigint[]) * 60), unnest($2::text[]), unnest($3::bigint[]), unnest($4::bigint[]), unnest($5::bigint[])
+             SELECT to_timestamp(unnest($1::bigint[]) * 60), unnest($2::text[]), \
+                 unnest($3::bigint[]), unnest($4::bigint[]), unnest($5::bigint[])
              ON CONFLICT (minute, workspace_id) DO UPDATE SET calls = known.calls + excluded.calls,
-                 refused = known.refused + excluded.refused, untracked = known.untracked + excluded.untracked",
+                 refused = known.refused + excluded.refused, \
+                 untracked = known.untracked + excluded.untracked",
         );
-        bind_columns!(
-            upsert.bind(numbers).bind(workspace_ids),
-            minutes,
-            calls,
-            refused,
-            untracked
-        )
-        .execute(sql)
-        .await?;
+        let upsert = upsert.bind(minute_numbers).bind(workspace_ids);
+        bind_columns!(upsert, minutes, calls, refused, untracked)
+            .execute(sql)
+            .await?;
         Ok(())
     }
 }
 
 /// How many calls the event stands for, and how many of those were refused.
-pub fn count(Event { kind, data, .. }: &Event<CallData>) -> (i64, i64) {
+pub fn count(event: &Event<CallData>) -> (i64, i64) {
+    let data = &event.data;
     let refused = if data.code.is_some() {
         data.count.unwrap_or(1).min(u32::MAX.into()) as i64
     } else {
         0
     };
-    (refused + i64::from(kind::INTENT.is(kind)), refused)
+    let admitted = i64::from(kind::INTENT.is(&event.kind));
+    (refused + admitted, refused)
 }
 
 impl Store {
     pub async fn activity(&self, workspace_id: Option<&str>) -> Result<Vec<Minute>> {
         let query = sqlx::query_as(
-            "WITH recent AS MATERIALIZED (SELECT requested_at, coalesce(decided_at, 'infinity') AS ended_at FROM approvals
-                 WHERE (status = 'pending' OR requested_at > now() - interval '2 hours') AND ($1::text IS NULL OR workspace_id = $1))
-             SELECT series AS minute, coalesce(sum(calls), 0)::bigint AS calls, coalesce(sum(refused), 0)::bigint AS refused,
+            "WITH recent AS MATERIALIZED (SELECT requested_at, \
+                 coalesce(decided_at, 'infinity') AS ended_at FROM approvals
+                 WHERE (status = 'pending' OR requested_at > now() - interval '2 hours') \
+                 AND ($1::text IS NULL OR workspace_id = $1))
+             SELECT series AS minute, coalesce(sum(calls), 0)::bigint AS calls, \
+                 coalesce(sum(refused), 0)::bigint AS refused,
                  coalesce(sum(untracked), 0)::bigint AS untracked,
-                 (SELECT count(*) FROM recent WHERE requested_at < series + interval '1 minute' AND ended_at >= series) AS pending_approvals
-             FROM generate_series(date_trunc('minute', now()) - interval '59 minutes', now(), '1 minute') series
+                 (SELECT count(*) FROM recent WHERE requested_at < series + interval '1 minute' \
+                 AND ended_at >= series) AS pending_approvals
+             FROM generate_series(date_trunc('minute', now()) - interval '59 minutes', now(), \
+                 '1 minute') series
                  LEFT JOIN activity ON minute = series AND ($1::text IS NULL OR workspace_id = $1)
              GROUP BY series ORDER BY series",
         );
@@ -91,6 +98,7 @@ impl Store {
 
     pub async fn forget_old_activity(&self) -> Result<()> {
         let delete = sqlx::query("DELETE FROM activity WHERE minute < now() - interval '1 day'");
-        Ok(delete.execute(&self.database.urgent).await.map(drop)?)
+        delete.execute(&self.database.urgent).await?;
+        Ok(())
     }
 }

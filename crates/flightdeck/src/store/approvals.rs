@@ -17,12 +17,13 @@ use serde_json::{Value, json};
 use uuid::Uuid;
 
 use super::change::{Change, event};
-use super::database::Lane;
+use super::database::ConnectionPool;
 use super::listing::{Direction, List, Listing, Paging};
 use super::{Store, bind_columns};
 use crate::error::{Error, Result};
 
-/// Few, so that timeouts in many workspaces at once do not queue ahead of new approvals.
+/// How many workspaces store their timeouts at once. The number is low, so that timeouts in many
+/// workspaces do not queue ahead of new approvals.
 const CONCURRENT_EXPIRIES: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, sqlx::Type, JsonSchema)]
@@ -96,7 +97,10 @@ impl Approval {
     /// The extras as a page shows them, if there are any.
     pub fn legible_extras(&self) -> Option<String> {
         let json = self.extras.0.get();
-        (json != "null").then(|| legible(json))
+        if json == "null" {
+            return None;
+        }
+        Some(legible(json))
     }
 }
 
@@ -148,7 +152,8 @@ macro_rules! returning_subject {
     ($statement:literal) => {
         concat!(
             $statement,
-            " RETURNING id, workspace_id, session_id, key_name, plane, server_id, tool, arguments_digest, rule,
+            " RETURNING id, workspace_id, session_id, key_name, plane, server_id, tool, \
+                 arguments_digest, rule,
                   trace_id, expires_at, default_action, waited_ms"
         )
     };
@@ -156,7 +161,8 @@ macro_rules! returning_subject {
 pub(super) use returning_subject;
 
 impl Subject {
-    fn outcome<'a>(
+    /// Builds the audit event that says how the approval ended.
+    fn outcome_event<'a>(
         &'a self,
         kind: Step,
         actor: &'a str,
@@ -168,6 +174,7 @@ impl Subject {
         self.event(kind, data).by(actor)
     }
 
+    /// Builds an audit event about the approval, adding the subject's fields to `data`.
     pub fn event<'a>(&'a self, kind: Step, mut data: Value) -> Event<'a, Value> {
         data["approvalId"] = json!(self.id);
         data["plane"] = json!(self.plane);
@@ -192,6 +199,7 @@ pub struct Filter {
     pub status: Option<Status>,
 }
 
+/// A reviewer's grant or denial.
 pub struct Decision<'a> {
     pub approve: bool,
     pub actor: &'a str,
@@ -199,12 +207,14 @@ pub struct Decision<'a> {
     pub reason: Option<&'a str>,
 }
 
-/// Approvals, with these expressions for their arguments and extras.
-macro_rules! showing {
+/// Builds a subquery of approvals, with these SQL expressions for their arguments and extras.
+macro_rules! approvals_with {
     ($arguments:literal, $extras:literal) => {
         concat!(
-            "(SELECT id, workspace_id, session_id, key_name, plane, server_id, tool, arguments_digest, rule, trace_id,
-                 expires_at, default_action, status, requested_at, decided_at, decided_by, reason, voided_by,
+            "(SELECT id, workspace_id, session_id, key_name, plane, server_id, tool, \
+                 arguments_digest, rule, trace_id,
+                 expires_at, default_action, status, requested_at, decided_at, decided_by, \
+                 reason, voided_by,
                  channel, waited_ms, claimed_at, octet_length(arguments) AS arguments_bytes, ",
             $arguments,
             " AS arguments, coalesce((SELECT ",
@@ -216,11 +226,13 @@ macro_rules! showing {
         )
     };
 }
-const IN_FULL: &str = showing!("arguments", "extras");
-/// A page leaves out long arguments and extras, or it could run to gigabytes.
-const IN_BRIEF: &str = showing!(
+const IN_FULL: &str = approvals_with!("arguments", "extras");
+/// The approvals for a page. It leaves out long arguments and extras, or a page could run to
+/// gigabytes.
+const IN_BRIEF: &str = approvals_with!(
     "CASE WHEN octet_length(arguments) <= 65536 THEN arguments ELSE 'null' END",
-    r#"CASE WHEN octet_length(extras) <= 65536 THEN extras ELSE jsonb_build_object('omittedBytes', octet_length(extras))::text END"#
+    "CASE WHEN octet_length(extras) <= 65536 THEN extras ELSE jsonb_build_object('omittedBytes', \
+     octet_length(extras))::text END"
 );
 
 fn listing(source: &'static str) -> Listing {
@@ -235,7 +247,7 @@ impl Store {
     pub async fn approvals(&self, filter: Filter, paging: &Paging) -> Result<List<Approval>> {
         // Reviewers must find what waits for them, however many searches are under way.
         let is_queue = filter.status == Some(Status::Pending);
-        let lane = if is_queue {
+        let pool = if is_queue {
             &self.database.lookups
         } else {
             &self.database.searches
@@ -244,7 +256,7 @@ impl Store {
             .filter("workspace_id = ?", filter.workspace_id)
             .filter("session_id = ?", filter.session_id)
             .filter("status = ?", filter.status)
-            .page(lane, paging)
+            .page(pool, paging)
             .await
     }
 
@@ -252,18 +264,23 @@ impl Store {
         Self::read_approval(&self.database.lookups, workspace_id, id).await
     }
 
-    async fn read_approval(lane: &Lane, workspace_id: Option<&str>, id: &str) -> Result<Approval> {
+    async fn read_approval(
+        pool: &ConnectionPool,
+        workspace_id: Option<&str>,
+        id: &str,
+    ) -> Result<Approval> {
         let missing = || Error::NotFound(format!("there is no approval `{}`", excerpt(id)));
         let id: Uuid = id.parse().map_err(|_| missing())?;
         let approval = listing(IN_FULL)
             .filter("id = ?", Some(id))
             .filter("workspace_id = ?", workspace_id);
-        approval.first(lane).await?.ok_or_else(missing)
+        approval.first(pool).await?.ok_or_else(missing)
     }
 
     pub async fn count_pending_approvals(&self, workspace_id: Option<&str>) -> Result<i64> {
         let query = sqlx::query_scalar(
-            "SELECT count(*) FROM approvals WHERE status = 'pending' AND ($1::text IS NULL OR workspace_id = $1)",
+            "SELECT count(*) FROM approvals \
+             WHERE status = 'pending' AND ($1::text IS NULL OR workspace_id = $1)",
         );
         Ok(query
             .bind(workspace_id)
@@ -271,7 +288,8 @@ impl Store {
             .await?)
     }
 
-    /// One conditional UPDATE decides, so of two reviewers, or a reviewer and the clock, one wins.
+    /// Stores a reviewer's decision. One conditional UPDATE decides, so of two reviewers, or a
+    /// reviewer and the clock, only one wins.
     pub async fn decide(
         &self,
         workspace_id: Option<&str>,
@@ -281,13 +299,16 @@ impl Store {
         let subject = Self::read_approval(&self.database.urgent, workspace_id, id)
             .await?
             .subject;
-        let (status, kind) = match decision.approve {
-            true => (Status::Approved, kind::APPROVAL_GRANTED),
-            false => (Status::Denied, kind::APPROVAL_DENIED),
+        let (status, kind) = if decision.approve {
+            (Status::Approved, kind::APPROVAL_GRANTED)
+        } else {
+            (Status::Denied, kind::APPROVAL_DENIED)
         };
+
         let mut change = self.begin_in(&[&subject.workspace_id]).await?;
         let decided: Option<Subject> = sqlx::query_as(returning_subject!(
-            "UPDATE approvals SET status = $2, decided_at = clock_timestamp(), decided_by = $3, reason = $4, channel = $5,
+            "UPDATE approvals SET status = $2, decided_at = clock_timestamp(), decided_by = $3, \
+                 reason = $4, channel = $5,
                  claimable_until = CASE WHEN $2 = 'approved'
                      THEN clock_timestamp() + greatest(expires_at - requested_at, $6) END,
                  unheard_until = CASE WHEN $2 = 'denied'
@@ -304,10 +325,8 @@ impl Store {
         .await?;
         let Some(decided) = decided else {
             drop(change);
-            let ending = match Self::read_approval(&self.database.urgent, workspace_id, id)
-                .await?
-                .status
-            {
+            let current = Self::read_approval(&self.database.urgent, workspace_id, id).await?;
+            let ending = match current.status {
                 Status::Approved => "was already approved",
                 Status::Denied => "was already denied",
                 Status::Pending | Status::TimedOut => "has timed out",
@@ -315,12 +334,9 @@ impl Store {
             };
             return Err(Error::Conflict(format!("approval {id} {ending}")));
         };
-        change.record(&decided.outcome(
-            kind,
-            decision.actor,
-            decision.channel,
-            json!({ "reason": decision.reason }),
-        ));
+
+        let data = json!({ "reason": decision.reason });
+        change.record(&decided.outcome_event(kind, decision.actor, decision.channel, data));
         let approval = listing(IN_FULL)
             .filter("id = ?", Some(decided.id))
             .first(&mut *change.sql)
@@ -333,17 +349,20 @@ impl Store {
         self.expire_due(None).await
     }
 
-    /// Stores the timeouts that are due: all of them, or those in the workspaces where one of `only` is due.
+    /// Stores the timeouts that are due: all of them, or those in the workspaces where one of
+    /// `only` is due.
     ///
     /// Each workspace has its own transaction, so that one whose lock is taken holds up no other.
     pub(super) async fn expire_due(&self, only: Option<&[Uuid]>) -> Result<()> {
         let workspace_ids: Vec<String> = sqlx::query_scalar(
             "SELECT DISTINCT workspace_id FROM approvals
-             WHERE status = 'pending' AND expires_at <= now() AND ($1::uuid[] IS NULL OR id = ANY ($1))",
+             WHERE status = 'pending' AND expires_at <= now() \
+                 AND ($1::uuid[] IS NULL OR id = ANY ($1))",
         )
         .bind(only)
         .fetch_all(&self.database.urgent)
         .await?;
+
         let expiries = stream::iter(workspace_ids).map(|workspace_id| self.expire_in(workspace_id));
         let outcomes: Vec<Result<()>> = expiries
             .buffer_unordered(CONCURRENT_EXPIRIES)
@@ -354,9 +373,11 @@ impl Store {
 
     async fn expire_in(&self, workspace_id: String) -> Result<()> {
         let mut change = self.begin_routine_in(&[&workspace_id]).await?;
-        let (actor, reason) = ("default-action", "nobody decided in time");
+        let actor = "default-action";
+        let reason = "nobody decided in time";
         let expired: Vec<Subject> = sqlx::query_as(returning_subject!(
-            "UPDATE approvals SET status = 'timed_out', decided_at = expires_at, channel = 'timeout',
+            "UPDATE approvals SET status = 'timed_out', decided_at = expires_at, \
+                 channel = 'timeout',
                  decided_by = $2, reason = $3,
                  claimable_until = CASE WHEN default_action = 'approve'
                      THEN expires_at + greatest(expires_at - requested_at, $4) END
@@ -368,8 +389,9 @@ impl Store {
         .bind(MIN_DECISION_LIFETIME)
         .fetch_all(&mut *change.sql)
         .await?;
+
         for subject in expired {
-            change.record(&subject.outcome(
+            change.record(&subject.outcome_event(
                 kind::APPROVAL_TIMEOUT,
                 actor,
                 Channel::Timeout,
@@ -381,7 +403,8 @@ impl Store {
 }
 
 impl Change<'_> {
-    /// Ends open approvals and unused grants. A claim needs the same rows, so none commits after this.
+    /// Ends open approvals and unused grants. A claim needs the same rows, so no claim commits
+    /// after this.
     ///
     /// A grant keeps the name and the reason of whoever gave it.
     pub async fn void_approvals(
@@ -402,12 +425,16 @@ impl Change<'_> {
             VoidedBy::WorkspaceDisabled => "the workspace was disabled",
             VoidedBy::DatabaseRestored => "the database was restored",
         };
+
         let voided: Vec<Subject> = sqlx::query_as(returning_subject!(
             "UPDATE approvals SET status = 'voided', voided_by = $2, claimable_until = NULL,
-                 decided_at = coalesce(decided_at, clock_timestamp()), decided_by = coalesce(decided_by, $5),
-                 channel = coalesce(channel, 'containment'), reason = CASE WHEN status = 'pending' THEN $6 ELSE reason END
+                 decided_at = coalesce(decided_at, clock_timestamp()), \
+                 decided_by = coalesce(decided_by, $5),
+                 channel = coalesce(channel, 'containment'), reason = CASE \
+                 WHEN status = 'pending' THEN $6 ELSE reason END
              WHERE (status = 'pending' OR claimable_until > now()) AND workspace_id = $1
-                 AND ($3::text IS NULL OR session_id = $3) AND ($4::bytea IS NULL OR key_digest = $4)"
+                 AND ($3::text IS NULL OR session_id = $3) \
+                 AND ($4::bytea IS NULL OR key_digest = $4)"
         ))
         .bind(workspace_id)
         .bind(cause)
@@ -420,6 +447,7 @@ impl Change<'_> {
         if voided.is_empty() {
             return Ok(());
         }
+
         let insert = sqlx::query(
             "INSERT INTO approval_voidings (approval_id, actor, reason, voided_at)
              SELECT unnest($1::uuid[]), $2, $3, clock_timestamp() ON CONFLICT DO NOTHING",
@@ -429,9 +457,15 @@ impl Change<'_> {
             .bind(reason)
             .execute(&mut *self.sql)
             .await?;
+
         for subject in voided {
             let data = json!({ "voidedBy": cause, "reason": reason });
-            self.record(&subject.outcome(kind::APPROVAL_DENIED, actor, Channel::Containment, data));
+            self.record(&subject.outcome_event(
+                kind::APPROVAL_DENIED,
+                actor,
+                Channel::Containment,
+                data,
+            ));
         }
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! Calls of every plane, admitted and refused.
+//! Lists the calls of every plane, both admitted and refused.
 
 use arrestor_rules::Time;
 use arrestor_rules::call::Plane;
@@ -14,8 +14,10 @@ use crate::error::Result;
 
 const CALLS: &str = "(SELECT *, CASE WHEN code IS NULL THEN 'ALLOW' ELSE 'DENY' END AS decision,
     replace(trace_id::text, '-', '') AS trace,
-    CASE plane WHEN 'a2a' THEN server_id END AS agent_id, CASE plane WHEN 'a2a' THEN tool_name END AS skill,
-    CASE plane WHEN 'llm' THEN server_id END AS provider_id, CASE plane WHEN 'llm' THEN tool_name END AS model
+    CASE plane WHEN 'a2a' THEN server_id END AS agent_id, \
+    CASE plane WHEN 'a2a' THEN tool_name END AS skill,
+    CASE plane WHEN 'llm' THEN server_id END AS provider_id, \
+    CASE plane WHEN 'llm' THEN tool_name END AS model
     FROM calls)";
 
 #[derive(Serialize, sqlx::FromRow, JsonSchema)]

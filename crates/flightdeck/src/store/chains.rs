@@ -1,4 +1,4 @@
-//! Appends to audit chains.
+//! Locks audit chains, appends records to them, and seals their heads.
 
 use std::collections::BTreeMap;
 
@@ -14,21 +14,24 @@ use super::workspaces::Webhook;
 use super::{Store, bind_columns, indexable, outbox};
 use crate::error::{Error, Result};
 
+/// The audit chains that one change has locked, with the records that it appends to them.
 #[derive(Default)]
 pub struct Chains {
-    /// By workspace.
+    /// The locked chains, by workspace.
     locked: BTreeMap<String, Vec<Chain>>,
-    /// Records for A2A chains. Few changes have any, so those chains are locked only at the commit.
-    hops: Vec<(String, Row)>,
+    /// The records for A2A chains, each with its workspace. Few changes have any, so those chains
+    /// are locked only at the commit.
+    a2a_records: Vec<(String, NewRecord)>,
 }
 
 struct Chain {
     id: ChainId,
     head: Head,
     needs_sealing: bool,
-    appended: Vec<Row>,
+    appended: Vec<NewRecord>,
 }
 
+/// A chain's sealed head as the database holds it, and the position of the chain's last record.
 #[derive(sqlx::FromRow)]
 pub struct StoredHead {
     workspace_id: String,
@@ -37,8 +40,9 @@ pub struct StoredHead {
     last_record: Option<i64>,
 }
 
+/// A row that is to be added to `audit_records`.
 #[derive(Default)]
-pub struct Row {
+pub struct NewRecord {
     pub position: i64,
     occurred_at: Time,
     pub kind: String,
@@ -50,46 +54,49 @@ pub struct Row {
 }
 
 impl Chains {
-    /// `bytes` are what is chained; `event` only says how to index them.
+    /// Appends `bytes` to the event's chain. `event` only says how to index them.
     pub fn append<D>(&mut self, keys: &ChainKeys, event: &Event<D>, bytes: Vec<u8>) {
-        let row = Row {
+        let record = NewRecord {
             occurred_at: event.timestamp,
             kind: indexable(&event.kind).into(),
             session_id: event.session_id.as_deref().map(|id| indexable(id).into()),
             bytes,
-            ..Row::default()
+            ..NewRecord::default()
         };
         match kind::chain(&event.kind) {
-            MAIN => self.link(keys, &event.workspace_id, MAIN, row),
-            _ => self.hops.push((event.workspace_id.to_string(), row)),
+            MAIN => self.link(keys, &event.workspace_id, MAIN, record),
+            _ => self
+                .a2a_records
+                .push((event.workspace_id.to_string(), record)),
         }
     }
 
-    fn link(&mut self, keys: &ChainKeys, workspace_id: &str, name: &str, row: Row) {
+    /// Links a record to the head of a locked chain, and makes it the new head.
+    fn link(&mut self, keys: &ChainKeys, workspace_id: &str, name: &str, record: NewRecord) {
         let chain = self
             .locked
             .get_mut(workspace_id)
-            .and_then(|chains| chains.iter_mut().find(|it| it.id.chain == name));
-        let chain = chain.expect("a change locks the chains that it writes");
+            .and_then(|chains| chains.iter_mut().find(|chain| chain.id.chain == name))
+            .expect("a change locks the chains that it writes");
         let Link {
             position,
             prev_hash,
             hmac,
             hash,
-        } = keys.append(&chain.id, &mut chain.head, &row.bytes);
+        } = keys.append(&chain.id, &mut chain.head, &record.bytes);
         chain.needs_sealing = true;
-        chain.appended.push(Row {
+        chain.appended.push(NewRecord {
             position,
             prev_hash: prev_hash.0,
             hmac: hmac.0,
             hash: hash.0,
-            ..row
+            ..record
         });
     }
 }
 
 impl Store {
-    /// Every workspace that has a chain, and the platform.
+    /// Returns every workspace that has a chain, and the platform.
     pub(super) async fn chained_workspaces(&self) -> Result<Vec<String>> {
         let query = sqlx::query_scalar("SELECT workspace_id FROM audit_chains UNION SELECT $1");
         Ok(query
@@ -103,33 +110,35 @@ impl Store {
         self.vault.seal(format!("chain {id}").as_bytes(), &plain)
     }
 
-    /// No head if it is missing, was not written by Flightdeck, or was put back behind its records.
+    /// Unseals a chain's head. The head is `None` if it is missing, was not written by Flightdeck,
+    /// or was put back behind its records.
     pub(super) fn open_head(&self, stored: StoredHead) -> Result<(ChainId, Option<Head>)> {
         let id = ChainId {
             workspace_id: stored.workspace_id,
             chain: stored.chain,
         };
-        let plain = match stored
+        let opened = stored
             .sealed_head
-            .map(|sealed| self.vault.open(format!("chain {id}").as_bytes(), &sealed))
-        {
+            .map(|sealed| self.vault.open(format!("chain {id}").as_bytes(), &sealed));
+        let plain = match opened {
             Some(Ok(plain)) => plain,
             Some(Err(Unsealable::UnknownKey)) => {
                 return Err(wrong_master_key(&format!("audit chain {id}")));
             }
             Some(Err(Unsealable::Damaged)) | None => Vec::new(),
         };
-        let head = plain.split_first_chunk().and_then(|(position, hash)| {
-            Some(Head {
-                position: i64::from_be_bytes(*position),
-                hash: Digest(hash.try_into().ok()?),
-            })
-        });
-        Ok((
-            id,
-            head.filter(|head| Some(head.position) >= stored.last_record),
-        ))
+        let head = decode_head(&plain).filter(|head| Some(head.position) >= stored.last_record);
+        Ok((id, head))
     }
+}
+
+/// Reads an unsealed head, which is its position followed by its hash.
+fn decode_head(plain: &[u8]) -> Option<Head> {
+    let (position, hash) = plain.split_first_chunk()?;
+    Some(Head {
+        position: i64::from_be_bytes(*position),
+        hash: Digest(hash.try_into().ok()?),
+    })
 }
 
 pub fn wrong_master_key(what: &str) -> Error {
@@ -139,34 +148,39 @@ pub fn wrong_master_key(what: &str) -> Error {
 }
 
 impl Change<'_> {
-    /// Call it once: taking all the locks in one sorted statement is what rules out deadlocks.
+    /// Locks the main chains of these workspaces. Call it only once, because taking all the locks
+    /// in one sorted statement is what rules out deadlocks.
     pub async fn lock_chains(&mut self, workspace_ids: &[impl AsRef<str>]) -> Result<()> {
         self.lock(workspace_ids, MAIN).await
     }
 
     async fn lock(&mut self, workspace_ids: &[impl AsRef<str>], name: &str) -> Result<()> {
         let locked: Vec<StoredHead> = sqlx::query_as(
-            r#"INSERT INTO audit_chains (workspace_id, chain)
-               SELECT DISTINCT id COLLATE "C", $2 FROM unnest($1::text[]) AS id ORDER BY 1
-               ON CONFLICT (workspace_id, chain) DO UPDATE SET sealed_head = audit_chains.sealed_head
-               RETURNING workspace_id, chain, sealed_head, (SELECT max(position) FROM audit_records r
-                   WHERE (r.workspace_id, r.chain) = (audit_chains.workspace_id, audit_chains.chain)) AS last_record"#,
+            "INSERT INTO audit_chains (workspace_id, chain)
+               SELECT DISTINCT id COLLATE \"C\", $2 FROM unnest($1::text[]) AS id ORDER BY 1
+               ON CONFLICT (workspace_id, chain) DO UPDATE \
+                 SET sealed_head = audit_chains.sealed_head
+               RETURNING workspace_id, chain, sealed_head, \
+                   (SELECT max(position) FROM audit_records r
+                   WHERE (r.workspace_id, r.chain) \
+                       = (audit_chains.workspace_id, audit_chains.chain)) AS last_record",
         )
         .bind(workspace_ids.iter().map(AsRef::as_ref).collect::<Vec<_>>())
         .bind(name)
         .fetch_all(&mut *self.sql)
         .await?;
+
         for stored in locked {
-            let (id, trusted) = self.store.open_head(stored)?;
+            let (id, trusted_head) = self.store.open_head(stored)?;
             let workspace_id = id.workspace_id.clone();
-            let head = match trusted {
+            let head = match trusted_head {
                 Some(head) => head,
-                None => self.restart(&id).await?,
+                None => self.head_after_break(&id).await?,
             };
             let chain = Chain {
                 id,
                 head,
-                needs_sealing: trusted.is_none(),
+                needs_sealing: trusted_head.is_none(),
                 appended: Vec::new(),
             };
             self.chains
@@ -174,25 +188,25 @@ impl Change<'_> {
                 .entry(workspace_id.clone())
                 .or_default()
                 .push(chain);
-            if trusted.is_none() && head.position > 0 {
+
+            if trusted_head.is_none() && head.position > 0 {
                 tracing::error!(
                     workspace_id,
                     "the head of an audit chain was altered in the database"
                 );
-                self.record(&event(
-                    kind::AUDIT_GAP,
-                    &workspace_id,
-                    json!({ "reason": "head_altered" }),
-                ));
+                let data = json!({ "reason": "head_altered" });
+                self.record(&event(kind::AUDIT_GAP, &workspace_id, data));
             }
         }
         Ok(())
     }
 
-    /// Where a chain without a trusted head goes on. The zero hash shows a verifier the break.
-    async fn restart(&mut self, id: &ChainId) -> Result<Head> {
+    /// Returns the head from which a chain goes on when its own cannot be trusted. The zero hash
+    /// shows a verifier the break.
+    async fn head_after_break(&mut self, id: &ChainId) -> Result<Head> {
         let position = sqlx::query_scalar(
-            "SELECT coalesce(max(position), 0) FROM audit_records WHERE workspace_id = $1 AND chain = $2",
+            "SELECT coalesce(max(position), 0) FROM audit_records \
+             WHERE workspace_id = $1 AND chain = $2",
         )
         .bind(&id.workspace_id)
         .bind(&id.chain)
@@ -204,37 +218,39 @@ impl Change<'_> {
         })
     }
 
+    /// Has the heads of all chains of the locked workspaces sealed again at the commit.
     pub async fn reseal_heads(&mut self) -> Result<()> {
         let query = sqlx::query_scalar(
             "SELECT workspace_id FROM audit_chains WHERE chain = $1 AND workspace_id = ANY ($2)",
         );
-        let with_hops: Vec<String> = query
+        let with_a2a_chain: Vec<String> = query
             .bind(A2A)
             .bind(Vec::from_iter(self.chains.locked.keys()))
             .fetch_all(&mut *self.sql)
             .await?;
-        self.lock(&with_hops, A2A).await?;
-        self.chains
-            .locked
-            .values_mut()
-            .flatten()
-            .for_each(|chain| chain.needs_sealing = true);
+        self.lock(&with_a2a_chain, A2A).await?;
+        for chain in self.chains.locked.values_mut().flatten() {
+            chain.needs_sealing = true;
+        }
         Ok(())
     }
 
-    /// Returns whether any webhook is to get one of the new records.
+    /// Queues deliveries of the new records, and returns whether any webhook is to get one.
     pub(super) async fn queue_webhooks(&mut self) -> Result<bool> {
-        let grown = self
-            .chains
-            .locked
-            .iter()
-            .filter(|(_, chains)| chains.iter().any(|chain| !chain.appended.is_empty()));
+        let mut grown_workspaces = Vec::new();
+        for (workspace_id, chains) in &self.chains.locked {
+            if chains.iter().any(|chain| !chain.appended.is_empty()) {
+                grown_workspaces.push(workspace_id);
+            }
+        }
         let webhooks: Vec<Webhook> = sqlx::query_as(
-            "SELECT id, workspace_id, format, events, host FROM webhooks WHERE workspace_id = ANY ($1)",
+            "SELECT id, workspace_id, format, events, host FROM webhooks \
+             WHERE workspace_id = ANY ($1)",
         )
-        .bind(Vec::from_iter(grown.map(|(workspace_id, _)| workspace_id)))
+        .bind(grown_workspaces)
         .fetch_all(&mut *self.sql)
         .await?;
+
         let mut has_queued = false;
         for webhook in &webhooks {
             for Chain { id, appended, .. } in &self.chains.locked[&webhook.workspace_id] {
@@ -244,44 +260,44 @@ impl Change<'_> {
         Ok(has_queued)
     }
 
+    /// Writes the appended records and the sealed heads.
     pub(super) async fn write_chains(&mut self) -> Result<()> {
-        let hops = std::mem::take(&mut self.chains.hops);
-        if !hops.is_empty() {
+        let a2a_records = std::mem::take(&mut self.chains.a2a_records);
+        if !a2a_records.is_empty() {
             // Their workspaces' main chains are locked, so nobody else can be waiting for these.
-            self.lock(
-                &Vec::from_iter(hops.iter().map(|(workspace_id, _)| workspace_id)),
-                A2A,
-            )
-            .await?;
+            let workspace_ids: Vec<&String> = a2a_records
+                .iter()
+                .map(|(workspace_id, _)| workspace_id)
+                .collect();
+            self.lock(&workspace_ids, A2A).await?;
         }
-        for (workspace_id, row) in hops {
+        for (workspace_id, record) in a2a_records {
             self.chains
-                .link(&self.store.chain_keys, &workspace_id, A2A, row);
+                .link(&self.store.chain_keys, &workspace_id, A2A, record);
         }
-        for Chain {
-            id, head, appended, ..
-        } in self
-            .chains
-            .locked
-            .values()
-            .flatten()
-            .filter(|chain| chain.needs_sealing)
-        {
+
+        for chain in self.chains.locked.values().flatten() {
+            if !chain.needs_sealing {
+                continue;
+            }
             let query = sqlx::query(
-                "WITH head AS (UPDATE audit_chains SET sealed_head = $3 WHERE workspace_id = $1 AND chain = $2)
+                "WITH head AS (UPDATE audit_chains SET sealed_head = $3 \
+                     WHERE workspace_id = $1 AND chain = $2)
                  INSERT INTO audit_records
-                     (workspace_id, chain, position, occurred_at, type, session_id, prev_hash, hmac, hash, event)
+                     (workspace_id, chain, position, occurred_at, type, session_id, prev_hash, \
+                     hmac, hash, event)
                  SELECT $1, $2, unnest($4::bigint[]), unnest($5::timestamptz[]), unnest($6::text[]),
-                     unnest($7::text[]), unnest($8::bytea[]), unnest($9::bytea[]), unnest($10::bytea[]),
+                     unnest($7::text[]), unnest($8::bytea[]), unnest($9::bytea[]), \
+                     unnest($10::bytea[]),
                      unnest($11::bytea[])",
             );
             let query = query
-                .bind(&id.workspace_id)
-                .bind(&id.chain)
-                .bind(self.store.seal_head(id, *head));
+                .bind(&chain.id.workspace_id)
+                .bind(&chain.id.chain)
+                .bind(self.store.seal_head(&chain.id, chain.head));
             bind_columns!(
                 query,
-                appended,
+                chain.appended,
                 position,
                 occurred_at,
                 kind,

@@ -1,4 +1,5 @@
-//! Sends signed checkpoints out of the database, where nobody who can cut a chain's tail can reach them.
+//! Sends signed checkpoints out of the database, where nobody who can cut a chain's tail can reach
+//! them.
 
 use std::time::Duration;
 
@@ -13,17 +14,24 @@ use super::export::Scope;
 use crate::error::Result;
 
 impl Store {
-    /// Each webhook that takes them gets checkpoints every five minutes in which its workspace's chains have grown.
+    /// Queues the checkpoints that are due. Each webhook that takes them gets them every five
+    /// minutes in which its workspace's chains have grown.
     pub async fn queue_checkpoints(&self, keys: &SigningKeys) -> Result<()> {
         let due = sqlx::query_as(
-            "UPDATE webhooks SET checkpoint_due_at = now() + interval '5 minutes' WHERE (workspace_id, id) IN
-                 (SELECT workspace_id, id FROM webhooks WHERE checkpoint_due_at <= now() FOR NO KEY UPDATE SKIP LOCKED)
+            "UPDATE webhooks SET checkpoint_due_at = now() + interval '5 minutes' \
+                 WHERE (workspace_id, id) IN
+                 (SELECT workspace_id, id FROM webhooks \
+                 WHERE checkpoint_due_at <= now() FOR NO KEY UPDATE SKIP LOCKED)
              RETURNING workspace_id, id",
         );
         let mut outcome = Ok(());
         for webhook in due.fetch_all(&self.database.urgent).await? {
-            // One workspace's altered chain must not keep the others' checkpoints in.
-            outcome = outcome.and(self.queue_checkpoints_for(&webhook, keys).await);
+            // Go on after an error, so that one workspace's altered chain does not hold back the
+            // checkpoints of the others.
+            let queued = self.queue_checkpoints_for(&webhook, keys).await;
+            if outcome.is_ok() {
+                outcome = queued;
+            }
         }
         outcome
     }
@@ -34,19 +42,27 @@ impl Store {
             ..Scope::default()
         };
         let checkpoints = self.checkpoints(&scope).await?;
+        let record_count: i64 = checkpoints
+            .iter()
+            .map(|checkpoint| checkpoint.position)
+            .sum();
+
         let mut change = self.begin_routine().await?;
-        let grown = sqlx::query("UPDATE webhooks SET checkpointed = $3 WHERE workspace_id = $1 AND id = $2 AND checkpointed <> $3")
-            .bind(&webhook.workspace_id)
-            .bind(&webhook.id)
-            .bind(checkpoints.iter().map(|checkpoint| checkpoint.position).sum::<i64>());
-        if grown.execute(&mut *change.sql).await?.rows_affected() > 0 {
+        let updated = sqlx::query(
+            "UPDATE webhooks SET checkpointed = $3 WHERE workspace_id = $1 AND id = $2 \
+             AND checkpointed <> $3",
+        )
+        .bind(&webhook.workspace_id)
+        .bind(&webhook.id)
+        .bind(record_count)
+        .execute(&mut *change.sql)
+        .await?;
+        let has_grown = updated.rows_affected() > 0;
+        if has_grown {
             for checkpoint in &checkpoints {
-                let signed = event(
-                    CHECKPOINT,
-                    &webhook.workspace_id,
-                    SignedCheckpoint::from(keys.sign(checkpoint)),
-                );
-                queue_event(&mut *change.sql, webhook, &signed, Duration::ZERO).await?;
+                let signed = SignedCheckpoint::from(keys.sign(checkpoint));
+                let announcement = event(CHECKPOINT, &webhook.workspace_id, signed);
+                queue_event(&mut *change.sql, webhook, &announcement, Duration::ZERO).await?;
             }
         }
         change.commit().await.map(drop)

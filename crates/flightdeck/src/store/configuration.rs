@@ -1,4 +1,4 @@
-//! The configuration as a whole, as gateways and exports get it.
+//! Reads the configuration as a whole, as gateways and exports get it.
 
 use std::collections::BTreeMap;
 
@@ -15,10 +15,11 @@ use uuid::Uuid;
 
 use super::Store;
 use super::credentials::{Credentials, Kind, Owner};
-use super::database::Lane;
+use super::database::ConnectionPool;
 use crate::error::{Error, Result};
 
-/// Its JSON stays unread, because a replica of a later release may have written it.
+/// A workspace as it is stored. Its JSON is not interpreted, because a replica of a later release
+/// may have written it.
 #[derive(Serialize, sqlx::FromRow)]
 struct StoredWorkspace {
     id: String,
@@ -59,7 +60,7 @@ pub struct StoredConfiguration {
 }
 
 impl StoredConfiguration {
-    /// What a gateway with these abilities is sent.
+    /// Returns what a gateway with these abilities is sent.
     pub fn fitted_to(&self, abilities: &Abilities) -> RawConfiguration {
         let listed_kinds = abilities.kinds_of_stop();
         let mut unlisted = self.newer_stops.clone();
@@ -75,19 +76,19 @@ impl StoredConfiguration {
 impl Store {
     pub async fn configuration_for(&self, abilities: Abilities) -> Result<RawConfiguration> {
         // After a change, every gateway asks at once.
-        let turns = self.routine_turns().await?;
+        let permits = self.routine_permits().await?;
         let stored = self
             .configuration_snapshot(&self.database.urgent, None)
             .await?;
-        drop(turns);
-        // It compiles every rule's condition.
+        drop(permits);
+        // Fitting compiles every rule's condition, so it runs on a blocking thread.
         let fitting = tokio::task::spawn_blocking(move || stored.fitted_to(&abilities));
         fitting
             .await
             .map_err(|why| Error::Internal(why.to_string()))
     }
 
-    /// One workspace or all, for an export. It fails if anything would be missing.
+    /// Reads one workspace or all, for an export. It fails if anything would be missing.
     pub async fn whole_configuration(&self, only: Option<String>) -> Result<Configuration> {
         let only = only.as_ref().map(std::slice::from_ref);
         let stored = self
@@ -101,13 +102,13 @@ impl Store {
         })
     }
 
-    /// Read from one snapshot, so that it never holds half of a change.
+    /// Reads the configuration from one snapshot, so that it never holds half of a change.
     pub(super) async fn configuration_snapshot(
         &self,
-        lane: &Lane,
+        pool: &ConnectionPool,
         only: Option<&[String]>,
     ) -> Result<StoredConfiguration> {
-        let mut connection = lane.connection().await?;
+        let mut connection = pool.connection().await?;
         let begin =
             "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL statement_timeout = '15s'";
         let mut snapshot = connection.begin_with(begin).await?;
@@ -116,7 +117,7 @@ impl Store {
         Ok(stored)
     }
 
-    /// With `only`, it leaves out all other workspaces.
+    /// Reads the configuration on this connection. With `only`, it leaves out all other workspaces.
     pub(super) async fn read_configuration(
         &self,
         sql: &mut PgConnection,
@@ -128,30 +129,28 @@ impl Store {
             query.fetch_one(&mut *sql).await?;
 
         let query = sqlx::query_as(
-            "SELECT id, settings, policies FROM workspaces WHERE $1::text[] IS NULL OR id = ANY ($1)",
+            "SELECT id, settings, policies FROM workspaces \
+             WHERE $1::text[] IS NULL OR id = ANY ($1)",
         );
-        let workspaces: Vec<StoredWorkspace> = query.bind(only).fetch_all(&mut *sql).await?;
-        let mut workspaces =
-            BTreeMap::from_iter(workspaces.into_iter().map(|it| (it.id.clone(), it)));
+        let rows: Vec<StoredWorkspace> = query.bind(only).fetch_all(&mut *sql).await?;
+        let mut workspaces: BTreeMap<String, StoredWorkspace> = BTreeMap::new();
+        for workspace in rows {
+            workspaces.insert(workspace.id.clone(), workspace);
+        }
 
         let query = sqlx::query_as(
             "SELECT workspace_id, name, digest, expires_at, agent FROM api_keys
-             WHERE revoked_at IS NULL AND ($1::text[] IS NULL OR workspace_id = ANY ($1)) ORDER BY name",
+             WHERE revoked_at IS NULL AND ($1::text[] IS NULL OR workspace_id = ANY ($1)) \
+                 ORDER BY name",
         );
-        for key in query.bind(only).fetch_all(&mut *sql).await? {
-            let StoredKey {
-                workspace_id,
-                name,
-                digest,
-                expires_at,
-                agent,
-            } = key;
-            if let Some(workspace) = workspaces.get_mut(&workspace_id) {
+        let keys: Vec<StoredKey> = query.bind(only).fetch_all(&mut *sql).await?;
+        for key in keys {
+            if let Some(workspace) = workspaces.get_mut(&key.workspace_id) {
                 workspace.keys.push(Key {
-                    name,
-                    digest: Digest(digest),
-                    expires_at,
-                    agent,
+                    name: key.name,
+                    digest: Digest(key.digest),
+                    expires_at: key.expires_at,
+                    agent: key.agent,
                 });
             }
         }
@@ -194,7 +193,9 @@ impl Store {
         })
     }
 
-    /// The inner error concerns this upstream alone. A missing master key concerns them all.
+    /// Unseals an upstream's credentials, and returns the upstream as JSON. The inner error
+    /// concerns this upstream alone. The outer one is a missing master key, which concerns them
+    /// all.
     fn open_upstream(
         &self,
         upstream: &StoredUpstream,
@@ -211,29 +212,34 @@ impl Store {
             Ok(plane) => plane,
             Err(why) => return Ok(Err(why)),
         };
+
         let owner = Owner(Kind::Upstream(plane), workspace_id, id);
-        match self.open_credentials(owner, sealed_credentials) {
-            Ok(Credentials {
-                url,
-                headers,
-                api_key,
-            }) => Ok(Ok(json!({
-                "plane": plane, "id": id, "url": url, "headers": headers, "apiKey": api_key, "offer": offer,
-                "confined": confined,
-            }))),
-            Err(error)
-                if matches!(
+        let credentials: Credentials = match self.open_credentials(owner, sealed_credentials) {
+            Ok(credentials) => credentials,
+            Err(error) => {
+                let lacks_master_key = matches!(
                     self.vault.open(&[], sealed_credentials),
                     Err(Unsealable::UnknownKey)
-                ) =>
-            {
-                Err(error)
+                );
+                if lacks_master_key {
+                    return Err(error);
+                }
+                return Ok(Err(error.to_string()));
             }
-            Err(error) => Ok(Err(error.to_string())),
-        }
+        };
+        Ok(Ok(json!({
+            "plane": plane,
+            "id": id,
+            "url": credentials.url,
+            "headers": credentials.headers,
+            "apiKey": credentials.api_key,
+            "offer": offer,
+            "confined": confined,
+        })))
     }
 }
 
+/// Reads the stops in force whose kinds the first release does not know.
 async fn newer_stops(sql: &mut PgConnection) -> Result<Vec<Stop>> {
     let query = sqlx::query_as(
         "SELECT entry ->> 'kind', workspace_id, entry ->> 'keyName', lapses_at FROM revocations
@@ -247,5 +253,6 @@ async fn newer_stops(sql: &mut PgConnection) -> Result<Vec<Stop>> {
         key_name,
         ends_at,
     };
-    Ok(query.fetch_all(sql).await?.into_iter().map(stop).collect())
+    let rows = query.fetch_all(sql).await?;
+    Ok(rows.into_iter().map(stop).collect())
 }

@@ -1,4 +1,4 @@
-//! What an upstream or a webhook takes as proof, which rests only in sealed form.
+//! The credentials of upstreams and webhooks, which are stored only in sealed form.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -17,14 +17,18 @@ use crate::error::{Error, Result};
 /// Stands for a URL's query wherever the URL is shown, because some servers take a token there.
 pub const HIDDEN_QUERY: &str = "***";
 
+/// Returns the URL with its query hidden.
 pub fn shown_url(url: &str) -> String {
-    url.split_once('?')
-        .map_or_else(|| url.into(), |(base, _)| format!("{base}?{HIDDEN_QUERY}"))
+    match url.split_once('?') {
+        Some((base, _)) => format!("{base}?{HIDDEN_QUERY}"),
+        None => url.into(),
+    }
 }
 
+/// The secrets with which a gateway reaches an upstream.
 #[derive(PartialEq, Eq, Serialize, Deserialize)]
 pub struct Credentials {
-    /// With its query.
+    /// The whole URL, with its query.
     pub url: String,
     pub headers: BTreeMap<String, String>,
     pub api_key: Option<String>,
@@ -37,17 +41,17 @@ pub enum Kind {
     Webhook,
 }
 
-/// Whose credentials they are, by workspace and id. They open for nobody else.
+/// The upstream or webhook that credentials belong to: its kind, workspace and id. They can be
+/// unsealed for no other owner.
 #[derive(Clone, Copy)]
 pub struct Owner<'a>(pub Kind, pub &'a str, pub &'a str);
 
 impl fmt::Display for Owner<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self(kind, workspace_id, id) = self;
-        let noun = if let Kind::Upstream(plane) = kind {
-            plane.noun()
-        } else {
-            "webhook"
+        let noun = match kind {
+            Kind::Upstream(plane) => plane.noun(),
+            Kind::Webhook => "webhook",
         };
         write!(f, "{noun} `{id}` of workspace `{workspace_id}`")
     }
@@ -78,19 +82,17 @@ impl Store {
 }
 
 impl Change<'_> {
+    /// Seals all credentials again, under the first master key.
     pub async fn reseal_credentials(&mut self) -> Result<()> {
-        let upstreams = Plane::ALL.map(|plane| {
-            (
-                Kind::Upstream(plane),
-                "upstreams",
-                format!("plane = '{}'", plane.name()),
-            )
-        });
-        for (kind, table, of_kind) in
-            upstreams
-                .into_iter()
-                .chain([(Kind::Webhook, "webhooks", "true".into())])
-        {
+        // Each kind has a table, and a condition that picks its rows there.
+        let mut sources = Vec::new();
+        for plane in Plane::ALL {
+            let of_plane = format!("plane = '{}'", plane.name());
+            sources.push((Kind::Upstream(plane), "upstreams", of_plane));
+        }
+        sources.push((Kind::Webhook, "webhooks", "true".into()));
+
+        for (kind, table, of_kind) in sources {
             let select =
                 format!("SELECT workspace_id, id, sealed_credentials FROM {table} WHERE {of_kind}");
             let rows: Vec<(String, String, Vec<u8>)> = sqlx::query_as(sqlx::AssertSqlSafe(select))
@@ -103,7 +105,8 @@ impl Change<'_> {
                     continue;
                 };
                 let update = format!(
-                    "UPDATE {table} SET sealed_credentials = $3 WHERE workspace_id = $1 AND id = $2 AND {of_kind}"
+                    "UPDATE {table} SET sealed_credentials = $3 \
+                     WHERE workspace_id = $1 AND id = $2 AND {of_kind}"
                 );
                 sqlx::query(sqlx::AssertSqlSafe(update))
                     .bind(workspace_id)

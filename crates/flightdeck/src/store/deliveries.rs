@@ -67,15 +67,16 @@ pub struct Cargo {
     pub hash: Option<[u8; 32]>,
 }
 
+/// The result of one attempt to send a delivery.
 #[derive(Default)]
 pub struct Attempt {
     pub status: Option<u16>,
-    /// `None` if it was delivered.
+    /// Why the attempt failed, or `None` if it succeeded.
     pub error: Option<String>,
     pub retry_in: Option<Duration>,
 }
 
-fn log(webhook: &WebhookId) -> Listing {
+fn delivery_log(webhook: &WebhookId) -> Listing {
     Listing::new(
         "webhook_deliveries",
         &[("sequence", "bigint")],
@@ -113,7 +114,7 @@ impl Store {
         status: Option<&str>,
         paging: &Paging,
     ) -> Result<List<Delivery>> {
-        log(webhook)
+        delivery_log(webhook)
             .filter("status = ?", status)
             .page(&self.database.searches, paging)
             .await
@@ -128,14 +129,14 @@ impl Store {
             ))
         };
         let id: Uuid = id.parse().map_err(|_| missing())?;
-        log(webhook)
+        delivery_log(webhook)
             .filter("id = ?", Some(id))
             .first(&self.database.lookups)
             .await?
             .ok_or_else(missing)
     }
 
-    /// The delivery is left to the caller for a while.
+    /// Queues a test event. It is not due for 30 seconds, so that the caller can send it first.
     pub async fn queue_test(
         &self,
         webhook: &WebhookId,
@@ -153,13 +154,16 @@ impl Store {
     /// Gives a delivery a fresh day of attempts, the first of them at once.
     pub async fn redeliver(&self, webhook: &WebhookId, id: &str) -> Result<Delivery> {
         let update = sqlx::query_as(
-            "UPDATE webhook_deliveries SET status = 'pending', next_attempt_at = DEFAULT, gives_up_at = DEFAULT
+            "UPDATE webhook_deliveries SET status = 'pending', next_attempt_at = DEFAULT, \
+                 gives_up_at = DEFAULT
              WHERE id = $1
-             RETURNING id, type, chain, positions, repeats, created_at, status, attempts, next_attempt_at,
+             RETURNING id, type, chain, positions, repeats, created_at, status, attempts, \
+                 next_attempt_at,
                  last_attempt_at, last_status, last_error",
         );
+        let delivery_id = self.delivery(webhook, id).await?.id;
         let delivery = update
-            .bind(self.delivery(webhook, id).await?.id)
+            .bind(delivery_id)
             .fetch_one(&self.database.urgent)
             .await?;
         self.queued.notify_one();
@@ -168,26 +172,32 @@ impl Store {
 
     pub async fn webhooks_with_work(&self) -> Result<Vec<WebhookId>> {
         let query = sqlx::query_as(
-            "SELECT workspace_id, id FROM webhooks w WHERE (SELECT min(next_attempt_at) FROM webhook_deliveries
-                 WHERE workspace_id = w.workspace_id AND webhook_id = w.id AND status = 'pending') <= now()",
+            "SELECT workspace_id, id FROM webhooks w WHERE (SELECT min(next_attempt_at) \
+                 FROM webhook_deliveries
+                 WHERE workspace_id = w.workspace_id AND webhook_id = w.id \
+                 AND status = 'pending') <= now()",
         );
         Ok(query.fetch_all(&self.database.urgent).await?)
     }
 
-    /// Takes that one delivery, or else the next that is due. If its attempt is never noted, it is due again in 30 s.
+    /// Takes the delivery `only`, or else the next that is due. If its attempt is never recorded,
+    /// it is due again in 30 s.
     pub async fn take_delivery(
         &self,
         webhook: &WebhookId,
         only: Option<Uuid>,
     ) -> Result<Option<Due>> {
-        let _turn = self.database.routine_turns.acquire().await;
+        let _permit = self.database.routine_permits.acquire().await;
         let update = sqlx::query_as(
-            "UPDATE webhook_deliveries d SET attempts = attempts + 1, next_attempt_at = now() + interval '30 seconds'
+            "UPDATE webhook_deliveries d SET attempts = attempts + 1, \
+                 next_attempt_at = now() + interval '30 seconds'
              FROM webhooks w WHERE (w.workspace_id, w.id) = ($1, $2) AND d.id = coalesce($3, (
                  SELECT id FROM webhook_deliveries
-                 WHERE workspace_id = $1 AND webhook_id = $2 AND status = 'pending' AND next_attempt_at <= now()
+                 WHERE workspace_id = $1 AND webhook_id = $2 AND status = 'pending' \
+                 AND next_attempt_at <= now()
                  ORDER BY next_attempt_at, sequence LIMIT 1 FOR UPDATE SKIP LOCKED))
-             RETURNING d.id, attempts, format, chain, positions, event, sealed_credentials, confined,
+             RETURNING d.id, attempts, format, chain, positions, event, sealed_credentials, \
+                 confined,
                  (SELECT settings FROM deployment) AS install_settings",
         );
         Ok(update
@@ -198,15 +208,15 @@ impl Store {
             .await?)
     }
 
+    /// Returns where a delivery goes, and which addresses it may reach.
     pub fn destination(&self, webhook: &WebhookId, due: &Due) -> Result<(Destination, Reach)> {
         let install = install_settings_from(&due.install_settings)?;
         let owner = Owner(Kind::Webhook, &webhook.workspace_id, &webhook.id);
-        Ok((
-            self.open_credentials(owner, &due.sealed_credentials)?,
-            install.reach(due.confined),
-        ))
+        let destination = self.open_credentials(owner, &due.sealed_credentials)?;
+        Ok((destination, install.reach(due.confined)))
     }
 
+    /// Reads the events that a delivery carries.
     pub async fn cargo(&self, webhook: &WebhookId, due: &Due) -> Result<Vec<Cargo>> {
         if let Some(event) = due.event.clone() {
             return Ok(vec![Cargo {
@@ -215,7 +225,7 @@ impl Store {
                 hash: None,
             }]);
         }
-        let _turn = self.database.routine_turns.acquire().await;
+        let _permit = self.database.routine_permits.acquire().await;
         let query = sqlx::query_as(
             "SELECT event, position, hash FROM audit_records
              WHERE workspace_id = $1 AND chain = $2 AND position = ANY ($3) ORDER BY position",
@@ -246,18 +256,19 @@ impl Store {
         Ok(query.fetch_one(&self.database.urgent).await?)
     }
 
+    /// Records an attempt, and marks the delivery as delivered, failed, or due again later.
     pub async fn note_attempt(&self, delivery_id: Uuid, attempt: &Attempt) -> Result<()> {
-        let _turn = self.database.routine_turns.acquire().await;
+        let _permit = self.database.routine_permits.acquire().await;
         let update = sqlx::query(
-            "UPDATE webhook_deliveries SET last_attempt_at = now(), last_status = $2, last_error = $3,
+            "UPDATE webhook_deliveries SET last_attempt_at = now(), last_status = $2, \
+                 last_error = $3,
                  next_attempt_at = CASE WHEN now() + $4 < gives_up_at THEN now() + $4 END,
-                 status = CASE WHEN $3 IS NULL THEN 'delivered' WHEN now() + $4 < gives_up_at THEN 'pending' ELSE 'failed' END
+                 status = CASE WHEN $3 IS NULL THEN 'delivered' WHEN now() + $4 < gives_up_at \
+                 THEN 'pending' ELSE 'failed' END
              WHERE id = $1",
         );
-        let (status, error) = (
-            attempt.status.map(i32::from),
-            attempt.error.as_deref().map(super::indexable),
-        );
+        let status = attempt.status.map(i32::from);
+        let error = attempt.error.as_deref().map(super::indexable);
         update
             .bind(delivery_id)
             .bind(status)
@@ -269,9 +280,12 @@ impl Store {
     }
 
     pub async fn forget_old_deliveries(&self) -> Result<()> {
-        sqlx::query("DELETE FROM webhook_deliveries WHERE status <> 'pending' AND last_attempt_at < now() - interval '7 days'")
-            .execute(&self.database.urgent)
-            .await?;
+        sqlx::query(
+            "DELETE FROM webhook_deliveries \
+             WHERE status <> 'pending' AND last_attempt_at < now() - interval '7 days'",
+        )
+        .execute(&self.database.urgent)
+        .await?;
         Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! Audit events, for reading. Evidence comes from the export.
+//! Lists audit events for people to read. Evidence comes from the export instead.
 
 use arrestor_rules::digest::Digest;
 use schemars::JsonSchema;

@@ -1,4 +1,4 @@
-//! Stretches of the audit chains, with what Flightdeck may sign about them.
+//! Reads ranges of the audit chains, and the checkpoints that Flightdeck may sign for them.
 
 use arrestor_rules::Time;
 use arrestor_rules::audit::{ChainId, Checkpoint, Head, Link};
@@ -11,6 +11,7 @@ use crate::error::{Error, Result};
 
 const PAGE_RECORDS: i64 = 2000;
 
+/// The workspace and the period that an export covers. What is `None` is not limited.
 #[derive(Default)]
 pub struct Scope {
     pub workspace_id: Option<String>,
@@ -42,7 +43,7 @@ impl StoredRecord {
 }
 
 impl Store {
-    /// One checkpoint for each chain that has records in scope.
+    /// Returns one checkpoint for each chain that has records in scope.
     pub async fn checkpoints(&self, scope: &Scope) -> Result<Vec<Checkpoint>> {
         let (deployment, issued_at): (Uuid, Time) =
             sqlx::query_as("SELECT id, now() FROM deployment")
@@ -57,46 +58,52 @@ impl Store {
         .fetch_all(&self.database.lookups)
         .await?;
 
-        let mut stretches = Vec::new();
+        let mut ranges = Vec::new();
         for stored in chains {
             let (id, head) = self.open_head(stored)?;
             let head = head.ok_or_else(|| {
                 Error::Conflict(format!("the head of {id} was altered in the database"))
             })?;
-            stretches.extend(
-                self.stretch(&id, head, scope)
-                    .await?
-                    .map(|(first, last)| (id, first, last)),
-            );
+            if let Some((first, last)) = self.range_in_scope(&id, head, scope).await? {
+                ranges.push((id, first, last));
+            }
         }
-        let (chains, scope) = (stretches.len(), &scope.workspace_id);
-        let checkpoint = |(id, first, Head { position, hash })| Checkpoint {
-            deployment,
-            id,
-            first,
-            position,
-            hash,
-            issued_at,
-            scope: scope.clone(),
-            chains,
-        };
-        Ok(stretches.into_iter().map(checkpoint).collect())
+
+        let chain_count = ranges.len();
+        let mut checkpoints = Vec::new();
+        for (id, first, last) in ranges {
+            checkpoints.push(Checkpoint {
+                deployment,
+                id,
+                first,
+                position: last.position,
+                hash: last.hash,
+                issued_at,
+                scope: scope.workspace_id.clone(),
+                chains: chain_count,
+            });
+        }
+        Ok(checkpoints)
     }
 
-    /// The unbroken run of records that holds every event in scope: its first position and its end.
-    async fn stretch(
+    /// Finds the unbroken run of records that holds every event in scope, and returns its first
+    /// position and its end.
+    async fn range_in_scope(
         &self,
         id: &ChainId,
         head: Head,
         scope: &Scope,
     ) -> Result<Option<(i64, Head)>> {
         if scope.from.is_none() && scope.to.is_none() {
-            return Ok((head.position > 0).then_some((1, head)));
+            let has_records = head.position > 0;
+            return Ok(has_records.then_some((1, head)));
         }
+
         let (first, last): (Option<i64>, Option<i64>) = sqlx::query_as(
             "SELECT min(position), max(position) FROM audit_records
              WHERE workspace_id = $1 AND chain = $2 AND position <= $3
-                 AND occurred_at BETWEEN coalesce($4, '-infinity'::timestamptz) AND coalesce($5, 'infinity'::timestamptz)",
+                 AND occurred_at BETWEEN coalesce($4, '-infinity'::timestamptz) \
+                 AND coalesce($5, 'infinity'::timestamptz)",
         )
         .bind(&id.workspace_id)
         .bind(&id.chain)
@@ -105,46 +112,50 @@ impl Store {
         .bind(scope.to)
         .fetch_one(&self.database.exports)
         .await?;
-        let Some((first, last)) = first.zip(last) else {
+        let (Some(first), Some(last)) = (first, last) else {
             return Ok(None);
         };
+
         // An open end reaches the chain's own end, so that records deleted there show as missing.
         let first = if scope.from.is_some() { first } else { 1 };
         let last = if scope.to.is_some() {
-            self.vouch_for(id, last).await?
+            self.verified_head_at(id, last).await?
         } else {
             head
         };
         Ok(Some((first, last)))
     }
 
-    /// A record's HMAC covers the hash before it, so it stands for the whole chain up to there.
-    async fn vouch_for(&self, id: &ChainId, position: i64) -> Result<Head> {
-        let record = self
-            .records(id, position, position)
-            .await?
-            .pop()
-            .filter(|record| {
-                let before = Head {
-                    position: position - 1,
-                    hash: record.prev_hash,
-                };
-                self.chain_keys
-                    .follows(id, before, &record.link(), &record.event)
-            });
-        record.map(|record| Head { position, hash: record.hash }).ok_or_else(|| {
-            Error::Conflict(format!(
-                "record {position} of {id} was altered, or written under a master key that was dropped; \
-                 export without an end date, and verify that"
-            ))
-        })
+    /// Checks the record at `position`, and returns it as a head. A record's HMAC covers the hash
+    /// before it, so it stands for the whole chain up to there.
+    async fn verified_head_at(&self, id: &ChainId, position: i64) -> Result<Head> {
+        if let Some(record) = self.records(id, position, position).await?.pop() {
+            let before = Head {
+                position: position - 1,
+                hash: record.prev_hash,
+            };
+            if self
+                .chain_keys
+                .follows(id, before, &record.link(), &record.event)
+            {
+                return Ok(Head {
+                    position,
+                    hash: record.hash,
+                });
+            }
+        }
+        Err(Error::Conflict(format!(
+            "record {position} of {id} was altered, or written under a master key that was \
+             dropped; export without an end date, and verify that"
+        )))
     }
 
-    /// The first page of the records from `first` to `last`.
+    /// Reads the first page of the records from `first` to `last`.
     pub async fn records(&self, id: &ChainId, first: i64, last: i64) -> Result<Vec<StoredRecord>> {
         let query = sqlx::query_as(
             "SELECT position, prev_hash, hmac, hash, event FROM audit_records
-             WHERE workspace_id = $1 AND chain = $2 AND position BETWEEN $3 AND $4 ORDER BY position LIMIT $5",
+             WHERE workspace_id = $1 AND chain = $2 AND position BETWEEN $3 AND $4 \
+                 ORDER BY position LIMIT $5",
         );
         let query = query
             .bind(&id.workspace_id)

@@ -1,4 +1,5 @@
-//! What each gateway lacks of the configuration, for `apply` and the list of gateways to name.
+//! Finds the gaps, which are the parts of the configuration that a gateway cannot enforce. `apply`
+//! and the list of gateways name them.
 
 use std::collections::BTreeMap;
 
@@ -9,7 +10,8 @@ use super::Store;
 use super::change::Change;
 use crate::error::Result;
 
-/// The gaps of one version of the configuration, so that a list which is read every few seconds stays cheap.
+/// A cache of the gaps of one version of the configuration, so that a list which is read every few
+/// seconds stays cheap.
 #[derive(Default)]
 pub struct KnownGaps(Mutex<GapsOfVersion>);
 
@@ -20,6 +22,7 @@ struct GapsOfVersion {
 }
 
 impl Store {
+    /// Returns the gaps of a gateway with these abilities, from the cache if it holds this version.
     pub(super) async fn gaps_for(&self, abilities: Abilities, version: i64) -> Result<Vec<Gap>> {
         let mut known = self.known_gaps.0.lock().await;
         if known.version != version {
@@ -31,6 +34,7 @@ impl Store {
         if let Some(gaps) = known.by_abilities.get(&abilities) {
             return Ok(gaps.clone());
         }
+
         let stored = self
             .configuration_snapshot(&self.database.lookups, None)
             .await?;
@@ -41,7 +45,8 @@ impl Store {
 }
 
 impl Change<'_> {
-    /// One sentence for each gap that these workspaces, as this change leaves them, have on running gateways.
+    /// Returns one sentence for each gap that these workspaces, as this change leaves them, have on
+    /// running gateways.
     pub(super) async fn gaps_in(&mut self, workspace_ids: &[String]) -> Result<Vec<String>> {
         let query = sqlx::query_as(
             "SELECT coalesce(abilities, '{}'), array_agg(name ORDER BY name)
@@ -52,6 +57,7 @@ impl Change<'_> {
         if groups.is_empty() {
             return Ok(Vec::new());
         }
+
         let stored = self
             .store
             .read_configuration(&mut self.sql, Some(workspace_ids))
@@ -59,10 +65,9 @@ impl Change<'_> {
         let mut notes = Vec::new();
         for (abilities, gateways) in groups {
             let gaps = stored.fitted_to(&Abilities::stated(&abilities)).gaps;
-            notes.extend(
-                gaps.iter()
-                    .map(|gap| format!("on {}: {gap}", gateways.join(", "))),
-            );
+            for gap in gaps {
+                notes.push(format!("on {}: {gap}", gateways.join(", ")));
+            }
         }
         Ok(notes)
     }

@@ -13,30 +13,34 @@ use super::approvals::{Status, Subject, VoidedBy, returning_subject};
 use super::{Store, indexable, parse_id};
 use crate::error::{Error, Result};
 
+/// The state of an approval, as it is for one call that waits or has waited on it.
 #[derive(sqlx::FromRow)]
-struct Standing {
+struct HoldRow {
     id: Uuid,
     call_id: Uuid,
     status: Status,
     voided_by: Option<VoidedBy>,
+    /// Whether this call is the one that waits on the approval now.
     is_waiter: bool,
     is_cancelled: bool,
+    /// Whether the approval was claimed, or can be claimed now.
     is_released: bool,
     expires_in_ms: i64,
     reason: Option<String>,
-    /// Only a claim reads them.
+    /// What the call sends beside its arguments. Only a claim reads this.
     #[sqlx(default)]
     extras: Option<String>,
 }
 
-/// Puts the columns of a `Standing`, which need a `call_id`, between two halves of a statement.
-macro_rules! standing {
+/// Puts the columns of a `HoldRow`, which need a `call_id`, between two halves of a statement.
+macro_rules! with_hold_columns {
     ($before:literal, $after:literal) => {
         concat!(
             $before,
             " id, call_id, status, voided_by, reason, is_cancelled, waiter = call_id AS is_waiter,
               claimed_at IS NOT NULL OR coalesce(claimable_until > now(), false) AS is_released,
-              greatest(0, extract(epoch FROM coalesce(claimable_until, expires_at) - now()) * 1000)::bigint AS expires_in_ms ",
+              greatest(0, extract(epoch FROM coalesce(claimable_until, expires_at) - now()) \
+                  * 1000)::bigint AS expires_in_ms ",
             $after
         )
     };
@@ -53,67 +57,74 @@ impl From<VoidedBy> for HoldState {
     }
 }
 
-impl From<Standing> for Hold {
-    fn from(standing: Standing) -> Self {
-        let state = match (standing.voided_by, standing.status) {
+impl From<HoldRow> for Hold {
+    fn from(row: HoldRow) -> Self {
+        let state = match (row.voided_by, row.status) {
             (Some(cause), _) => cause.into(),
             (_, Status::Denied) => HoldState::Denied,
-            _ if !standing.is_waiter => HoldState::Superseded,
-            _ if standing.is_cancelled => HoldState::Cancelled,
+            _ if !row.is_waiter => HoldState::Superseded,
+            _ if row.is_cancelled => HoldState::Cancelled,
             (_, Status::Pending) => HoldState::Pending,
-            (_, Status::Approved) if standing.is_released => HoldState::Granted,
-            (_, Status::TimedOut) if standing.is_released => HoldState::ReleasedOnTimeout,
+            (_, Status::Approved) if row.is_released => HoldState::Granted,
+            (_, Status::TimedOut) if row.is_released => HoldState::ReleasedOnTimeout,
             _ => HoldState::TimedOut,
         };
         Self {
-            approval_id: standing.id.to_string(),
-            call_id: standing.call_id.to_string(),
+            approval_id: row.id.to_string(),
+            call_id: row.call_id.to_string(),
             state: state.into(),
-            expires_in_ms: standing.expires_in_ms as u64,
-            reason: standing.reason.unwrap_or_default(),
-            extras: standing.extras.unwrap_or_default(),
+            expires_in_ms: row.expires_in_ms as u64,
+            reason: row.reason.unwrap_or_default(),
+            extras: row.extras.unwrap_or_default(),
         }
     }
 }
 
+/// Makes this call the waiter of the live approval with the same binding, if there is one.
 async fn join(
     sql: impl PgExecutor<'_>,
     call_id: Uuid,
     binding: &[u8],
     cancel_handle: Option<&[u8]>,
 ) -> Result<Option<Hold>> {
-    let query = sqlx::query_as(standing!(
+    let query = sqlx::query_as(with_hold_columns!(
         "UPDATE approvals SET waiter = call_id, cancel_handle = $3, is_cancelled = false
          FROM (SELECT $1::uuid AS call_id) call
-         WHERE binding = $2 AND (status = 'pending' OR claimable_until > now() OR unheard_until > now()) RETURNING",
+         WHERE binding = $2 AND (status = 'pending' OR claimable_until > now() \
+             OR unheard_until > now()) RETURNING",
         ""
     ));
-    let standing: Option<Standing> = query
+    let row: Option<HoldRow> = query
         .bind(call_id)
         .bind(binding)
         .bind(cancel_handle)
         .fetch_optional(sql)
         .await?;
-    Ok(standing.map(Hold::from))
+    Ok(row.map(Hold::from))
 }
 
-/// How each approval stands for the call that is paired with it.
+/// Reads the state of each approval, for the call at the same index.
 async fn look_up(
     sql: impl PgExecutor<'_>,
     approval_ids: &[Uuid],
     call_ids: &[Uuid],
 ) -> Result<Vec<Hold>> {
-    let query = sqlx::query_as(standing!(
+    let query = sqlx::query_as(with_hold_columns!(
         "SELECT",
         "FROM unnest($1::uuid[], $2::uuid[]) AS asked (id, call_id) JOIN approvals USING (id)"
     ));
-    let standings: Vec<Standing> = query
+    let rows: Vec<HoldRow> = query
         .persistent(false)
         .bind(approval_ids)
         .bind(call_ids)
         .fetch_all(sql)
         .await?;
-    Ok(standings.into_iter().map(Hold::from).collect())
+    Ok(rows.into_iter().map(Hold::from).collect())
+}
+
+/// Whether a call in this state may be sent.
+fn is_release(state: HoldState) -> bool {
+    matches!(state, HoldState::Granted | HoldState::ReleasedOnTimeout)
 }
 
 impl Store {
@@ -127,33 +138,31 @@ impl Store {
         .await
     }
 
-    /// The approval takes its first call's id, so asking twice opens one.
+    /// Opens an approval for a call, or joins one that is open. The approval takes its first call's
+    /// id, so asking twice opens only one.
     pub async fn open_approval(&self, request: &OpenRequest) -> Result<Hold> {
         let call_id = parse_id(&request.call_id)?;
         let mut change = self.begin_routine_in(&[&request.workspace_id]).await?;
-        if let Some(hold) = look_up(&mut *change.sql, &[call_id], &[call_id])
-            .await?
-            .pop()
-        {
+        let mut existing = look_up(&mut *change.sql, &[call_id], &[call_id]).await?;
+        if let Some(hold) = existing.pop() {
             return Ok(hold);
         }
-        if let Some(hold) = join(
-            &mut *change.sql,
-            call_id,
-            &request.binding,
-            request.cancel_handle.as_deref(),
-        )
-        .await?
-        {
-            return change.commit().await.map(|_| hold);
+
+        let cancel_handle = request.cancel_handle.as_deref();
+        let joined = join(&mut *change.sql, call_id, &request.binding, cancel_handle).await?;
+        if let Some(hold) = joined {
+            change.commit().await?;
+            return Ok(hold);
         }
 
         // A kill holds the same lock, so it either shows here or will void this approval.
         let stopped: Option<VoidedBy> = sqlx::query_scalar(
             "SELECT CASE
-                 WHEN NOT EXISTS (SELECT FROM api_keys WHERE digest = $2 AND revoked_at IS NULL) THEN 'key_revoked'
+                 WHEN NOT EXISTS (SELECT FROM api_keys WHERE digest = $2 AND revoked_at IS NULL) \
+                 THEN 'key_revoked'
                  WHEN (SELECT disabled FROM workspaces WHERE id = $1) THEN 'workspace_disabled'
-                 WHEN (SELECT ends_at > now() FROM kills WHERE workspace_id = $1 AND session_id = $3) THEN 'session_killed'
+                 WHEN (SELECT ends_at > now() FROM kills \
+                 WHERE workspace_id = $1 AND session_id = $3) THEN 'session_killed'
              END",
         )
         .bind(&request.workspace_id)
@@ -171,28 +180,39 @@ impl Store {
             return Ok(hold);
         }
 
-        let open = sqlx::query_scalar(
+        let query = sqlx::query_scalar(
             "SELECT count(*) FROM approvals WHERE key_digest = $1 AND status = 'pending'",
         );
-        let open: i64 = open
+        let open_count: i64 = query
             .bind(&request.key_digest)
             .fetch_one(&mut *change.sql)
             .await?;
-        if open >= request.max_open_per_key.into() {
+        if open_count >= request.max_open_per_key.into() {
             hold.set_state(HoldState::TooMany);
             return Ok(hold);
         }
 
-        // The session is listed from now on, so that it can be found and killed while its first call waits.
+        let default_action = if request.approve_on_timeout {
+            "approve"
+        } else {
+            "deny"
+        };
+        // The session is listed from now on, so that it can be found and killed while its first
+        // call waits.
         let subject: Subject = sqlx::query_as(returning_subject!(
             "WITH session AS (
-                 INSERT INTO sessions (workspace_id, session_id, key_names, planes, first_seen, last_seen)
-                 SELECT $3, $6, ARRAY[$4], ARRAY[$7], now(), now() WHERE $6::text IS NOT NULL ON CONFLICT DO NOTHING
+                 INSERT INTO sessions (workspace_id, session_id, key_names, planes, first_seen, \
+                 last_seen)
+                 SELECT $3, $6, ARRAY[$4], ARRAY[$7], now(), now() \
+                 WHERE $6::text IS NOT NULL ON CONFLICT DO NOTHING
              )
-             INSERT INTO approvals (id, waiter, binding, workspace_id, key_name, key_digest, session_id, plane,
-                 server_id, tool, arguments, arguments_digest, rule, trace_id, default_action, requested_at, expires_at,
+             INSERT INTO approvals (id, waiter, binding, workspace_id, key_name, key_digest, \
+                 session_id, plane,
+                 server_id, tool, arguments, arguments_digest, rule, trace_id, default_action, \
+                 requested_at, expires_at,
                  cancel_handle)
-             VALUES ($1, $1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, statement_timestamp(),
+             VALUES ($1, $1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, \
+                 statement_timestamp(),
                  statement_timestamp() + $15 * interval '1 second', $16)"
         ))
         .bind(call_id)
@@ -208,7 +228,7 @@ impl Store {
         .bind(&request.arguments_digest)
         .bind(&request.rule)
         .bind(parse_id(&request.trace_id)?)
-        .bind(if request.approve_on_timeout { "approve" } else { "deny" })
+        .bind(default_action)
         .bind(i64::from(request.timeout_seconds))
         .bind(&request.cancel_handle)
         .fetch_one(&mut *change.sql)
@@ -224,6 +244,7 @@ impl Store {
         }
         change.record(&subject.event(kind::APPROVAL_REQUESTED, json!({})));
         change.commit().await?;
+
         hold.set_state(HoldState::Pending);
         Ok(Hold {
             expires_in_ms: u64::from(request.timeout_seconds) * 1000,
@@ -231,12 +252,15 @@ impl Store {
         })
     }
 
-    /// Those of the holds that need wait no longer.
+    /// Returns those of the holds that no longer need to wait.
     pub async fn ended_holds(&self, asked: &[Hold]) -> Result<Vec<Hold>> {
-        let ids = asked
-            .iter()
-            .map(|hold| Ok((parse_id(&hold.approval_id)?, parse_id(&hold.call_id)?)));
-        let (approval_ids, call_ids): (Vec<_>, Vec<_>) = ids.collect::<Result<_>>()?;
+        let mut approval_ids = Vec::new();
+        let mut call_ids = Vec::new();
+        for hold in asked {
+            approval_ids.push(parse_id(&hold.approval_id)?);
+            call_ids.push(parse_id(&hold.call_id)?);
+        }
+
         // An expiry that cannot be stored now must not hold up the decisions that are.
         timeout(Duration::from_secs(1), self.expire_due(Some(&approval_ids)))
             .await
@@ -251,17 +275,16 @@ impl Store {
             "UPDATE approvals SET is_cancelled = true
              WHERE cancel_handle = $1 AND (status = 'pending' OR claimable_until IS NOT NULL)",
         );
-        Ok(update
-            .bind(handle)
-            .execute(&self.database.urgent)
-            .await
-            .map(drop)?)
+        update.bind(handle).execute(&self.database.urgent).await?;
+        Ok(())
     }
 
-    /// Only the round that has the claim can pass it on, so each round is continued once.
+    /// Passes a claim on to the call's next round. Only the round that has the claim can pass it
+    /// on, so each round is continued once.
     pub async fn continue_claim(&self, request: &ContinueRequest) -> Result<bool> {
         let update = sqlx::query(
-            "UPDATE approvals SET waiter = $3 WHERE id = $1 AND claimed_at IS NOT NULL AND waiter IN ($2, $3)",
+            "UPDATE approvals SET waiter = $3 WHERE id = $1 AND claimed_at IS NOT NULL \
+             AND waiter IN ($2, $3)",
         )
         .bind(parse_id(&request.approval_id)?)
         .bind(parse_id(&request.previous_call_id)?)
@@ -269,10 +292,12 @@ impl Store {
         Ok(update.execute(&self.database.urgent).await?.rows_affected() == 1)
     }
 
-    /// Answers with a release only if this call has the claim. A denial is used up in the same way.
+    /// Uses up an approval's decision. The result is a release only if this call has the claim. A
+    /// denial is used up in the same way.
     pub async fn claim(&self, hold: &Hold) -> Result<Hold> {
-        let (approval_id, call_id) = (parse_id(&hold.approval_id)?, parse_id(&hold.call_id)?);
-        let claimed: Option<Standing> = sqlx::query_as(standing!(
+        let approval_id = parse_id(&hold.approval_id)?;
+        let call_id = parse_id(&hold.call_id)?;
+        let claimed: Option<HoldRow> = sqlx::query_as(with_hold_columns!(
             "UPDATE approvals SET claimed_at = coalesce(claimed_at, now()), claimable_until = NULL
              FROM (SELECT $2::uuid AS call_id) call
              WHERE id = $1 AND waiter = call_id AND NOT is_cancelled
@@ -287,22 +312,21 @@ impl Store {
         if let Some(claimed) = claimed {
             return Ok(claimed.into());
         }
-        let heard = sqlx::query(
+
+        let mark_heard = sqlx::query(
             "UPDATE approvals SET unheard_until = NULL WHERE id = $1 AND status = 'denied'",
         );
-        heard
+        mark_heard
             .bind(approval_id)
             .execute(&self.database.urgent)
             .await?;
-        let hold = look_up(&self.database.urgent, &[approval_id], &[call_id])
-            .await?
-            .pop();
-        let hold = hold.filter(|hold| {
-            !matches!(
-                hold.state(),
-                HoldState::Granted | HoldState::ReleasedOnTimeout
-            )
-        });
-        hold.ok_or_else(|| Error::Conflict(format!("approval {approval_id} cannot be claimed")))
+
+        let mut holds = look_up(&self.database.urgent, &[approval_id], &[call_id]).await?;
+        match holds.pop() {
+            Some(hold) if !is_release(hold.state()) => Ok(hold),
+            _ => Err(Error::Conflict(format!(
+                "approval {approval_id} cannot be claimed"
+            ))),
+        }
     }
 }

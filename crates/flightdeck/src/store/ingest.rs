@@ -9,11 +9,12 @@ use base64::prelude::*;
 use serde_json::json;
 use uuid::Uuid;
 
+use super::call_batch::CallBatch;
 use super::change::event;
-use super::tally::Tally;
 use super::{Store, parse_id};
 use crate::error::Result;
 
+/// A call that has no result yet.
 #[derive(sqlx::FromRow)]
 struct RunningCall {
     id: Uuid,
@@ -28,6 +29,7 @@ struct RunningCall {
     tool_name: String,
 }
 
+/// Parses one shipped line. It returns `None` if the line is not an event that can be stored.
 fn parse(line: &[u8]) -> Option<Event<'_, CallData<'_>>> {
     let event: Event<CallData> = serde_json::from_str(str::from_utf8(line).ok()?).ok()?;
     let fits_postgres = event.timestamp.timestamp() >= 0;
@@ -35,35 +37,44 @@ fn parse(line: &[u8]) -> Option<Event<'_, CallData<'_>>> {
 }
 
 impl Store {
-    /// Returns how many of the shipment's events were new.
+    /// Stores a shipment, and returns how many of its events were new.
     ///
-    /// `changed_bytes` is the size of the spool file that it ends, if that has changed on the gateway's disk.
+    /// `changed_bytes` is the size of the spool file that the shipment ends, if that file has
+    /// changed on the gateway's disk.
     pub async fn ingest(&self, shipment: &Shipment, changed_bytes: Option<u64>) -> Result<u64> {
         let boot = parse_id(&shipment.boot)?;
-        let (start, end) = (
-            shipment.offset as i64,
-            shipment.offset as i64 + shipment.lines.len() as i64,
-        );
+        let start = shipment.offset as i64;
+        let end = start + shipment.lines.len() as i64;
         let mut change = self.begin_routine().await?;
         let stored: i64 = sqlx::query_scalar(
-            "INSERT INTO shipments (boot) VALUES ($1) ON CONFLICT (boot) DO UPDATE SET shipped_at = now()
+            "INSERT INTO shipments (boot) VALUES ($1) ON CONFLICT (boot) DO UPDATE \
+                 SET shipped_at = now()
              RETURNING stored_bytes",
         )
         .bind(boot)
         .fetch_one(&mut *change.sql)
         .await?;
 
-        let fresh = &shipment.lines[(stored.clamp(start, end) - start) as usize..];
-        let lines = fresh
+        let already_stored = (stored.clamp(start, end) - start) as usize;
+        let lines: Vec<_> = shipment.lines[already_stored..]
             .split(|byte| *byte == b'\n')
-            .filter(|line| !line.is_empty());
-        let lines: Vec<_> = lines.map(|line| (line, parse(line))).collect();
-        let chains = lines
-            .iter()
-            .map(|(_, event)| event.as_ref().map_or(PLATFORM, |event| &event.workspace_id));
+            .filter(|line| !line.is_empty())
+            .map(|line| (line, parse(line)))
+            .collect();
+
+        // Unreadable lines and gaps are recorded in the platform's chain.
+        let mut chains: Vec<&str> = Vec::new();
+        for (_, event) in &lines {
+            match event {
+                Some(event) => chains.push(&event.workspace_id),
+                None => chains.push(PLATFORM),
+            }
+        }
+        let misses_bytes = stored < start;
         let ends_changed_file = changed_bytes.is_some() && stored < end;
-        let has_gap = stored < start || ends_changed_file;
-        let mut chains: Vec<_> = chains.chain(has_gap.then_some(PLATFORM)).collect();
+        if misses_bytes || ends_changed_file {
+            chains.push(PLATFORM);
+        }
         chains.dedup();
         change.lock_chains(&chains).await?;
 
@@ -71,7 +82,7 @@ impl Store {
             gateway: Some((&shipment.gateway).into()),
             ..event(kind, PLATFORM, data)
         };
-        if stored < start {
+        if misses_bytes {
             let gap =
                 json!({ "reason": "spool_bytes_missing", "boot": boot, "bytes": start - stored });
             change.record(&from_gateway(kind::AUDIT_GAP, gap));
@@ -81,17 +92,19 @@ impl Store {
                 json!({ "reason": "spool_bytes_changed", "boot": boot, "bytes": changed_bytes });
             change.record(&from_gateway(kind::AUDIT_GAP, gap));
         }
-        let mut tally = Tally::default();
+
+        let mut batch = CallBatch::default();
         for (line, event) in &lines {
             if let Some(event) = event {
                 change.chains.append(&self.chain_keys, event, line.to_vec());
-                tally.add(event);
+                batch.add(event);
             } else {
                 let kept = json!({ "boot": boot, "base64": BASE64_STANDARD.encode(line) });
                 change.record(&from_gateway(kind::AUDIT_RECORD_UNREADABLE, kept));
             }
         }
-        tally.write(&mut change, boot).await?;
+        batch.write(&mut change, boot).await?;
+
         sqlx::query(
             "UPDATE shipments SET stored_bytes = greatest(stored_bytes, $2) WHERE boot = $1",
         )
@@ -107,12 +120,14 @@ impl Store {
         Ok(lines.len() as u64)
     }
 
-    /// A gateway that died for good, with its disk, never says that its run is over.
+    /// Closes the calls of gateways that have been silent for 15 minutes. A gateway that died for
+    /// good, with its disk, never says that its run is over.
     pub async fn close_calls_of_silent_gateways(&self) -> Result<()> {
         let silent: Vec<Uuid> = sqlx::query_scalar(
             "SELECT DISTINCT boot FROM calls JOIN shipments USING (boot)
              WHERE outcome IS NULL AND shipped_at < now() - interval '15 minutes'
-                 AND boot NOT IN (SELECT boot FROM gateways WHERE live_until > now() - interval '15 minutes')",
+                 AND boot NOT IN (SELECT boot FROM gateways \
+                 WHERE live_until > now() - interval '15 minutes')",
         )
         .fetch_all(&self.database.urgent)
         .await?;
@@ -130,9 +145,11 @@ impl Store {
         .bind(boot)
         .fetch_all(&self.database.urgent)
         .await?;
+
         let mut change = self.begin_routine_in(&workspace_ids).await?;
         let running: Vec<RunningCall> = sqlx::query_as(
-            "SELECT id, workspace_id, session_id, key_name, trace_id, gateway, plane, server_id, tool_name FROM calls
+            "SELECT id, workspace_id, session_id, key_name, trace_id, gateway, plane, server_id, \
+                 tool_name FROM calls
              WHERE boot = $1 AND outcome IS NULL AND workspace_id = ANY ($2) ORDER BY started_at",
         )
         .bind(boot)
@@ -141,12 +158,12 @@ impl Store {
         .await?;
 
         let results: Vec<_> = running.iter().map(RunningCall::unknown_result).collect();
-        let mut tally = Tally::default();
+        let mut batch = CallBatch::default();
         for result in &results {
             change.record(result);
-            tally.add(result);
+            batch.add(result);
         }
-        tally.write(&mut change, boot).await?;
+        batch.write(&mut change, boot).await?;
         change.commit().await.map(drop)
     }
 }

@@ -12,17 +12,18 @@ use super::change::{Change, event};
 use super::{Store, Versions, indexable};
 use crate::error::Result;
 
+/// A person's request to kill a session.
 pub struct KillOrder<'a> {
     pub actor: &'a str,
     pub reason: Option<&'a str>,
-    /// Without one, the kill lasts until the session is revived.
+    /// How long the kill lasts. With `None`, it lasts until the session is revived.
     pub ttl: Option<TimeDelta>,
-    /// The id was typed, not picked from the sessions on record.
+    /// Whether the id was typed, rather than picked from the sessions on record.
     pub by_id: bool,
 }
 
 impl Store {
-    /// A second kill can lengthen the first, but never shortens it.
+    /// Kills a session. A second kill can lengthen the first, but never shortens it.
     pub async fn kill(
         &self,
         workspace_id: &str,
@@ -41,14 +42,17 @@ impl Store {
             source: KillSource::Operator,
             expires_at: ttl.map(|ttl| state.changed_at + ttl),
         };
-        let kill = *state
-            .kill
-            .insert(state.kill.map_or(asked, |live| asked.outlasting(live)));
+        let kill = match state.kill {
+            Some(live) => asked.outlasting(live),
+            None => asked,
+        };
+        state.kill = Some(kill);
 
-        let has_calls = sqlx::query_scalar(
-            "SELECT EXISTS (SELECT FROM sessions WHERE workspace_id = $1 AND session_id = $2 AND tool_call_count > 0)",
+        let query = sqlx::query_scalar(
+            "SELECT EXISTS (SELECT FROM sessions WHERE workspace_id = $1 AND session_id = $2 \
+             AND tool_call_count > 0)",
         );
-        let has_calls: bool = has_calls
+        let has_calls: bool = query
             .bind(workspace_id)
             .bind(id.as_str())
             .fetch_one(&mut *change.sql)
@@ -58,11 +62,8 @@ impl Store {
         } else {
             kind::AGENT_SESSION_KILLED
         };
-        change.record(
-            &event(kind, workspace_id, describe(kill, reason))
-                .in_session(Some(id.as_str()))
-                .by(actor),
-        );
+        let killed = event(kind, workspace_id, kill_event_data(kill, reason));
+        change.record(&killed.in_session(Some(id.as_str())).by(actor));
         change
             .put_session(workspace_id, id, state, actor, reason)
             .await?;
@@ -87,19 +88,18 @@ impl Store {
             if known.settles(report) || report.expires_at <= known.changed_at {
                 continue;
             }
-            let (actor, reason) = (
-                &format!("gateway:{}", report.gateway),
-                Some(report.reason.as_str()),
-            );
-            // Two gateways may report one loop.
-            if known
+
+            let actor = &format!("gateway:{}", report.gateway);
+            let reason = Some(report.reason.as_str());
+            // Two gateways may report one loop, which is recorded only once.
+            let is_already_recorded = known
                 .kill
-                .is_none_or(|live| live.source != KillSource::Auto)
-            {
+                .is_some_and(|live| live.source == KillSource::Auto);
+            if !is_already_recorded {
                 let killed = event(
                     kind::AGENT_SESSION_KILLED,
                     workspace_id,
-                    describe(report.kill(), reason),
+                    kill_event_data(report.kill(), reason),
                 );
                 change.record(&killed.in_session(Some(id.as_str())).by(actor));
             }
@@ -115,7 +115,8 @@ impl Store {
         change.commit().await.map(drop)
     }
 
-    /// Raises the generation even without a kill, which clears the loop history.
+    /// Revives a session. It raises the generation even without a kill, which clears the loop
+    /// history.
     pub async fn revive(
         &self,
         workspace_id: &str,
@@ -130,12 +131,13 @@ impl Store {
             kill: None,
             ..known
         };
-        let data = json!({ "generation": state.generation, "wasKilled": known.kill.is_some(), "reason": reason });
-        change.record(
-            &event(kind::AGENT_SESSION_REVIVED, workspace_id, data)
-                .in_session(Some(id.as_str()))
-                .by(actor),
-        );
+        let data = json!({
+            "generation": state.generation,
+            "wasKilled": known.kill.is_some(),
+            "reason": reason,
+        });
+        let revived = event(kind::AGENT_SESSION_REVIVED, workspace_id, data);
+        change.record(&revived.in_session(Some(id.as_str())).by(actor));
         change
             .put_session(workspace_id, id, state, actor, None)
             .await?;
@@ -143,22 +145,28 @@ impl Store {
     }
 }
 
-fn describe(kill: Kill, reason: Option<&str>) -> serde_json::Value {
-    json!({ "scope": "all_planes", "source": kill.source, "expiresAt": kill.expires_at, "reason": reason })
+fn kill_event_data(kill: Kill, reason: Option<&str>) -> serde_json::Value {
+    json!({
+        "scope": "all_planes",
+        "source": kill.source,
+        "expiresAt": kill.expires_at,
+        "reason": reason,
+    })
 }
 
 impl Change<'_> {
-    /// The session's state at this moment on the database's clock, without a kill that has expired.
+    /// Reads the session's state at this moment on the database's clock, without a kill that has
+    /// expired.
     async fn session_now(&mut self, workspace_id: &str, id: &SessionId) -> Result<SessionState> {
         let now: Time = sqlx::query_scalar("SELECT clock_timestamp()")
             .fetch_one(&mut *self.sql)
             .await?;
-        let like = Entry::Session {
+        let same_subject = Entry::Session {
             workspace_id: workspace_id.into(),
             session_id: id.clone(),
             state: SessionState::default(),
         };
-        let listed = match self.listed(&like).await? {
+        let listed = match self.listed(&same_subject).await? {
             Some(Entry::Session { state, .. }) => state,
             _ => SessionState::default(),
         };
@@ -180,11 +188,15 @@ impl Change<'_> {
     ) -> Result<()> {
         sqlx::query(
             "WITH session AS (
-                 INSERT INTO sessions (workspace_id, session_id, first_seen, last_seen) VALUES ($1, $2, now(), now())
+                 INSERT INTO sessions (workspace_id, session_id, first_seen, last_seen) \
+                 VALUES ($1, $2, now(), now())
                  ON CONFLICT DO NOTHING
-             ), revival AS (DELETE FROM kills WHERE $3::text IS NULL AND workspace_id = $1 AND session_id = $2)
-             INSERT INTO kills (workspace_id, session_id, source, ends_at, reason, killed_by, killed_at)
-             SELECT $1, $2, $3, coalesce($4, 'infinity'::timestamptz), $5, $6, $7 WHERE $3 IS NOT NULL
+             ), revival AS (DELETE FROM kills WHERE $3::text IS NULL AND workspace_id = $1 \
+                 AND session_id = $2)
+             INSERT INTO kills (workspace_id, session_id, source, ends_at, reason, killed_by, \
+                 killed_at)
+             SELECT $1, $2, $3, coalesce($4, 'infinity'::timestamptz), $5, $6, $7 \
+                 WHERE $3 IS NOT NULL
              ON CONFLICT (session_id, workspace_id) DO UPDATE
              SET source = $3, ends_at = excluded.ends_at, killed_by = $6, killed_at = $7,
                  reason = coalesce($5, CASE WHEN kills.ends_at > now() THEN kills.reason END)",
@@ -198,6 +210,7 @@ impl Change<'_> {
         .bind(state.changed_at)
         .execute(&mut *self.sql)
         .await?;
+
         if state.kill.is_some() {
             self.void_approvals(workspace_id, Void::Session(id), actor)
                 .await?;

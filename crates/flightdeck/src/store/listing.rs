@@ -8,6 +8,7 @@ use sqlx::{Encode, FromRow, PgExecutor, Postgres, QueryBuilder, Row, Type};
 
 use crate::error::{Error, Result};
 
+/// Which page of a list to read: at most `limit` items, after those that `cursor` has covered.
 pub struct Paging {
     pub limit: usize,
     pub cursor: Option<String>,
@@ -34,9 +35,10 @@ pub enum Direction {
     Descending,
 }
 
-/// Columns and their SQL types. Together they must tell any two rows apart.
+/// The columns to sort by, with their SQL types. Together they must tell any two rows apart.
 pub type SortKey = &'static [(&'static str, &'static str)];
 
+/// A query for a sorted list, to which filters can be added.
 pub struct Listing {
     query: QueryBuilder<Postgres>,
     key: SortKey,
@@ -44,7 +46,7 @@ pub struct Listing {
 }
 
 impl Listing {
-    /// `source` is a table or a subquery.
+    /// Starts a query of `source`, which is a table or a subquery.
     pub fn new(source: &'static str, key: SortKey, direction: Direction) -> Self {
         let key_text: Vec<_> = key
             .iter()
@@ -83,17 +85,12 @@ impl Listing {
         self,
         sql: impl PgExecutor<'_>,
     ) -> Result<Option<T>> {
-        Ok(self
-            .page(
-                sql,
-                &Paging {
-                    limit: 1,
-                    cursor: None,
-                },
-            )
-            .await?
-            .items
-            .pop())
+        let paging = Paging {
+            limit: 1,
+            cursor: None,
+        };
+        let mut list: List<T> = self.page(sql, &paging).await?;
+        Ok(list.items.pop())
     }
 
     pub async fn page<T: for<'r> FromRow<'r, PgRow>>(
@@ -101,19 +98,23 @@ impl Listing {
         sql: impl PgExecutor<'_>,
         paging: &Paging,
     ) -> Result<List<T>> {
-        let (beyond, order) = if self.direction == Direction::Ascending {
-            (">", "ASC")
-        } else {
-            ("<", "DESC")
+        let (comparison, order) = match self.direction {
+            Direction::Ascending => (">", "ASC"),
+            Direction::Descending => ("<", "DESC"),
         };
         let columns: Vec<_> = self.key.iter().map(|(column, _)| *column).collect();
+
         if let Some(cursor) = &paging.cursor {
-            let last = decode(cursor).filter(|last| last.len() == columns.len());
-            let last = last.ok_or_else(|| {
-                Error::Invalid("`cursor` is not a nextCursor of this list".into())
-            })?;
+            let last = match decode_cursor(cursor) {
+                Some(last) if last.len() == columns.len() => last,
+                _ => {
+                    return Err(Error::Invalid(
+                        "`cursor` is not a nextCursor of this list".into(),
+                    ));
+                }
+            };
             self.query
-                .push(format_args!(" AND ({}) {beyond} (", columns.join(", ")));
+                .push(format_args!(" AND ({}) {comparison} (", columns.join(", ")));
             let mut values = self.query.separated(", ");
             for (value, (_, sql_type)) in last.into_iter().zip(self.key) {
                 values
@@ -122,7 +123,9 @@ impl Listing {
             }
             self.query.push(")");
         }
+
         let sort = columns.join(&format!(" {order}, "));
+        // One row more than the limit shows whether another page follows.
         self.query.push(format_args!(
             " ORDER BY {sort} {order} LIMIT {}",
             paging.limit + 1
@@ -130,22 +133,25 @@ impl Listing {
 
         // The best plan depends on the values, so none is cached.
         let rows = self.query.build().persistent(false).fetch_all(sql).await?;
-        let last = rows
-            .get(paging.limit - 1)
-            .filter(|_| rows.len() > paging.limit);
-        let last: Option<Vec<String>> = last.map(|row| row.try_get("sort_key")).transpose()?;
-        Ok(List {
-            items: rows
-                .iter()
-                .take(paging.limit)
-                .map(T::from_row)
-                .collect::<sqlx::Result<_>>()?,
-            next_cursor: last
-                .map(|key| BASE64_URL_SAFE_NO_PAD.encode(serde_json::json!(key).to_string())),
-        })
+        let mut next_cursor = None;
+        if rows.len() > paging.limit {
+            let last_key: Vec<String> = rows[paging.limit - 1].try_get("sort_key")?;
+            next_cursor = Some(encode_cursor(&last_key));
+        }
+        let items = rows
+            .iter()
+            .take(paging.limit)
+            .map(T::from_row)
+            .collect::<sqlx::Result<_>>()?;
+        Ok(List { items, next_cursor })
     }
 }
 
-fn decode(cursor: &str) -> Option<Vec<String>> {
-    serde_json::from_slice(&BASE64_URL_SAFE_NO_PAD.decode(cursor).ok()?).ok()
+fn encode_cursor(key: &[String]) -> String {
+    BASE64_URL_SAFE_NO_PAD.encode(serde_json::json!(key).to_string())
+}
+
+fn decode_cursor(cursor: &str) -> Option<Vec<String>> {
+    let json = BASE64_URL_SAFE_NO_PAD.decode(cursor).ok()?;
+    serde_json::from_slice(&json).ok()
 }

@@ -1,7 +1,7 @@
 //! Lets changes queue for a workspace's lock without holding a connection.
 //!
-//! Otherwise a few kills that wait behind one workspace's long import would take every connection, and
-//! delay the kills of all the others.
+//! Otherwise a few kills that wait behind one workspace's long import would take every connection,
+//! and delay the kills of all the others.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
@@ -11,11 +11,13 @@ use tokio::sync::OwnedMutexGuard;
 
 type Queue = tokio::sync::Mutex<()>;
 
+/// One queue for each workspace whose lock a change is waiting for.
 #[derive(Default)]
 pub struct LockQueues(Mutex<HashMap<String, Weak<Queue>>>);
 
 impl LockQueues {
-    /// Waits until this change is the next to ask for the lock. One of several workspaces does not queue.
+    /// Waits until this change is the next to ask for the lock. A change that covers several
+    /// workspaces does not queue.
     pub async fn reach_front(
         &self,
         workspace_ids: &[impl AsRef<str>],
@@ -26,6 +28,7 @@ impl LockQueues {
         Some(self.queue(workspace_id.as_ref()).lock_owned().await)
     }
 
+    /// Returns the workspace's queue, and forgets the queues in which nobody waits.
     fn queue(&self, workspace_id: &str) -> Arc<Queue> {
         let mut queues = self.0.lock();
         queues.retain(|_, queue| queue.strong_count() > 0);

@@ -1,11 +1,13 @@
-//! All SQL.
+//! The store holds all of Flightdeck's SQL.
 //!
-//! Locks are taken in one order: chains by name, then rows of their workspaces, and last the `deployment` row.
-//! No method takes a second connection while it holds one, because the embedded database has only one.
-//! A statement names the columns that it returns, or is not kept prepared, so that a migration can add one.
+//! Locks are taken in one order: chains by name, then rows of their workspaces, and last the
+//! `deployment` row. No method takes a second connection while it holds one, because the embedded
+//! database has only one. A statement names the columns that it returns, or is not kept prepared,
+//! so that a migration can add one.
 
 pub mod activity;
 pub mod approvals;
+mod call_batch;
 pub mod calls;
 mod chains;
 pub mod change;
@@ -32,7 +34,6 @@ mod revocations;
 pub mod sessions;
 mod settings;
 mod spend;
-mod tally;
 mod totals;
 pub mod usage;
 pub mod workspaces;
@@ -50,23 +51,28 @@ use crate::error::{Error, Result};
 
 const MAX_INDEXED_CHARS: usize = 512;
 
+/// Flightdeck's handle on its database, with the keys that protect what is stored there.
 pub struct Store {
     database: Database,
     known_gaps: gaps::KnownGaps,
-    /// Routine work queues apart, so that a kill never waits behind much of it.
+    /// The queues for changes that people ask for. Routine work has queues of its own, so that a
+    /// kill never waits behind much of it.
     people_queues: LockQueues,
+    /// The queues for work that is done for gateways and timers.
     routine_queues: LockQueues,
     chain_keys: ChainKeys,
-    /// Seals what rests in the database: upstream credentials and the heads of chains.
+    /// The keys that seal what is stored in the database: upstream credentials and the heads of
+    /// chains.
     vault: KeyRing,
+    /// The sealing keys that gateways get with their configuration.
     gateway_sealing: KeyRing,
     /// Signalled when this replica has committed a new version.
     pub changed: Notify,
-    /// Signalled when it has committed a webhook delivery.
+    /// Signalled when this replica has committed a webhook delivery.
     pub queued: Notify,
 }
 
-/// How far the revocation list and the configuration have come.
+/// The version numbers of the revocation list and of the configuration.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, sqlx::FromRow)]
 pub struct Versions {
     #[sqlx(rename = "list_version")]
@@ -103,11 +109,8 @@ impl Store {
     }
 
     pub async fn versions(&self) -> Result<Versions> {
-        Ok(
-            sqlx::query_as("SELECT list_version, configuration_version FROM deployment")
-                .fetch_one(&self.database.urgent)
-                .await?,
-        )
+        let query = sqlx::query_as("SELECT list_version, configuration_version FROM deployment");
+        Ok(query.fetch_one(&self.database.urgent).await?)
     }
 
     /// Whether Postgres answers at all, however slowly.
@@ -120,17 +123,26 @@ impl Store {
     }
 }
 
-/// Text that a column and its index can hold: bounded, and with control characters as their pictures.
+/// Makes text fit for a column and its index: cuts it to a bounded length, and replaces control
+/// characters by their Unicode pictures.
 fn indexable(text: &str) -> Cow<'_, str> {
     if text.len() <= MAX_INDEXED_CHARS && !text.bytes().any(|byte| byte < b' ') {
         return text.into();
     }
-    let picture = |c: char| {
-        char::from_u32(0x2400 + c as u32)
-            .filter(|_| c < ' ')
-            .unwrap_or(c)
-    };
-    text.chars().take(MAX_INDEXED_CHARS).map(picture).collect()
+    text.chars()
+        .take(MAX_INDEXED_CHARS)
+        .map(printable)
+        .collect()
+}
+
+/// Replaces a control character by its picture, such as `␀`, and leaves any other as it is.
+fn printable(character: char) -> char {
+    const FIRST_CONTROL_PICTURE: u32 = 0x2400;
+
+    if character >= ' ' {
+        return character;
+    }
+    char::from_u32(FIRST_CONTROL_PICTURE + character as u32).unwrap_or(character)
 }
 
 fn parse_id(text: &str) -> Result<Uuid> {

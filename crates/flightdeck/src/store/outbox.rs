@@ -6,21 +6,24 @@ use arrestor_rules::webhook::{Format, chosen_types};
 use sqlx::PgConnection;
 use uuid::Uuid;
 
-use super::chains::Row;
+use super::chains::NewRecord;
 use super::workspaces::Webhook;
 use super::{bind_columns, indexable};
 use crate::error::Result;
 
-/// With each event's envelope, a request stays under the 1 MB that every version of Splunk takes.
+/// The size of a batch for Splunk. With each event's envelope, a request stays under the 1 MB that
+/// every version of Splunk takes.
 const BATCH_BYTES: usize = 256 << 10;
-/// Past this, a key's sessions count as one, or an agent could page once for each id that it invents.
+/// How many sessions of a key get a delivery of their own for one refusal. The rest count as one,
+/// or an agent could page someone once for each id that it invents.
 const SESSIONS_PER_REFUSAL: usize = 10;
 
+/// A delivery that is about to be inserted, or whose count of repeats is about to rise.
 #[derive(sqlx::FromRow)]
 struct Queued {
     id: Uuid,
     kind: String,
-    /// An array literal, since arrays cannot nest unevenly.
+    /// The positions of its records. They are an array literal, since arrays cannot nest unevenly.
     positions: String,
     refusal: Option<String>,
     session_id: Option<String>,
@@ -29,21 +32,27 @@ struct Queued {
 }
 
 impl Queued {
-    fn of(records: &[&Row], refusal: Option<String>) -> Self {
+    fn of(records: &[&NewRecord], refusal: Option<String>) -> Self {
         let positions: Vec<_> = records
             .iter()
             .map(|record| record.position.to_string())
             .collect();
         let is_uniform = records.iter().all(|record| record.kind == records[0].kind);
+        let kind = if is_uniform {
+            records[0].kind.clone()
+        } else {
+            "*".into()
+        };
+        let session_id = if refusal.is_some() {
+            records[0].session_id.clone()
+        } else {
+            None
+        };
         Self {
             id: Uuid::new_v4(),
-            kind: if is_uniform {
-                records[0].kind.clone()
-            } else {
-                "*".into()
-            },
+            kind,
             positions: format!("{{{}}}", positions.join(",")),
-            session_id: refusal.as_ref().and(records[0].session_id.clone()),
+            session_id,
             refusal,
             repeats: 0,
             is_new: true,
@@ -51,46 +60,50 @@ impl Queued {
     }
 }
 
-/// What a record has in common with its repeats, if it is a refusal, and how many it stands for.
-fn refusal(record: &Row, format: Format) -> Option<(String, i64)> {
+/// If the record is a refusal, returns what it has in common with its repeats, and how many
+/// refusals it stands for.
+fn refusal(record: &NewRecord, format: Format) -> Option<(String, i64)> {
     let Event::<CallData> { key_name, data, .. } = serde_json::from_slice(&record.bytes).ok()?;
     // A program wants to hear of each kill. A person does not.
     let is_auto_kill = data.source == Some(KillSource::Auto) && format != Format::Json;
-    let code = data
-        .code
-        .as_deref()
-        .or(data.observed.then_some("observed"))
-        .or(is_auto_kill.then_some("auto_kill"))?;
+    let code = match data.code.as_deref() {
+        Some(code) => code,
+        None if data.observed => "observed",
+        None if is_auto_kill => "auto_kill",
+        None => return None,
+    };
     let subject = format!("{code} {}", key_name.unwrap_or_default());
-    Some((
-        indexable(&subject).into(),
-        data.count.unwrap_or(1).min(u32::MAX.into()) as i64,
-    ))
+    let count = data.count.unwrap_or(1).min(u32::MAX.into()) as i64;
+    Some((indexable(&subject).into(), count))
 }
 
-/// Returns whether anything was queued. The chain's lock keeps two transactions from both queueing one refusal.
+/// Queues the records that the webhook takes, and returns whether there were any. The chain's lock
+/// keeps two transactions from both queueing one refusal.
 pub(super) async fn queue(
     sql: &mut PgConnection,
     webhook: &Webhook,
     chain: &ChainId,
-    appended: &[Row],
+    appended: &[NewRecord],
 ) -> Result<bool> {
-    // A session that runs away again after its revival is news.
-    for revival in appended
-        .iter()
-        .filter(|record| record.kind == kind::AGENT_SESSION_REVIVED)
-    {
+    // Forget a revived session's refusals, so that it is reported if it runs away again.
+    for record in appended {
+        if record.kind != kind::AGENT_SESSION_REVIVED {
+            continue;
+        }
         let forget = sqlx::query(
-            "UPDATE webhook_deliveries SET refusal = NULL WHERE workspace_id = $1 AND webhook_id = $2
-                 AND refusal IS NOT NULL AND created_at > now() - interval '1 hour' AND session_id = $3",
+            "UPDATE webhook_deliveries SET refusal = NULL \
+                 WHERE workspace_id = $1 AND webhook_id = $2
+                 AND refusal IS NOT NULL AND created_at > now() - interval '1 hour' \
+                 AND session_id = $3",
         );
         forget
             .bind(&webhook.workspace_id)
             .bind(&webhook.id)
-            .bind(&revival.session_id)
+            .bind(&record.session_id)
             .execute(&mut *sql)
             .await?;
     }
+
     let types = chosen_types(&webhook.events, webhook.format);
     let records: Vec<_> = appended
         .iter()
@@ -103,6 +116,7 @@ pub(super) async fn queue(
         Format::Splunk => batches(&records),
         _ => without_repeats(sql, webhook, &records).await?,
     };
+
     let upsert = sqlx::query(
         "INSERT INTO webhook_deliveries AS known
              (workspace_id, webhook_id, chain, id, type, positions, refusal, session_id, repeats)
@@ -122,12 +136,16 @@ pub(super) async fn queue(
     Ok(true)
 }
 
-fn batches(records: &[&Row]) -> Vec<Queued> {
-    let (mut batches, mut start, mut bytes) = (Vec::new(), 0, 0);
+/// Packs the records into deliveries of about `BATCH_BYTES` each.
+fn batches(records: &[&NewRecord]) -> Vec<Queued> {
+    let mut batches = Vec::new();
+    let mut start = 0;
+    let mut bytes = 0;
     for (end, record) in records.iter().enumerate() {
         if end > start && bytes + record.bytes.len() > BATCH_BYTES {
             batches.push(Queued::of(&records[start..end], None));
-            (start, bytes) = (end, 0);
+            start = end;
+            bytes = 0;
         }
         bytes += record.bytes.len();
     }
@@ -135,11 +153,11 @@ fn batches(records: &[&Row]) -> Vec<Queued> {
     batches
 }
 
-/// New deliveries, and those of the last hour whose `repeats` must rise.
+/// Returns the new deliveries, and those of the last hour whose `repeats` must rise.
 async fn without_repeats(
     sql: &mut PgConnection,
     webhook: &Webhook,
-    records: &[&Row],
+    records: &[&NewRecord],
 ) -> Result<Vec<Queued>> {
     let records: Vec<_> = records
         .iter()
@@ -148,9 +166,11 @@ async fn without_repeats(
     let mut queued: Vec<Queued> = Vec::new();
     if records.iter().any(|(_, refusal)| refusal.is_some()) {
         let recent = sqlx::query_as(
-            "SELECT id, type AS kind, positions::text, refusal, session_id, 0::bigint AS repeats, false AS is_new
+            "SELECT id, type AS kind, positions::text, refusal, session_id, 0::bigint AS repeats, \
+                 false AS is_new
              FROM webhook_deliveries WHERE workspace_id = $1 AND webhook_id = $2
-                 AND refusal IS NOT NULL AND created_at > now() - interval '1 hour' AND status <> 'failed'
+                 AND refusal IS NOT NULL AND created_at > now() - interval '1 hour' \
+                 AND status <> 'failed'
              ORDER BY sequence",
         );
         queued = recent
@@ -159,24 +179,27 @@ async fn without_repeats(
             .fetch_all(sql)
             .await?;
     }
+
     for (record, refusal) in records {
         let Some((refusal, count)) = refusal else {
             queued.push(Queued::of(&[record], None));
             continue;
         };
-        let is_repeat_of = |it: &&mut Queued| {
-            it.refusal.as_ref() == Some(&refusal)
-                && [&it.kind, kind::REFUSALS_COUNTED].contains(&&*record.kind)
+        let is_alike = |earlier: &&mut Queued| {
+            earlier.refusal.as_ref() == Some(&refusal)
+                && (record.kind == earlier.kind || record.kind == kind::REFUSALS_COUNTED)
         };
-        let mut alike: Vec<_> = queued.iter_mut().filter(is_repeat_of).collect();
+        let mut alike: Vec<_> = queued.iter_mut().filter(is_alike).collect();
         let same_session = alike
             .iter()
-            .position(|it| it.session_id == record.session_id);
-        match alike.get_mut(same_session.unwrap_or(SESSIONS_PER_REFUSAL - 1)) {
+            .position(|earlier| earlier.session_id == record.session_id);
+        // Once enough sessions have a delivery, the last of those counts all further sessions.
+        let index = same_session.unwrap_or(SESSIONS_PER_REFUSAL - 1);
+        match alike.get_mut(index) {
             Some(earlier) => earlier.repeats += count,
             None => queued.push(Queued::of(&[record], Some(refusal))),
         }
     }
-    queued.retain(|it| it.is_new || it.repeats > 0);
+    queued.retain(|delivery| delivery.is_new || delivery.repeats > 0);
     Ok(queued)
 }

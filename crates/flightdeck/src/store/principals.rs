@@ -37,11 +37,13 @@ pub struct Principal {
     expires_at: Option<Time>,
 }
 
-/// A token's name is marked as one, so that it cannot pass for a person or for the owner.
+/// Builds the query for the actor that meets a condition. A token's name is marked as one, so that
+/// it cannot pass for a person or for the owner.
 macro_rules! actor_where {
     ($condition:literal) => {
         concat!(
-            "SELECT CASE WHEN is_user THEN 'user:' ELSE 'token:' END || name AS name, role, workspace_id, id AS principal_id
+            "SELECT CASE WHEN is_user THEN 'user:' ELSE 'token:' END || name AS name, role, \
+                 workspace_id, id AS principal_id
              FROM principals WHERE (expires_at IS NULL OR expires_at > now()) AND ",
             $condition
         )
@@ -66,7 +68,7 @@ impl Store {
         .await
     }
 
-    /// Returns it with its secret.
+    /// Creates a user or a token, and returns it with its secret.
     pub async fn create_principal(
         &self,
         by: &str,
@@ -75,47 +77,46 @@ impl Store {
         grant: Grant,
         expires_at: Option<Time>,
     ) -> Result<(Principal, String)> {
-        let (secret, mut change) = (new_token("art"), self.begin_in(&[PLATFORM]).await?);
+        let secret = new_token("art");
+        let mut change = self.begin_in(&[PLATFORM]).await?;
         let insert = sqlx::query_as(
-            "INSERT INTO principals (is_user, name, digest, role, workspace_id, expires_at) VALUES ($1, $2, $3, $4, $5, $6)
-             ON CONFLICT DO NOTHING RETURNING id, is_user, name, role, workspace_id, created_at, expires_at",
+            "INSERT INTO principals (is_user, name, digest, role, workspace_id, expires_at) \
+                 VALUES ($1, $2, $3, $4, $5, $6)
+             ON CONFLICT DO NOTHING RETURNING id, is_user, name, role, workspace_id, created_at, \
+                 expires_at",
         );
-        let insert = insert
+        let created: Option<Principal> = insert
             .bind(kind == Kind::User)
             .bind(name)
             .bind(Digest::of(&secret).0)
-            .bind(grant.role.name());
-        let created: Option<Principal> = insert
+            .bind(grant.role.name())
             .bind(grant.workspace_id)
             .bind(expires_at)
             .fetch_optional(&mut *change.sql)
             .await?;
-        let created =
-            created.ok_or_else(|| Error::Conflict(format!("there is a user `{name}` already")))?;
-        change.record(
-            &event(
-                if kind == Kind::User {
-                    kind::USER_CREATED
-                } else {
-                    kind::TOKEN_CREATED
-                },
-                PLATFORM,
-                &created,
-            )
-            .by(by),
-        );
-        change.commit().await.map(|_| (created, secret))
+        let Some(created) = created else {
+            return Err(Error::Conflict(format!("there is a user `{name}` already")));
+        };
+
+        let event_kind = match kind {
+            Kind::User => kind::USER_CREATED,
+            Kind::Token => kind::TOKEN_CREATED,
+        };
+        change.record(&event(event_kind, PLATFORM, &created).by(by));
+        change.commit().await?;
+        Ok((created, secret))
     }
 
     pub async fn delete_principal(&self, by: &str, kind: Kind, id: &str) -> Result<Principal> {
         let mut change = self.begin_in(&[PLATFORM]).await?;
         let deleted = change
-            .delete_principals(by, Chosen::One(kind, id))
+            .delete_principals(by, Selection::One(kind, id))
             .await?
             .pop();
         let deleted = deleted
             .ok_or_else(|| Error::NotFound(format!("nothing here has the id `{}`", excerpt(id))))?;
-        change.commit().await.map(|_| deleted)
+        change.commit().await?;
+        Ok(deleted)
     }
 
     pub async fn token_holder(&self, digest: Digest) -> Result<Option<Actor>> {
@@ -125,7 +126,8 @@ impl Store {
             .await?)
     }
 
-    /// Only ASCII letters fold, or the Kelvin sign would pass for a `k`.
+    /// Finds a user by email address. Only ASCII letters are matched without case, or the Kelvin
+    /// sign would pass for a `k`.
     pub async fn user(&self, email: &str) -> Result<Option<Actor>> {
         Ok(sqlx::query_as(actor_where!(
             r#"is_user AND lower(name COLLATE "C") = lower($1 COLLATE "C")"#
@@ -137,18 +139,19 @@ impl Store {
 
     /// Returns the secret of a cookie or a link, which lasts 12 hours at most.
     pub async fn sign_in(&self, actor: &Actor, is_link: bool) -> Result<String> {
-        let (secret, mut change) = (new_token("ars"), self.begin_in(&[PLATFORM]).await?);
+        let secret = new_token("ars");
+        let mut change = self.begin_in(&[PLATFORM]).await?;
         let insert = sqlx::query(
             "WITH lapsed AS (DELETE FROM sign_ins WHERE expires_at < now())
              INSERT INTO sign_ins VALUES ($1, $2, $3, $4, $5, $6, $7,
-                 least(now() + interval '12 hours', (SELECT expires_at FROM principals WHERE id = $6)))",
+                 least(now() + interval '12 hours', (SELECT expires_at FROM principals \
+                 WHERE id = $6)))",
         );
-        let insert = insert
+        insert
             .bind(Digest::of(&secret).0)
             .bind(is_link)
             .bind(&actor.name)
-            .bind(actor.role.name());
-        insert
+            .bind(actor.role.name())
             .bind(&actor.workspace_id)
             .bind(actor.principal_id)
             .bind(actor.owner_token)
@@ -158,7 +161,8 @@ impl Store {
             let data = json!({ "role": actor.role, "workspaceId": actor.workspace_id });
             change.record(&event(kind::SIGNED_IN, PLATFORM, data).by(&actor.name));
         }
-        change.commit().await.map(|_| secret)
+        change.commit().await?;
+        Ok(secret)
     }
 
     pub async fn signed_in(&self, digest: Digest) -> Result<Option<Actor>> {
@@ -186,7 +190,8 @@ impl Store {
     }
 }
 
-pub enum Chosen<'a> {
+/// Which users and tokens to delete.
+pub enum Selection<'a> {
     One(Kind, &'a str),
     AllOf { workspace_id: &'a str },
 }
@@ -195,16 +200,16 @@ impl Change<'_> {
     pub async fn delete_principals(
         &mut self,
         by: &str,
-        chosen: Chosen<'_>,
+        selection: Selection<'_>,
     ) -> Result<Vec<Principal>> {
-        let delete = match chosen {
-            Chosen::One(kind, id) => sqlx::query_as(
+        let delete = match selection {
+            Selection::One(kind, id) => sqlx::query_as(
                 "DELETE FROM principals WHERE id::text = $1 AND is_user = $2
                     RETURNING id, is_user, name, role, workspace_id, created_at, expires_at",
             )
             .bind(id)
             .bind(kind == Kind::User),
-            Chosen::AllOf { workspace_id } => sqlx::query_as(
+            Selection::AllOf { workspace_id } => sqlx::query_as(
                 "DELETE FROM principals WHERE workspace_id = $1
                     RETURNING id, is_user, name, role, workspace_id, created_at, expires_at",
             )

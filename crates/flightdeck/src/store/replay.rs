@@ -18,52 +18,63 @@ const MAX_CALLS: usize = 500_000;
 /// Each session's calls, in order.
 pub type Sessions = BTreeMap<String, Vec<Recorded>>;
 
+/// Collects calls and their results from audit events.
 #[derive(Default)]
 struct Reader {
+    /// The calls so far, each with its session id.
     calls: Vec<(String, Recorded)>,
-    /// Where in `calls` each call is, and the call of each approval.
-    places: HashMap<Uuid, usize>,
-    approvals: HashMap<Uuid, usize>,
+    /// The index in `calls` for each call id.
+    index_by_call: HashMap<Uuid, usize>,
+    /// The index in `calls` of the call that each approval is for.
+    index_by_approval: HashMap<Uuid, usize>,
 }
 
 impl Reader {
-    /// Takes the calls that reached the loop rules, each once however often it was retried for its approval.
-    fn add(
-        &mut self,
-        Event {
+    /// Takes the calls that reached the loop rules, each once however often it was retried for its
+    /// approval. It returns `None` if the event adds no call.
+    fn add(&mut self, event: Event<CallData>) -> Option<()> {
+        let Event {
             kind,
             timestamp,
             session_id,
             data,
             ..
-        }: Event<CallData>,
-    ) -> Option<()> {
+        } = event;
         if kind::RESULT.is(&kind) {
-            let answer = data
-                .result_digest
-                .map(|digest| (data.outcome == Some(Outcome::Error), digest));
-            self.calls[*self.places.get(&data.call_id?)?].1.answer = answer;
+            let index = *self.index_by_call.get(&data.call_id?)?;
+            let is_error = data.outcome == Some(Outcome::Error);
+            let (_, recorded) = &mut self.calls[index];
+            recorded.answer = data.result_digest.map(|digest| (is_error, digest));
             return None;
         }
-        let (plane, id) = (data.plane?, data.call_id?);
-        let was_refused_late = [
+
+        let plane = data.plane?;
+        let call_id = data.call_id?;
+        let late_causes = [
             Cause::Loop,
             Cause::Rate,
             Cause::BudgetExceeded,
             Cause::TooManyApprovals,
-        ]
-        .iter()
-        .any(|cause| data.code.as_deref() == Some(cause.code_on(plane)));
+        ];
+        let was_refused_late = late_causes
+            .iter()
+            .any(|cause| data.code.as_deref() == Some(cause.code_on(plane)));
         let was_counted = kind::INTENT.is(&kind) || was_refused_late || data.approval_id.is_some();
-        if let Some(place) = data.approval_id.and_then(|id| self.approvals.get(&id)) {
-            self.places.insert(id, *place);
+        if let Some(approval_id) = data.approval_id
+            && let Some(index) = self.index_by_approval.get(&approval_id)
+        {
+            self.index_by_call.insert(call_id, *index);
             return None;
         }
-        let session_id = session_id.filter(|_| was_counted && data.continues.is_none())?;
-        let began = id
-            .get_timestamp()
-            .map(|at| at.to_unix())
-            .and_then(|(seconds, nanos)| Time::from_timestamp(seconds as i64, nanos));
+        if !was_counted || data.continues.is_some() {
+            return None;
+        }
+
+        let session_id = session_id?;
+        let began = call_id.get_timestamp().and_then(|stamp| {
+            let (seconds, nanos) = stamp.to_unix();
+            Time::from_timestamp(seconds as i64, nanos)
+        });
         let call = Call {
             received_at: began.unwrap_or(timestamp),
             session_source: data.session_source.or(Some(SessionSource::Named)),
@@ -75,9 +86,12 @@ impl Reader {
                 data.arguments_digest?,
             )
         };
-        self.places.insert(id, self.calls.len());
-        self.approvals
-            .extend(data.approval_id.map(|id| (id, self.calls.len())));
+
+        let index = self.calls.len();
+        self.index_by_call.insert(call_id, index);
+        if let Some(approval_id) = data.approval_id {
+            self.index_by_approval.insert(approval_id, index);
+        }
         self.calls
             .push((session_id.into(), Recorded { call, answer: None }));
         Some(())
@@ -89,7 +103,8 @@ impl Store {
         let mut reader = Reader::default();
         for chain in [kind::MAIN, kind::A2A] {
             let query = sqlx::query_scalar(
-                "SELECT min(position) FROM audit_records WHERE workspace_id = $1 AND chain = $2 AND occurred_at >= $3",
+                "SELECT min(position) FROM audit_records WHERE workspace_id = $1 AND chain = $2 \
+                 AND occurred_at >= $3",
             );
             let mut next: Option<i64> = query
                 .persistent(false)
@@ -100,7 +115,8 @@ impl Store {
                 .await?;
             while let Some(first) = next {
                 let query = sqlx::query_scalar(
-                    "SELECT event FROM audit_records WHERE workspace_id = $1 AND chain = $2 AND position >= $3 AND position < $3 + $4 ORDER BY position",
+                    "SELECT event FROM audit_records WHERE workspace_id = $1 AND chain = $2 \
+                     AND position >= $3 AND position < $3 + $4 ORDER BY position",
                 );
                 let page: Vec<Vec<u8>> = query
                     .persistent(false)
@@ -110,20 +126,23 @@ impl Store {
                     .bind(PAGE_RECORDS)
                     .fetch_all(&self.database.exports)
                     .await?;
-                for event in page
-                    .iter()
-                    .filter_map(|bytes| serde_json::from_slice(bytes).ok())
-                {
-                    reader.add(event);
+                for bytes in &page {
+                    if let Ok(event) = serde_json::from_slice(bytes) {
+                        reader.add(event);
+                    }
                 }
                 if reader.calls.len() > MAX_CALLS {
                     return Err(Error::Invalid(format!(
                         "a replay takes up to {MAX_CALLS} calls; choose a later `since`"
                     )));
                 }
-                next = (!page.is_empty()).then_some(first + PAGE_RECORDS);
+                if page.is_empty() {
+                    break;
+                }
+                next = Some(first + PAGE_RECORDS);
             }
         }
+
         // Gateways ship in batches, so the chain is not in the order of the calls.
         reader
             .calls

@@ -21,66 +21,61 @@ pub struct NewEpoch {
 }
 
 impl Store {
-    /// Gateways answer a new epoch by handing back their lists.
+    /// Starts a new epoch after a restore. Gateways respond by handing back their revocation lists.
     pub async fn start_epoch(&self, actor: &str) -> Result<(NewEpoch, Versions)> {
         let workspace_ids = self.chained_workspaces().await?;
         let mut change = self.begin_in(&workspace_ids).await?;
-        // From the clock, so that restoring the same backup twice does not repeat an epoch.
+        // The epoch comes from the clock, so that restoring the same backup twice does not repeat
+        // one.
         let epoch = sqlx::query_scalar(
-            "UPDATE deployment SET epoch = greatest(epoch + 1, (extract(epoch FROM now()) * 1000)::bigint) RETURNING epoch",
+            "UPDATE deployment SET epoch = greatest(epoch + 1, \
+             (extract(epoch FROM now()) * 1000)::bigint) RETURNING epoch",
         )
         .fetch_one(&mut *change.sql)
         .await?;
+
         for id in &workspace_ids {
-            change.record(
-                &event(
-                    kind::AUDIT_GAP,
-                    id,
-                    json!({ "reason": "database_restored", "epoch": epoch }),
-                )
-                .by(actor),
-            );
+            let data = json!({ "reason": "database_restored", "epoch": epoch });
+            change.record(&event(kind::AUDIT_GAP, id, data).by(actor));
             // The backup may hold a grant that has been used since, or an approval that was denied.
             change.void_approvals(id, Void::Restore, actor).await?;
         }
-        // Some of them may have been ended since the backup.
+        // Sign everyone out, because some sign-ins may have been ended since the backup.
         sqlx::query("DELETE FROM sign_ins")
             .execute(&mut *change.sql)
             .await?;
         change.reconfigures = true;
-        Ok((
-            NewEpoch {
-                epoch,
-                chains: workspace_ids.len(),
-            },
-            change.commit().await?,
-        ))
+        let versions = change.commit().await?;
+        let new_epoch = NewEpoch {
+            epoch,
+            chains: workspace_ids.len(),
+        };
+        Ok((new_epoch, versions))
     }
 
     /// Merges entries of a gateway's list into the database's own. Doing it again changes nothing.
     pub async fn take_back(&self, gateway: &str, entries: Vec<Entry>) -> Result<()> {
         let workspace_ids: Vec<_> = entries.iter().map(Entry::workspace_id).collect();
-        let (mut change, actor) = (
-            self.begin_routine_in(&workspace_ids).await?,
-            &format!("gateway:{gateway}"),
-        );
-        // Only what came before the restore can be missing, so a gateway can lift nothing that came after.
+        let mut change = self.begin_routine_in(&workspace_ids).await?;
+        let actor = &format!("gateway:{gateway}");
+
+        // Only what came before the restore can be missing, so a gateway can lift nothing that came
+        // after.
         let epoch = sqlx::query_scalar("SELECT epoch FROM deployment")
             .fetch_one(&mut *change.sql)
             .await?;
         let restored_at = Time::from_timestamp_millis(epoch).unwrap_or_default();
-        for entry in entries
-            .into_iter()
-            .map(|entry| entry.dated_no_later_than(restored_at))
-        {
+
+        for entry in entries {
+            let entry = entry.dated_no_later_than(restored_at);
             let listed = change.listed(&entry).await?;
-            let merged = listed
-                .as_ref()
-                .map_or(entry.clone(), |listed| listed.merge(entry));
+            let merged = match &listed {
+                Some(listed) => listed.merge(entry),
+                None => entry,
+            };
             if listed.as_ref() != Some(&merged) {
-                change.record(
-                    &event(kind::REVOCATION_RECOVERED, merged.workspace_id(), &merged).by(actor),
-                );
+                let workspace_id = merged.workspace_id();
+                change.record(&event(kind::REVOCATION_RECOVERED, workspace_id, &merged).by(actor));
                 change.enforce(merged, actor).await?;
             }
         }
@@ -105,15 +100,20 @@ impl Change<'_> {
             Entry::Key {
                 workspace_id,
                 digest,
-            } => self.bury_key(workspace_id, digest, actor).await?,
+            } => {
+                self.revoke_recovered_key(workspace_id, digest, actor)
+                    .await?
+            }
             Entry::Workspace {
                 workspace_id,
                 disabled,
                 ..
             } => {
-                // A disabled workspace that the backup lacks is made, so that an import finds it disabled.
+                // A disabled workspace that the backup lacks is made, so that an import finds it
+                // disabled.
                 sqlx::query(
-                    "INSERT INTO workspaces (id, disabled) SELECT $1, $2 WHERE $2 OR EXISTS (SELECT FROM workspaces WHERE id = $1)
+                    "INSERT INTO workspaces (id, disabled) SELECT $1, $2 \
+                         WHERE $2 OR EXISTS (SELECT FROM workspaces WHERE id = $1)
                      ON CONFLICT (id) DO UPDATE SET disabled = $2",
                 )
                 .bind(workspace_id)
@@ -130,10 +130,17 @@ impl Change<'_> {
         Ok(())
     }
 
-    /// A key that the backup lacks gets a row too, so that its secret can never come back.
-    async fn bury_key(&mut self, workspace_id: &str, digest: &Digest, actor: &str) -> Result<()> {
+    /// Revokes a key. One that the backup lacks gets a row too, so that its secret can never come
+    /// back.
+    async fn revoke_recovered_key(
+        &mut self,
+        workspace_id: &str,
+        digest: &Digest,
+        actor: &str,
+    ) -> Result<()> {
         sqlx::query(
-            "INSERT INTO api_keys (digest, workspace_id, name, revoked_at) VALUES ($1, $2, '(lost in a restore)', now())
+            "INSERT INTO api_keys (digest, workspace_id, name, revoked_at) \
+                 VALUES ($1, $2, '(lost in a restore)', now())
              ON CONFLICT (digest) DO UPDATE SET revoked_at = coalesce(api_keys.revoked_at, now())",
         )
         .bind(digest.0)

@@ -13,11 +13,12 @@ use super::change::Change;
 use super::{Store, Versions};
 use crate::error::Result;
 
-/// A change's entries, by workspace and subject.
+/// The entries that a change will publish at its commit, by workspace and subject.
 pub type Unpublished = BTreeMap<(String, String), Entry>;
 
+/// One page of the list, as the query returns it.
 #[derive(sqlx::FromRow)]
-struct Row {
+struct PageRow {
     deployment: Uuid,
     epoch: i64,
     #[sqlx(flatten)]
@@ -29,7 +30,7 @@ struct Row {
     entries: Json<Vec<Value>>,
 }
 
-/// What an entry is about, within its workspace.
+/// Names what an entry is about, within its workspace.
 fn subject(entry: &Entry) -> String {
     match entry {
         Entry::Session { session_id, .. } => format!("session {session_id}"),
@@ -39,9 +40,11 @@ fn subject(entry: &Entry) -> String {
 }
 
 impl Store {
-    /// The changes after version `since`. One statement reads them, so they match the version claimed.
+    /// Reads the changes after version `since`. One statement reads them, so they match the version
+    /// claimed.
     ///
-    /// A kind of stop that the reader does not know is left out. Its configuration denies that caller instead.
+    /// A kind of stop that the reader does not know is left out. Its configuration denies that
+    /// caller instead.
     pub async fn revocations(
         &self,
         since: i64,
@@ -49,16 +52,20 @@ impl Store {
         nonce: String,
         reader: &Abilities,
     ) -> Result<(Page<Value>, Versions)> {
-        let row: Row = sqlx::query_as(
+        let row: PageRow = sqlx::query_as(
             "WITH changed AS (
                  SELECT entry, version FROM revocations
-                 WHERE version > $1 AND (lapses_at IS NULL OR lapses_at > now()) ORDER BY version LIMIT $2
+                 WHERE version > $1 AND (lapses_at IS NULL OR lapses_at > now()) \
+                 ORDER BY version LIMIT $2
              ), page AS (
-                 SELECT coalesce(jsonb_agg(entry ORDER BY version) FILTER (WHERE entry ->> 'kind' = ANY ($3)), '[]') AS entries,
-                     CASE WHEN count(*) = $2 THEN max(version) ELSE (SELECT list_version FROM deployment) END AS version
+                 SELECT coalesce(jsonb_agg(entry ORDER BY version) \
+                 FILTER (WHERE entry ->> 'kind' = ANY ($3)), '[]') AS entries,
+                     CASE WHEN count(*) = $2 THEN max(version) ELSE (SELECT list_version \
+                     FROM deployment) END AS version
                  FROM changed
              )
-             SELECT id AS deployment, epoch, list_version, configuration_version, now() AS issued_at, entries, version,
+             SELECT id AS deployment, epoch, list_version, configuration_version, \
+                 now() AS issued_at, entries, version,
                  stamp, (SELECT stamp FROM list_stamps WHERE version = $1) AS since_stamp
              FROM deployment, page LEFT JOIN list_stamps USING (version)",
         )
@@ -67,49 +74,35 @@ impl Store {
         .bind(reader.kinds_of_stop())
         .fetch_one(&self.database.urgent)
         .await?;
-        let Row {
-            deployment,
-            epoch,
-            versions,
-            version,
-            stamp,
-            since_stamp,
-            issued_at,
-            entries: Json(entries),
-        } = row;
-        let (position, more) = (
-            Position {
-                deployment,
-                epoch,
-                version,
-                stamp,
-            },
-            version < versions.list,
-        );
-        Ok((
-            Page {
-                position,
-                since,
-                since_stamp,
-                more,
-                issued_at,
-                nonce,
-                entries,
-            },
-            versions,
-        ))
+
+        let position = Position {
+            deployment: row.deployment,
+            epoch: row.epoch,
+            version: row.version,
+            stamp: row.stamp,
+        };
+        let page = Page {
+            position,
+            since,
+            since_stamp: row.since_stamp,
+            more: row.version < row.versions.list,
+            issued_at: row.issued_at,
+            nonce,
+            entries: row.entries.0,
+        };
+        Ok((page, row.versions))
     }
 }
 
 impl Change<'_> {
-    /// The list's entry about the same thing as `like`.
-    pub async fn listed(&mut self, like: &Entry) -> Result<Option<Entry>> {
+    /// Reads the list's entry that is about the same thing as `same_subject`.
+    pub async fn listed(&mut self, same_subject: &Entry) -> Result<Option<Entry>> {
         let query = sqlx::query_scalar(
             "SELECT entry FROM revocations WHERE workspace_id = $1 AND subject = $2",
         );
         let entry = query
-            .bind(like.workspace_id())
-            .bind(subject(like))
+            .bind(same_subject.workspace_id())
+            .bind(subject(same_subject))
             .fetch_optional(&mut *self.sql)
             .await?;
         Ok(entry.map(|Json(entry)| entry))
@@ -117,11 +110,11 @@ impl Change<'_> {
 
     /// At the commit, puts an entry on the list in place of the last one about the same thing.
     pub fn publish(&mut self, entry: Entry) {
-        self.unpublished
-            .insert((entry.workspace_id().into(), subject(&entry)), entry);
+        let key = (entry.workspace_id().into(), subject(&entry));
+        self.unpublished.insert(key, entry);
     }
 
-    /// Gives the entries the versions that end with `last`.
+    /// Writes the unpublished entries, with consecutive versions that end with `last`.
     pub(super) async fn write_revocations(&mut self, last: i64) -> Result<()> {
         let (keys, entries): (Vec<_>, Vec<_>) =
             std::mem::take(&mut self.unpublished).into_iter().unzip();
@@ -130,15 +123,19 @@ impl Change<'_> {
             Entry::Session { state, .. } if state.generation == 0 => state.kill?.expires_at,
             _ => None,
         };
+        let first = last - entries.len() as i64 + 1;
+
         sqlx::query(
             "WITH stamps AS (INSERT INTO list_stamps (version) SELECT generate_series($1, $2))
              INSERT INTO revocations (version, workspace_id, subject, entry, lapses_at)
-             SELECT generate_series($1, $2), unnest($3::text[]), unnest($4::text[]), unnest($5::jsonb[]),
+             SELECT generate_series($1, $2), unnest($3::text[]), unnest($4::text[]), \
+                 unnest($5::jsonb[]),
                  unnest($6::timestamptz[])
              ON CONFLICT (workspace_id, subject) DO UPDATE
-             SET version = excluded.version, entry = excluded.entry, lapses_at = excluded.lapses_at",
+             SET version = excluded.version, entry = excluded.entry, \
+                 lapses_at = excluded.lapses_at",
         )
-        .bind(last - entries.len() as i64 + 1)
+        .bind(first)
         .bind(last)
         .bind(workspace_ids)
         .bind(subjects)

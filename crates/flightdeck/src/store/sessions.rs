@@ -1,11 +1,11 @@
-//! Sessions, as the sum of their calls and their kill.
+//! Reads sessions, each with the totals of its calls and its kill, if it has one.
 
 use arrestor_rules::Time;
 use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::Store;
-use super::database::Lane;
+use super::database::ConnectionPool;
 use super::listing::{Direction, List, Listing, Paging, SortKey};
 use crate::error::{Error, Result};
 
@@ -119,31 +119,34 @@ impl Store {
         Self::read_session(&self.database.lookups, workspace_id, id).await
     }
 
-    /// For the answer to a kill or a revival, which must not wait behind other reads.
+    /// Reads a session for the response to a kill or a revival, which must not wait behind other
+    /// reads.
     pub async fn changed_session(&self, workspace_id: &str, id: &str) -> Result<Session> {
         Self::read_session(&self.database.urgent, workspace_id, id).await
     }
 
-    async fn read_session(lane: &Lane, workspace_id: &str, id: &str) -> Result<Session> {
+    async fn read_session(pool: &ConnectionPool, workspace_id: &str, id: &str) -> Result<Session> {
         let session = Listing::new(SESSIONS, Sort::LastSeen.key(), Direction::Descending)
             .filter("workspace_id = ?", Some(workspace_id))
             .filter("session_id = ?", Some(id));
         session
-            .first(lane)
+            .first(pool)
             .await?
             .ok_or_else(|| Error::not_in(workspace_id, "session", id))
     }
 
-    /// The existing workspaces that know this session, or all of them if none does.
+    /// Returns the existing workspaces that know this session, or all of them if none does.
     pub async fn workspaces_to_act_in(&self, id: &str) -> Result<Vec<String>> {
         let query = sqlx::query_scalar(
-            "WITH knowing AS (SELECT id FROM workspaces JOIN sessions ON workspace_id = id WHERE session_id = $1)
-             SELECT id FROM knowing UNION SELECT id FROM workspaces WHERE NOT EXISTS (SELECT FROM knowing) ORDER BY 1",
+            "WITH knowing AS (SELECT id FROM workspaces JOIN sessions ON workspace_id = id \
+                 WHERE session_id = $1)
+             SELECT id FROM knowing UNION SELECT id FROM workspaces \
+                 WHERE NOT EXISTS (SELECT FROM knowing) ORDER BY 1",
         );
         Ok(query.bind(id).fetch_all(&self.database.urgent).await?)
     }
 
-    /// The workspaces that know this session, deleted ones too.
+    /// Returns the workspaces that know this session, deleted ones too.
     pub async fn workspaces_with_session(&self, id: &str) -> Result<Vec<String>> {
         let query = sqlx::query_scalar(
             "SELECT workspace_id FROM sessions WHERE session_id = $1 ORDER BY 1",

@@ -10,6 +10,7 @@ use super::Store;
 use super::change::{Change, event};
 use crate::error::{Error, Result};
 
+/// Resolves the stored install-wide settings, leaving out those that this release does not know.
 pub fn install_settings_from(stored: &Overrides) -> Result<InstallSettings> {
     InstallSettings::resolve(&known_settings(stored))
         .map_err(|why| Error::Internal(format!("the install-wide settings: {why}")))
@@ -27,7 +28,7 @@ impl Store {
         self.proposed_settings(id, Overrides::new()).await
     }
 
-    /// The workspace's settings as they would be after these changes.
+    /// Returns the workspace's settings as they would be after these changes.
     pub async fn proposed_settings(
         &self,
         id: &str,
@@ -45,13 +46,15 @@ impl Store {
             .map_err(|why| Error::Invalid(format!("the settings of workspace `{id}`: {why}")))
     }
 
-    /// Refuses settings under which some workspace's own could not hold.
+    /// Replaces the install-wide settings. It refuses settings under which some workspace's own
+    /// would become invalid.
     pub async fn set_install_settings(&self, settings: Overrides) -> Result<()> {
         let mut change = self.begin_in(&self.chained_workspaces().await?).await?;
         let before = change.install_settings().await?;
         if before == settings {
             return Ok(());
         }
+
         let install =
             InstallSettings::resolve(&settings).map_err(|why| Error::Invalid(why.to_string()))?;
         let workspaces: Vec<(String, Json<Overrides>)> =
@@ -61,13 +64,14 @@ impl Store {
         let install_before = install_settings_from(&before).unwrap_or_default();
         for (id, Json(own)) in workspaces {
             let own = known_settings(&own);
-            // A workspace whose settings were unreadable before is not these settings' fault.
+            // If a workspace's settings were invalid before, the new settings are not at fault.
             if let Err(why) = WorkspaceSettings::resolve(&install, &own)
                 && WorkspaceSettings::resolve(&install_before, &own).is_ok()
             {
                 return Err(Error::Invalid(format!("workspace `{id}`: {why}")));
             }
         }
+
         sqlx::query("UPDATE deployment SET settings = $1")
             .bind(Json(&settings))
             .execute(&mut *change.sql)

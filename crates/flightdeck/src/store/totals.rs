@@ -18,32 +18,36 @@ use crate::error::Result;
 
 type Text<'a> = Cow<'a, str>;
 
+/// What one batch of events adds to the totals.
 #[derive(Default)]
 pub struct Totals<'a> {
-    sessions: HashMap<(&'a str, Text<'a>), Session<'a>>,
-    usage: HashMap<Spender<'a>, Tokens>,
+    sessions: HashMap<(&'a str, Text<'a>), SessionTotals<'a>>,
+    usage: HashMap<UsageKey<'a>, TokenTotals>,
     activity: Activity<'a>,
 }
 
+/// What the batch adds to one session.
 #[derive(Default)]
-struct Session<'a> {
+struct SessionTotals<'a> {
     tool_calls: i64,
     model_calls: i64,
-    hops: i64,
+    a2a_calls: i64,
     sent: i64,
     errors: i64,
     refused: i64,
     latency_ms: i64,
-    tokens: Tokens,
+    tokens: TokenTotals,
     servers: BTreeSet<Text<'a>>,
     tools: BTreeSet<Text<'a>>,
     keys: BTreeSet<Text<'a>>,
     planes: BTreeSet<Text<'a>>,
+    /// The times of the first and the last event.
     seen: Option<(Time, Time)>,
 }
 
+/// The primary key of a row of the `usage` table.
 #[derive(PartialEq, Eq, Hash)]
-struct Spender<'a> {
+struct UsageKey<'a> {
     workspace_id: &'a str,
     day: NaiveDate,
     session_id: Text<'a>,
@@ -52,8 +56,9 @@ struct Spender<'a> {
     model: Text<'a>,
 }
 
+/// The sums of some model calls' tokens and cost.
 #[derive(Default)]
-struct Tokens {
+struct TokenTotals {
     calls: i64,
     unpriced: i64,
     estimated: i64,
@@ -64,7 +69,7 @@ struct Tokens {
     cost: i64,
 }
 
-impl Tokens {
+impl TokenTotals {
     fn add(&mut self, usage: Usage) {
         self.calls += 1;
         self.unpriced += i64::from(usage.cost_usd.is_none());
@@ -77,51 +82,66 @@ impl Tokens {
     }
 }
 
-impl<'a> Session<'a> {
+impl<'a> SessionTotals<'a> {
     fn add(&mut self, event: &'a Event<CallData>) {
-        let (data, at) = (&event.data, event.timestamp);
+        let data = &event.data;
         let (calls, refused) = activity::count(event);
-        let named = |name: &'a str| (!name.is_empty()).then(|| indexable(name));
         match data.plane {
             Some(Plane::Llm) => self.model_calls += calls,
-            Some(Plane::A2a) => self.hops += calls,
+            Some(Plane::A2a) => self.a2a_calls += calls,
             _ => {
                 self.tool_calls += calls;
-                self.servers.extend(named(&data.server_id));
-                self.tools.extend(named(&data.tool_name));
+                insert_name(&mut self.servers, &data.server_id);
+                insert_name(&mut self.tools, &data.tool_name);
             }
         }
-        self.sent += i64::from(
-            data.outcome
-                .is_some_and(|outcome| outcome != Outcome::NotSent),
-        );
-        self.errors += refused
-            + i64::from(
-                data.outcome
-                    .is_some_and(|outcome| outcome != Outcome::Success),
-            );
+
         self.refused += refused;
+        self.errors += refused;
+        if let Some(outcome) = data.outcome {
+            if outcome != Outcome::NotSent {
+                self.sent += 1;
+            }
+            if outcome != Outcome::Success {
+                self.errors += 1;
+            }
+        }
         self.latency_ms += data.latency_ms.map_or(0, i64::from);
-        data.usage
-            .into_iter()
-            .for_each(|usage| self.tokens.add(usage));
-        self.keys.extend(event.key_name.as_deref().and_then(named));
-        self.planes
-            .extend(data.plane.map(Plane::name).and_then(named));
-        self.seen = Some(
-            self.seen
-                .map_or((at, at), |(first, last)| (first.min(at), last.max(at))),
-        );
+        if let Some(usage) = data.usage {
+            self.tokens.add(usage);
+        }
+
+        if let Some(key_name) = event.key_name.as_deref() {
+            insert_name(&mut self.keys, key_name);
+        }
+        if let Some(plane) = data.plane {
+            insert_name(&mut self.planes, plane.name());
+        }
+
+        let at = event.timestamp;
+        let (first, last) = self.seen.unwrap_or((at, at));
+        self.seen = Some((first.min(at), last.max(at)));
     }
+}
+
+/// Adds a name to the set, unless it is empty.
+fn insert_name<'a>(names: &mut BTreeSet<Text<'a>>, name: &'a str) {
+    if !name.is_empty() {
+        names.insert(indexable(name));
+    }
+}
+
+/// Joins the names with line breaks, which indexable text never contains.
+fn as_lines(names: &BTreeSet<Text<'_>>) -> String {
+    let names: Vec<&str> = names.iter().map(|name| &**name).collect();
+    names.join("\n")
 }
 
 impl<'a> Totals<'a> {
     pub fn add(&mut self, event: &'a Event<CallData>) {
-        let (workspace_id, session_id, data) = (
-            &*event.workspace_id,
-            event.session_id.as_deref().map(indexable),
-            &event.data,
-        );
+        let workspace_id = &*event.workspace_id;
+        let session_id = event.session_id.as_deref().map(indexable);
+        let data = &event.data;
         if let Some(session_id) = session_id.clone() {
             self.sessions
                 .entry((workspace_id, session_id))
@@ -129,12 +149,14 @@ impl<'a> Totals<'a> {
                 .add(event);
         }
         self.activity.add(event);
+
         let Some(usage) = data.usage else { return };
         // A call is charged to the day on which it was reserved, which its id tells.
-        let began = data
-            .call_id
-            .and_then(|id| Time::from_timestamp(id.get_timestamp()?.to_unix().0 as i64, 0));
-        let spender = Spender {
+        let began = data.call_id.and_then(|id| {
+            let (seconds, _) = id.get_timestamp()?.to_unix();
+            Time::from_timestamp(seconds as i64, 0)
+        });
+        let usage_key = UsageKey {
             workspace_id,
             day: began.unwrap_or(event.timestamp).date_naive(),
             session_id: session_id.unwrap_or_default(),
@@ -142,7 +164,7 @@ impl<'a> Totals<'a> {
             provider_id: indexable(&data.server_id),
             model: indexable(&data.tool_name),
         };
-        self.usage.entry(spender).or_default().add(usage);
+        self.usage.entry(usage_key).or_default().add(usage);
     }
 
     pub async fn write(&self, change: &mut Change<'_>) -> Result<()> {
@@ -151,38 +173,38 @@ impl<'a> Totals<'a> {
         if !self.usage.is_empty() {
             self.write_usage(&mut change.sql).await?;
         }
-        let mut growth = HashMap::<_, Growth>::new();
-        for ((workspace_id, id), session) in
-            self.sessions.iter().filter(|(_, session)| session.sent > 0)
-        {
-            growth
-                .entry(*workspace_id)
-                .or_default()
-                .sessions
-                .insert(id, (session.sent, session.tokens.cost));
+
+        let mut growth: HashMap<&str, Growth> = HashMap::new();
+        for ((workspace_id, session_id), session) in &self.sessions {
+            if session.sent > 0 {
+                let workspace = growth.entry(*workspace_id).or_default();
+                workspace
+                    .sessions
+                    .insert(session_id, (session.sent, session.tokens.cost));
+            }
         }
-        for (spender, tokens) in &self.usage {
-            *growth
-                .entry(spender.workspace_id)
-                .or_default()
-                .days
-                .entry(spender.day)
-                .or_default() += tokens.cost;
+        for (usage_key, tokens) in &self.usage {
+            let workspace = growth.entry(usage_key.workspace_id).or_default();
+            *workspace.days.entry(usage_key.day).or_default() += tokens.cost;
         }
         change.warn_of_budgets(&growth).await
     }
 
     async fn write_usage(&self, sql: &mut PgConnection) -> Result<()> {
-        let (spenders, tokens): (Vec<_>, Vec<_>) = self.usage.iter().unzip();
+        let (usage_keys, tokens): (Vec<_>, Vec<_>) = self.usage.iter().unzip();
         let upsert = sqlx::query(
             "WITH by_day AS (
                  INSERT INTO spend AS known
-                 SELECT id, day, sum(cost) FROM unnest($1::text[], $2::date[], $14::bigint[]) AS added (id, day, cost) GROUP BY 1, 2
+                 SELECT id, day, sum(cost) \
+                 FROM unnest($1::text[], $2::date[], $14::bigint[]) AS added (id, day, cost) \
+                 GROUP BY 1, 2
                  ON CONFLICT (workspace_id, day) DO UPDATE SET cost = known.cost + excluded.cost
              )
              INSERT INTO usage AS known
-             SELECT * FROM unnest($1::text[], $2::date[], $3::text[], $4::text[], $5::text[], $6::text[], $7::bigint[],
-                 $8::bigint[], $9::bigint[], $10::bigint[], $11::bigint[], $12::bigint[], $13::bigint[], $14::bigint[])
+             SELECT * FROM unnest($1::text[], $2::date[], $3::text[], $4::text[], $5::text[], \
+                 $6::text[], $7::bigint[],
+                 $8::bigint[], $9::bigint[], $10::bigint[], $11::bigint[], $12::bigint[], \
+                 $13::bigint[], $14::bigint[])
              ON CONFLICT (workspace_id, day, session_id, key_name, provider_id, model) DO UPDATE SET
                  calls = known.calls + excluded.calls,
                  unpriced_calls = known.unpriced_calls + excluded.unpriced_calls,
@@ -195,7 +217,7 @@ impl<'a> Totals<'a> {
         );
         let upsert = bind_columns!(
             upsert,
-            spenders,
+            usage_keys,
             workspace_id,
             day,
             session_id,
@@ -221,25 +243,38 @@ impl<'a> Totals<'a> {
     }
 
     async fn write_sessions(&self, sql: &mut PgConnection) -> Result<()> {
-        let (ids, sessions): (Vec<_>, Vec<_>) = self.sessions.iter().unzip();
-        // Arrays cannot nest unevenly, so each set travels as lines. Indexable text has no line breaks.
-        let lines = |set: for<'t> fn(&'t Session<'a>) -> &'t BTreeSet<Text<'a>>| -> Vec<String> {
-            sessions
-                .iter()
-                .map(|session| Vec::from_iter(set(session).iter().map(AsRef::as_ref)).join("\n"))
-                .collect()
-        };
+        let (ids, sessions): (Vec<_>, Vec<&SessionTotals>) = self.sessions.iter().unzip();
+        // Arrays cannot nest unevenly, so each set of names is sent as one text of lines.
+        let mut servers = Vec::new();
+        let mut tools = Vec::new();
+        let mut keys = Vec::new();
+        let mut planes = Vec::new();
+        for session in &sessions {
+            servers.push(as_lines(&session.servers));
+            tools.push(as_lines(&session.tools));
+            keys.push(as_lines(&session.keys));
+            planes.push(as_lines(&session.planes));
+        }
         let (first_seen, last_seen): (Vec<_>, Vec<_>) =
             sessions.iter().map(|session| session.seen.unzip()).unzip();
+
         let upsert = sqlx::query(
-            r"INSERT INTO sessions AS known (workspace_id, session_id, first_seen, last_seen, distinct_servers,
-                  distinct_tools, key_names, planes, tool_call_count, model_call_count, hop_count, sent_count, error_count,
-                  refused_count, total_latency_ms, input_tokens, output_tokens, cost, unpriced_count)
-              SELECT unnest($1::text[]), unnest($2::text[]), unnest($3::timestamptz[]), unnest($4::timestamptz[]),
-                  string_to_array(unnest($5::text[]), E'\n'), string_to_array(unnest($6::text[]), E'\n'),
-                  string_to_array(unnest($7::text[]), E'\n'), string_to_array(unnest($8::text[]), E'\n'),
-                  unnest($9::bigint[]), unnest($10::bigint[]), unnest($11::bigint[]), unnest($12::bigint[]),
-                  unnest($13::bigint[]), unnest($14::bigint[]), unnest($15::bigint[]), unnest($16::bigint[]),
+            "INSERT INTO sessions AS known (workspace_id, session_id, first_seen, last_seen, \
+                 distinct_servers,
+                  distinct_tools, key_names, planes, tool_call_count, model_call_count, \
+                  hop_count, sent_count, error_count,
+                  refused_count, total_latency_ms, input_tokens, output_tokens, cost, \
+                  unpriced_count)
+              SELECT unnest($1::text[]), unnest($2::text[]), unnest($3::timestamptz[]), \
+                 unnest($4::timestamptz[]),
+                  string_to_array(unnest($5::text[]), E'\\n'), \
+                  string_to_array(unnest($6::text[]), E'\\n'),
+                  string_to_array(unnest($7::text[]), E'\\n'), \
+                  string_to_array(unnest($8::text[]), E'\\n'),
+                  unnest($9::bigint[]), unnest($10::bigint[]), unnest($11::bigint[]), \
+                  unnest($12::bigint[]),
+                  unnest($13::bigint[]), unnest($14::bigint[]), unnest($15::bigint[]), \
+                  unnest($16::bigint[]),
                   unnest($17::bigint[]), unnest($18::bigint[]), unnest($19::bigint[])
               ON CONFLICT (session_id, workspace_id) DO UPDATE SET
                   first_seen = least(known.first_seen, excluded.first_seen),
@@ -260,20 +295,22 @@ impl<'a> Totals<'a> {
                   cost = known.cost + excluded.cost,
                   unpriced_count = known.unpriced_count + excluded.unpriced_count",
         )
-        .bind(Vec::from_iter(ids.iter().map(|(workspace_id, _)| workspace_id)))
+        .bind(Vec::from_iter(
+            ids.iter().map(|(workspace_id, _)| workspace_id),
+        ))
         .bind(Vec::from_iter(ids.iter().map(|(_, session_id)| session_id)))
         .bind(first_seen)
         .bind(last_seen)
-        .bind(lines(|session| &session.servers))
-        .bind(lines(|session| &session.tools))
-        .bind(lines(|session| &session.keys))
-        .bind(lines(|session| &session.planes));
+        .bind(servers)
+        .bind(tools)
+        .bind(keys)
+        .bind(planes);
         let upsert = bind_columns!(
             upsert,
             sessions,
             tool_calls,
             model_calls,
-            hops,
+            a2a_calls,
             sent,
             errors,
             refused,

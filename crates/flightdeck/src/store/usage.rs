@@ -1,4 +1,4 @@
-//! Tokens and cost, summed.
+//! Sums up the tokens and the cost of model calls.
 
 use chrono::NaiveDate;
 use schemars::JsonSchema;
@@ -8,6 +8,7 @@ use super::Store;
 use super::listing::{List, Paging};
 use crate::error::{Error, Result};
 
+/// A column by which usage can be grouped.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Group {
     Workspace,
@@ -52,40 +53,51 @@ impl Store {
         groups: &[Group],
         paging: &Paging,
     ) -> Result<List<Sum>> {
-        let skipped = paging.cursor.as_deref().map_or(Ok(0), str::parse::<u32>);
-        let skipped = skipped
-            .map_err(|_| Error::Invalid("`cursor` is not a nextCursor of this list".into()))?;
+        let skipped: u32 = match &paging.cursor {
+            Some(cursor) => cursor
+                .parse()
+                .map_err(|_| Error::Invalid("`cursor` is not a nextCursor of this list".into()))?,
+            None => 0,
+        };
+        let is_grouped_by = [Group::Day, Group::Session, Group::Key, Group::Model]
+            .map(|group| groups.contains(&group));
+
         let query = sqlx::query_as(
-            "SELECT workspace_id, CASE WHEN ($5::bool[])[1] THEN day END AS day, CASE WHEN ($5::bool[])[2] THEN nullif(session_id, '') END AS session_id,
-                 CASE WHEN ($5::bool[])[3] THEN key_name END AS key_name, CASE WHEN ($5::bool[])[4] THEN provider_id END AS provider_id,
+            "SELECT workspace_id, CASE WHEN ($5::bool[])[1] THEN day END AS day, \
+                 CASE WHEN ($5::bool[])[2] THEN nullif(session_id, '') END AS session_id,
+                 CASE WHEN ($5::bool[])[3] THEN key_name END AS key_name, \
+                 CASE WHEN ($5::bool[])[4] THEN provider_id END AS provider_id,
                  CASE WHEN ($5::bool[])[4] THEN model END AS model,
                  sum(calls)::bigint AS calls, sum(unpriced_calls)::bigint AS unpriced_calls,
-                 sum(estimated_calls)::bigint AS estimated_calls, sum(input_tokens)::bigint AS input_tokens,
-                 sum(output_tokens)::bigint AS output_tokens, sum(cache_read_tokens)::bigint AS cache_read_tokens,
+                 sum(estimated_calls)::bigint AS estimated_calls, \
+                 sum(input_tokens)::bigint AS input_tokens,
+                 sum(output_tokens)::bigint AS output_tokens, \
+                 sum(cache_read_tokens)::bigint AS cache_read_tokens,
                  sum(cache_write_tokens)::bigint AS cache_write_tokens,
-                 CASE WHEN sum(calls) > sum(unpriced_calls) THEN sum(cost)::float8 / 1e9 END AS cost_usd
-             FROM usage WHERE ($1::text IS NULL OR workspace_id = $1) AND ($2::text IS NULL OR session_id = $2)
+                 CASE WHEN sum(calls) > sum(unpriced_calls) THEN sum(cost)::float8 / 1e9 END \
+                 AS cost_usd
+             FROM usage WHERE ($1::text IS NULL OR workspace_id = $1) \
+                 AND ($2::text IS NULL OR session_id = $2)
                  AND day BETWEEN coalesce($3, '-infinity'::date) AND coalesce($4, 'infinity'::date)
              GROUP BY 1, 2, 3, 4, 5, 6 ORDER BY 1, 2, 3, 4, 5, 6 OFFSET $6 LIMIT $7",
         );
-        let query = query
+        let mut items: Vec<Sum> = query
             .persistent(false)
             .bind(filter.workspace_id)
             .bind(filter.session_id)
             .bind(filter.from)
-            .bind(filter.to);
-        let query = query.bind(
-            [Group::Day, Group::Session, Group::Key, Group::Model]
-                .map(|group| groups.contains(&group)),
-        );
-        let mut items: Vec<Sum> = query
+            .bind(filter.to)
+            .bind(is_grouped_by)
             .bind(i64::from(skipped))
             .bind(paging.limit as i64 + 1)
             .fetch_all(&self.database.searches)
             .await?;
-        let next_cursor =
-            (items.len() > paging.limit).then(|| (skipped as usize + paging.limit).to_string());
-        items.truncate(paging.limit);
+
+        let mut next_cursor = None;
+        if items.len() > paging.limit {
+            items.truncate(paging.limit);
+            next_cursor = Some((skipped as usize + paging.limit).to_string());
+        }
         Ok(List { items, next_cursor })
     }
 }

@@ -1,4 +1,4 @@
-//! Reads workspaces, their keys, upstreams and webhooks. No secret is among what it returns.
+//! Reads workspaces, their keys, upstreams and webhooks. It never returns a secret.
 
 use arrestor_rules::Time;
 use arrestor_rules::call::Plane;
@@ -112,7 +112,8 @@ impl Store {
         workspace.ok_or_else(|| Error::no_workspace(id))
     }
 
-    /// Fails unless the workspace exists or has left records behind, so that a misspelt filter is no empty list.
+    /// Fails unless the workspace exists or has left records behind, so that a misspelt filter
+    /// gives an error instead of an empty list.
     pub async fn check_known(&self, workspace_id: &str) -> Result<()> {
         let query =
             sqlx::query_scalar("SELECT EXISTS (SELECT FROM audit_chains WHERE workspace_id = $1)");
@@ -133,7 +134,7 @@ impl Store {
             .await
     }
 
-    /// The newest key of that name, which is the live one if any is.
+    /// Reads the newest key of that name, which is the live one if any is.
     pub async fn key(&self, workspace_id: &str, name: &str) -> Result<Key> {
         let key = keys(workspace_id)
             .filter("name = ?", Some(name))

@@ -7,17 +7,18 @@ use sqlx::migrate::MigrateError;
 use sqlx::{Connection, Executor};
 use tokio::time::sleep;
 
-use super::Lane;
+use super::ConnectionPool;
 
 /// Postgres's code for a lock that did not come within `lock_timeout`.
 const LOCK_NOT_AVAILABLE: &str = "55P03";
 const MAX_ATTEMPTS: u32 = 60;
 
-/// While a migration waits for a lock, kills wait behind it. So it soon gives way, and tries again.
-pub async fn run(lane: &Lane) -> anyhow::Result<()> {
+/// Applies the migrations that are missing. While a migration waits for a lock, kills wait behind
+/// it, so it soon gives way and tries again.
+pub async fn run(pool: &ConnectionPool) -> anyhow::Result<()> {
     for _ in 0..MAX_ATTEMPTS {
-        match attempt(lane).await {
-            Err(MigrateError::ExecuteMigration(error, version)) if lacks_lock(&error) => {
+        match attempt(pool).await {
+            Err(MigrateError::ExecuteMigration(error, version)) if is_lock_timeout(&error) => {
                 tracing::warn!(
                     "migration {version} needs a lock that another session holds, and tries again"
                 );
@@ -31,15 +32,16 @@ pub async fn run(lane: &Lane) -> anyhow::Result<()> {
     ))
 }
 
-fn lacks_lock(error: &sqlx::Error) -> bool {
+fn is_lock_timeout(error: &sqlx::Error) -> bool {
     error
         .as_database_error()
-        .and_then(|refusal| refusal.code())
+        .and_then(|database_error| database_error.code())
         .is_some_and(|code| code == LOCK_NOT_AVAILABLE)
 }
 
-async fn attempt(lane: &Lane) -> Result<(), MigrateError> {
-    let mut connection = lane.connection().await?;
+/// Tries once to apply the migrations, all in one transaction.
+async fn attempt(pool: &ConnectionPool) -> Result<(), MigrateError> {
+    let mut connection = pool.connection().await?;
     let mut transaction = connection.begin().await?;
     // The lock belongs to the transaction, because a session's lock does not survive PgBouncer.
     transaction
@@ -48,6 +50,7 @@ async fn attempt(lane: &Lane) -> Result<(), MigrateError> {
     transaction
         .execute("SET LOCAL lock_timeout = '200ms'")
         .await?;
+
     let mut migrator = sqlx::migrate!("../../migrations");
     // Migrations only add, so a replica of this release can run beside one of the next.
     migrator

@@ -1,6 +1,6 @@
 //! The connections to Postgres, divided so that no kind of work can starve a more urgent one.
 
-mod lane;
+mod connection_pool;
 mod migrate;
 mod pooler;
 
@@ -10,14 +10,15 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, ensure};
 use arrestor_net::root_cause;
 use arrestor_net::single_flight::SingleFlight;
-pub use lane::Lane;
+pub use connection_pool::ConnectionPool;
 use sqlx::postgres::PgConnectOptions;
 use sqlx::{ConnectOptions, Connection, Executor, PgConnection};
 use tokio::sync::{Semaphore, watch};
 use tokio::time::{Instant, sleep, timeout};
 
-/// How long a start waits for a database that refuses connections, and for one that is slow to answer.
+/// How long a start keeps trying a database that refuses connections.
 const START_RETRY_TIME: Duration = Duration::from_secs(5);
+/// How long a start waits for a database that is slow to answer.
 const START_TIMEOUT: Duration = Duration::from_secs(30);
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
@@ -26,27 +27,32 @@ const LOOKUP_LIMIT: Duration = Duration::from_secs(5);
 const SEARCH_LIMIT: Duration = Duration::from_secs(15);
 const EXPORT_LIMIT: Duration = Duration::from_mins(10);
 
+/// The connection pools, one for each kind of work.
 pub struct Database {
-    /// Kills, polls, approvals, and all else that writes.
-    pub urgent: Lane,
-    /// Reads that an index keeps short: budget totals, the queue of approvals, one session.
-    pub lookups: Lane,
-    /// Reads that grow with the history: calls, sessions, events and usage.
-    pub searches: Lane,
-    /// The connections of `searches`, for reads that may have to go through a whole audit chain.
-    pub exports: Lane,
-    /// Transactions may wait for locks, so they leave one urgent connection to polls and claims.
-    pub transaction_turns: Semaphore,
-    /// Work for gateways and timers gets only half of the urgent connections, so that a kill finds one.
-    pub routine_turns: Semaphore,
+    /// The pool for kills, polls, approvals, and all else that writes.
+    pub urgent: ConnectionPool,
+    /// The pool for reads that an index keeps short: budget totals, the queue of approvals, one
+    /// session.
+    pub lookups: ConnectionPool,
+    /// The pool for reads that grow with the history: calls, sessions, events and usage.
+    pub searches: ConnectionPool,
+    /// The pool for reads that may have to go through a whole audit chain. It shares the
+    /// connections of `searches`.
+    pub exports: ConnectionPool,
+    /// Limits the open transactions. They may wait for locks, so they leave one urgent connection
+    /// to polls and claims.
+    pub transaction_permits: Semaphore,
+    /// Limits work for gateways and timers to half of the urgent connections, so that a kill finds
+    /// one.
+    pub routine_permits: Semaphore,
     options: PgConnectOptions,
     connections: u32,
     /// Changes whenever Postgres has answered on any connection.
-    answers: Arc<watch::Sender<()>>,
+    replies: Arc<watch::Sender<()>>,
     probe: SingleFlight<bool>,
 }
 
-/// How many connections each lane has. A lane with none uses those of the next more urgent one.
+/// How many connections each pool has. A pool with none uses those of the next more urgent one.
 #[derive(Debug, PartialEq, Eq)]
 struct Shares {
     urgent: u32,
@@ -70,7 +76,7 @@ impl Shares {
 }
 
 impl Database {
-    /// Connects, checks that whatever stands in between can be worked through, and migrates.
+    /// Connects, checks that Flightdeck can work through any pooler in between, and migrates.
     pub async fn open(url: &str, connections: u32) -> anyhow::Result<Self> {
         ensure!(
             url.starts_with("postgres://") || url.starts_with("postgresql://"),
@@ -83,14 +89,14 @@ impl Database {
             .extra_float_digits(None)
             .disable_statement_logging();
 
-        let place = format!("{}:{}", options.get_host(), options.get_port());
+        let address = format!("{}:{}", options.get_host(), options.get_port());
         let first = connect_at_start(&options).await;
         let first = first.with_context(|| {
-            format!("cannot connect to the database at {place} (--database-url)")
+            format!("cannot connect to the database at {address} (--database-url)")
         })?;
         pooler::check(first, &options)
             .await
-            .with_context(|| format!("cannot use {place} (--database-url)"))?;
+            .with_context(|| format!("cannot use {address} (--database-url)"))?;
 
         let database = Self::divide(options, connections);
         migrate::run(&database.urgent)
@@ -99,23 +105,25 @@ impl Database {
         Ok(database)
     }
 
+    /// Divides the allowed connections among the pools.
     fn divide(options: PgConnectOptions, connections: u32) -> Self {
         let shares = Shares::of(connections);
-        let answers = Arc::new(watch::Sender::new(()));
-        let urgent = Lane::for_writing(&options, shares.urgent, connections == 1, answers.clone());
-        let lookups = urgent.beside(shares.lookups, LOOKUP_LIMIT);
-        let searches = lookups.beside(shares.searches, SEARCH_LIMIT);
-        let exports = searches.beside(0, EXPORT_LIMIT);
+        let replies = Arc::new(watch::Sender::new(()));
+        let urgent =
+            ConnectionPool::for_writing(&options, shares.urgent, connections == 1, replies.clone());
+        let lookups = urgent.for_reading(shares.lookups, LOOKUP_LIMIT);
+        let searches = lookups.for_reading(shares.searches, SEARCH_LIMIT);
+        let exports = searches.for_reading(0, EXPORT_LIMIT);
         Self {
             urgent,
             lookups,
             searches,
             exports,
-            transaction_turns: Semaphore::new((shares.urgent as usize - 1).max(1)),
-            routine_turns: Semaphore::new(shares.urgent.div_ceil(2) as usize),
+            transaction_permits: Semaphore::new((shares.urgent as usize - 1).max(1)),
+            routine_permits: Semaphore::new(shares.urgent.div_ceil(2) as usize),
             options,
             connections,
-            answers,
+            replies,
             probe: SingleFlight::default(),
         }
     }
@@ -126,7 +134,7 @@ impl Database {
     }
 
     async fn probe_with_new_connection(&self) -> bool {
-        let answers = self.answers.subscribe();
+        let replies = self.replies.subscribe();
         let mut connection = match timeout(PROBE_TIMEOUT, self.options.connect()).await {
             Ok(Ok(connection)) => connection,
             Ok(Err(error)) if comes_from_running_server(&error) => return true,
@@ -135,15 +143,17 @@ impl Database {
                 timeout(PROBE_TIMEOUT / 6, self.urgent.connection())
                     .await
                     .ok();
-                return answers.has_changed().unwrap_or(false);
+                return replies.has_changed().unwrap_or(false);
             }
             // The embedded database lets a second connection wait until the first is closed.
             Err(_) if self.connections == 1 => return true,
-            // A server under load may be slow to take a connection, while it works on those that it has.
-            Err(_) => return answers.has_changed().unwrap_or(false),
+            // A server under load may be slow to take a connection, while it works on those that it
+            // has.
+            Err(_) => return replies.has_changed().unwrap_or(false),
         };
-        // A pooler lets clients in by itself, and shows only now whether it has a server. If all of its
-        // servers are taken, it makes the query wait.
+
+        // A pooler lets clients in by itself, and shows only now whether it has a server. If all of
+        // its servers are taken, it makes the query wait.
         match timeout(PROBE_TIMEOUT / 6, connection.execute("SELECT 1")).await {
             Ok(Err(error)) => comes_from_running_server(&error),
             Ok(Ok(_)) => {
@@ -166,6 +176,7 @@ impl Database {
     }
 }
 
+/// Whether the error was sent by a Postgres server that is up.
 fn comes_from_running_server(error: &sqlx::Error) -> bool {
     let Some(refusal) = error.as_database_error() else {
         return false;
@@ -175,14 +186,15 @@ fn comes_from_running_server(error: &sqlx::Error) -> bool {
     !is_down && !pooler::has_no_server(refusal.message())
 }
 
-/// A database that starts together with Flightdeck gets a moment.
+/// Makes the first connection. It retries for a moment, because the database may be starting
+/// together with Flightdeck.
 async fn connect_at_start(options: &PgConnectOptions) -> anyhow::Result<PgConnection> {
     let started = Instant::now();
     loop {
-        let error = match timeout(START_TIMEOUT, options.connect())
+        let attempt = timeout(START_TIMEOUT, options.connect())
             .await
-            .context("it does not answer")?
-        {
+            .context("it does not answer")?;
+        let error = match attempt {
             Ok(connection) => return Ok(connection),
             Err(error) => error,
         };
@@ -201,7 +213,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_lanes_share_out_exactly_the_connections_that_are_allowed() {
+    fn the_pools_share_out_exactly_the_connections_that_are_allowed() {
         assert_eq!(
             Shares::of(10),
             Shares {

@@ -1,3 +1,5 @@
+//! Creates, updates and revokes a workspace's API keys.
+
 use arrestor_rules::Time;
 use arrestor_rules::audit::kind;
 use arrestor_rules::digest::Digest;
@@ -22,7 +24,8 @@ struct StoredKey {
 impl Edit<'_> {
     pub async fn key_names(&mut self, workspace_id: &str) -> Result<Vec<String>> {
         let query = sqlx::query_scalar(
-            "SELECT name FROM api_keys WHERE workspace_id = $1 AND revoked_at IS NULL ORDER BY name",
+            "SELECT name FROM api_keys WHERE workspace_id = $1 AND revoked_at IS NULL \
+             ORDER BY name",
         );
         Ok(query
             .bind(workspace_id)
@@ -30,12 +33,11 @@ impl Edit<'_> {
             .await?)
     }
 
-    /// A new secret under a known name revokes the old one. A revoked secret is a conflict.
+    /// Creates or updates a key. A new secret under a known name revokes the old one. A revoked
+    /// secret is a conflict.
     pub async fn put_key(&mut self, workspace_id: &str, spec: &KeySpec) -> Result<()> {
-        let (name, digest) = (
-            &spec.name,
-            spec.secret.as_ref().map(|secret| Digest::of(secret).0),
-        );
+        let name = &spec.name;
+        let digest = spec.secret.as_ref().map(|secret| Digest::of(secret).0);
         let expires_at = spec.expires_at.map(|time| time.trunc_subsecs(6));
         let stored: Option<StoredKey> = sqlx::query_as(
             "SELECT workspace_id, name, expires_at, agent, revoked_at FROM api_keys
@@ -50,13 +52,7 @@ impl Edit<'_> {
 
         let data = json!({ "name": name, "expiresAt": expires_at, "agent": spec.agent });
         match (stored, digest) {
-            (
-                Some(StoredKey {
-                    revoked_at: Some(_),
-                    ..
-                }),
-                _,
-            ) => {
+            (Some(key), _) if key.revoked_at.is_some() => {
                 return Err(Error::Conflict(format!(
                     "key `{name}` was revoked, and stays so; give it a new secret"
                 )));
@@ -74,38 +70,41 @@ impl Edit<'_> {
             (Some(same), _) if same.expires_at == expires_at && same.agent == spec.agent => {}
             (Some(_), _) => {
                 sqlx::query(
-                    "UPDATE api_keys SET expires_at = $3, agent = $4 WHERE workspace_id = $1 AND name = $2 AND revoked_at IS NULL",
+                    "UPDATE api_keys SET expires_at = $3, agent = $4 \
+                     WHERE workspace_id = $1 AND name = $2 AND revoked_at IS NULL",
                 )
                 .bind(workspace_id)
                 .bind(name)
-                .bind(expires_at).bind(&spec.agent)
+                .bind(expires_at)
+                .bind(&spec.agent)
                 .execute(&mut *self.change.sql)
                 .await?;
-                let expiry = expires_at.map_or("never".into(), |time| time.to_string());
-                self.differ(
-                    kind::API_KEY_UPDATED,
-                    workspace_id,
-                    data,
-                    format!(
-                        "~ key {name}: expires {expiry}{}",
-                        spec.agent
-                            .as_ref()
-                            .map_or(String::new(), |id| format!(", agent {id}"))
-                    ),
-                );
+
+                let expiry = match expires_at {
+                    Some(time) => time.to_string(),
+                    None => "never".into(),
+                };
+                let agent = match &spec.agent {
+                    Some(id) => format!(", agent {id}"),
+                    None => String::new(),
+                };
+                let summary = format!("~ key {name}: expires {expiry}{agent}");
+                self.record_difference(kind::API_KEY_UPDATED, workspace_id, data, summary);
             }
             (None, Some(digest)) => {
                 self.revoke_key(workspace_id, name).await?;
                 sqlx::query(
-                    "INSERT INTO api_keys (workspace_id, name, digest, expires_at, agent) VALUES ($1, $2, $3, $4, $5)",
+                    "INSERT INTO api_keys (workspace_id, name, digest, expires_at, agent) \
+                     VALUES ($1, $2, $3, $4, $5)",
                 )
                 .bind(workspace_id)
                 .bind(name)
                 .bind(digest)
-                .bind(expires_at).bind(&spec.agent)
+                .bind(expires_at)
+                .bind(&spec.agent)
                 .execute(&mut *self.change.sql)
                 .await?;
-                self.differ(
+                self.record_difference(
                     kind::API_KEY_CREATED,
                     workspace_id,
                     data,
@@ -122,10 +121,11 @@ impl Edit<'_> {
         Ok(())
     }
 
-    /// Does nothing if no live key has this name.
+    /// Revokes the live key of this name. It does nothing if there is none.
     pub async fn revoke_key(&mut self, workspace_id: &str, name: &str) -> Result<()> {
         let revoked: Option<[u8; 32]> = sqlx::query_scalar(
-            "UPDATE api_keys SET revoked_at = now() WHERE workspace_id = $1 AND name = $2 AND revoked_at IS NULL
+            "UPDATE api_keys SET revoked_at = now() WHERE workspace_id = $1 AND name = $2 \
+                 AND revoked_at IS NULL
              RETURNING digest",
         )
         .bind(workspace_id)
@@ -135,11 +135,12 @@ impl Edit<'_> {
         let Some(digest) = revoked.map(Digest) else {
             return Ok(());
         };
+
         self.change.publish(Entry::Key {
             workspace_id: workspace_id.into(),
             digest,
         });
-        self.differ(
+        self.record_difference(
             kind::API_KEY_REVOKED,
             workspace_id,
             json!({ "name": name }),

@@ -21,7 +21,7 @@ use super::{Store, Versions};
 use crate::access::Actor;
 use crate::error::{Error, Result};
 
-/// Dropping it changes nothing.
+/// A change to the configuration that is not committed yet. Dropping it changes nothing.
 pub struct Edit<'a> {
     change: Change<'a>,
     actor: &'a Actor,
@@ -49,6 +49,7 @@ struct Difference {
 }
 
 impl Store {
+    /// Begins an edit of these workspaces, which need not exist yet.
     pub async fn edit<'a>(
         &'a self,
         actor: &'a Actor,
@@ -63,14 +64,16 @@ impl Store {
         })
     }
 
-    /// Tries each workspace alone first, so that a long file locks only the ones that it changes.
+    /// Applies a fleet file. It tries each workspace alone first, so that a long file locks only
+    /// the ones that it changes.
     pub async fn import<'a>(
         &'a self,
         actor: &'a Actor,
         specs: &[WorkspaceSpec],
         prune: bool,
     ) -> Result<Edit<'a>> {
-        let (mut changed, mut notes) = (Vec::new(), Vec::new());
+        let mut changed = Vec::new();
+        let mut notes = Vec::new();
         for spec in specs {
             let mut trial = self.edit(actor, &[&spec.id]).await?;
             trial.apply(spec, prune).await?;
@@ -80,9 +83,9 @@ impl Store {
                 changed.push(spec);
             }
         }
-        let mut edit = self
-            .edit(actor, &Vec::from_iter(changed.iter().map(|spec| &spec.id)))
-            .await?;
+
+        let changed_ids: Vec<&String> = changed.iter().map(|spec| &spec.id).collect();
+        let mut edit = self.edit(actor, &changed_ids).await?;
         edit.report.notes = notes;
         for spec in changed {
             edit.apply(spec, prune).await?;
@@ -91,39 +94,44 @@ impl Store {
         Ok(edit)
     }
 
-    /// Its users and tokens go with it, and those are on record in the platform's chain.
+    /// Deletes a workspace. It locks the platform's chain too, because the workspace's users and
+    /// tokens go with it, and those are on record there.
     pub async fn delete_workspace<'a>(&'a self, actor: &'a Actor, id: &str) -> Result<Edit<'a>> {
         let mut edit = self.edit(actor, &[PLATFORM, id]).await?;
-        edit.delete_workspace(id).await.map(|()| edit)
+        edit.delete_workspace(id).await?;
+        Ok(edit)
     }
 
     /// Begins an edit of a workspace that must exist.
     pub async fn edit_workspace<'a>(&'a self, actor: &'a Actor, id: &str) -> Result<Edit<'a>> {
         let mut edit = self.edit(actor, &[id]).await?;
-        edit.is_disabled(id)
-            .await?
-            .map(|_| edit)
-            .ok_or_else(|| Error::no_workspace(id))
+        let exists = edit.is_disabled(id).await?.is_some();
+        if !exists {
+            return Err(Error::no_workspace(id));
+        }
+        Ok(edit)
     }
 }
 
 impl Edit<'_> {
-    /// Creates or updates what `spec` names. With `prune`, all else in its workspace goes, but for settings.
+    /// Creates or updates what `spec` names. With `prune`, it deletes all else in the workspace,
+    /// except settings.
     pub async fn apply(&mut self, spec: &WorkspaceSpec, prune: bool) -> Result<()> {
         let id = &spec.id;
         self.actor.enter(id)?;
         self.applied_to.push(id.clone());
         match self.is_disabled(id).await? {
             None => self.create_workspace(id).await?,
-            Some(true) => self.note(id, "it is disabled, and stays so until it is enabled"),
+            Some(true) => self.add_note(id, "it is disabled, and stays so until it is enabled"),
             Some(false) => {}
         }
+
         let approval = self.merge_settings(id, &spec.settings).await?.approval;
         for key in &spec.keys {
             match self.put_key(id, key).await {
                 // A file that still lists a revoked key must stay usable.
-                Err(Error::Conflict(revoked)) => self.note(id, &revoked),
-                put => put?,
+                Err(Error::Conflict(revoked)) => self.add_note(id, &revoked),
+                other => other?,
             }
         }
         for plane in Plane::ALL {
@@ -138,30 +146,30 @@ impl Edit<'_> {
         if prune {
             self.prune(spec).await?;
         }
+
+        // Point out references to upstreams that the workspace does not have.
         let key_agents = Vec::from_iter(spec.keys.iter().filter_map(|key| key.agent.clone()));
-        for (plane, place, named) in [
+        let references = [
             (Plane::Mcp, "`approval.required-servers`", approval.servers),
             (Plane::A2a, "`approval.required-agents`", approval.agents),
             (Plane::A2a, "a key", key_agents),
-        ] {
-            let (known, what) = (
-                self.upstream_ids(id, plane).await?,
-                if plane == Plane::Mcp {
-                    "servers"
-                } else {
-                    "agents"
-                },
-            );
-            for unknown in named.iter().filter(|name| !known.contains(name)) {
-                self.note(
-                    id,
-                    &format!("{place} names `{unknown}`, which is not one of its {what}"),
-                );
+        ];
+        for (plane, place, names) in references {
+            let known = self.upstream_ids(id, plane).await?;
+            let what = if plane == Plane::Mcp {
+                "servers"
+            } else {
+                "agents"
+            };
+            for unknown in names.iter().filter(|name| !known.contains(name)) {
+                let note = format!("{place} names `{unknown}`, which is not one of its {what}");
+                self.add_note(id, &note);
             }
         }
         Ok(())
     }
 
+    /// Removes the keys, upstreams, policies and webhooks that `keep` does not name.
     async fn prune(&mut self, keep: &WorkspaceSpec) -> Result<()> {
         for name in self.key_names(&keep.id).await? {
             if !keep.keys.iter().any(|key| key.name == name) {
@@ -170,17 +178,14 @@ impl Edit<'_> {
         }
         for plane in Plane::ALL {
             for id in self.upstream_ids(&keep.id, plane).await? {
-                if !keep
-                    .upstreams(plane)
-                    .iter()
-                    .any(|upstream| upstream.id == id)
-                {
+                let kept = keep.upstreams(plane);
+                if !kept.iter().any(|upstream| upstream.id == id) {
                     self.delete_upstream(&keep.id, plane, &id).await?;
                 }
             }
         }
-        self.replace_policies(&keep.id, keep.policies.as_deref().unwrap_or_default())
-            .await?;
+        let policies = keep.policies.as_deref().unwrap_or_default();
+        self.replace_policies(&keep.id, policies).await?;
         for id in self.webhook_ids(&keep.id).await? {
             if !keep.webhooks.iter().any(|webhook| webhook.id == id) {
                 self.delete_webhook(&keep.id, &id).await?;
@@ -189,13 +194,12 @@ impl Edit<'_> {
         Ok(())
     }
 
-    /// Whether a URL that is set now may not lead to a private address. Refuses one that plainly does.
-    async fn confines(&mut self, workspace_id: &str, url: &str) -> Result<bool> {
+    /// Returns whether a URL that is set now is confined, which means that it may not lead to a
+    /// private address. It refuses a URL that plainly does.
+    async fn check_confinement(&mut self, workspace_id: &str, url: &str) -> Result<bool> {
         let install = install_settings_from(&self.change.install_settings().await?)?;
-        let (is_confined, uri) = (
-            self.actor.workspace_id.is_some(),
-            upstream_uri(url).map_err(|why| invalid(workspace_id, why))?,
-        );
+        let is_confined = self.actor.workspace_id.is_some();
+        let uri = upstream_uri(url).map_err(|why| invalid(workspace_id, why))?;
         install
             .reach(is_confined)
             .check_literal(uri.host().unwrap_or_default())
@@ -203,7 +207,14 @@ impl Edit<'_> {
         Ok(is_confined)
     }
 
-    fn differ(&mut self, kind: &'static str, workspace_id: &str, data: Value, summary: String) {
+    /// Records one difference, both in the audit chain and in the report.
+    fn record_difference(
+        &mut self,
+        kind: &'static str,
+        workspace_id: &str,
+        data: Value,
+        summary: String,
+    ) {
         self.change
             .record(&event(kind, workspace_id, &data).by(&self.actor.name));
         self.report.changes.push(Difference {
@@ -218,13 +229,13 @@ impl Edit<'_> {
         self.report.notes.extend(notes);
     }
 
-    fn note(&mut self, workspace_id: &str, note: &str) {
+    fn add_note(&mut self, workspace_id: &str, note: &str) {
         self.report
             .notes
             .push(format!("workspace `{workspace_id}`: {note}"));
     }
 
-    /// Names what the running gateways would not enforce as it is now written.
+    /// Adds notes about what the running gateways would not enforce as it is now written.
     pub async fn note_gaps(&mut self) -> Result<()> {
         if !self.applied_to.is_empty() {
             let notes = self.change.gaps_in(&self.applied_to).await?;
@@ -233,11 +244,13 @@ impl Edit<'_> {
         Ok(())
     }
 
+    /// Rolls the edit back, and returns what it would have changed.
     pub fn abandon(self) -> Report {
         self.report
     }
 
-    /// Returns the versions as they then are, whether or not anything changed.
+    /// Commits, and returns the report and the versions as they then are, whether or not anything
+    /// changed.
     pub async fn commit(mut self) -> Result<(Report, Versions)> {
         self.change.reconfigures = !self.report.changes.is_empty();
         let store = self.change.store;

@@ -1,3 +1,5 @@
+//! Reads and replaces a workspace's policies.
+
 use arrestor_rules::audit::kind;
 use arrestor_rules::policy::PolicySpec;
 use serde_json::json;
@@ -25,43 +27,47 @@ impl Edit<'_> {
         if before == policies {
             return Ok(());
         }
+
         let update = sqlx::query("UPDATE workspaces SET policies = $2 WHERE id = $1");
         update
             .bind(workspace_id)
             .bind(Json(policies))
             .execute(&mut *self.change.sql)
             .await?;
-        // A heading whose lines are all commented out leaves such a rule.
-        for PolicySpec { id, .. } in policies
-            .iter()
-            .filter(|it| it.tools.is_empty() && it.when.is_none())
-        {
-            self.note(
-                workspace_id,
-                &format!("policy `{id}` has no `tools` and no `when`, so it matches every call"),
-            );
+
+        // A heading whose lines are all commented out leaves a rule that matches everything.
+        for policy in policies {
+            if policy.tools.is_empty() && policy.when.is_none() {
+                let id = &policy.id;
+                let note =
+                    format!("policy `{id}` has no `tools` and no `when`, so it matches every call");
+                self.add_note(workspace_id, &note);
+            }
         }
-        let marked = |policy: &PolicySpec| match before.iter().find(|old| old.id == policy.id) {
+
+        let data = json!({ "from": before, "to": policies });
+        let summary = format!("~ policies: {}", marked_ids(&before, policies).join(", "));
+        self.record_difference(kind::POLICIES_CHANGED, workspace_id, data, summary);
+        Ok(())
+    }
+}
+
+/// Lists the policies' ids, with `+` before a new one, `~` before a changed one and `-` before one
+/// that is gone.
+fn marked_ids(before: &[PolicySpec], after: &[PolicySpec]) -> Vec<String> {
+    let mut ids = Vec::new();
+    for policy in after {
+        let marked = match before.iter().find(|old| old.id == policy.id) {
             None => format!("+{}", policy.id),
             Some(old) if old != policy => format!("~{}", policy.id),
             Some(_) => policy.id.clone(),
         };
-        let gone = before
-            .iter()
-            .filter(|old| policies.iter().all(|policy| policy.id != old.id));
-        let names = Vec::from_iter(
-            policies
-                .iter()
-                .map(marked)
-                .chain(gone.map(|old| format!("-{}", old.id))),
-        );
-        let data = json!({ "from": before, "to": policies });
-        self.differ(
-            kind::POLICIES_CHANGED,
-            workspace_id,
-            data,
-            format!("~ policies: {}", names.join(", ")),
-        );
-        Ok(())
+        ids.push(marked);
     }
+    for old in before {
+        if after.iter().all(|policy| policy.id != old.id) {
+            ids.push(format!("-{}", old.id));
+        }
+    }
+    ids
 }

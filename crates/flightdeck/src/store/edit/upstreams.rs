@@ -1,3 +1,7 @@
+//! Creates, updates and deletes a workspace's upstreams: MCP servers, model providers and agents.
+
+use std::collections::BTreeMap;
+
 use arrestor_rules::audit::kind;
 use arrestor_rules::call::Plane;
 use arrestor_rules::upstream::{Offer, UpstreamSpec, upstream_uri};
@@ -8,70 +12,74 @@ use super::{Edit, invalid};
 use crate::error::{Error, Result};
 use crate::store::credentials::{Credentials, HIDDEN_QUERY, Kind, Owner, shown_url};
 
-/// Its name in a fleet file, and the events for its creation, update and deletion.
-fn vocabulary(plane: Plane) -> (&'static str, [&'static str; 3]) {
+/// The words for the upstreams of one plane: their name in a fleet file, and the types of their
+/// audit events.
+struct Vocabulary {
+    name: &'static str,
+    created: &'static str,
+    updated: &'static str,
+    deleted: &'static str,
+}
+
+fn vocabulary(plane: Plane) -> Vocabulary {
     match plane {
-        Plane::Mcp => (
-            "mcp-server",
-            [
-                kind::MCP_SERVER_CREATED,
-                kind::MCP_SERVER_UPDATED,
-                kind::MCP_SERVER_DELETED,
-            ],
-        ),
-        Plane::Llm => (
-            "provider",
-            [
-                kind::PROVIDER_CREATED,
-                kind::PROVIDER_UPDATED,
-                kind::PROVIDER_DELETED,
-            ],
-        ),
-        Plane::A2a => (
-            "agent",
-            [
-                kind::AGENT_CREATED,
-                kind::AGENT_UPDATED,
-                kind::AGENT_DELETED,
-            ],
-        ),
+        Plane::Mcp => Vocabulary {
+            name: "mcp-server",
+            created: kind::MCP_SERVER_CREATED,
+            updated: kind::MCP_SERVER_UPDATED,
+            deleted: kind::MCP_SERVER_DELETED,
+        },
+        Plane::Llm => Vocabulary {
+            name: "provider",
+            created: kind::PROVIDER_CREATED,
+            updated: kind::PROVIDER_UPDATED,
+            deleted: kind::PROVIDER_DELETED,
+        },
+        Plane::A2a => Vocabulary {
+            name: "agent",
+            created: kind::AGENT_CREATED,
+            updated: kind::AGENT_UPDATED,
+            deleted: kind::AGENT_DELETED,
+        },
     }
 }
 
 /// Fills in the secrets that `spec` leaves out, so that an export can be applied again.
-fn complete(
+fn complete_credentials(
     spec: &UpstreamSpec,
     stored: Option<&Credentials>,
 ) -> std::result::Result<Credentials, &'static str> {
     let url = spec.url.trim();
     let url = match url.split_once('?') {
-        Some((_, HIDDEN_QUERY)) => {
-            let same = stored.filter(|stored| shown_url(&stored.url) == url);
-            &same
-                .ok_or("has a new url, so give its query in place of `***`")?
-                .url
-        }
+        Some((_, HIDDEN_QUERY)) => match stored {
+            Some(stored) if shown_url(&stored.url) == url => stored.url.as_str(),
+            _ => return Err("has a new url, so give its query in place of `***`"),
+        },
         _ => url,
     };
+
     let origin = |url| {
         upstream_uri(url)
             .ok()
             .map(|uri| (uri.scheme().cloned(), uri.authority().cloned()))
     };
-    // Otherwise whoever may edit an upstream could have its credentials sent to themselves.
-    match stored.filter(|stored| origin(&stored.url) != origin(url)) {
-        Some(moved) if spec.headers.is_none() && !moved.headers.is_empty() => {
+    // Stored secrets do not follow an upstream to another origin. Otherwise whoever may edit an
+    // upstream could have its credentials sent to themselves.
+    if let Some(stored) = stored
+        && origin(&stored.url) != origin(url)
+    {
+        if spec.headers.is_none() && !stored.headers.is_empty() {
             return Err(
                 "moves to another scheme, host or port, so give its `headers` again, or `{}`",
             );
         }
-        Some(moved) if spec.api_key.is_none() && moved.api_key.is_some() => {
+        if spec.api_key.is_none() && stored.api_key.is_some() {
             return Err(
                 "moves to another scheme, host or port, so give its `api-key` again, or `\"\"`",
             );
         }
-        _ => {}
     }
+
     let headers = spec
         .headers
         .as_ref()
@@ -86,6 +94,14 @@ fn complete(
         headers: headers.cloned().unwrap_or_default(),
         api_key: api_key.filter(|key| !key.is_empty()).map(Into::into),
     })
+}
+
+/// Whether one of the headers still holds a `${…}` placeholder.
+fn has_unexpanded_header(spec: &UpstreamSpec) -> bool {
+    let Some(headers) = &spec.headers else {
+        return false;
+    };
+    headers.values().any(|value| value.contains("${"))
 }
 
 impl Edit<'_> {
@@ -108,48 +124,39 @@ impl Edit<'_> {
     ) -> Result<()> {
         for spec in specs {
             self.put_upstream(workspace_id, plane, spec).await?;
-            if spec
-                .headers
-                .iter()
-                .flatten()
-                .any(|(_, value)| value.contains("${"))
-            {
+            if has_unexpanded_header(spec) {
                 let id = &spec.id;
-                self.note(
-                    workspace_id,
-                    &format!(
-                        "a header of `{id}` holds `${{…}}`, which only `arrestor apply` expands"
-                    ),
+                let note = format!(
+                    "a header of `{id}` holds `${{…}}`, which only `arrestor apply` expands"
                 );
+                self.add_note(workspace_id, &note);
             }
         }
         if plane == Plane::Llm && specs.len() > 1 {
-            self.order_providers(
-                workspace_id,
-                &Vec::from_iter(specs.iter().map(|spec| spec.id.as_str())),
-            )
-            .await?;
+            let ids: Vec<&str> = specs.iter().map(|spec| spec.id.as_str()).collect();
+            self.order_providers(workspace_id, &ids).await?;
         }
         Ok(())
     }
 
-    /// Puts these in this order, in the places that they have among the others.
+    /// Puts these providers in this order, using the positions that they already have among the
+    /// others.
     async fn order_providers(&mut self, workspace_id: &str, ids: &[&str]) -> Result<()> {
         let update = sqlx::query(
             "UPDATE upstreams SET position = wanted.position FROM unnest($2::text[], ARRAY(
-                 SELECT position FROM upstreams WHERE workspace_id = $1 AND plane = 'llm' AND id = ANY ($2) ORDER BY 1
+                 SELECT position FROM upstreams WHERE workspace_id = $1 AND plane = 'llm' \
+                 AND id = ANY ($2) ORDER BY 1
              )) AS wanted (id, position)
-             WHERE workspace_id = $1 AND plane = 'llm' AND upstreams.id = wanted.id AND upstreams.position <> wanted.position",
+             WHERE workspace_id = $1 AND plane = 'llm' AND upstreams.id = wanted.id \
+                 AND upstreams.position <> wanted.position",
         );
-        if update
+        let updated = update
             .bind(workspace_id)
             .bind(ids)
             .execute(&mut *self.change.sql)
-            .await?
-            .rows_affected()
-            > 0
-        {
-            self.differ(
+            .await?;
+        if updated.rows_affected() > 0 {
+            self.record_difference(
                 kind::PROVIDER_UPDATED,
                 workspace_id,
                 json!({ "order": ids }),
@@ -165,9 +172,12 @@ impl Edit<'_> {
         plane: Plane,
         spec: &UpstreamSpec,
     ) -> Result<()> {
-        let (store, id, offer) = (self.change.store, &spec.id, spec.offer().map(Json));
+        let store = self.change.store;
+        let id = &spec.id;
+        let offer = spec.offer().map(Json);
         let query = sqlx::query_as(
-            "SELECT sealed_credentials, offer FROM upstreams WHERE workspace_id = $1 AND plane = $2 AND id = $3",
+            "SELECT sealed_credentials, offer FROM upstreams \
+             WHERE workspace_id = $1 AND plane = $2 AND id = $3",
         );
         let stored: Option<(Vec<u8>, Option<Json<Offer>>)> = query
             .bind(workspace_id)
@@ -175,25 +185,30 @@ impl Edit<'_> {
             .bind(id)
             .fetch_optional(&mut *self.change.sql)
             .await?;
-        let (owner, (sealed, stored_offer)) = (
-            Owner(Kind::Upstream(plane), workspace_id, id),
-            stored.unzip(),
-        );
+
+        let owner = Owner(Kind::Upstream(plane), workspace_id, id);
+        let (sealed, stored_offer) = stored.unzip();
         let stored: Option<Credentials> = sealed
             .map(|sealed| store.open_credentials(owner, &sealed))
             .transpose()?;
-        let wanted = complete(spec, stored.as_ref()).map_err(|problem| {
+        let wanted = complete_credentials(spec, stored.as_ref()).map_err(|problem| {
             invalid(
                 workspace_id,
                 format_args!("{} `{id}` {problem}", plane.noun()),
             )
         })?;
-        let (name, [created, updated, _]) = vocabulary(plane);
+
+        let Vocabulary {
+            name,
+            created,
+            updated,
+            ..
+        } = vocabulary(plane);
         let has_moved = stored
             .as_ref()
             .is_none_or(|stored| stored.url != wanted.url);
         let confined = if has_moved {
-            Some(self.confines(workspace_id, &wanted.url).await?)
+            Some(self.check_confinement(workspace_id, &wanted.url).await?)
         } else {
             None
         };
@@ -203,14 +218,14 @@ impl Edit<'_> {
             Some(_) => (updated, '~'),
         };
 
-        let (url, header_names) = (
-            shown_url(&wanted.url),
-            Vec::from_iter(wanted.headers.keys().cloned()),
-        );
+        let url = shown_url(&wanted.url);
+        let header_names: Vec<String> = wanted.headers.keys().cloned().collect();
         sqlx::query(
-            "INSERT INTO upstreams (workspace_id, plane, id, url, header_names, sealed_credentials, offer, confined)
+            "INSERT INTO upstreams (workspace_id, plane, id, url, header_names, \
+                 sealed_credentials, offer, confined)
              VALUES ($1, $2, $3, $4, $5, $6, $7, coalesce($8, true))
-             ON CONFLICT (workspace_id, plane, id) DO UPDATE SET url = $4, header_names = $5, sealed_credentials = $6, offer = $7,
+             ON CONFLICT (workspace_id, plane, id) DO UPDATE SET url = $4, header_names = $5, \
+                 sealed_credentials = $6, offer = $7,
                  confined = coalesce($8, upstreams.confined)",
         )
         .bind(workspace_id)
@@ -223,6 +238,7 @@ impl Edit<'_> {
         .bind(confined)
         .execute(&mut *self.change.sql)
         .await?;
+
         let listed = |word, names: &[String]| {
             if names.is_empty() {
                 String::new()
@@ -236,13 +252,14 @@ impl Edit<'_> {
             listed("with", &header_names)
         );
         let mut data = json!(offer);
-        (data["id"], data["url"], data["headerNames"]) =
-            (json!(id), json!(url), json!(header_names));
-        self.differ(kind, workspace_id, data, summary);
+        data["id"] = json!(id);
+        data["url"] = json!(url);
+        data["headerNames"] = json!(header_names);
+        self.record_difference(kind, workspace_id, data, summary);
         Ok(())
     }
 
-    /// Gives another start to each URL that has this one. The credentials go along.
+    /// Replaces the prefix `from` by `to` in each upstream's URL. The credentials are kept.
     pub async fn move_upstreams(&mut self, workspace_id: &str, from: &str, to: &str) -> Result<()> {
         for plane in Plane::ALL {
             let query = sqlx::query_as(
@@ -255,9 +272,10 @@ impl Edit<'_> {
             for (id, sealed, offer) in rows {
                 let owner = Owner(Kind::Upstream(plane), workspace_id, &id);
                 let stored: Credentials = self.change.store.open_credentials(owner, &sealed)?;
-                let (api, models, prices) = offer
-                    .map(|Json(offer)| (Some(offer.api), offer.models, offer.prices))
-                    .unwrap_or_default();
+                let (api, models, prices) = match offer {
+                    Some(Json(offer)) => (Some(offer.api), offer.models, offer.prices),
+                    None => (None, Vec::new(), BTreeMap::new()),
+                };
                 let url = stored.url.replacen(from, to, 1);
                 let spec = UpstreamSpec {
                     id,
@@ -282,19 +300,17 @@ impl Edit<'_> {
     ) -> Result<()> {
         let delete =
             sqlx::query("DELETE FROM upstreams WHERE workspace_id = $1 AND plane = $2 AND id = $3");
-        if delete
+        let result = delete
             .bind(workspace_id)
             .bind(plane.name())
             .bind(id)
             .execute(&mut *self.change.sql)
-            .await?
-            .rows_affected()
-            == 0
-        {
+            .await?;
+        if result.rows_affected() == 0 {
             return Err(Error::not_in(workspace_id, plane.noun(), id));
         }
-        let (name, [.., deleted]) = vocabulary(plane);
-        self.differ(
+        let Vocabulary { name, deleted, .. } = vocabulary(plane);
+        self.record_difference(
             deleted,
             workspace_id,
             json!({ "id": id }),

@@ -1,3 +1,5 @@
+//! Creates, updates and deletes a workspace's webhooks.
+
 use arrestor_rules::audit::kind;
 use arrestor_rules::upstream::upstream_uri;
 use arrestor_rules::webhook::{CHECKPOINT, Destination, WebhookSpec, chosen_types};
@@ -22,22 +24,26 @@ impl Edit<'_> {
         workspace_id: &str,
         spec: &WebhookSpec,
     ) -> Result<()> {
-        let (store, WebhookSpec { id, events, .. }, format) =
-            (self.change.store, spec, spec.format.name());
+        let store = self.change.store;
+        let WebhookSpec { id, events, .. } = spec;
+        let format = spec.format.name();
         let owner = Owner(Kind::Webhook, workspace_id, id);
         let stored: Option<(String, Vec<String>, Vec<u8>)> = sqlx::query_as(
-            "SELECT format, events, sealed_credentials FROM webhooks WHERE workspace_id = $1 AND id = $2",
+            "SELECT format, events, sealed_credentials FROM webhooks \
+             WHERE workspace_id = $1 AND id = $2",
         )
         .bind(workspace_id)
         .bind(id)
         .fetch_optional(&mut *self.change.sql)
         .await?;
-        let kept = stored
-            .as_ref()
-            .filter(|(stored_format, ..)| stored_format == format);
-        let kept: Option<Destination> = kept
-            .map(|(.., sealed)| store.open_credentials(owner, sealed))
-            .transpose()?;
+
+        // The stored destination counts only while the format stays the same.
+        let kept: Option<Destination> = match &stored {
+            Some((stored_format, _, sealed)) if stored_format == format => {
+                Some(store.open_credentials(owner, sealed)?)
+            }
+            _ => None,
+        };
         let wanted = spec.destination(kept.as_ref()).map_err(|problem| {
             invalid(
                 workspace_id,
@@ -56,17 +62,20 @@ impl Edit<'_> {
 
         let has_moved = kept.is_none_or(|kept| kept.url != wanted.url);
         let confined = if has_moved {
-            Some(self.confines(workspace_id, &wanted.url).await?)
+            Some(self.check_confinement(workspace_id, &wanted.url).await?)
         } else {
             None
         };
         let uri = upstream_uri(&wanted.url).map_err(|problem| invalid(workspace_id, problem))?;
         let host = uri.host().unwrap_or_default();
         sqlx::query(
-            "INSERT INTO webhooks (workspace_id, id, format, events, host, sealed_credentials, checkpoint_due_at, confined)
+            "INSERT INTO webhooks (workspace_id, id, format, events, host, sealed_credentials, \
+                 checkpoint_due_at, confined)
              VALUES ($1, $2, $3, $4, $5, $6, CASE WHEN $7 THEN now() END, coalesce($8, true))
-             ON CONFLICT (workspace_id, id) DO UPDATE SET format = $3, events = $4, host = $5, sealed_credentials = $6,
-                 checkpoint_due_at = excluded.checkpoint_due_at, confined = coalesce($8, webhooks.confined)",
+             ON CONFLICT (workspace_id, id) DO UPDATE SET format = $3, events = $4, host = $5, \
+                 sealed_credentials = $6,
+                 checkpoint_due_at = excluded.checkpoint_due_at, \
+                 confined = coalesce($8, webhooks.confined)",
         )
         .bind(workspace_id)
         .bind(id)
@@ -78,33 +87,28 @@ impl Edit<'_> {
         .bind(confined)
         .execute(&mut *self.change.sql)
         .await?;
+
         let data = json!({ "id": id, "format": format, "host": host, "events": events });
-        self.differ(
-            kind,
-            workspace_id,
-            data,
-            format!(
-                "{sign} webhook {id}: {format} to {host} for {}",
-                events.join(", ")
-            ),
+        let summary = format!(
+            "{sign} webhook {id}: {format} to {host} for {}",
+            events.join(", ")
         );
+        self.record_difference(kind, workspace_id, data, summary);
         Ok(())
     }
 
-    /// Its delivery log goes with it.
+    /// Deletes a webhook, together with its delivery log.
     pub async fn delete_webhook(&mut self, workspace_id: &str, id: &str) -> Result<()> {
         let delete = sqlx::query("DELETE FROM webhooks WHERE workspace_id = $1 AND id = $2");
-        if delete
+        let result = delete
             .bind(workspace_id)
             .bind(id)
             .execute(&mut *self.change.sql)
-            .await?
-            .rows_affected()
-            == 0
-        {
+            .await?;
+        if result.rows_affected() == 0 {
             return Err(Error::not_in(workspace_id, "webhook", id));
         }
-        self.differ(
+        self.record_difference(
             kind::WEBHOOK_DELETED,
             workspace_id,
             json!({ "id": id }),

@@ -1,3 +1,5 @@
+//! Creates, deletes, disables and enables workspaces, and changes their settings.
+
 use arrestor_rules::abilities::known_settings;
 use arrestor_rules::audit::kind;
 use arrestor_rules::fleet::WorkspaceSpec;
@@ -10,11 +12,11 @@ use sqlx::types::Json;
 use super::{Edit, invalid};
 use crate::error::{Error, Result};
 use crate::store::approvals::Void;
-use crate::store::principals::Chosen;
+use crate::store::principals::Selection;
 use crate::store::settings::install_settings_from;
 
 impl Edit<'_> {
-    /// `None` if there is no such workspace.
+    /// Returns whether the workspace is disabled, or `None` if there is no such workspace.
     pub async fn is_disabled(&mut self, id: &str) -> Result<Option<bool>> {
         let query = sqlx::query_scalar("SELECT disabled FROM workspaces WHERE id = $1");
         Ok(query.bind(id).fetch_optional(&mut *self.change.sql).await?)
@@ -25,56 +27,60 @@ impl Edit<'_> {
             .bind(id)
             .execute(&mut *self.change.sql)
             .await?;
-        self.differ(kind::WORKSPACE_CREATED, id, json!({}), "+ workspace".into());
+        self.record_difference(kind::WORKSPACE_CREATED, id, json!({}), "+ workspace".into());
         Ok(())
     }
 
-    /// Revokes its keys, and deletes its users and tokens. Its sessions and its audit chain stay.
+    /// Deletes a workspace with its users and tokens, and revokes its keys. Its sessions and its
+    /// audit chain stay.
     pub(super) async fn delete_workspace(&mut self, id: &str) -> Result<()> {
-        self.is_disabled(id)
-            .await?
-            .ok_or_else(|| Error::no_workspace(id))?;
+        let exists = self.is_disabled(id).await?.is_some();
+        if !exists {
+            return Err(Error::no_workspace(id));
+        }
+
         self.change
-            .delete_principals(&self.actor.name, Chosen::AllOf { workspace_id: id })
+            .delete_principals(&self.actor.name, Selection::AllOf { workspace_id: id })
             .await?;
         self.prune(&WorkspaceSpec::named(id.into())).await?;
         if self.is_disabled(id).await? == Some(true) {
             // The entry must not outlive the workspace and disable its successor.
-            self.publish_switch(id, false);
+            self.publish_disabled(id, false);
         }
+
         sqlx::query("DELETE FROM workspaces WHERE id = $1")
             .bind(id)
             .execute(&mut *self.change.sql)
             .await?;
-        self.differ(kind::WORKSPACE_DELETED, id, json!({}), "- workspace".into());
+        self.record_difference(kind::WORKSPACE_DELETED, id, json!({}), "- workspace".into());
         Ok(())
     }
 
     pub async fn set_disabled(&mut self, id: &str, disabled: bool) -> Result<()> {
         let update =
             sqlx::query("UPDATE workspaces SET disabled = $2 WHERE id = $1 AND disabled <> $2");
-        if update
+        let updated = update
             .bind(id)
             .bind(disabled)
             .execute(&mut *self.change.sql)
-            .await?
-            .rows_affected()
-            == 0
-        {
+            .await?;
+        if updated.rows_affected() == 0 {
             return Ok(());
         }
-        self.publish_switch(id, disabled);
+
+        self.publish_disabled(id, disabled);
         if !disabled {
-            self.differ(kind::WORKSPACE_ENABLED, id, json!({}), "~ enabled".into());
+            self.record_difference(kind::WORKSPACE_ENABLED, id, json!({}), "~ enabled".into());
             return Ok(());
         }
-        self.differ(kind::WORKSPACE_DISABLED, id, json!({}), "~ disabled".into());
+        self.record_difference(kind::WORKSPACE_DISABLED, id, json!({}), "~ disabled".into());
         self.change
             .void_approvals(id, Void::Workspace, &self.actor.name)
             .await
     }
 
-    fn publish_switch(&mut self, id: &str, disabled: bool) {
+    /// Puts on the revocation list whether the workspace is disabled.
+    fn publish_disabled(&mut self, id: &str, disabled: bool) {
         self.change.publish(Entry::Workspace {
             workspace_id: id.into(),
             disabled,
@@ -82,7 +88,8 @@ impl Edit<'_> {
         });
     }
 
-    /// Null takes a setting back to its default. Returns what is in force afterwards.
+    /// Merges `document` into the workspace's settings, and returns what is in force afterwards.
+    /// Null takes a setting back to its default.
     pub(super) async fn merge_settings(
         &mut self,
         id: &str,
@@ -93,7 +100,9 @@ impl Edit<'_> {
                 .bind(id)
                 .fetch_one(&mut *self.change.sql)
                 .await?;
-        for (key, to) in WorkspaceSettings::read(document).map_err(|why| invalid(id, why))? {
+
+        let changes = WorkspaceSettings::read(document).map_err(|why| invalid(id, why))?;
+        for (key, to) in changes {
             let from = if to.is_null() {
                 settings.remove(&key)
             } else {
@@ -105,13 +114,14 @@ impl Edit<'_> {
                 (from, Value::Null) => format!("- setting {key}: {from}"),
                 (from, to) => format!("~ setting {key}: {from} -> {to}"),
             };
-            self.differ(
+            self.record_difference(
                 kind::WORKSPACE_SETTING_CHANGED,
                 id,
                 json!({ "setting": key, "from": from, "to": to }),
                 summary,
             );
         }
+
         sqlx::query("UPDATE workspaces SET settings = $2 WHERE id = $1 AND settings <> $2")
             .bind(id)
             .bind(Json(&settings))

@@ -16,17 +16,19 @@ use crate::error::Result;
 
 type Text<'a> = Cow<'a, str>;
 
+/// What a batch of events adds to the `calls` table and to the totals.
 #[derive(Default)]
-pub struct Tally<'a> {
-    started: Vec<Call<'a>>,
-    /// Where in `started` each call is, so that its result costs no second write.
-    places: HashMap<Uuid, usize>,
-    /// Results of calls that an earlier batch started.
-    ended: Vec<Call<'a>>,
+pub struct CallBatch<'a> {
+    started: Vec<CallRow<'a>>,
+    /// The index of each call in `started`, so that its result costs no second write.
+    started_index: HashMap<Uuid, usize>,
+    /// The results of calls that an earlier batch started.
+    ended: Vec<CallRow<'a>>,
     totals: Totals<'a>,
 }
 
-struct Call<'a> {
+/// A row of the `calls` table.
+struct CallRow<'a> {
     id: Uuid,
     started_at: Time,
     workspace_id: &'a str,
@@ -46,9 +48,14 @@ struct Call<'a> {
     usage: Option<Json<Usage>>,
 }
 
-impl<'a> Call<'a> {
+impl<'a> CallRow<'a> {
     fn of(event: &'a Event<CallData>) -> Option<Self> {
         let data = &event.data;
+        let outcome = if data.code.is_some() {
+            Some("refused")
+        } else {
+            data.outcome.map(Outcome::name)
+        };
         Some(Self {
             id: data.call_id?,
             started_at: event.timestamp,
@@ -63,11 +70,7 @@ impl<'a> Call<'a> {
             digest: data.arguments_digest.unwrap_or_default().0,
             approval_id: data.approval_id,
             code: data.code.as_deref().map(indexable),
-            outcome: data
-                .code
-                .as_ref()
-                .map(|_| "refused")
-                .or(data.outcome.map(Outcome::name)),
+            outcome,
             status: data.status.map(i32::from),
             latency_ms: data.latency_ms.map(i64::from),
             usage: data.usage.map(Json),
@@ -75,35 +78,40 @@ impl<'a> Call<'a> {
     }
 }
 
-impl<'a> Tally<'a> {
+impl<'a> CallBatch<'a> {
     pub fn add(&mut self, event: &'a Event<CallData>) {
         self.totals.add(event);
-        let Some(call) = Call::of(event) else { return };
+        let Some(call) = CallRow::of(event) else {
+            return;
+        };
         if kind::INTENT.is(&event.kind) || call.code.is_some() {
-            self.places.insert(call.id, self.started.len());
+            self.started_index.insert(call.id, self.started.len());
             self.started.push(call);
         } else if kind::RESULT.is(&event.kind) {
-            match self
-                .places
-                .get(&call.id)
-                .map(|place| &mut self.started[*place])
-            {
-                Some(row) => {
-                    (row.outcome, row.status, row.latency_ms, row.usage) =
-                        (call.outcome, call.status, call.latency_ms, call.usage)
-                }
-                None => self.ended.push(call),
-            }
+            let Some(&index) = self.started_index.get(&call.id) else {
+                self.ended.push(call);
+                return;
+            };
+            let started = &mut self.started[index];
+            started.outcome = call.outcome;
+            started.status = call.status;
+            started.latency_ms = call.latency_ms;
+            started.usage = call.usage;
         }
     }
 
+    /// Writes the calls of the gateway run `boot`, and then the totals.
     pub async fn write(self, change: &mut Change<'_>, boot: Uuid) -> Result<()> {
         let sql = &mut *change.sql;
         let insert = sqlx::query(
-            "INSERT INTO calls (boot, id, started_at, workspace_id, session_id, key_name, trace_id, gateway, plane,
-                 server_id, tool_name, arguments_digest, approval_id, code, outcome, status, latency_ms, usage)
-             SELECT $1, * FROM unnest($2::uuid[], $3::timestamptz[], $4::text[], $5::text[], $6::text[], $7::uuid[],
-                 $8::text[], $9::text[], $10::text[], $11::text[], $12::bytea[], $13::uuid[], $14::text[],
+            "INSERT INTO calls (boot, id, started_at, workspace_id, session_id, key_name, \
+                 trace_id, gateway, plane,
+                 server_id, tool_name, arguments_digest, approval_id, code, outcome, status, \
+                 latency_ms, usage)
+             SELECT $1, * FROM unnest($2::uuid[], $3::timestamptz[], $4::text[], $5::text[], \
+                 $6::text[], $7::uuid[],
+                 $8::text[], $9::text[], $10::text[], $11::text[], $12::bytea[], $13::uuid[], \
+                 $14::text[],
                  $15::text[], $16::integer[], $17::bigint[], $18::jsonb[])
              ON CONFLICT DO NOTHING",
         );
@@ -131,16 +139,20 @@ impl<'a> Tally<'a> {
         .execute(&mut *sql)
         .await?;
 
-        // A gateway that was silent for long had its calls closed as unknown. Their true results now replace
-        // those, so what the sessions have counted for them is taken back. Both parts see the rows as they were.
+        // A gateway that was silent for long had its calls closed as unknown. Their true results
+        // now replace those, so what the sessions have counted for them is taken back. Both parts
+        // see the rows as they were.
         let update = sqlx::query(
             "WITH replaced AS (
-                 UPDATE sessions SET sent_count = sent_count - closed.count, error_count = error_count - closed.count
+                 UPDATE sessions SET sent_count = sent_count - closed.count, \
+                 error_count = error_count - closed.count
                  FROM (SELECT workspace_id, session_id, count(*) FROM calls
                        WHERE id = ANY ($1) AND outcome = 'unknown' GROUP BY 1, 2) closed
-                 WHERE (sessions.workspace_id, sessions.session_id) = (closed.workspace_id, closed.session_id)
+                 WHERE (sessions.workspace_id, sessions.session_id) = (closed.workspace_id, \
+                 closed.session_id)
              )
-             UPDATE calls SET outcome = ended.outcome, status = ended.status, latency_ms = ended.latency_ms,
+             UPDATE calls SET outcome = ended.outcome, status = ended.status, \
+                 latency_ms = ended.latency_ms,
                  usage = ended.usage
              FROM unnest($1::uuid[], $2::text[], $3::integer[], $4::bigint[], $5::jsonb[])
                  AS ended (id, outcome, status, latency_ms, usage)

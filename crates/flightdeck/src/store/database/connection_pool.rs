@@ -1,4 +1,5 @@
-//! The connections for one kind of work. Every statement runs on a writable server, and within a time limit.
+//! A pool of connections for one kind of work. Every statement runs on a writable server, and
+//! within a time limit.
 
 use std::io;
 use std::sync::Arc;
@@ -17,113 +18,127 @@ use tokio::time::timeout;
 
 /// How long a statement waits for a connection.
 const ACQUIRE_TIMEOUT: Duration = Duration::from_secs(5);
-/// The embedded database has one connection, which takes long to open on a busy machine.
+/// The longer wait for the embedded database, whose one connection takes long to open on a busy
+/// machine.
 const EMBEDDED_TIMEOUT: Duration = Duration::from_secs(30);
-/// A server that says nothing for this long beyond a statement's limit has vanished, as in a failover.
-const SILENCE: Duration = Duration::from_secs(3);
-/// How long one statement outside a transaction may take in the lane that writes.
+/// A server that says nothing for this long beyond a statement's limit has vanished, as in a
+/// failover.
+const SILENCE_LIMIT: Duration = Duration::from_secs(3);
+/// How long one statement outside a transaction may take in the pool that writes.
 const WRITE_LIMIT: Duration = Duration::from_secs(30);
-/// So that connections follow a name that leads to another server now.
+/// Connections are replaced at this age, so that they follow a host name that now leads to another
+/// server.
 const MAX_CONNECTION_AGE: Duration = Duration::from_mins(10);
 
 /// What a statement yields: its rows, and how many it has changed.
 type Output = Either<PgQueryResult, PgRow>;
 
+/// The connections that one kind of work may use, and the time limit for its statements.
 #[derive(Debug)]
-pub struct Lane {
+pub struct ConnectionPool {
     pool: PgPool,
+    /// Whether Flightdeck has only this one connection, as with the embedded database.
     is_single: bool,
-    /// For a lane that reads: Postgres cancels a statement that takes longer.
+    /// The time after which Postgres cancels a statement. Only a pool for reading has one.
     read_limit: Option<Duration>,
-    answers: Arc<watch::Sender<()>>,
+    /// Signalled whenever a connection has passed its test.
+    replies: Arc<watch::Sender<()>>,
 }
 
-impl Lane {
-    /// `is_single` says that Flightdeck has only this one connection, as with the embedded database.
+impl ConnectionPool {
+    /// Makes the pool for writing. `is_single` says that Flightdeck has only this one connection.
     pub(super) fn for_writing(
         options: &PgConnectOptions,
         connections: u32,
         is_single: bool,
-        answers: Arc<watch::Sender<()>>,
+        replies: Arc<watch::Sender<()>>,
     ) -> Self {
-        let patience = if is_single {
+        let max_wait = if is_single {
             EMBEDDED_TIMEOUT
         } else {
             ACQUIRE_TIMEOUT
         };
-        let pool =
-            pool(connections, patience).max_lifetime((!is_single).then_some(MAX_CONNECTION_AGE));
+        let max_age = if is_single {
+            None
+        } else {
+            Some(MAX_CONNECTION_AGE)
+        };
+        let pool = pool_options(connections, max_wait).max_lifetime(max_age);
         Self {
             pool: pool.connect_lazy_with(options.clone()),
             is_single,
             read_limit: None,
-            answers,
+            replies,
         }
     }
 
-    /// A lane for reading. Without connections of its own, it uses those of this one.
-    pub(super) fn beside(&self, connections: u32, read_limit: Duration) -> Self {
-        let mut lane = Self {
-            pool: self.pool.clone(),
+    /// Makes a pool for reading. If it gets no connections of its own, it shares those of `self`.
+    pub(super) fn for_reading(&self, connections: u32, read_limit: Duration) -> Self {
+        let pool = if connections > 0 {
+            let options = PgConnectOptions::clone(&self.pool.connect_options());
+            pool_options(connections, read_limit)
+                .max_lifetime(MAX_CONNECTION_AGE)
+                .connect_lazy_with(options)
+        } else {
+            self.pool.clone()
+        };
+        Self {
+            pool,
             is_single: self.is_single,
             read_limit: Some(read_limit),
-            answers: self.answers.clone(),
-        };
-        if connections > 0 {
-            let options = PgConnectOptions::clone(&self.pool.connect_options());
-            lane.pool = pool(connections, read_limit)
-                .max_lifetime(MAX_CONNECTION_AGE)
-                .connect_lazy_with(options);
+            replies: self.replies.clone(),
         }
-        lane
     }
 
     pub(super) async fn close(&self) {
         self.pool.close().await;
     }
 
-    /// A connection that has just shown that it works, and that its server takes writes.
+    /// Returns a connection that has just shown that it works, and that its server takes writes.
     pub async fn connection(&self) -> sqlx::Result<PoolConnection<Postgres>> {
         let tested = self.test_next_connection().await?;
         if tested.is_ok() {
             return tested;
         }
-        // After a restart or a failover, the idle connections are no better.
+        // After a restart or a failover, the idle connections are broken too, so drop them all.
         while let Some(idle) = self.pool.try_acquire() {
             drop(idle.detach());
         }
         self.test_next_connection().await?
     }
 
-    /// The outer error says that there is no connection, and the inner one why it was dropped.
+    /// Takes a connection and tests it. The outer error says that there is no connection, and the
+    /// inner one why the connection was dropped.
     async fn test_next_connection(&self) -> sqlx::Result<sqlx::Result<PoolConnection<Postgres>>> {
         let mut connection = self.pool.acquire().await.map_err(|error| match error {
             sqlx::Error::PoolTimedOut => {
-                failure("no connection came free in time; it is busy, or cannot be reached")
+                io_error("no connection came free in time; it is busy, or cannot be reached")
             }
             other => other,
         })?;
-        let patience = if self.is_single {
+
+        let max_wait = if self.is_single {
             EMBEDDED_TIMEOUT
         } else {
-            SILENCE
+            SILENCE_LIMIT
         };
         let test = sqlx::query_scalar("SELECT current_setting('transaction_read_only') = 'on'");
-        let fault = match timeout(patience, test.fetch_one(&mut *connection)).await {
+        let error = match timeout(max_wait, test.fetch_one(&mut *connection)).await {
             Ok(Ok(false)) => {
-                self.answers.send_replace(());
+                self.replies.send_replace(());
                 return Ok(Ok(connection));
             }
-            Ok(Ok(true)) => failure(
+            Ok(Ok(true)) => io_error(
                 "the server is read-only, as a standby is; Flightdeck needs the one that writes",
             ),
             Ok(Err(error)) => error,
-            Err(_) => silent(),
+            Err(_) => no_reply_error(),
         };
         drop(connection.detach());
-        Ok(Err(fault))
+        Ok(Err(error))
     }
 
+    /// Runs one statement on a tested connection, within this pool's time limit.
     async fn run<'q>(&self, query: impl Execute<'q, Postgres> + 'q) -> sqlx::Result<Vec<Output>> {
         let mut connection = self.connection().await?;
         let begin = match self.read_limit {
@@ -131,11 +146,13 @@ impl Lane {
                 "BEGIN READ ONLY; SET LOCAL statement_timeout = {}",
                 limit.as_millis()
             )),
-            // Such a statement is parsed and run in two steps. Outside a transaction, a pooler could send
-            // the second to another server, which would run some other client's statement.
+            // A statement that is not kept prepared is parsed and run in two steps. Outside a
+            // transaction, a pooler could send the second to another server, which would run some
+            // other client's statement.
             None if !query.persistent() => Some("BEGIN".into()),
             None => None,
         };
+
         let run = async {
             let Some(begin) = begin else {
                 return connection.fetch_many(query).try_collect().await;
@@ -145,40 +162,41 @@ impl Lane {
             transaction.commit().await?;
             Ok(outputs)
         };
-        let limit = self.read_limit.unwrap_or(WRITE_LIMIT) + SILENCE;
-        timeout(limit, run).await.map_err(|_| silent())?
+        let limit = self.read_limit.unwrap_or(WRITE_LIMIT) + SILENCE_LIMIT;
+        timeout(limit, run).await.map_err(|_| no_reply_error())?
     }
 }
 
-/// `patience` is how long a statement waits for a connection, and a connection for an abandoned statement.
-fn pool(connections: u32, patience: Duration) -> PgPoolOptions {
+/// Returns the options that all pools have in common. `max_wait` is how long a statement waits for
+/// a connection, and a connection for an abandoned statement.
+fn pool_options(connections: u32, max_wait: Duration) -> PgPoolOptions {
     PgPoolOptions::new()
         .max_connections(connections)
-        .acquire_timeout(patience)
-        .acquire_slow_threshold(patience)
-        // `Lane::connection` has a stricter test.
+        .acquire_timeout(max_wait)
+        .acquire_slow_threshold(max_wait)
+        // `ConnectionPool::connection` has a stricter test.
         .test_before_acquire(false)
         // The pool itself would wait for ever on a server that has vanished.
         .after_release(move |connection, _| {
             Box::pin(async move {
-                timeout(patience + SILENCE, connection.ping())
+                timeout(max_wait + SILENCE_LIMIT, connection.ping())
                     .await
-                    .map_err(|_| silent())??;
+                    .map_err(|_| no_reply_error())??;
                 Ok(true)
             })
         })
 }
 
-fn failure(why: &str) -> sqlx::Error {
+fn io_error(why: &str) -> sqlx::Error {
     io::Error::other(why).into()
 }
 
-fn silent() -> sqlx::Error {
-    failure("it has not answered in time")
+fn no_reply_error() -> sqlx::Error {
+    io_error("it has not answered in time")
 }
 
-/// Lets a query run on a lane as it would on a pool.
-impl<'c> Executor<'c> for &'c Lane {
+/// Lets a query run on a `ConnectionPool` as it would on sqlx's own pool.
+impl<'c> Executor<'c> for &'c ConnectionPool {
     type Database = Postgres;
 
     fn fetch_many<'e, 'q: 'e, E>(self, query: E) -> BoxStream<'e, sqlx::Result<Output>>
