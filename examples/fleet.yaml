@@ -14,6 +14,8 @@ workspaces:
       # Recommended: two calls are the same only if their arguments are too, so that an agent
       # may look up five different records in a row.
       agentic.loop-detection.match: progress
+      # Recommended: a kill also ends running model streams and cancels running tool calls.
+      kill.interrupts-streams: true
       # These tools always wait for a person.
       approval.required-tools: ["delete_*"]
       # Answer "pending, call again" before a client's own timeout ends the wait.

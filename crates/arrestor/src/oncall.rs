@@ -51,6 +51,9 @@ pub enum Sessions {
         /// How long the kill lasts; 0 for until it is revived [default: a day]
         #[arg(long, value_name = "SECONDS")]
         ttl_seconds: Option<u32>,
+        /// Also end its running model streams, and cancel its running tool calls
+        #[arg(long)]
+        interrupt: bool,
     },
     /// Lift a kill, and clear the session's loop history
     Revive {
@@ -249,8 +252,13 @@ pub async fn sessions(options: Options<Sessions>) -> anyhow::Result<ExitCode> {
             id,
             reason,
             ttl_seconds,
+            interrupt,
         } => {
-            let body = json!({ "reason": reason, "ttlSeconds": ttl_seconds });
+            let mut body = json!({ "reason": reason, "ttlSeconds": ttl_seconds });
+            // A Flightdeck of the first release refuses a member that it does not know.
+            if interrupt {
+                body["interrupt"] = true.into();
+            }
             client.change_session("kill", &id, body, "Killed").await
         }
         Sessions::Revive { id, reason } => {

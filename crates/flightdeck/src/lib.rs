@@ -22,11 +22,11 @@ use arrestor_net::metrics::{Counters, Scrape, register, start_at_zero};
 use arrestor_net::outbound::Outbound;
 use arrestor_net::seal::KeyRing;
 use arrestor_net::secret::Tokens;
+use arrestor_net::server::{Acceptor, serve_router};
 use arrestor_net::site::PublicUrl;
 use arrestor_net::tasks::first_failure;
 use arrestor_rules::signing::SigningKeys;
 use arrestor_rules::webhook::Format;
-use axum::serve::ListenerExt;
 pub use options::{OidcOptions, Options};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::gauge::Gauge;
@@ -42,6 +42,8 @@ use tonic::transport::server::{Router, TcpIncoming};
 
 /// How long a shutdown waits for requests that are under way.
 const DRAIN_TIME: Duration = Duration::from_secs(10);
+/// The most connections to the console, the admin API and the links together.
+const MAX_ADMIN_CONNECTIONS: usize = 4096;
 
 /// The state that every request and background task shares.
 struct Shared {
@@ -240,20 +242,19 @@ impl Flightdeck {
             tasks.spawn(self.settings_file.follow(shared.clone()));
         }
 
-        let admin = self.admin.tap_io(|stream| {
-            stream.set_nodelay(true).ok();
-        });
-        let admin = axum::serve(admin, api::router(shared))
-            .with_graceful_shutdown(shared.stopping.clone().cancelled_owned());
+        let acceptor = Acceptor::new(self.admin, MAX_ADMIN_CONNECTIONS, shared.stopping.clone());
+        let admin = async {
+            serve_router(acceptor, api::router(shared)).await;
+            Ok(())
+        };
         let internal = TcpIncoming::from(self.internal).with_nodelay(Some(true));
         let internal = self
             .rpc
             .serve_with_incoming_shutdown(internal, shared.stopping.cancelled());
         let serve = async {
-            tokio::try_join!(
-                async { admin.await.context("the admin API failed") },
-                async { internal.await.context("the internal listener failed") },
-            )
+            tokio::try_join!(admin, async {
+                internal.await.context("the internal listener failed")
+            },)
         };
         let drain_deadline = async {
             shared.stopping.cancelled().await;

@@ -3,8 +3,10 @@
 use std::sync::atomic::AtomicU64;
 
 use arrestor_net::metrics::{Counters, register, start_at_zero};
+use arrestor_rules::audit::Outcome;
 use arrestor_rules::call::Plane;
-use arrestor_rules::refusal::Cause;
+use arrestor_rules::refusal::{Cause, Refusal};
+use arrestor_rules::usage::Usage;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
@@ -32,13 +34,15 @@ pub struct Metrics {
     pub call_duration: Durations,
     pub governance_duration: Durations,
     pub model_cost: Counter<f64, AtomicU64>,
-    /// This gauge and the next five are set at each scrape.
+    /// This gauge and the next seven are set at each scrape.
     pub clock_skew: Gauge<f64, AtomicU64>,
     pub list_age: Gauge,
     pub spool_bytes: Gauge,
     pub spool_capacity: Gauge,
     pub held_calls: Gauge,
     pub cluster_healthy: Gauge,
+    pub buffered_bytes: Gauge,
+    pub open_connections: Gauge,
     pub calls: Counters<2>,
     pub untracked_calls: Counter,
     pub refusals: Counters<1>,
@@ -98,6 +102,31 @@ impl Metrics {
         metrics
     }
 
+    /// Counts a refusal that a caller was answered with.
+    pub fn count_refusal(&self, refusal: &Refusal, plane: Plane) {
+        let code = refusal.cause.code_on(plane);
+        self.refusals.get_or_create(&[("code", code)]).inc();
+    }
+
+    /// Counts an admitted call that has ended.
+    pub fn count_call(&self, plane: Plane, outcome: Outcome, usage: Option<Usage>) {
+        self.calls
+            .get_or_create(&[("plane", plane.name()), ("outcome", outcome.name())])
+            .inc();
+        let Some(usage) = usage else {
+            return;
+        };
+        self.tokens
+            .get_or_create(&[("type", "input")])
+            .inc_by(usage.input_tokens);
+        self.tokens
+            .get_or_create(&[("type", "output")])
+            .inc_by(usage.output_tokens);
+        if let Some(cost) = usage.cost_usd {
+            self.model_cost.inc_by(cost.dollars());
+        }
+    }
+
     fn declare(registry: &mut Registry) -> Self {
         Self {
             call_duration: register_durations(
@@ -139,6 +168,16 @@ impl Metrics {
                 registry,
                 "arrestor_held_calls",
                 "Calls that wait for a person",
+            ),
+            buffered_bytes: register(
+                registry,
+                "arrestor_buffered_bytes",
+                "Memory taken by large requests and replies",
+            ),
+            open_connections: register(
+                registry,
+                "arrestor_open_connections",
+                "Connections from callers",
             ),
             cluster_healthy: register(
                 registry,

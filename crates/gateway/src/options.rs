@@ -13,6 +13,8 @@ use bytesize::ByteSize;
 
 pub const DEFAULT_SPOOL_SIZE: ByteSize = ByteSize::gib(1);
 pub const DEFAULT_HELD_SIZE: ByteSize = ByteSize::mib(512);
+pub const DEFAULT_BUFFERED_SIZE: ByteSize = ByteSize::mib(256);
+pub const DEFAULT_MAX_CONNECTIONS: u32 = 32_768;
 
 #[derive(Clone, clap::Args)]
 pub struct Options {
@@ -48,6 +50,12 @@ pub struct Options {
     /// Memory for calls that wait for approval. One key may take half
     #[arg(long, env = "ARRESTOR_MAX_HELD_SIZE", value_name = "SIZE", default_value_t = DEFAULT_HELD_SIZE, value_parser = parse_size)]
     pub max_held_size: ByteSize,
+    /// Memory for requests and replies on their way through. One key may take half of what others leave
+    #[arg(long, env = "ARRESTOR_MAX_BUFFERED_SIZE", value_name = "SIZE", default_value_t = DEFAULT_BUFFERED_SIZE, value_parser = parse_size)]
+    pub max_buffered_size: ByteSize,
+    /// The most connections from callers. One key's requests may take half of what others leave
+    #[arg(long, env = "ARRESTOR_MAX_CONNECTIONS", value_name = "N", default_value_t = DEFAULT_MAX_CONNECTIONS, value_parser = clap::value_parser!(u32).range(8..=10_000_000))]
+    pub max_connections: u32,
     /// Flightdeck's public signing key
     #[arg(long, env = "ARRESTOR_VERIFY_KEY", hide_env_values = true, value_name = "KEY", value_parser = secret::flag::<VerifyKeys>())]
     pub verify_key: VerifyKeys,

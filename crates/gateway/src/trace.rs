@@ -20,7 +20,7 @@ use opentelemetry_sdk::propagation::TraceContextPropagator;
 use opentelemetry_sdk::trace::{SdkTracer, SdkTracerProvider};
 use uuid::Uuid;
 
-use crate::snapshot::Caller;
+use crate::auth::Principal;
 
 /// The exporter of spans. It is empty unless the `OTEL_*` variables name an endpoint.
 pub struct Tracer(Option<(SdkTracerProvider, SdkTracer)>);
@@ -142,7 +142,7 @@ impl Trace {
     }
 
     /// Names the span and describes the call, in the terms of the GenAI and MCP conventions.
-    pub fn describe(&self, caller: &Caller, call: &Call) {
+    pub fn describe(&self, principal: &Principal, call: &Call) {
         let Some(span) = self.recording_span() else {
             return;
         };
@@ -172,8 +172,8 @@ impl Trace {
 
         let mut attributes = vec![
             KeyValue::new("gen_ai.operation.name", verb.to_owned()),
-            KeyValue::new("arrestor.workspace", caller.workspace.id.to_string()),
-            KeyValue::new("arrestor.key", caller.key_name.to_string()),
+            KeyValue::new("arrestor.workspace", principal.workspace.id.to_string()),
+            KeyValue::new("arrestor.key", principal.name.to_string()),
         ];
         if call.plane == Plane::Mcp {
             attributes.push(KeyValue::new("mcp.method.name", "tools/call".to_owned()));
@@ -198,7 +198,7 @@ impl Trace {
     }
 
     /// Records the call's outcome and its token counts on the span.
-    pub fn conclude(&self, outcome: Outcome, usage: Option<Usage>) {
+    pub fn record_outcome(&self, outcome: Outcome, usage: Option<Usage>) {
         let Some(span) = self.recording_span() else {
             return;
         };

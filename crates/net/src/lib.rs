@@ -5,6 +5,7 @@ pub mod metrics;
 pub mod outbound;
 pub mod seal;
 pub mod secret;
+pub mod server;
 pub mod single_flight;
 pub mod site;
 pub mod tasks;
@@ -13,9 +14,14 @@ pub mod unread_body;
 
 use std::error::Error;
 use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
 
 use anyhow::Context;
 use tokio::net::{TcpListener, TcpSocket};
+
+/// After this much silence TCP probes a connection, and again at each such interval. That keeps it
+/// in the tables of NATs and load balancers, and shows when its peer has vanished.
+const KEEPALIVE_TIME: Duration = Duration::from_secs(15);
 
 /// Reads a listen address. A bare port stays on loopback.
 pub fn listen_address(text: &str) -> Result<SocketAddr, String> {

@@ -82,6 +82,7 @@ catalogue! {
     UnknownTool => 404, "mcp_tool_not_found", -32602;
     UnsupportedRevision => 400, "mcp_unsupported_revision", -32022;
     HeaderMismatch => 400, "mcp_header_mismatch", -32020;
+    Busy => 503, "gateway_busy", -31035;
 }
 
 /// The cause of a refused call, and the message that its caller gets.
@@ -91,6 +92,15 @@ pub struct Refusal {
     pub message: String,
     pub detection: Option<Detection>,
     pub approval_id: Option<Uuid>,
+    pub retry: Retry,
+}
+
+/// What is known about sending a refused call again, beyond what its cause says.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Retry {
+    /// Whether the call did not run, and may succeed later.
+    pub is_safe: bool,
+    pub after_seconds: Option<u32>,
 }
 
 impl Cause {
@@ -116,6 +126,7 @@ impl Cause {
             message: message.to_string(),
             detection: None,
             approval_id: None,
+            retry: Retry::default(),
         }
     }
 }
@@ -123,6 +134,17 @@ impl Cause {
 impl Refusal {
     pub fn invalid_key() -> Self {
         Cause::InvalidKey.saying("The API key is missing, wrong, revoked or expired")
+    }
+
+    /// For a request that the gateway has no room for just now.
+    pub fn busy(message: impl Display) -> Self {
+        Self {
+            retry: Retry {
+                is_safe: true,
+                after_seconds: Some(1),
+            },
+            ..Cause::Busy.saying(message)
+        }
     }
 
     pub fn workspace_disabled(workspace: &str) -> Self {
@@ -164,6 +186,7 @@ impl Refusal {
             message,
             detection: Some(detection),
             approval_id: None,
+            retry: Retry::default(),
         }
     }
 
@@ -180,7 +203,7 @@ impl Refusal {
                 retry_after_seconds,
                 ..
             }) => Some(retry_after_seconds),
-            _ => None,
+            _ => self.retry.after_seconds,
         }
     }
 
@@ -198,7 +221,13 @@ impl Refusal {
                 | UpstreamUnreachable
                 | SlowRequest
         );
-        is_temporary || self.retry_after_seconds().is_some()
+        let is_rate = matches!(self.detection, Some(Detection::Rate { .. }));
+        is_temporary || is_rate || self.retry.is_safe
+    }
+
+    /// As `is_transient`. A model call changes nothing, so it may be repeated even if it has run.
+    pub fn is_transient_on(&self, plane: Plane) -> bool {
+        self.is_transient() || (plane == Plane::Llm && self.cause == Cause::OutcomeUnknown)
     }
 }
 

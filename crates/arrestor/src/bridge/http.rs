@@ -5,13 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use arrestor_net::secret::new_token;
-use arrestor_net::unread_body;
 use arrestor_rules::json::Object;
 use axum::Router;
 use axum::extract::{DefaultBodyLimit, Request, State};
 use axum::http::header::{AUTHORIZATION, CONTENT_TYPE};
 use axum::http::{HeaderMap, HeaderValue, StatusCode};
-use axum::middleware::{Next, from_fn, from_fn_with_state};
+use axum::middleware::{Next, from_fn_with_state};
 use axum::response::sse::{Event, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
@@ -51,7 +50,6 @@ pub fn router(bridge: &Arc<Bridge>) -> Router {
         .layer(from_fn_with_state(bridge.clone(), guard))
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
         .route("/healthz", get("ok\n"))
-        .layer(from_fn(unread_body::middleware))
         .with_state(bridge.clone())
 }
 

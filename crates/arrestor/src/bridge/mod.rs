@@ -13,8 +13,8 @@ use std::time::Duration;
 
 use anyhow::ensure;
 use arrestor_net::secret::{self, Tokens};
+use arrestor_net::server::{Acceptor, serve_router};
 use arrestor_net::site::Site;
-use axum::serve::ListenerExt;
 use child::Launcher;
 use parking_lot::Mutex;
 use session::Session;
@@ -26,6 +26,7 @@ use crate::process;
 
 const IDLE_TIMEOUT: Duration = Duration::from_mins(30);
 const DRAIN_TIME: Duration = Duration::from_secs(20);
+const MAX_CONNECTIONS: usize = 4096;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -147,12 +148,8 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         sessions: Mutex::default(),
     });
 
-    let listener = listener.tap_io(|stream| {
-        stream.set_nodelay(true).ok();
-    });
-    let server = axum::serve(listener, http::router(&bridge))
-        .with_graceful_shutdown(stopping.clone().cancelled_owned());
-    let server = tokio::spawn(server.into_future());
+    let acceptor = Acceptor::new(listener, MAX_CONNECTIONS, stopping.clone());
+    let server = tokio::spawn(serve_router(acceptor, http::router(&bridge)));
     loop {
         let pause = sleep(Duration::from_mins(1));
         if stopping.run_until_cancelled(pause).await.is_none() {

@@ -201,6 +201,8 @@ async fn start(
             name: Some(name),
             spool_size: arrestor_gateway::DEFAULT_SPOOL_SIZE,
             max_held_size: arrestor_gateway::DEFAULT_HELD_SIZE,
+            max_buffered_size: arrestor_gateway::DEFAULT_BUFFERED_SIZE,
+            max_connections: arrestor_gateway::DEFAULT_MAX_CONNECTIONS,
             verify_key: signing_key.verify_keys(),
             fleet_token: fleet_token.clone(),
             cluster: ClusterOptions {

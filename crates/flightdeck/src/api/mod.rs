@@ -20,7 +20,6 @@ mod workspaces;
 use std::sync::Arc;
 use std::time::Duration;
 
-use arrestor_net::unread_body;
 use arrestor_rules::call::Plane;
 use axum::extract::{DefaultBodyLimit, RawQuery, Request, State};
 use axum::http::header::{AUTHORIZATION, CONTENT_TYPE, WWW_AUTHENTICATE};
@@ -78,7 +77,6 @@ pub fn router(shared: &Arc<Shared>) -> Router {
         .layer(map_response(refusals_as_json))
         .route("/links/{token}", get(links::show).post(links::decide))
         .merge(console::router(admin.with_state(shared.clone())))
-        .layer(from_fn(unread_body::middleware))
         .with_state(shared.clone())
 }
 

@@ -81,7 +81,7 @@ fn operation_routes() -> Vec<Route> {
         )
         .gives::<sessions::Export>(),
         route(
-            "POST /sessions/{id}/kill?workspace_id&session_id&by_id&wait",
+            "POST /sessions/{id}/kill?workspace_id&session_id&by_id&interrupt&wait",
             Kill,
             "Kill a session",
             sessions::kill,

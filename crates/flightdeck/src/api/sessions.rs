@@ -162,6 +162,8 @@ pub async fn calls(
 pub struct KillRequest {
     reason: Option<String>,
     ttl_seconds: Option<u32>,
+    /// Also end the session's running calls. It can be given in the query too.
+    interrupt: Option<bool>,
 }
 
 pub async fn kill(
@@ -175,6 +177,7 @@ pub async fn kill(
     let request: KillRequest = input::json(&body)?;
     let workspace_id = target_workspace(&app.store, &mut params, &id).await?;
     let by_id = params.switch("by_id")?.unwrap_or(false);
+    let interrupts = params.switch("interrupt")? == Some(true) || request.interrupt == Some(true);
     let wait = Wait::read(params, false)?;
 
     let ttl = match request.ttl_seconds {
@@ -188,6 +191,7 @@ pub async fn kill(
         reason,
         ttl,
         by_id,
+        interrupts,
     };
 
     let versions = app.store.kill(&workspace_id, &id, order).await?;

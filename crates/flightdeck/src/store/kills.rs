@@ -20,6 +20,8 @@ pub struct KillOrder<'a> {
     pub ttl: Option<TimeDelta>,
     /// Whether the id was typed, rather than picked from the sessions on record.
     pub by_id: bool,
+    /// Whether the session's running calls are to end too.
+    pub interrupts: bool,
 }
 
 impl Store {
@@ -35,12 +37,14 @@ impl Store {
             reason,
             ttl,
             by_id,
+            interrupts,
         } = order;
         let mut change = self.begin_in(&[workspace_id]).await?;
         let mut state = change.session_now(workspace_id, id).await?;
         let asked = Kill {
             source: KillSource::Operator,
             expires_at: ttl.map(|ttl| state.changed_at + ttl),
+            interrupts,
         };
         let kill = match state.kill {
             Some(live) => asked.outlasting(live),
@@ -150,6 +154,7 @@ fn kill_event_data(kill: Kill, reason: Option<&str>) -> serde_json::Value {
         "scope": "all_planes",
         "source": kill.source,
         "expiresAt": kill.expires_at,
+        "interrupt": kill.interrupts,
         "reason": reason,
     })
 }

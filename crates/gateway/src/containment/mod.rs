@@ -22,16 +22,19 @@ use parking_lot::{Mutex, RwLock};
 use state::{Change, Enforcement, State};
 use summary::Summary;
 use tokio::sync::watch;
+use tokio::task::spawn_blocking;
 
+use crate::auth::Principal;
 use crate::clock::Clock;
 use crate::data_dir::DataDir;
-use crate::snapshot::Caller;
 
 /// This gateway's copy of the revocation list, with its own auto-kills, in memory and on the disk.
 pub struct Containment {
     state: RwLock<State>,
-    /// This lock is taken before `state`, so that the file has the changes in the order in which
-    /// they were applied.
+    /// The changes that the journal lacks. This lock is taken before `state`, so that they are in
+    /// the order in which they were applied.
+    unwritten: Mutex<Vec<Change>>,
+    /// This lock is held while the disk works, so no worker takes it. It is taken before the others.
     journal: Mutex<Journal>,
     changed: watch::Sender<()>,
     heard_at_ms: AtomicI64,
@@ -47,6 +50,7 @@ impl Containment {
         let containment = Self {
             heard_at_ms: saved.heard_at.timestamp_millis().into(),
             state: RwLock::new(saved.state),
+            unwritten: Mutex::default(),
             journal: Mutex::new(journal),
             changed: watch::Sender::new(()),
             clock: Arc::new(Clock::resume(saved.clock, Utc::now())),
@@ -82,14 +86,14 @@ impl Containment {
     /// No change can be applied, and so none confirmed, while `then` runs.
     pub fn unless_stopped<T>(
         &self,
-        caller: &Caller,
+        principal: &Principal,
         session: Option<&SessionId>,
         then: impl FnOnce(u32) -> T,
     ) -> Result<T, Refusal> {
         let state = self.state.read();
-        let workspace_id = &caller.workspace.id;
+        let workspace_id = &principal.workspace.id;
         if let Some(listed) = state.list.workspace(workspace_id) {
-            if listed.is_revoked(&caller.key) {
+            if listed.is_revoked(principal.id.digest()) {
                 return Err(Refusal::invalid_key());
             }
             if listed.is_disabled() {
@@ -111,12 +115,12 @@ impl Containment {
     /// has stopped on this gateway and plane.
     pub fn enforce(
         &self,
-        caller: &Caller,
+        principal: &Principal,
         session: &SessionId,
         plane: Plane,
     ) -> Option<(Kill, bool)> {
         let now = self.clock.earliest();
-        let workspace_id = caller.workspace.id.clone();
+        let workspace_id = principal.workspace.id.clone();
         let session_state = self.state.read().session(&workspace_id, session, now);
         let kill = session_state.kill?;
 
@@ -135,28 +139,39 @@ impl Containment {
         }
 
         // Check again under the lock, since two refusals may both have come this far.
-        let mut journal = self.journal.lock();
+        let mut unwritten = self.unwritten.lock();
         let is_first = is_new();
         if is_first {
-            self.commit(&mut journal, Change::Enforced(enforcement, kill.expires_at));
+            self.commit(
+                &mut unwritten,
+                Change::Enforced(enforcement, kill.expires_at),
+            );
         }
         Some((kill, is_first))
+    }
+
+    /// The session's kill, if one is in force.
+    pub fn kill_of(&self, principal: &Principal, session: &SessionId) -> Option<Kill> {
+        let state = self.state.read();
+        state
+            .session(&principal.workspace.id, session, self.clock.earliest())
+            .kill
     }
 
     /// Puts an auto-kill in force. Returns false if the session was killed already, or if the
     /// auto-kill is out of date.
     pub fn auto_kill(&self, kill: AutoKill) -> bool {
-        let mut journal = self.journal.lock();
-        let session_state = self.state.read().session(
-            &kill.workspace_id.as_str().into(),
-            &kill.session_id,
-            self.clock.earliest(),
-        );
-        let is_new = session_state.kill.is_none()
-            && !session_state.settles(&kill)
-            && self.clock.earliest() < kill.expires_at;
+        let mut unwritten = self.unwritten.lock();
+        let now = self.clock.earliest();
+        let workspace_id = kill.workspace_id.as_str().into();
+        let session_state = self
+            .state
+            .read()
+            .session(&workspace_id, &kill.session_id, now);
+        let is_new =
+            session_state.kill.is_none() && !session_state.settles(&kill) && now < kill.expires_at;
         if is_new {
-            self.commit(&mut journal, Change::AutoKill(kill));
+            self.commit(&mut unwritten, Change::AutoKill(kill));
             self.changed.send_replace(());
         }
         is_new
@@ -194,8 +209,9 @@ impl Containment {
                 complete: !more,
                 entries,
             };
-            self.commit(&mut self.journal.lock(), change);
+            self.commit(&mut self.unwritten.lock(), change);
             self.changed.send_replace(());
+            self.write_changes();
         }
         if !more {
             let now_ms = self.clock.now().timestamp_millis();
@@ -203,13 +219,39 @@ impl Containment {
         }
     }
 
-    /// Applies a change in memory, and then appends it to the journal.
-    fn commit(&self, journal: &mut Journal, change: Change) {
+    /// Applies a change in memory. It touches no disk, so a worker may call it.
+    fn commit(&self, unwritten: &mut Vec<Change>, change: Change) {
         self.state.write().apply(change.clone());
-        if self.position().is_some()
-            && let Err(error) = journal.append(&change)
-        {
-            tracing::error!("cannot save the revocation list; the next poll tries again: {error}");
+        unwritten.push(change);
+    }
+
+    /// Appends the changes so far to the journal, where they survive a crash of this process.
+    pub fn write_changes(&self) {
+        self.append_changes(&mut self.journal.lock());
+    }
+
+    /// As `write_changes`, on a thread where a slow disk holds up nothing else.
+    pub async fn write_changes_aside(self: &Arc<Self>) {
+        if !self.unwritten.lock().is_empty() {
+            let containment = self.clone();
+            spawn_blocking(move || containment.write_changes())
+                .await
+                .ok();
+        }
+    }
+
+    fn append_changes(&self, journal: &mut Journal) {
+        let changes = std::mem::take(&mut *self.unwritten.lock());
+        // Without a list there is no journal yet. Its first version will hold these changes too.
+        if self.position().is_none() {
+            return;
+        }
+        for change in &changes {
+            if let Err(error) = journal.append(change) {
+                tracing::error!(
+                    "cannot save the revocation list; the next poll tries again: {error}"
+                );
+            }
         }
     }
 
@@ -221,6 +263,7 @@ impl Containment {
         let Some(position) = self.position() else {
             return Ok(());
         };
+        self.append_changes(&mut journal);
 
         if journal.needs_rewrite() {
             // No poll brings back a pruned entry, so pruning waits until the time is certain.

@@ -20,6 +20,7 @@ fn page_with_kill(version: i64) -> Page {
     let kill = Some(Kill {
         source: KillSource::Operator,
         expires_at: None,
+        interrupts: false,
     });
     let entry = Entry::Session {
         workspace_id: "acme".into(),

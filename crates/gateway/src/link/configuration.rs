@@ -18,8 +18,8 @@ use prost::Message;
 use tokio::time::timeout;
 use tonic::{Code, Response, Status};
 
+use super::FleetMember;
 use super::{Client, Link, TIMEOUT};
-use crate::Shared;
 use crate::data_dir::{self, DataDir};
 use crate::snapshot::Snapshot;
 
@@ -62,21 +62,21 @@ fn read(
 }
 
 /// Fetches the configuration whenever the poll asks for it, saves it, and puts it in force.
-pub async fn run(shared: Arc<Shared>) {
+pub async fn run(member: Arc<FleetMember>) {
     let mut trouble = Trouble::default();
     let mut disk_trouble = Trouble::default();
     // This holds the configuration that is in force for as long as the disk refuses it.
     let mut unsaved = None;
     loop {
         let mut snapshot = None;
-        let is_due = timeout(SAVE_RETRY_PAUSE, shared.link.configure_now.notified())
+        let is_due = timeout(SAVE_RETRY_PAUSE, member.link.configure_now.notified())
             .await
             .is_ok();
         if is_due
             && let Some(fetched) =
-                trouble.note("take on the new configuration", fetch(&shared).await)
+                trouble.note("take on the new configuration", fetch(&member).await)
         {
-            shared.link.has_configured.store(true, Ordering::Relaxed);
+            member.link.has_configured.store(true, Ordering::Relaxed);
             let needs_last_good = fetched.snapshot.needs_last_good;
             unsaved = Some(Arc::new(ToSave {
                 sealed: fetched.sealed,
@@ -87,7 +87,7 @@ pub async fn run(shared: Arc<Shared>) {
 
         // Save first, so that no version is confirmed which a restart would lose.
         if let Some(to_save) = &unsaved {
-            let saved = save(&shared, to_save).await;
+            let saved = save(&member, to_save).await;
             if disk_trouble.note("save the configuration", saved).is_some() {
                 unsaved = None;
             }
@@ -95,9 +95,9 @@ pub async fn run(shared: Arc<Shared>) {
 
         if let Some(snapshot) = snapshot {
             let position = snapshot.position;
-            let replaced = shared.snapshot.swap(Some(Arc::new(snapshot)));
+            let replaced = member.snapshot.swap(Some(Arc::new(snapshot)));
             if replaced.is_none_or(|replaced| replaced.position != position) {
-                shared.link.poll_now.notify_one();
+                member.link.poll_now.notify_one();
             }
         }
     }
@@ -111,14 +111,14 @@ struct Fetched {
 }
 
 /// Asks Flightdeck for the configuration, and checks it on a blocking thread.
-async fn fetch(shared: &Arc<Shared>) -> anyhow::Result<Fetched> {
-    let signed = shared.link.ask(TIMEOUT * 5, request).await?;
-    let shared = shared.clone();
+async fn fetch(member: &Arc<FleetMember>) -> anyhow::Result<Fetched> {
+    let signed = member.link.ask(TIMEOUT * 5, request).await?;
+    let member = member.clone();
     tokio::task::spawn_blocking(move || {
-        let sealed = shared.data_dir.keys.seal(CONTEXT, &signed.encode_to_vec());
-        let accepted = accept(&shared, signed);
+        let sealed = member.data_dir.keys.seal(CONTEXT, &signed.encode_to_vec());
+        let accepted = accept(&member, signed);
         if accepted.is_err() {
-            shared.metrics.configurations_refused.inc();
+            member.metrics.configurations_refused.inc();
         }
         let snapshot = accepted.context("the last good one stays in force")?;
         Ok(Fetched { snapshot, sealed })
@@ -146,10 +146,10 @@ struct ToSave {
     needs_last_good: bool,
 }
 
-async fn save(shared: &Arc<Shared>, to_save: &Arc<ToSave>) -> anyhow::Result<()> {
-    let shared = shared.clone();
+async fn save(member: &Arc<FleetMember>, to_save: &Arc<ToSave>) -> anyhow::Result<()> {
+    let member = member.clone();
     let to_save = to_save.clone();
-    Ok(tokio::task::spawn_blocking(move || write(&shared.data_dir, &to_save)).await??)
+    Ok(tokio::task::spawn_blocking(move || write(&member.data_dir, &to_save)).await??)
 }
 
 /// Writes the configuration, and keeps an earlier one beside it while some workspace needs that.
@@ -171,10 +171,10 @@ fn write(data_dir: &DataDir, to_save: &ToSave) -> io::Result<()> {
 }
 
 /// Verifies a configuration, and refuses one that is foreign or older than the one in force.
-fn accept(shared: &Shared, signed: Signed) -> anyhow::Result<Snapshot> {
-    let mut offered: RawConfiguration = shared.link.verify_keys.open(&signed.into())?;
+fn accept(member: &FleetMember, signed: Signed) -> anyhow::Result<Snapshot> {
+    let mut offered: RawConfiguration = member.link.verify_keys.open(&signed.into())?;
     let withheld = std::mem::take(&mut offered.gaps);
-    let current = shared.snapshot.load_full();
+    let current = member.snapshot.load_full();
     let snapshot = Snapshot::build(offered, current.as_deref())?;
 
     if let Some(current) = current.map(|snapshot| snapshot.position) {
@@ -192,7 +192,7 @@ fn accept(shared: &Shared, signed: Signed) -> anyhow::Result<Snapshot> {
 
     let gaps: Vec<_> = withheld.iter().chain(&snapshot.gaps).collect();
     if let Some(first) = gaps.first() {
-        shared.metrics.configurations_refused.inc();
+        member.metrics.configurations_refused.inc();
         tracing::warn!(
             count = gaps.len(),
             "part of the configuration is not in force; see `arrestor fleet`: {first}"

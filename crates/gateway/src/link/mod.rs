@@ -8,8 +8,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::time::Duration;
 
+use arrestor_cluster::Cluster;
 use arrestor_net::channel::{self, FleetChannel};
 use arrestor_net::single_flight::SingleFlight;
+use arrestor_rules::settings::InstallSettings;
 use arrestor_rules::signing::VerifyKeys;
 use arrestor_wire::flightdeck_client::FlightdeckClient;
 use arrestor_wire::{Empty, MAX_MESSAGE_BYTES};
@@ -17,7 +19,13 @@ use futures_util::future::join_all;
 use tokio::sync::{Notify, SetOnce};
 use tonic::{Code, Response, Status};
 
-use crate::{Options, Shared};
+use crate::audit::spool::Spool;
+use crate::clock::Clock;
+use crate::containment::Containment;
+use crate::data_dir::DataDir;
+use crate::metrics::Metrics;
+use crate::options::Options;
+use crate::snapshot::{CurrentSnapshot, install_settings};
 
 pub const TIMEOUT: Duration = Duration::from_secs(3);
 /// Longer than Flightdeck takes to give up on Postgres.
@@ -45,6 +53,29 @@ pub struct Link {
     answered_requests: AtomicU64,
     outage_check: SingleFlight<bool>,
     is_known_outage: AtomicBool,
+}
+
+/// This gateway as Flightdeck knows it: all that the tasks of this module keep up to date or report.
+pub struct FleetMember {
+    pub name: String,
+    pub link: Arc<Link>,
+    pub snapshot: Arc<CurrentSnapshot>,
+    pub containment: Arc<Containment>,
+    pub clock: Arc<Clock>,
+    pub cluster: Arc<Cluster>,
+    pub spool: Arc<Spool>,
+    pub data_dir: DataDir,
+    pub metrics: Arc<Metrics>,
+}
+
+impl FleetMember {
+    fn settings(&self) -> InstallSettings {
+        install_settings(&self.snapshot)
+    }
+
+    fn is_ready(&self) -> bool {
+        self.snapshot.load().is_some() && self.containment.is_complete()
+    }
 }
 
 impl Link {
@@ -148,10 +179,10 @@ async fn check_database(mut replica: Client) -> DatabaseCheck {
 }
 
 /// Waits briefly for what has changed since the last run saved its files, such as a kill.
-pub async fn catch_up(shared: &Shared) {
-    let has_saved_state = shared.snapshot.load().is_some();
+pub async fn catch_up(member: &FleetMember) {
+    let has_saved_state = member.snapshot.load().is_some();
     if has_saved_state {
-        tokio::time::timeout(TIMEOUT, shared.link.has_caught_up.wait())
+        tokio::time::timeout(TIMEOUT, member.link.has_caught_up.wait())
             .await
             .ok();
     }
@@ -159,21 +190,24 @@ pub async fn catch_up(shared: &Shared) {
 
 /// Says goodbye to Flightdeck and ships the spool, once the gateway has stopped serving. What is
 /// not shipped waits for the next run.
-pub async fn leave(shared: &Arc<Shared>) {
+pub async fn leave(member: &Arc<FleetMember>) {
+    // The spool's writer has ended. What the disk refuses here is reported, and tried again below.
+    member.spool.flush().ok();
+    member.containment.write_changes();
     let drain = async {
-        poll::say_goodbye(shared).await?;
-        while ship::ship_batch(shared, true).await? {}
+        poll::say_goodbye(member).await?;
+        while ship::ship_batch(member, true).await? {}
         // The second goodbye reports the empty spool. It is also needed because a Flightdeck of the
         // first release lets a late poll undo a goodbye.
-        poll::say_goodbye(shared).await
+        poll::say_goodbye(member).await
     };
     tokio::time::timeout(Duration::from_secs(5), drain)
         .await
         .ok();
 
-    let bytes = shared.recorder.spool.unshipped_bytes();
+    let bytes = member.spool.unshipped_bytes();
     if bytes > 0 {
-        shared.recorder.spool.mark_end().ok();
+        member.spool.mark_end().ok();
         tracing::warn!(
             bytes,
             "stopping before Flightdeck has confirmed the spool; the next start ships the rest"

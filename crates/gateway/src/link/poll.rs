@@ -12,8 +12,8 @@ use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep, sleep_until};
 use uuid::Uuid;
 
+use super::FleetMember;
 use super::{Client, RETRY_PAUSE, TIMEOUT};
-use crate::Shared;
 
 const AUTO_KILLS_PER_POLL: usize = 200;
 const ENTRIES_PER_HAND_BACK: usize = 200;
@@ -22,26 +22,26 @@ const GAPS_PER_POLL: usize = 100;
 const TOLERATED_SKEW_MS: i64 = 2000;
 
 /// Polls for as long as the gateway runs, and saves the list after each poll.
-pub async fn run(shared: Arc<Shared>) {
+pub async fn run(member: Arc<FleetMember>) {
     let mut trouble = Trouble::default();
     let mut disk_trouble = Trouble::default();
     loop {
         let started = Instant::now();
-        let polled = poll(&shared).await;
+        let polled = poll(&member).await;
         if polled.is_err() {
-            shared.link.has_caught_up.set(()).ok();
+            member.link.has_caught_up.set(()).ok();
         }
 
         // Save after a failed poll too, since auto-kills go on while Flightdeck is down.
-        let saved = save(&shared).await;
+        let saved = save(&member).await;
         disk_trouble.note("save the revocation list, which is in force", saved);
 
-        let polled = if shared.is_ready() {
+        let polled = if member.is_ready() {
             polled
         } else {
             polled.context("this gateway is not ready and serves nothing")
         };
-        let interval = shared.settings().poll_interval;
+        let interval = member.settings().poll_interval;
         let next_poll = match trouble.note("poll for kills", polled) {
             // The next poll confirms the new version, and fetches the next page.
             Some(true) => continue,
@@ -50,43 +50,43 @@ pub async fn run(shared: Arc<Shared>) {
         };
         tokio::select! {
             () = sleep_until(next_poll) => {}
-            () = shared.link.poll_now.notified() => {}
+            () = member.link.poll_now.notified() => {}
         }
     }
 }
 
-async fn save(shared: &Arc<Shared>) -> anyhow::Result<()> {
-    let shared = shared.clone();
-    Ok(spawn_blocking(move || shared.containment.save()).await??)
+async fn save(member: &Arc<FleetMember>) -> anyhow::Result<()> {
+    let member = member.clone();
+    Ok(spawn_blocking(move || member.containment.save()).await??)
 }
 
 /// Polls once. Returns whether there is news for Flightdeck: a later version of the list, or
 /// another skew.
-async fn poll(shared: &Arc<Shared>) -> anyhow::Result<bool> {
-    let known_position = shared.containment.position();
-    let request = build_request(shared, false);
+async fn poll(member: &Arc<FleetMember>) -> anyhow::Result<bool> {
+    let known_position = member.containment.position();
+    let request = build_request(member, false);
     let asked_at = Instant::now();
-    let response = send(shared, &request).await?;
+    let response = send(member, &request).await?;
 
     let signed = response.revocations.unwrap_or_default().into();
     let accepted = Page::accept(
         &signed,
-        &shared.link.verify_keys,
+        &member.link.verify_keys,
         known_position,
         &request.nonce,
     );
     if let Err(why) = &accepted {
         let labels = [("reason", why.reason())];
-        shared.metrics.lists_refused.get_or_create(&labels).inc();
+        member.metrics.lists_refused.get_or_create(&labels).inc();
     }
     let mut page = accepted.context("the revocation list was refused")?;
 
-    shared.clock.set(page.issued_at, asked_at);
+    member.clock.set(page.issued_at, asked_at);
     let reported_skew_ms = request.gateway.and_then(|gateway| gateway.clock_skew_ms);
-    let has_new_skew = check_skew(shared, reported_skew_ms);
+    let has_new_skew = check_skew(member, reported_skew_ms);
 
     if known_position.is_some_and(|known| known.epoch != page.position.epoch) {
-        hand_back(shared)
+        hand_back(member)
             .await
             .context("cannot hand the list back after a database restore")?;
         // Versions of two epochs cannot be compared, so the new list is read from its start, on top
@@ -104,29 +104,29 @@ async fn poll(shared: &Arc<Shared>) -> anyhow::Result<bool> {
     }
 
     let offered = (page.position.epoch, response.configuration_version);
-    let configured = shared
+    let configured = member
         .snapshot
         .load()
         .as_ref()
         .map(|snapshot| (snapshot.position.epoch, snapshot.position.version));
-    if configured != Some(offered) || !shared.link.has_configured.load(Ordering::Relaxed) {
-        shared.link.configure_now.notify_one();
+    if configured != Some(offered) || !member.link.has_configured.load(Ordering::Relaxed) {
+        member.link.configure_now.notify_one();
     }
 
     let is_current = configured == Some(offered) && !page.more;
     let has_moved = known_position != Some(page.position);
-    let applier = shared.clone();
+    let applier = member.clone();
     spawn_blocking(move || applier.containment.apply(page)).await?;
     if is_current {
-        shared.link.has_caught_up.set(()).ok();
+        member.link.has_caught_up.set(()).ok();
     }
     Ok(has_moved || has_new_skew)
 }
 
 /// Returns whether the skew is notably different from the one that was last reported, and warns
 /// if such a new skew is large.
-fn check_skew(shared: &Shared, reported_ms: Option<i64>) -> bool {
-    let skew_ms = shared.clock.skew_ms().unwrap_or_default();
+fn check_skew(member: &FleetMember, reported_ms: Option<i64>) -> bool {
+    let skew_ms = member.clock.skew_ms().unwrap_or_default();
     let has_changed =
         reported_ms.is_none_or(|reported_ms| (skew_ms - reported_ms).abs() > TOLERATED_SKEW_MS);
     if has_changed && skew_ms.abs() > TOLERATED_SKEW_MS {
@@ -139,9 +139,9 @@ fn check_skew(shared: &Shared, reported_ms: Option<i64>) -> bool {
 }
 
 /// Sends this gateway's list to Flightdeck, whose restored database may lack some of the entries.
-async fn hand_back(shared: &Shared) -> anyhow::Result<()> {
-    let mut entries = shared.containment.entries();
-    let now = shared.clock.earliest();
+async fn hand_back(member: &FleetMember) -> anyhow::Result<()> {
+    let mut entries = member.containment.entries();
+    let now = member.clock.earliest();
     entries.retain(|entry| match entry {
         Entry::Session { state, .. } => !state.has_lapsed(now),
         _ => true,
@@ -149,10 +149,10 @@ async fn hand_back(shared: &Shared) -> anyhow::Result<()> {
 
     for part in entries.chunks(ENTRIES_PER_HAND_BACK) {
         let request = &HandBackRequest {
-            gateway: shared.name.clone(),
+            gateway: member.name.clone(),
             entries: serde_json::to_vec(part)?,
         };
-        shared
+        member
             .link
             .ask(TIMEOUT * 10, |mut client| async move {
                 client.hand_back(request.clone()).await
@@ -163,14 +163,14 @@ async fn hand_back(shared: &Shared) -> anyhow::Result<()> {
 }
 
 /// Tells Flightdeck that this gateway is leaving.
-pub(super) async fn say_goodbye(shared: &Shared) -> anyhow::Result<()> {
-    let request = build_request(shared, true);
-    send(shared, &request).await?;
+pub(super) async fn say_goodbye(member: &FleetMember) -> anyhow::Result<()> {
+    let request = build_request(member, true);
+    send(member, &request).await?;
     Ok(())
 }
 
-async fn send(shared: &Shared, request: &PollRequest) -> anyhow::Result<PollResponse> {
-    shared
+async fn send(member: &FleetMember, request: &PollRequest) -> anyhow::Result<PollResponse> {
+    member
         .link
         .ask(TIMEOUT, |mut client| async move {
             client.poll(request.clone()).await
@@ -179,10 +179,10 @@ async fn send(shared: &Shared, request: &PollRequest) -> anyhow::Result<PollResp
 }
 
 /// Builds a poll, which also reports this gateway's state and its auto-kills.
-fn build_request(shared: &Shared, leaving: bool) -> PollRequest {
-    let list = shared.containment.position();
-    let spool = &shared.recorder.spool;
-    let snapshot = shared.snapshot.load();
+fn build_request(member: &FleetMember, leaving: bool) -> PollRequest {
+    let list = member.containment.position();
+    let spool = &member.spool;
+    let snapshot = member.snapshot.load();
     let gaps = snapshot.iter().flat_map(|snapshot| &snapshot.gaps);
     // A version means something only within its epoch, and the poll names the list's.
     let configuration_version = match (snapshot.as_ref(), list) {
@@ -193,24 +193,24 @@ fn build_request(shared: &Shared, leaving: bool) -> PollRequest {
     };
 
     let gateway = wire::Gateway {
-        name: shared.name.clone(),
+        name: member.name.clone(),
         boot: spool.boot.to_string(),
         release: env!("CARGO_PKG_VERSION").into(),
         epoch: list.map_or(0, |list| list.epoch),
         list_version: list.map_or(0, |list| list.version),
         configuration_version,
         spool_bytes: spool.unshipped_bytes(),
-        poll_interval_ms: shared.settings().poll_interval.as_millis() as u64,
-        cluster_role: shared.cluster.role().name().into(),
+        poll_interval_ms: member.settings().poll_interval.as_millis() as u64,
+        cluster_role: member.cluster.role().name().into(),
         leaving,
         abilities: Abilities::own().names(),
         gaps: gaps.take(GAPS_PER_POLL).cloned().map(Into::into).collect(),
-        clock_skew_ms: shared.clock.skew_ms(),
+        clock_skew_ms: member.clock.skew_ms(),
     };
     PollRequest {
         gateway: Some(gateway),
         nonce: Uuid::new_v4().to_string(),
-        auto_kills: shared
+        auto_kills: member
             .containment
             .unreported(AUTO_KILLS_PER_POLL)
             .into_iter()
@@ -227,14 +227,14 @@ fn build_request(shared: &Shared, leaving: bool) -> PollRequest {
 }
 
 /// Keeps a stream to Flightdeck open, and starts a poll whenever a push arrives on it.
-pub async fn listen_for_pushes(shared: Arc<Shared>) {
+pub async fn listen_for_pushes(member: Arc<FleetMember>) {
     loop {
         let watch = |mut client: Client| async move { client.watch(Empty {}).await };
         // Failures need no warning here, because the poll meets the same ones.
-        if let Ok(mut pushes) = shared.link.ask(TIMEOUT, watch).await {
+        if let Ok(mut pushes) = member.link.ask(TIMEOUT, watch).await {
             while let Ok(Some(Empty {})) = pushes.message().await {
-                if shared.settings().push {
-                    shared.link.poll_now.notify_one();
+                if member.settings().push {
+                    member.link.poll_now.notify_one();
                 }
             }
         }

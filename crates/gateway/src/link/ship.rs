@@ -10,8 +10,8 @@ use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 use tonic::Request;
 
+use super::FleetMember;
 use super::{Client, RETRY_PAUSE};
-use crate::Shared;
 
 /// Under load, this pause is what makes the batches large.
 const GATHER_PAUSE: Duration = Duration::from_millis(50);
@@ -19,17 +19,17 @@ const STORE_TIMEOUT: Duration = Duration::from_secs(30);
 const MARK_INTERVAL: Duration = Duration::from_millis(250);
 
 /// Ships batches for as long as the gateway runs, and waits for new lines in between.
-pub async fn run(shared: Arc<Shared>) {
+pub async fn run(member: Arc<FleetMember>) {
     let mut trouble = Trouble::default();
     loop {
-        let shipped = ship_batch(&shared, false).await;
+        let shipped = ship_batch(&member, false).await;
         match trouble.note("ship audit events", shipped) {
             // Another batch is waiting.
             Some(true) => {}
             Some(false) => {
                 sleep(GATHER_PAUSE).await;
                 // The timeout retries lines that the disk would not take.
-                let written = shared.recorder.spool.written.notified();
+                let written = member.spool.has_new_lines.notified();
                 timeout(Duration::from_secs(5), written).await.ok();
             }
             None => sleep(RETRY_PAUSE).await,
@@ -38,27 +38,25 @@ pub async fn run(shared: Arc<Shared>) {
 }
 
 /// Keeps the spool's marker up to date. It is a task of its own, because shipping may wait for long.
-pub async fn mark_ends(shared: Arc<Shared>) {
+pub async fn mark_ends(member: Arc<FleetMember>) {
     loop {
         sleep(MARK_INTERVAL).await;
-        let shared = shared.clone();
+        let member = member.clone();
         // A disk that refuses this refuses the spool's lines too, which is reported.
-        spawn_blocking(move || shared.recorder.spool.mark_end())
-            .await
-            .ok();
+        spawn_blocking(move || member.spool.mark_end()).await.ok();
     }
 }
 
 /// Ships one batch, and returns whether another is waiting.
-pub(super) async fn ship_batch(shared: &Arc<Shared>, ending: bool) -> anyhow::Result<bool> {
-    let reader = shared.clone();
-    let batch = spawn_blocking(move || reader.recorder.spool.next_batch(ending)).await?;
+pub(super) async fn ship_batch(member: &Arc<FleetMember>, ending: bool) -> anyhow::Result<bool> {
+    let reader = member.clone();
+    let batch = spawn_blocking(move || reader.spool.next_batch(ending)).await?;
     let Some(batch) = batch.context("cannot read the spool")? else {
         return Ok(false);
     };
 
     let shipment = &Shipment {
-        gateway: shared.name.clone(),
+        gateway: member.name.clone(),
         boot: batch.boot.to_string(),
         offset: batch.offset,
         lines: batch.lines.clone(),
@@ -71,7 +69,7 @@ pub(super) async fn ship_batch(shared: &Arc<Shared>, ending: bool) -> anyhow::Re
         }
         client.ship(request).await
     };
-    shared.link.ask(STORE_TIMEOUT, ship).await?;
+    member.link.ask(STORE_TIMEOUT, ship).await?;
 
     if batch.changed_bytes.is_some() {
         tracing::error!(
@@ -79,8 +77,7 @@ pub(super) async fn ship_batch(shared: &Arc<Shared>, ending: bool) -> anyhow::Re
             "a spool file had changed on the disk, so its records may be wrong"
         );
     }
-    shared
-        .recorder
+    member
         .spool
         .acknowledge(&batch)
         .context("cannot delete a shipped spool file")?;

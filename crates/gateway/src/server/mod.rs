@@ -1,136 +1,137 @@
-//! Accepts connections and spreads them over one single-threaded runtime per core.
+//! Accepts connections, and spreads them over one runtime for each core.
 //!
 //! A call, its dispatch and its upstream connection then share a thread, and never wait on a hand-over.
 
-mod pace;
+mod health;
+mod router;
 
-use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use arrestor_net::outbound::{Outbound, Trust};
-use arrestor_net::unread_body;
-use http::header::CONNECTION;
-use hyper::server::conn::http1;
-use hyper::service::service_fn;
-use hyper_util::rt::{TokioIo, TokioTimer};
-use pace::Pace;
-use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::mpsc;
-use tokio::time::{sleep, timeout};
+use arrestor_net::server::{Accepted, Acceptor};
+use arrestor_rules::refusal::Cause;
+pub use health::Health;
+use router::Router;
+use serde_json::json;
+use tokio::runtime::Runtime;
+use tokio::time::timeout;
 use tokio_util::task::TaskTracker;
+use uuid::Uuid;
 
-use crate::{Shared, routes};
+use crate::dispatch::{Dispatcher, DispatcherParts};
+use crate::protocols::Services;
 
-/// Under Kubernetes' default of 30 s, leaving time to ship the spool.
+/// How long a shutdown waits for calls. It is under Kubernetes' 30 s, leaving time to ship the spool.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(20);
-/// Longer than load balancers keep an idle connection, so that it is they who close it.
-const IDLE_TIMEOUT: Duration = Duration::from_mins(11);
-const MAX_HEAD_BYTES: usize = 128 << 10;
+/// How long after that the last answers may take to be written. Listening streams are cut then.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// What the requests on one thread share.
-pub struct Worker {
-    pub shared: Arc<Shared>,
-    pub outbound: Outbound,
+pub struct Server {
+    pub acceptor: Acceptor,
+    pub services: Arc<Services>,
+    pub dispatcher_parts: DispatcherParts,
+    pub health: Arc<Health>,
 }
 
-pub async fn serve(
-    shared: &Arc<Shared>,
-    listener: TcpListener,
-    trust: &Trust,
-) -> anyhow::Result<()> {
-    let (mut inboxes, mut threads) = (Vec::new(), Vec::new());
-    for _ in 0..std::thread::available_parallelism()?.get() {
-        let (inbox, connections) = mpsc::unbounded_channel();
-        let worker = Arc::new(Worker {
-            shared: shared.clone(),
-            outbound: Outbound::new(trust),
-        });
-        let runtime = tokio::runtime::Builder::new_current_thread()
+struct Worker {
+    /// `None` only while it is dropped.
+    runtime: Option<Runtime>,
+    router: Arc<Router>,
+}
+
+impl Server {
+    /// Serves until the gateway is told to stop, and then until its calls have ended.
+    pub async fn run(self) -> anyhow::Result<()> {
+        let mut workers = Vec::new();
+        for _ in 0..std::thread::available_parallelism()?.get() {
+            workers.push(self.start_worker()?);
+        }
+
+        let connections = TaskTracker::new();
+        for worker in workers.iter().cycle() {
+            let Some(connection) = self.acceptor.accept().await else {
+                break;
+            };
+            let serving = serve_connection(worker.router.clone(), connection);
+            worker.runtime().spawn(connections.track_future(serving));
+        }
+        drop(self.acceptor);
+
+        let busy = &self.services.busy;
+        busy.close();
+        if timeout(DRAIN_TIMEOUT, busy.wait()).await.is_err() {
+            tracing::warn!("stopping with calls in flight; their outcome is recorded as unknown");
+        }
+        connections.close();
+        let closing = workers
+            .iter()
+            .map(|worker| worker.router.dispatcher.close());
+        let closed =
+            async { tokio::join!(connections.wait(), futures_util::future::join_all(closing)) };
+        timeout(CLOSE_TIMEOUT, closed).await.ok();
+
+        // Dropping a runtime drops its tasks, and each call among them records its result.
+        let runtimes: Vec<_> = workers
+            .iter_mut()
+            .map(|worker| worker.runtime.take())
+            .collect();
+        tokio::task::spawn_blocking(move || drop(runtimes)).await?;
+        Ok(())
+    }
+
+    fn start_worker(&self) -> std::io::Result<Worker> {
+        // Only this kind of runtime can move its tasks to another thread during heavy work.
+        let runtime = tokio::runtime::Builder::new_multi_thread()
+            .worker_threads(1)
+            .thread_name("gateway-worker")
             .enable_all()
             .build()?;
-        let thread = std::thread::Builder::new().name("gateway-worker".into());
-        threads.push(thread.spawn(move || runtime.block_on(work(worker, connections)))?);
-        inboxes.push(inbox);
-    }
-
-    for inbox in inboxes.iter().cycle() {
-        let Some(accepted) = shared.stopping.run_until_cancelled(listener.accept()).await else {
-            break;
+        let router = Router {
+            services: self.services.clone(),
+            dispatcher: Dispatcher::new(self.dispatcher_parts.clone()),
+            health: self.health.clone(),
         };
-        match accepted.and_then(|(stream, _)| stream.into_std()) {
-            Ok(stream) => inbox.send(stream)?,
-            Err(error) => {
-                tracing::warn!("cannot accept a connection: {error}");
-                sleep(Duration::from_millis(100)).await;
-            }
-        }
-    }
-
-    drop(listener);
-    shared.busy.close();
-    if timeout(DRAIN_TIMEOUT, shared.busy.wait()).await.is_err() {
-        tracing::warn!("stopping with calls in flight; their outcome is recorded as unknown");
-    }
-    drop(inboxes);
-    let all_ended =
-        tokio::task::spawn_blocking(|| threads.into_iter().all(|thread| thread.join().is_ok()))
-            .await?;
-    anyhow::ensure!(all_ended, "a worker thread failed");
-    Ok(())
-}
-
-async fn work(worker: Arc<Worker>, mut inbox: mpsc::UnboundedReceiver<std::net::TcpStream>) {
-    let connections = TaskTracker::new();
-    while let Some(stream) = inbox.recv().await {
-        if let Ok(stream) = stream
-            .set_nodelay(true)
-            .and_then(|()| TcpStream::from_std(stream))
-        {
-            connections.spawn(converse(worker.clone(), stream));
-        }
-    }
-    // Answers still being written get a moment. Listening streams never end, and are cut.
-    connections.close();
-    timeout(Duration::from_secs(1), connections.wait())
-        .await
-        .ok();
-}
-
-async fn converse(worker: Arc<Worker>, mut stream: TcpStream) {
-    let stopping = worker.shared.stopping.child_token();
-    let (pace, (reader, writer)) = (Pace::default(), stream.split());
-    let service = service_fn(|request| {
-        let (worker, pace) = (&worker, &pace);
-        pace.set_answering(true);
-        // Boxed, so that an idle connection does not keep the space for a whole request.
-        Box::pin(async move {
-            let response =
-                unread_body::answer(request, |request| routes::answer(worker, request)).await;
-            // What still arrives on a connection that closes is the rest of this body, and no new head.
-            let closes = response
-                .headers()
-                .get(CONNECTION)
-                .is_some_and(|value| value == "close");
-            if !closes {
-                pace.set_answering(false);
-            }
-            Ok::<_, Infallible>(response)
+        Ok(Worker {
+            runtime: Some(runtime),
+            router: Arc::new(router),
         })
-    });
-    let mut http = http1::Builder::new();
-    http.timer(TokioTimer::new())
-        .header_read_timeout(IDLE_TIMEOUT)
-        .max_buf_size(MAX_HEAD_BYTES);
-    let stream = TokioIo::new(tokio::io::join(pace.watch(reader), writer));
-    let mut connection = std::pin::pin!(http.serve_connection(stream, service));
-    // A broken connection is the caller's business, and nothing to log.
-    if stopping
-        .run_until_cancelled(connection.as_mut())
-        .await
-        .is_none()
-    {
-        connection.as_mut().graceful_shutdown();
-        connection.await.ok();
     }
+}
+
+impl Worker {
+    fn runtime(&self) -> &Runtime {
+        self.runtime
+            .as_ref()
+            .expect("a worker has its runtime while it serves")
+    }
+}
+
+impl Drop for Worker {
+    /// If the gateway fails, this runs inside another runtime, where it must not block.
+    fn drop(&mut self) {
+        if let Some(runtime) = self.runtime.take() {
+            runtime.shutdown_background();
+        }
+    }
+}
+
+async fn serve_connection(router: Arc<Router>, connection: Accepted) {
+    let is_over_limit = connection.is_over_limit();
+    let answer = |request| router.answer(request, is_over_limit);
+    connection.serve(answer, slow_head_refusal).await;
+}
+
+/// The headers and body that refuse a request whose head trickles in. Its route is not known.
+fn slow_head_refusal(message: &str) -> (String, String) {
+    let trace_id = Uuid::new_v4().simple();
+    let error = json!({
+        "message": message,
+        "type": "mcp_error",
+        "code": Cause::SlowRequest.code(),
+        "trace_id": trace_id,
+    });
+    (
+        format!("x-trace-id: {trace_id}\r\n"),
+        json!({ "error": error }).to_string(),
+    )
 }

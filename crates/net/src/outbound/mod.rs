@@ -1,32 +1,35 @@
 //! The client for upstream servers. It follows no redirects and never sends a request twice.
 
 mod guard;
+mod idle;
 
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use arrestor_rules::address::Reach;
+use arrestor_rules::settings::DEFAULT_UPSTREAM_IDLE_TIMEOUT;
 use bytes::Bytes;
 use guard::{GuardedConnector, GuardedResolver};
 use http::{Request, Response};
 use http_body_util::Full;
 use hyper::body::Incoming;
 use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
+use hyper_util::client::legacy::ResponseFuture;
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::client::legacy::connect::dns::GaiResolver;
 use hyper_util::rt::{TokioExecutor, TokioTimer};
+use idle::IdleLimits;
 use parking_lot::Mutex;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use rustls::{ClientConfig, RootCertStore};
 
-use crate::root_cause;
+use crate::{KEEPALIVE_TIME, root_cause};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-/// How long an idle connection is kept. It is under the 5 s after which Node and uvicorn close one,
-/// because a request that meets their close would have an unknown outcome.
-const IDLE_TIMEOUT: Duration = Duration::from_secs(4);
+/// Past this many pools the oldest is dropped. Most often a change of settings has left it unused.
+const MAX_POOLS: usize = 64;
 
 /// Why a request got no response, and whether the server may have received it.
 #[derive(Debug, thiserror::Error)]
@@ -87,30 +90,44 @@ impl Trust {
 type Connector = HttpsConnector<GuardedConnector<HttpConnector<GuardedResolver<GaiResolver>>>>;
 type Client = hyper_util::client::legacy::Client<Connector, Full<Bytes>>;
 
-/// The HTTP client for upstreams. Each reach has a connection pool of its own, so that a
-/// workspace's URL never finds a connection that it may not open.
+/// The HTTP client for upstreams.
 pub struct Outbound {
     trust: Trust,
-    platform: Client,
-    /// The client for workspaces' URLs. It is replaced when their reach changes.
-    workspaces: Mutex<Option<(Reach, Client)>>,
+    pools: Mutex<Vec<ConnectionPool>>,
+    idle_limits: IdleLimits,
+}
+
+/// Each reach has pools of its own, so that a workspace's URL never finds a connection that it may
+/// not open. Each idle time has one too, since that belongs to a whole pool.
+struct ConnectionPool {
+    reach: Reach,
+    idle_timeout: Duration,
+    client: Client,
 }
 
 /// Builds a client that connects only to addresses within `reach`.
-fn new_client(trust: &Trust, reach: &Reach) -> Client {
+fn new_client(trust: &Trust, reach: &Reach, idle_timeout: Duration) -> Client {
     let mut tcp =
         HttpConnector::new_with_resolver(GuardedResolver(GaiResolver::new(), reach.clone()));
     tcp.enforce_http(false);
     tcp.set_nodelay(true);
     tcp.set_connect_timeout(Some(CONNECT_TIMEOUT));
+    tcp.set_keepalive(Some(KEEPALIVE_TIME));
+    tcp.set_keepalive_interval(Some(KEEPALIVE_TIME));
 
     let tls = HttpsConnectorBuilder::new()
         .with_tls_config(trust.0.clone())
         .https_or_http()
         .enable_http1();
+    let max_idle_connections = if idle_timeout.is_zero() {
+        0
+    } else {
+        usize::MAX
+    };
     hyper_util::client::legacy::Client::builder(TokioExecutor::new())
         .pool_timer(TokioTimer::new())
-        .pool_idle_timeout(IDLE_TIMEOUT)
+        .pool_idle_timeout(idle_timeout)
+        .pool_max_idle_per_host(max_idle_connections)
         .build(tls.wrap_connector(GuardedConnector(tcp, reach.clone())))
 }
 
@@ -118,8 +135,8 @@ impl Outbound {
     pub fn new(trust: &Trust) -> Self {
         Self {
             trust: trust.clone(),
-            platform: new_client(trust, &Reach::Platform),
-            workspaces: Mutex::default(),
+            pools: Mutex::default(),
+            idle_limits: IdleLimits::default(),
         }
     }
 
@@ -128,24 +145,57 @@ impl Outbound {
         request: Request<Bytes>,
         reach: &Reach,
     ) -> Result<Response<Incoming>, SendError> {
-        let request = request.map(Full::new);
-        let sent = if *reach == Reach::Platform {
-            self.platform.request(request)
-        } else {
-            let mut pool = self.workspaces.lock();
-            pool.take_if(|(allowed, _)| allowed != reach);
-            let (_, client) =
-                pool.get_or_insert_with(|| (reach.clone(), new_client(&self.trust, reach)));
-            client.request(request)
-        };
+        self.send_with_idle_timeout(request, reach, DEFAULT_UPSTREAM_IDLE_TIMEOUT)
+            .await
+    }
 
-        sent.await.map_err(|error| {
-            let cause = root_cause(&error);
-            if error.is_connect() {
-                SendError::NotSent(cause)
-            } else {
-                SendError::MayHaveBeenSent(cause)
+    /// As `send`, on a connection that has been idle for less than `idle_timeout`.
+    pub async fn send_with_idle_timeout(
+        &self,
+        request: Request<Bytes>,
+        reach: &Reach,
+        mut idle_timeout: Duration,
+    ) -> Result<Response<Incoming>, SendError> {
+        let host = request.uri().authority().cloned();
+        if let Some(host) = &host {
+            idle_timeout = self.idle_limits.limit(host, idle_timeout);
+        }
+        match self.start(request, reach, idle_timeout).await {
+            Ok(response) => {
+                if let Some(host) = host {
+                    self.idle_limits.learn(host, response.headers());
+                }
+                Ok(response)
             }
-        })
+            Err(error) if error.is_connect() => Err(SendError::NotSent(root_cause(&error))),
+            Err(error) => Err(SendError::MayHaveBeenSent(root_cause(&error))),
+        }
+    }
+
+    fn start(
+        &self,
+        request: Request<Bytes>,
+        reach: &Reach,
+        idle_timeout: Duration,
+    ) -> ResponseFuture {
+        let request = request.map(Full::new);
+        let mut pools = self.pools.lock();
+        let suits =
+            |pool: &&ConnectionPool| pool.idle_timeout == idle_timeout && pool.reach == *reach;
+        if let Some(pool) = pools.iter().find(suits) {
+            return pool.client.request(request);
+        }
+
+        if pools.len() >= MAX_POOLS {
+            pools.remove(0);
+        }
+        let client = new_client(&self.trust, reach, idle_timeout);
+        let response = client.request(request);
+        pools.push(ConnectionPool {
+            reach: reach.clone(),
+            idle_timeout,
+            client,
+        });
+        response
     }
 }

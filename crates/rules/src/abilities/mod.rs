@@ -22,7 +22,14 @@ const FIRST_RELEASE: &str = include_str!("first_release.txt");
 
 /// What has been added since. A test fails until each new setting, field, value and variable is
 /// here.
-const ADDED: &[&str] = &[];
+const ADDED: &[&str] = &[
+    "setting.kill.interrupts-streams",
+    "setting.mcp.refusals",
+    "setting.mcp.refusals=error",
+    "setting.mcp.refusals=result",
+    "setting.upstream.idle-timeout-ms",
+    "setting.upstream.session-idle-seconds",
+];
 
 /// The names of all that one gateway understands.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]

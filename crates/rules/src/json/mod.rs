@@ -12,6 +12,7 @@ pub use canonical::{canonical_digest, check, legible};
 use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
+pub(crate) use tokens::count_values;
 pub use tokens::literals;
 
 use crate::text::excerpt;

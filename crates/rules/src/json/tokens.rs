@@ -55,3 +55,9 @@ pub fn literals(json: &str) -> impl Iterator<Item = Range<usize>> {
         Some(start..end)
     })
 }
+
+/// About how many values a text has, at all depths.
+pub(crate) fn count_values(json: &str) -> usize {
+    let begins_value = |token: &&str| matches!(*token, "," | "[" | "{");
+    1 + tokens(json).filter(begins_value).count()
+}

@@ -11,7 +11,7 @@ use cel::{Context, Env, ExecutionError, IdedExpr, ResolveResult, Value};
 use regex::Regex;
 use serde_json::value::RawValue;
 
-use super::Facts;
+use super::{Facts, cost};
 use crate::call::{Plane, SessionId};
 use crate::json::{self, Object};
 
@@ -42,6 +42,7 @@ pub struct Condition {
     /// Whether it uses `args` as a whole. Otherwise it needs only the members in `fields`, however
     /// large the rest is.
     reads_all_args: bool,
+    pub has_loops: bool,
 }
 
 /// A call's arguments, once the first rule has read them as an object. `None` if they are not one.
@@ -86,10 +87,12 @@ impl Condition {
             variables: BTreeSet::new(),
             fields: BTreeSet::new(),
             reads_all_args: false,
+            has_loops: false,
         };
         condition
             .prepare(&mut expression, &[], 0)
             .map_err(|(id, why)| format!("{}: {why}", line_and_column(source, &source_info, id)))?;
+        condition.has_loops = cost::meter_loops(&mut expression, &mut condition.functions)?;
         Ok(Self {
             expression,
             ..condition
@@ -194,6 +197,9 @@ impl Condition {
     /// Checks a function's name, and points the call at a function of our own where the library's
     /// falls short.
     fn bind(&mut self, id: u64, call: &mut CallExpr) -> Result<(), String> {
+        if cost::adds_to_accumulator(call) {
+            return Ok(());
+        }
         let name = call.func_name.as_str();
         let own_name = format!("@{id}");
         let literal = match call.args.last().map(|last| &last.expr) {
@@ -258,12 +264,13 @@ impl Condition {
         parsed: &ParsedArguments<'a>,
         operation: &str,
     ) -> Result<bool, String> {
+        cost::reset();
         let call = facts.call;
         let mut scope = self.functions.new_inner_scope();
         for &name in &self.variables {
             let value = match (name, call.plane) {
                 ("args", _) => match parsed.get_or_init(|| Object::parse(facts.arguments).ok()) {
-                    Some(object) => self.convert_object(object, self.reads_all_args)?,
+                    Some(object) => self.convert_arguments(object)?,
                     None => self.convert(facts.arguments)?,
                 },
                 ("now", _) => Value::Timestamp(facts.now.fixed_offset()),
@@ -282,7 +289,9 @@ impl Condition {
 
         // The library's own messages are not passed on: they quote values, and a refusal goes into
         // the audit chain.
-        match scope.resolve(&self.expression) {
+        let result = scope.resolve(&self.expression);
+        cost::check()?;
+        match result {
             Ok(Value::Bool(holds)) => Ok(holds),
             Ok(_) => Err("its `when` is neither true nor false".into()),
             Err(ExecutionError::NoSuchKey(name)) if self.fields.contains(&*name) => {
@@ -292,6 +301,16 @@ impl Condition {
                 Err("a value is missing, or not of the type or range that its `when` needs".into())
             }
         }
+    }
+
+    /// Converts as much of the arguments as the condition reads, if that is within its limit.
+    fn convert_arguments(&self, arguments: &Object) -> Result<Value, String> {
+        for (key, value) in arguments.members() {
+            if self.reads_all_args || self.fields.contains(key) {
+                cost::charge_conversion(json::count_values(value.get()))?;
+            }
+        }
+        self.convert_object(arguments, self.reads_all_args)
     }
 
     /// Converts an object to a CEL map, with all its members or only those that the condition

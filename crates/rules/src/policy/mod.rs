@@ -1,6 +1,7 @@
 //! A workspace's one ordered list of rules, for all planes.
 
 mod condition;
+mod cost;
 #[cfg(test)]
 mod tests;
 
@@ -240,6 +241,12 @@ impl Policy {
 
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
+    }
+
+    /// Whether any rule loops over a list or a map, so that judging a call may take long.
+    pub fn has_loops(&self) -> bool {
+        let mut conditions = self.0.iter().filter_map(|rule| rule.when.as_ref());
+        conditions.any(|condition| condition.has_loops)
     }
 
     /// Whether any rule for A2A hops depends on the skill that a hop asks for.

@@ -36,6 +36,9 @@ pub struct Kill {
     pub source: KillSource,
     /// Without one, the kill lasts until the session is revived.
     pub expires_at: Option<Time>,
+    /// Whether it ends the session's running calls too. The first release ignores this.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub interrupts: bool,
 }
 
 impl Kill {
@@ -43,13 +46,17 @@ impl Kill {
         self.expires_at.is_none_or(|end| now < end)
     }
 
-    /// This kill, lengthened to end no sooner than `other`.
+    /// This kill, lengthened to end no sooner than `other`. It interrupts if either does.
     pub fn outlasting(self, other: Self) -> Self {
         let expires_at = match (self.expires_at, other.expires_at) {
             (Some(own_end), Some(other_end)) => Some(own_end.max(other_end)),
             _ => None,
         };
-        Self { expires_at, ..self }
+        Self {
+            expires_at,
+            interrupts: self.interrupts || other.interrupts,
+            ..self
+        }
     }
 }
 
@@ -290,6 +297,7 @@ impl AutoKill {
         Kill {
             source: KillSource::Auto,
             expires_at: Some(self.expires_at),
+            interrupts: false,
         }
     }
 }
@@ -395,6 +403,7 @@ mod tests {
             let kill = ends.map(|ends| Kill {
                 source: KillSource::Operator,
                 expires_at: Some(time(ends)),
+                interrupts: false,
             });
             SessionState {
                 generation,
@@ -405,6 +414,7 @@ mod tests {
         let stale = Kill {
             source: KillSource::Auto,
             expires_at: Some(time(90)),
+            interrupts: false,
         };
         for (earlier, later, merged) in [
             (

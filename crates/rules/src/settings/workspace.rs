@@ -15,6 +15,18 @@ use crate::loops::Matching;
 use crate::text::{check_pasted, check_quotes};
 
 const MAX_APPROVAL_SECONDS: u32 = 7 * 24 * 3600;
+/// This is under the 5 s after which Node and uvicorn close an idle connection. A request that met
+/// their close would have an unknown outcome.
+pub const DEFAULT_UPSTREAM_IDLE_TIMEOUT: Duration = Duration::from_secs(4);
+
+/// The form in which a native MCP client gets the refusal of a tool call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum McpRefusals {
+    /// A JSON-RPC error, which the program gets.
+    Error,
+    /// A tool result with `isError`, which the model gets.
+    Result,
+}
 
 /// What becomes of a call that names no session.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,6 +51,13 @@ pub struct WorkspaceSettings {
     pub content: ContentRules,
     /// How long an upstream may say nothing before a call's outcome counts as unknown.
     pub upstream_timeout: Duration,
+    /// How long an unused connection to an upstream is kept for the next request.
+    pub upstream_idle_timeout: Duration,
+    /// How long the gateway keeps an agent's unused session with an MCP server.
+    pub upstream_session_idle_timeout: Duration,
+    pub mcp_refusals: McpRefusals,
+    /// Whether a stop also ends the calls that are running.
+    pub kill_interrupts_streams: bool,
     pub refuse_when_stale: bool,
     pub fsync_intent: bool,
 }
@@ -197,6 +216,28 @@ const CATALOGUE: &[Setting<WorkspaceSettings>] = &[
         settings.upstream_timeout = Duration::from_secs(seconds.into());
         Ok(())
     }),
+    ("upstream.idle-timeout-ms", |settings, value| {
+        let milliseconds = number(value, 0..=3_600_000)?;
+        settings.upstream_idle_timeout = Duration::from_millis(milliseconds.into());
+        Ok(())
+    }),
+    ("upstream.session-idle-seconds", |settings, value| {
+        let seconds = number(value, 1..=24 * 3600)?;
+        settings.upstream_session_idle_timeout = Duration::from_secs(seconds.into());
+        Ok(())
+    }),
+    ("mcp.refusals", |settings, value| {
+        let forms = [
+            ("error", McpRefusals::Error),
+            ("result", McpRefusals::Result),
+        ];
+        settings.mcp_refusals = choice(value, &forms)?;
+        Ok(())
+    }),
+    ("kill.interrupts-streams", |settings, value| {
+        settings.kill_interrupts_streams = switch(value)?;
+        Ok(())
+    }),
     ("revocations.when-stale", |settings, value| {
         settings.refuse_when_stale = choice(value, &[("keep", false), ("refuse", true)])?;
         Ok(())
@@ -243,6 +284,10 @@ impl WorkspaceSettings {
             default_output_tokens: 4096,
             content: ContentRules::default(),
             upstream_timeout: Duration::from_mins(15),
+            upstream_idle_timeout: DEFAULT_UPSTREAM_IDLE_TIMEOUT,
+            upstream_session_idle_timeout: Duration::from_hours(24),
+            mcp_refusals: McpRefusals::Error,
+            kill_interrupts_streams: false,
             refuse_when_stale: false,
             fsync_intent: false,
         }

@@ -74,7 +74,10 @@ pub async fn start(
 fn first_setup(address: SocketAddr, key: &Value) -> Value {
     json!({
         "id": WORKSPACE,
-        "settings": { "approval.required-tools": "payment_refund" },
+        "settings": {
+            "approval.required-tools": "payment_refund",
+            "kill.interrupts-streams": true,
+        },
         "keys": [key],
         "mcp-servers": [{ "id": "crm", "url": format!("http://{address}/mcp") }],
         "providers": [{

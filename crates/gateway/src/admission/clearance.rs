@@ -1,0 +1,144 @@
+//! The proof that admission has let a call through, with what the controls have attached to it.
+
+use std::sync::Arc;
+
+use arrestor_rules::audit::Release;
+use arrestor_rules::call::Call;
+use arrestor_rules::digest::Digest;
+use uuid::Uuid;
+
+use super::budget::Reservation;
+use super::extras::Extras;
+use super::loops::LoopEntry;
+use super::{Content, Inspector, Proposal, Round};
+use crate::audit::{CallResult, Intent};
+use crate::auth::Principal;
+use crate::limits::BufferLease;
+
+/// Only [`admit`](super::Controls::admit) hands one out, and only a permit can use it.
+pub struct Clearance {
+    /// The caller, as the configuration has it after any hold.
+    pub(super) principal: Arc<Principal>,
+    pub(super) call: Call,
+    /// The digest of the arguments before the content rules changed them.
+    pub(super) asked_digest: Digest,
+    pub(super) edits: Edits,
+    pub(super) memory: BufferLease,
+    /// Holds what the content rules found in the request, until it is recorded.
+    pub(super) inspector: Option<Inspector>,
+    pub(super) approval: Option<Approval>,
+    /// The earlier round that the call continues.
+    pub(super) continues: Option<Box<Round>>,
+    pub(super) loop_entry: Option<LoopEntry>,
+    pub(super) reservation: Option<Box<Reservation>>,
+}
+
+/// What must be sent in place of the caller's own, because the content rules have changed it.
+#[derive(Default)]
+pub struct Edits {
+    pub arguments: Option<String>,
+    pub answers: Option<String>,
+}
+
+/// What released a call that needed approval.
+pub(super) struct Approval {
+    pub released_by: Release,
+    /// `None` if an outage released the call.
+    pub id: Option<Uuid>,
+    /// The extras that the call must be sent with. The first release did not keep them for a round.
+    pub extras: Option<Extras>,
+}
+
+impl Clearance {
+    /// A clearance that the controls have yet to judge. It is boxed, because every future that it
+    /// passes through would otherwise keep the space for it.
+    pub(super) fn draft(principal: Arc<Principal>, proposal: Proposal) -> (Box<Self>, Content) {
+        let clearance = Self {
+            principal,
+            asked_digest: proposal.call.arguments_digest,
+            call: proposal.call,
+            edits: Edits::default(),
+            memory: proposal.memory,
+            inspector: None,
+            approval: None,
+            continues: None,
+            loop_entry: None,
+            reservation: None,
+        };
+        (Box::new(clearance), proposal.content)
+    }
+
+    pub fn principal(&self) -> &Arc<Principal> {
+        &self.principal
+    }
+
+    pub fn call(&self) -> &Call {
+        &self.call
+    }
+
+    pub fn needed_approval(&self) -> bool {
+        self.approval.is_some()
+    }
+
+    pub fn approved_extras(&self) -> Option<&Extras> {
+        self.approval.as_ref()?.extras.as_ref()
+    }
+
+    pub fn take_edits(&mut self) -> Edits {
+        std::mem::take(&mut self.edits)
+    }
+
+    pub fn take_memory(&mut self) -> BufferLease {
+        std::mem::take(&mut self.memory)
+    }
+
+    pub fn intent(&self) -> Intent {
+        Intent {
+            continues: self.continues.as_ref().map(|round| round.after),
+            approval_id: self.approval.as_ref().and_then(|approval| approval.id),
+            released_by: self.approval.as_ref().map(|approval| approval.released_by),
+        }
+    }
+
+    /// Records what the content rules found in the request, now that its intent is on record.
+    pub fn record_findings(&mut self) {
+        if let Some(inspector) = self.inspector.take() {
+            drop(inspector.for_admitted_call());
+        }
+    }
+
+    /// The binding that the caller's next round will have, before any redaction.
+    pub fn binding_as_asked(&self) -> Digest {
+        let asked = Call {
+            arguments_digest: self.asked_digest,
+            ..self.call.clone()
+        };
+        asked.binding(self.principal.id.digest())
+    }
+
+    /// The extras as a reviewer sees them.
+    pub(super) fn extras_to_review(&self, content: &Content) -> Extras {
+        let mut extras = (content.extras)();
+        if let Some(answers) = self.edits.answers.as_deref().or(content.answers) {
+            extras.set_answers(answers);
+        }
+        extras
+    }
+
+    /// Notes what the call has cost. `spool_offset` is where its result ends in the spool.
+    pub fn charge(&mut self, result: &CallResult, spool_offset: u64) {
+        if let Some(reservation) = &mut self.reservation {
+            reservation.charge(result, spool_offset);
+        }
+    }
+
+    /// Tells the cluster how the call has ended, for the loop rules and the budgets.
+    pub async fn settle(&mut self, result: &CallResult) {
+        if let Some(entry) = self.loop_entry.take() {
+            entry.finish(result).await;
+        }
+        if let Some(reservation) = self.reservation.take() {
+            Box::pin(reservation.settle()).await;
+        }
+    }
+}

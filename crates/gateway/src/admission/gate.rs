@@ -1,0 +1,128 @@
+//! Says who a caller is, and whether it or its session is stopped.
+
+use std::sync::Arc;
+
+use arrestor_rules::Time;
+use arrestor_rules::call::{Call, SessionId};
+use arrestor_rules::refusal::{Cause, Refusal};
+use arrestor_rules::settings::WhenMissing;
+
+use crate::auth::{Credential, Directory, Principal};
+use crate::containment::Containment;
+use crate::snapshot::{CurrentSnapshot, install_settings};
+use crate::workspace::Workspace;
+
+#[derive(Clone)]
+pub struct Gate {
+    pub snapshot: Arc<CurrentSnapshot>,
+    pub containment: Arc<Containment>,
+}
+
+impl Gate {
+    /// The fleet's time.
+    pub fn now(&self) -> Time {
+        self.containment.clock.now()
+    }
+
+    /// Whether the gateway has a configuration and a whole revocation list.
+    pub fn is_ready(&self) -> bool {
+        self.snapshot.load().is_some() && self.containment.is_complete()
+    }
+
+    pub fn authenticate(
+        &self,
+        credential: Option<Credential>,
+        now: Time,
+    ) -> Result<Arc<Principal>, Refusal> {
+        self.look_up(|principals| principals.authenticate(credential, now))
+    }
+
+    /// Refuses a revoked key, a disabled workspace, a killed session and a stale list.
+    ///
+    /// Returns the session's generation.
+    pub fn screen(
+        &self,
+        principal: &Principal,
+        session: Option<&SessionId>,
+        now: Time,
+    ) -> Result<u32, Refusal> {
+        let generation = self
+            .containment
+            .unless_stopped(principal, session, |generation| generation)?;
+        if principal.workspace.settings.refuse_when_stale {
+            let age = (now - self.containment.heard_at())
+                .to_std()
+                .unwrap_or_default();
+            if age > install_settings(&self.snapshot).stale_after {
+                let seconds = age.as_secs();
+                let message =
+                    format_args!("This gateway has not heard from Flightdeck for {seconds} s");
+                return Err(Cause::StaleList.saying(message));
+            }
+        }
+        Ok(generation)
+    }
+
+    /// As `screen`, for a governed call, which may also be required to have a session.
+    pub(super) fn screen_call(&self, principal: &Principal, call: &Call) -> Result<u32, Refusal> {
+        let needs_session = principal.workspace.settings.when_missing == WhenMissing::Refuse;
+        if needs_session && call.session.is_none() {
+            let message = "This workspace takes no call without a session; send X-Session-Id";
+            return Err(Cause::SessionRequired.saying(message));
+        }
+        self.screen(principal, call.session.as_ref(), call.received_at)
+    }
+
+    /// Screens a principal again after a wait, and returns it as the configuration has it now.
+    pub fn screen_again(
+        &self,
+        principal: &Principal,
+        session: Option<&SessionId>,
+    ) -> Result<Arc<Principal>, Refusal> {
+        let now = self.now();
+        let current = self.look_up(|principals| principals.find(principal.id, now))?;
+        self.screen(&current, session, now)?;
+        Ok(current)
+    }
+
+    /// The principal's workspace as the configuration has it now.
+    pub fn current_workspace(&self, principal: &Principal) -> Option<Arc<Workspace>> {
+        let snapshot = self.snapshot.load();
+        snapshot
+            .as_ref()?
+            .workspaces
+            .get(&*principal.workspace.id)
+            .cloned()
+    }
+
+    /// The stop, if there is one, that must end this caller's running calls too.
+    pub fn interruption(
+        &self,
+        principal: &Principal,
+        session: Option<&SessionId>,
+    ) -> Option<Refusal> {
+        let stop = self
+            .containment
+            .unless_stopped(principal, session, drop)
+            .err()?;
+        let current = self.current_workspace(principal);
+        let workspace = current.as_ref().unwrap_or(&principal.workspace);
+        if workspace.settings.kill_interrupts_streams {
+            return Some(stop);
+        }
+        let kill = self.containment.kill_of(principal, session?)?;
+        kill.interrupts.then_some(stop)
+    }
+
+    fn look_up(
+        &self,
+        find: impl FnOnce(&Directory) -> Result<Arc<Principal>, Refusal>,
+    ) -> Result<Arc<Principal>, Refusal> {
+        match &*self.snapshot.load() {
+            Some(snapshot) if self.containment.is_complete() => find(&snapshot.principals),
+            _ => Err(Cause::NotReady.saying(
+                "This gateway is waiting for its configuration and revocation list from Flightdeck",
+            )),
+        }
+    }
+}

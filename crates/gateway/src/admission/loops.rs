@@ -1,0 +1,211 @@
+//! Counts a call against its session's history, and kills the session if the workspace wants that.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use arrestor_cluster::{Admission, Cluster, Finish, Verdict};
+use arrestor_rules::audit::Outcome;
+use arrestor_rules::call::{Call, Plane, SessionId};
+use arrestor_rules::digest::Digest;
+use arrestor_rules::loops::{Detection, Rule, Step, Thresholds};
+use arrestor_rules::refusal::{Cause, Refusal};
+use arrestor_rules::revocations::{AutoKill, DEFAULT_KILL_TTL};
+use chrono::SubsecRound;
+
+use crate::audit::{CallResult, Recorder};
+use crate::auth::Principal;
+use crate::background;
+use crate::containment::Containment;
+use crate::link::Link;
+use crate::metrics::Metrics;
+
+pub struct Loops {
+    pub gateway_name: String,
+    pub cluster: Arc<Cluster>,
+    pub containment: Arc<Containment>,
+    pub link: Arc<Link>,
+    pub recorder: Arc<Recorder>,
+    pub metrics: Arc<Metrics>,
+}
+
+/// A call's place in its session's history, which may need to know how the call ends.
+pub(super) struct LoopEntry {
+    cluster: Arc<Cluster>,
+    cluster_timeout: Duration,
+    workspace_id: Arc<str>,
+    session: SessionId,
+    plane: Plane,
+    step: Step,
+    is_finished: bool,
+}
+
+impl Loops {
+    /// The call's entry, without counting it. `None` if no loop rule applies to it.
+    pub(super) fn entry(&self, principal: &Principal, call: &Call) -> Option<LoopEntry> {
+        let settings = &principal.workspace.settings;
+        let has_rules = match call.plane {
+            Plane::Mcp => settings.loops.enabled,
+            Plane::A2a => true,
+            Plane::Llm => false,
+        };
+        if !has_rules {
+            return None;
+        }
+        let session = call.session.clone()?;
+        Some(LoopEntry {
+            cluster: self.cluster.clone(),
+            cluster_timeout: settings.loops.cluster_timeout,
+            workspace_id: principal.workspace.id.clone(),
+            session,
+            plane: call.plane,
+            step: settings.matching.step(call),
+            is_finished: false,
+        })
+    }
+
+    /// Counts the call, and refuses it if it is a loop. Returns its entry if it is in the history.
+    pub(super) async fn count(
+        &self,
+        principal: &Principal,
+        call: &Call,
+        generation: u32,
+    ) -> Result<Option<LoopEntry>, Refusal> {
+        if call.session.is_none() {
+            self.metrics.untracked_calls.inc();
+        }
+        let Some(entry) = self.entry(principal, call) else {
+            return Ok(None);
+        };
+
+        let settings = &principal.workspace.settings.loops;
+        let admission = Admission {
+            workspace_id: entry.workspace_id.clone(),
+            session: entry.session.clone(),
+            plane: call.plane,
+            generation,
+            step: entry.step,
+            now_ms: call.received_at.timestamp_millis(),
+            ttl_ms: settings.history_ttl.as_millis() as i64,
+            thresholds: if call.plane == Plane::A2a {
+                Thresholds::default()
+            } else {
+                settings.thresholds
+            },
+        };
+        let judgement = self.cluster.admit(admission, entry.cluster_timeout).await;
+        if judgement.is_fallback {
+            self.metrics.loop_fallbacks.inc();
+        }
+
+        match judgement.verdict {
+            Verdict::Admitted => Ok(Some(entry)),
+            Verdict::Killed(kill) => {
+                self.containment.auto_kill(*kill);
+                Err(Refusal::session_killed(&entry.session))
+            }
+            Verdict::Loop(detection) => {
+                Box::pin(self.act_on_loop(principal, call, &entry.session, generation, detection))
+                    .await?;
+                Ok(None)
+            }
+        }
+    }
+
+    /// Refuses the call, unless the workspace only observes loops.
+    async fn act_on_loop(
+        &self,
+        principal: &Principal,
+        call: &Call,
+        session: &SessionId,
+        generation: u32,
+        detection: Detection,
+    ) -> Result<(), Refusal> {
+        let settings = &principal.workspace.settings;
+        let refusal = Refusal::looping(call, detection);
+        let label = [("loop_type", detection.loop_type())];
+        if settings.observes_loops {
+            self.metrics.loops_observed.get_or_create(&label).inc();
+            self.recorder.loop_observed(principal, call, &refusal);
+            return Ok(());
+        }
+
+        let is_hop = call.plane == Plane::A2a;
+        let counters = if is_hop {
+            &self.metrics.hop_loops
+        } else {
+            &self.metrics.loops
+        };
+        counters.get_or_create(&label).inc();
+
+        let is_hop_rate = is_hop && refusal.cause == Cause::Rate;
+        if settings.loops.auto_kill && !is_hop_rate {
+            let kill = AutoKill {
+                workspace_id: principal.workspace.id.to_string(),
+                session_id: session.clone(),
+                generation,
+                expires_at: (self.containment.clock.now() + DEFAULT_KILL_TTL).trunc_subsecs(3),
+                reason: refusal.message.clone(),
+                gateway: self.gateway_name.clone(),
+            };
+            self.auto_kill(kill, settings.loops.cluster_timeout).await;
+        }
+        Err(refusal)
+    }
+
+    async fn auto_kill(&self, kill: AutoKill, cluster_timeout: Duration) {
+        let is_new = self.containment.auto_kill(kill.clone());
+        if is_new {
+            self.metrics
+                .sessions_killed
+                .get_or_create(&[("source", "auto")])
+                .inc();
+            self.link.poll_now.notify_one();
+            self.cluster.kill(kill, cluster_timeout).await;
+        }
+    }
+}
+
+impl LoopEntry {
+    /// Tells the history how the call ended, if a later verdict can depend on that.
+    pub(super) async fn finish(mut self, result: &CallResult) {
+        let command = match &result.digest {
+            Some(digest) => self.finish_command(result.outcome == Outcome::Error, digest),
+            None => self.finish_command_without_result(),
+        };
+        self.is_finished = true;
+        if let Some(command) = command {
+            Box::pin(self.cluster.finish(command, self.cluster_timeout)).await;
+        }
+    }
+
+    fn finish_command(&self, is_error: bool, result: &Digest) -> Option<Finish> {
+        let answer = self.step.answer(is_error, result)?;
+        Some(Finish {
+            workspace_id: self.workspace_id.clone(),
+            session: self.session.clone(),
+            plane: self.plane,
+            step: self.step,
+            answer,
+        })
+    }
+
+    /// A hop that seemed to run on would hide the next ones from the rules, however it ended.
+    fn finish_command_without_result(&self) -> Option<Finish> {
+        match self.step.rule {
+            Rule::Hop(_) => self.finish_command(false, &Digest::default()),
+            Rule::Tool { .. } | Rule::Progress { .. } => None,
+        }
+    }
+}
+
+impl Drop for LoopEntry {
+    fn drop(&mut self) {
+        if !self.is_finished
+            && let Some(command) = self.finish_command_without_result()
+        {
+            let cluster = self.cluster.clone();
+            let timeout = self.cluster_timeout;
+            background::spawn(async move { cluster.finish(command, timeout).await });
+        }
+    }
+}

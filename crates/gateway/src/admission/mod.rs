@@ -1,0 +1,182 @@
+//! Decides whether a call may go. Every plane asks [`Controls::admit`], and nothing else decides.
+
+mod approval;
+mod budget;
+mod clearance;
+mod content;
+pub mod extras;
+mod gate;
+mod loops;
+mod policy;
+mod proposal;
+mod round;
+mod totals;
+
+use std::sync::Arc;
+
+pub use approval::{Approvals, HoldNotice};
+use approval::{ClaimGuard, HeldCall};
+use arrestor_rules::call::Call;
+use arrestor_rules::refusal::Refusal;
+pub use budget::Budgets;
+pub use clearance::Clearance;
+pub use content::{Inspector, Side};
+pub use gate::Gate;
+pub use loops::Loops;
+pub use proposal::{Content, Proposal};
+pub use round::Round;
+
+use crate::audit::Recorder;
+use crate::auth::Principal;
+
+/// The controls that judge calls. Each holds only what it needs.
+pub struct Controls {
+    pub gate: Gate,
+    pub recorder: Arc<Recorder>,
+    pub loops: Loops,
+    pub approvals: Approvals,
+    pub budgets: Budgets,
+}
+
+impl Controls {
+    /// Yields a clearance, or a refusal that is on record.
+    ///
+    /// Nothing may be awaited between this and the permit, which records the call's intent.
+    /// Otherwise a caller who leaves just then would have used a grant without a record.
+    pub async fn admit(
+        &self,
+        principal: Arc<Principal>,
+        proposal: Proposal<'_>,
+    ) -> Result<Box<Clearance>, Refusal> {
+        let (mut clearance, content) = Clearance::draft(principal, proposal);
+        let mut claim_guard = ClaimGuard::new(&self.recorder);
+        let judged = self.judge(&mut clearance, &content, &mut claim_guard).await;
+        let claimed = claim_guard.disarm();
+        let Err(refusal) = judged else {
+            return Ok(clearance);
+        };
+
+        let refusal = self.recorder.refused_after_claim(
+            &clearance.principal,
+            &clearance.call,
+            refusal,
+            claimed,
+        );
+        drop(clearance);
+        Box::pin(self.finish_writing()).await;
+        Err(refusal)
+    }
+
+    /// The boxed futures are large, and most calls never reach them.
+    async fn judge(
+        &self,
+        clearance: &mut Clearance,
+        content: &Content<'_>,
+        claim_guard: &mut ClaimGuard<'_>,
+    ) -> Result<(), Refusal> {
+        // 1. Stops: a revoked key, a disabled workspace, a killed session or a stale list.
+        let generation = self
+            .gate
+            .screen_call(&clearance.principal, &clearance.call)?;
+
+        // 2. Policy, which sees the arguments as they were sent.
+        let policy_hold = policy::apply(
+            &self.recorder,
+            &clearance.principal,
+            &clearance.call,
+            content.arguments,
+        )?;
+
+        // 3. Content rules. From here on, the call's digest is that of what will be sent.
+        content::inspect_request(&self.recorder, clearance, content)?;
+
+        // 4. Loops and approval. A further round of an admitted call has passed both already.
+        let approval_rules = &clearance.principal.workspace.settings.approval;
+        let approval_rule = approval_rules.matching(&clearance.call).or(policy_hold);
+        let is_further_round = content.continues.is_some()
+            && Box::pin(round::claim(
+                &self.approvals,
+                clearance,
+                content,
+                approval_rule.is_some(),
+                claim_guard,
+            ))
+            .await;
+        if is_further_round {
+            clearance.loop_entry = self.loops.entry(&clearance.principal, &clearance.call);
+        } else if let Some(rule) = approval_rule {
+            Box::pin(self.hold(clearance, content, rule, generation, claim_guard)).await?;
+        } else {
+            clearance.loop_entry = self
+                .loops
+                .count(&clearance.principal, &clearance.call, generation)
+                .await?;
+        }
+
+        // 5. Budgets. They come last, so that a call reserves nothing while it waits.
+        if Budgets::has_caps(&clearance.principal) {
+            let reserve =
+                self.budgets
+                    .reserve(&clearance.principal, &clearance.call, content.estimate);
+            clearance.reservation = Box::pin(reserve).await?;
+        }
+
+        // 6. The audit. A disk that refused the last write gets another try, for the intent's sake.
+        if self.recorder.spool.is_stuck() {
+            Box::pin(self.recorder.spool.catch_up()).await;
+        }
+        Ok(())
+    }
+
+    /// Holds a call until it is released.
+    async fn hold(
+        &self,
+        clearance: &mut Clearance,
+        content: &Content<'_>,
+        rule: String,
+        generation: u32,
+        claim_guard: &mut ClaimGuard<'_>,
+    ) -> Result<(), Refusal> {
+        // The call may wait for days, so it makes room for those that are passing through.
+        clearance.memory = self
+            .approvals
+            .make_room(&clearance.principal, content.size)?
+            .into();
+        let held = HeldCall::new(&self.approvals, &self.gate, clearance, content, rule);
+
+        // A retry that joins its approval is no loop.
+        let joined = Box::pin(held.join()).await;
+        let loop_entry = if joined.may_be_retry() {
+            self.loops.entry(&clearance.principal, &clearance.call)
+        } else {
+            Box::pin(
+                self.loops
+                    .count(&clearance.principal, &clearance.call, generation),
+            )
+            .await?
+        };
+
+        let (principal, approval) = held.wait(joined, claim_guard).await?;
+        clearance.principal = principal;
+        clearance.approval = Some(approval);
+        clearance.loop_entry = loop_entry;
+        Ok(())
+    }
+
+    /// Refuses, on the record, a request of a stopped caller or session that is no governed call.
+    pub fn screen_on_record(&self, principal: &Principal, call: &Call) -> Result<(), Refusal> {
+        match self
+            .gate
+            .screen(principal, call.session.as_ref(), call.received_at)
+        {
+            Ok(_generation) => Ok(()),
+            Err(refusal) => Err(self.recorder.refused(principal, call, refusal)),
+        }
+    }
+
+    /// Waits until a refusal, and any auto-kill that came with it, would survive a crash.
+    async fn finish_writing(&self) {
+        self.gate.containment.write_changes_aside().await;
+        self.recorder.spool.catch_up().await;
+    }
+}

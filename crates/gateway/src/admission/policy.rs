@@ -1,0 +1,49 @@
+//! Applies the delegation guard and the workspace's policies.
+
+use arrestor_rules::Time;
+use arrestor_rules::call::Call;
+use arrestor_rules::policy::{Facts, Ruling};
+use arrestor_rules::refusal::Refusal;
+
+use crate::audit::Recorder;
+use crate::auth::Principal;
+use crate::heavy;
+
+/// On arguments above this size, a rule that loops over them may take a millisecond.
+const CHEAP_TO_LOOP_OVER_BYTES: usize = 512;
+
+/// Refuses a call that is denied. For one that a policy holds, returns that rule in words.
+pub fn apply(
+    recorder: &Recorder,
+    principal: &Principal,
+    call: &Call,
+    arguments: &str,
+) -> Result<Option<String>, Refusal> {
+    if let Some(hop) = &call.hop {
+        let max_depth = principal.workspace.settings.max_delegation_depth;
+        hop.chain.guard(&call.target, max_depth)?;
+    }
+    let ruling = judge(principal, call, arguments, call.received_at);
+    for reason in &ruling.observed {
+        recorder.policy_observed(principal, call, reason);
+    }
+    match ruling.denial {
+        Some(denial) => Err(denial),
+        None => Ok(ruling.hold),
+    }
+}
+
+pub fn judge(principal: &Principal, call: &Call, arguments: &str, now: Time) -> Ruling {
+    let last_delegator = call.hop.as_ref().and_then(|hop| hop.chain.agents.last());
+    let calling_agent = last_delegator.or(principal.agent.as_ref());
+    let facts = Facts {
+        call,
+        key_name: &principal.name,
+        caller: calling_agent.map_or("", |id| id),
+        arguments,
+        now,
+    };
+    let policy = &principal.workspace.policy;
+    let is_heavy = arguments.len() > CHEAP_TO_LOOP_OVER_BYTES && policy.has_loops();
+    heavy::run_aside_if(is_heavy, || policy.judge(facts))
+}

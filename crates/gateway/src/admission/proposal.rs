@@ -1,0 +1,59 @@
+//! What a plane asks admission to let through.
+
+use std::time::Duration;
+
+use arrestor_rules::call::Call;
+use arrestor_rules::digest::Digest;
+use arrestor_rules::usage::Usd;
+
+use super::extras::Extras;
+use super::{HoldNotice, Round};
+use crate::limits::BufferLease;
+
+pub struct Proposal<'a> {
+    pub call: Call,
+    /// The room that the request takes in memory.
+    pub memory: BufferLease,
+    pub content: Content<'a>,
+}
+
+/// What a call would send, and how its plane deals with a hold.
+pub struct Content<'a> {
+    /// The JSON that `call.arguments_digest` stands for.
+    pub arguments: &'a str,
+    /// The members of the arguments that hold tokens, which the content rules must leave whole.
+    pub opaque: &'static [&'static str],
+    /// The caller's answers to a server's questions, which the content rules read too.
+    pub answers: Option<&'a str>,
+    /// All else that the call sends. It is asked for only if the call needs approval.
+    pub extras: &'a (dyn Fn() -> Extras + Sync),
+    /// The most that the call should cost. `None` if that has no price.
+    pub estimate: Option<Usd>,
+    /// The bytes that stay in memory while the call is held.
+    pub size: usize,
+    /// The earlier round that the call claims to continue.
+    pub continues: Option<Round>,
+    /// The name by which the caller can cancel the call while it is held.
+    pub cancel_handle: &'a (dyn Fn() -> Option<Digest> + Sync),
+    /// Called when the call is held, and again after each `notice_interval`.
+    pub on_hold: &'a (dyn Fn(HoldNotice) + Sync),
+    pub notice_interval: Duration,
+}
+
+impl<'a> Content<'a> {
+    /// A call that is free, and sends nothing but its arguments.
+    pub fn new(arguments: &'a str, size: usize) -> Self {
+        Self {
+            arguments,
+            opaque: &[],
+            answers: None,
+            extras: &Extras::default,
+            estimate: Some(Usd(0)),
+            size,
+            continues: None,
+            cancel_handle: &|| None,
+            on_hold: &drop,
+            notice_interval: Duration::from_secs(5),
+        }
+    }
+}

@@ -1,0 +1,64 @@
+//! Who is calling. A credential becomes a [`Principal`] here, and nothing else reads it.
+
+mod directory;
+
+use std::sync::Arc;
+
+use arrestor_net::secret::bearer;
+use arrestor_rules::Time;
+use arrestor_rules::digest::Digest;
+pub use directory::Directory;
+use http::header::AUTHORIZATION;
+use http::{HeaderMap, HeaderName};
+
+use crate::workspace::Workspace;
+
+const X_API_KEY: HeaderName = HeaderName::from_static("x-api-key");
+
+/// A caller whose credential was accepted.
+pub struct Principal {
+    pub id: PrincipalId,
+    /// The name by which policies, records and people know it.
+    pub name: Arc<str>,
+    pub workspace: Arc<Workspace>,
+    /// The A2A agent that it acts as.
+    pub agent: Option<Arc<str>>,
+    pub expires_at: Option<Time>,
+}
+
+/// What stays the same about a principal, whichever credential it presents.
+///
+/// Approvals, sealed sessions, caps and revocations all belong to this id.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct PrincipalId(Digest);
+
+impl PrincipalId {
+    /// The id of a workspace key is the digest under which Flightdeck stores it. So a new key with
+    /// an old key's name inherits nothing, and what the first release stored or sealed stays valid.
+    fn of_key(stored_digest: Digest) -> Self {
+        Self(stored_digest)
+    }
+
+    pub fn digest(&self) -> &Digest {
+        &self.0
+    }
+
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.0.0
+    }
+}
+
+/// The secret that a request presents.
+#[derive(Clone, Copy)]
+pub struct Credential<'a>(&'a [u8]);
+
+impl<'a> Credential<'a> {
+    pub fn in_headers(headers: &'a HeaderMap) -> Option<Self> {
+        if let Some(authorization) = headers.get(AUTHORIZATION)
+            && let Some(token) = bearer(authorization.as_bytes())
+        {
+            return Some(Self(token));
+        }
+        headers.get(X_API_KEY).map(|key| Self(key.as_bytes()))
+    }
+}

@@ -1,0 +1,64 @@
+//! Tells a server to stop a tool call. Before the stateless revision, a disconnect does not.
+
+use arrestor_rules::call::SessionId;
+use arrestor_rules::json;
+use bytes::Bytes;
+use http::{HeaderMap, HeaderValue, Method, Request};
+
+use super::mcp_request;
+use crate::upstream::Upstream;
+use crate::upstream::mcp::headers;
+
+/// What it takes to cancel one request.
+pub struct CancelNotice {
+    /// As JSON.
+    request_id: String,
+    upstream_session: Option<HeaderValue>,
+    revision: Option<HeaderValue>,
+    agent_session: Option<SessionId>,
+}
+
+impl CancelNotice {
+    /// `None` for a request of the stateless revision, which closing its connection cancels.
+    pub fn for_request(
+        request_id: String,
+        request_headers: &HeaderMap,
+        agent_session: Option<SessionId>,
+    ) -> Option<Self> {
+        if headers::is_stateless(request_headers) {
+            return None;
+        }
+        Some(Self {
+            request_id,
+            upstream_session: request_headers.get(headers::SESSION).cloned(),
+            revision: request_headers.get(headers::VERSION).cloned(),
+            agent_session,
+        })
+    }
+
+    pub fn to_request(&self, upstream: &Upstream) -> Request<Bytes> {
+        let mut request_headers = HeaderMap::new();
+        if let Some(id) = &self.upstream_session {
+            request_headers.insert(headers::SESSION, id.clone());
+        }
+        if let Some(revision) = &self.revision {
+            request_headers.insert(headers::VERSION, revision.clone());
+        }
+        let params = json::object([
+            ("requestId", self.request_id.as_str()),
+            ("reason", r#""The gateway has ended this call""#),
+        ]);
+        let body = json::object([
+            ("jsonrpc", r#""2.0""#),
+            ("method", r#""notifications/cancelled""#),
+            ("params", &params),
+        ]);
+        mcp_request(
+            upstream,
+            Method::POST,
+            request_headers,
+            self.agent_session.as_ref(),
+            body,
+        )
+    }
+}

@@ -1,0 +1,104 @@
+//! A caller's own message on its way to an upstream, as a source for the relay.
+
+use arrestor_rules::call::Plane;
+use arrestor_rules::refusal::Refusal;
+use bytes::Bytes;
+use http::Request;
+
+use super::{CancelNotice, HttpClient, Reply};
+use crate::auth::PrincipalId;
+use crate::dispatch::flight::{FlightEvent, FlightState};
+use crate::dispatch::relay::{Piece, Source};
+use crate::upstream::Upstream;
+
+pub struct MessageSource<'a> {
+    http: &'a HttpClient,
+    upstream: &'a Upstream,
+    principal: PrincipalId,
+    /// `None` once it is sent.
+    request: Option<Request<Bytes>>,
+    /// The reply, if it is a stream.
+    stream: Option<Box<Reply<'a>>>,
+    pub cancel_notice: Option<CancelNotice>,
+    pub may_stay_silent: bool,
+}
+
+impl<'a> MessageSource<'a> {
+    pub fn new(
+        http: &'a HttpClient,
+        upstream: &'a Upstream,
+        principal: PrincipalId,
+        request: Request<Bytes>,
+    ) -> Self {
+        Self {
+            http,
+            upstream,
+            principal,
+            request: Some(request),
+            stream: None,
+            cancel_notice: None,
+            may_stay_silent: false,
+        }
+    }
+
+    async fn send(
+        &mut self,
+        request: Request<Bytes>,
+        takes_streams: bool,
+    ) -> Result<Piece, Refusal> {
+        let mut reply = self
+            .http
+            .send(self.upstream, self.principal, request)
+            .await?;
+        if !takes_streams || !reply.is_stream() {
+            let body = reply.read_whole().await?;
+            return Ok(Piece::Whole(reply.head, body, reply.memory));
+        }
+        let head = std::mem::take(&mut reply.head);
+        reply.may_stay_silent = self.may_stay_silent;
+        self.stream = Some(Box::new(reply));
+        Ok(Piece::StreamHead(head))
+    }
+}
+
+impl Source for MessageSource<'_> {
+    fn upstream(&self) -> &Upstream {
+        self.upstream
+    }
+
+    async fn next(
+        &mut self,
+        state: &mut FlightState,
+        takes_streams: bool,
+    ) -> Result<Piece, Refusal> {
+        if let Some(request) = self.request.take() {
+            state.advance(FlightEvent::Sending);
+            return self.send(request, takes_streams).await;
+        }
+        let stream = self
+            .stream
+            .as_mut()
+            .expect("a whole reply is the last piece");
+        let next_event = stream.next_event().await;
+        // A client that can resume a stream asks for the rest by itself, however the stream ended.
+        let is_resumable = stream.decoder.last_id.is_some();
+        match next_event {
+            Ok(Some((event, memory))) => Ok(Piece::Event(event, memory)),
+            Ok(None) => Ok(Piece::StreamEnd { is_resumable }),
+            Err(_) if is_resumable && self.upstream.plane == Plane::Mcp => {
+                Ok(Piece::StreamEnd { is_resumable })
+            }
+            Err(refusal) => Err(refusal),
+        }
+    }
+
+    fn release(self) {
+        if let Some(stream) = self.stream {
+            stream.release();
+        }
+    }
+
+    fn cancellation(&self) -> Option<Request<Bytes>> {
+        Some(self.cancel_notice.as_ref()?.to_request(self.upstream))
+    }
+}

@@ -1,0 +1,154 @@
+//! An admitted call, from its intent to its result. Each gets exactly one of both on record.
+
+mod state;
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+
+use arrestor_rules::refusal::{Cause, Refusal};
+pub use state::{FlightEvent, FlightState};
+use tokio_util::task::task_tracker::TaskTrackerToken;
+
+use super::Dispatcher;
+use crate::admission::Clearance;
+use crate::audit::CallResult;
+use crate::audit::spool::{SpoolError, StagedLine};
+use crate::metrics::Durations;
+use crate::trace::Trace;
+
+/// If it is dropped before `finish`, as at a shutdown, it records what its state says.
+pub struct Flight {
+    dispatcher: Arc<Dispatcher>,
+    pub clearance: Box<Clearance>,
+    pub state: FlightState,
+    pub trace: Trace,
+    intent: StagedLine,
+    has_result: bool,
+    _busy: TaskTrackerToken,
+}
+
+impl Flight {
+    /// Stages the call's intent, or records why that was refused.
+    pub fn begin(
+        dispatcher: &Arc<Dispatcher>,
+        mut clearance: Box<Clearance>,
+        trace: Trace,
+    ) -> Result<Self, Refusal> {
+        let controls = &dispatcher.controls;
+        let principal = clearance.principal();
+        let call = clearance.call();
+        let intent = clearance.intent();
+
+        // The intent is staged under the check's lock, so that none follows a kill that was confirmed.
+        let stage = |_generation| {
+            controls
+                .recorder
+                .stage_intent(principal, call, intent)
+                .map_err(unrecordable)
+        };
+        let staged =
+            controls
+                .gate
+                .containment
+                .unless_stopped(principal, call.session.as_ref(), stage);
+        let staged = staged.flatten().map_err(|refusal| {
+            controls
+                .recorder
+                .refused_after_claim(principal, call, refusal, intent.approval_id)
+        })?;
+        clearance.record_findings();
+
+        Ok(Self {
+            dispatcher: dispatcher.clone(),
+            clearance,
+            state: FlightState::default(),
+            trace,
+            intent: staged,
+            has_result: false,
+            _busy: dispatcher.busy.token(),
+        })
+    }
+
+    /// Waits until the intent would survive a crash, or a power cut if the call needs that.
+    pub async fn await_intent(&self) -> Result<(), Refusal> {
+        let spool = &self.dispatcher.controls.recorder.spool;
+        spool.written(self.intent).await.map_err(unrecordable)?;
+
+        let needed_approval = self.clearance.needed_approval();
+        if needed_approval || self.clearance.principal().workspace.settings.fsync_intent {
+            Box::pin(spool.synced(self.intent))
+                .await
+                .map_err(unrecordable)?;
+        }
+        if !needed_approval {
+            self.observe_age(&self.dispatcher.metrics.governance_duration);
+        }
+        Ok(())
+    }
+
+    /// Records the result, tells the cluster and settles the budgets.
+    ///
+    /// Await it before the caller gets its last byte, since the verdict on the caller's next call
+    /// may depend on it.
+    pub async fn finish(&mut self, failure: Option<&Refusal>) {
+        let result = self.state.result(failure.map(|refusal| refusal.cause));
+        let line = self.record(&result);
+        // The cluster is told where the result is in the spool, so that comes first. If the disk
+        // refuses it, the spool keeps it in memory, and the call cannot be undone.
+        self.dispatcher
+            .controls
+            .recorder
+            .spool
+            .written(line)
+            .await
+            .ok();
+        self.clearance.settle(&result).await;
+    }
+
+    /// Counts a refusal that reaches the caller inside its stream.
+    pub fn count_refusal(&self, refusal: &Refusal) {
+        let plane = self.clearance.call().plane;
+        self.dispatcher.metrics.count_refusal(refusal, plane);
+        self.trace.fail(refusal.cause.code_on(plane));
+    }
+
+    fn record(&mut self, result: &CallResult) -> StagedLine {
+        self.has_result = true;
+        let recorder = &self.dispatcher.controls.recorder;
+        let line = recorder.stage_result(self.clearance.principal(), self.clearance.call(), result);
+        self.clearance.charge(result, line.end);
+
+        let metrics = &self.dispatcher.metrics;
+        metrics.count_call(self.clearance.call().plane, result.outcome, result.usage);
+        self.observe_age(&metrics.call_duration);
+        self.trace.record_outcome(result.outcome, result.usage);
+        line
+    }
+
+    fn observe_age(&self, durations: &Durations) {
+        let call = self.clearance.call();
+        let age = self.dispatcher.controls.gate.now() - call.received_at;
+        let seconds = age.to_std().unwrap_or_default().as_secs_f64();
+        durations
+            .get_or_create(&[("plane", call.plane.name())])
+            .observe(seconds);
+    }
+}
+
+impl Drop for Flight {
+    fn drop(&mut self) {
+        if !self.has_result {
+            self.record(&self.state.result(None));
+            self.dispatcher.controls.recorder.spool.wake_writer();
+        }
+    }
+}
+
+fn unrecordable(error: SpoolError) -> Refusal {
+    let cause = match error {
+        SpoolError::Full => Cause::SpoolFull,
+        SpoolError::Io(_) => Cause::AuditUnavailable,
+    };
+    cause.saying(format_args!("The call was not sent, because {error}"))
+}

@@ -1,0 +1,93 @@
+//! Passes on a request that is no governed call, such as `resources/read` or `GetTask`.
+//!
+//! It takes the same relay as a call does, but has no permit and leaves no record of its own.
+
+use std::sync::Arc;
+
+use arrestor_rules::call::Call;
+use arrestor_rules::refusal::Refusal;
+use bytes::Bytes;
+use http::{HeaderMap, Method, Uri};
+
+use super::client::MessageSource;
+use super::flight::FlightState;
+use super::relay::{self, Relay};
+use super::{Codec, Dispatcher, Outlet};
+use crate::admission::{Inspector, Side};
+use crate::auth::Principal;
+use crate::heavy;
+use crate::response::Response;
+use crate::upstream::Upstream;
+
+pub struct Passage<'a> {
+    pub principal: &'a Arc<Principal>,
+    /// Describes the request, for the records of what the content rules or a kill do to it.
+    pub call: Call,
+    pub upstream: &'a Upstream,
+    /// `None` for the registered URL.
+    pub uri: Option<Uri>,
+    pub method: Method,
+    pub headers: HeaderMap,
+    pub body: Bytes,
+    /// The members of the request that the content rules must leave whole.
+    pub opaque: &'static [&'static str],
+    /// Whether the content rules read the request and its reply.
+    pub is_inspected: bool,
+    /// Whether the reply is a stream that may rightly be silent for days.
+    pub is_listening: bool,
+}
+
+impl Dispatcher {
+    /// The request lasts only as long as its caller waits for it.
+    pub async fn pass_on(
+        &self,
+        passage: Passage<'_>,
+        mut codec: impl Codec,
+        outlet: &Outlet,
+    ) -> Result<Response, Refusal> {
+        let principal = passage.principal;
+        let call = &passage.call;
+        let mut body = passage.body;
+        if passage.is_inspected {
+            body = self.inspect_request(principal, call, body, passage.opaque)?;
+        }
+
+        let mut request =
+            passage
+                .upstream
+                .request(passage.method, passage.headers, call.session.as_ref(), body);
+        if let Some(uri) = passage.uri {
+            *request.uri_mut() = uri;
+        }
+        let mut source = MessageSource::new(&self.http, passage.upstream, principal.id, request);
+        source.may_stay_silent = passage.is_listening;
+
+        let relay = Relay::for_passage(
+            self,
+            principal,
+            call,
+            passage.is_inspected,
+            &mut codec,
+            outlet,
+        );
+        let relayed = relay.run(source, &mut FlightState::default()).await;
+        relay::word_refusal(relayed, &codec, outlet, |refusal| {
+            self.metrics.count_refusal(refusal, call.plane)
+        })
+    }
+
+    fn inspect_request(
+        &self,
+        principal: &Arc<Principal>,
+        call: &Call,
+        body: Bytes,
+        opaque: &[&str],
+    ) -> Result<Bytes, Refusal> {
+        let recorder = &self.controls.recorder;
+        let Some(mut inspector) = Inspector::new(recorder, principal, call, Side::Request) else {
+            return Ok(body);
+        };
+        let inspected = heavy::run(body.len(), || inspector.message(body, opaque));
+        inspected.map_err(|refusal| recorder.refused(principal, call, refusal))
+    }
+}

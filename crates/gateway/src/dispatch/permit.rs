@@ -1,0 +1,181 @@
+//! The right to send one call, once. It owns the final request.
+
+use std::sync::Arc;
+
+use arrestor_rules::refusal::{Cause, Refusal};
+use http::Method;
+
+use super::client::{CancelNotice, McpClient, MessageSource, ToolCallSource};
+use super::flight::Flight;
+use super::relay::{self, Relay};
+use super::{Codec, Destination, Dispatcher, Draft, MessageDraft, Outlet, ToolCallDraft};
+use crate::admission::Clearance;
+use crate::response::Response;
+use crate::trace::Trace;
+use crate::workspace::Workspace;
+
+pub struct Permit {
+    dispatcher: Arc<Dispatcher>,
+    flight: Flight,
+    request: Draft,
+}
+
+impl Permit {
+    /// Makes the request final and stages its intent, unless the call has been stopped meanwhile.
+    pub fn issue(
+        dispatcher: &Arc<Dispatcher>,
+        mut clearance: Box<Clearance>,
+        draft: Draft,
+        trace: Trace,
+    ) -> Result<Box<Self>, Refusal> {
+        let request = draft.cleared_by(&mut clearance);
+        let flight = Flight::begin(dispatcher, clearance, trace)?;
+        Ok(Box::new(Self {
+            dispatcher: dispatcher.clone(),
+            flight,
+            request,
+        }))
+    }
+
+    /// The caller's workspace, as the configuration had it after any hold.
+    pub fn workspace(&self) -> &Workspace {
+        &self.flight.clearance.principal().workspace
+    }
+
+    pub fn needed_approval(&self) -> bool {
+        self.flight.clearance.needed_approval()
+    }
+
+    /// Sends the call, and relays its reply. When this returns, the call's result is on record.
+    ///
+    /// The work is a task of its own, so that a caller who disconnects does not cancel it.
+    pub async fn send(
+        self: Box<Self>,
+        codec: impl Codec,
+        outlet: &Outlet,
+    ) -> Result<Response, Refusal> {
+        let task = tokio::spawn(Box::pin(self.fly(Box::new(codec), outlet.clone())));
+        task.await.unwrap_or_else(|_| {
+            Err(Cause::OutcomeUnknown
+                .saying("The gateway lost track of this call; it may have run"))
+        })
+    }
+
+    async fn fly(
+        self: Box<Self>,
+        mut codec: Box<dyn Codec>,
+        outlet: Outlet,
+    ) -> Result<Response, Refusal> {
+        let Self {
+            dispatcher,
+            mut flight,
+            request,
+        } = *self;
+        let relayed = send_and_relay(&dispatcher, &mut flight, request, &mut *codec, &outlet).await;
+        flight.finish(relayed.as_ref().err()).await;
+        relay::word_refusal(relayed, &*codec, &outlet, |refusal| {
+            flight.count_refusal(refusal)
+        })
+    }
+}
+
+async fn send_and_relay(
+    dispatcher: &Arc<Dispatcher>,
+    flight: &mut Flight,
+    request: Draft,
+    codec: &mut dyn Codec,
+    outlet: &Outlet,
+) -> Result<Response, Refusal> {
+    // 1. The intent reaches the disk before the call leaves.
+    flight.await_intent().await?;
+
+    // 2. The last checks. From here on the relay watches for stops, so none falls in between.
+    let gate = &dispatcher.controls.gate;
+    let relay = Relay::for_call(dispatcher, &flight.clearance, codec, outlet);
+    let principal = flight.clearance.principal();
+    let call = flight.clearance.call();
+    gate.containment
+        .unless_stopped(principal, call.session.as_ref(), drop)?;
+    if outlet.has_caller_left() {
+        return Err(Cause::Cancelled.saying("The caller left before its call was sent"));
+    }
+
+    // 3. The upstream is resolved only now, since it may have changed while the call waited.
+    let Some(workspace) = gate.current_workspace(principal) else {
+        return Err(Refusal::invalid_key());
+    };
+
+    // 4. The call is sent, and its reply relayed.
+    match request {
+        Draft::Message(message) => {
+            let source = message_source(dispatcher, &flight.clearance, &workspace, message)?;
+            relay.run(source, &mut flight.state).await
+        }
+        Draft::ToolCall(tool_call) => {
+            let client = mcp_client(dispatcher, &flight.clearance, &workspace, &tool_call)?;
+            let source = ToolCallSource::new(&client, &call.operation, tool_call, &flight.trace);
+            Box::pin(relay.run(source, &mut flight.state)).await
+        }
+    }
+}
+
+fn message_source<'a>(
+    dispatcher: &'a Dispatcher,
+    clearance: &Clearance,
+    workspace: &'a Workspace,
+    message: MessageDraft,
+) -> Result<MessageSource<'a>, Refusal> {
+    let call = clearance.call();
+    let mut cancel_notice = None;
+    let (upstream, uri) = match message.destination {
+        Destination::Server { request_id } => {
+            cancel_notice =
+                CancelNotice::for_request(request_id, &message.headers, call.session.clone());
+            (&workspace.server(&call.target)?.upstream, None)
+        }
+        Destination::Provider { api, route, query } => {
+            let provider = workspace.provider(&call.target, api, &call.operation)?;
+            (
+                &provider.upstream,
+                Some(provider.uri(route, query.as_deref())?),
+            )
+        }
+        Destination::Agent { query } => {
+            let agent = workspace.agent(&call.target)?;
+            (&agent.upstream, Some(agent.uri(query.as_deref())?))
+        }
+    };
+
+    let mut request = upstream.request(
+        Method::POST,
+        message.headers,
+        call.session.as_ref(),
+        message.body,
+    );
+    if let Some(uri) = uri {
+        *request.uri_mut() = uri;
+    }
+    let mut source = MessageSource::new(
+        &dispatcher.http,
+        upstream,
+        clearance.principal().id,
+        request,
+    );
+    source.cancel_notice = cancel_notice;
+    Ok(source)
+}
+
+fn mcp_client(
+    dispatcher: &Arc<Dispatcher>,
+    clearance: &Clearance,
+    workspace: &Workspace,
+    tool_call: &ToolCallDraft,
+) -> Result<McpClient, Refusal> {
+    let server = workspace.server(&clearance.call().target)?;
+    Ok(McpClient::new(
+        dispatcher,
+        clearance.principal(),
+        server,
+        tool_call.caller.clone(),
+    ))
+}

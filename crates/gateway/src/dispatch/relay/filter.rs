@@ -1,0 +1,183 @@
+//! Applies the content rules to a reply: to whole messages, and to texts that come in pieces.
+
+use std::collections::BTreeMap;
+
+use arrestor_rules::json;
+use arrestor_rules::refusal::Refusal;
+use arrestor_rules::sse::Event;
+use bytes::Bytes;
+use serde_json::Value;
+
+use crate::admission::Inspector;
+use crate::dispatch::{Conduct, Delta, Position, Reading, StreamedTexts};
+use crate::heavy;
+
+/// Each delta costs a pass over its event. Any before the last of these are scanned by themselves.
+const MAX_DELTAS: usize = 8;
+
+pub struct ContentFilter {
+    /// `None` if no content rule applies.
+    inspector: Option<Inspector>,
+    opaque: &'static [&'static str],
+    texts: Option<&'static dyn StreamedTexts>,
+    /// The texts of which a part may be held back, by id.
+    open_texts: BTreeMap<String, OpenText>,
+}
+
+/// Where the last piece of a text stood.
+struct OpenText {
+    event: Value,
+    pointer: String,
+}
+
+impl ContentFilter {
+    pub fn new(inspector: Option<Inspector>, conduct: Conduct) -> Self {
+        Self {
+            inspector,
+            opaque: conduct.opaque,
+            texts: conduct.texts,
+            open_texts: BTreeMap::new(),
+        }
+    }
+
+    /// The body to send in place of a whole one.
+    pub fn whole(&mut self, reading: Reading) -> Result<Bytes, Refusal> {
+        let body = reading
+            .message
+            .and_then(|message| message.data)
+            .unwrap_or_default();
+        match &mut self.inspector {
+            Some(inspector) => heavy::run(body.len(), || inspector.message(body, self.opaque)),
+            None => Ok(body),
+        }
+    }
+
+    /// The events to send in place of one.
+    pub fn event(&mut self, reading: Reading) -> Result<Vec<Event>, Refusal> {
+        let Some(inspector) = &mut self.inspector else {
+            return Ok(reading.message.into_iter().collect());
+        };
+        let size = reading
+            .message
+            .as_ref()
+            .map_or(0, |event| event.data().len());
+        let Some(texts) = self.texts else {
+            let Some(mut event) = reading.message else {
+                return Ok(Vec::new());
+            };
+            if let Some(data) = event.data.take() {
+                event.data = Some(heavy::run(size, || inspector.message(data, self.opaque))?);
+            }
+            return Ok(vec![event]);
+        };
+
+        let mut scan = TextScan {
+            inspector,
+            opaque: self.opaque,
+            texts,
+            open_texts: &mut self.open_texts,
+            events: Vec::new(),
+        };
+        if reading.position == Position::End {
+            scan.end_texts(|_| true)?;
+        }
+        if let Some(event) = reading.message {
+            heavy::run(size, || scan.pass(event, &reading.parsed))?;
+        }
+        Ok(scan.events)
+    }
+}
+
+/// The filter at work on one event of a stream that has texts.
+struct TextScan<'a> {
+    inspector: &'a mut Inspector,
+    opaque: &'static [&'static str],
+    texts: &'static dyn StreamedTexts,
+    open_texts: &'a mut BTreeMap<String, OpenText>,
+    /// What is to be sent.
+    events: Vec<Event>,
+}
+
+impl TextScan<'_> {
+    fn pass(&mut self, mut event: Event, parsed: &Value) -> Result<(), Refusal> {
+        if event.data.is_some() {
+            let mut deltas = self.texts.deltas(parsed);
+            deltas.drain(..deltas.len().saturating_sub(MAX_DELTAS));
+            self.end_texts_before(parsed, &deltas)?;
+            if let Some(redacted) = self.redact(&event, parsed, deltas)? {
+                event.data = Some(redacted.into());
+            }
+        }
+        self.events.push(event);
+        Ok(())
+    }
+
+    fn end_texts_before(&mut self, parsed: &Value, deltas: &[Delta]) -> Result<(), Refusal> {
+        // What cannot be read must not overtake any text that is held back.
+        let ended = if parsed.is_null() {
+            Some(String::new())
+        } else {
+            self.texts.ended_texts(parsed)
+        };
+        let Some(prefix) = ended else {
+            return Ok(());
+        };
+        let ends_in_event = |id: &str| {
+            deltas
+                .iter()
+                .any(|delta| delta.is_last && delta.text_id == id)
+        };
+        self.end_texts(|id| id.starts_with(&prefix) && !ends_in_event(id))
+    }
+
+    /// Sends what is still held back of the texts that `has_ended` picks.
+    fn end_texts(&mut self, has_ended: impl Fn(&str) -> bool) -> Result<(), Refusal> {
+        for (id, last) in self.open_texts.extract_if(.., |id, _| has_ended(id)) {
+            let held_back = self.inspector.piece(&id, "", true)?;
+            if !held_back.is_empty() {
+                self.events
+                    .push(self.texts.sequel(&last.event, &last.pointer, held_back));
+            }
+        }
+        Ok(())
+    }
+
+    /// The event's data as it may be sent, if that differs.
+    fn redact(
+        &mut self,
+        event: &Event,
+        parsed: &Value,
+        deltas: Vec<Delta>,
+    ) -> Result<Option<String>, Refusal> {
+        // The pieces are scanned with their texts, and all else by itself.
+        let mut data = String::from_utf8_lossy(event.data()).into_owned();
+        for delta in &deltas {
+            data = with_piece(&data, delta, "");
+        }
+        let redacted = self.inspector.message_text(&data, self.opaque)?;
+        let mut is_changed = redacted.is_some();
+        data = redacted.unwrap_or(data);
+
+        for delta in deltas {
+            let piece = delta.piece(parsed).unwrap_or_default();
+            let safe_piece = self.inspector.piece(&delta.text_id, piece, delta.is_last)?;
+            is_changed |= safe_piece != piece;
+            data = with_piece(&data, &delta, &safe_piece);
+            if delta.is_last {
+                self.open_texts.remove(&delta.text_id);
+            } else {
+                let last = OpenText {
+                    event: parsed.clone(),
+                    pointer: delta.pointer,
+                };
+                self.open_texts.insert(delta.text_id, last);
+            }
+        }
+        Ok(is_changed.then_some(data))
+    }
+}
+
+fn with_piece(data: &str, delta: &Delta, piece: &str) -> String {
+    let path: Vec<&str> = delta.pointer.split('/').skip(1).collect();
+    json::replaced(data, &path, &json::quoted(piece)).unwrap_or_default()
+}

@@ -1,0 +1,149 @@
+//! The memory for the requests and replies that are passing through.
+//!
+//! A message waits for room before it is read, so its sender is slowed down, and nothing is lost.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use super::{Lease, Pool, Share};
+use crate::auth::PrincipalId;
+
+/// A message up to this size is not counted. The cap on connections bounds those.
+const UNCOUNTED_BYTES: usize = 16 << 10;
+
+pub struct Buffers {
+    pool: Arc<Pool>,
+    /// Lets one reply at a time pass the cap. Otherwise replies that are half read could fill the
+    /// pool, and each would wait for the others.
+    overdraft: Arc<Semaphore>,
+}
+
+/// The room that one message has. It is empty for a small one.
+#[derive(Default)]
+pub struct BufferLease(Option<Box<Room>>);
+
+struct Room {
+    lease: Lease,
+    overdraft: Option<OwnedSemaphorePermit>,
+}
+
+impl Buffers {
+    pub fn new(capacity: usize) -> Self {
+        Self {
+            pool: Pool::new(capacity, Share::HalfOfTheRest),
+            overdraft: Arc::new(Semaphore::new(1)),
+        }
+    }
+
+    /// Whether a message of this size needs room.
+    pub fn is_counted(bytes: usize) -> bool {
+        bytes > UNCOUNTED_BYTES
+    }
+
+    pub fn bytes_in_use(&self) -> usize {
+        self.pool.taken()
+    }
+
+    /// Waits until `lease` covers a request of this size.
+    pub async fn make_room_for_request(
+        &self,
+        lease: &mut BufferLease,
+        principal: PrincipalId,
+        bytes: usize,
+    ) {
+        if let Some(room) = self.room(lease, principal, bytes) {
+            Box::pin(self.grow(&mut room.lease, bytes)).await;
+        }
+    }
+
+    /// Waits until `lease` covers a reply of this size. Its call has run, so it must get through.
+    pub async fn make_room_for_reply(
+        &self,
+        lease: &mut BufferLease,
+        principal: PrincipalId,
+        bytes: usize,
+    ) {
+        let Some(room) = self.room(lease, principal, bytes) else {
+            return;
+        };
+        if room.overdraft.is_some() || room.lease.try_grow_to(bytes) {
+            return;
+        }
+        tokio::select! {
+            () = Box::pin(self.grow(&mut room.lease, bytes)) => {}
+            overdraft = Box::pin(self.overdraft.clone().acquire_owned()) => {
+                room.overdraft = overdraft.ok();
+                room.lease.shrink_to(0);
+            }
+        }
+    }
+
+    /// `None` if a message of this size needs no room.
+    fn room<'a>(
+        &self,
+        lease: &'a mut BufferLease,
+        principal: PrincipalId,
+        bytes: usize,
+    ) -> Option<&'a mut Room> {
+        if !Self::is_counted(bytes) {
+            return None;
+        }
+        let new_room = || {
+            Box::new(Room {
+                lease: self.pool.empty_lease(principal),
+                overdraft: None,
+            })
+        };
+        Some(lease.0.get_or_insert_with(new_room))
+    }
+
+    async fn grow(&self, lease: &mut Lease, bytes: usize) {
+        loop {
+            // Subscribed first, so that nothing given back after the attempt is missed.
+            let given_back = self.pool.given_back.notified();
+            if lease.try_grow_to(bytes) {
+                return;
+            }
+            given_back.await;
+        }
+    }
+}
+
+impl BufferLease {
+    /// Gives back what a message of this size does not need.
+    pub fn shrink_to(&mut self, bytes: usize) {
+        if let Some(room) = &mut self.0 {
+            room.lease.shrink_to(bytes);
+        }
+    }
+
+    /// Ties the room to these bytes. It is given back once they are written out, or dropped.
+    pub fn attach_to(self, bytes: Bytes) -> Bytes {
+        match self.0 {
+            Some(room) => Bytes::from_owner(LeasedBytes { bytes, _room: room }),
+            None => bytes,
+        }
+    }
+}
+
+impl From<Lease> for BufferLease {
+    fn from(lease: Lease) -> Self {
+        Self(Some(Box::new(Room {
+            lease,
+            overdraft: None,
+        })))
+    }
+}
+
+struct LeasedBytes {
+    bytes: Bytes,
+    _room: Box<Room>,
+}
+
+impl AsRef<[u8]> for LeasedBytes {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}

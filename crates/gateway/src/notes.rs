@@ -1,0 +1,112 @@
+//! Small facts that the gateways of a cluster share, each for a limited time.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use arrestor_cluster::{Cluster, NoteKind, Role, Swap};
+use arrestor_rules::digest::Digest;
+
+use crate::clock::Clock;
+use crate::workspace::Workspace;
+
+const TOOL_USE_LIFETIME: Duration = Duration::from_hours(24);
+
+#[derive(Clone)]
+pub struct Notes {
+    pub cluster: Arc<Cluster>,
+    pub clock: Arc<Clock>,
+}
+
+/// One shared fact, which is a short text or is absent.
+pub struct Note<'a> {
+    notes: &'a Notes,
+    workspace: &'a Workspace,
+    kind: NoteKind,
+    subject: Digest,
+    lifetime: Duration,
+}
+
+impl Notes {
+    /// The note of this kind about this subject. It lasts for `lifetime` after each write.
+    pub fn note<'a>(
+        &'a self,
+        workspace: &'a Workspace,
+        kind: NoteKind,
+        subject: &[u8],
+        lifetime: Duration,
+    ) -> Note<'a> {
+        let label = match kind {
+            NoteKind::Approval => "approval",
+            NoteKind::Round => "round",
+            NoteKind::ToolUse => "tool use",
+            NoteKind::UpstreamSession => "upstream session",
+        };
+        Note {
+            notes: self,
+            workspace,
+            kind,
+            subject: Digest::of_parts(&[label.as_bytes(), subject]),
+            lifetime,
+        }
+    }
+
+    /// The note that names the session in which a model asked for this use of a tool.
+    pub fn tool_use<'a>(&'a self, workspace: &'a Workspace, id: &str) -> Note<'a> {
+        self.note(
+            workspace,
+            NoteKind::ToolUse,
+            id.as_bytes(),
+            TOOL_USE_LIFETIME,
+        )
+    }
+
+    /// Whether other gateways can read these notes.
+    pub fn are_shared(&self) -> bool {
+        self.cluster.role() != Role::Standalone
+    }
+}
+
+impl Note<'_> {
+    pub async fn read(&self) -> Option<Arc<str>> {
+        self.swap(None, None).await
+    }
+
+    /// This gateway's own copy counts too, since a cluster that starts afresh has forgotten its notes.
+    pub async fn may_exist(&self) -> bool {
+        let own_copy = self.notes.cluster.swap_own(&self.swap_command(None, None));
+        own_copy.is_some() || self.read().await.is_some()
+    }
+
+    /// Replaces the note if it reads `expected`, and returns what it reads afterwards.
+    pub async fn swap(&self, expected: Option<&str>, new: Option<&str>) -> Option<Arc<str>> {
+        let timeout = self.workspace.settings.loops.cluster_timeout;
+        let command = self.swap_command(expected, new);
+        Box::pin(self.notes.cluster.swap(command, timeout)).await
+    }
+
+    /// Writes the note over any other text that it has.
+    pub async fn overwrite(&self, text: &str) {
+        let found = self.swap(None, Some(text)).await;
+        if found.as_deref() != Some(text) {
+            self.swap(found.as_deref(), Some(text)).await;
+        }
+    }
+
+    /// As `overwrite`, and gives the note a full lifetime even if it has this text already.
+    pub async fn renew(&self, text: &str) {
+        let found = self.read().await;
+        self.swap(found.as_deref(), Some(text)).await;
+    }
+
+    fn swap_command(&self, expected: Option<&str>, new: Option<&str>) -> Swap {
+        let (now_ms, lifetime_ms) = self.notes.clock.span_ms(self.lifetime);
+        Swap {
+            workspace_id: self.workspace.id.clone(),
+            subject: self.subject,
+            expected: expected.map(Into::into),
+            new: new.map(Into::into),
+            now_ms,
+            ttl_ms: self.kind.ttl_ms(now_ms, lifetime_ms),
+        }
+    }
+}

@@ -1,0 +1,172 @@
+//! Passes on whatever is no tool call, and the server's reply to it.
+
+use arrestor_rules::digest::Digest;
+use arrestor_rules::mcp::Message;
+use arrestor_rules::refusal::Refusal;
+use arrestor_rules::sse::Event;
+use arrestor_rules::text::excerpt;
+use arrestor_rules::usage::Usage;
+use bytes::Bytes;
+use http::Method;
+
+use super::{HeadTranslator, upstream_headers, with_result};
+use crate::dispatch::{
+    Codec, Conduct, Passage, Reading, ReplyContext, StreamStart, WhenBlocked, WhenCallerLeaves,
+    WhenStopped,
+};
+use crate::protocols::mcp::caller::Caller;
+use crate::protocols::mcp::{OPAQUE, listed_tools};
+use crate::response::Response;
+use crate::upstream::ReplyHead;
+use crate::upstream::jsonrpc::{RpcResponse, UpstreamMessage};
+
+/// The requests that a killed session may still make: enough to connect, learn of its kill and wind
+/// down. They carry no content, so the content rules skip them too.
+const HARMLESS: [&str; 7] = [
+    "initialize",
+    "server/discover",
+    "ping",
+    "tools/list",
+    "logging/setLevel",
+    "resources/unsubscribe",
+    "tasks/cancel",
+];
+
+/// A `GET` and a `DELETE` have no message.
+pub async fn pass_on(
+    caller: &Caller<'_>,
+    message: Option<&Message<'_>>,
+    body: Bytes,
+) -> Result<Response, Refusal> {
+    let exchange = caller.exchange;
+    let server = caller.named_server()?;
+    let method = message.and_then(|message| message.method.as_deref());
+    let call = caller.describe(
+        server,
+        excerpt(method.unwrap_or("message")),
+        Digest::of("{}"),
+    );
+
+    let is_harmless = method.is_some_and(|method| HARMLESS.contains(&method));
+    let asks_for_nothing = method.is_none_or(|method| method.starts_with("notifications/"));
+    if is_harmless || asks_for_nothing {
+        caller.screen()?;
+    } else {
+        exchange
+            .controls()
+            .screen_on_record(&caller.principal, &call)?;
+    }
+
+    let is_listening =
+        exchange.head.method == Method::GET || method == Some("subscriptions/listen");
+    if is_listening {
+        exchange.exempt_from_drain();
+    }
+    let passage = Passage {
+        principal: &caller.principal,
+        call,
+        upstream: &server.upstream,
+        uri: None,
+        method: exchange.head.method.clone(),
+        headers: upstream_headers(caller),
+        body,
+        opaque: OPAQUE,
+        is_inspected: !is_harmless,
+        is_listening,
+    };
+    let codec = PassageCodec {
+        heads: HeadTranslator::new(caller, server),
+        marks_tools: method == Some("tools/list")
+            && caller.principal.workspace.settings.approval.holds_tools(),
+        has_request_id: message.is_some_and(|message| message.request_id().is_some()),
+    };
+    exchange
+        .dispatcher
+        .pass_on(passage, codec, &exchange.outlet)
+        .await
+}
+
+struct PassageCodec {
+    heads: HeadTranslator,
+    /// Whether the reply is a list of tools, of which some may wait for a person.
+    marks_tools: bool,
+    has_request_id: bool,
+}
+
+impl PassageCodec {
+    fn translate(&self, message: Bytes) -> Bytes {
+        if self.marks_tools {
+            self.with_marks(&message).unwrap_or(message)
+        } else {
+            message
+        }
+    }
+
+    fn with_marks(&self, message: &[u8]) -> Option<Bytes> {
+        let RpcResponse::Result(page) = UpstreamMessage::read(message).response()? else {
+            return None;
+        };
+        let rules = &self.heads.principal.workspace.settings.approval;
+        with_result(
+            message,
+            &listed_tools::marked_page(page, &self.heads.server_id, rules)?,
+        )
+    }
+}
+
+impl Codec for PassageCodec {
+    fn conduct(&self) -> Conduct {
+        Conduct {
+            // A listening stream may be quiet for long, and its client waits for the head.
+            stream_start: StreamStart::AtOnce,
+            when_caller_leaves: WhenCallerLeaves::CallEnds,
+            when_stopped: WhenStopped::StreamEndsWithCaller,
+            when_blocked: WhenBlocked::StreamEnds,
+            opaque: OPAQUE,
+            texts: None,
+        }
+    }
+
+    fn response_head(&self, upstream: &ReplyHead) -> Response {
+        self.heads.translate(upstream)
+    }
+
+    fn read_whole(
+        &mut self,
+        _head: &ReplyHead,
+        body: Bytes,
+        _context: &ReplyContext,
+    ) -> Result<Reading, Refusal> {
+        Ok(Reading::whole(self.translate(body), None))
+    }
+
+    fn read_event(&mut self, mut event: Event, _context: &ReplyContext) -> Reading {
+        event.data = event.data.map(|data| self.translate(data));
+        Reading::passing(event)
+    }
+
+    fn read_end(
+        &mut self,
+        _is_resumable: bool,
+        _context: &ReplyContext,
+    ) -> Result<Reading, Refusal> {
+        Ok(Reading::end(None))
+    }
+
+    fn usage(&self) -> Option<Usage> {
+        None
+    }
+
+    fn keep_alive(&self, has_begun: bool) -> Option<Event> {
+        has_begun.then(|| Event::comment("open"))
+    }
+
+    /// Clients reject an error that answers no request, so a stream that has none just ends.
+    fn refusal_events(&self, _refusal: &Refusal) -> Option<Vec<Event>> {
+        if self.has_request_id {
+            None
+        } else {
+            Some(Vec::new())
+        }
+    }
+}

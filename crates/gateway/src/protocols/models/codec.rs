@@ -1,0 +1,235 @@
+//! Reads a provider's reply for the relay. What differs between APIs, it asks the dialect.
+
+use arrestor_rules::audit::Outcome;
+use arrestor_rules::call::Plane;
+use arrestor_rules::json::Object;
+use arrestor_rules::refusal::Refusal;
+use arrestor_rules::sse::Event;
+use arrestor_rules::text::excerpt;
+use arrestor_rules::usage::Usage;
+use bytes::Bytes;
+use http::StatusCode;
+use serde_json::Value;
+use uuid::Uuid;
+
+use super::dialects::{Dialect, Stage, StreamFailure};
+use super::usage::UsageMeter;
+use super::{OPAQUE, error_object};
+use crate::dispatch::{
+    Codec, Conclusion, Conduct, Position, Reading, ReplyContext, StreamStart, StreamedTexts,
+    WhenBlocked, WhenCallerLeaves, WhenStopped,
+};
+use crate::response::{Response, empty_response, select_headers};
+use crate::upstream::ReplyHead;
+
+/// The provider's headers that reach the caller begin with one of these. Those about its own
+/// connection and site stay out.
+const PASSED_HEADER_PREFIXES: [&str; 5] =
+    ["x-", "retry-after", "ratelimit", "anthropic-", "openai-"];
+
+pub struct ModelCodec {
+    dialect: &'static dyn Dialect,
+    meter: UsageMeter,
+    asks_for_stream: bool,
+    /// The gateway asked for a last event with usage, which the caller does not expect.
+    hides_usage: bool,
+    trace_id: Uuid,
+    /// The provider answered with an error status, for which it charges nothing.
+    is_rejected: bool,
+    /// The outcome, once the stream has told it and may end at any point.
+    outcome_so_far: Option<Outcome>,
+    response_id: Option<String>,
+    next_sequence_number: u64,
+}
+
+impl ModelCodec {
+    pub fn new(
+        dialect: &'static dyn Dialect,
+        meter: UsageMeter,
+        asks_for_stream: bool,
+        hides_usage: bool,
+        trace_id: Uuid,
+    ) -> Self {
+        Self {
+            dialect,
+            meter,
+            asks_for_stream,
+            hides_usage,
+            trace_id,
+            is_rejected: false,
+            outcome_so_far: None,
+            response_id: None,
+            next_sequence_number: 0,
+        }
+    }
+
+    /// How the stream ends, if it has said enough to end.
+    fn ending(&self) -> Option<Reading> {
+        let outcome = self.outcome_so_far?;
+        let position = if outcome == Outcome::Success {
+            Position::End
+        } else {
+            Position::Failure
+        };
+        Some(Reading {
+            position,
+            ..Reading::end(Some(Conclusion::new(outcome, StatusCode::OK)))
+        })
+    }
+
+    fn read_rejection(
+        &mut self,
+        head: &ReplyHead,
+        body: Bytes,
+        context: &ReplyContext,
+    ) -> Result<Reading, Refusal> {
+        self.is_rejected = true;
+        if !context.has_begun {
+            return Ok(Reading::whole(
+                body,
+                Some(Conclusion::new(Outcome::Error, head.status)),
+            ));
+        }
+        // Keep-alives have begun the stream, so the status can reach the caller only in words.
+        let error: Value = serde_json::from_slice(&body).unwrap_or_default();
+        let own_words = error["error"]["message"].as_str().map(excerpt);
+        let status = head.status;
+        if status == StatusCode::TOO_MANY_REQUESTS {
+            return Err(context.upstream.is_rate_limited(head, own_words.as_deref()));
+        }
+        let own_words = own_words
+            .map(|words| format!(" ({words})"))
+            .unwrap_or_default();
+        let mut refusal = context
+            .upstream
+            .failed(format_args!("answered HTTP {status}{own_words}"));
+        refusal.retry.is_safe = status.is_server_error();
+        Err(refusal)
+    }
+}
+
+impl Codec for ModelCodec {
+    fn conduct(&self) -> Conduct {
+        let stream = self.dialect.stream();
+        Conduct {
+            stream_start: if stream.is_some() {
+                StreamStart::AtOnce
+            } else {
+                StreamStart::Never
+            },
+            // Closing a stream stops the model, and with it the bill.
+            when_caller_leaves: WhenCallerLeaves::StreamEnds,
+            when_stopped: WhenStopped::EndsIfInterrupted,
+            when_blocked: WhenBlocked::StreamEnds,
+            opaque: OPAQUE,
+            texts: stream.map(|stream| stream as &dyn StreamedTexts),
+        }
+    }
+
+    fn response_head(&self, upstream: &ReplyHead) -> Response {
+        let is_passed = |name: &str| {
+            matches!(name, "content-type" | "cache-control" | "request-id")
+                || PASSED_HEADER_PREFIXES
+                    .iter()
+                    .any(|prefix| name.starts_with(prefix))
+        };
+        let mut response = empty_response(upstream.status);
+        *response.headers_mut() = select_headers(&upstream.headers, is_passed);
+        response
+    }
+
+    fn read_whole(
+        &mut self,
+        head: &ReplyHead,
+        body: Bytes,
+        context: &ReplyContext,
+    ) -> Result<Reading, Refusal> {
+        if !head.status.is_success() {
+            return self.read_rejection(head, body, context);
+        }
+        let text = str::from_utf8(&body).unwrap_or_default();
+        let facts = self
+            .dialect
+            .read_answer(&Object::parse(text).unwrap_or_default());
+        self.meter.add_output(body.len());
+        if let Some(report) = facts.usage {
+            self.meter.add_report(report);
+        }
+        let conclusion = Conclusion::new(Outcome::Success, head.status);
+        Ok(Reading {
+            tool_use_ids: facts.tool_use_ids,
+            ..Reading::whole(body, Some(conclusion))
+        })
+    }
+
+    fn read_event(&mut self, event: Event, _context: &ReplyContext) -> Reading {
+        let Some(stream) = self.dialect.stream() else {
+            return Reading::passing(event);
+        };
+        let parsed: Value = serde_json::from_slice(event.data()).unwrap_or_default();
+        let facts = stream.read_event(&event, &parsed);
+
+        for delta in stream.deltas(&parsed) {
+            self.meter
+                .add_output(delta.piece(&parsed).map_or(0, str::len));
+        }
+        if let Some(report) = facts.usage {
+            self.meter.add_report(report);
+        }
+        if facts.response_id.is_some() {
+            self.response_id = facts.response_id;
+        }
+        if let Some(number) = facts.sequence_number {
+            self.next_sequence_number = number.saturating_add(1);
+        }
+        match facts.stage {
+            Stage::Running => {}
+            Stage::Complete | Stage::Ended => {
+                self.outcome_so_far = self.outcome_so_far.or(Some(Outcome::Success))
+            }
+            Stage::Failing | Stage::Failed => self.outcome_so_far = Some(Outcome::Error),
+        }
+
+        let is_last = matches!(facts.stage, Stage::Ended | Stage::Failed);
+        let ending = if is_last { self.ending() } else { None };
+        let is_hidden = self.hides_usage && facts.is_only_usage;
+        Reading {
+            message: if is_hidden { None } else { Some(event) },
+            parsed,
+            tool_use_ids: facts.tool_use_ids,
+            ..ending.unwrap_or_default()
+        }
+    }
+
+    fn read_end(
+        &mut self,
+        _is_resumable: bool,
+        context: &ReplyContext,
+    ) -> Result<Reading, Refusal> {
+        self.ending()
+            .ok_or_else(|| context.upstream.ended_stream_early())
+    }
+
+    fn usage(&self) -> Option<Usage> {
+        if self.is_rejected {
+            None
+        } else {
+            self.meter.usage()
+        }
+    }
+
+    fn keep_alive(&self, has_begun: bool) -> Option<Event> {
+        let stream = self.dialect.stream()?;
+        (has_begun || self.asks_for_stream).then(|| stream.keep_alive())
+    }
+
+    /// No SDK notices a stream that merely closes.
+    fn refusal_events(&self, refusal: &Refusal) -> Option<Vec<Event>> {
+        Some(self.dialect.stream()?.failure_events(StreamFailure {
+            error: error_object(refusal, self.trace_id),
+            is_final: !refusal.is_transient_on(Plane::Llm),
+            response_id: self.response_id.as_deref(),
+            sequence_number: self.next_sequence_number,
+        }))
+    }
+}

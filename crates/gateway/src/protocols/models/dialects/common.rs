@@ -1,0 +1,107 @@
+//! The pieces that several dialects are made of.
+
+use arrestor_rules::content::JSON_LANE;
+use arrestor_rules::json::Object;
+use arrestor_rules::refusal::{Cause, Refusal};
+use arrestor_rules::sse::Event;
+use serde_json::Value;
+
+use super::{AnswerFacts, Stage, UsageReport};
+use crate::dispatch::Delta;
+
+pub fn is_true(object: &Object, name: &'static str) -> Result<bool, Refusal> {
+    Ok(object.get(name)?.is_some_and(|json| json.get() == "true"))
+}
+
+/// The most tokens that a request lets the model write, by the largest of the members `names`.
+pub fn output_limit(
+    request: &Object,
+    names: &[&'static str],
+    default: u32,
+) -> Result<u64, Refusal> {
+    let mut limit = None;
+    for name in names {
+        limit = limit.max(positive_number(request, name)?);
+    }
+    let answers = positive_number(request, "n")?.unwrap_or(1);
+    Ok(limit.unwrap_or(default.into()).saturating_mul(answers))
+}
+
+/// Some providers take a number in quotes, so it counts here too.
+fn positive_number(request: &Object, name: &'static str) -> Result<Option<u64>, Refusal> {
+    let Some(json) = request.get(name)? else {
+        return Ok(None);
+    };
+    let Ok(number) = json.get().trim_matches('"').parse::<f64>() else {
+        return Err(Cause::InvalidRequest.saying(format_args!("`{name}` must be a number")));
+    };
+    Ok((number > 0.0).then_some(number as u64))
+}
+
+/// A member of an answer, or null.
+pub fn member(answer: &Object, name: &str) -> Value {
+    let json = answer.member(name).map_or("null", |json| json.get());
+    serde_json::from_str(json).unwrap_or_default()
+}
+
+/// Reads a whole answer of any of OpenAI's routes.
+pub fn read_openai_answer(answer: &Object) -> AnswerFacts {
+    AnswerFacts {
+        usage: openai_usage(&member(answer, "usage")),
+        tool_use_ids: Vec::new(),
+    }
+}
+
+/// Reads OpenAI's `usage`. Compatible providers mix the names of its routes.
+pub fn openai_usage(usage: &Value) -> Option<UsageReport> {
+    if !usage.is_object() {
+        return None;
+    }
+    let detail = |name: &str| {
+        usage["prompt_tokens_details"][name]
+            .as_u64()
+            .or(usage["input_tokens_details"][name].as_u64())
+    };
+    Some(UsageReport {
+        input: usage["prompt_tokens"]
+            .as_u64()
+            .or(usage["input_tokens"].as_u64()),
+        output: usage["output_tokens"]
+            .as_u64()
+            .or(usage["completion_tokens"].as_u64()),
+        cache_read: detail("cached_tokens"),
+        cache_write: detail("cache_write_tokens"),
+        input_excludes_cache: false,
+        is_final: true,
+    })
+}
+
+/// The ends that compatible providers give a stream, whichever API it is of.
+pub fn stage_in_any_api(event: &Event, parsed: &Value) -> Stage {
+    if event.data() == b"[DONE]" {
+        Stage::Ended
+    } else if parsed["type"] == "error" || parsed["error"].is_object() {
+        Stage::Failed
+    } else {
+        Stage::Running
+    }
+}
+
+/// A piece of a text that is JSON, such as a tool's arguments.
+pub fn json_delta(text_id: String, pointer: String, is_last: bool) -> Delta {
+    Delta {
+        text_id: text_id + JSON_LANE,
+        pointer,
+        is_last,
+    }
+}
+
+/// The `earlier` event once more, with another piece, for APIs that name their events by `type`.
+pub fn typed_sequel(earlier: &Value, pointer: &str, text: String) -> Event {
+    let mut sequel = earlier.clone();
+    *sequel.pointer_mut(pointer).expect("a piece was there") = text.into();
+    Event::named(
+        earlier["type"].as_str().unwrap_or_default(),
+        sequel.to_string(),
+    )
+}

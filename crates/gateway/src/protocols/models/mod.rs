@@ -1,0 +1,197 @@
+//! The model plane: each provider's own API, passed through and routed by model.
+
+mod codec;
+mod dialects;
+mod listing;
+mod usage;
+
+use std::sync::Arc;
+
+use arrestor_rules::call::{MAX_OPERATION_BYTES, Plane};
+use arrestor_rules::json::{self, Object};
+use arrestor_rules::refusal::{Cause, Refusal};
+use codec::ModelCodec;
+use dialects::{ROUTES, Route};
+use http::Method;
+use serde_json::{Value, json};
+use usage::UsageMeter;
+use uuid::Uuid;
+
+use super::request_body::{BufferedBody, json_text};
+use super::session::Session;
+use super::{Exchange, RequestBody, refusal};
+use crate::admission::extras::Extras;
+use crate::admission::{Content, Proposal};
+use crate::auth::Principal;
+use crate::dispatch::{Destination, Draft, MessageDraft, Permit};
+use crate::heavy;
+use crate::response::Response;
+
+const ANTHROPIC_VERSION: &str = "anthropic-version";
+
+/// The members that hold tokens, which the content rules must leave whole.
+const OPAQUE: &[&str] = &[
+    "model",
+    "signature",
+    "encrypted_content",
+    "item_id",
+    "call_id",
+    "tool_call_id",
+    "tool_use_id",
+    "previous_response_id",
+];
+
+/// Answers any request under `/v1`.
+pub async fn answer(mut exchange: Exchange, body: RequestBody) -> Response {
+    let uri = exchange.head.uri.clone();
+    let path = uri.path().trim_start_matches("/v1").trim_matches('/');
+    let answered = if let Some(route) = ROUTES.iter().find(|route| route.path == path) {
+        call_model(&mut exchange, route, body).await
+    } else if path.split('/').next() == Some("models") {
+        Box::pin(listing::list(&mut exchange, path.strip_prefix("models/"))).await
+    } else {
+        let paths = ROUTES.map(|route| route.path).join(", ");
+        Err(Cause::UnknownRoute.saying(format_args!("Under /v1 there are {paths} and models")))
+    };
+    answered.unwrap_or_else(|refusal| refuse(&exchange, path, &refusal))
+}
+
+async fn call_model(
+    exchange: &mut Exchange,
+    route: &'static Route,
+    body: RequestBody,
+) -> Result<Response, Refusal> {
+    exchange.require(Method::POST)?;
+    let principal = exchange.authenticate()?;
+    let body = exchange.read_body(&principal, body).await?;
+    let (permit, codec) =
+        heavy::drive(body.bytes.len(), admit(exchange, principal, route, body)).await?;
+    permit.send(codec, &exchange.outlet).await
+}
+
+async fn admit(
+    exchange: &Exchange,
+    principal: Arc<Principal>,
+    route: &'static Route,
+    body: BufferedBody,
+) -> Result<(Box<Permit>, ModelCodec), Refusal> {
+    // 1. Read what governance needs of the request.
+    let dialect = route.dialect;
+    let workspace = &principal.workspace;
+    let text = json_text(&body.bytes)?.trim();
+    let request = Object::parse(text)?;
+    let digest = json::canonical_digest(text)?;
+    let model = model_of(&request)?;
+    let facts = dialect.read_request(&request, workspace.settings.default_output_tokens)?;
+    let session = Session::find(&exchange.head.headers, &Object::default(), &principal, None)?;
+
+    // 2. Find the provider. A stopped caller hears of its stop first, whatever it asks for.
+    let provider = match workspace.provider_for(dialect.api(), &model) {
+        Ok(provider) => provider,
+        Err(unknown_model) => {
+            let session_id = session.as_ref().map(|session| &session.id);
+            exchange
+                .controls()
+                .gate
+                .screen(&principal, session_id, exchange.received_at)?;
+            return Err(unknown_model);
+        }
+    };
+    let provider_id = provider.upstream.id.clone();
+    let mut meter = UsageMeter::new(dialect.billing(), text, provider.price(&model));
+
+    // 3. Have the call admitted.
+    let proposal = Proposal {
+        call: exchange.call(session.as_ref(), provider_id.clone(), model.clone(), digest),
+        memory: body.memory,
+        content: Content {
+            estimate: meter.most_cost(facts.output_limit),
+            opaque: OPAQUE,
+            extras: &|| extras(exchange, route),
+            ..Content::new(text, body.bytes.len())
+        },
+    };
+    let hides_usage = facts.usage_request.is_some();
+    let draft = Draft::Message(MessageDraft {
+        destination: Destination::Provider {
+            api: dialect.api(),
+            route: route.path,
+            query: exchange.head.uri.query().map(Into::into),
+        },
+        headers: exchange.passed_headers(is_protocol_header),
+        body: body.bytes.slice_ref(text.as_bytes()),
+        arguments_path: &[],
+        unjudged_id: None,
+        addition: facts.usage_request,
+    });
+    let permit = exchange.admit(principal.clone(), proposal, draft).await?;
+
+    // 4. The price may have changed during a hold.
+    if let Ok(provider) = permit
+        .workspace()
+        .provider(&provider_id, dialect.api(), &model)
+    {
+        meter.price = provider.price(&model);
+    }
+    Ok((
+        permit,
+        ModelCodec::new(
+            dialect,
+            meter,
+            facts.asks_for_stream,
+            hides_usage,
+            exchange.trace_id,
+        ),
+    ))
+}
+
+fn model_of(request: &Object) -> Result<String, Refusal> {
+    match request.text("model")? {
+        Some(model) if (1..=MAX_OPERATION_BYTES).contains(&model.len()) => Ok(model.into_owned()),
+        _ => Err(Cause::InvalidRequest.saying(format_args!(
+            "`model` must name a model, in 1 to {MAX_OPERATION_BYTES} bytes"
+        ))),
+    }
+}
+
+fn is_protocol_header(name: &str) -> bool {
+    matches!(name, "openai-beta" | "idempotency-key" | "x-app") || name.starts_with("anthropic-")
+}
+
+fn extras(exchange: &Exchange, route: &Route) -> Extras {
+    // The version belongs to the client, and the SDKs make a new idempotency key for each call.
+    let is_reviewed = |name: &str| {
+        is_protocol_header(name) && !matches!(name, ANTHROPIC_VERSION | "idempotency-key")
+    };
+    let mut extras = Extras::default();
+    extras.add_headers(&exchange.head.headers, is_reviewed);
+    extras.add_query(exchange.head.uri.query());
+    // One body may suit several routes.
+    if !route.dialect.is_usual_for_its_api() {
+        extras.add("route", &json::quoted(route.path));
+    }
+    extras
+}
+
+fn refuse(exchange: &Exchange, path: &str, refusal: &Refusal) -> Response {
+    let mut body = json!({ "error": error_object(refusal, exchange.trace_id) });
+    let is_anthropic =
+        path.starts_with("messages") || exchange.head.headers.contains_key(ANTHROPIC_VERSION);
+    if is_anthropic {
+        body["type"] = "error".into();
+    }
+    exchange.refusal_response(refusal, refusal.cause.status(), body.to_string())
+}
+
+/// The refusal in the form that all the model SDKs read.
+fn error_object(refusal: &Refusal, trace_id: Uuid) -> Value {
+    let advice = if refusal.cause == Cause::SessionKilled {
+        ". Start a new session."
+    } else {
+        ""
+    };
+    let mut error = refusal::fields(refusal, Plane::Llm, trace_id);
+    error["message"] = format!("{}{advice}", refusal.message).into();
+    error["type"] = error["code"].clone();
+    error
+}

@@ -1,0 +1,154 @@
+//! One workspace's configuration, compiled and arranged for look-ups.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use anyhow::{Context, Error};
+use arrestor_net::seal::KeyRing;
+use arrestor_rules::call::Plane;
+use arrestor_rules::configuration;
+use arrestor_rules::content::Scanner;
+use arrestor_rules::digest::Digest;
+use arrestor_rules::policy::Policy;
+use arrestor_rules::refusal::{Cause, Refusal};
+use arrestor_rules::settings::{InstallSettings, WorkspaceSettings};
+use arrestor_rules::text::excerpt;
+use arrestor_rules::upstream::Api;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::upstream::{Agent, Provider, Server, Upstream};
+
+pub struct Workspace {
+    pub id: Arc<str>,
+    pub settings: WorkspaceSettings,
+    pub servers: BTreeMap<String, Arc<Server>>,
+    pub providers: Vec<Provider>,
+    agents: BTreeMap<String, Arc<Agent>>,
+    pub policy: Policy,
+    /// The content rules. `None` if there are none.
+    pub scanner: Option<Arc<Scanner>>,
+    pub sealing: KeyRing,
+    /// A digest of the policies, and of the settings that say which calls may go unreviewed.
+    guards: Digest,
+}
+
+impl Workspace {
+    /// A server keeps the upstream sessions that it has in `previous`, unless its address changed.
+    pub fn build(
+        json: &Value,
+        install: &InstallSettings,
+        sealing: &KeyRing,
+        previous: Option<&Self>,
+    ) -> anyhow::Result<Self> {
+        let spec = configuration::Workspace::deserialize(json)?;
+        let settings = WorkspaceSettings::resolve(install, &spec.settings)?;
+
+        let mut servers = BTreeMap::new();
+        let mut providers = Vec::new();
+        let mut agents = BTreeMap::new();
+        for spec in &spec.upstreams {
+            let id = spec.id.clone();
+            let upstream = Upstream::new(spec, install.reach(spec.confined), &settings)
+                .map_err(Error::msg)
+                .with_context(|| id.clone())?;
+            match spec.plane {
+                Plane::Mcp => {
+                    let previous = previous.and_then(|workspace| workspace.servers.get(&id));
+                    servers.insert(id, Server::succeeding(previous, upstream));
+                }
+                Plane::Llm => {
+                    if let Some(offer) = &spec.offer {
+                        providers.push(Provider::new(upstream, offer));
+                    }
+                }
+                Plane::A2a => {
+                    agents.insert(id, Arc::new(Agent::new(upstream)));
+                }
+            }
+        }
+
+        let policy = Policy::compile(&spec.policies).map_err(Error::msg)?;
+        let scanner = Scanner::new(&settings.content).map_err(Error::msg)?;
+        Ok(Self {
+            id: spec.id.as_str().into(),
+            settings,
+            servers,
+            providers,
+            agents,
+            policy,
+            scanner: scanner.map(Arc::new),
+            sealing: sealing.clone(),
+            guards: guards_of(json),
+        })
+    }
+
+    /// Whether this denies and holds the same calls as the configuration in `json`.
+    pub fn has_guards_of(&self, json: &Value) -> bool {
+        self.guards == guards_of(json)
+    }
+
+    pub fn server(&self, id: &str) -> Result<&Arc<Server>, Refusal> {
+        self.servers
+            .get(id)
+            .ok_or_else(|| self.lacks(Cause::UnknownServer, Plane::Mcp, id))
+    }
+
+    pub fn agent(&self, id: &str) -> Result<&Arc<Agent>, Refusal> {
+        self.agents
+            .get(id)
+            .ok_or_else(|| self.lacks(Cause::UnknownAgent, Plane::A2a, id))
+    }
+
+    /// The first provider that serves this model through this API.
+    pub fn provider_for(&self, api: Api, model: &str) -> Result<&Provider, Refusal> {
+        let serves = |provider: &&Provider| provider.api == api && provider.serves(model);
+        self.providers.iter().find(serves).ok_or_else(|| {
+            Cause::UnknownModel.saying(format_args!(
+                "Workspace '{}' has no provider with the api {} for the model '{}'",
+                self.id,
+                json!(api),
+                excerpt(model)
+            ))
+        })
+    }
+
+    /// The provider with this id, if it still serves this model through this API.
+    pub fn provider(&self, id: &str, api: Api, model: &str) -> Result<&Provider, Refusal> {
+        let found = self
+            .providers
+            .iter()
+            .find(|provider| &*provider.upstream.id == id);
+        match found {
+            Some(provider) if provider.api == api && provider.serves(model) => Ok(provider),
+            Some(provider) => Err(Cause::UnknownModel.saying(format_args!(
+                "{} no longer serves the model '{}' through this API",
+                provider.upstream,
+                excerpt(model)
+            ))),
+            None => Err(self.lacks(Cause::UnknownModel, Plane::Llm, id)),
+        }
+    }
+
+    fn lacks(&self, cause: Cause, plane: Plane, id: &str) -> Refusal {
+        let noun = plane.noun();
+        cause.saying(format_args!(
+            "Workspace '{}' has no {noun} '{}'",
+            self.id,
+            excerpt(id)
+        ))
+    }
+}
+
+fn guards_of(json: &Value) -> Digest {
+    let is_guard = |key: &str| {
+        key.starts_with("approval.required-")
+            || matches!(
+                key,
+                "approval.default-action" | "session.when-missing" | "revocations.when-stale"
+            )
+    };
+    let settings = json["settings"].as_object().into_iter().flatten();
+    let guards: Vec<_> = settings.filter(|(key, _)| is_guard(key)).collect();
+    Digest::of(json!([json["policies"], guards]).to_string())
+}
