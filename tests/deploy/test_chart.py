@@ -117,6 +117,16 @@ def test_with_secrets_of_your_own_the_chart_renders_the_same_each_time(release: 
     assert "kind: Secret" not in first
 
 
+def test_the_caps_reach_the_gateway_as_written(release: Release) -> None:
+    # Helm reads a number as a float, and would write this one as 1e+06.
+    caps = {"maxBufferedSize": "1GiB", "maxConnections": 1_000_000}
+    rendered = release.helm("template", values={"gateway": caps})
+    [gateway] = [one for one in yaml.safe_load_all(rendered) if one["kind"] == "StatefulSet"]
+    [container] = gateway["spec"]["template"]["spec"]["containers"]
+    assert {"name": "ARRESTOR_MAX_BUFFERED_SIZE", "value": "1GiB"} in container["env"]
+    assert {"name": "ARRESTOR_MAX_CONNECTIONS", "value": "1000000"} in container["env"]
+
+
 def test_the_longest_names_fit(release: Release) -> None:
     bridges = {"b" * 15: {"image": "server", "command": ["serve"]}}
     release.helm("install", values={"fullnameOverride": "a" * 60, "bridges": bridges})
@@ -140,6 +150,7 @@ def test_the_rules_and_the_dashboard_are_shipped_unchanged(release: Release) -> 
     [
         ("gateway.replica=3", "replica"),
         ("gateway.spoolSize=1Gi", "spoolSize"),
+        ("gateway.maxConnections=7", "maxConnections"),
         ("gateway.ingress.enabled=true", "host"),
         ("flightdeck.oidc.issuer=https://login.example.com", "clientId"),
         ("tls.mode=none", "mode"),

@@ -66,6 +66,16 @@ async def count(to: int, ctx: Context) -> str:
     return f"counted to {to}"
 
 
+@server.tool()
+async def linger() -> str:
+    """Run until the call is cancelled, and record that too."""
+    record("linger")
+    try:
+        return await asyncio.Future[str]()
+    finally:
+        record("cancelled")
+
+
 tallies: Counter[str | None] = Counter()
 
 

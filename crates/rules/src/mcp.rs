@@ -10,6 +10,9 @@ use crate::json::{self, Object};
 use crate::jsonrpc;
 use crate::refusal::{Cause, Refusal};
 
+/// Marks the `GET` with which a gateway listens to a session only to answer the server's pings.
+pub const PINGS_ONLY_HEADER: &str = "x-arrestor-pings-only";
+
 /// The tool and arguments of a `tools/call` request.
 pub struct ToolCall<'a> {
     pub name: Cow<'a, str>,

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use arrestor_net::secret::new_token;
 use arrestor_rules::json::Object;
+use arrestor_rules::mcp::PINGS_ONLY_HEADER;
 use axum::Router;
 use axum::extract::{DefaultBodyLimit, Request, State};
 use axum::http::header::{AUTHORIZATION, CONTENT_TYPE};
@@ -117,6 +118,13 @@ async fn listen(State(bridge): App, headers: HeaderMap) -> Result<Response, Faul
         return Err(Fault(
             StatusCode::METHOD_NOT_ALLOWED,
             "Use `subscriptions/listen`".into(),
+        ));
+    }
+    // Such a stream would make an idle session look used, so that it never made room for a new one.
+    if headers.contains_key(PINGS_ONLY_HEADER) {
+        return Err(Fault(
+            StatusCode::METHOD_NOT_ALLOWED,
+            "This server sends no pings".into(),
         ));
     }
     let (_, SessionEntry { session, ended }) = find_session(&bridge, &headers)?;

@@ -3,6 +3,7 @@
 use std::fmt::Display;
 use std::time::SystemTime;
 
+use arrestor_rules::call::Plane;
 use arrestor_rules::refusal::{Cause, Refusal, Retry};
 use arrestor_rules::text::excerpt;
 use http::header::{DATE, RETRY_AFTER};
@@ -27,9 +28,12 @@ impl Upstream {
 
     /// The request may have been sent, and no answer came.
     pub fn gave_no_answer(&self, why: impl Display) -> Refusal {
-        Cause::OutcomeUnknown.saying(format_args!(
-            "{self} gave no answer ({why}){MAY_HAVE_ACTED}"
-        ))
+        let warning = match self.plane {
+            Plane::Mcp | Plane::A2a => MAY_HAVE_ACTED,
+            // A model call changes nothing, and its SDK sends it again.
+            Plane::Llm => "",
+        };
+        Cause::OutcomeUnknown.saying(format_args!("{self} gave no answer ({why}){warning}"))
     }
 
     /// For a call whose further round failed. It must not pass for one that is safe to repeat.

@@ -142,3 +142,49 @@ fn each_rule_sees_the_arguments_that_it_names() {
         denial.message
     );
 }
+
+fn list_of(count: usize) -> Value {
+    (0..count)
+        .map(|number| json!(format!("user{number}@example.com")))
+        .collect()
+}
+
+#[test]
+fn work_that_grows_with_the_arguments_stays_within_the_limit() {
+    let addresses = list_of(50_000);
+    let names = addresses
+        .as_array()
+        .unwrap()
+        .iter()
+        .filter_map(Value::as_str);
+    let known: BTreeMap<&str, bool> = names.map(|name| (name, true)).collect();
+    let arguments = json!({ "to": addresses, "known": known }).to_string();
+    for when in [
+        "size(args.to.filter(to, to.endsWith('example.com'))) == 50000",
+        "args.to.map(to, to + '!')[49999].endsWith('!')",
+        "args.to.exists_one(to, to.startsWith('user7@'))",
+        "args.to.all(to, to in args.known && args.known[to] && size(args.to) > 1)",
+    ] {
+        assert_eq!(outcome(when, &arguments), "true", "{when}");
+    }
+}
+
+#[test]
+fn a_rule_that_would_take_too_long_denies_the_call_even_inside_an_or() {
+    let arguments = json!({ "to": list_of(3000), "text": "x".repeat(1 << 20) }).to_string();
+    for when in [
+        "args.to.all(to, to in args.to)",
+        "args.to.all(a, args.to.exists(b, a == b))",
+        "size(args.to.map(to, args.text)) > 0",
+        "args.to.all(to, to in args.to) || true",
+    ] {
+        assert!(
+            outcome(when, &arguments).ends_with("over 2000000 steps on these arguments"),
+            "{when}"
+        );
+    }
+
+    let huge = json!({ "small": 1, "numbers": vec![0; 500_000] }).to_string();
+    assert!(outcome("size(args.numbers) > 0", &huge).contains("2000000 steps"));
+    assert_eq!(outcome("args.small == 1", &huge), "true");
+}

@@ -1,8 +1,24 @@
 //! Tests of the spool when it is full, when the disk fails, and after crashes.
 
+use std::fs::File;
 use std::io::Write;
+use std::pin::pin;
+
+use futures_util::FutureExt;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::*;
+
+/// Stages a line and flushes it, as the writer's thread would.
+fn write(spool: &Spool, line: &[u8]) {
+    spool.stage(line);
+    spool.flush().ok();
+}
+
+/// The file that the next line goes to.
+fn open_path(spool: &Spool) -> PathBuf {
+    spool.files.lock().open.path.clone()
+}
 
 /// Ships everything, and returns the lines and how many runs were reported as over.
 fn drain(spool: &Spool) -> (Vec<u8>, usize) {
@@ -23,37 +39,63 @@ fn at_nine_tenths_only_results_are_taken_until_it_is_shipped() {
     let admitted = std::iter::from_fn(|| spool.admit(b"123456789\n").ok()).count();
     assert_eq!(admitted, 90);
 
-    spool.append(b"result\n");
+    write(&spool, b"result\n");
     let expected = [b"123456789\n".repeat(90), b"result\n".to_vec()].concat();
     assert_eq!(drain(&spool), (expected, 0));
     assert!(spool.admit(b"again\n").is_ok());
 }
 
-#[test]
-fn a_line_lands_in_the_segment_that_was_named_whoever_flushes_it() {
+#[tokio::test]
+async fn a_line_is_in_a_file_once_its_wait_ends_and_a_slow_disk_blocks_no_caller() {
     let directory = tempfile::tempdir().unwrap();
-    let spool = Spool::open(directory.path(), 1000).unwrap();
-    for number in 0..20 {
-        let intent = format!("intent {number:02}\n");
-        let segment = spool.admit(intent.as_bytes()).unwrap();
-        spool.append(b"another call's result\n");
-        let contents = std::fs::read_to_string(&segment.path).unwrap();
-        assert!(contents.contains(&intent));
+    let spool = Arc::new(Spool::open(directory.path(), 1 << 20).unwrap());
+    let _writer = AbortOnDropHandle::new(tokio::spawn(run_writer(spool.clone())));
+    let path = open_path(&spool);
+
+    // While the files are locked, as they are during a write, callers still get their answers.
+    let slow_disk = spool.files.lock();
+    let line = spool.admit(b"intent\n").unwrap();
+    spool.append(b"refusal\n");
+    assert_eq!((spool.has_room(), spool.unshipped_bytes()), (true, 15));
+    let mut waiting = pin!(spool.written(line));
+    for _ in 0..3 {
+        assert!(waiting.as_mut().now_or_never().is_none());
     }
-    assert!(directory.path().read_dir().unwrap().count() > 5);
+    drop(slow_disk);
+
+    waiting.await.unwrap();
+    assert_eq!(std::fs::read(path).unwrap(), b"intent\nrefusal\n");
+    spool.synced(line).await.unwrap();
+}
+
+#[tokio::test]
+async fn the_wait_for_a_line_fails_if_the_disk_refuses_it() {
+    let directory = tempfile::tempdir().unwrap();
+    let spool = Arc::new(Spool::open(directory.path(), 1000).unwrap());
+    let _writer = AbortOnDropHandle::new(tokio::spawn(run_writer(spool.clone())));
+    let read_only = File::open(open_path(&spool)).unwrap();
+    let writable = spool.files.lock().file.replace(read_only);
+    let line = spool.admit(b"intent\n").unwrap();
+    assert!(matches!(spool.written(line).await, Err(SpoolError::Io(_))));
+
+    spool.files.lock().file = writable;
+    spool.catch_up().await;
+    assert!(spool.has_room());
 }
 
 #[test]
 fn what_the_disk_refuses_is_kept_and_stops_admission_until_it_is_written() {
     let directory = tempfile::tempdir().unwrap();
     let spool = Spool::open(directory.path(), 1000).unwrap();
-    let read_only = File::open(&spool.admit(b"intent\n").unwrap().path).unwrap();
-    let writable = spool.queue.lock().file.replace(read_only);
+    spool.admit(b"intent\n").unwrap();
+    let read_only = File::open(open_path(&spool)).unwrap();
+    let writable = spool.files.lock().file.replace(read_only);
     assert!(spool.flush().is_err());
-    spool.append(b"not sent\n");
+    write(&spool, b"not sent\n");
     assert!(matches!(spool.admit(b"refused\n"), Err(SpoolError::Io(_))));
 
-    spool.queue.lock().file = writable;
+    spool.files.lock().file = writable;
+    spool.flush().unwrap();
     spool.admit(b"again\n").unwrap();
     assert_eq!(drain(&spool).0, b"intent\nnot sent\nagain\n");
 }
@@ -62,18 +104,19 @@ fn what_the_disk_refuses_is_kept_and_stops_admission_until_it_is_written() {
 fn a_crashed_run_is_shipped_without_its_torn_line_and_reported_as_over() {
     let directory = tempfile::tempdir().unwrap();
     let crashed = Spool::open(directory.path(), 160).unwrap();
-    crashed.append(b"first event\n");
-    let segment = crashed.admit(b"second\n").unwrap();
+    write(&crashed, b"first event\n");
+    let path = open_path(&crashed);
+    crashed.admit(b"second\n").unwrap();
     crashed.flush().unwrap();
     File::options()
         .append(true)
-        .open(&segment.path)
+        .open(path)
         .unwrap()
         .write_all(b"third ev")
         .unwrap();
 
     let spool = Spool::open(directory.path(), 160).unwrap();
-    spool.append(b"new run\n");
+    write(&spool, b"new run\n");
     assert_eq!(
         drain(&spool),
         (b"first event\nsecond\nnew run\n".to_vec(), 1)
@@ -87,7 +130,7 @@ fn a_crashed_run_is_reported_as_over_wherever_the_next_run_crashes_in_shipping_i
         for batches_before_the_crash in 0.. {
             let directory = tempfile::tempdir().unwrap();
             let first = Spool::open(directory.path(), 1000).unwrap();
-            first.append(b"intent\n");
+            write(&first, b"intent\n");
             if has_marked_its_end {
                 first.mark_end().unwrap();
             }
@@ -135,7 +178,8 @@ fn whatever_is_cut_from_an_earlier_run_shows_as_missing() {
     ] {
         let directory = tempfile::tempdir().unwrap();
         let crashed = Spool::open(directory.path(), 1000).unwrap();
-        let path = crashed.admit(LINES).unwrap().path.clone();
+        let path = open_path(&crashed);
+        crashed.admit(LINES).unwrap();
         crashed.flush().unwrap();
         crashed.mark_end().unwrap();
         match kept {
@@ -152,12 +196,13 @@ fn whatever_is_cut_from_an_earlier_run_shows_as_missing() {
 fn a_file_that_is_deleted_under_a_running_gateway_shows_as_missing_and_blocks_nothing() {
     let directory = tempfile::tempdir().unwrap();
     let spool = Spool::open(directory.path(), 1000).unwrap();
-    let path = spool.admit(b"lost\n").unwrap().path.clone();
+    let path = open_path(&spool);
+    spool.admit(b"lost\n").unwrap();
     spool.flush().unwrap();
     std::fs::remove_file(path).unwrap();
     assert_eq!(drain(&spool).0, b"");
 
-    spool.append(b"later\n");
+    write(&spool, b"later\n");
     let batch = spool.next_batch(false).unwrap().unwrap();
     assert_eq!((batch.offset, &*batch.lines), (5, &b"later\n"[..]));
 }
@@ -167,12 +212,13 @@ fn a_file_that_is_deleted_under_a_running_gateway_shows_as_missing_and_blocks_no
 fn a_full_disk_gets_back_the_space_of_the_open_file() {
     let directory = tempfile::tempdir().unwrap();
     let spool = Spool::open(directory.path(), 1000).unwrap();
-    let first = spool.admit(b"fills the disk\n").unwrap();
+    let first = open_path(&spool);
+    spool.admit(b"fills the disk\n").unwrap();
     spool.flush().unwrap();
-    spool.queue.lock().file = Some(File::options().write(true).open("/dev/full").unwrap());
-    spool.append(b"waits\n");
+    spool.files.lock().file = Some(File::options().write(true).open("/dev/full").unwrap());
+    write(&spool, b"waits\n");
     assert!(spool.is_stuck());
 
     assert_eq!(drain(&spool).0, b"fills the disk\nwaits\n");
-    assert!(!first.path.exists() && spool.has_room());
+    assert!(!first.exists() && spool.has_room());
 }

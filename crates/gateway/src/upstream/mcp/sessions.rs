@@ -125,6 +125,10 @@ impl Sessions {
         self.listening_places.try_acquire().ok()
     }
 
+    pub fn has_pinged(&self) -> bool {
+        self.has_pinged.load(Ordering::Relaxed)
+    }
+
     /// A server that pings may drop any session that does not answer, so all are listened to.
     pub fn note_ping(&self) {
         if !self.has_pinged.swap(true, Ordering::Relaxed) {

@@ -9,8 +9,9 @@ use std::time::Duration;
 
 use arrestor_cluster::NoteKind;
 use arrestor_rules::digest::Digest;
+use arrestor_rules::mcp::PINGS_ONLY_HEADER;
 use arrestor_rules::refusal::Cause;
-use http::{HeaderValue, StatusCode};
+use http::{HeaderMap, HeaderValue, StatusCode};
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -30,6 +31,8 @@ const MAX_LISTEN_PAUSE: Duration = Duration::from_secs(10);
 
 /// An open stream keeps a server from expiring the session, so it is given up after this much disuse.
 const LISTEN_WHILE_IDLE_FOR: Duration = Duration::from_hours(1);
+/// The same for a server that has never pinged, and so most likely needs no listener.
+const LISTEN_FOR_FIRST_PING: Duration = Duration::from_mins(5);
 
 /// The keepers of one worker.
 pub struct Keepers {
@@ -204,9 +207,17 @@ impl Keeper {
     }
 
     async fn until_long_idle(&self) {
-        while let Some(time_left) = LISTEN_WHILE_IDLE_FOR.checked_sub(self.slot.idle_time())
-            && !time_left.is_zero()
-        {
+        loop {
+            let has_pinged = self.client.server.sessions.has_pinged();
+            let limit = if has_pinged {
+                LISTEN_WHILE_IDLE_FOR
+            } else {
+                LISTEN_FOR_FIRST_PING
+            };
+            let time_left = limit.saturating_sub(self.slot.idle_time());
+            if time_left.is_zero() {
+                return;
+            }
             sleep(time_left).await;
         }
     }
@@ -223,7 +234,12 @@ impl Keeper {
         let Some(client) = self.current_client() else {
             return Listened::Failed;
         };
-        let Ok(mut reply) = client.get_stream(&self.session, last_id.as_ref()).await else {
+        let mut headers = HeaderMap::new();
+        headers.insert(PINGS_ONLY_HEADER, HeaderValue::from_static("true"));
+        let Ok(mut reply) = client
+            .get_stream(&self.session, last_id.as_ref(), headers)
+            .await
+        else {
             return Listened::Failed;
         };
         if !reply.is_stream() {

@@ -228,8 +228,8 @@ impl McpClient {
         &self,
         session: &UpstreamSession,
         last_id: Option<&HeaderValue>,
+        mut request_headers: HeaderMap,
     ) -> Result<Reply<'_>, Refusal> {
-        let mut request_headers = HeaderMap::new();
         session.add_headers(&mut request_headers);
         if let Some(last_id) = last_id {
             request_headers.insert("last-event-id", last_id.clone());
@@ -307,7 +307,11 @@ impl PendingRpc<'_> {
         }
         let pause = self.reply.decoder.retry;
         sleep(resume_pause(pause)).await;
-        match self.client.get_stream(&self.session, Some(&last_id)).await {
+        match self
+            .client
+            .get_stream(&self.session, Some(&last_id), HeaderMap::new())
+            .await
+        {
             Ok(reply) if reply.is_stream() => {
                 self.reply = reply;
                 self.reply.decoder.retry = pause;
