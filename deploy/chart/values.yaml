@@ -109,8 +109,13 @@ gateway:
   publicUrl: ""
   # Disk for audit events that Flightdeck has not stored yet. Keep it below persistence.size.
   spoolSize: 1GiB
-  # Memory for calls that wait for approval. Keep it well below the memory limit.
+  # The memory limit must cover these three together; docs/operations.md adds them up.
+  # Memory for calls that wait for approval.
   maxHeldSize: 512MiB
+  # Memory for requests and replies on their way through, at least 32MiB.
+  maxBufferedSize: 256MiB
+  # Connections from callers.
+  maxConnections: 32768
   # Each gateway's volume, for its spool and its last configuration and revocation list. Volumes outlive
   # scaling down and uninstalling. Kubernetes refuses a change to these after the first install.
   persistence:
@@ -140,7 +145,7 @@ gateway:
   # No CPU limit: a throttled leader would hold up every gateway's loop checks.
   resources:
     requests: { cpu: 500m, memory: 256Mi }
-    limits: { memory: 1536Mi }
+    limits: { memory: 4Gi }
   # Who may call the gateways and read /metrics, as NetworkPolicy peers. Empty means anyone.
   allowFrom: []
   extraEnv: []

@@ -40,6 +40,13 @@ spec:
             - { name: ARRESTOR_DATA_DIR, value: /var/lib/arrestor/gateway }
             - { name: ARRESTOR_SPOOL_SIZE, value: {{ $own.spoolSize }} }
             - { name: ARRESTOR_MAX_HELD_SIZE, value: {{ $own.maxHeldSize }} }
+            {{- /* An upgrade with --reuse-values may have neither of these. */}}
+            {{- with $own.maxBufferedSize }}
+            - { name: ARRESTOR_MAX_BUFFERED_SIZE, value: {{ . }} }
+            {{- end }}
+            {{- with $own.maxConnections }}
+            - { name: ARRESTOR_MAX_CONNECTIONS, value: {{ int . | quote }} }
+            {{- end }}
             {{- include "arrestor.key" (list . "ARRESTOR_VERIFY_KEY") | nindent 12 }}
             {{- if not .Values.redis.enabled }}
             - { name: ARRESTOR_CLUSTER_LISTEN, value: "0.0.0.0:7946" }
