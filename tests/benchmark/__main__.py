@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from .backends import backends
+from .builds import BASE_BINARY, builds
 from .cluster import cluster
 from .evidence import verify
 from .features import features, streams
@@ -23,8 +24,21 @@ from .speed import cost, scaling, sustained
 
 SECTIONS = {
     section.__name__: section
-    for section in (cost, sustained, verify, models, features, streams, scaling, memory, cluster, backends)
+    for section in (
+        cost,
+        sustained,
+        verify,
+        models,
+        features,
+        streams,
+        scaling,
+        memory,
+        cluster,
+        backends,
+        builds,
+    )
 }
+DEFAULT_SECTIONS = [name for name in SECTIONS if name != builds.__name__ or BASE_BINARY]
 TIME_LIMIT_SECONDS = 40 * 60
 
 
@@ -55,7 +69,7 @@ def main() -> int:
                 bench = Bench(Rig(stack, Path(directory)), QUICK if options.quick else FULL)
                 about = machine(bench.rig)
                 for name, section in SECTIONS.items():
-                    if name in (options.only or SECTIONS):
+                    if name in (options.only or DEFAULT_SECTIONS):
                         progress(f"{name}, at {time.monotonic() - started:.0f} s")
                         rows.extend(section(bench))
         except (Failure, OSError) as failure:

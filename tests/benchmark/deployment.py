@@ -20,15 +20,19 @@ EVENTS_PER_CALL = 2
 
 
 @contextmanager
-def start(role: str, log: Path, keys: dict[str, str], port: int, *flags: str) -> Iterator[Server]:
-    command = (BINARY, role, f"--listen=127.0.0.1:{port}", *flags)
+def start(
+    role: str, log: Path, keys: dict[str, str], port: int, *flags: str, binary: str = BINARY
+) -> Iterator[Server]:
+    command = (binary, role, f"--listen=127.0.0.1:{port}", *flags)
     with serve(*command, port=port, log=log, variables=keys) as server:
         wait_for(f"the {role} to be ready", lambda: ask(server, "/readyz")[0] == 200)
         yield server
 
 
 @contextmanager
-def start_gateway(data: Path, keys: dict[str, str], internal_port: int, *flags: str) -> Iterator[Server]:
+def start_gateway(
+    data: Path, keys: dict[str, str], internal_port: int, *flags: str, binary: str = BINARY
+) -> Iterator[Server]:
     with start(
         *("gateway", data.with_suffix(".log"), keys, free_port()),
         f"--flightdeck=http://127.0.0.1:{internal_port}",
@@ -36,6 +40,7 @@ def start_gateway(data: Path, keys: dict[str, str], internal_port: int, *flags: 
         # Load at full speed may outrun Postgres, and a full spool refuses calls.
         "--spool-size=8GiB",
         *flags,
+        binary=binary,
     ) as gateway:
         require_policies(gateway)
         yield gateway
@@ -81,7 +86,11 @@ class Deployment:
 
 @contextmanager
 def deploy(
-    rig: Rig, name: str, kills: int = 0, settings: Mapping[str, object] | None = None
+    rig: Rig,
+    name: str,
+    kills: int = 0,
+    settings: Mapping[str, object] | None = None,
+    gateway_binary: str = BINARY,
 ) -> Iterator[Deployment]:
     home = rig.new_home(name)
     keys = dict(line.split("=", 1) for line in run(BINARY, "keygen").splitlines())
@@ -95,7 +104,9 @@ def deploy(
         if kills:
             administer(flightdeck, keys, f"sessions/{KILLED_SESSION}1/kill", {"reason": "benchmark"})
             rig.sql(copies_of_the_kill(kills), name)
-        gateway = stack.enter_context(start_gateway(home / "gateway", keys, internal_port))
+        gateway = stack.enter_context(
+            start_gateway(home / "gateway", keys, internal_port, binary=gateway_binary)
+        )
         yield Deployment(home, keys, flightdeck, internal_port, gateway)
     # Its vacuums would disturb later sections.
     rig.sql(f"DROP DATABASE {name} WITH (FORCE)")

@@ -1,9 +1,11 @@
 """The gateway's resident memory, each time on a new deployment."""
 
+import http.client
 import resource
 import socket
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 from .client import metric
@@ -12,9 +14,11 @@ from .measure import admitted
 from .plan import Bench
 from .processes import memory_mb, require, wait_for
 from .report import Row
-from .traffic import HELD_TOOL, Traffic
+from .traffic import HELD_TOOL, KEY, Route, Traffic
 
 CALLS_PER_SESSION = 20
+LARGE_REQUESTS = 100
+LARGE_REQUEST_BYTES = 15_000_000
 
 
 def resident(deployment: Deployment, state: str, limit_mb: int) -> Row:
@@ -47,10 +51,42 @@ def with_held_calls(deployment: Deployment, count: int) -> Row:
         return row
 
 
+def send_until_admitted(deployment: Deployment, traffic: Traffic, body: bytes) -> None:
+    """Sends one request, and again whenever the gateway says that it is busy."""
+    while True:
+        connection = http.client.HTTPConnection("127.0.0.1", deployment.gateway.port, timeout=120)
+        connection.request("POST", traffic.path, body, {"Authorization": f"Bearer {KEY}"})
+        response = connection.getresponse()
+        text = response.read().decode()
+        connection.close()
+        if "gateway_busy" not in text:
+            require(response.status == 200, f"a large request was answered {response.status}: {text}")
+            return
+        time.sleep(int(response.headers["Retry-After"]))
+
+
+def with_large_requests(deployment: Deployment, route: Route) -> Iterator[Row]:
+    traffic = Traffic(route, body_bytes=LARGE_REQUEST_BYTES)
+    body = traffic.body().encode()
+    with ThreadPoolExecutor(LARGE_REQUESTS) as pool:
+        senders = [pool.submit(send_until_admitted, deployment, traffic, body) for _ in range(LARGE_REQUESTS)]
+        for sender in senders:
+            sender.result()
+    require(deployment.successes() >= LARGE_REQUESTS, "not every large request was admitted")
+
+    state = f"{LARGE_REQUESTS} {route.name.lower()} requests of 15 MB at once"
+    yield Row(f"Gateway peak memory, {state}", "MB", memory_mb(deployment.gateway.pid, "VmHWM"), at_most=1000)
+    time.sleep(15)
+    yield resident(deployment, f"15 s after {state}", 100)
+
+
 def memory(bench: Bench) -> Iterator[Row]:
     with deploy(bench.rig, "idle") as deployment:
         time.sleep(2)
         yield resident(deployment, "idle", 40)
+    for route in Route:
+        with deploy(bench.rig, f"large_{route.name.lower()}") as deployment:
+            yield from with_large_requests(deployment, route)
     with deploy(bench.rig, "held") as deployment:
         yield with_held_calls(deployment, bench.plan.held_calls)
     # Storing the rest of this spool would take minutes, so it goes with its deployment.
