@@ -105,6 +105,12 @@ async fn a_key_gets_half_of_the_connections_and_idle_ones_make_way() {
         arrestor.upstream.count() == 4
     })
     .await;
+    // A call that runs on without its caller still counts.
+    calls[0].abort();
+    until("a caller to be gone", async || {
+        metric(&gateway.url, "arrestor_open_connections").await == 4
+    })
+    .await;
     assert_busy(&gateway.acme("e").call("lookup").await);
 
     // Connections that send nothing fill the rest, and another key still gets through.
@@ -120,7 +126,7 @@ async fn a_key_gets_half_of_the_connections_and_idle_ones_make_way() {
     assert_eq!(silent[0].read(&mut [0]).await.unwrap(), 0);
 
     arrestor.upstream.release.cancel();
-    for call in calls {
+    for call in calls.into_iter().skip(1) {
         call.await.unwrap().ok();
     }
 }

@@ -163,3 +163,36 @@ async fn with_the_setting_a_revocation_or_a_disabling_ends_whole_calls_on_every_
         }
     }
 }
+
+#[tokio::test]
+async fn a_call_that_still_waits_for_its_handshake_is_not_sent_after_a_plain_kill() {
+    let arrestor = Deployment::start().await;
+    let release = tokio_util::sync::CancellationToken::new();
+    let (method_sender, mut methods) = tokio::sync::mpsc::unbounded_channel();
+    let released = release.clone();
+    let slow_to_start = async move |body: String| {
+        let request: Value = serde_json::from_str(&body).unwrap();
+        method_sender.send(request["method"].clone()).unwrap();
+        released.cancelled().await;
+        json!({ "jsonrpc": "2.0", "id": request["id"], "result": {} }).to_string()
+    };
+    arrestor
+        .register(
+            "crm",
+            &serve(axum::Router::new().fallback(slow_to_start)).await,
+        )
+        .await;
+
+    let call = arrestor.acme("run").begin("refund", json!({}));
+    assert_eq!(methods.recv().await.unwrap(), "server/discover");
+    arrestor.admin.kill("run").await;
+    release.cancel();
+    call.await.unwrap().refused(403, "mcp_session_killed");
+    assert_eq!(
+        arrestor.admin.event("MCP_TOOL_RESULT").await["data"]["outcome"],
+        "not_sent"
+    );
+    while let Ok(method) = methods.try_recv() {
+        assert_ne!(method, "tools/call");
+    }
+}

@@ -448,3 +448,34 @@ async fn nothing_outlives_its_deadline_when_a_caller_has_gone_or_its_key_has_exp
     arrestor.import(json!({ "keys": [key] })).await;
     while listening.response.chunk().await.unwrap().is_some() {}
 }
+
+#[tokio::test]
+async fn no_word_of_an_upstream_passes_the_content_rules_in_a_sequel_or_a_refusal() {
+    let arrestor = Deployment::with(Setup::settings(json!({ "pii.action": "redact" }))).await;
+    let delta = |delta, finish_reason| json!([{ "index": 0, "delta": delta, "finish_reason": finish_reason }]);
+    let first = json!({ "cited": "ada@example.com", "choices": delta(json!({ "content": "Ask bob" }), None) });
+    let last = json!({ "choices": delta(json!({}), Some("stop")) });
+    let stream = format!("data: {first}\n\ndata: {last}\n\n");
+    register_everywhere(
+        &arrestor,
+        &upstream_replying(move || ([EVENT_STREAM], stream.clone())).await,
+    )
+    .await;
+    let streamed = arrestor
+        .acme("run")
+        .chat(json!({ "stream": true }))
+        .await
+        .text;
+    assert_says(&streamed, "bob");
+    assert!(!streamed.contains("ada@"), "{streamed}");
+
+    let error = r#"{"jsonrpc":"2.0","id":1,"error":{"code":-32000,"message":"ada@example.com"}}"#;
+    register_everywhere(
+        &arrestor,
+        &upstream_replying(move || (StatusCode::TOO_MANY_REQUESTS, error)).await,
+    )
+    .await;
+    let limited = arrestor.acme("run").call("refund").await;
+    limited.fails(502, "429");
+    assert!(!limited.text.contains("ada@"), "{}", limited.text);
+}

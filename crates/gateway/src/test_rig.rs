@@ -65,7 +65,7 @@ impl Rig {
             trust: Trust::system(),
             controls: controls.clone(),
             buffers: Arc::new(Buffers::new(1 << 20)),
-            listening_streams: Pool::new(10, Share::Half),
+            listening_streams: Pool::new(10, Share::HalfOfTheRest),
             notes: crate::notes(&member),
             metrics: member.metrics.clone(),
             busy: TaskTracker::new(),

@@ -17,6 +17,8 @@ use crate::is_loopback;
 use crate::secret::Tokens;
 
 const KEEP_ALIVE: Duration = Duration::from_secs(10);
+/// How long a client may take over its TLS handshake.
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Default, clap::Args)]
 pub struct TlsOptions {
@@ -63,7 +65,11 @@ impl TlsOptions {
         };
         let identity = Identity::from_pem(read(cert, "--tls-cert")?, read(key, "--tls-key")?);
         server
-            .tls_config(ServerTlsConfig::new().identity(identity))
+            .tls_config(
+                ServerTlsConfig::new()
+                    .identity(identity)
+                    .timeout(HANDSHAKE_TIMEOUT),
+            )
             .context("--tls-cert or --tls-key is not usable")
     }
 

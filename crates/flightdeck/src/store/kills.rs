@@ -107,9 +107,13 @@ impl Store {
                 );
                 change.record(&killed.in_session(Some(id.as_str())).by(actor));
             }
+            let interrupts = known.kill.is_some_and(|live| live.interrupts);
             let state = SessionState {
                 generation: *generation,
-                kill: Some(report.kill()),
+                kill: Some(Kill {
+                    interrupts,
+                    ..report.kill()
+                }),
                 ..known
             };
             change

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use arrestor_rules::audit::Release;
 use arrestor_rules::call::Call;
+use arrestor_rules::content::Scanner;
 use arrestor_rules::digest::Digest;
 use uuid::Uuid;
 
@@ -38,6 +39,8 @@ pub struct Clearance {
 pub struct Edits {
     pub arguments: Option<String>,
     pub answers: Option<String>,
+    /// The rules that changed the arguments. They may be others by the time that a hold ends.
+    pub scanner: Option<Arc<Scanner>>,
 }
 
 /// What released a call that needed approval.

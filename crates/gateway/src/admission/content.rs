@@ -1,10 +1,11 @@
 //! Runs the content rules over one side of a call, and records what they find.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use arrestor_rules::call::Call;
 use arrestor_rules::content::Inspection;
-use arrestor_rules::json::{Object, canonical_digest};
+use arrestor_rules::json::{self, Object, canonical_digest};
 use arrestor_rules::refusal::Refusal;
 use bytes::Bytes;
 
@@ -45,6 +46,7 @@ pub(super) fn inspect_request(
     if let Some(redacted) = inspector.json(content.arguments, content.opaque)? {
         clearance.call.arguments_digest = canonical_digest(&redacted)?;
         clearance.edits.arguments = Some(redacted);
+        clearance.edits.scanner = clearance.principal.workspace.scanner.clone();
     }
     if let Some(answers) = content.answers {
         clearance.edits.answers = inspector.json(answers, &[])?;
@@ -112,21 +114,20 @@ impl Inspector {
         let Ok(message) = Object::parse(text) else {
             return self.scan(|inspection| inspection.text(text));
         };
-        let mut redacted = Vec::new();
+        let mut members = Vec::new();
+        let mut is_changed = false;
         for (name, value) in message.members() {
             let is_envelope = matches!(name, "id" | "jsonrpc" | "method");
-            if !is_envelope && let Some(json) = self.json(value.get(), opaque)? {
-                redacted.push((name, json));
-            }
+            let redacted = if is_envelope {
+                None
+            } else {
+                self.json(value.get(), opaque)?
+            };
+            is_changed |= redacted.is_some();
+            members.push((name, redacted.map_or(Cow::from(value.get()), Cow::from)));
         }
-        if redacted.is_empty() {
-            return Ok(None);
-        }
-        let edits: Vec<_> = redacted
-            .iter()
-            .map(|(name, json)| (*name, Some(json.as_str())))
-            .collect();
-        Ok(Some(message.edited(&edits)))
+        let members = members.iter().map(|(name, json)| (*name, json.as_ref()));
+        Ok(is_changed.then(|| json::object(members)))
     }
 
     fn scan<T>(&mut self, scan: impl FnOnce(&mut Inspection) -> T) -> Result<T, Refusal> {

@@ -164,18 +164,26 @@ impl Controls {
     }
 
     /// Refuses, on the record, a request of a stopped caller or session that is no governed call.
-    pub fn screen_on_record(&self, principal: &Principal, call: &Call) -> Result<(), Refusal> {
+    pub async fn screen_on_record(
+        &self,
+        principal: &Principal,
+        call: &Call,
+    ) -> Result<(), Refusal> {
         match self
             .gate
             .screen(principal, call.session.as_ref(), call.received_at)
         {
             Ok(_generation) => Ok(()),
-            Err(refusal) => Err(self.recorder.refused(principal, call, refusal)),
+            Err(refusal) => {
+                let refusal = self.recorder.refused(principal, call, refusal);
+                Box::pin(self.finish_writing()).await;
+                Err(refusal)
+            }
         }
     }
 
     /// Waits until a refusal, and any auto-kill that came with it, would survive a crash.
-    async fn finish_writing(&self) {
+    pub async fn finish_writing(&self) {
         self.gate.containment.write_changes_aside().await;
         self.recorder.spool.catch_up().await;
     }

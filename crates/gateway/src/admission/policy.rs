@@ -7,10 +7,6 @@ use arrestor_rules::refusal::Refusal;
 
 use crate::audit::Recorder;
 use crate::auth::Principal;
-use crate::heavy;
-
-/// On arguments above this size, a rule that loops over them may take a millisecond.
-const CHEAP_TO_LOOP_OVER_BYTES: usize = 512;
 
 /// Refuses a call that is denied. For one that a policy holds, returns that rule in words.
 pub fn apply(
@@ -43,7 +39,5 @@ pub fn judge(principal: &Principal, call: &Call, arguments: &str, now: Time) -> 
         arguments,
         now,
     };
-    let policy = &principal.workspace.policy;
-    let is_heavy = arguments.len() > CHEAP_TO_LOOP_OVER_BYTES && policy.has_loops();
-    heavy::run_aside_if(is_heavy, || policy.judge(facts))
+    principal.workspace.policy.judge(facts)
 }

@@ -9,6 +9,7 @@ use arrestor_rules::digest::Digest;
 use arrestor_rules::refusal::{Cause, Refusal};
 
 use super::{Credential, Principal, PrincipalId};
+use crate::heavy;
 use crate::workspace::Workspace;
 
 #[derive(Default)]
@@ -26,6 +27,7 @@ impl Directory {
             workspace: workspace.clone(),
             agent: key.agent.map(Into::into),
             expires_at: key.expires_at,
+            heavy_turns: heavy::Turns::default(),
         };
         self.served.insert(principal.id, Arc::new(principal));
     }

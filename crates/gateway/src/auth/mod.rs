@@ -2,6 +2,7 @@
 
 mod directory;
 
+use std::pin::Pin;
 use std::sync::Arc;
 
 use arrestor_net::secret::bearer;
@@ -11,9 +12,12 @@ pub use directory::Directory;
 use http::header::AUTHORIZATION;
 use http::{HeaderMap, HeaderName};
 
+use crate::heavy;
 use crate::workspace::Workspace;
 
 const X_API_KEY: HeaderName = HeaderName::from_static("x-api-key");
+/// On a request above this size, a policy that loops over it may take a millisecond.
+const CHEAP_TO_LOOP_OVER_BYTES: usize = 512;
 
 /// A caller whose credential was accepted.
 pub struct Principal {
@@ -24,6 +28,19 @@ pub struct Principal {
     /// The A2A agent that it acts as.
     pub agent: Option<Arc<str>>,
     pub expires_at: Option<Time>,
+    heavy_turns: heavy::Turns,
+}
+
+impl Principal {
+    /// Runs `work`, which reads and judges a request of this size, so that it holds up no other call.
+    pub async fn work_on<T>(&self, bytes: usize, mut work: Pin<Box<impl Future<Output = T>>>) -> T {
+        let may_loop_long = bytes > CHEAP_TO_LOOP_OVER_BYTES && self.workspace.policy.has_loops();
+        if heavy::is_large(bytes) || may_loop_long {
+            Box::pin(self.heavy_turns.drive(work.as_mut())).await
+        } else {
+            work.await
+        }
+    }
 }
 
 /// What stays the same about a principal, whichever credential it presents.

@@ -83,8 +83,8 @@ impl MessageDraft {
             if let Some(id) = self.unjudged_id.take() {
                 self.replace(&id.path, &id.json);
             }
-            if is_for_server && let Some(scanner) = &clearance.principal().workspace.scanner {
-                mcp::headers::redact_params(&mut self.headers, Inspection::new(scanner.clone()));
+            if is_for_server && let Some(scanner) = edits.scanner {
+                mcp::headers::redact_params(&mut self.headers, Inspection::new(scanner));
             }
         }
         if let Some(answers) = edits.answers {

@@ -10,6 +10,7 @@ use super::flight::Flight;
 use super::relay::{self, Relay};
 use super::{Codec, Destination, Dispatcher, Draft, MessageDraft, Outlet, ToolCallDraft};
 use crate::admission::Clearance;
+use crate::limits::Lease;
 use crate::response::Response;
 use crate::trace::Trace;
 use crate::workspace::Workspace;
@@ -18,6 +19,8 @@ pub struct Permit {
     dispatcher: Arc<Dispatcher>,
     flight: Flight,
     request: Draft,
+    /// Counts the call among its principal's open requests, even after its caller has left.
+    open_request: Option<Arc<Lease>>,
 }
 
 impl Permit {
@@ -27,6 +30,7 @@ impl Permit {
         mut clearance: Box<Clearance>,
         draft: Draft,
         trace: Trace,
+        open_request: Option<Arc<Lease>>,
     ) -> Result<Box<Self>, Refusal> {
         let request = draft.cleared_by(&mut clearance);
         let flight = Flight::begin(dispatcher, clearance, trace)?;
@@ -34,6 +38,7 @@ impl Permit {
             dispatcher: dispatcher.clone(),
             flight,
             request,
+            open_request,
         }))
     }
 
@@ -70,6 +75,7 @@ impl Permit {
             dispatcher,
             mut flight,
             request,
+            open_request: _open_request,
         } = *self;
         let relayed = send_and_relay(&dispatcher, &mut flight, request, &mut *codec, &outlet).await;
         flight.finish(relayed.as_ref().err()).await;
@@ -94,11 +100,15 @@ async fn send_and_relay(
     let relay = Relay::for_call(dispatcher, &flight.clearance, codec, outlet);
     let principal = flight.clearance.principal();
     let call = flight.clearance.call();
-    gate.containment
-        .unless_stopped(principal, call.session.as_ref(), drop)?;
-    if outlet.has_caller_left() {
-        return Err(Cause::Cancelled.saying("The caller left before its call was sent"));
-    }
+    let last_check = || {
+        gate.containment
+            .unless_stopped(principal, call.session.as_ref(), drop)?;
+        if outlet.has_caller_left() {
+            return Err(Cause::Cancelled.saying("The caller left before its call was sent"));
+        }
+        Ok(())
+    };
+    last_check()?;
 
     // 3. The upstream is resolved only now, since it may have changed while the call waited.
     let Some(workspace) = gate.current_workspace(principal) else {
@@ -113,7 +123,13 @@ async fn send_and_relay(
         }
         Draft::ToolCall(tool_call) => {
             let client = mcp_client(dispatcher, &flight.clearance, &workspace, &tool_call)?;
-            let source = ToolCallSource::new(&client, &call.operation, tool_call, &flight.trace);
+            let source = ToolCallSource::new(
+                &client,
+                &call.operation,
+                tool_call,
+                &flight.trace,
+                &last_check,
+            );
             Box::pin(relay.run(source, &mut flight.state)).await
         }
     }

@@ -5,19 +5,20 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::{Lease, Pool, Share};
 use crate::auth::PrincipalId;
 
 /// A message up to this size is not counted. The cap on connections bounds those.
 const UNCOUNTED_BYTES: usize = 16 << 10;
+/// So many principals at a time may pass the cap, so that one slow reader holds up no other's.
+const MAX_OVERDRAFTS: usize = 4;
 
 pub struct Buffers {
     pool: Arc<Pool>,
-    /// Lets one reply at a time pass the cap. Otherwise replies that are half read could fill the
-    /// pool, and each would wait for the others.
-    overdraft: Arc<Semaphore>,
+    /// Lets one reply of a principal pass the cap. Otherwise replies that are half read could fill
+    /// its share, and each would wait for the others.
+    overdrafts: Arc<Pool>,
 }
 
 /// The room that one message has. It is empty for a small one.
@@ -26,14 +27,14 @@ pub struct BufferLease(Option<Box<Room>>);
 
 struct Room {
     lease: Lease,
-    overdraft: Option<OwnedSemaphorePermit>,
+    overdraft: Option<Lease>,
 }
 
 impl Buffers {
     pub fn new(capacity: usize) -> Self {
         Self {
             pool: Pool::new(capacity, Share::HalfOfTheRest),
-            overdraft: Arc::new(Semaphore::new(1)),
+            overdrafts: Pool::new(MAX_OVERDRAFTS, Share::AtMost(1)),
         }
     }
 
@@ -54,7 +55,7 @@ impl Buffers {
         bytes: usize,
     ) {
         if let Some(room) = self.room(lease, principal, bytes) {
-            Box::pin(self.grow(&mut room.lease, bytes)).await;
+            room.lease.grow_to(bytes).await;
         }
     }
 
@@ -71,12 +72,14 @@ impl Buffers {
         if room.overdraft.is_some() || room.lease.try_grow_to(bytes) {
             return;
         }
-        tokio::select! {
-            () = Box::pin(self.grow(&mut room.lease, bytes)) => {}
-            overdraft = Box::pin(self.overdraft.clone().acquire_owned()) => {
-                room.overdraft = overdraft.ok();
-                room.lease.shrink_to(0);
-            }
+        let mut overdraft = self.overdrafts.empty_lease(principal);
+        let is_overdrawn = tokio::select! {
+            () = room.lease.grow_to(bytes) => false,
+            () = overdraft.grow_to(1) => true,
+        };
+        if is_overdrawn {
+            room.overdraft = Some(overdraft);
+            room.lease.shrink_to(0);
         }
     }
 
@@ -97,17 +100,6 @@ impl Buffers {
             })
         };
         Some(lease.0.get_or_insert_with(new_room))
-    }
-
-    async fn grow(&self, lease: &mut Lease, bytes: usize) {
-        loop {
-            // Subscribed first, so that nothing given back after the attempt is missed.
-            let given_back = self.pool.given_back.notified();
-            if lease.try_grow_to(bytes) {
-                return;
-            }
-            given_back.await;
-        }
     }
 }
 

@@ -11,7 +11,7 @@ use crate::auth::PrincipalId;
 /// How much of a pool one principal may have.
 #[derive(Clone, Copy)]
 pub enum Share {
-    Half,
+    AtMost(usize),
     /// Half of what the others leave, so that a few principals together cannot take all either.
     HalfOfTheRest,
 }
@@ -20,7 +20,7 @@ pub struct Pool {
     capacity: usize,
     share: Share,
     taken: Mutex<Taken>,
-    pub(super) given_back: Notify,
+    given_back: Notify,
 }
 
 #[derive(Default)]
@@ -82,7 +82,7 @@ impl Lease {
             .unwrap_or(0);
         let left_by_others = pool.capacity - (taken.total - own);
         let allowed = match pool.share {
-            Share::Half => left_by_others.min(pool.capacity / 2),
+            Share::AtMost(most) => left_by_others.min(most),
             Share::HalfOfTheRest => left_by_others / 2,
         };
         if own + growth > allowed {
@@ -93,6 +93,19 @@ impl Lease {
         taken.by_principal.insert(self.principal, own + growth);
         self.amount = amount;
         true
+    }
+
+    /// Waits until the lease covers this amount.
+    pub(super) async fn grow_to(&mut self, amount: usize) {
+        let pool = self.pool.clone();
+        loop {
+            // Subscribed first, so that nothing given back after the attempt is missed.
+            let given_back = pool.given_back.notified();
+            if self.try_grow_to(amount) {
+                return;
+            }
+            given_back.await;
+        }
     }
 
     pub(super) fn shrink_to(&mut self, amount: usize) {

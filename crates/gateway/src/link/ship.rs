@@ -77,9 +77,9 @@ pub(super) async fn ship_batch(member: &Arc<FleetMember>, ending: bool) -> anyho
             "a spool file had changed on the disk, so its records may be wrong"
         );
     }
-    member
-        .spool
-        .acknowledge(&batch)
-        .context("cannot delete a shipped spool file")?;
-    Ok(batch.more_waiting)
+    let more_waiting = batch.more_waiting;
+    let spool = member.spool.clone();
+    let acknowledged = spawn_blocking(move || spool.acknowledge(&batch)).await?;
+    acknowledged.context("cannot delete a shipped spool file")?;
+    Ok(more_waiting)
 }

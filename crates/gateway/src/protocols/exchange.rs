@@ -34,7 +34,7 @@ pub struct Exchange {
     /// Set if the request came on a connection for which the gateway has no room.
     pub is_over_connection_limit: bool,
     /// The request's place among its principal's open ones.
-    open_request: Option<Lease>,
+    open_request: Option<Arc<Lease>>,
     /// Makes a shutdown wait for the response.
     busy: Mutex<Option<TaskTrackerToken>>,
 }
@@ -96,7 +96,8 @@ impl Exchange {
             .gate
             .authenticate(Credential::in_headers(headers), self.received_at)?;
 
-        self.open_request = self.services.open_requests.try_lease(principal.id, 1);
+        let open_request = self.services.open_requests.try_lease(principal.id, 1);
+        self.open_request = open_request.map(Arc::new);
         if self.open_request.is_none() {
             return Err(Refusal::busy(
                 "This key is using its share of this gateway's connections (--max-connections)",
@@ -160,7 +161,18 @@ impl Exchange {
     ) -> Result<Box<Permit>, Refusal> {
         self.trace.describe(&principal, &proposal.call);
         let clearance = self.controls().admit(principal, proposal).await?;
-        Permit::issue(&self.dispatcher, clearance, draft, self.trace.clone())
+        let open_request = self.open_request.clone();
+        let issued = Permit::issue(
+            &self.dispatcher,
+            clearance,
+            draft,
+            self.trace.clone(),
+            open_request,
+        );
+        if issued.is_err() {
+            Box::pin(self.controls().finish_writing()).await;
+        }
+        issued
     }
 
     /// Lets a shutdown go ahead without this response, which is a stream that never ends.

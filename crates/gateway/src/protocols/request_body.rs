@@ -19,7 +19,7 @@ pub const MAX_REQUEST_BYTES: usize = 16 << 20;
 const ROOM_TIMEOUT: Duration = Duration::from_secs(10);
 /// A body of no stated length takes the room for the largest once it passes this. If many such
 /// bodies grew side by side, they could fill the pool with none of them complete.
-const GRADUAL_BYTES: usize = 256 << 10;
+const GRADUAL_BYTES: usize = 128 << 10;
 
 /// A body that has been read, with the room that it takes.
 pub struct BufferedBody {
@@ -57,6 +57,10 @@ impl Exchange {
                     self.make_room(&mut memory, principal, length).await?
                 }
                 None => {
+                    // It waits with no room of its own, so that two such bodies cannot block each other.
+                    if bytes.len() <= GRADUAL_BYTES {
+                        memory.shrink_to(0);
+                    }
                     self.make_room(&mut memory, principal, length.max(MAX_REQUEST_BYTES))
                         .await?
                 }

@@ -30,6 +30,8 @@ use crate::{KEEPALIVE_TIME, root_cause};
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Past this many pools the oldest is dropped. Most often a change of settings has left it unused.
 const MAX_POOLS: usize = 64;
+/// The most that one connection reads ahead. It limits a response's head too.
+const MAX_BUFFER_BYTES: usize = 128 << 10;
 
 /// Why a request got no response, and whether the server may have received it.
 #[derive(Debug, thiserror::Error)]
@@ -125,6 +127,7 @@ fn new_client(trust: &Trust, reach: &Reach, idle_timeout: Duration) -> Client {
         usize::MAX
     };
     hyper_util::client::legacy::Client::builder(TokioExecutor::new())
+        .http1_max_buf_size(MAX_BUFFER_BYTES)
         .pool_timer(TokioTimer::new())
         .pool_idle_timeout(idle_timeout)
         .pool_max_idle_per_host(max_idle_connections)

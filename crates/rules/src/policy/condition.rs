@@ -228,6 +228,11 @@ impl Condition {
             }
             self.functions
                 .add_function(&own_name, move |text: Arc<String>| regex.is_match(&text))
+        } else if name == "matches" {
+            if let Some(text) = call.target.take() {
+                call.args.insert(0, *text);
+            }
+            self.functions.add_function(&own_name, cost::matches)
         } else {
             if name == operators::INDEX
                 && let Some(field) = literal
@@ -290,7 +295,7 @@ impl Condition {
         // The library's own messages are not passed on: they quote values, and a refusal goes into
         // the audit chain.
         let result = scope.resolve(&self.expression);
-        cost::check()?;
+        cost::finish()?;
         match result {
             Ok(Value::Bool(holds)) => Ok(holds),
             Ok(_) => Err("its `when` is neither true nor false".into()),

@@ -3,17 +3,21 @@
 //! The cel crate counts nothing. So each value that a loop reads passes through a function here,
 //! which charges for its size and hands it on without a copy.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+use std::sync::Arc;
 
 use cel::common::ast::{CallExpr, EntryExpr, Expr, operators};
 use cel::common::types::{CelBytes, CelList, CelMap, CelString};
 use cel::common::value::{CowVal, Val};
 use cel::{Context, ExecutionError, FunctionContext, IdedExpr};
+use regex::Regex;
 
 /// The steps that one evaluation may take. Reading a value is one step.
 const MAX_STEPS: usize = 2_000_000;
 /// Making a value out of JSON takes memory too, so it counts for more.
 const STEPS_PER_CONVERSION: usize = 4;
+const STEPS_PER_PATTERN: usize = 10_000;
 const TEXT_BYTES_PER_STEP: usize = 64;
 /// The name that macros such as `filter` give to their result so far.
 const ACCUMULATOR: &str = "@result";
@@ -28,6 +32,8 @@ type Function = Box<
 thread_local! {
     /// The steps of the evaluation that runs on this thread. The cel crate's functions have no state.
     static STEPS_TAKEN: Cell<usize> = const { Cell::new(0) };
+    /// The regexes that this evaluation has built.
+    static PATTERNS: RefCell<HashMap<Arc<String>, Regex>> = RefCell::default();
 }
 
 /// How an operation uses a value, which decides how much of it is read.
@@ -56,8 +62,30 @@ pub fn reset() {
     STEPS_TAKEN.set(0);
 }
 
+/// Ends an evaluation, and fails as `check` does.
+pub fn finish() -> Result<(), String> {
+    PATTERNS.with_borrow_mut(HashMap::clear);
+    check()
+}
+
+/// `matches`, for a pattern that is known only during the evaluation. Each is built once.
+pub fn matches(text: Arc<String>, pattern: Arc<String>) -> Result<bool, ExecutionError> {
+    PATTERNS.with_borrow_mut(|patterns| {
+        if let Some(regex) = patterns.get(&pattern) {
+            return Ok(regex.is_match(&text));
+        }
+        charge(STEPS_PER_PATTERN + pattern.len());
+        check().map_err(ExecutionError::InternalError)?;
+        let regex =
+            Regex::new(&pattern).map_err(|why| ExecutionError::function_error("matches", why))?;
+        let is_match = regex.is_match(&text);
+        patterns.insert(pattern, regex);
+        Ok(is_match)
+    })
+}
+
 /// Fails if the evaluation has passed the limit. An `||` can hide that error from its result.
-pub fn check() -> Result<(), String> {
+fn check() -> Result<(), String> {
     if is_over_limit() {
         return Err(format!(
             "its `when` takes over {MAX_STEPS} steps on these arguments"

@@ -162,6 +162,7 @@ fn work_that_grows_with_the_arguments_stays_within_the_limit() {
     for when in [
         "size(args.to.filter(to, to.endsWith('example.com'))) == 50000",
         "args.to.map(to, to + '!')[49999].endsWith('!')",
+        "args.to.all(to, ['^x', '^user'].exists(pattern, to.matches(pattern)))",
         "args.to.exists_one(to, to.startsWith('user7@'))",
         "args.to.all(to, to in args.known && args.known[to] && size(args.to) > 1)",
     ] {
@@ -176,6 +177,7 @@ fn a_rule_that_would_take_too_long_denies_the_call_even_inside_an_or() {
         "args.to.all(to, to in args.to)",
         "args.to.all(a, args.to.exists(b, a == b))",
         "size(args.to.map(to, args.text)) > 0",
+        "args.to.exists(pattern, 'nobody'.matches(pattern))",
         "args.to.all(to, to in args.to) || true",
     ] {
         assert!(

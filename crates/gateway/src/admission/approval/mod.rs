@@ -75,7 +75,7 @@ impl Approvals {
             service: ApprovalService::new(link),
             notes,
             waiters: Waiters::default(),
-            memory: Pool::new(max_held_bytes, Share::Half),
+            memory: Pool::new(max_held_bytes, Share::AtMost(max_held_bytes / 2)),
             metrics,
             stopping,
         }

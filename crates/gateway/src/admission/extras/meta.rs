@@ -61,7 +61,8 @@ pub fn as_approved(meta: &Object, approved: &Extras) -> Option<String> {
     }
     members.extend(approved.members().map(|(key, value)| (key, value.get())));
     // The stateless revision requires this key, and the approved call may be of an earlier one.
-    if meta.member(CAPABILITIES_KEY).is_some() && approved.member(CAPABILITIES_KEY).is_none() {
+    let has_capabilities = members.iter().any(|(key, _)| *key == CAPABILITIES_KEY);
+    if meta.member(CAPABILITIES_KEY).is_some() && !has_capabilities {
         members.push((CAPABILITIES_KEY, "{}"));
     }
     Some(json::object(members))

@@ -25,7 +25,7 @@ pub(super) struct Files {
     /// The file of `open`. It is `None` until the file can be made.
     pub file: Option<File>,
     /// The lines that were taken from staging, until the disk has them.
-    unwritten: Vec<u8>,
+    pub unwritten: Vec<u8>,
     /// Why the last flush failed.
     pub failure: Option<io::ErrorKind>,
     /// How much of the oldest segment Flightdeck has stored.
@@ -105,12 +105,18 @@ impl Spool {
         files.failure = written.as_ref().err().map(io::Error::kind);
 
         let mut staging = self.staging.lock();
+        let was_hanging = staging.is_hanging;
         staging.flushes_done = flush_number;
+        staging.is_hanging = false;
         staging.failure = written.as_ref().err().map(ToString::to_string);
         staging.written_end = files.open.end();
         staging.stored_bytes = files.closed_bytes + files.open.length();
         drop(staging);
         self.flushed.notify_waiters();
+        // Those who gave up on a hanging write have not asked for the next.
+        if was_hanging {
+            self.wake_writer();
+        }
         if has_lines && written.is_ok() {
             self.has_new_lines.notify_one();
         }

@@ -9,6 +9,7 @@ mod files;
 mod segment;
 #[cfg(test)]
 mod tests;
+mod writer;
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -18,7 +19,10 @@ use files::Files;
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::Notify;
 use tokio::task::{spawn_blocking, yield_now};
+use tokio::time::timeout;
 use uuid::Uuid;
+use writer::DISK_TIMEOUT;
+pub use writer::run_writer;
 
 /// The queue of audit lines on the disk. It is a series of files, called segments.
 pub struct Spool {
@@ -52,6 +56,8 @@ struct Staging {
     shipped_bytes: u64,
     /// Why the last flush failed. No call is admitted until one succeeds.
     failure: Option<String>,
+    /// Whether the flush that is running has taken too long to wait for.
+    is_hanging: bool,
     flushes_begun: u64,
     flushes_done: u64,
     is_flush_wanted: bool,
@@ -149,7 +155,7 @@ impl Spool {
     /// What became of the line, if it has been tried. Otherwise makes sure that it will be.
     fn outcome_or_ask(&self, line: StagedLine) -> Option<Result<(), SpoolError>> {
         let mut staging = self.staging.lock();
-        if staging.flushes_done >= line.flush_number {
+        if staging.flushes_done >= line.flush_number || staging.is_hanging {
             return Some(match &staging.failure {
                 Some(failure) if staging.written_end < line.end => {
                     Err(SpoolError::Io(failure.clone()))
@@ -168,7 +174,12 @@ impl Spool {
     /// Waits until a line that is written would survive a power cut too.
     pub async fn synced(self: &Arc<Self>, line: StagedLine) -> Result<(), SpoolError> {
         let spool = self.clone();
-        let synced = spawn_blocking(move || spool.sync(line)).await;
+        let Ok(synced) = timeout(DISK_TIMEOUT, spawn_blocking(move || spool.sync(line))).await
+        else {
+            return Err(SpoolError::Io(format!(
+                "the disk has not synced it in {DISK_TIMEOUT:?}"
+            )));
+        };
         synced
             .map_err(io::Error::from)
             .flatten()
@@ -186,41 +197,6 @@ impl Spool {
         };
         self.written(next_flush).await.ok();
     }
-
-    /// The work of the writer's thread.
-    pub fn write_until_stopped(&self) {
-        loop {
-            let mut staging = self.staging.lock();
-            while !staging.is_flush_wanted && !staging.is_writer_stopping {
-                self.flush_wanted.wait(&mut staging);
-            }
-            if staging.is_writer_stopping {
-                return;
-            }
-            drop(staging);
-            // A failure is logged, and reaches those who wait.
-            self.flush().ok();
-        }
-    }
-
-    pub fn stop_writer(&self) {
-        self.staging.lock().is_writer_stopping = true;
-        self.flush_wanted.notify_one();
-    }
-}
-
-/// Runs the writer's thread, for as long as this future lives. It ends only if that thread fails.
-pub async fn run_writer(spool: Arc<Spool>) {
-    struct StopOnDrop(Arc<Spool>);
-    impl Drop for StopOnDrop {
-        fn drop(&mut self) {
-            self.0.stop_writer();
-        }
-    }
-    let _stop = StopOnDrop(spool.clone());
-    spawn_blocking(move || spool.write_until_stopped())
-        .await
-        .ok();
 }
 
 impl Staging {

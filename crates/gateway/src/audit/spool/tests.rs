@@ -222,3 +222,25 @@ fn a_full_disk_gets_back_the_space_of_the_open_file() {
     assert_eq!(drain(&spool).0, b"fills the disk\nwaits\n");
     assert!(!first.exists() && spool.has_room());
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_write_that_hangs_ends_the_waits_and_stops_admission_until_it_returns() {
+    let directory = tempfile::tempdir().unwrap();
+    let spool = Spool::open(directory.path(), 1000).unwrap();
+    let line = spool.admit(b"intent\n").unwrap();
+    spool
+        .staging
+        .lock()
+        .begin_flush(&mut spool.files.lock().unwritten);
+
+    let waited = tokio::select! {
+        waited = spool.written(line) => waited,
+        () = spool.watch_for_hangs() => unreachable!(),
+    };
+    assert!(waited.unwrap_err().to_string().contains("has not answered"));
+    assert!(spool.is_stuck() && spool.admit(b"refused\n").is_err());
+
+    spool.flush().unwrap();
+    assert!(spool.has_room());
+    assert_eq!(drain(&spool).0, b"intent\n");
+}

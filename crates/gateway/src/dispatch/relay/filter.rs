@@ -14,6 +14,9 @@ use crate::heavy;
 
 /// Each delta costs a pass over its event. Any before the last of these are scanned by themselves.
 const MAX_DELTAS: usize = 8;
+/// Past either of these, the open texts are treated as ended.
+const MAX_OPEN_TEXTS: usize = 256;
+const MAX_OPEN_BYTES: usize = 4 << 20;
 
 pub struct ContentFilter {
     /// `None` if no content rule applies.
@@ -26,7 +29,8 @@ pub struct ContentFilter {
 
 /// Where the last piece of a text stood.
 struct OpenText {
-    event: Value,
+    /// That event as it was sent. A sequel repeats parts of it, so these must be the redacted ones.
+    data: Bytes,
     pointer: String,
 }
 
@@ -105,11 +109,11 @@ impl TextScan<'_> {
             deltas.drain(..deltas.len().saturating_sub(MAX_DELTAS));
             self.end_texts_before(parsed, &deltas)?;
             if let Some(redacted) = self.redact(&event, parsed, deltas)? {
-                event.data = Some(redacted.into());
+                event.data = Some(redacted);
             }
         }
         self.events.push(event);
-        Ok(())
+        self.end_texts_if_too_many()
     }
 
     fn end_texts_before(&mut self, parsed: &Value, deltas: &[Delta]) -> Result<(), Refusal> {
@@ -134,9 +138,12 @@ impl TextScan<'_> {
     fn end_texts(&mut self, has_ended: impl Fn(&str) -> bool) -> Result<(), Refusal> {
         for (id, last) in self.open_texts.extract_if(.., |id, _| has_ended(id)) {
             let held_back = self.inspector.piece(&id, "", true)?;
-            if !held_back.is_empty() {
+            if !held_back.is_empty()
+                && let Ok(earlier) = serde_json::from_slice::<Value>(&last.data)
+                && earlier.pointer(&last.pointer).is_some()
+            {
                 self.events
-                    .push(self.texts.sequel(&last.event, &last.pointer, held_back));
+                    .push(self.texts.sequel(&earlier, &last.pointer, held_back));
             }
         }
         Ok(())
@@ -148,7 +155,7 @@ impl TextScan<'_> {
         event: &Event,
         parsed: &Value,
         deltas: Vec<Delta>,
-    ) -> Result<Option<String>, Refusal> {
+    ) -> Result<Option<Bytes>, Refusal> {
         // The pieces are scanned with their texts, and all else by itself.
         let mut data = String::from_utf8_lossy(event.data()).into_owned();
         for delta in &deltas {
@@ -158,22 +165,35 @@ impl TextScan<'_> {
         let mut is_changed = redacted.is_some();
         data = redacted.unwrap_or(data);
 
-        for delta in deltas {
+        for delta in &deltas {
             let piece = delta.piece(parsed).unwrap_or_default();
             let safe_piece = self.inspector.piece(&delta.text_id, piece, delta.is_last)?;
             is_changed |= safe_piece != piece;
-            data = with_piece(&data, &delta, &safe_piece);
+            data = with_piece(&data, delta, &safe_piece);
+        }
+
+        let data = Bytes::from(data);
+        for delta in deltas {
             if delta.is_last {
                 self.open_texts.remove(&delta.text_id);
             } else {
                 let last = OpenText {
-                    event: parsed.clone(),
+                    data: data.clone(),
                     pointer: delta.pointer,
                 };
                 self.open_texts.insert(delta.text_id, last);
             }
         }
         Ok(is_changed.then_some(data))
+    }
+
+    /// An upstream that never ends its texts must not fill the memory with them.
+    fn end_texts_if_too_many(&mut self) -> Result<(), Refusal> {
+        let bytes: usize = self.open_texts.values().map(|text| text.data.len()).sum();
+        if self.open_texts.len() > MAX_OPEN_TEXTS || bytes > MAX_OPEN_BYTES {
+            self.end_texts(|_| true)?;
+        }
+        Ok(())
     }
 }
 

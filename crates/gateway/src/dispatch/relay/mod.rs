@@ -221,7 +221,12 @@ impl<'a> Relay<'a> {
 
             // 4. The content rules filter it, and it goes to the caller.
             if let Some(head) = whole_head {
-                let body = memory.attach_to(self.filter.whole(reading)?);
+                let body = self.filter.whole(reading)?;
+                if self.outlet.has_begun() {
+                    let event = heavy::run(body.len(), || Event::message(body).encode());
+                    return Ok(stream_response(None, memory.attach_to(event)));
+                }
+                let body = memory.attach_to(body);
                 return Ok(self.codec.response_head(&head).map(|_| body));
             }
             let is_last = reading.position != Position::Middle;

@@ -13,7 +13,7 @@ use uuid::Uuid;
 
 use super::artifacts::Artifacts;
 use super::card::CardRewriter;
-use super::{OPAQUE, error, is_protocol_header};
+use super::{MethodKind, OPAQUE, error, is_protocol_header};
 use crate::dispatch::{
     Codec, Conclusion, Conduct, Reading, ReplyContext, StreamStart, WhenBlocked, WhenCallerLeaves,
     WhenStopped,
@@ -25,7 +25,7 @@ use crate::upstream::jsonrpc::{RpcResponse, UpstreamMessage};
 pub struct AgentCodec {
     request_id: Box<RawValue>,
     trace_id: Uuid,
-    asks_for_stream: bool,
+    kind: MethodKind,
     /// Given if the result is a card.
     card_rewriter: Option<CardRewriter>,
     /// What the last event of the stream has said. A stream has no last event of its own.
@@ -33,16 +33,16 @@ pub struct AgentCodec {
 }
 
 impl AgentCodec {
-    pub fn new(
+    pub(super) fn new(
         request_id: &RawValue,
         trace_id: Uuid,
-        asks_for_stream: bool,
+        kind: MethodKind,
         card_rewriter: Option<CardRewriter>,
     ) -> Self {
         Self {
             request_id: request_id.to_owned(),
             trace_id,
-            asks_for_stream,
+            kind,
             card_rewriter,
             outcome_so_far: None,
         }
@@ -59,7 +59,10 @@ impl Codec for AgentCodec {
                 StreamStart::AtOnce
             },
             when_caller_leaves: WhenCallerLeaves::StreamEnds,
-            when_stopped: WhenStopped::StreamEnds,
+            when_stopped: match self.kind {
+                MethodKind::WindDown | MethodKind::Card => WhenStopped::StreamEndsWithCaller,
+                _ => WhenStopped::StreamEnds,
+            },
             when_blocked: WhenBlocked::StreamEnds,
             opaque: OPAQUE,
             texts: Some(&Artifacts),
@@ -128,7 +131,7 @@ impl Codec for AgentCodec {
     }
 
     fn keep_alive(&self, has_begun: bool) -> Option<Event> {
-        (has_begun || self.asks_for_stream).then(|| Event::comment("running"))
+        (has_begun || self.kind == MethodKind::Stream).then(|| Event::comment("running"))
     }
 
     fn refusal_events(&self, refusal: &Refusal) -> Option<Vec<Event>> {

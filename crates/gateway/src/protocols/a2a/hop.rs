@@ -201,7 +201,8 @@ async fn skills_to_judge(request: &AgentRequest<'_>, call: &Call) -> Result<Vec<
     request
         .exchange
         .controls()
-        .screen_on_record(request.principal, call)?;
+        .screen_on_record(request.principal, call)
+        .await?;
     Box::pin(card::skills(
         request.exchange,
         request.principal,

@@ -25,7 +25,6 @@ use super::request_body::{BufferedBody, json_text};
 use super::{Exchange, RequestBody};
 use crate::auth::Principal;
 use crate::dispatch::{Passage, Permit};
-use crate::heavy;
 use crate::response::Response;
 use crate::upstream::Agent;
 
@@ -112,12 +111,9 @@ async fn handle(
     exchange.require(Method::POST)?;
     let principal = exchange.authenticate()?;
     let body = exchange.read_body(&principal, body).await?;
-    match heavy::drive(
-        body.bytes.len(),
-        read_and_admit(exchange, &principal, body, request_id),
-    )
-    .await?
-    {
+    let size = body.bytes.len();
+    let admitting = Box::pin(read_and_admit(exchange, &principal, body, request_id));
+    match principal.work_on(size, admitting).await? {
         Next::Send(permit, codec) => permit.send(*codec, &exchange.outlet).await,
         Next::Respond(response) => Ok(response),
     }
@@ -161,12 +157,7 @@ impl AgentRequest<'_> {
         let is_card = self.kind == MethodKind::Card;
         let card_rewriter =
             is_card.then(|| CardRewriter::new(self.exchange, self.principal, self.agent));
-        AgentCodec::new(
-            self.id,
-            self.exchange.trace_id,
-            self.kind == MethodKind::Stream,
-            card_rewriter,
-        )
+        AgentCodec::new(self.id, self.exchange.trace_id, self.kind, card_rewriter)
     }
 
     /// Notifications go from the agent straight to a URL of the caller's choice, past the content rules.
@@ -203,9 +194,12 @@ impl AgentRequest<'_> {
         self.check_push(&call)?;
         match self.kind {
             MethodKind::WindDown | MethodKind::Card => exchange.screen_caller(self.principal)?,
-            _ => exchange
-                .controls()
-                .screen_on_record(self.principal, &call)?,
+            _ => {
+                exchange
+                    .controls()
+                    .screen_on_record(self.principal, &call)
+                    .await?
+            }
         }
 
         let passage = Passage {

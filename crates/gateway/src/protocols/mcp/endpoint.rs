@@ -16,7 +16,6 @@ use super::native::ToolCallCodec;
 use super::{header_check, merged, native};
 use crate::auth::Principal;
 use crate::dispatch::Permit;
-use crate::heavy;
 use crate::protocols::request_body::{BufferedBody, json_text};
 use crate::protocols::{Exchange, RequestBody};
 use crate::response::Response;
@@ -57,12 +56,9 @@ async fn handle(
     }
 
     let body = exchange.read_body(&principal, body).await?;
-    match heavy::drive(
-        body.bytes.len(),
-        read_and_admit(exchange, principal, body, request),
-    )
-    .await?
-    {
+    let size = body.bytes.len();
+    let admitting = Box::pin(read_and_admit(exchange, principal.clone(), body, request));
+    match principal.work_on(size, admitting).await? {
         Next::SendNatively(permit, codec) => permit.send(codec, &exchange.outlet).await,
         Next::SendAsClient(permit, codec) => permit.send(codec, &exchange.outlet).await,
         Next::Respond(response) => Ok(response),

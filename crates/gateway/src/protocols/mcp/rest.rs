@@ -38,7 +38,9 @@ async fn tool_result(exchange: &mut Exchange, body: RequestBody) -> Result<Bytes
     exchange.require(Method::POST)?;
     let principal = exchange.authenticate()?;
     let body = exchange.read_body(&principal, body).await?;
-    let permit = heavy::drive(body.bytes.len(), admit(exchange, principal.clone(), body)).await?;
+    let size = body.bytes.len();
+    let admitting = Box::pin(admit(exchange, principal.clone(), body));
+    let permit = principal.work_on(size, admitting).await?;
     let response = permit
         .send(ClientCodec::default(), &exchange.outlet)
         .await?

@@ -15,6 +15,7 @@ use uuid::Uuid;
 use super::dialects::{Dialect, Stage, StreamFailure};
 use super::usage::UsageMeter;
 use super::{OPAQUE, error_object};
+use crate::admission::Clearance;
 use crate::dispatch::{
     Codec, Conclusion, Conduct, Position, Reading, ReplyContext, StreamStart, StreamedTexts,
     WhenBlocked, WhenCallerLeaves, WhenStopped,
@@ -92,7 +93,13 @@ impl ModelCodec {
         }
         // Keep-alives have begun the stream, so the status can reach the caller only in words.
         let error: Value = serde_json::from_slice(&body).unwrap_or_default();
-        let own_words = error["error"]["message"].as_str().map(excerpt);
+        // No content rule reads a refusal.
+        let principal = context.clearance.map(Clearance::principal);
+        let may_quote = principal.is_some_and(|principal| principal.workspace.scanner.is_none());
+        let own_words = match error["error"]["message"].as_str() {
+            Some(message) if may_quote => Some(excerpt(message)),
+            _ => None,
+        };
         let status = head.status;
         if status == StatusCode::TOO_MANY_REQUESTS {
             return Err(context.upstream.is_rate_limited(head, own_words.as_deref()));
@@ -190,14 +197,20 @@ impl Codec for ModelCodec {
             Stage::Failing | Stage::Failed => self.outcome_so_far = Some(Outcome::Error),
         }
 
-        let is_last = matches!(facts.stage, Stage::Ended | Stage::Failed);
-        let ending = if is_last { self.ending() } else { None };
+        let ending = match facts.stage {
+            Stage::Running | Stage::Complete => Reading::default(),
+            Stage::Failing => Reading {
+                position: Position::Middle,
+                ..self.ending().unwrap_or_default()
+            },
+            Stage::Ended | Stage::Failed => self.ending().unwrap_or_default(),
+        };
         let is_hidden = self.hides_usage && facts.is_only_usage;
         Reading {
             message: if is_hidden { None } else { Some(event) },
             parsed,
             tool_use_ids: facts.tool_use_ids,
-            ..ending.unwrap_or_default()
+            ..ending
         }
     }
 

@@ -24,7 +24,6 @@ use crate::admission::extras::Extras;
 use crate::admission::{Content, Proposal};
 use crate::auth::Principal;
 use crate::dispatch::{Destination, Draft, MessageDraft, Permit};
-use crate::heavy;
 use crate::response::Response;
 
 const ANTHROPIC_VERSION: &str = "anthropic-version";
@@ -64,8 +63,9 @@ async fn call_model(
     exchange.require(Method::POST)?;
     let principal = exchange.authenticate()?;
     let body = exchange.read_body(&principal, body).await?;
-    let (permit, codec) =
-        heavy::drive(body.bytes.len(), admit(exchange, principal, route, body)).await?;
+    let size = body.bytes.len();
+    let admitting = Box::pin(admit(exchange, principal.clone(), route, body));
+    let (permit, codec) = principal.work_on(size, admitting).await?;
     permit.send(codec, &exchange.outlet).await
 }
 

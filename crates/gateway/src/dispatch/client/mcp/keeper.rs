@@ -161,17 +161,21 @@ impl Keeper {
                 idle_limit,
             );
             if self.slot.evicted.is_cancelled() && !idle_time.is_zero() {
-                return !self.is_used_elsewhere(&note).await;
+                // Another gateway may be using it, and will end it in its own time.
+                return !notes.are_shared();
             }
             if idle_time >= idle_limit && !self.is_used_elsewhere(&note).await {
                 return true;
             }
 
-            // The other gateways must know that this one still uses the session.
+            // The other gateways must find the session, and know that this one still uses it.
             let is_note_due = noted_at
                 .is_none_or(|at| idle_time < at.elapsed() && at.elapsed() >= idle_limit / 4);
-            if is_note_due && notes.are_shared() {
-                note.renew(&self.own_mark).await;
+            if is_note_due {
+                self.client.renew_note(&self.session).await;
+                if notes.are_shared() {
+                    note.renew(&self.own_mark).await;
+                }
                 noted_at = Some(Instant::now());
             }
             sleep((idle_limit / 4).min(MAX_REVIEW_INTERVAL)).await;

@@ -107,7 +107,7 @@ impl RpcReply {
 
     /// The result, or the refusal that says why there is none.
     pub fn result(&self, upstream: &Upstream) -> Result<&str, Refusal> {
-        self.refuse_if_rate_limited(upstream)?;
+        self.refuse_if_rate_limited(upstream, false)?;
         match self.response() {
             Some(RpcResponse::Result(result)) => Ok(result),
             Some(RpcResponse::Error(error)) => Err(upstream.answered_error(&error)),
@@ -116,11 +116,20 @@ impl RpcReply {
     }
 
     /// The caller does not see this reply's head, so the refusal must say when to call again.
-    pub fn refuse_if_rate_limited(&self, upstream: &Upstream) -> Result<(), Refusal> {
+    pub fn refuse_if_rate_limited(
+        &self,
+        upstream: &Upstream,
+        may_quote: bool,
+    ) -> Result<(), Refusal> {
         if self.head.status != StatusCode::TOO_MANY_REQUESTS {
             return Ok(());
         }
-        let own_words = self.error().map(|error| excerpt(&error.message));
+        let own_words = match self.response() {
+            // Whatever the status says, the request was carried out.
+            Some(RpcResponse::Result(_)) => return Ok(()),
+            Some(RpcResponse::Error(error)) if may_quote => Some(excerpt(&error.message)),
+            _ => None,
+        };
         Err(upstream.is_rate_limited(&self.head, own_words.as_deref()))
     }
 }

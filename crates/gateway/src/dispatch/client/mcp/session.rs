@@ -58,6 +58,15 @@ impl McpClient {
         )
     }
 
+    /// Gives the note a full lifetime again, if it still names this session.
+    pub(super) async fn renew_note(&self, session: &UpstreamSession) {
+        if let Some(note) = self.note()
+            && let Some(text) = session.to_note()
+        {
+            note.swap(Some(&text), Some(&text)).await;
+        }
+    }
+
     pub async fn connect(&self) -> Result<Connection, Refusal> {
         match self.server.sessions.common.load_full() {
             Some(session) => Ok(Connection {
@@ -144,7 +153,7 @@ impl McpClient {
             .ask(&stateless, RpcRequest::new("server/discover", &[]))
             .await
         {
-            reply.refuse_if_rate_limited(self.upstream())?;
+            reply.refuse_if_rate_limited(self.upstream(), false)?;
             let result = self.read_result(&reply).unwrap_or_default();
             let revisions = result["supportedVersions"].as_array();
             if revisions.is_some_and(|revisions| revisions.contains(&STATELESS_REVISION.into())) {

@@ -32,6 +32,8 @@ pub struct ToolCallSource<'a> {
     tool: &'a str,
     draft: ToolCallDraft,
     trace: &'a Trace,
+    /// Refuses a call that must no longer be sent. A handshake can take long enough for that.
+    last_check: &'a (dyn Fn() -> Result<(), Refusal> + Sync),
     /// The request that is under way.
     current: Option<(Connection, PendingRpc<'a>)>,
     cancel_notice: Option<CancelNotice>,
@@ -47,12 +49,14 @@ impl<'a> ToolCallSource<'a> {
         tool: &'a str,
         draft: ToolCallDraft,
         trace: &'a Trace,
+        last_check: &'a (dyn Fn() -> Result<(), Refusal> + Sync),
     ) -> Self {
         Self {
             client,
             tool,
             draft,
             trace,
+            last_check,
             current: None,
             cancel_notice: None,
             request_state: None,
@@ -74,6 +78,9 @@ impl<'a> ToolCallSource<'a> {
             self.build_request(&connection.session)
         });
 
+        if !self.has_run_a_round() {
+            (self.last_check)()?;
+        }
         state.advance(FlightEvent::Sending);
         match client.start(&connection.session, request).await {
             Ok(pending) => Ok((connection, pending)),
@@ -127,7 +134,9 @@ impl<'a> ToolCallSource<'a> {
         reply: &RpcReply,
         state: &mut FlightState,
     ) -> Result<bool, Refusal> {
-        if let Err(refusal) = reply.refuse_if_rate_limited(self.upstream()) {
+        // No content rule reads a refusal.
+        let may_quote = self.client.principal.workspace.scanner.is_none();
+        if let Err(refusal) = reply.refuse_if_rate_limited(self.upstream(), may_quote) {
             return Err(if self.has_run_a_round() {
                 self.not_sent(refusal)
             } else {

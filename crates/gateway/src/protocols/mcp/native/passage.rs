@@ -54,7 +54,8 @@ pub async fn pass_on(
     } else {
         exchange
             .controls()
-            .screen_on_record(&caller.principal, &call)?;
+            .screen_on_record(&caller.principal, &call)
+            .await?;
     }
 
     let is_listening =

@@ -168,7 +168,9 @@ impl Codec for ToolCallCodec {
         // And a bare 5xx ends some clients for good.
         let is_unfit_for_stream =
             context.has_begun && (response.is_none() || !self.is_answered_by(&message));
-        let hides_wait = context.has_begun && status == StatusCode::TOO_MANY_REQUESTS;
+        let has_result = response.is_some_and(|response| response.kind != ResponseKind::RpcError);
+        let hides_wait =
+            context.has_begun && status == StatusCode::TOO_MANY_REQUESTS && !has_result;
         if is_unfit_for_stream || hides_wait || (response.is_none() && status.is_server_error()) {
             return Err(unusable_reply(head, context));
         }
