@@ -12,7 +12,7 @@ use axum::routing::{get, post};
 use futures_util::{StreamExt, stream};
 use reqwest::Method;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, TcpStream};
 
 use crate::harness::*;
 
@@ -284,14 +284,18 @@ async fn server_with_header(header: &'static str) -> (String, Arc<AtomicUsize>) 
     let url = format!("http://{}", listener.local_addr().unwrap());
     let closed = Arc::new(AtomicUsize::new(0));
     let counter = closed.clone();
-    tokio::spawn(async move {
-        let (mut connection, _) = listener.accept().await.unwrap();
-        let mut request = [0; 4096];
-        assert!(connection.read(&mut request).await.unwrap() > 0);
+    let converse = move |mut connection: TcpStream, counter: Arc<AtomicUsize>| async move {
         let response = format!("HTTP/1.1 202 Accepted\r\n{header}content-length: 0\r\n\r\n");
-        connection.write_all(response.as_bytes()).await.unwrap();
-        connection.read_to_end(&mut Vec::new()).await.unwrap();
+        // Each request is small, and comes in one piece.
+        while connection.read(&mut [0; 4096]).await.unwrap() > 0 {
+            connection.write_all(response.as_bytes()).await.unwrap();
+        }
         counter.fetch_add(1, Ordering::Relaxed);
+    };
+    tokio::spawn(async move {
+        while let Ok((connection, _)) = listener.accept().await {
+            tokio::spawn(converse(connection, counter.clone()));
+        }
     });
     (url, closed)
 }
@@ -308,9 +312,12 @@ async fn an_idle_connection_is_given_up_by_the_setting_or_by_the_servers_own_tim
             .await;
         let (url, closed) = server_with_header(header).await;
         arrestor.register("crm", &url).await;
-        rpc.notify("notifications/initialized", json!({})).await;
+        // Each worker learns of the header by itself, so one of them must get a second request.
+        for _ in 0..=std::thread::available_parallelism().unwrap().get() {
+            rpc.notify("notifications/initialized", json!({})).await;
+        }
         until("the connection to close", async || {
-            closed.load(Ordering::Relaxed) == 1
+            closed.load(Ordering::Relaxed) > 0
         })
         .await;
     }

@@ -107,6 +107,7 @@ async fn the_gateway_answers_pings_between_calls_and_passes_instructions_on() {
         "s1"
     );
 
+    let opened = server.opened.load(Ordering::Relaxed);
     let initialized = gateway.rpc("/mcp").ask("initialize", json!({})).await;
     let discovered = gateway
         .rpc("/mcp")
@@ -118,7 +119,7 @@ async fn the_gateway_answers_pings_between_calls_and_passes_instructions_on() {
         assert_says(instructions, "crm__");
         assert_says(instructions, "Look up before you refund.");
     }
-    assert_eq!(server.opened.load(Ordering::Relaxed), 1);
+    assert_eq!(server.opened.load(Ordering::Relaxed), opened);
 }
 
 #[tokio::test]
@@ -145,6 +146,7 @@ async fn a_session_is_ended_when_it_is_idle_or_its_server_or_its_gateway_goes() 
     server.await_end_of("s2").await;
 
     arrestor.acme("run").call("lookup").await.ok();
-    arrestor.gateways[0].process.end(Signal::TERM);
+    arrestor.gateways[0].process.signal(Signal::TERM);
+    arrestor.gateways[0].process.exit().await;
     assert_eq!(*successor.ended.lock(), ["s1"]);
 }
