@@ -3,7 +3,7 @@
 use std::path::Path;
 
 /// Each module may name only those that come after it, so no circle can form.
-const LAYERS: [&str; 21] = [
+const LAYERS: [&str; 22] = [
     "server",
     "protocols",
     "dispatch",
@@ -22,6 +22,7 @@ const LAYERS: [&str; 21] = [
     "options",
     "metrics",
     "heavy",
+    "worker",
     "data_dir",
     "clock",
     "background",

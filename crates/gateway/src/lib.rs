@@ -27,6 +27,7 @@ mod snapshot;
 mod test_rig;
 mod trace;
 mod upstream;
+mod worker;
 mod workspace;
 
 use std::net::SocketAddr;

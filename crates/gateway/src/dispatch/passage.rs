@@ -49,6 +49,7 @@ impl Dispatcher {
         let call = &passage.call;
         let mut body = passage.body;
         if passage.is_inspected {
+            heavy::step_aside_for(body.len()).await;
             body = self.inspect_request(principal, call, body, passage.opaque)?;
         }
 
@@ -87,7 +88,7 @@ impl Dispatcher {
         let Some(mut inspector) = Inspector::new(recorder, principal, call, Side::Request) else {
             return Ok(body);
         };
-        let inspected = heavy::run(body.len(), || inspector.message(body, opaque));
+        let inspected = inspector.message(body, opaque);
         inspected.map_err(|refusal| recorder.refused(principal, call, refusal))
     }
 }

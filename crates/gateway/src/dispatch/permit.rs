@@ -10,6 +10,7 @@ use super::flight::Flight;
 use super::relay::{self, Relay};
 use super::{Codec, Destination, Dispatcher, Draft, MessageDraft, Outlet, ToolCallDraft};
 use crate::admission::Clearance;
+use crate::heavy;
 use crate::limits::Lease;
 use crate::response::Response;
 use crate::trace::Trace;
@@ -59,7 +60,8 @@ impl Permit {
         codec: impl Codec,
         outlet: &Outlet,
     ) -> Result<Response, Refusal> {
-        let task = tokio::spawn(Box::pin(self.fly(Box::new(codec), outlet.clone())));
+        let flying = Box::pin(self.fly(Box::new(codec), outlet.clone()));
+        let task = tokio::spawn(heavy::movable(flying));
         task.await.unwrap_or_else(|_| {
             Err(Cause::OutcomeUnknown
                 .saying("The gateway lost track of this call; it may have run"))

@@ -33,9 +33,8 @@ impl Dispatcher {
             let mut reply = self.http.send(upstream, principal.id, request).await?;
             let body = reply.read_whole().await?;
             let status = reply.head.status;
-            let document: Value = heavy::run(body.len(), || {
-                serde_json::from_slice(&body).unwrap_or_default()
-            });
+            heavy::step_aside_for(body.len()).await;
+            let document: Value = serde_json::from_slice(&body).unwrap_or_default();
             if status.is_success() && document.is_object() {
                 return Ok(document);
             }

@@ -1,4 +1,4 @@
-//! Accepts connections, and spreads them over one runtime for each core.
+//! Accepts connections, and spreads them over one worker for each core.
 //!
 //! A call, its dispatch and its upstream connection then share a thread, and never wait on a hand-over.
 
@@ -13,13 +13,13 @@ use arrestor_rules::refusal::Cause;
 pub use health::Health;
 use router::Router;
 use serde_json::json;
-use tokio::runtime::Runtime;
 use tokio::time::timeout;
 use tokio_util::task::TaskTracker;
 use uuid::Uuid;
 
 use crate::dispatch::{Dispatcher, DispatcherParts};
 use crate::protocols::Services;
+use crate::worker::Worker;
 
 /// How long a shutdown waits for calls. It is under Kubernetes' 30 s, leaving time to ship the spool.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(20);
@@ -33,27 +33,24 @@ pub struct Server {
     pub health: Arc<Health>,
 }
 
-struct Worker {
-    /// `None` only while it is dropped.
-    runtime: Option<Runtime>,
-    router: Arc<Router>,
-}
-
 impl Server {
     /// Serves until the gateway is told to stop, and then until its calls have ended.
     pub async fn run(self) -> anyhow::Result<()> {
         let mut workers = Vec::new();
+        let mut routers = Vec::new();
         for _ in 0..std::thread::available_parallelism()?.get() {
-            workers.push(self.start_worker()?);
+            let spool = self.services.controls.recorder.spool.clone();
+            workers.push(Worker::start(move || spool.flush_if_disk_is_quick())?);
+            routers.push(self.new_router());
         }
 
         let connections = TaskTracker::new();
-        for worker in workers.iter().cycle() {
+        for (worker, router) in workers.iter().zip(&routers).cycle() {
             let Some(connection) = self.acceptor.accept().await else {
                 break;
             };
-            let serving = serve_connection(worker.router.clone(), connection);
-            worker.runtime().spawn(connections.track_future(serving));
+            let serving = serve_connection(router.clone(), connection);
+            worker.spawn(connections.track_future(serving));
         }
         drop(self.acceptor);
 
@@ -63,55 +60,23 @@ impl Server {
             tracing::warn!("stopping with calls in flight; their outcome is recorded as unknown");
         }
         connections.close();
-        let closing = workers
-            .iter()
-            .map(|worker| worker.router.dispatcher.close());
+        let closing = routers.iter().map(|router| router.dispatcher.close());
         let closed =
             async { tokio::join!(connections.wait(), futures_util::future::join_all(closing)) };
         timeout(CLOSE_TIMEOUT, closed).await.ok();
 
-        // Dropping a runtime drops its tasks, and each call among them records its result.
-        let runtimes: Vec<_> = workers
-            .iter_mut()
-            .map(|worker| worker.runtime.take())
-            .collect();
-        tokio::task::spawn_blocking(move || drop(runtimes)).await?;
+        // Stopping a worker drops its tasks, and each call among them records its result.
+
+        tokio::task::spawn_blocking(move || workers.into_iter().for_each(Worker::stop)).await?;
         Ok(())
     }
 
-    fn start_worker(&self) -> std::io::Result<Worker> {
-        // Only this kind of runtime can move its tasks to another thread during heavy work.
-        let runtime = tokio::runtime::Builder::new_multi_thread()
-            .worker_threads(1)
-            .thread_name("gateway-worker")
-            .enable_all()
-            .build()?;
-        let router = Router {
+    fn new_router(&self) -> Arc<Router> {
+        Arc::new(Router {
             services: self.services.clone(),
             dispatcher: Dispatcher::new(self.dispatcher_parts.clone()),
             health: self.health.clone(),
-        };
-        Ok(Worker {
-            runtime: Some(runtime),
-            router: Arc::new(router),
         })
-    }
-}
-
-impl Worker {
-    fn runtime(&self) -> &Runtime {
-        self.runtime
-            .as_ref()
-            .expect("a worker has its runtime while it serves")
-    }
-}
-
-impl Drop for Worker {
-    /// If the gateway fails, this runs inside another runtime, where it must not block.
-    fn drop(&mut self) {
-        if let Some(runtime) = self.runtime.take() {
-            runtime.shutdown_background();
-        }
     }
 }
 

@@ -10,6 +10,7 @@ use uuid::Uuid;
 
 use super::Health;
 use crate::dispatch::{Dispatcher, outlet};
+use crate::heavy;
 use crate::protocols::{Exchange, RequestBody, Services, a2a, mcp, models};
 use crate::response::{Response, WireBody};
 
@@ -49,7 +50,8 @@ impl Router {
         exchange.is_over_connection_limit = is_over_limit;
 
         let trace_id = trace_id_header(exchange.trace_id);
-        let mut response = responder.respond(self.handler(route, exchange, body)).await;
+        let handler = heavy::movable(self.handler(route, exchange, body));
+        let mut response = responder.respond(handler).await;
         response.headers_mut().insert(X_TRACE_ID, trace_id);
         response
     }

@@ -1,10 +1,11 @@
-//! Writes the spool's files. All of this blocks, so none of it runs on a worker.
+//! Writes the spool's files. All of this blocks, so none of it runs in a task.
 
 use std::collections::VecDeque;
 use std::fs::File;
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use uuid::Uuid;
 
@@ -12,6 +13,8 @@ use super::segment::{Segment, end_marker};
 use super::{Spool, StagedLine};
 
 const MAX_SEGMENT_BYTES: u64 = 8 << 20;
+/// After a write that took this long, the next is left to the spool's own thread.
+const SLOW_WRITE: Duration = Duration::from_millis(1);
 /// A buffer that has grown past this in a burst is shrunk again.
 const KEPT_BUFFER_BYTES: usize = 256 << 10;
 
@@ -93,9 +96,25 @@ impl Spool {
         self.flush_files(&mut self.files.lock())
     }
 
+    /// The work of a worker's break. What it leaves unwritten goes to the spool's own thread.
+    pub fn flush_if_disk_is_quick(&self) {
+        let staging = self.staging.lock();
+        let has_lines = staging.written_end < staging.staged_end;
+        let is_quick = !staging.is_slow && staging.failure.is_none();
+        drop(staging);
+        if has_lines
+            && is_quick
+            && let Some(mut files) = self.files.try_lock_for(SLOW_WRITE)
+        {
+            // A failure is logged, and reaches those who wait.
+            self.flush_files(&mut files).ok();
+        }
+    }
+
     pub(super) fn flush_files(&self, files: &mut Files) -> io::Result<()> {
         let flush_number = self.staging.lock().begin_flush(&mut files.unwritten);
         let has_lines = !files.unwritten.is_empty();
+        let began_at = Instant::now();
         let written = files.write(&self.directory, MAX_SEGMENT_BYTES.min(self.capacity / 16));
         if let Err(error) = &written
             && files.failure.is_none()
@@ -108,6 +127,9 @@ impl Spool {
         let was_hanging = staging.is_hanging;
         staging.flushes_done = flush_number;
         staging.is_hanging = false;
+        if has_lines {
+            staging.is_slow = began_at.elapsed() >= SLOW_WRITE;
+        }
         staging.failure = written.as_ref().err().map(ToString::to_string);
         staging.written_end = files.open.end();
         staging.stored_bytes = files.closed_bytes + files.open.length();

@@ -1,7 +1,7 @@
 //! Audit events on their way to Flightdeck. A write survives the process; nothing is ever dropped.
 //!
-//! Calls stage their lines in memory, and a thread of the spool's own writes them. So the calls of
-//! a busy moment share one write, and a slow disk holds up only those who wait for it.
+//! Calls stage their lines in memory, so that the calls of a busy moment share one write. Their
+//! worker writes the lines in a break. While the disk is slow, a thread of the spool's own does.
 
 mod batch;
 mod checksum;
@@ -18,11 +18,13 @@ use std::sync::Arc;
 use files::Files;
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::Notify;
-use tokio::task::{spawn_blocking, yield_now};
+use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 use uuid::Uuid;
 use writer::DISK_TIMEOUT;
 pub use writer::run_writer;
+
+use crate::worker;
 
 /// The queue of audit lines on the disk. It is a series of files, called segments.
 pub struct Spool {
@@ -58,6 +60,8 @@ struct Staging {
     failure: Option<String>,
     /// Whether the flush that is running has taken too long to wait for.
     is_hanging: bool,
+    /// Whether the last flush took too long for a worker's break.
+    is_slow: bool,
     flushes_begun: u64,
     flushes_done: u64,
     is_flush_wanted: bool,
@@ -142,7 +146,7 @@ impl Spool {
     /// Waits until the line would survive a crash of this process, or the disk has refused it.
     pub async fn written(&self, line: StagedLine) -> Result<(), SpoolError> {
         // The other calls that are ready get a turn first, so that their lines share the write.
-        yield_now().await;
+        worker::give_a_break().await;
         loop {
             let flushed = self.flushed.notified();
             if let Some(outcome) = self.outcome_or_ask(line) {

@@ -10,7 +10,6 @@ use serde_json::Value;
 
 use crate::admission::Inspector;
 use crate::dispatch::{Conduct, Delta, Position, Reading, StreamedTexts};
-use crate::heavy;
 
 /// Each delta costs a pass over its event. Any before the last of these are scanned by themselves.
 const MAX_DELTAS: usize = 8;
@@ -51,7 +50,7 @@ impl ContentFilter {
             .and_then(|message| message.data)
             .unwrap_or_default();
         match &mut self.inspector {
-            Some(inspector) => heavy::run(body.len(), || inspector.message(body, self.opaque)),
+            Some(inspector) => inspector.message(body, self.opaque),
             None => Ok(body),
         }
     }
@@ -61,16 +60,13 @@ impl ContentFilter {
         let Some(inspector) = &mut self.inspector else {
             return Ok(reading.message.into_iter().collect());
         };
-        let size = reading
-            .message
-            .as_ref()
-            .map_or(0, |event| event.data().len());
+
         let Some(texts) = self.texts else {
             let Some(mut event) = reading.message else {
                 return Ok(Vec::new());
             };
             if let Some(data) = event.data.take() {
-                event.data = Some(heavy::run(size, || inspector.message(data, self.opaque))?);
+                event.data = Some(inspector.message(data, self.opaque)?);
             }
             return Ok(vec![event]);
         };
@@ -86,7 +82,7 @@ impl ContentFilter {
             scan.end_texts(|_| true)?;
         }
         if let Some(event) = reading.message {
-            heavy::run(size, || scan.pass(event, &reading.parsed))?;
+            scan.pass(event, &reading.parsed)?;
         }
         Ok(scan.events)
     }

@@ -181,6 +181,8 @@ impl<'a> Relay<'a> {
                 .await?;
 
             // 2. The codec reads it.
+            let size = piece.size();
+            heavy::step_aside_for(size).await;
             let context = ReplyContext {
                 upstream: source.upstream(),
                 has_begun: self.outlet.has_begun(),
@@ -193,15 +195,11 @@ impl<'a> Relay<'a> {
                     continue;
                 }
                 Piece::Whole(head, body, memory) => {
-                    let reading =
-                        heavy::run(body.len(), || self.codec.read_whole(&head, body, &context));
+                    let reading = self.codec.read_whole(&head, body, &context);
                     (reading?, Some(head), memory)
                 }
                 Piece::Event(event, memory) => {
-                    let reading = heavy::run(event.data().len(), || {
-                        self.codec.read_event(event, &context)
-                    });
-                    (reading, None, memory)
+                    (self.codec.read_event(event, &context), None, memory)
                 }
                 Piece::StreamEnd { is_resumable } => (
                     self.codec.read_end(is_resumable, &context)?,
@@ -220,10 +218,11 @@ impl<'a> Relay<'a> {
             }
 
             // 4. The content rules filter it, and it goes to the caller.
+            heavy::step_aside_for(size).await;
             if let Some(head) = whole_head {
                 let body = self.filter.whole(reading)?;
                 if self.outlet.has_begun() {
-                    let event = heavy::run(body.len(), || Event::message(body).encode());
+                    let event = Event::message(body).encode();
                     return Ok(stream_response(None, memory.attach_to(event)));
                 }
                 let body = memory.attach_to(body);
@@ -316,6 +315,16 @@ pub fn word_refusal(
         return Ok(stream_response(None, encode_events(events)));
     }
     relayed
+}
+
+impl Piece {
+    fn size(&self) -> usize {
+        match self {
+            Self::Whole(_, body, _) => body.len(),
+            Self::Event(event, _) => event.data().len(),
+            Self::StreamHead(_) | Self::StreamEnd { .. } => 0,
+        }
+    }
 }
 
 fn stream_response(head: Option<Response>, events: Bytes) -> Response {

@@ -18,6 +18,7 @@ pub use endpoint::answer;
 use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout};
 
+use crate::heavy;
 use crate::upstream::mcp::{HANDSHAKE_REVISION, STATELESS_REVISION};
 
 /// The members that hold tokens, which the content rules must leave whole.
@@ -52,6 +53,7 @@ async fn ask_now_and_then<T: Send + 'static>(
     let mut asked_at = asked_at.lock().await;
     if asked_at.is_none_or(|at| at.elapsed() > ASK_AGAIN_AFTER) {
         *asked_at = Some(Instant::now());
-        timeout(limit, tokio::spawn(query)).await.ok();
+        let task = tokio::spawn(heavy::movable(Box::pin(query)));
+        timeout(limit, task).await.ok();
     }
 }

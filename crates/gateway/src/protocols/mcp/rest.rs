@@ -46,7 +46,8 @@ async fn tool_result(exchange: &mut Exchange, body: RequestBody) -> Result<Bytes
         .await?
         .into_body();
     let server = principal.workspace.server(exchange.named_upstream())?;
-    heavy::run(response.len(), || result_of(&response, &server.upstream))
+    heavy::step_aside_for(response.len()).await;
+    result_of(&response, &server.upstream)
 }
 
 async fn admit(
@@ -95,10 +96,11 @@ async fn tool_list(exchange: &mut Exchange) -> Result<String, Refusal> {
     let server = caller.named_server()?;
     let tools = caller.queries(server).list_tools().await?;
 
+    heavy::step_aside_for(Tool::total_size(&tools)).await;
     let rules = &caller.principal.workspace.settings.approval;
     let shown = tools
         .iter()
         .map(|tool| listed_tools::shown(tool, &tool.name, &server.upstream.id, rules));
-    let shown = heavy::run(Tool::total_size(&tools), || json::array(shown));
+    let shown = json::array(shown);
     Ok(json::object([("tools", shown.as_str())]))
 }

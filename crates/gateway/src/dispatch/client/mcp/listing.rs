@@ -35,9 +35,8 @@ impl McpClient {
         let tools = timeout(TIMEOUT, self.list_pages())
             .await
             .map_err(too_slow)??;
-        heavy::run(Tool::total_size(&tools), || {
-            self.server.catalogue.learn(&tools)
-        });
+        heavy::step_aside_for(Tool::total_size(&tools)).await;
+        self.server.catalogue.learn(&tools);
         Ok(tools)
     }
 
@@ -56,10 +55,10 @@ impl McpClient {
             }
             let result = reply.result(upstream)?;
             bytes += result.len();
-            let page: Page =
-                heavy::run(result.len(), || serde_json::from_str(result)).map_err(|error| {
-                    upstream.failed(format_args!("sent an unreadable tool list: {error}"))
-                })?;
+            heavy::step_aside_for(result.len()).await;
+            let page: Page = serde_json::from_str(result).map_err(|error| {
+                upstream.failed(format_args!("sent an unreadable tool list: {error}"))
+            })?;
 
             for tool in page.tools.into_iter().filter_map(Tool::read) {
                 if seen_names.insert(tool.name.clone()) {

@@ -88,9 +88,7 @@ pub struct RpcReply {
 
 impl RpcReply {
     pub fn response(&self) -> Option<RpcResponse<'_>> {
-        heavy::run(self.message.len(), || {
-            UpstreamMessage::read(&self.message).response_with(self.head.status)
-        })
+        UpstreamMessage::read(&self.message).response_with(self.head.status)
     }
 
     pub fn error(&self) -> Option<RpcError<'_>> {
@@ -257,6 +255,7 @@ impl PendingRpc<'_> {
             return Box::pin(self.next_in_stream()).await;
         }
         let message = self.reply.read_whole().await?;
+        heavy::step_aside_for(message.len()).await;
         let memory = std::mem::take(&mut self.reply.memory);
         Ok(self.heard_reply(message, memory))
     }
@@ -278,7 +277,8 @@ impl PendingRpc<'_> {
         loop {
             let (event, memory) = self.next_event().await?;
             let data = event.data.unwrap_or_default();
-            let message = heavy::run(data.len(), || UpstreamMessage::read(&data));
+            heavy::step_aside_for(data.len()).await;
+            let message = UpstreamMessage::read(&data);
             if message.response().is_some() {
                 return Ok(self.heard_reply(data, memory));
             }

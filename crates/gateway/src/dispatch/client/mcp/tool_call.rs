@@ -74,9 +74,8 @@ impl<'a> ToolCallSource<'a> {
             .connect()
             .await
             .map_err(|refusal| self.not_sent(refusal))?;
-        let request = heavy::run(self.draft.arguments.len(), || {
-            self.build_request(&connection.session)
-        });
+        heavy::step_aside_for(self.draft.arguments.len()).await;
+        let request = self.build_request(&connection.session);
 
         if !self.has_run_a_round() {
             (self.last_check)()?;

@@ -38,27 +38,27 @@ pub async fn list_tools<'a>(caller: &'a Caller<'_>, is_stateless: bool) -> (Stri
             unavailable.push(server.as_str());
             continue;
         };
-        heavy::run(Tool::total_size(&tools), || {
-            for mut tool in tools {
-                if !is_stateless {
-                    listed_tools::drop_unfit_output_schema(&mut tool);
-                }
-                let name = names::merged(server, &tool.name);
-                shown.push(listed_tools::shown(
-                    &tool,
-                    &name,
-                    server,
-                    &workspace.settings.approval,
-                ));
+        heavy::step_aside_for(Tool::total_size(&tools)).await;
+        for mut tool in tools {
+            if !is_stateless {
+                listed_tools::drop_unfit_output_schema(&mut tool);
             }
-        });
+            let name = names::merged(server, &tool.name);
+            shown.push(listed_tools::shown(
+                &tool,
+                &name,
+                server,
+                &workspace.settings.approval,
+            ));
+        }
     }
     (json::array(shown), unavailable)
 }
 
 async fn list_in_time(caller: &Caller<'_>, server: &Arc<Server>) -> Option<Vec<Tool>> {
     // A task of its own, so that a slow handshake is there for the next listing.
-    let listing = tokio::spawn(caller.queries(server).list_tools());
+    let listing = Box::pin(caller.queries(server).list_tools());
+    let listing = tokio::spawn(heavy::movable(listing));
     let why = match timeout(DEADLINE, listing).await {
         Ok(Ok(Ok(tools))) => return Some(tools),
         Ok(Ok(Err(refusal))) => refusal.message,
