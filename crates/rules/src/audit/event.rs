@@ -20,6 +20,7 @@ use crate::usage::Usage;
 pub struct Event<'a, D> {
     #[serde(rename = "type", borrow)]
     pub kind: Cow<'a, str>,
+    #[serde(serialize_with = "write_time")]
     pub timestamp: Time,
     #[serde(borrow)]
     pub workspace_id: Cow<'a, str>,
@@ -36,6 +37,11 @@ pub struct Event<'a, D> {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub actor: Option<Cow<'a, str>>,
     pub data: D,
+}
+
+/// Writes what chrono's own serialiser writes. That one escapes each character by itself, and is slow.
+fn write_time<S: serde::Serializer>(time: &Time, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_str(&time.to_rfc3339_opts(chrono::SecondsFormat::AutoSi, true))
 }
 
 impl<'a, D> Event<'a, D> {

@@ -72,6 +72,10 @@ fn canonical(json: &str) -> Result<String, JsonError> {
     Ok(writer.written)
 }
 
+fn has_escape(token: &str) -> bool {
+    token.starts_with('"') && token.as_bytes().contains(&b'\\')
+}
+
 /// Reads tokens and writes their canonical form.
 struct Writer<'a, T> {
     tokens: T,
@@ -93,9 +97,10 @@ impl<'a, T: Iterator<Item = &'a str>> Writer<'a, T> {
                 }
                 self.written.push(']');
             }
+            _ if !has_escape(first) => self.written += first,
             _ => {
                 // Half a surrogate pair, as left by JavaScript cutting a string, has no other form.
-                if self.scalar(first).is_err() {
+                if self.string(first).is_err() {
                     self.written += first;
                 }
             }
@@ -103,11 +108,12 @@ impl<'a, T: Iterator<Item = &'a str>> Writer<'a, T> {
         Ok(())
     }
 
-    /// Writes a single token, and returns its text without quotes and escapes.
-    fn scalar(&mut self, token: &'a str) -> Result<Cow<'a, str>, JsonError> {
-        if memchr::memchr(b'\\', token.as_bytes()).is_none() {
+    /// Writes a string, and returns its text without quotes and escapes.
+    fn string(&mut self, token: &'a str) -> Result<Cow<'a, str>, JsonError> {
+        if !has_escape(token) {
             self.written += token;
-            return Ok(token.trim_matches('"').into());
+            let between_quotes = token.get(1..token.len() - 1);
+            return Ok(between_quotes.unwrap_or_default().into());
         }
         let text: String = serde_json::from_str(token)?;
         self.written += &quoted(&text);
@@ -125,7 +131,7 @@ impl<'a, T: Iterator<Item = &'a str>> Writer<'a, T> {
                 continue;
             }
             let member_start = self.written.len();
-            let key = self.scalar(token)?;
+            let key = self.string(token)?;
             self.written.push(':');
             let after_colon = self.tokens.nth(1).unwrap_or_default();
             self.value(after_colon, depth)?;

@@ -18,6 +18,8 @@ pub use tokens::literals;
 use crate::text::excerpt;
 
 const MAX_DEPTH: usize = 64;
+/// A shorter string is never taken for a file.
+pub const MIN_BLOB_BYTES: usize = 1024;
 
 #[derive(Debug, thiserror::Error)]
 pub enum JsonError {
@@ -155,7 +157,7 @@ pub fn is_blob(text: &str) -> bool {
         .map_or(text, |(_, data)| data);
     let prefix_length = text.len() - data.len();
     let is_base64 = |byte: u8| byte.is_ascii_alphanumeric() || b"+/=".contains(&byte);
-    data.len() >= 1024 && prefix_length < 128 && data.bytes().all(is_base64)
+    data.len() >= MIN_BLOB_BYTES && prefix_length < 128 && data.bytes().all(is_base64)
 }
 
 /// An object of these keys, each with its JSON.

@@ -120,7 +120,8 @@ fn estimate_tokens(json: &str) -> u64 {
     let mut text_bytes = json.len();
     let mut files = 0;
     for literal in json::literals(json) {
-        if json::is_blob(json[literal.clone()].trim_matches('"')) {
+        let may_be_file = literal.len() >= json::MIN_BLOB_BYTES;
+        if may_be_file && json::is_blob(json[literal.clone()].trim_matches('"')) {
             text_bytes -= literal.len();
             files += 1;
         }

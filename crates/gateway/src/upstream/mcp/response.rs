@@ -5,6 +5,8 @@ use serde::Deserialize;
 
 use crate::upstream::jsonrpc::RpcResponse;
 
+const INPUT_REQUIRED: &str = "input_required";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ResponseKind {
     Success,
@@ -44,13 +46,19 @@ impl<'a> ToolResponse<'a> {
             RpcResponse::Result(json) => json,
         };
         let kind = match serde_json::from_str::<ResultFlags>(json) {
-            Ok(flags) if flags.result_type.as_deref() == Some("input_required") => {
+            Ok(flags) if flags.result_type.as_deref() == Some(INPUT_REQUIRED) => {
                 ResponseKind::NeedsInput
             }
             Ok(flags) if flags.is_error != Some(true) => ResponseKind::Success,
             _ => ResponseKind::ToolError,
         };
         Some(Self { kind, json })
+    }
+
+    /// A quick look, which spares most messages a parse. An escape could spell the word too.
+    pub fn may_need_input(message: &[u8]) -> bool {
+        let contains = |text: &str| memchr::memmem::find(message, text.as_bytes()).is_some();
+        contains(INPUT_REQUIRED) || contains("\\u00")
     }
 
     pub fn outcome(&self) -> Outcome {

@@ -145,6 +145,7 @@ impl<'a> ToolCallSource<'a> {
 
         // Only a request that the server turned away without running it is ever sent again.
         let has_lost_session = self.client.has_lost(session, reply).await;
+        heavy::step_aside_for(reply.message.len()).await;
         let wants_other_headers = reply.head.status == StatusCode::BAD_REQUEST
             && reply.has_error_of(Cause::HeaderMismatch);
         if (has_lost_session || wants_other_headers) && !self.was_turned_away {
@@ -157,6 +158,9 @@ impl<'a> ToolCallSource<'a> {
             return Ok(true);
         }
 
+        if !ToolResponse::may_need_input(&reply.message) {
+            return Ok(false);
+        }
         let response = reply.response().and_then(ToolResponse::of);
         let Some(ToolResponse {
             kind: ResponseKind::NeedsInput,
