@@ -11,6 +11,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::KEEPALIVE_TIME;
 
@@ -21,11 +22,16 @@ const SPARE_CONNECTIONS: usize = 256;
 const MIN_IDLE_TIME: Duration = Duration::from_secs(1);
 /// One search for idle connections closes up to this part of them all, so that searches are rare.
 const CLOSED_AT_ONCE: usize = 16;
+/// This is longer than load balancers keep an idle connection, so that it is they who close it.
+pub(super) const IDLE_TIMEOUT: Duration = Duration::from_mins(11);
+/// One regular search for connections past that time is cheaper than a timer for each request.
+pub(super) const SWEEP_INTERVAL: Duration = Duration::from_secs(10);
 const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(100);
 
 pub struct Acceptor {
     listener: TcpListener,
     connections: Arc<OpenConnections>,
+    _sweeper: AbortOnDropHandle<()>,
 }
 
 /// A connection that has yet to be served.
@@ -68,9 +74,12 @@ pub(super) struct Slot {
 
 impl Acceptor {
     pub fn new(listener: TcpListener, max_connections: usize, stopping: CancellationToken) -> Self {
+        let connections = OpenConnections::new(max_connections, stopping);
+        let sweeper = tokio::spawn(connections.clone().keep_sweeping());
         Self {
             listener,
-            connections: OpenConnections::new(max_connections, stopping),
+            connections,
+            _sweeper: AbortOnDropHandle::new(sweeper),
         }
     }
 
@@ -175,6 +184,20 @@ impl OpenConnections {
             connections: self.clone(),
             number,
             _permit: permit,
+        }
+    }
+
+    /// Asks each connection to close that has been idle for too long.
+    pub(super) async fn keep_sweeping(self: Arc<Self>) {
+        loop {
+            sleep(SWEEP_INTERVAL).await;
+            let now = Instant::now();
+            for state in self.staying.lock().states.values() {
+                let idle_since = *state.idle_since.lock();
+                if idle_since.is_some_and(|since| now.duration_since(since) >= IDLE_TIMEOUT) {
+                    state.closing.cancel();
+                }
+            }
         }
     }
 

@@ -9,7 +9,6 @@ mod tests;
 use std::convert::Infallible;
 use std::pin::pin;
 use std::sync::Arc;
-use std::time::Duration;
 
 use accept::Slot;
 pub use accept::{Accepted, Acceptor, OpenConnections};
@@ -23,7 +22,7 @@ use http::{HeaderValue, Request, Response, StatusCode};
 use hyper::body::{Body, Incoming};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
-use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::rt::TokioIo;
 use pace::{HeadPace, PacedStream};
 pub use pace::{SlowHeadRefusal, WRITE_TIMEOUT};
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -33,8 +32,6 @@ use tower_service::Service;
 
 use crate::unread_body::{self, LentBody};
 
-/// This is longer than load balancers keep an idle connection, so that it is they who close it.
-const IDLE_TIMEOUT: Duration = Duration::from_mins(11);
 const MAX_HEAD_BYTES: usize = 128 << 10;
 
 /// The body of a request, as a handler gets it.
@@ -93,9 +90,8 @@ async fn serve_stream<F, B>(
     });
 
     let mut http = http1::Builder::new();
-    http.timer(TokioTimer::new())
-        .header_read_timeout(IDLE_TIMEOUT)
-        .max_buf_size(MAX_HEAD_BYTES);
+    // The stream times a slow head, and the acceptor closes an idle connection.
+    http.header_read_timeout(None).max_buf_size(MAX_HEAD_BYTES);
     let stream = TokioIo::new(PacedStream::new(stream, pace, refuse_slow_head));
     let mut connection = pin!(http.serve_connection(stream, service));
     // A broken connection is the client's business, and nothing to log.

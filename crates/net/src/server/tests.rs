@@ -1,11 +1,14 @@
 //! Tests of the limits on slow and idle clients, over in-memory connections and with paused time.
 
+use std::time::Duration;
+
 use http_body_util::{BodyExt, Full};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
+use super::accept::{IDLE_TIMEOUT, SWEEP_INTERVAL};
 use super::*;
 
 struct Client {
@@ -111,6 +114,21 @@ async fn a_client_that_stops_reading_is_cut_off_and_a_slow_reader_is_not() {
         slow.stream.read_exact(&mut [0; 4096]).await.unwrap();
     }
     assert!(slow.read_to_end().await.len() > (1 << 20) - 5 * 4096);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_connection_that_stays_idle_is_closed_and_a_busy_one_is_not() {
+    let connections = limited_to(10);
+    tokio::spawn(connections.clone().keep_sweeping());
+    let start = Instant::now();
+    let mut busy = connect(&connections, "GET /slow HTTP/1.1\r\n\r\n").await;
+    let mut used = connect(&connections, "GET / HTTP/1.1\r\n\r\n").await;
+    let mut silent = connect(&connections, "").await;
+
+    assert!(used.read_to_end().await.ends_with("ok"));
+    assert_eq!(silent.read_to_end().await, "");
+    assert!((IDLE_TIMEOUT..=IDLE_TIMEOUT + SWEEP_INTERVAL).contains(&start.elapsed()));
+    assert!(busy.read_to_end().await.ends_with("late"));
 }
 
 #[tokio::test(start_paused = true)]
