@@ -8,16 +8,17 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
-use std::thread::{self, JoinHandle, Thread};
+use std::thread::{self, Thread};
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use tokio::runtime::Runtime;
 use tokio::sync::Notify;
 use tokio::task::yield_now;
 use tokio_util::sync::CancellationToken;
 
 /// The deputy looks this often while the worker is busy. It steps in at its second look at a break.
-const DEPUTY_INTERVAL: Duration = Duration::from_millis(5);
+const DEPUTY_INTERVAL: Duration = Duration::from_millis(10);
 
 thread_local! {
     /// Set on a worker's own thread.
@@ -28,7 +29,8 @@ thread_local! {
 pub struct Worker {
     runtime: tokio::runtime::Handle,
     breaks: Arc<Breaks>,
-    thread: Option<JoinHandle<()>>,
+    /// Cancelled once its threads have ended, and its tasks are dropped.
+    stopped: CancellationToken,
 }
 
 #[derive(Default)]
@@ -63,10 +65,10 @@ impl Worker {
             .thread_name("gateway-heavy")
             .enable_all()
             .build()?;
-        let mut worker = Self {
+        let worker = Self {
             runtime: runtime.handle().clone(),
             breaks: Arc::default(),
-            thread: None,
+            stopped: CancellationToken::new(),
         };
         let shift = Arc::new(Shift {
             runtime,
@@ -77,14 +79,17 @@ impl Worker {
         let deputy = thread::Builder::new()
             .name("gateway-deputy".into())
             .spawn(move || deputys_shift.watch_breaks())?;
-        let thread = thread::Builder::new()
+        let reports_stop = worker.stopped.clone().drop_guard();
+        thread::Builder::new()
             .name("gateway-worker".into())
             .spawn(move || {
                 shift.work(in_break, deputy.thread());
                 deputy.thread().unpark();
                 deputy.join().ok();
+                drop(shift);
+                drop(reports_stop);
             })?;
-        worker.thread = Some(thread);
+
         Ok(worker)
     }
 
@@ -92,12 +97,10 @@ impl Worker {
         self.runtime.spawn(task);
     }
 
-    /// Blocks until the worker's tasks have been dropped.
-    pub fn stop(mut self) {
+    /// Returns when the worker's tasks have been dropped.
+    pub async fn stop(self) {
         self.breaks.stopping.cancel();
-        if let Some(thread) = self.thread.take() {
-            thread.join().ok();
-        }
+        self.stopped.cancelled().await;
     }
 }
 
@@ -128,6 +131,8 @@ impl Shift {
                 // Waking a task is cheaper from inside its runtime.
                 breaks.released.notify_waiters();
                 breaks.wanted.notified().await;
+                // This break serves all who have asked, so a second wish is void.
+                breaks.wanted.notified().now_or_never();
             });
             breaks.count.fetch_add(1, SeqCst);
             deputy.unpark();
@@ -170,8 +175,8 @@ mod tests {
 
     const PATIENCE: Duration = Duration::from_mins(1);
 
-    #[test]
-    fn a_break_that_hangs_holds_up_no_task() {
+    #[tokio::test]
+    async fn a_break_that_hangs_holds_up_no_task() {
         let (end_break, break_may_end) = mpsc::channel::<()>();
         let (report, reports) = mpsc::channel();
         let worker = Worker::start(move || break_may_end.recv().unwrap_or(())).unwrap();
@@ -190,15 +195,15 @@ mod tests {
         assert_eq!(next_report(), "gateway-deputy");
         drop(end_break);
         assert_eq!(next_report(), "gateway-worker");
-        worker.stop();
+        worker.stop().await;
     }
 
-    #[test]
-    fn stopping_drops_the_tasks() {
+    #[tokio::test]
+    async fn stopping_drops_the_tasks() {
         let worker = Worker::start(|| {}).unwrap();
         let tasks = TaskTracker::new();
         worker.spawn(tasks.track_future(std::future::pending()));
-        worker.stop();
+        worker.stop().await;
         assert!(tasks.is_empty());
     }
 }

@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use arrestor_net::server::{Accepted, Acceptor};
 use arrestor_rules::refusal::Cause;
+use futures_util::future::join_all;
 pub use health::Health;
 use router::Router;
 use serde_json::json;
@@ -25,6 +26,9 @@ use crate::worker::Worker;
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(20);
 /// How long after that the last answers may take to be written. Listening streams are cut then.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// How long the workers then have to drop their tasks.
+const STOP_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub struct Server {
     pub acceptor: Acceptor,
@@ -61,13 +65,15 @@ impl Server {
         }
         connections.close();
         let closing = routers.iter().map(|router| router.dispatcher.close());
-        let closed =
-            async { tokio::join!(connections.wait(), futures_util::future::join_all(closing)) };
+        let closed = async { tokio::join!(connections.wait(), join_all(closing)) };
         timeout(CLOSE_TIMEOUT, closed).await.ok();
 
         // Stopping a worker drops its tasks, and each call among them records its result.
 
-        tokio::task::spawn_blocking(move || workers.into_iter().for_each(Worker::stop)).await?;
+        let stopped = join_all(workers.into_iter().map(Worker::stop));
+        if timeout(STOP_TIMEOUT, stopped).await.is_err() {
+            tracing::warn!("a worker is still waiting for the disk, or at work on a large message");
+        }
         Ok(())
     }
 

@@ -102,13 +102,16 @@ impl Spool {
         let has_lines = staging.written_end < staging.staged_end;
         let is_quick = !staging.is_slow && staging.failure.is_none();
         drop(staging);
-        if has_lines
-            && is_quick
-            && let Some(mut files) = self.files.try_lock_for(SLOW_WRITE)
-        {
-            // A failure is logged, and reaches those who wait.
-            self.flush_files(&mut files).ok();
+        if !has_lines || !is_quick {
+            return;
         }
+        let Some(mut files) = self.files.try_lock_for(SLOW_WRITE) else {
+            // Another thread's write is slow, and may never return to say so.
+            self.staging.lock().is_slow = true;
+            return;
+        };
+        // A failure is logged, and reaches those who wait.
+        self.flush_files(&mut files).ok();
     }
 
     pub(super) fn flush_files(&self, files: &mut Files) -> io::Result<()> {

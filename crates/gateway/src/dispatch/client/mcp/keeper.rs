@@ -19,6 +19,7 @@ use uuid::Uuid;
 
 use super::McpClient;
 use super::rpc::resume_pause;
+use crate::heavy;
 use crate::limits::Pool;
 use crate::notes::Note;
 use crate::upstream::jsonrpc::UpstreamMessage;
@@ -79,7 +80,7 @@ impl Keepers {
             session,
             own_mark: Uuid::new_v4().to_string(),
         };
-        self.tasks.spawn(keeper.run());
+        self.tasks.spawn(heavy::movable(Box::pin(keeper.run())));
     }
 
     /// Ends the sessions that no other gateway could find.
@@ -262,6 +263,7 @@ impl Keeper {
 
         reply.may_stay_silent = true;
         while let Ok(Some((event, _memory))) = reply.next_event().await {
+            heavy::step_aside_for(event.data().len()).await;
             let message = UpstreamMessage::read(event.data());
             if message.method.as_deref() == Some("ping") {
                 sessions.note_ping();
