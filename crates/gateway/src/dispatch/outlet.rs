@@ -3,6 +3,7 @@
 //! The first thing sent through it turns the response into an event stream. The body of the
 //! handler's own response then ends that stream.
 
+use std::collections::VecDeque;
 use std::pin::Pin;
 use std::sync::Arc;
 
@@ -12,7 +13,7 @@ use futures_util::future::{MaybeDone, maybe_done};
 use http_body_util::{BodyExt, StreamBody};
 use hyper::body::Frame;
 use parking_lot::Mutex;
-use tokio::sync::mpsc;
+use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use crate::response::{Response, WireBody, add_stream_headers};
@@ -21,37 +22,33 @@ use crate::response::{Response, WireBody, add_stream_headers};
 const QUEUED_CHUNKS: usize = 4;
 
 #[derive(Clone)]
-pub struct Outlet {
-    chunks: mpsc::Sender<Bytes>,
-    state: Arc<Mutex<OutletState>>,
-}
+pub struct Outlet(Arc<Shared>);
 
-/// The other end of an outlet, which makes the HTTP response.
-pub struct Responder {
-    chunks: mpsc::Receiver<Bytes>,
-    state: Arc<Mutex<OutletState>>,
+/// The other end of an outlet, which makes the HTTP response. Dropping it means that the caller left.
+pub struct Responder(Arc<Shared>);
+
+/// This is not a channel, since most calls send nothing, and would pay for making and closing one.
+#[derive(Default)]
+struct Shared {
+    state: Mutex<OutletState>,
+    /// Wakes the responder.
+    chunk_queued: Notify,
+    /// Wakes the outlet's side when a full queue has room again, or the caller has left.
+    caller_moved: Notify,
 }
 
 #[derive(Default)]
 struct OutletState {
     /// The head that the stream begins with, if it is an upstream's.
     head: Option<Box<Response>>,
+    chunks: VecDeque<Bytes>,
     last_sent_at: Option<Instant>,
+    has_caller_left: bool,
 }
 
 pub fn outlet() -> (Outlet, Responder) {
-    let (sender, receiver) = mpsc::channel(QUEUED_CHUNKS);
-    let state = Arc::<Mutex<OutletState>>::default();
-    (
-        Outlet {
-            chunks: sender,
-            state: state.clone(),
-        },
-        Responder {
-            chunks: receiver,
-            state,
-        },
-    )
+    let shared = Arc::<Shared>::default();
+    (Outlet(shared.clone()), Responder(shared))
 }
 
 impl Outlet {
@@ -66,34 +63,55 @@ impl Outlet {
     }
 
     pub(super) fn last_sent_at(&self) -> Option<Instant> {
-        self.state.lock().last_sent_at
+        self.0.state.lock().last_sent_at
     }
 
     /// Has no effect on a stream that has begun.
     pub(super) fn set_head(&self, head: Response) {
-        self.state.lock().head = Some(Box::new(head));
+        self.0.state.lock().head = Some(Box::new(head));
     }
 
     /// Hands the chunk back if the caller has not taken enough of the earlier ones.
     pub(super) fn try_send(&self, chunk: Bytes) -> Result<(), Bytes> {
-        self.state.lock().last_sent_at = Some(Instant::now());
-        match self.chunks.try_send(chunk) {
-            Err(mpsc::error::TrySendError::Full(chunk)) => Err(chunk),
-            _sent_or_closed => Ok(()),
+        let mut state = self.0.state.lock();
+        state.last_sent_at = Some(Instant::now());
+        if state.has_caller_left {
+            return Ok(());
         }
+        if state.chunks.len() >= QUEUED_CHUNKS {
+            return Err(chunk);
+        }
+        state.chunks.push_back(chunk);
+        drop(state);
+        self.0.chunk_queued.notify_one();
+        Ok(())
     }
 
     /// Waits while the caller is slow to read, and not at all once it has gone.
-    pub(super) async fn send(&self, chunk: Bytes) {
-        self.chunks.send(chunk).await.ok();
+    pub(super) async fn send(&self, mut chunk: Bytes) {
+        loop {
+            // Subscribed first, so that nothing that happens after the attempt is missed.
+            let caller_moved = self.0.caller_moved.notified();
+            match self.try_send(chunk) {
+                Ok(()) => return,
+                Err(unsent) => chunk = unsent,
+            }
+            caller_moved.await;
+        }
     }
 
     pub(super) fn has_caller_left(&self) -> bool {
-        self.chunks.is_closed()
+        self.0.state.lock().has_caller_left
     }
 
     pub(super) async fn caller_leaves(&self) {
-        self.chunks.closed().await;
+        loop {
+            let caller_moved = self.0.caller_moved.notified();
+            if self.has_caller_left() {
+                return;
+            }
+            caller_moved.await;
+        }
     }
 }
 
@@ -102,7 +120,7 @@ impl Responder {
     ///
     /// A stream owns its handler, so a caller who leaves ends it, and no held call is sent for nobody.
     pub async fn respond(
-        mut self,
+        self,
         handler: impl Future<Output = Response> + Send + 'static,
     ) -> http::Response<WireBody> {
         let mut handler = Box::pin(maybe_done(handler));
@@ -110,7 +128,7 @@ impl Responder {
             return take_response(handler.as_mut()).map(|body| WireBody::Left(body.into()));
         };
 
-        let head = self.state.lock().head.take();
+        let head = self.0.state.lock().head.take();
         let mut head = head.map(|head| *head).unwrap_or_default();
         add_stream_headers(head.headers_mut());
         let frames = async_stream::stream! {
@@ -124,12 +142,38 @@ impl Responder {
     }
 
     /// `None` once the handler is done, and all that it sent is taken.
-    async fn next_chunk(&mut self, handler: Pin<&mut impl Future>) -> Option<Bytes> {
-        tokio::select! {
-            biased;
-            Some(chunk) = self.chunks.recv() => Some(chunk),
-            _ = handler => self.chunks.try_recv().ok(),
+    async fn next_chunk(&self, mut handler: Pin<&mut impl Future>) -> Option<Bytes> {
+        loop {
+            if let Some(chunk) = self.take_chunk() {
+                return Some(chunk);
+            }
+            tokio::select! {
+                biased;
+                _ = &mut handler => return self.take_chunk(),
+                () = self.0.chunk_queued.notified() => {}
+            }
         }
+    }
+
+    fn take_chunk(&self) -> Option<Bytes> {
+        let mut state = self.0.state.lock();
+        let was_full = state.chunks.len() >= QUEUED_CHUNKS;
+        let chunk = state.chunks.pop_front();
+        drop(state);
+        if was_full {
+            self.0.caller_moved.notify_waiters();
+        }
+        chunk
+    }
+}
+
+impl Drop for Responder {
+    fn drop(&mut self) {
+        let mut state = self.0.state.lock();
+        state.has_caller_left = true;
+        state.chunks.clear();
+        drop(state);
+        self.0.caller_moved.notify_waiters();
     }
 }
 

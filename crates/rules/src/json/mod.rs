@@ -168,11 +168,21 @@ pub fn object<'a>(members: impl IntoIterator<Item = (&'a str, &'a str)>) -> Stri
         if json.len() > 1 {
             json.push(',');
         }
-        json += &quoted(key);
+        push_quoted(&mut json, key);
         json.push(':');
         json += value;
     }
     json + "}"
+}
+
+/// Most texts need no escape, and so no string of their own.
+fn push_quoted(json: &mut String, text: &str) {
+    let needs_escape = |byte: u8| byte < b' ' || byte == b'"' || byte == b'\\';
+    if text.bytes().any(needs_escape) {
+        *json += &quoted(text);
+    } else {
+        json.extend(["\"", text, "\""]);
+    }
 }
 
 pub fn array(items: impl IntoIterator<Item = String>) -> String {
