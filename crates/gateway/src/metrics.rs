@@ -14,19 +14,24 @@ use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::Registry;
 
 /// A histogram of durations for each plane.
-pub type Durations = Family<[(&'static str, &'static str); 1], Histogram, fn() -> Histogram>;
+///
+/// They are kept at hand, since a lookup by label costs more than the observation.
+pub struct Durations([Histogram; Plane::ALL.len()]);
+
+impl Durations {
+    pub fn observe(&self, plane: Plane, seconds: f64) {
+        self.0[plane as usize].observe(seconds);
+    }
+}
 
 fn register_durations(registry: &mut Registry, name: &str, help: &str) -> Durations {
     const SECONDS: [f64; 14] = [
         0.0001, 0.00025, 0.001, 0.0025, 0.01, 0.025, 0.05, 0.25, 1., 2.5, 10., 30., 120., 600.,
     ];
-    let durations = Durations::new_with_constructor(|| Histogram::new(SECONDS));
-    registry.register(name, help, durations.clone());
-    // Each plane's series exists from the start, before its first call.
-    for plane in Plane::ALL {
-        drop(durations.get_or_create(&[("plane", plane.name())]));
-    }
-    durations
+    let family: Family<[(&str, &str); 1], Histogram> =
+        Family::new_with_constructor(|| Histogram::new(SECONDS));
+    registry.register(name, help, family.clone());
+    Durations(Plane::ALL.map(|plane| family.get_or_create_owned(&[("plane", plane.name())])))
 }
 
 /// Every metric of the gateway. `declare` has their names and help texts.
@@ -49,7 +54,8 @@ pub struct Metrics {
     pub loops: Counters<1>,
     pub hop_loops: Counters<1>,
     pub findings: Counters<2>,
-    pub tokens: Counters<1>,
+    input_tokens: Counter,
+    output_tokens: Counter,
     pub loops_observed: Counters<1>,
     pub loop_fallbacks: Counter,
     pub sessions_killed: Counters<1>,
@@ -94,7 +100,6 @@ impl Metrics {
                 ("action", &["log", "block", "redact"]),
             ],
         );
-        start_at_zero(&metrics.tokens, [("type", &["input", "output"])]);
         start_at_zero(
             &metrics.lists_refused,
             [("reason", &["untrusted", "foreign", "replayed", "older"])],
@@ -116,18 +121,16 @@ impl Metrics {
         let Some(usage) = usage else {
             return;
         };
-        self.tokens
-            .get_or_create(&[("type", "input")])
-            .inc_by(usage.input_tokens);
-        self.tokens
-            .get_or_create(&[("type", "output")])
-            .inc_by(usage.output_tokens);
+        self.input_tokens.inc_by(usage.input_tokens);
+        self.output_tokens.inc_by(usage.output_tokens);
         if let Some(cost) = usage.cost_usd {
             self.model_cost.inc_by(cost.dollars());
         }
     }
 
     fn declare(registry: &mut Registry) -> Self {
+        let tokens: Counters<1> =
+            register(registry, "arrestor_model_tokens", "Tokens of model calls");
         Self {
             call_duration: register_durations(
                 registry,
@@ -214,7 +217,8 @@ impl Metrics {
                 "arrestor_content_findings",
                 "Requests and responses that a content rule matched",
             ),
-            tokens: register(registry, "arrestor_model_tokens", "Tokens of model calls"),
+            input_tokens: tokens.get_or_create_owned(&[("type", "input")]),
+            output_tokens: tokens.get_or_create_owned(&[("type", "output")]),
             loops_observed: register(
                 registry,
                 "arrestor_loops_observed",

@@ -97,16 +97,15 @@ impl Price {
     /// Finds a model's price. A mapping has no order, so the glob that spells out most of the name
     /// wins.
     pub fn find(prices: &BTreeMap<String, Self>, model: &str) -> Option<Self> {
+        if let Some(exact) = prices.get(model) {
+            return Some(*exact);
+        }
         let matching = prices
             .iter()
             .filter(|(glob, _)| WildMatch::new(glob).matches(model));
-        let precision = |glob: &str| {
-            let is_exact = glob == model;
-            let literal_characters = glob.chars().filter(|c| !"*?".contains(*c)).count();
-            (is_exact, literal_characters)
-        };
+        let literal_characters = |glob: &str| glob.chars().filter(|c| !"*?".contains(*c)).count();
         matching
-            .max_by_key(|(glob, _)| precision(glob))
+            .max_by_key(|(glob, _)| literal_characters(glob))
             .map(|(_, price)| *price)
     }
 }

@@ -84,7 +84,7 @@ impl Controls {
             &self.recorder,
             &clearance.principal,
             &clearance.call,
-            content.arguments,
+            content,
         )?;
 
         // 3. Content rules. From here on, the call's digest is that of what will be sent.

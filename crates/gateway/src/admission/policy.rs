@@ -5,6 +5,7 @@ use arrestor_rules::call::Call;
 use arrestor_rules::policy::{Facts, Ruling};
 use arrestor_rules::refusal::Refusal;
 
+use super::Content;
 use crate::audit::Recorder;
 use crate::auth::Principal;
 
@@ -13,13 +14,13 @@ pub fn apply(
     recorder: &Recorder,
     principal: &Principal,
     call: &Call,
-    arguments: &str,
+    content: &Content,
 ) -> Result<Option<String>, Refusal> {
     if let Some(hop) = &call.hop {
         let max_depth = principal.workspace.settings.max_delegation_depth;
         hop.chain.guard(&call.target, max_depth)?;
     }
-    let ruling = judge(principal, call, arguments, call.received_at);
+    let ruling = judge(principal, call, content, call.received_at);
     for reason in &ruling.observed {
         recorder.policy_observed(principal, call, reason);
     }
@@ -29,15 +30,18 @@ pub fn apply(
     }
 }
 
-pub fn judge(principal: &Principal, call: &Call, arguments: &str, now: Time) -> Ruling {
+pub fn judge(principal: &Principal, call: &Call, content: &Content, now: Time) -> Ruling {
     let last_delegator = call.hop.as_ref().and_then(|hop| hop.chain.agents.last());
     let calling_agent = last_delegator.or(principal.agent.as_ref());
     let facts = Facts {
         call,
         key_name: &principal.name,
         caller: calling_agent.map_or("", |id| id),
-        arguments,
+        arguments: content.arguments,
         now,
     };
-    principal.workspace.policy.judge(facts)
+    principal
+        .workspace
+        .policy
+        .judge_parsed(facts, content.parsed_arguments)
 }

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use arrestor_rules::call::Call;
 use arrestor_rules::digest::Digest;
+use arrestor_rules::json::Object;
 use arrestor_rules::usage::Usd;
 
 use super::extras::Extras;
@@ -21,6 +22,8 @@ pub struct Proposal<'a> {
 pub struct Content<'a> {
     /// The JSON that `call.arguments_digest` stands for.
     pub arguments: &'a str,
+    /// The same, if the protocol has parsed them already. That spares the policy a pass.
+    pub parsed_arguments: Option<&'a Object<'a>>,
     /// The members of the arguments that hold tokens, which the content rules must leave whole.
     pub opaque: &'static [&'static str],
     /// The caller's answers to a server's questions, which the content rules read too.
@@ -45,6 +48,7 @@ impl<'a> Content<'a> {
     pub fn new(arguments: &'a str, size: usize) -> Self {
         Self {
             arguments,
+            parsed_arguments: None,
             opaque: &[],
             answers: None,
             extras: &Extras::default,

@@ -105,6 +105,14 @@ pub struct ReplyContext<'a> {
     pub clock: &'a Clock,
 }
 
+impl ReplyContext<'_> {
+    /// Whether it is certain that no content rule applies to this reply.
+    pub fn is_free_of_content_rules(&self) -> bool {
+        let principal = self.clearance.map(Clearance::principal);
+        principal.is_some_and(|principal| principal.workspace.scanner.is_none())
+    }
+}
+
 /// What a codec has made of a whole body, an event, or the end of a stream.
 #[derive(Default)]
 pub struct Reading {

@@ -18,6 +18,8 @@ pub use tokens::literals;
 use crate::text::excerpt;
 
 const MAX_DEPTH: usize = 64;
+/// Most objects that are written fit into this, and so need no second allocation.
+const SMALL_OBJECT_BYTES: usize = 256;
 /// A shorter string is never taken for a file.
 pub const MIN_BLOB_BYTES: usize = 1024;
 
@@ -43,7 +45,7 @@ pub enum JsonError {
 struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
 
 /// One level of a JSON object with distinct keys, in key order.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Object<'a>(Vec<(Cow<'a, str>, &'a RawValue)>);
 
 impl<'a> Object<'a> {
@@ -162,7 +164,8 @@ pub fn is_blob(text: &str) -> bool {
 
 /// An object of these keys, each with its JSON.
 pub fn object<'a>(members: impl IntoIterator<Item = (&'a str, &'a str)>) -> String {
-    let mut json = String::from("{");
+    let mut json = String::with_capacity(SMALL_OBJECT_BYTES);
+    json.push('{');
     for (key, value) in members {
         json.reserve(key.len() + value.len() + 64);
         if json.len() > 1 {

@@ -1,6 +1,7 @@
 //! A rule's `when`. The cel crate only parses ahead of time, so names are checked and regexes built
 //! here.
 
+use std::borrow::Cow;
 use std::cell::OnceCell;
 use std::collections::{BTreeSet, HashMap};
 use std::sync::{Arc, LazyLock};
@@ -46,7 +47,7 @@ pub struct Condition {
 }
 
 /// A call's arguments, once the first rule has read them as an object. `None` if they are not one.
-pub type ParsedArguments<'a> = OnceCell<Option<Object<'a>>>;
+pub type ParsedArguments<'a> = OnceCell<Option<Cow<'a, Object<'a>>>>;
 
 /// The id of the expression that has a mistake, and what the mistake is.
 type CompileError = (u64, String);
@@ -271,10 +272,11 @@ impl Condition {
     ) -> Result<bool, String> {
         cost::reset();
         let call = facts.call;
+        let parse_arguments = || Object::parse(facts.arguments).ok().map(Cow::Owned);
         let mut scope = self.functions.new_inner_scope();
         for &name in &self.variables {
             let value = match (name, call.plane) {
-                ("args", _) => match parsed.get_or_init(|| Object::parse(facts.arguments).ok()) {
+                ("args", _) => match parsed.get_or_init(parse_arguments) {
                     Some(object) => self.convert_arguments(object)?,
                     None => self.convert(facts.arguments)?,
                 },

@@ -5,6 +5,7 @@ mod cost;
 #[cfg(test)]
 mod tests;
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::sync::{Mutex, PoisonError};
 
@@ -16,6 +17,7 @@ use wildmatch::WildMatch;
 
 use crate::call::{Call, Plane};
 use crate::fleet::check_id;
+use crate::json::Object;
 use crate::refusal::{Cause, Refusal};
 use crate::settings::value::{choice, list};
 use crate::text::excerpt;
@@ -263,8 +265,16 @@ impl Policy {
     /// Judges a call. For each operation that the call may be, the first enforced match decides,
     /// and the strictest of those decisions stands.
     pub fn judge(&self, facts: Facts) -> Ruling {
+        self.judge_parsed(facts, None)
+    }
+
+    /// As `judge`, for a caller that may have parsed `facts.arguments` already.
+    pub fn judge_parsed<'a>(&self, facts: Facts<'a>, arguments: Option<&'a Object<'a>>) -> Ruling {
         let mut ruling = Ruling::default();
-        let parsed = ParsedArguments::new();
+        let parsed = match arguments {
+            Some(arguments) => ParsedArguments::from(Some(Cow::Borrowed(arguments))),
+            None => ParsedArguments::new(),
+        };
         for operation in facts.call.operations() {
             for rule in &self.0 {
                 let Some((action, reason)) = rule.apply(facts, &parsed, operation) else {

@@ -194,7 +194,7 @@ impl<'a> HeldCall<'a> {
         let ruling = policy::judge(
             principal,
             &self.clearance.call,
-            self.content.arguments,
+            self.content,
             self.gate.now(),
         );
         match ruling.denial {

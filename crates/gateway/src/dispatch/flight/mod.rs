@@ -130,9 +130,7 @@ impl Flight {
         let call = self.clearance.call();
         let age = self.dispatcher.controls.gate.now() - call.received_at;
         let seconds = age.to_std().unwrap_or_default().as_secs_f64();
-        durations
-            .get_or_create(&[("plane", call.plane.name())])
-            .observe(seconds);
+        durations.observe(call.plane, seconds);
     }
 }
 

@@ -28,17 +28,33 @@ use crate::upstream::ReplyHead;
 use crate::upstream::jsonrpc::UpstreamMessage;
 use crate::upstream::mcp::{ResponseKind, Server, ToolResponse};
 
-/// Reads the server's response. By default it passes that on as it is.
+/// Reads the server's response. By default it passes that on, or only its result ([`BareResult`]).
 #[derive(Default)]
 pub struct ClientCodec {
-    pub progress: Progress,
+    progress: Progress,
     /// Given if the caller speaks MCP itself, and needs a response to its own request.
-    pub mcp_request: Option<McpRequest>,
+    mcp_request: Option<McpRequest>,
+    has_bare_result: bool,
 }
+
+/// Marks a response whose body is the result alone. One that the content rules must read keeps its
+/// envelope, and has to be parsed again.
+#[derive(Clone)]
+pub struct BareResult;
 
 pub struct McpRequest {
     pub id: Box<RawValue>,
     pub is_stateless: bool,
+}
+
+impl ClientCodec {
+    pub fn new(progress: Progress, mcp_request: Option<McpRequest>) -> Self {
+        Self {
+            progress,
+            mcp_request,
+            has_bare_result: false,
+        }
+    }
 }
 
 /// `params` are the members of the request that `tool` was read from, which are in `body`.
@@ -90,7 +106,11 @@ impl Codec for ClientCodec {
     }
 
     fn response_head(&self, _upstream: &ReplyHead) -> Response {
-        json_response(Bytes::new())
+        let mut response = json_response(Bytes::new());
+        if self.has_bare_result {
+            response.extensions_mut().insert(BareResult);
+        }
+        response
     }
 
     fn read_whole(
@@ -110,6 +130,12 @@ impl Codec for ClientCodec {
         };
         let body = match &self.mcp_request {
             Some(request) => request.response(response).into(),
+            None if response.kind != ResponseKind::RpcError
+                && context.is_free_of_content_rules() =>
+            {
+                self.has_bare_result = true;
+                body.slice_ref(response.json.as_bytes())
+            }
             None => body,
         };
         Ok(Reading::whole(body, Some(conclusion)))

@@ -10,7 +10,7 @@ use bytes::Bytes;
 use http::Method;
 
 use super::caller::Caller;
-use super::client_call::{self, ClientCodec};
+use super::client_call::{self, BareResult, ClientCodec};
 use super::listed_tools;
 use crate::auth::Principal;
 use crate::dispatch::Permit;
@@ -43,8 +43,11 @@ async fn tool_result(exchange: &mut Exchange, body: RequestBody) -> Result<Bytes
     let permit = principal.work_on(size, admitting).await?;
     let response = permit
         .send(ClientCodec::default(), &exchange.outlet)
-        .await?
-        .into_body();
+        .await?;
+    if response.extensions().get::<BareResult>().is_some() {
+        return Ok(response.into_body());
+    }
+    let response = response.into_body();
     let server = principal.workspace.server(exchange.named_upstream())?;
     heavy::step_aside_for(response.len()).await;
     result_of(&response, &server.upstream)

@@ -15,7 +15,6 @@ use uuid::Uuid;
 use super::dialects::{Dialect, Stage, StreamFailure};
 use super::usage::UsageMeter;
 use super::{OPAQUE, error_object};
-use crate::admission::Clearance;
 use crate::dispatch::{
     Codec, Conclusion, Conduct, Position, Reading, ReplyContext, StreamStart, StreamedTexts,
     WhenBlocked, WhenCallerLeaves, WhenStopped,
@@ -94,8 +93,7 @@ impl ModelCodec {
         // Keep-alives have begun the stream, so the status can reach the caller only in words.
         let error: Value = serde_json::from_slice(&body).unwrap_or_default();
         // No content rule reads a refusal.
-        let principal = context.clearance.map(Clearance::principal);
-        let may_quote = principal.is_some_and(|principal| principal.workspace.scanner.is_none());
+        let may_quote = context.is_free_of_content_rules();
         let own_words = match error["error"]["message"].as_str() {
             Some(message) if may_quote => Some(excerpt(message)),
             _ => None,

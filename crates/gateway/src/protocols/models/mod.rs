@@ -106,6 +106,7 @@ async fn admit(
         memory: body.memory,
         content: Content {
             estimate: meter.most_cost(facts.output_limit),
+            parsed_arguments: Some(&request),
             opaque: OPAQUE,
             extras: &|| extras(exchange, route),
             ..Content::new(text, body.bytes.len())
@@ -127,9 +128,10 @@ async fn admit(
     let permit = exchange.admit(principal.clone(), proposal, draft).await?;
 
     // 4. The price may have changed during a hold.
-    if let Ok(provider) = permit
-        .workspace()
-        .provider(&provider_id, dialect.api(), &model)
+    if permit.needed_approval()
+        && let Ok(provider) = permit
+            .workspace()
+            .provider(&provider_id, dialect.api(), &model)
     {
         meter.price = provider.price(&model);
     }

@@ -46,13 +46,12 @@ pub async fn admit(
         name: own_name.into(),
         ..tool
     };
-    let codec = ClientCodec {
-        progress: Progress::new(message, &caller.exchange.head.headers),
-        mcp_request: message.id.map(|id| McpRequest {
-            id: id.to_owned(),
-            is_stateless,
-        }),
-    };
+    let progress = Progress::new(message, &caller.exchange.head.headers);
+    let mcp_request = message.id.map(|id| McpRequest {
+        id: id.to_owned(),
+        is_stateless,
+    });
+    let codec = ClientCodec::new(progress, mcp_request);
     let permit = client_call::admit(caller, server, &tool, &message.params, body, &codec).await?;
     Ok((permit, codec))
 }
