@@ -191,7 +191,7 @@ async fn a_budget_whose_total_cannot_be_read_lets_calls_through_only_in_an_outag
     let mut arrestor =
         Deployment::with(Setup::settings(json!({ "budget.session-calls": 1 }))).await;
     arrestor.acme("spent").call("lookup").await.ok();
-    arrestor.admin.items("sessions", 1).await;
+    arrestor.admin.event("MCP_TOOL_RESULT").await;
     arrestor.gateways[0].restart().await;
 
     let lock = arrestor.postgres.hold("LOCK TABLE spend").await;

@@ -1,7 +1,8 @@
-//! A gateway whose disk is full, or whose saved files are damaged.
+//! A gateway whose disk is full or hangs, or whose saved files are damaged.
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use crate::harness::*;
 
@@ -184,4 +185,56 @@ async fn a_damaged_spool_is_on_record_as_a_gap() {
             reason
         );
     }
+}
+
+/// Makes the gateway's next saving of its list hang, until someone reads the pipe that is returned.
+async fn hang_the_list(arrestor: &mut Deployment) -> PathBuf {
+    // The list is written anew through this file. A directory makes that fail, so it stays due.
+    let draft = arrestor.path("g1/revocations.new");
+    std::os::unix::fs::symlink(arrestor.path("g1/spool"), &draft).unwrap();
+    arrestor.gateways[0].restart().await;
+
+    let pipe = arrestor.path("g1/pipe");
+    run(Command::new("mkfifo").arg(&pipe)).await.success();
+    fs::rename(pipe, &draft).unwrap();
+    draft
+}
+
+#[tokio::test]
+async fn kills_take_effect_while_the_disk_hangs_and_are_confirmed_once_they_are_saved() {
+    let mut arrestor = Deployment::start().await;
+    let pipe = hang_the_list(&mut arrestor).await;
+    for (number, session) in ["first", "second"].into_iter().enumerate() {
+        let call = arrestor.acme(session).begin("wait", json!({}));
+        until("the call to arrive", async || {
+            arrestor.upstream.count() == number + 1
+        })
+        .await;
+        let kill = format!("sessions/{session}/kill?workspace_id=acme&interrupt=true");
+        arrestor.admin.act(&kill).await.ok();
+        call.await.unwrap().fails(403, "interrupted");
+    }
+    let refusal = arrestor.acme("second").call("lookup").await;
+    refusal.refused(403, "mcp_session_killed");
+
+    let list_lag = async || arrestor.admin.get("fleet").await.ok()["items"][0]["listLag"].take();
+    assert_eq!(list_lag().await, 2);
+    fs::read(pipe).unwrap();
+    until("the kills to be confirmed", async || list_lag().await == 0).await;
+}
+
+#[tokio::test]
+async fn a_gateway_whose_disk_hangs_still_stops_at_a_signal() {
+    let mut arrestor = Deployment::start().await;
+    hang_the_list(&mut arrestor).await;
+    let kill = "sessions/run/kill?workspace_id=acme";
+    arrestor.admin.act(kill).await.ok();
+    until("the kill to arrive", async || {
+        arrestor.acme("run").call("lookup").await.status == 403
+    })
+    .await;
+
+    let gateway = &mut arrestor.gateways[0].process;
+    gateway.signal(Signal::TERM);
+    assert!(gateway.exit().await.success());
 }

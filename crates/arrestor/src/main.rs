@@ -16,6 +16,7 @@ mod replay;
 mod table;
 
 use std::process::ExitCode;
+use std::time::Duration;
 
 use arrestor_flightdeck::Flightdeck;
 use arrestor_gateway::Gateway;
@@ -61,14 +62,24 @@ enum Command {
     Completions { shell: clap_complete::Shell },
 }
 
-#[tokio::main]
-async fn main() -> ExitCode {
-    let (code, final_message) = match run(Command::parse()).await {
+fn main() -> ExitCode {
+    let (code, final_message) = match run_to_end(Command::parse()) {
         Ok(code) => (code, String::new()),
         Err(error) => (ExitCode::FAILURE, format!("error: {error:#}\n")),
     };
     log::finish(final_message);
     code
+}
+
+fn run_to_end(command: Command) -> anyhow::Result<ExitCode> {
+    let is_gateway = matches!(command, Command::Gateway(_));
+    let runtime = tokio::runtime::Runtime::new()?;
+    let outcome = runtime.block_on(run(command));
+    if is_gateway {
+        // Dropping the runtime would wait for ever for a thread whose disk hangs.
+        runtime.shutdown_timeout(Duration::from_secs(1));
+    }
+    outcome
 }
 
 async fn run(command: Command) -> anyhow::Result<ExitCode> {

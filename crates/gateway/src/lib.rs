@@ -289,7 +289,9 @@ async fn follow_cluster(member: Arc<FleetMember>, mut news: mpsc::UnboundedRecei
         match news {
             News::Kill(kill) => {
                 member.containment.auto_kill(kill);
-                member.containment.write_changes_aside().await;
+                // A slow disk must not delay the next one.
+                let containment = member.containment.clone();
+                tokio::spawn(async move { containment.write_changes_aside().await });
             }
             News::Regrouped => member
                 .cluster

@@ -1,6 +1,7 @@
 //! A gateway's parts for unit tests: real ones, on a temporary disk, with no Flightdeck in reach.
 
 use std::sync::Arc;
+use std::thread::JoinHandle;
 
 use arrestor_net::outbound::Trust;
 use arrestor_net::secret::{new_key, new_token};
@@ -41,6 +42,7 @@ pub struct Rig {
     pub member: Arc<FleetMember>,
     pub controls: Arc<Controls>,
     pub dispatcher: Arc<Dispatcher>,
+    spool_writer: Option<JoinHandle<()>>,
     _data_dir: TempDir,
 }
 
@@ -73,11 +75,12 @@ impl Rig {
 
         // Paused time stands still while one of tokio's blocking tasks runs, so this is a plain thread.
         let spool = member.spool.clone();
-        std::thread::spawn(move || spool.write_until_stopped());
+        let spool_writer = std::thread::spawn(move || spool.write_until_stopped());
         let rig = Self {
             member,
             controls,
             dispatcher,
+            spool_writer: Some(spool_writer),
             _data_dir: data_dir,
         };
         rig.configure(settings, None);
@@ -151,6 +154,12 @@ impl Rig {
             workspace_id: "acme".into(),
             digest: Digest::of(key),
         }]);
+    }
+
+    /// From here on no line is written, as if the disk hung.
+    pub fn hang_spool(&mut self) {
+        self.member.spool.stop_writer();
+        self.spool_writer.take().unwrap().join().unwrap();
     }
 
     /// The audit events since the last look.

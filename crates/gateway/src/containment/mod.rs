@@ -11,6 +11,7 @@ mod tests;
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
+use std::time::Duration;
 
 use arrestor_rules::Time;
 use arrestor_rules::call::{Plane, SessionId};
@@ -23,10 +24,14 @@ use state::{Change, Enforcement, State};
 use summary::Summary;
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
+use tokio::time::timeout;
 
 use crate::auth::Principal;
 use crate::clock::Clock;
 use crate::data_dir::DataDir;
+
+/// How long a refusal waits for its auto-kill to reach the disk.
+const WRITE_PATIENCE: Duration = Duration::from_secs(5);
 
 /// This gateway's copy of the revocation list, with its own auto-kills, in memory and on the disk.
 pub struct Containment {
@@ -36,6 +41,8 @@ pub struct Containment {
     unwritten: Mutex<Vec<Change>>,
     /// This lock is held while the disk works, so no worker takes it. It is taken before the others.
     journal: Mutex<Journal>,
+    /// Taken for a write on another thread, so that a disk that hangs ties up only one.
+    turn_to_write: Arc<tokio::sync::Mutex<()>>,
     changed: watch::Sender<()>,
     heard_at_ms: AtomicI64,
     /// The fleet's clock. It is saved and restored with the list, because it decides when kills end.
@@ -52,6 +59,7 @@ impl Containment {
             state: RwLock::new(saved.state),
             unwritten: Mutex::default(),
             journal: Mutex::new(journal),
+            turn_to_write: Arc::default(),
             changed: watch::Sender::new(()),
             clock: Arc::new(Clock::resume(saved.clock, Utc::now())),
         };
@@ -194,7 +202,7 @@ impl Containment {
         self.state.read().list.entries().collect()
     }
 
-    /// Puts a verified page in force.
+    /// Puts a verified page in force. It touches no disk; `save` does that.
     pub fn apply(&self, page: Page) {
         let Page {
             position,
@@ -211,7 +219,6 @@ impl Containment {
             };
             self.commit(&mut self.unwritten.lock(), change);
             self.changed.send_replace(());
-            self.write_changes();
         }
         if !more {
             let now_ms = self.clock.now().timestamp_millis();
@@ -230,14 +237,21 @@ impl Containment {
         self.append_changes(&mut self.journal.lock());
     }
 
-    /// As `write_changes`, on a thread where a slow disk holds up nothing else.
+    /// As `write_changes`, on another thread. It gives up waiting for a disk that hangs.
     pub async fn write_changes_aside(self: &Arc<Self>) {
-        if !self.unwritten.lock().is_empty() {
-            let containment = self.clone();
-            spawn_blocking(move || containment.write_changes())
-                .await
-                .ok();
+        if self.unwritten.lock().is_empty() {
+            return;
         }
+        let write = async {
+            let turn = self.turn_to_write.clone().lock_owned().await;
+            let containment = self.clone();
+            spawn_blocking(move || {
+                containment.write_changes();
+                drop(turn);
+            })
+            .await
+        };
+        timeout(WRITE_PATIENCE, write).await.ok();
     }
 
     fn append_changes(&self, journal: &mut Journal) {
@@ -258,6 +272,8 @@ impl Containment {
     /// Waits until all that is in force is on the disk. Only one caller may run it at a time.
     pub fn save(&self) -> io::Result<()> {
         let mut journal = self.journal.lock();
+        // Read first, since a page that is applied meanwhile may not be saved this time.
+        let heard_at = self.heard_at();
         // If nothing could be read from the file, it stays as it is, because it may open once the
         // fleet token is right.
         let Some(position) = self.position() else {
@@ -277,7 +293,7 @@ impl Containment {
         let summary = Summary {
             extent: journal.extent(),
             reaches: (position.epoch, position.version),
-            heard_at: self.heard_at(),
+            heard_at,
             clock: self.clock.reading(),
             kinds_of_stop: summary::own_kinds_of_stop(),
         };

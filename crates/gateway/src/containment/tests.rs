@@ -138,6 +138,7 @@ fn a_kill_that_could_not_be_saved_keeps_the_next_run_from_trusting_the_file() {
     assert!(containment.save().is_err());
     assert!(reads_as_complete(&data_dir));
     containment.apply(page_with_kill(OPERATOR_KILLS + 1));
+    assert!(containment.save().is_err());
     assert!(!reads_as_complete(&data_dir));
 }
 

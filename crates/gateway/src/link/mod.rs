@@ -17,6 +17,7 @@ use arrestor_wire::flightdeck_client::FlightdeckClient;
 use arrestor_wire::{Empty, MAX_MESSAGE_BYTES};
 use futures_util::future::join_all;
 use tokio::sync::{Notify, SetOnce};
+use tokio::task::spawn_blocking;
 use tonic::{Code, Response, Status};
 
 use crate::audit::spool::Spool;
@@ -31,6 +32,9 @@ pub const TIMEOUT: Duration = Duration::from_secs(3);
 /// Longer than Flightdeck takes to give up on Postgres.
 const OUTAGE_TIMEOUT: Duration = Duration::from_secs(4);
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
+/// How long a gateway that is stopping takes to ship its spool, and then to mark what is left.
+const LEAVE_TIMEOUT: Duration = Duration::from_secs(5);
+const MARK_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub type Client = FlightdeckClient<FleetChannel>;
 
@@ -191,23 +195,27 @@ pub async fn catch_up(member: &FleetMember) {
 /// Says goodbye to Flightdeck and ships the spool, once the gateway has stopped serving. What is
 /// not shipped waits for the next run.
 pub async fn leave(member: &Arc<FleetMember>) {
-    // The spool's writer has ended. What the disk refuses here is reported, and tried again below.
-    member.spool.flush().ok();
-    member.containment.write_changes();
     let drain = async {
+        let writer = member.clone();
+        spawn_blocking(move || {
+            // The spool's own thread has ended. What the disk refuses is reported, and tried again below.
+            writer.spool.flush().ok();
+            writer.containment.write_changes();
+        })
+        .await?;
         poll::say_goodbye(member).await?;
         while ship::ship_batch(member, true).await? {}
         // The second goodbye reports the empty spool. It is also needed because a Flightdeck of the
         // first release lets a late poll undo a goodbye.
         poll::say_goodbye(member).await
     };
-    tokio::time::timeout(Duration::from_secs(5), drain)
-        .await
-        .ok();
+    tokio::time::timeout(LEAVE_TIMEOUT, drain).await.ok();
 
     let bytes = member.spool.unshipped_bytes();
     if bytes > 0 {
-        member.spool.mark_end().ok();
+        let spool = member.spool.clone();
+        let marking = spawn_blocking(move || spool.mark_end());
+        tokio::time::timeout(MARK_TIMEOUT, marking).await.ok();
         tracing::warn!(
             bytes,
             "stopping before Flightdeck has confirmed the spool; the next start ships the rest"

@@ -1,5 +1,6 @@
 //! Polls the revocation list. The poll alone delivers every kill; a push only makes it early.
 
+use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
@@ -25,16 +26,19 @@ const TOLERATED_SKEW_MS: i64 = 2000;
 pub async fn run(member: Arc<FleetMember>) {
     let mut trouble = Trouble::default();
     let mut disk_trouble = Trouble::default();
+    let mut confirmed = member.containment.position();
     loop {
         let started = Instant::now();
-        let polled = poll(&member).await;
+        let polled = poll(&member, confirmed).await;
         if polled.is_err() {
             member.link.has_caught_up.set(()).ok();
         }
 
         // Save after a failed poll too, since auto-kills go on while Flightdeck is down.
-        let saved = save(&member).await;
+        let being_saved = member.containment.position();
+        let (saved, has_polled_meanwhile) = save_and_poll_meanwhile(&member, confirmed).await;
         disk_trouble.note("save the revocation list, which is in force", saved);
+        confirmed = being_saved;
 
         let polled = if member.is_ready() {
             polled
@@ -45,6 +49,7 @@ pub async fn run(member: Arc<FleetMember>) {
         let next_poll = match trouble.note("poll for kills", polled) {
             // The next poll confirms the new version, and fetches the next page.
             Some(true) => continue,
+            _ if has_polled_meanwhile => continue,
             Some(false) => started + interval,
             None => Instant::now() + RETRY_PAUSE.min(interval),
         };
@@ -55,16 +60,34 @@ pub async fn run(member: Arc<FleetMember>) {
     }
 }
 
-async fn save(member: &Arc<FleetMember>) -> anyhow::Result<()> {
-    let member = member.clone();
-    Ok(spawn_blocking(move || member.containment.save()).await??)
+/// Saves the list. Polls that fall due meanwhile go ahead, so that a slow disk delays no kill.
+///
+/// They confirm nothing beyond `confirmed`. The second value says whether there were any.
+async fn save_and_poll_meanwhile(
+    member: &Arc<FleetMember>,
+    confirmed: Option<Position>,
+) -> (io::Result<()>, bool) {
+    let containment = member.containment.clone();
+    let mut saving = spawn_blocking(move || containment.save());
+    let mut has_polled = false;
+    loop {
+        tokio::select! {
+            biased;
+            saved = &mut saving => return (saved.map_err(io::Error::from).flatten(), has_polled),
+            () = member.link.poll_now.notified() => {}
+            () = sleep(member.settings().poll_interval) => {}
+        }
+        // The poll that follows the save meets any failure again, and reports it.
+        poll(member, confirmed).await.ok();
+        has_polled = true;
+    }
 }
 
-/// Polls once. Returns whether there is news for Flightdeck: a later version of the list, or
-/// another skew.
-async fn poll(member: &Arc<FleetMember>) -> anyhow::Result<bool> {
-    let known_position = member.containment.position();
-    let request = build_request(member, false);
+/// Asks for the changes since `known_position`, which confirms that position to Flightdeck.
+///
+/// Returns whether there is news for Flightdeck: a later version of the list, or another skew.
+async fn poll(member: &Arc<FleetMember>, known_position: Option<Position>) -> anyhow::Result<bool> {
+    let request = build_request(member, known_position, false);
     let asked_at = Instant::now();
     let response = send(member, &request).await?;
 
@@ -84,6 +107,12 @@ async fn poll(member: &Arc<FleetMember>) -> anyhow::Result<bool> {
     member.clock.set(page.issued_at, asked_at);
     let reported_skew_ms = request.gateway.and_then(|gateway| gateway.clock_skew_ms);
     let has_new_skew = check_skew(member, reported_skew_ms);
+
+    // What is in force may be ahead of what is saved. Then only a page that reaches as far is used.
+    let in_force = member.containment.position();
+    if in_force != known_position && !reaches_past_both(&page, known_position, in_force) {
+        return Ok(true);
+    }
 
     if known_position.is_some_and(|known| known.epoch != page.position.epoch) {
         hand_back(member)
@@ -121,6 +150,13 @@ async fn poll(member: &Arc<FleetMember>) -> anyhow::Result<bool> {
         member.link.has_caught_up.set(()).ok();
     }
     Ok(has_moved || has_new_skew)
+}
+
+fn reaches_past_both(page: &Page, first: Option<Position>, second: Option<Position>) -> bool {
+    let end = page.position;
+    let is_reached =
+        |position: Position| position.epoch == end.epoch && position.version <= end.version;
+    first.is_some_and(is_reached) && second.is_some_and(is_reached)
 }
 
 /// Returns whether the skew is notably different from the one that was last reported, and warns
@@ -164,7 +200,7 @@ async fn hand_back(member: &FleetMember) -> anyhow::Result<()> {
 
 /// Tells Flightdeck that this gateway is leaving.
 pub(super) async fn say_goodbye(member: &FleetMember) -> anyhow::Result<()> {
-    let request = build_request(member, true);
+    let request = build_request(member, member.containment.position(), true);
     send(member, &request).await?;
     Ok(())
 }
@@ -179,8 +215,7 @@ async fn send(member: &FleetMember, request: &PollRequest) -> anyhow::Result<Pol
 }
 
 /// Builds a poll, which also reports this gateway's state and its auto-kills.
-fn build_request(member: &FleetMember, leaving: bool) -> PollRequest {
-    let list = member.containment.position();
+fn build_request(member: &FleetMember, list: Option<Position>, leaving: bool) -> PollRequest {
     let spool = &member.spool;
     let snapshot = member.snapshot.load();
     let gaps = snapshot.iter().flat_map(|snapshot| &snapshot.gaps);

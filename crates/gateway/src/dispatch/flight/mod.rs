@@ -5,9 +5,11 @@ mod state;
 mod tests;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use arrestor_rules::refusal::{Cause, Refusal};
 pub use state::{FlightEvent, FlightState};
+use tokio::time::timeout;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::Dispatcher;
@@ -16,6 +18,9 @@ use crate::audit::CallResult;
 use crate::audit::spool::{SpoolError, StagedLine};
 use crate::metrics::Durations;
 use crate::trace::Trace;
+
+/// How long a call that a stop has ended waits for the disk, before its caller is told all the same.
+const STOP_PATIENCE: Duration = Duration::from_millis(500);
 
 /// If it is dropped before `finish`, as at a shutdown, it records what its state says.
 pub struct Flight {
@@ -92,17 +97,17 @@ impl Flight {
     /// Await it before the caller gets its last byte, since the verdict on the caller's next call
     /// may depend on it.
     pub async fn finish(&mut self, failure: Option<&Refusal>) {
-        let result = self.state.result(failure.map(|refusal| refusal.cause));
+        let cause = failure.map(|refusal| refusal.cause);
+        let result = self.state.result(cause);
         let line = self.record(&result);
         // The cluster is told where the result is in the spool, so that comes first. If the disk
         // refuses it, the spool keeps it in memory, and the call cannot be undone.
-        self.dispatcher
-            .controls
-            .recorder
-            .spool
-            .written(line)
-            .await
-            .ok();
+        let written = self.dispatcher.controls.recorder.spool.written(line);
+        if cause.is_some_and(is_stop) {
+            Box::pin(timeout(STOP_PATIENCE, written)).await.ok();
+        } else {
+            written.await.ok();
+        }
         self.clearance.settle(&result).await;
     }
 
@@ -141,6 +146,13 @@ impl Drop for Flight {
             self.dispatcher.controls.recorder.spool.wake_writer();
         }
     }
+}
+
+fn is_stop(cause: Cause) -> bool {
+    matches!(
+        cause,
+        Cause::SessionKilled | Cause::InvalidKey | Cause::WorkspaceDisabled
+    )
 }
 
 fn unrecordable(error: SpoolError) -> Refusal {

@@ -79,3 +79,20 @@ async fn a_kill_between_the_clearance_and_the_permit_leaves_no_intent() {
     assert_eq!(refusal.unwrap().cause, Cause::SessionKilled);
     assert_eq!(record(&rig), json!([["SESSION_KILL_ENFORCED", null]]));
 }
+
+#[tokio::test(start_paused = true)]
+async fn only_the_caller_of_an_interrupted_call_is_answered_while_the_disk_hangs() {
+    let mut rig = Rig::new(json!({}));
+    let mut interrupted = flight(&rig).await;
+    let mut ordinary = flight(&rig).await;
+    rig.hang_spool();
+
+    let second = Duration::from_secs(1);
+    let kill = Cause::SessionKilled.saying("killed");
+    assert!(
+        timeout(second, interrupted.finish(Some(&kill)))
+            .await
+            .is_ok()
+    );
+    assert!(timeout(second, ordinary.finish(None)).await.is_err());
+}
