@@ -19,7 +19,10 @@ async fn assert_shows_as_read_only(arrestor: &Deployment) {
         .process
         .await_log("the server is read-only")
         .await;
-    assert_eq!(metric(&flightdeck.url, "arrestor_database_up").await, 0);
+    until("the metric to follow the log", async || {
+        metric(&flightdeck.url, "arrestor_database_up").await == 0
+    })
+    .await;
     Reply::to(client().get(format!("{}/readyz", flightdeck.url)))
         .await
         .fails(503, "read-only");

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 /// Each module may name only those that come after it, so no circle can form.
-const LAYERS: [&str; 22] = [
+const LAYERS: [&str; 23] = [
     "server",
     "protocols",
     "dispatch",
@@ -26,6 +26,7 @@ const LAYERS: [&str; 22] = [
     "data_dir",
     "clock",
     "background",
+    "boxed",
 ];
 
 /// These put the layers together, so they may name any.

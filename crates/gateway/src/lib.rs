@@ -7,6 +7,7 @@ mod admission;
 mod audit;
 mod auth;
 mod background;
+mod boxed;
 mod clock;
 mod containment;
 mod data_dir;

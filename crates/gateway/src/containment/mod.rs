@@ -112,6 +112,9 @@ impl Containment {
         let Some(session) = session else {
             return Ok(then(0));
         };
+        if let Some(generation) = state.generation_without_kill(workspace_id, session) {
+            return Ok(then(generation));
+        }
         let session_state = state.session(workspace_id, session, self.clock.earliest());
         if session_state.kill.is_some() {
             return Err(Refusal::session_killed(session));

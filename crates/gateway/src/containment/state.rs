@@ -85,6 +85,14 @@ impl State {
         SessionState { kill, ..listed }
     }
 
+    /// The session's generation, if it plainly has no kill, live or expired. That holds for nearly
+    /// every call, and takes no look at the clock.
+    pub fn generation_without_kill(&self, workspace_id: &str, session: &SessionId) -> Option<u32> {
+        let listed = self.list.session(workspace_id, session);
+        let has_no_kill = listed.kill.is_none() && self.unreported.is_empty();
+        has_no_kill.then_some(listed.generation)
+    }
+
     /// The session's auto-kill, if it is live and the list does not show it yet.
     fn unreported_kill(
         &self,

@@ -10,6 +10,7 @@ use super::flight::Flight;
 use super::relay::{self, Relay};
 use super::{Codec, Destination, Dispatcher, Draft, MessageDraft, Outlet, ToolCallDraft};
 use crate::admission::Clearance;
+use crate::boxed;
 use crate::heavy;
 use crate::limits::Lease;
 use crate::response::Response;
@@ -60,7 +61,9 @@ impl Permit {
         codec: impl Codec,
         outlet: &Outlet,
     ) -> Result<Response, Refusal> {
-        let flying = Box::pin(self.fly(Box::new(codec), outlet.clone()));
+        let codec = Box::new(codec);
+        let outlet = outlet.clone();
+        let flying = boxed::in_place(|| self.fly(codec, outlet));
         let task = tokio::spawn(heavy::movable(flying));
         task.await.unwrap_or_else(|_| {
             Err(Cause::OutcomeUnknown
@@ -132,7 +135,7 @@ async fn send_and_relay(
                 &flight.trace,
                 &last_check,
             );
-            Box::pin(relay.run(source, &mut flight.state)).await
+            boxed::in_place(|| relay.run(source, &mut flight.state)).await
         }
     }
 }

@@ -9,6 +9,7 @@ use http::{HeaderName, HeaderValue, Method};
 use uuid::Uuid;
 
 use super::Health;
+use crate::boxed;
 use crate::dispatch::{Dispatcher, outlet};
 use crate::heavy;
 use crate::protocols::{Exchange, RequestBody, Services, a2a, mcp, models};
@@ -63,11 +64,11 @@ impl Router {
         body: RequestBody,
     ) -> BoxFuture<'static, Response> {
         let response = match route {
-            Route::McpEndpoint => return Box::pin(mcp::answer(exchange, body)),
-            Route::RestToolCall => return Box::pin(mcp::rest::call_tool(exchange, body)),
+            Route::McpEndpoint => return boxed::in_place(|| mcp::answer(exchange, body)),
+            Route::RestToolCall => return boxed::in_place(|| mcp::rest::call_tool(exchange, body)),
             Route::RestToolList => return Box::pin(mcp::rest::list_tools(exchange)),
-            Route::Models => return Box::pin(models::answer(exchange, body)),
-            Route::Agent => return Box::pin(a2a::answer(exchange, body)),
+            Route::Models => return boxed::in_place(|| models::answer(exchange, body)),
+            Route::Agent => return boxed::in_place(|| a2a::answer(exchange, body)),
             Route::AgentCard => return Box::pin(a2a::show_card(exchange)),
             Route::Liveness => Health::liveness(),
             Route::Readiness => self.health.readiness(),

@@ -24,6 +24,7 @@ use serde_json::value::RawValue;
 use super::request_body::{BufferedBody, json_text};
 use super::{Exchange, RequestBody};
 use crate::auth::Principal;
+use crate::boxed;
 use crate::dispatch::{Passage, Permit};
 use crate::response::Response;
 use crate::upstream::Agent;
@@ -112,7 +113,7 @@ async fn handle(
     let principal = exchange.authenticate()?;
     let body = exchange.read_body(&principal, body).await?;
     let size = body.bytes.len();
-    let admitting = Box::pin(read_and_admit(exchange, &principal, body, request_id));
+    let admitting = boxed::in_place(|| read_and_admit(exchange, &principal, body, request_id));
     match principal.work_on(size, admitting).await? {
         Next::Send(permit, codec) => permit.send(*codec, &exchange.outlet).await,
         Next::Respond(response) => Ok(response),

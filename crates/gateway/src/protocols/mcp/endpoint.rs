@@ -15,6 +15,7 @@ use super::error::{self, RefusedRequest};
 use super::native::ToolCallCodec;
 use super::{header_check, merged, native};
 use crate::auth::Principal;
+use crate::boxed;
 use crate::dispatch::Permit;
 use crate::protocols::request_body::{BufferedBody, json_text};
 use crate::protocols::{Exchange, RequestBody};
@@ -57,7 +58,7 @@ async fn handle(
 
     let body = exchange.read_body(&principal, body).await?;
     let size = body.bytes.len();
-    let admitting = Box::pin(read_and_admit(exchange, principal.clone(), body, request));
+    let admitting = boxed::in_place(|| read_and_admit(exchange, principal.clone(), body, request));
     match principal.work_on(size, admitting).await? {
         Next::SendNatively(permit, codec) => permit.send(codec, &exchange.outlet).await,
         Next::SendAsClient(permit, codec) => permit.send(codec, &exchange.outlet).await,
@@ -105,7 +106,8 @@ async fn read_and_admit(
     };
     match tool {
         Some(tool) if is_merged(exchange) => {
-            let (permit, codec) = Box::pin(merged::admit(&caller, &message, tool, body)).await?;
+            let (permit, codec) =
+                boxed::in_place(|| merged::admit(&caller, &message, tool, body)).await?;
             Ok(Next::SendAsClient(permit, codec))
         }
         Some(tool) => {

@@ -13,6 +13,7 @@ use super::caller::Caller;
 use super::client_call::{self, BareResult, ClientCodec};
 use super::listed_tools;
 use crate::auth::Principal;
+use crate::boxed;
 use crate::dispatch::Permit;
 use crate::heavy;
 use crate::protocols::request_body::{BufferedBody, json_text};
@@ -39,7 +40,7 @@ async fn tool_result(exchange: &mut Exchange, body: RequestBody) -> Result<Bytes
     let principal = exchange.authenticate()?;
     let body = exchange.read_body(&principal, body).await?;
     let size = body.bytes.len();
-    let admitting = Box::pin(admit(exchange, principal.clone(), body));
+    let admitting = boxed::in_place(|| admit(exchange, principal.clone(), body));
     let permit = principal.work_on(size, admitting).await?;
     let response = permit
         .send(ClientCodec::default(), &exchange.outlet)

@@ -23,6 +23,7 @@ use super::{Exchange, RequestBody, refusal};
 use crate::admission::extras::Extras;
 use crate::admission::{Content, Proposal};
 use crate::auth::Principal;
+use crate::boxed;
 use crate::dispatch::{Destination, Draft, MessageDraft, Permit};
 use crate::response::Response;
 
@@ -64,7 +65,7 @@ async fn call_model(
     let principal = exchange.authenticate()?;
     let body = exchange.read_body(&principal, body).await?;
     let size = body.bytes.len();
-    let admitting = Box::pin(admit(exchange, principal.clone(), route, body));
+    let admitting = boxed::in_place(|| admit(exchange, principal.clone(), route, body));
     let (permit, codec) = principal.work_on(size, admitting).await?;
     permit.send(codec, &exchange.outlet).await
 }
