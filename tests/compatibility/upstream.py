@@ -60,11 +60,14 @@ class Upstream:
         return [request for request in self.requests if request.path.startswith(path)]
 
     def reply(self, request: Request) -> Reply:
-        self.requests.append(request)
         path = request.path.partition("?")[0]
+        # A gateway listens to its MCP sessions, and ends them, at times of its own choosing.
+        if path == "/mcp" and not request.body:
+            return Reply(405)
+        self.requests.append(request)
         if path.startswith("/hooks/"):
             return self.webhook_replies.get(path, Reply())
-        if path == "/mcp" and request.body:
+        if path == "/mcp":
             return self._reply_as_mcp_server(request.json())
         if path.endswith("/agent-card.json"):
             return Reply(body={"name": "Agent", "url": URL, "skills": [{"id": "quote"}]})
