@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, TypeVar
 from .deployment import Deployment
 from .processes import Server, require, wait_for
 from .rig import Rig
-from .traffic import Load, Traffic, send
+from .traffic import Load, Route, Traffic, send
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
@@ -58,7 +58,9 @@ def admitted(deployment: Deployment, traffic: Traffic, seconds: int, calls: int 
         load.answered <= succeeded <= load.answered + traffic.connections,
         f"wrk got {load.answered} answers, but the gateway counts {succeeded} successes",
     )
-    deployment.sent[traffic.sessions] += load.answered + traffic.connections
+    # Model calls must not move the tools' rotation on. Its gaps could then add up to a loop.
+    if traffic.route is not Route.CHAT:
+        deployment.sent[traffic.sessions] += load.answered + traffic.connections
     return load
 
 

@@ -182,7 +182,8 @@ impl Controls {
         }
     }
 
-    /// Waits until a refusal, and any auto-kill that came with it, would survive a crash.
+    /// Waits until a refusal, and any auto-kill that came with it, would survive a crash. It gives up
+    /// on a disk that hangs.
     pub async fn finish_writing(&self) {
         self.gate.containment.write_changes_aside().await;
         self.recorder.spool.catch_up().await;

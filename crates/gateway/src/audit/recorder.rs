@@ -153,13 +153,17 @@ impl Recorder {
             .get_or_create(&[("rule", rule), ("action", action)])
             .inc();
 
-        if is_admitted || self.has_allowance(&self.observation_throttle, principal, call, cause) {
-            let data = CallData {
-                findings: report.counts,
-                found_in: Some(side.into()),
-                action: Some(action.into()),
-                ..describe(call)
-            };
+        let data = CallData {
+            findings: report.counts,
+            found_in: Some(side.into()),
+            action: Some(action.into()),
+            ..describe(call)
+        };
+        if is_admitted {
+            // The call is about to wait for its intent or its result, and this shares that write.
+            self.spool
+                .stage(&self.line(kind, self.clock.now(), principal, call, data));
+        } else if self.has_allowance(&self.observation_throttle, principal, call, cause) {
             self.append(kind, principal, call, data);
         }
     }

@@ -110,7 +110,7 @@ async fn poll(member: &Arc<FleetMember>, known_position: Option<Position>) -> an
 
     // What is in force may be ahead of what is saved. Then only a page that reaches as far is used.
     let in_force = member.containment.position();
-    if in_force != known_position && !reaches_past_both(&page, known_position, in_force) {
+    if in_force != known_position && !carries_on(&page, known_position, in_force) {
         return Ok(true);
     }
 
@@ -152,11 +152,14 @@ async fn poll(member: &Arc<FleetMember>, known_position: Option<Position>) -> an
     Ok(has_moved || has_new_skew)
 }
 
-fn reaches_past_both(page: &Page, first: Option<Position>, second: Option<Position>) -> bool {
+/// Whether a page that was asked for from `asked` carries on the list that is `in_force`.
+fn carries_on(page: &Page, asked: Option<Position>, in_force: Option<Position>) -> bool {
     let end = page.position;
-    let is_reached =
-        |position: Position| position.epoch == end.epoch && position.version <= end.version;
-    first.is_some_and(is_reached) && second.is_some_and(is_reached)
+    let leads_to_end = |start: Position| {
+        let is_same_list = start.deployment == end.deployment && start.epoch == end.epoch;
+        is_same_list && (start.version < end.version || start == end)
+    };
+    asked.is_none_or(leads_to_end) && in_force.is_some_and(leads_to_end)
 }
 
 /// Returns whether the skew is notably different from the one that was last reported, and warns

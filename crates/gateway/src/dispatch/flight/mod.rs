@@ -95,7 +95,7 @@ impl Flight {
     /// Records the result, tells the cluster and settles the budgets.
     ///
     /// Await it before the caller gets its last byte, since the verdict on the caller's next call
-    /// may depend on it.
+    /// may depend on it. A call that a stop has ended waits only briefly for the disk.
     pub async fn finish(&mut self, failure: Option<&Refusal>) {
         let cause = failure.map(|refusal| refusal.cause);
         let result = self.state.result(cause);
