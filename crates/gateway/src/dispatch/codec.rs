@@ -198,13 +198,21 @@ pub trait StreamedTexts: Sync {
 pub struct Delta {
     /// Tells this text from the others in the stream.
     pub text_id: String,
-    /// Where in the event the piece is, as a JSON pointer.
+    /// Where in the event the piece is, as a JSON pointer that needs no escapes.
     pub pointer: String,
     pub is_last: bool,
 }
 
 impl Delta {
+    /// This runs for every event, so it avoids `Value::pointer`, which copies each step twice.
     pub fn piece<'a>(&self, event: &'a Value) -> Option<&'a str> {
-        event.pointer(&self.pointer)?.as_str()
+        let mut value = event;
+        for step in self.pointer.split('/').skip(1) {
+            value = match value {
+                Value::Array(items) => items.get(step.parse::<usize>().ok()?)?,
+                _ => value.get(step)?,
+            };
+        }
+        value.as_str()
     }
 }
