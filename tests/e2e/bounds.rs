@@ -98,6 +98,34 @@ async fn replies_that_nobody_reads_are_not_all_fetched_and_none_is_lost() {
 }
 
 #[tokio::test]
+async fn a_gateway_that_falls_idle_gives_back_the_memory_of_large_messages() {
+    let (arrestor, gateway) = deployment_with("ARRESTOR_MAX_BUFFERED_SIZE", "256MiB").await;
+    let process = &gateway.process;
+    let when_idle = process.allocated_mebibytes();
+
+    let mut calls = Vec::new();
+    let mut unread_replies = Vec::new();
+    for number in 0..4 {
+        let agent = gateway.acme(&number.to_string());
+        calls.push(agent.begin("wait", megabytes(10)));
+        let screenshot = agent.tool_request("screenshot", json!({}));
+        unread_replies.push(screenshot.send().await.unwrap());
+    }
+    until("all calls to run", async || arrestor.upstream.count() == 8).await;
+    assert!(process.allocated_mebibytes() > when_idle + 40);
+
+    arrestor.upstream.release.cancel();
+    for call in calls {
+        call.await.unwrap().ok();
+    }
+    drop(unread_replies);
+    until("the memory to go back to the system", async || {
+        process.allocated_mebibytes() < when_idle + 20
+    })
+    .await;
+}
+
+#[tokio::test]
 async fn a_key_gets_half_of_the_connections_and_idle_ones_make_way() {
     let (arrestor, gateway) = deployment_with("ARRESTOR_MAX_CONNECTIONS", "8").await;
     let calls = ["a", "b", "c", "d"].map(|session| gateway.acme(session).begin("wait", json!({})));

@@ -1,14 +1,18 @@
-//! What a process needs from the operating system: signals, limits and output.
+//! What a process needs from the operating system: signals, limits, memory and output.
 
 use std::fmt::Display;
 use std::io::{Write, stderr, stdout};
+use std::time::Duration;
 
 use anyhow::Context;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
-/// Starts the log, raises the limit on open files, and listens for signals.
+/// How often a server gives the memory that it no longer uses back to the system.
+const MEMORY_RETURN_INTERVAL: Duration = Duration::from_secs(2);
+
+/// Starts the log, raises the limit on open files, returns unused memory, and listens for signals.
 ///
 /// Returns a token that the first SIGINT or SIGTERM cancels. A second one ends the process at once.
 pub fn become_server(log_level: &str) -> anyhow::Result<CancellationToken> {
@@ -21,6 +25,8 @@ pub fn become_server(log_level: &str) -> anyhow::Result<CancellationToken> {
         maximum,
     };
     setrlimit(Resource::Nofile, limit).ok();
+
+    tokio::spawn(return_unused_memory());
 
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut terminate = signal(SignalKind::terminate())?;
@@ -39,6 +45,17 @@ pub fn become_server(log_level: &str) -> anyhow::Result<CancellationToken> {
         }
     });
     Ok(stopping)
+}
+
+/// Left to itself, the allocator returns memory only while it is busy. A server that fell idle
+/// after a burst would keep all that the burst took.
+async fn return_unused_memory() {
+    // Without force, what was freed in the last few seconds stays, since it may be needed again.
+    let force = false;
+    loop {
+        tokio::time::sleep(MEMORY_RETURN_INTERVAL).await;
+        mimalloc::collect(force);
+    }
 }
 
 /// Writes to stdout. Unlike `print!`, it does not panic when the reader has gone.

@@ -60,6 +60,16 @@ impl Process {
         self.child.try_wait().unwrap().is_none()
     }
 
+    /// The memory that it has allocated and the system still keeps for it, in MiB.
+    pub fn allocated_mebibytes(&self) -> usize {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
+        let amount = status
+            .lines()
+            .find_map(|line| line.strip_prefix("RssAnon:")?.strip_suffix("kB"));
+        let kibibytes: usize = amount.unwrap().trim().parse().unwrap();
+        kibibytes / 1024
+    }
+
     pub fn signal(&mut self, signal: Signal) {
         // The id of a child that has been waited for may be another process's by now.
         if self.is_running() {
