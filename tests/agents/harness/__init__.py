@@ -1,0 +1,1 @@
+"""What surrounds the gateway in these tests: its upstreams, its operator and its clients."""
