@@ -144,14 +144,35 @@ need_node() (
             micromamba create --yes --quiet --prefix "$prefix" --override-channels -c conda-forge nodejs=22
         fi
     fi
-    cd "$REPO/tests/interop/node" || return
+    need_node_modules "$REPO/tests/interop/node"
+)
+
+# need_node_modules FOLDER: the packages in its lock file.
+need_node_modules() (
+    local programs=$TOOLS/node/bin
+    cd "$1" || return
     cmp -s package-lock.json node_modules/.installed && return
-    [[ -x $prefix/bin/npm ]] || have npm || die "install npm and rerun"
+    [[ -x $programs/npm ]] || have npm || die "install npm and rerun"
     say "installing $PWD/node_modules"
-    env PATH="$prefix/bin:$PATH" npm ci --ignore-scripts --no-audit --no-fund --no-update-notifier --loglevel=error
+    env PATH="$programs:$PATH" npm ci --ignore-scripts --no-audit --no-fund --no-update-notifier --loglevel=error
     # Copied last, so that an interrupted install is redone.
     cp package-lock.json node_modules/.installed
 )
+
+# Claude Code, Codex and opencode in $TOOLS/agents/bin. Call need_node first.
+need_agents() {
+    local modules=$REPO/tests/agents/node/node_modules program
+    need_node_modules "${modules%/*}"
+    mkdir -p "$TOOLS/agents/bin"
+    # The packages are optional, so that npm takes only this processor's. It also forgives a failed download.
+    for program in "$modules"/{@anthropic-ai/claude-code-*/claude,@openai/codex-*/vendor/*/bin/codex,opencode-*/bin/opencode}; do
+        if [[ ! -x $program ]]; then
+            rm -f "$modules/.installed"
+            die "npm did not install $program; these tests need Linux with glibc, on x86-64 or Arm64"
+        fi
+        ln -sf "$program" "$TOOLS/agents/bin/"
+    done
+}
 
 # A launcher at $TOOLS/chromium/bin/chromium, for the one on PATH or else Debian's: conda-forge has none.
 need_chromium() {
