@@ -13,6 +13,7 @@ mod log;
 mod oncall;
 mod process;
 mod replay;
+mod run;
 mod table;
 
 use std::process::ExitCode;
@@ -41,6 +42,9 @@ enum Command {
     Gateway(arrestor_gateway::Options),
     /// Serve a stdio MCP server over HTTP, so that a gateway can reach it
     Bridge(bridge::Options),
+    /// Start an agent with its model calls pointed at a gateway
+    #[command(after_help = run::WHAT_IT_SETS)]
+    Run(run::Options),
     /// Create or update what a fleet file names
     Apply(apply::Options),
     /// Find, kill and revive sessions
@@ -90,6 +94,7 @@ async fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Flightdeck(options) => run_flightdeck(options).await,
         Command::Gateway(options) => run_gateway(options).await,
         Command::Bridge(options) => bridge::run(options).await,
+        Command::Run(options) => run::run(&options),
         Command::Apply(options) => apply::run(options).await,
         Command::Fleet(options) => fleet::show(options).await,
         Command::Replay(options) => replay::run(options).await,

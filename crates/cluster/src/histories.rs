@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use arrestor_rules::call::{Plane, SessionId};
+use arrestor_rules::local::Prompt;
 use arrestor_rules::loops::{Answer, Detection, History, Step, Thresholds};
 use hashlink::LinkedHashMap;
 use hashlink::linked_hash_map::Entry;
@@ -34,6 +35,22 @@ pub struct Finish {
     pub plane: Plane,
     pub step: Step,
     pub answer: Answer,
+}
+
+/// News for a session's history of local calls.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Amendment {
+    pub workspace_id: Arc<str>,
+    pub session: SessionId,
+    pub fact: Fact,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Fact {
+    /// A person has written a new message.
+    Prompt(Prompt),
+    /// The tool of this step is a read-only tool of an MCP server.
+    ReadOnly(Step),
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -82,6 +99,19 @@ impl Histories {
         };
         if let Some(session) = sessions.get_mut(&(call.session.clone(), call.plane)) {
             session.history.finish(call.step, call.answer);
+        }
+    }
+
+    pub fn amend(&mut self, amendment: &Amendment) {
+        let Some(sessions) = self.0.get_mut(&amendment.workspace_id) else {
+            return;
+        };
+        let Some(session) = sessions.get_mut(&(amendment.session.clone(), Plane::Local)) else {
+            return;
+        };
+        match amendment.fact {
+            Fact::Prompt(prompt) => session.history.note_prompt(prompt),
+            Fact::ReadOnly(step) => session.history.note_read_only(step),
         }
     }
 

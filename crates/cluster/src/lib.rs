@@ -29,7 +29,7 @@ use arrestor_net::channel::TlsOptions;
 use arrestor_net::secret::{Tokens, random};
 use arrestor_rules::revocations::AutoKill;
 use histories::Histories;
-pub use histories::{Admission, Finish};
+pub use histories::{Admission, Amendment, Fact, Finish};
 pub use machine::Verdict;
 use machine::{Command, Reply};
 use notes::Notes;
@@ -46,7 +46,7 @@ use writer::Writer;
 
 /// The version of the replicated state. Raise it whenever what is replicated, or how it is judged,
 /// changes.
-const FORMAT: u32 = 1;
+const FORMAT: u32 = 2;
 /// A gateway that finds no working group for this long serves on its own history.
 const SETTLE_TIME: Duration = Duration::from_secs(8);
 /// How long a gateway that stops waits for its group to let it go.
@@ -272,6 +272,12 @@ impl Cluster {
     pub async fn finish(&self, call: Finish, max_wait: Duration) {
         self.own_histories.lock().finish(&call);
         self.submit(Command::Finish(call), max_wait).await;
+    }
+
+    /// Tells a session's history of local calls something that is no call.
+    pub async fn amend(&self, amendment: Amendment, max_wait: Duration) {
+        self.own_histories.lock().amend(&amendment);
+        self.submit(Command::Amend(amendment), max_wait).await;
     }
 
     /// Returns what the note reads afterwards: in the cluster or, if that does not answer, on this gateway.

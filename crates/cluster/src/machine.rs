@@ -9,7 +9,7 @@ use hashlink::LinkedHashMap;
 use serde::{Deserialize, Serialize};
 
 use crate::accounts::{Accounts, Reservation, Settlement, Shortfall};
-use crate::histories::{Admission, Finish, Histories};
+use crate::histories::{Admission, Amendment, Finish, Histories};
 use crate::notes::{Notes, Swap};
 
 /// How many kills are kept. Evicting one lifts nothing, because each gateway keeps its own copy
@@ -19,7 +19,7 @@ const MAX_KILLS: usize = 100_000;
 /// the most recent writers.
 const MAX_WRITERS: usize = 1000;
 
-/// An operation on the shared state.
+/// An operation on the shared state. Add new ones at the end, since Redis keeps some by their number.
 #[derive(Serialize, Deserialize)]
 pub enum Command {
     Admit(Admission),
@@ -30,6 +30,7 @@ pub enum Command {
     Kill(AutoKill),
     Expire { now_ms: i64 },
     Ping,
+    Amend(Amendment),
 }
 
 /// The result of one command.
@@ -119,6 +120,7 @@ impl Machine {
             Command::Reserve(call) => return Reply::Reserved(self.accounts.reserve(&call)),
             Command::Settle(call) => self.accounts.settle(&call),
             Command::Finish(call) => self.histories.finish(&call),
+            Command::Amend(amendment) => self.histories.amend(&amendment),
             Command::Kill(kill) => self.kill(kill),
             Command::Expire { now_ms } => {
                 self.histories.expire(now_ms);

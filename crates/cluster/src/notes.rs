@@ -14,15 +14,15 @@ const KINDS: usize = 4;
 
 /// What a note is about.
 ///
-/// State format 1 has no field for it, so a note's expiry tells: in milliseconds, it leaves this remainder
-/// when it is divided by the number of kinds. That way gateways of the first release stay in the same group.
+/// A note has no field for it, so a note's expiry tells: in milliseconds, it leaves this remainder
+/// when it is divided by the number of kinds. That way the first release reads the same notes in Redis.
 #[derive(Clone, Copy, Debug)]
 pub enum NoteKind {
     /// A call has an approval, so no outage may release it.
     Approval,
-    /// A round of a call has been continued.
+    /// A round of a call has been continued, or a stored conversation lacks the output of a call.
     Round,
-    /// The session in which a model asked for a tool.
+    /// What a model has asked for or answered, and in which session.
     ToolUse,
     /// An agent's session with an MCP server.
     UpstreamSession,

@@ -98,6 +98,7 @@ impl Flightdeck for Rpc {
                 let results = [
                     app.store.note_gateway(&gateway, is_ahead).await,
                     app.store.store_auto_kills(&reports).await,
+                    app.store.note_listed_tools(&request.tool_listings).await,
                 ];
                 for error in results.into_iter().filter_map(Result::err) {
                     tracing::warn!(
@@ -113,6 +114,7 @@ impl Flightdeck for Rpc {
         Ok(Response::new(PollResponse {
             revocations: Some(self.0.signing_keys.sign(&page).into()),
             configuration_version: versions.configuration,
+            knows_local_plane: true,
         }))
     }
 

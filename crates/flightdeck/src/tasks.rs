@@ -54,8 +54,8 @@ pub async fn expire_approvals(shared: Arc<Shared>) {
     .await;
 }
 
-/// Closes the open calls of gateways that have gone silent. A gateway counts as silent only once
-/// this replica has been able to hear it for a while.
+/// Closes the open calls of gateways and clients that have gone silent. Either counts as silent only
+/// once this replica has been able to hear it for a while.
 pub async fn close_abandoned_calls(shared: Arc<Shared>) {
     let mut trouble = Trouble::default();
     loop {
@@ -68,8 +68,11 @@ pub async fn close_abandoned_calls(shared: Arc<Shared>) {
         let was_frozen = started.elapsed() > 2 * TIME_TO_RETURN;
         let stayed_up = up_since.is_some() && up_since == *shared.database_up_since.borrow();
         if stayed_up && !was_frozen {
-            let closed =
-                with_timeout(JOB_TIMEOUT, shared.store.close_calls_of_silent_gateways()).await;
+            let close = async {
+                shared.store.close_calls_of_silent_gateways().await?;
+                shared.store.close_unreported_local_calls().await
+            };
+            let closed = with_timeout(JOB_TIMEOUT, close).await;
             trouble.note("close abandoned calls", closed);
         }
     }
@@ -87,7 +90,8 @@ pub async fn forget_old_rows(shared: Arc<Shared>) {
     let forget = || async {
         let deliveries = store.forget_old_deliveries().await;
         let activity = store.forget_old_activity().await;
-        deliveries.and(activity)
+        let tools = store.forget_unlisted_tools().await;
+        deliveries.and(activity).and(tools)
     };
     repeat(
         "forget old deliveries and activity",

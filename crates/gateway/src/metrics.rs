@@ -5,6 +5,7 @@ use std::sync::atomic::AtomicU64;
 use arrestor_net::metrics::{Counters, register, start_at_zero};
 use arrestor_rules::audit::Outcome;
 use arrestor_rules::call::Plane;
+use arrestor_rules::loops::Detection;
 use arrestor_rules::refusal::{Cause, Refusal};
 use arrestor_rules::usage::Usage;
 use prometheus_client::metrics::counter::Counter;
@@ -85,9 +86,11 @@ impl Metrics {
         );
         start_at_zero(&metrics.kills_enforced, [planes, sources]);
         start_at_zero(&metrics.sessions_killed, [("source", &["auto"])]);
-        for loops in [&metrics.loops, &metrics.hop_loops, &metrics.loops_observed] {
-            start_at_zero(loops, [("loop_type", &["repetition", "cycle", "rate"])]);
+        for loops in [&metrics.loops, &metrics.loops_observed] {
+            start_at_zero(loops, [("loop_type", &Detection::LOOP_TYPES)]);
         }
+        let hop_loop_types = ["repetition", "cycle", "rate"];
+        start_at_zero(&metrics.hop_loops, [("loop_type", &hop_loop_types)]);
         let mut codes: Vec<&str> = Vec::new();
         for plane in Plane::ALL {
             codes.extend(Cause::ALL.iter().map(|cause| cause.code_on(plane)));

@@ -5,11 +5,14 @@ use std::time::Duration;
 
 use arrestor_cluster::{Cluster, NoteKind, Role, Swap};
 use arrestor_rules::digest::Digest;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use crate::clock::Clock;
 use crate::workspace::Workspace;
 
 const TOOL_USE_LIFETIME: Duration = Duration::from_hours(24);
+const MAX_EDIT_TRIES: usize = 32;
 
 #[derive(Clone)]
 pub struct Notes {
@@ -96,6 +99,34 @@ impl Note<'_> {
     pub async fn renew(&self, text: &str) {
         let found = self.read().await;
         self.swap(found.as_deref(), Some(text)).await;
+    }
+
+    /// Changes a note that is a JSON list. If another gateway changes it meanwhile, `edit` runs again.
+    pub async fn edit_list<T: Serialize + DeserializeOwned>(
+        &self,
+        mut edit: impl FnMut(&mut Vec<T>),
+    ) {
+        let mut found = self.read().await;
+        for _ in 0..MAX_EDIT_TRIES {
+            let text = found.as_deref().unwrap_or("[]");
+            let mut list = serde_json::from_str(text).unwrap_or_default();
+            edit(&mut list);
+            let edited = serde_json::to_string(&list).expect("a list of structs serialises");
+            if edited == text {
+                return;
+            }
+            let wanted = (!list.is_empty()).then_some(edited.as_str());
+            found = self.swap(found.as_deref(), wanted).await;
+            if found.as_deref() == wanted {
+                return;
+            }
+        }
+    }
+
+    pub async fn remove(&self) {
+        if let Some(found) = self.read().await {
+            self.swap(Some(&found), None).await;
+        }
     }
 
     fn swap_command(&self, expected: Option<&str>, new: Option<&str>) -> Swap {

@@ -149,7 +149,7 @@ impl Trace {
         let target = call.target.to_string();
         let operation = call.operation.clone();
         let (verb, name, plane_attributes) = match call.plane {
-            Plane::Mcp => (
+            Plane::Mcp | Plane::Local => (
                 "execute_tool",
                 format!("tools/call {operation}"),
                 [("gen_ai.tool.name", operation), ("arrestor.server", target)],

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use anyhow::{Context, Error};
+use anyhow::{Context, Error, bail};
 use arrestor_net::seal::KeyRing;
 use arrestor_rules::call::Plane;
 use arrestor_rules::configuration;
@@ -65,6 +65,7 @@ impl Workspace {
                 Plane::A2a => {
                     agents.insert(id, Arc::new(Agent::new(upstream)));
                 }
+                Plane::Local => bail!("{id}: the local plane has no upstreams"),
             }
         }
 
@@ -145,7 +146,10 @@ fn guards_of(json: &Value) -> Digest {
         key.starts_with("approval.required-")
             || matches!(
                 key,
-                "approval.default-action" | "session.when-missing" | "revocations.when-stale"
+                "approval.default-action"
+                    | "local-tools.mode"
+                    | "session.when-missing"
+                    | "revocations.when-stale"
             )
     };
     let settings = json["settings"].as_object().into_iter().flatten();

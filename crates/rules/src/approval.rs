@@ -69,6 +69,7 @@ impl ApprovalRules {
         match call.plane {
             Plane::Mcp => self.for_tool(&call.target, &call.operation),
             Plane::A2a => self.for_hop(&call.target, call.operations()),
+            Plane::Local => self.for_names(call.server(), call.tool_names()),
             Plane::Llm => None,
         }
     }
@@ -83,9 +84,19 @@ impl ApprovalRules {
     }
 
     pub fn for_tool(&self, server: &str, tool: &str) -> Option<String> {
-        if let Some(glob) = self.tools.iter().find(|glob| glob.matches(tool)) {
+        self.for_names(Some(server), std::iter::once(tool))
+    }
+
+    fn for_names<'a>(
+        &self,
+        server: Option<&str>,
+        names: impl Iterator<Item = &'a str> + Clone,
+    ) -> Option<String> {
+        let matches_a_name = |glob: &&WildMatch| names.clone().any(|name| glob.matches(name));
+        if let Some(glob) = self.tools.iter().find(matches_a_name) {
             return Some(format!("approval.required-tools: {glob}"));
         }
+        let server = server?;
         let server = self.servers.iter().find(|id| *id == server)?;
         Some(format!("approval.required-servers: {server}"))
     }

@@ -10,6 +10,7 @@ use uuid::Uuid;
 use crate::Time;
 use crate::delegation::Hop;
 use crate::digest::Digest;
+use crate::local::{LocalTool, Prompt};
 
 const MAX_SESSION_ID_BYTES: usize = 256;
 pub const MAX_OPERATION_BYTES: usize = 512;
@@ -22,10 +23,13 @@ pub enum Plane {
     Mcp,
     Llm,
     A2a,
+    Local,
 }
 
 impl Plane {
-    pub const ALL: [Self; 3] = [Self::Mcp, Self::Llm, Self::A2a];
+    pub const ALL: [Self; 4] = [Self::Mcp, Self::Llm, Self::A2a, Self::Local];
+    /// The planes whose calls the gateway sends on. A local call is run by the client.
+    pub const WITH_UPSTREAMS: [Self; 3] = [Self::Mcp, Self::Llm, Self::A2a];
 
     pub fn named(name: &str) -> Option<Self> {
         Self::ALL.into_iter().find(|plane| plane.name() == name)
@@ -37,6 +41,7 @@ impl Plane {
             Self::Mcp => "MCP server",
             Self::Llm => "provider",
             Self::A2a => "agent",
+            Self::Local => "client",
         }
     }
 
@@ -45,6 +50,7 @@ impl Plane {
             Self::Mcp => "mcp",
             Self::Llm => "llm",
             Self::A2a => "a2a",
+            Self::Local => "local",
         }
     }
 }
@@ -54,7 +60,7 @@ impl TryFrom<String> for Plane {
 
     fn try_from(name: String) -> Result<Self, String> {
         Self::named(&name.to_lowercase())
-            .ok_or_else(|| format!("`{name}` is no plane: choose from mcp, llm, a2a"))
+            .ok_or_else(|| format!("`{name}` is no plane: choose from mcp, llm, a2a, local"))
     }
 }
 
@@ -106,9 +112,11 @@ pub enum SessionSource {
     Chain,
     Transport,
     Key,
+    /// The conversation that a model call continues, or in which a model asked for a tool call.
+    Conversation,
 }
 
-/// One tool call, model call or A2A hop.
+/// One MCP tool call, model call, A2A hop or local tool call.
 #[derive(Clone, Debug)]
 pub struct Call {
     pub id: Uuid,
@@ -122,9 +130,16 @@ pub struct Call {
     /// The tool, model or skill that it asks for. A hop need not name one.
     pub operation: String,
     pub arguments_digest: Digest,
-    /// Whether the server says that the tool changes nothing.
+    /// The digest of the arguments that `progress` compares, if it leaves some out.
+    pub compared_digest: Option<Digest>,
+    /// Whether the tool is known to change nothing.
     pub read_only: bool,
     pub hop: Option<Box<Hop>>,
+    pub local: Option<Box<LocalTool>>,
+    /// For an MCP call, the local call by which a model asked for it. The two are one action.
+    pub local_call_id: Option<Uuid>,
+    /// For a model call, the person's new message that it ends with.
+    pub prompt: Option<Prompt>,
 }
 
 impl Call {
@@ -145,22 +160,49 @@ impl Call {
             target,
             operation,
             arguments_digest,
+            compared_digest: None,
             read_only: false,
             hop: None,
+            local: None,
+            local_call_id: None,
+            prompt: None,
         }
     }
 
     /// The operations that rules judge the call as. A hop that names no skill could be for any
-    /// skill on its target's card.
+    /// skill on its target's card, and a local script stands for each tool that it calls.
     pub fn operations(&self) -> &[String] {
-        match &self.hop {
-            Some(hop) if !hop.card_skills.is_empty() => hop.card_skills.as_slice(),
+        match (&self.hop, &self.local) {
+            (Some(hop), _) if !hop.card_skills.is_empty() => &hop.card_skills,
+            (_, Some(tool)) if !tool.script_tools.is_empty() => &tool.script_tools,
             _ => std::slice::from_ref(&self.operation),
+        }
+    }
+
+    /// The other names of a local call's tool, by which rules match it too.
+    pub fn other_names(&self) -> &[String] {
+        self.local.as_ref().map_or(&[], |tool| &tool.other_names)
+    }
+
+    /// Every name by which a rule can match the call's tool.
+    pub fn tool_names(&self) -> impl Iterator<Item = &str> + Clone {
+        let names = self.operations().iter().chain(self.other_names());
+        names.map(String::as_str)
+    }
+
+    /// The MCP server that the call goes to, or that a local call names.
+    pub fn server(&self) -> Option<&str> {
+        match self.plane {
+            Plane::Mcp => Some(&self.target),
+            _ => self.local.as_ref()?.server.as_deref(),
         }
     }
 
     /// The call's name in messages, such as `'crm::refund'`.
     pub fn label(&self) -> String {
+        if self.plane == Plane::Local {
+            return format!("'{}'", self.operation);
+        }
         let separator = if self.operation.is_empty() { "" } else { "::" };
         format!("'{}{separator}{}'", self.target, self.operation)
     }
@@ -168,7 +210,13 @@ impl Call {
     /// A digest of all that an approval is granted for. A key belongs to one workspace, so this
     /// binds the workspace too.
     pub fn binding(&self, key: &Digest) -> Digest {
-        let session = self.session.as_ref().map_or("", SessionId::as_str);
+        // A model call's arguments are its conversation. Its retry may have started another session.
+        let is_bound_by_arguments =
+            self.plane == Plane::Llm && self.session_source == Some(SessionSource::Conversation);
+        let session = match &self.session {
+            Some(session) if !is_bound_by_arguments => session.as_str(),
+            _ => "",
+        };
         Digest::of_parts(&[
             &key.0,
             session.as_bytes(),

@@ -129,14 +129,17 @@ impl WorkspaceSpec {
             Plane::Mcp => &self.mcp_servers,
             Plane::Llm => &self.providers,
             Plane::A2a => &self.agents,
+            Plane::Local => &[],
         }
     }
 
+    /// `plane` must be one that has upstreams.
     pub fn upstreams_mut(&mut self, plane: Plane) -> &mut Vec<UpstreamSpec> {
         match plane {
             Plane::Mcp => &mut self.mcp_servers,
             Plane::Llm => &mut self.providers,
             Plane::A2a => &mut self.agents,
+            Plane::Local => unreachable!("local calls have no upstreams"),
         }
     }
 
@@ -178,7 +181,7 @@ impl WorkspaceSpec {
                 problems.push(format!("key `{}`: {why}", key.name));
             }
         }
-        for plane in Plane::ALL {
+        for plane in Plane::WITH_UPSTREAMS {
             let noun = plane.noun();
             let upstreams = self.upstreams(plane);
             for upstream in upstreams {

@@ -13,6 +13,7 @@ pub mod digest;
 pub mod fleet;
 pub mod json;
 pub mod jsonrpc;
+pub mod local;
 pub mod loops;
 pub mod mcp;
 pub mod policy;

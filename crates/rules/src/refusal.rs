@@ -110,12 +110,17 @@ impl Cause {
             let spell = |cause: &Cause| cause.code().replace("mcp_", "a2a_").to_uppercase();
             Cause::ALL.iter().map(spell).collect()
         });
+        static ON_LOCAL: LazyLock<Vec<String>> = LazyLock::new(|| {
+            let spell = |cause: &Cause| cause.code().replace("mcp_", "local_");
+            Cause::ALL.iter().map(spell).collect()
+        });
         match (plane, self) {
             (Plane::Mcp, _) => self.code(),
             (Plane::Llm, _) => self.code().trim_start_matches("mcp_"),
             (Plane::A2a, Self::Loop) => "A2A_LOOP_DETECTED",
             (Plane::A2a, Self::Rate) => "A2A_SESSION_RATE_LIMITED",
             (Plane::A2a, _) => &ON_A2A[self as usize],
+            (Plane::Local, _) => &ON_LOCAL[self as usize],
         }
     }
 
@@ -171,6 +176,12 @@ impl Refusal {
             }
             Detection::Cycle { length, rounds, .. } => {
                 format!("{callee} completes a cycle of {length} calls repeated {rounds} times")
+            }
+            Detection::Stall { count } => {
+                format!("{callee} is part of a stall: {count} calls have made no progress")
+            }
+            Detection::NeedlessRepeats { count } => {
+                format!("{callee} repeats a call, after {count} repeats that told nothing new")
             }
             Detection::Rate { limit, .. } => {
                 format!("{callee} exceeds the session's rate of {limit} calls in 60 seconds")

@@ -9,7 +9,8 @@ use serde_json::value::RawValue;
 use crate::call::{Call, Plane, SessionSource};
 use crate::digest::Digest;
 use crate::json;
-use crate::loops::History;
+use crate::local::{self, LocalMode};
+use crate::loops::{Detection, History, Matching};
 use crate::refusal::Refusal;
 use crate::settings::{Overrides, WorkspaceSettings};
 
@@ -62,8 +63,9 @@ pub struct Share {
 /// the change look harmless.
 pub fn check_settings(changes: &Overrides) -> Result<(), String> {
     for key in changes.keys() {
-        let is_replayed =
-            key.starts_with("agentic.loop-detection.") || key.starts_with("approval.");
+        let is_replayed = key.starts_with("agentic.loop-detection.")
+            || key.starts_with("approval.")
+            || key == "local-tools.mode";
         if !is_replayed {
             return Err(format!(
                 "a replay judges by loop and approval settings, and `{key}` is neither"
@@ -71,6 +73,52 @@ pub fn check_settings(changes: &Overrides) -> Result<(), String> {
         }
     }
     Ok(())
+}
+
+/// As `check_settings`, for calls from the audit, which keeps only digests of their arguments.
+pub fn check_settings_for_audit(changes: &Overrides) -> Result<(), String> {
+    const IGNORED: &str = "agentic.loop-detection.ignore-arguments";
+    if changes.contains_key(IGNORED) {
+        return Err(format!(
+            "the audit keeps no arguments, so only a trace file can be replayed with another `{IGNORED}`"
+        ));
+    }
+    check_settings(changes)
+}
+
+/// One of a session's loop histories.
+#[derive(Default)]
+struct ReplayedHistory {
+    history: History,
+    last_seen_ms: Option<i64>,
+}
+
+impl ReplayedHistory {
+    fn judge(
+        &mut self,
+        settings: &WorkspaceSettings,
+        recorded: &Recorded,
+    ) -> Result<(), Detection> {
+        let step = settings.matching.step(&recorded.call);
+        let now_ms = recorded.call.received_at.timestamp_millis();
+        let ttl_ms = settings.loops.history_ttl.as_millis() as i64;
+        if self
+            .last_seen_ms
+            .is_some_and(|last| now_ms - last >= ttl_ms)
+        {
+            self.history = History::default();
+        }
+        self.last_seen_ms = Some(now_ms);
+
+        self.history
+            .admit(step, now_ms, &settings.loops.thresholds)?;
+        if let Some((is_error, result)) = &recorded.answer
+            && let Some(answer) = step.answer(*is_error, result)
+        {
+            self.history.finish(step, answer);
+        }
+        Ok(())
+    }
 }
 
 impl Report {
@@ -83,37 +131,45 @@ impl Report {
         calls: &[Recorded],
     ) -> bool {
         self.sessions += 1;
-        self.calls += calls.len();
+        // An MCP call and the local call that asked for it are one row of the timeline.
+        self.calls += calls
+            .iter()
+            .filter(|recorded| recorded.call.local_call_id.is_none())
+            .count();
 
-        let mut history = History::default();
+        let enforces_local_calls = settings.local_mode == LocalMode::Enforce;
+        let mut mcp_history = ReplayedHistory::default();
+        let mut local_history = ReplayedHistory::default();
         let mut held: Option<Held> = None;
         let mut refused = None;
-        let mut last_seen_ms: Option<i64> = None;
-        for (Recorded { call, answer }, number) in calls.iter().zip(1..) {
-            // The loop rules for hops are fixed, so no setting changes what they do.
-            if settings.loops.enabled && call.plane == Plane::Mcp {
-                let step = settings.matching.step(call);
-                let now_ms = call.received_at.timestamp_millis();
-                let ttl_ms = settings.loops.history_ttl.as_millis() as i64;
-                if last_seen_ms.is_some_and(|last| now_ms - last >= ttl_ms) {
-                    history = History::default();
+        let mut number = 0;
+        for recorded in calls {
+            let call = &recorded.call;
+            if call.local_call_id.is_none() {
+                number += 1;
+            }
+            if let Some(prompt) = call.prompt {
+                local_history.history.note_prompt(prompt);
+            }
+            let history = match call.plane {
+                Plane::Mcp => Some(&mut mcp_history),
+                Plane::Local if enforces_local_calls && &*call.target != local::PROVIDER => {
+                    Some(&mut local_history)
                 }
-                last_seen_ms = Some(now_ms);
-
-                if let Err(detection) = history.admit(step, now_ms, &settings.loops.thresholds) {
-                    let reason = Refusal::looping(call, detection).message;
-                    refused = Some(Refused {
-                        session_id: session_id.into(),
-                        refused_at: number,
-                        reason,
-                    });
-                    break;
-                }
-                if let Some((is_error, result)) = answer
-                    && let Some(answer) = step.answer(*is_error, result)
-                {
-                    history.finish(step, answer);
-                }
+                Plane::Local => continue,
+                // The loop rules for hops are fixed, so no setting changes what they do.
+                Plane::Llm | Plane::A2a => None,
+            };
+            if settings.loops.enabled
+                && let Some(history) = history
+                && let Err(detection) = history.judge(settings, recorded)
+            {
+                refused = Some(Refused {
+                    session_id: session_id.into(),
+                    refused_at: number,
+                    reason: Refusal::looping(call, detection).message,
+                });
+                break;
             }
 
             if let Some(rule) = settings.approval.matching(call) {
@@ -122,7 +178,9 @@ impl Report {
                     held_at: Vec::new(),
                     rule,
                 });
-                held.held_at.push(number);
+                if held.held_at.last() != Some(&number) {
+                    held.held_at.push(number);
+                }
             }
         }
 
@@ -146,8 +204,10 @@ impl Report {
         for run in serde_json::Deserializer::from_str(traces).into_iter() {
             let Run { id, success, calls } = run.map_err(|why| why.to_string())?;
             let id = json::unquoted(id.get());
-            let calls: Result<Vec<_>, _> =
-                calls.into_iter().map(TracedCall::into_recorded).collect();
+            let calls: Result<Vec<_>, _> = calls
+                .into_iter()
+                .map(|call| call.into_recorded(&settings.matching))
+                .collect();
             let calls = calls.map_err(|why| format!("run `{id}`: {why}"))?;
             let is_refused = report.add(&settings, &id, &calls);
             if let Some(success) = success {
@@ -186,8 +246,9 @@ struct TracedCall<'a> {
 }
 
 impl TracedCall<'_> {
-    fn into_recorded(self) -> Result<Recorded, json::JsonError> {
-        let digest = json::canonical_digest(self.args.map_or("{}", RawValue::get))?;
+    fn into_recorded(self, matching: &Matching) -> Result<Recorded, json::JsonError> {
+        let arguments = self.args.map_or("{}", RawValue::get);
+        let digest = json::canonical_digest(arguments)?;
         let call = Call::new(
             Plane::Mcp,
             self.server.as_deref().unwrap_or("trace").into(),
@@ -200,6 +261,7 @@ impl TracedCall<'_> {
         Ok(Recorded {
             call: Call {
                 session_source: Some(SessionSource::Named),
+                compared_digest: matching.compared_digest(&call, arguments),
                 ..call
             },
             answer,

@@ -26,7 +26,7 @@ pub fn is_accepted(headers: &HeaderMap) -> bool {
         .any(|value| value.to_str().is_ok_and(|types| types.contains(MEDIA_TYPE)))
 }
 
-#[derive(Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Event {
     /// Every line but the data, each with its line feed.
     fields: Vec<u8>,

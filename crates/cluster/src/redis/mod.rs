@@ -48,17 +48,21 @@ pub struct Redis {
     kills_channel: String,
 }
 
+/// The format of notes, budget accounts and published kills. It has stayed as the first release had
+/// it, so gateways of both releases share those. A session's log is in the cluster's `FORMAT`.
+const FIRST_FORMAT: u32 = 1;
+
 /// Builds the key of a log. The braces keep all that belongs to one session in one slot.
 fn key(workspace_id: &str, subject: impl std::fmt::Display, kind: &str) -> String {
-    format!("arrestor:{FORMAT}:{{{workspace_id}:{subject}}}:{kind}")
+    format!("arrestor:{FIRST_FORMAT}:{{{workspace_id}:{subject}}}:{kind}")
 }
 
 fn probe_key() -> String {
-    format!("arrestor:{FORMAT}:probe")
+    format!("arrestor:{FIRST_FORMAT}:probe")
 }
 
 fn session_key(workspace_id: &str, session: &SessionId) -> String {
-    key(workspace_id, session, "session")
+    format!("arrestor:{FORMAT}:{{{workspace_id}:{session}}}:session")
 }
 
 impl Redis {
@@ -82,7 +86,7 @@ impl Redis {
         }
 
         let database = client.get_connection_info().redis_settings().db();
-        let kills_channel = format!("arrestor:{FORMAT}:{database}:kills");
+        let kills_channel = format!("arrestor:{FIRST_FORMAT}:{database}:kills");
         Ok(Self {
             client,
             connection: ArcSwapOption::empty(),
@@ -151,6 +155,7 @@ impl Redis {
             // The lifetime is short: an answer extends no history, and one that has expired need
             // not be kept for it.
             Command::Finish(call) => (session_key(&call.workspace_id, &call.session), 1000),
+            Command::Amend(news) => (session_key(&news.workspace_id, &news.session), 1000),
             Command::Swap(swap) => {
                 let key = key(&swap.workspace_id, swap.subject, "note");
                 if swap.expected.is_none() && swap.new.is_none() {

@@ -79,7 +79,7 @@ pub async fn replay(State(app): App, mut params: Params, body: Bytes) -> Result<
     let proposal: Proposal = input::json(&body)?;
     let changes = WorkspaceSettings::read(&proposal.settings)
         .map_err(|why| Error::Invalid(why.to_string()))?;
-    arrestor_rules::replay::check_settings(&changes).map_err(Error::Invalid)?;
+    arrestor_rules::replay::check_settings_for_audit(&changes).map_err(Error::Invalid)?;
     let settings = app.store.proposed_settings(&workspace_id, changes).await?;
 
     let sessions = app.store.recorded_calls(&workspace_id, since).await?;

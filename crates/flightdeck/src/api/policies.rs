@@ -73,6 +73,25 @@ pub async fn list(
     all_policies(&app, &id).await.map(Json)
 }
 
+#[derive(serde::Serialize, schemars::JsonSchema)]
+pub struct IdleRule {
+    /// Which rule it is, and why it cannot match.
+    note: String,
+}
+
+pub async fn list_idle(
+    State(app): App,
+    Path(id): Path<String>,
+    params: Params,
+) -> Result<Json<List<IdleRule>>> {
+    params.only_paging()?;
+    let notes = app.store.idle_rules(&id).await?;
+    Ok(Json(List {
+        items: notes.into_iter().map(|note| IdleRule { note }).collect(),
+        next_cursor: None,
+    }))
+}
+
 pub async fn show(State(app): App, Path((id, name)): PolicyPath) -> Result<Json<PolicySpec>> {
     find_policy(&app, &id, &name).await.map(Json)
 }

@@ -39,12 +39,14 @@ pub fn all() -> impl Iterator<Item = Route> {
     routes.extend(rule_and_webhook_routes());
 
     let planes = [
-        (Plane::Mcp, "mcp-servers", "mcp/tool-calls"),
-        (Plane::Llm, "providers", "llm/calls"),
-        (Plane::A2a, "agents", "a2a/hops"),
+        (Plane::Mcp, "mcp/tool-calls", Some("mcp-servers")),
+        (Plane::Llm, "llm/calls", Some("providers")),
+        (Plane::A2a, "a2a/hops", Some("agents")),
+        (Plane::Local, "local/tool-calls", None),
     ];
-    for (plane, collection, calls) in planes {
-        for route in plane_routes(collection, calls) {
+    for (plane, calls, collection) in planes {
+        routes.push(call_route(calls).about(plane));
+        for route in collection.into_iter().flat_map(upstream_routes) {
             routes.push(route.about(plane));
         }
     }
@@ -344,6 +346,13 @@ fn workspace_routes() -> Vec<Route> {
 fn rule_and_webhook_routes() -> Vec<Route> {
     vec![
         route(
+            "GET /workspaces/{id}/idle-rules?limit&cursor",
+            Read,
+            "List the rules that cannot match",
+            policies::list_idle,
+        )
+        .gives::<List<policies::IdleRule>>(),
+        route(
             "GET /workspaces/{id}/policies",
             Read,
             "List rules in order",
@@ -449,16 +458,20 @@ fn rule_and_webhook_routes() -> Vec<Route> {
     ]
 }
 
-/// Returns one plane's routes. `collection` and `calls` are the paths of its upstreams and calls.
-fn plane_routes(collection: &str, calls: &str) -> Vec<Route> {
+/// Returns the route that lists one plane's calls, under the path `calls`.
+fn call_route(calls: &str) -> Route {
+    route(
+        &format!("GET /{calls}?workspace_id&session_id&server_id&tool_name&limit&cursor"),
+        Read,
+        "List calls",
+        sessions::calls,
+    )
+    .gives::<List<Call>>()
+}
+
+/// Returns the routes for one plane's upstreams, under the path `collection`.
+fn upstream_routes(collection: &str) -> Vec<Route> {
     vec![
-        route(
-            &format!("GET /{calls}?workspace_id&session_id&server_id&tool_name&limit&cursor"),
-            Read,
-            "List calls",
-            sessions::calls,
-        )
-        .gives::<List<Call>>(),
         route(
             &format!("GET /workspaces/{{id}}/{collection}?limit&cursor"),
             Read,

@@ -260,6 +260,7 @@ pub async fn calls(request: PageRequest) -> Page {
     let (title, route, target, operation) = match request.param("plane") {
         "llm" => ("Model Calls", "llm/calls", "Provider", "Model"),
         "a2a" => ("A2A Hops", "a2a/hops", "Agent", "Skill"),
+        "local" => ("Local Tool Calls", "local/tool-calls", "Runs on", "Tool"),
         _ => ("MCP Tool Calls", "mcp/tool-calls", "Server", "Tool"),
     };
     let calls = request
@@ -331,7 +332,9 @@ fn setting_field(workspace: &Value, key: &str) -> Value {
 }
 
 pub async fn settings(request: PageRequest) -> Page {
-    let workspace = request.get(&chosen_workspace(&request)?).await?;
+    let route = chosen_workspace(&request)?;
+    let workspace = request.get(&route).await?;
+    let idle_rules = request.get(&format!("{route}/idle-rules")).await?;
     let all_keys: Vec<_> = WorkspaceSettings::keys().collect();
 
     let mut groups = Vec::new();
@@ -342,7 +345,7 @@ pub async fn settings(request: PageRequest) -> Page {
             .collect();
         groups.push(json!({ "name": setting_group(keys[0]), "fields": fields }));
     }
-    page!("settings.html", request, { "groups": groups, "workspace": workspace })
+    page!("settings.html", request, { "groups": groups, "workspace": workspace, "idleRules": idle_rules })
 }
 
 pub async fn connections(request: PageRequest) -> Page {

@@ -113,6 +113,7 @@ fn facts_about(approval: &Approval) -> Vec<(&'static str, String)> {
         Plane::Mcp => ("Tool", "Server"),
         Plane::Llm => ("Model", "Provider"),
         Plane::A2a => ("Skill", "Agent"),
+        Plane::Local => ("Tool", "Runs on"),
     };
     let mut facts = Vec::new();
     let mut add = |label: &'static str, text: &str| facts.push((label, visible(text)));

@@ -5,11 +5,14 @@ use std::collections::HashMap;
 
 use arrestor_rules::Time;
 use arrestor_rules::audit::{CallData, Event, Outcome, kind};
+use arrestor_rules::call::Plane;
 use arrestor_rules::usage::Usage;
+use chrono::TimeDelta;
 use sqlx::types::Json;
 use uuid::Uuid;
 
 use super::change::Change;
+use super::local_calls::{LocalCalls, local_boot};
 use super::totals::Totals;
 use super::{bind_columns, indexable};
 use crate::error::Result;
@@ -25,9 +28,11 @@ pub struct CallBatch<'a> {
     /// The results of calls that an earlier batch started.
     ended: Vec<CallRow<'a>>,
     totals: Totals<'a>,
+    local_calls: LocalCalls<'a>,
 }
 
 /// A row of the `calls` table.
+#[derive(Clone)]
 struct CallRow<'a> {
     id: Uuid,
     started_at: Time,
@@ -81,6 +86,7 @@ impl<'a> CallRow<'a> {
 impl<'a> CallBatch<'a> {
     pub fn add(&mut self, event: &'a Event<CallData>) {
         self.totals.add(event);
+        self.local_calls.add(event);
         let Some(call) = CallRow::of(event) else {
             return;
         };
@@ -89,6 +95,14 @@ impl<'a> CallBatch<'a> {
             self.started.push(call);
         } else if kind::RESULT.is(&event.kind) {
             let Some(&index) = self.started_index.get(&call.id) else {
+                // A local call's intent may still be on its way, from another gateway.
+                if event.data.plane == Some(Plane::Local) {
+                    let took = TimeDelta::milliseconds(call.latency_ms.unwrap_or(0));
+                    self.started.push(CallRow {
+                        started_at: call.started_at - took,
+                        ..call.clone()
+                    });
+                }
                 self.ended.push(call);
                 return;
             };
@@ -103,12 +117,20 @@ impl<'a> CallBatch<'a> {
     /// Writes the calls of the gateway run `boot`, and then the totals.
     pub async fn write(self, change: &mut Change<'_>, boot: Uuid) -> Result<()> {
         let sql = &mut *change.sql;
+        let boot_of = |call: &CallRow| {
+            if call.plane == Plane::Local.name() {
+                local_boot(boot)
+            } else {
+                boot
+            }
+        };
+        let boots = Vec::from_iter(self.started.iter().map(boot_of));
         let insert = sqlx::query(
             "INSERT INTO calls (boot, id, started_at, workspace_id, session_id, key_name, \
                  trace_id, gateway, plane,
                  server_id, tool_name, arguments_digest, approval_id, code, outcome, status, \
                  latency_ms, usage)
-             SELECT $1, * FROM unnest($2::uuid[], $3::timestamptz[], $4::text[], $5::text[], \
+             SELECT * FROM unnest($1::uuid[], $2::uuid[], $3::timestamptz[], $4::text[], $5::text[], \
                  $6::text[], $7::uuid[],
                  $8::text[], $9::text[], $10::text[], $11::text[], $12::bytea[], $13::uuid[], \
                  $14::text[],
@@ -116,7 +138,7 @@ impl<'a> CallBatch<'a> {
              ON CONFLICT DO NOTHING",
         );
         bind_columns!(
-            insert.bind(boot),
+            insert.bind(boots),
             self.started,
             id,
             started_at,
@@ -147,7 +169,8 @@ impl<'a> CallBatch<'a> {
                  UPDATE sessions SET sent_count = sent_count - closed.count, \
                  error_count = error_count - closed.count
                  FROM (SELECT workspace_id, session_id, count(*) FROM calls
-                       WHERE id = ANY ($1) AND outcome = 'unknown' GROUP BY 1, 2) closed
+                       WHERE id = ANY ($1) AND outcome = 'unknown' AND plane <> 'local'
+                       GROUP BY 1, 2) closed
                  WHERE (sessions.workspace_id, sessions.session_id) = (closed.workspace_id, \
                  closed.session_id)
              )
@@ -171,6 +194,7 @@ impl<'a> CallBatch<'a> {
         .execute(&mut *sql)
         .await?;
 
+        self.local_calls.write(sql).await?;
         self.totals.write(change).await
     }
 }

@@ -12,13 +12,16 @@ use super::listing::{Direction, List, Listing, Paging};
 use super::{Store, indexable};
 use crate::error::Result;
 
+/// A local call that an MCP call has carried out is left out. `OFFSET 0` makes Postgres look up each one,
+/// where it might otherwise read that whole table.
 const CALLS: &str = "(SELECT *, CASE WHEN code IS NULL THEN 'ALLOW' ELSE 'DENY' END AS decision,
     replace(trace_id::text, '-', '') AS trace,
     CASE plane WHEN 'a2a' THEN server_id END AS agent_id, \
     CASE plane WHEN 'a2a' THEN tool_name END AS skill,
     CASE plane WHEN 'llm' THEN server_id END AS provider_id, \
     CASE plane WHEN 'llm' THEN tool_name END AS model
-    FROM calls)";
+    FROM calls WHERE plane <> 'local' OR NOT EXISTS (SELECT FROM carried_out_calls \
+    WHERE carried_out_calls.id = calls.id OFFSET 0))";
 
 #[derive(Serialize, sqlx::FromRow, JsonSchema)]
 #[serde(rename_all = "camelCase")]

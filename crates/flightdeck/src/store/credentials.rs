@@ -86,7 +86,7 @@ impl Change<'_> {
     pub async fn reseal_credentials(&mut self) -> Result<()> {
         // Each kind has a table, and a condition that picks its rows there.
         let mut sources = Vec::new();
-        for plane in Plane::ALL {
+        for plane in Plane::WITH_UPSTREAMS {
             let of_plane = format!("plane = '{}'", plane.name());
             sources.push((Kind::Upstream(plane), "upstreams", of_plane));
         }

@@ -1,33 +1,15 @@
 //! Stores what gateways ship, exactly once.
 
-use arrestor_rules::audit::{CallData, Event, Outcome, PLATFORM, kind};
-use arrestor_rules::call::Plane;
+use arrestor_rules::audit::{CallData, Event, PLATFORM, kind};
 use arrestor_rules::fleet::check_id;
-use arrestor_rules::refusal::Cause;
 use arrestor_wire::Shipment;
 use base64::prelude::*;
 use serde_json::json;
-use uuid::Uuid;
 
 use super::call_batch::CallBatch;
 use super::change::event;
 use super::{Store, parse_id};
 use crate::error::Result;
-
-/// A call that has no result yet.
-#[derive(sqlx::FromRow)]
-struct RunningCall {
-    id: Uuid,
-    workspace_id: String,
-    session_id: Option<String>,
-    key_name: Option<String>,
-    trace_id: Option<Uuid>,
-    gateway: Option<String>,
-    #[sqlx(try_from = "String")]
-    plane: Plane,
-    server_id: String,
-    tool_name: String,
-}
 
 /// Parses one shipped line. It returns `None` if the line is not an event that can be stored.
 fn parse(line: &[u8]) -> Option<Event<'_, CallData<'_>>> {
@@ -115,77 +97,9 @@ impl Store {
         change.commit().await?;
 
         if shipment.last {
-            self.close_calls(boot).await?;
+            self.close_calls_of_ended_run(&shipment.gateway, boot)
+                .await?;
         }
         Ok(lines.len() as u64)
-    }
-
-    /// Closes the calls of gateways that have been silent for 15 minutes. A gateway that died for
-    /// good, with its disk, never says that its run is over.
-    pub async fn close_calls_of_silent_gateways(&self) -> Result<()> {
-        let silent: Vec<Uuid> = sqlx::query_scalar(
-            "SELECT DISTINCT boot FROM calls JOIN shipments USING (boot)
-             WHERE outcome IS NULL AND shipped_at < now() - interval '15 minutes'
-                 AND boot NOT IN (SELECT boot FROM gateways \
-                 WHERE live_until > now() - interval '15 minutes')",
-        )
-        .fetch_all(&self.database.urgent)
-        .await?;
-        for boot in silent {
-            self.close_calls(boot).await?;
-        }
-        Ok(())
-    }
-
-    /// Records an unknown outcome for each call that a finished run left without a result.
-    async fn close_calls(&self, boot: Uuid) -> Result<()> {
-        let workspace_ids: Vec<String> = sqlx::query_scalar(
-            "SELECT DISTINCT workspace_id FROM calls WHERE boot = $1 AND outcome IS NULL",
-        )
-        .bind(boot)
-        .fetch_all(&self.database.urgent)
-        .await?;
-
-        let mut change = self.begin_routine_in(&workspace_ids).await?;
-        let running: Vec<RunningCall> = sqlx::query_as(
-            "SELECT id, workspace_id, session_id, key_name, trace_id, gateway, plane, server_id, \
-                 tool_name FROM calls
-             WHERE boot = $1 AND outcome IS NULL AND workspace_id = ANY ($2) ORDER BY started_at",
-        )
-        .bind(boot)
-        .bind(&workspace_ids)
-        .fetch_all(&mut *change.sql)
-        .await?;
-
-        let results: Vec<_> = running.iter().map(RunningCall::unknown_result).collect();
-        let mut batch = CallBatch::default();
-        for result in &results {
-            change.record(result);
-            batch.add(result);
-        }
-        batch.write(&mut change, boot).await?;
-        change.commit().await.map(drop)
-    }
-}
-
-impl RunningCall {
-    fn unknown_result(&self) -> Event<'_, CallData<'_>> {
-        let data = CallData {
-            call_id: Some(self.id),
-            plane: Some(self.plane),
-            server_id: (&self.server_id).into(),
-            tool_name: (&self.tool_name).into(),
-            outcome: Some(Outcome::Unknown),
-            status: Some(Cause::OutcomeUnknown.status()),
-            reason: Some("the gateway stopped before it recorded a result".into()),
-            ..CallData::default()
-        };
-        Event {
-            key_name: self.key_name.as_ref().map(Into::into),
-            trace_id: self.trace_id.map(Uuid::simple),
-            gateway: self.gateway.as_ref().map(Into::into),
-            ..event(kind::RESULT.on(self.plane), &self.workspace_id, data)
-                .in_session(self.session_id.as_deref())
-        }
     }
 }

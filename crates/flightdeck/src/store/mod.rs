@@ -24,7 +24,9 @@ pub mod gateways;
 mod holds;
 mod ingest;
 pub mod kills;
+mod listed_tools;
 pub mod listing;
+mod local_calls;
 mod lock_queues;
 mod outbox;
 pub mod principals;
@@ -35,6 +37,7 @@ pub mod sessions;
 mod settings;
 mod spend;
 mod totals;
+mod unfinished_calls;
 pub mod usage;
 pub mod workspaces;
 

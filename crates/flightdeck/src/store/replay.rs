@@ -4,7 +4,9 @@ use std::collections::{BTreeMap, HashMap};
 
 use arrestor_rules::Time;
 use arrestor_rules::audit::{CallData, Event, Outcome, kind};
-use arrestor_rules::call::{Call, SessionSource};
+use arrestor_rules::call::{Call, Plane, SessionSource};
+use arrestor_rules::digest::Digest;
+use arrestor_rules::local::{self, LocalTool};
 use arrestor_rules::refusal::Cause;
 use arrestor_rules::replay::Recorded;
 use uuid::Uuid;
@@ -25,8 +27,12 @@ struct Reader {
     calls: Vec<(String, Recorded)>,
     /// The index in `calls` for each call id.
     index_by_call: HashMap<Uuid, usize>,
-    /// The index in `calls` of the call that each approval is for.
-    index_by_approval: HashMap<Uuid, usize>,
+    /// The index in `calls` of the call that each approval is for, on each plane.
+    index_by_approval: HashMap<(Uuid, Plane), usize>,
+    /// The answers to local calls whose intents another gateway has shipped later.
+    early_answers: HashMap<Uuid, (bool, Digest)>,
+    /// The local calls whose MCP calls were of read-only tools.
+    read_only_local_calls: Vec<Uuid>,
 }
 
 impl Reader {
@@ -41,10 +47,11 @@ impl Reader {
             ..
         } = event;
         if kind::RESULT.is(&kind) {
-            let index = *self.index_by_call.get(&data.call_id?)?;
-            let is_error = data.outcome == Some(Outcome::Error);
-            let (_, recorded) = &mut self.calls[index];
-            recorded.answer = data.result_digest.map(|digest| (is_error, digest));
+            let answer = (data.outcome == Some(Outcome::Error), data.result_digest?);
+            match self.index_by_call.get(&data.call_id?) {
+                Some(index) => self.calls[*index].1.answer = Some(answer),
+                None => drop(self.early_answers.insert(data.call_id?, answer)),
+            }
             return None;
         }
 
@@ -61,7 +68,7 @@ impl Reader {
             .any(|cause| data.code.as_deref() == Some(cause.code_on(plane)));
         let was_counted = kind::INTENT.is(&kind) || was_refused_late || data.approval_id.is_some();
         if let Some(approval_id) = data.approval_id
-            && let Some(index) = self.index_by_approval.get(&approval_id)
+            && let Some(index) = self.index_by_approval.get(&(approval_id, plane))
         {
             self.index_by_call.insert(call_id, *index);
             return None;
@@ -75,10 +82,21 @@ impl Reader {
             let (seconds, nanos) = stamp.to_unix();
             Time::from_timestamp(seconds as i64, nanos)
         });
+        let local = (plane == Plane::Local).then(|| {
+            let server = std::iter::once(&*data.server_id).filter(|id| *id != local::CLIENT);
+            Box::new(LocalTool::named(&data.tool_name, server))
+        });
+        if data.read_only {
+            self.read_only_local_calls.extend(data.local_call_id);
+        }
         let call = Call {
             received_at: began.unwrap_or(timestamp),
             session_source: data.session_source.or(Some(SessionSource::Named)),
             read_only: data.read_only,
+            compared_digest: data.compared_digest,
+            local,
+            local_call_id: data.local_call_id,
+            prompt: data.prompt,
             ..Call::new(
                 plane,
                 data.server_id.as_ref().into(),
@@ -90,10 +108,11 @@ impl Reader {
         let index = self.calls.len();
         self.index_by_call.insert(call_id, index);
         if let Some(approval_id) = data.approval_id {
-            self.index_by_approval.insert(approval_id, index);
+            self.index_by_approval.insert((approval_id, plane), index);
         }
+        let answer = self.early_answers.remove(&call_id);
         self.calls
-            .push((session_id.into(), Recorded { call, answer: None }));
+            .push((session_id.into(), Recorded { call, answer }));
         Some(())
     }
 }
@@ -143,6 +162,11 @@ impl Store {
             }
         }
 
+        for id in &reader.read_only_local_calls {
+            if let Some(index) = reader.index_by_call.get(id) {
+                reader.calls[*index].1.call.read_only = true;
+            }
+        }
         // Gateways ship in batches, so the chain is not in the order of the calls.
         reader
             .calls

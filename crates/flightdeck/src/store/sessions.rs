@@ -11,6 +11,9 @@ use crate::error::{Error, Result};
 
 const SESSIONS: &str = "(
     SELECT sessions.*, workspace_id AS tenant_id, ends_at IS NULL OR ends_at <= now() AS active,
+        (SELECT greatest(0, sum(count))::bigint FROM local_call_counts counts
+         WHERE (counts.session_id, counts.workspace_id) = (sessions.session_id, sessions.workspace_id))
+            AS local_tool_call_count,
         tool_call_count + model_call_count + hop_count AS call_count,
         CASE WHEN cost > 0 OR unpriced_count = 0 THEN cost::float8 / 1e9 END AS cost_usd,
         CASE WHEN ends_at > now() THEN jsonb_build_object(
@@ -28,6 +31,8 @@ pub struct Session {
     tool_call_count: i64,
     model_call_count: i64,
     hop_count: i64,
+    /// The other counts leave these out.
+    local_tool_call_count: i64,
     input_tokens: i64,
     output_tokens: i64,
     /// Of the model calls that have a price. Null if there are some, and none has.

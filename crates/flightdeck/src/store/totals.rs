@@ -84,6 +84,23 @@ impl TokenTotals {
 
 impl<'a> SessionTotals<'a> {
     fn add(&mut self, event: &'a Event<CallData>) {
+        if let Some(key_name) = event.key_name.as_deref() {
+            insert_name(&mut self.keys, key_name);
+        }
+        if let Some(plane) = event.data.plane {
+            insert_name(&mut self.planes, plane.name());
+        }
+        let at = event.timestamp;
+        let (first, last) = self.seen.unwrap_or((at, at));
+        self.seen = Some((first.min(at), last.max(at)));
+
+        // Local calls have a count of their own, and no budget counts them.
+        if event.data.plane != Some(Plane::Local) {
+            self.count(event);
+        }
+    }
+
+    fn count(&mut self, event: &'a Event<CallData>) {
         let data = &event.data;
         let (calls, refused) = activity::count(event);
         match data.plane {
@@ -110,17 +127,6 @@ impl<'a> SessionTotals<'a> {
         if let Some(usage) = data.usage {
             self.tokens.add(usage);
         }
-
-        if let Some(key_name) = event.key_name.as_deref() {
-            insert_name(&mut self.keys, key_name);
-        }
-        if let Some(plane) = data.plane {
-            insert_name(&mut self.planes, plane.name());
-        }
-
-        let at = event.timestamp;
-        let (first, last) = self.seen.unwrap_or((at, at));
-        self.seen = Some((first.min(at), last.max(at)));
     }
 }
 
@@ -148,7 +154,9 @@ impl<'a> Totals<'a> {
                 .or_default()
                 .add(event);
         }
-        self.activity.add(event);
+        if data.plane != Some(Plane::Local) {
+            self.activity.add(event);
+        }
 
         let Some(usage) = data.usage else { return };
         // A call is charged to the day on which it was reserved, which its id tells.

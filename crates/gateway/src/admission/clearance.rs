@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use arrestor_rules::audit::Release;
-use arrestor_rules::call::Call;
+use arrestor_rules::call::{Call, Plane};
 use arrestor_rules::content::Scanner;
 use arrestor_rules::digest::Digest;
+use arrestor_rules::loops::Step;
 use uuid::Uuid;
 
 use super::budget::Reservation;
@@ -85,6 +86,20 @@ impl Clearance {
 
     pub fn approved_extras(&self) -> Option<&Extras> {
         self.approval.as_ref()?.extras.as_ref()
+    }
+
+    /// The call's place in its session's loop history, if it has one.
+    pub fn loop_step(&self) -> Option<Step> {
+        self.loop_entry.as_ref().map(LoopEntry::step)
+    }
+
+    /// Works out what the `progress` rule compares of a tool call's final arguments.
+    pub(super) fn note_compared_digest(&mut self, content: &Content) {
+        if matches!(self.call.plane, Plane::Mcp | Plane::Local) {
+            let arguments = self.edits.arguments.as_deref().unwrap_or(content.arguments);
+            let matching = &self.principal.workspace.settings.matching;
+            self.call.compared_digest = matching.compared_digest(&self.call, arguments);
+        }
     }
 
     pub fn take_edits(&mut self) -> Edits {

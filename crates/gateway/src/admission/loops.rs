@@ -3,10 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use arrestor_cluster::{Admission, Cluster, Finish, Verdict};
+use arrestor_cluster::{Admission, Amendment, Cluster, Fact, Finish, Verdict};
 use arrestor_rules::audit::Outcome;
 use arrestor_rules::call::{Call, Plane, SessionId};
 use arrestor_rules::digest::Digest;
+use arrestor_rules::local::LocalMode;
 use arrestor_rules::loops::{Detection, Rule, Step, Thresholds};
 use arrestor_rules::refusal::{Cause, Refusal};
 use arrestor_rules::revocations::{AutoKill, DEFAULT_KILL_TTL};
@@ -44,7 +45,7 @@ impl Loops {
     pub(super) fn entry(&self, principal: &Principal, call: &Call) -> Option<LoopEntry> {
         let settings = &principal.workspace.settings;
         let has_rules = match call.plane {
-            Plane::Mcp => settings.loops.enabled,
+            Plane::Mcp | Plane::Local => settings.loops.enabled,
             Plane::A2a => true,
             Plane::Llm => false,
         };
@@ -70,7 +71,7 @@ impl Loops {
         call: &Call,
         generation: u32,
     ) -> Result<Option<LoopEntry>, Refusal> {
-        if call.session.is_none() {
+        if call.session.is_none() && call.plane != Plane::Local {
             self.metrics.untracked_calls.inc();
         }
         let Some(entry) = self.entry(principal, call) else {
@@ -111,6 +112,36 @@ impl Loops {
         }
     }
 
+    /// Tells the history how a local call has ended. It may have been counted on another gateway.
+    pub async fn finish_local(
+        &self,
+        principal: &Principal,
+        call: &Call,
+        step: Option<Step>,
+        result: &CallResult,
+    ) {
+        if let Some(step) = step
+            && let Some(mut entry) = self.entry(principal, call)
+        {
+            entry.step = step;
+            entry.finish(result).await;
+        }
+    }
+
+    /// Tells a session's history of local calls something that is no call.
+    pub async fn amend(&self, principal: &Principal, session: &SessionId, fact: Fact) {
+        let settings = &principal.workspace.settings.loops;
+        if !settings.enabled {
+            return;
+        }
+        let amendment = Amendment {
+            workspace_id: principal.workspace.id.clone(),
+            session: session.clone(),
+            fact,
+        };
+        Box::pin(self.cluster.amend(amendment, settings.cluster_timeout)).await;
+    }
+
     /// Refuses the call, unless the workspace only observes loops.
     async fn act_on_loop(
         &self,
@@ -123,7 +154,9 @@ impl Loops {
         let settings = &principal.workspace.settings;
         let refusal = Refusal::looping(call, detection);
         let label = [("loop_type", detection.loop_type())];
-        if settings.observes_loops {
+        let observes_plane =
+            call.plane == Plane::Local && settings.local_mode != LocalMode::Enforce;
+        if settings.observes_loops || observes_plane {
             self.metrics.loops_observed.get_or_create(&label).inc();
             self.recorder.loop_observed(principal, call, &refusal);
             return Ok(());
@@ -166,6 +199,10 @@ impl Loops {
 }
 
 impl LoopEntry {
+    pub(super) fn step(&self) -> Step {
+        self.step
+    }
+
     /// Tells the history how the call ended, if a later verdict can depend on that.
     pub(super) async fn finish(mut self, result: &CallResult) {
         let command = match &result.digest {

@@ -6,6 +6,7 @@ mod clearance;
 mod content;
 pub mod extras;
 mod gate;
+mod local;
 mod loops;
 mod policy;
 mod proposal;
@@ -16,12 +17,13 @@ use std::sync::Arc;
 
 pub use approval::{Approvals, HoldNotice};
 use approval::{ClaimGuard, HeldCall};
-use arrestor_rules::call::Call;
+use arrestor_rules::call::{Call, Plane};
 use arrestor_rules::refusal::Refusal;
 pub use budget::Budgets;
 pub use clearance::Clearance;
 pub use content::{Inspector, Side};
 pub use gate::Gate;
+pub use local::LocalApproval;
 pub use loops::Loops;
 pub use proposal::{Content, Proposal};
 pub use round::Round;
@@ -87,10 +89,16 @@ impl Controls {
             content,
         )?;
 
-        // 3. Content rules. From here on, the call's digest is that of what will be sent.
-        content::inspect_request(&self.recorder, clearance, content)?;
+        // 3. Content rules. From here on, the call's digest is that of what will be sent. A local
+        //    call has passed them as part of its model's answer.
+        let is_local = clearance.call.plane == Plane::Local;
+        if !is_local {
+            content::inspect_request(&self.recorder, clearance, content)?;
+        }
+        clearance.note_compared_digest(content);
 
-        // 4. Loops and approval. A further round of an admitted call has passed both already.
+        // 4. Loops and approval. A further round of an admitted call has passed both already. An
+        //    MCP call may have been approved as the local call that asked for it.
         let approval_rules = &clearance.principal.workspace.settings.approval;
         let approval_rule = approval_rules.matching(&clearance.call).or(policy_hold);
         let is_further_round = content.continues.is_some()
@@ -102,9 +110,19 @@ impl Controls {
                 claim_guard,
             ))
             .await;
+        let has_local_approval = !is_further_round
+            && content.local_approval.is_some()
+            && Box::pin(local::claim(
+                &self.approvals,
+                clearance,
+                content,
+                approval_rule.is_some(),
+                claim_guard,
+            ))
+            .await;
         if is_further_round {
             clearance.loop_entry = self.loops.entry(&clearance.principal, &clearance.call);
-        } else if let Some(rule) = approval_rule {
+        } else if !has_local_approval && let Some(rule) = approval_rule {
             Box::pin(self.hold(clearance, content, rule, generation, claim_guard)).await?;
         } else {
             clearance.loop_entry = self
@@ -114,7 +132,7 @@ impl Controls {
         }
 
         // 5. Budgets. They come last, so that a call reserves nothing while it waits.
-        if Budgets::has_caps(&clearance.principal) {
+        if !is_local && Budgets::has_caps(&clearance.principal) {
             let reserve =
                 self.budgets
                     .reserve(&clearance.principal, &clearance.call, content.estimate);

@@ -5,7 +5,7 @@ use arrestor_rules::call::Call;
 use arrestor_rules::policy::{Facts, Ruling};
 use arrestor_rules::refusal::Refusal;
 
-use super::Content;
+use super::{Content, local};
 use crate::audit::Recorder;
 use crate::auth::Principal;
 
@@ -19,6 +19,9 @@ pub fn apply(
     if let Some(hop) = &call.hop {
         let max_depth = principal.workspace.settings.max_delegation_depth;
         hop.chain.guard(&call.target, max_depth)?;
+    }
+    if local::has_flaw(call) {
+        return local::check_readable(principal, call).map(|()| None);
     }
     let ruling = judge(principal, call, content, call.received_at);
     for reason in &ruling.observed {

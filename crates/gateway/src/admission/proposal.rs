@@ -8,7 +8,7 @@ use arrestor_rules::json::Object;
 use arrestor_rules::usage::Usd;
 
 use super::extras::Extras;
-use super::{HoldNotice, Round};
+use super::{HoldNotice, LocalApproval, Round};
 use crate::limits::BufferLease;
 
 pub struct Proposal<'a> {
@@ -36,6 +36,8 @@ pub struct Content<'a> {
     pub size: usize,
     /// The earlier round that the call claims to continue.
     pub continues: Option<Round>,
+    /// The approval of the local call that an MCP call carries out.
+    pub local_approval: Option<LocalApproval>,
     /// The name by which the caller can cancel the call while it is held.
     pub cancel_handle: &'a (dyn Fn() -> Option<Digest> + Sync),
     /// Called when the call is held, and again after each `notice_interval`.
@@ -55,6 +57,7 @@ impl<'a> Content<'a> {
             estimate: Some(Usd(0)),
             size,
             continues: None,
+            local_approval: None,
             cancel_handle: &|| None,
             on_hold: &drop,
             notice_interval: Duration::from_secs(5),

@@ -85,8 +85,11 @@ pub(super) async fn claim(
     }
 
     if needs_approval {
+        let Some(approval_id) = round.approval_id else {
+            return false;
+        };
         let is_claimed = round.allows(clearance.extras_to_review(content))
-            && claim_in_database(approvals, clearance, round, claim_guard).await;
+            && claim_in_database(approvals, clearance, approval_id, round.after, claim_guard).await;
         if !is_claimed {
             return false;
         }
@@ -112,19 +115,18 @@ async fn claim_in_cluster(approvals: &Approvals, clearance: &Clearance, round: &
     claimant.as_deref() == Some(&call_id)
 }
 
-/// The cluster may forget, and what a person approved must not run twice.
-async fn claim_in_database(
+/// Takes an approval over from the call that has it. The cluster may forget, and what a person
+/// approved must not run twice.
+pub(super) async fn claim_in_database(
     approvals: &Approvals,
     clearance: &Clearance,
-    round: &Round,
+    approval_id: Uuid,
+    previous_call_id: Uuid,
     claim_guard: &mut ClaimGuard<'_>,
 ) -> bool {
-    let Some(approval_id) = round.approval_id else {
-        return false;
-    };
     let request = ContinueRequest {
         approval_id: approval_id.to_string(),
-        previous_call_id: round.after.to_string(),
+        previous_call_id: previous_call_id.to_string(),
         call_id: clearance.call.id.to_string(),
     };
     claim_guard.arm(&clearance.principal, &clearance.call, approval_id);

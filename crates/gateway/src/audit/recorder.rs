@@ -128,6 +128,26 @@ impl Recorder {
             .stage(&self.line(kind::RESULT.on(call.plane), now, principal, call, data))
     }
 
+    /// Records a local call's result. It describes the whole call, since it may reach Flightdeck
+    /// before an intent that another gateway recorded.
+    pub fn local_result(
+        &self,
+        principal: &Principal,
+        call: &Call,
+        result: &CallResult,
+        approval_id: Option<Uuid>,
+    ) {
+        let data = CallData {
+            approval_id,
+            outcome: Some(result.outcome),
+            result_digest: result.digest,
+            status: Some(result.status),
+            latency_ms: Some(latency_ms(call, self.clock.now())),
+            ..describe_fully(call)
+        };
+        self.append(kind::LOCAL_TOOL_RESULT, principal, call, data);
+    }
+
     /// Records what a content rule found on this `side` of a call: types and counts, never values.
     ///
     /// The findings in a call that was not admitted are throttled, as refusals are.
@@ -223,6 +243,9 @@ pub(super) fn describe_fully(call: &Call) -> CallData<'_> {
     let delegated_by = call.hop.as_ref().map(|hop| hop.chain.agents.clone());
     CallData {
         arguments_digest: Some(call.arguments_digest),
+        compared_digest: call.compared_digest,
+        local_call_id: call.local_call_id,
+        prompt: call.prompt,
         session_source: call
             .session_source
             .filter(|source| *source != SessionSource::Named),

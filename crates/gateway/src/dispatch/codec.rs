@@ -6,6 +6,7 @@ use arrestor_rules::refusal::Refusal;
 use arrestor_rules::sse::Event;
 use arrestor_rules::usage::Usage;
 use bytes::Bytes;
+use futures_util::future::BoxFuture;
 use http::StatusCode;
 use serde_json::Value;
 
@@ -38,11 +39,30 @@ pub trait Codec: Send + 'static {
     fn usage(&self) -> Option<Usage>;
 
     /// The event that keeps a quiet stream open. Without `has_begun`, it would begin the stream.
-    fn keep_alive(&self, has_begun: bool) -> Option<Event>;
+    fn keep_alive(&mut self, has_begun: bool) -> Option<Event>;
 
     /// The events that end a stream with this refusal. `None` leaves that to the route, as for a
     /// refusal by admission.
     fn refusal_events(&self, refusal: &Refusal) -> Option<Vec<Event>>;
+
+    /// Given if the reply may ask the caller to run tools.
+    fn sieve(&mut self) -> Option<&mut dyn Sieve>;
+}
+
+/// Finds the tool calls in a model's answer, as the content rules have left it.
+///
+/// It keeps back those that must be judged first. Each method returns what the caller may get now.
+pub trait Sieve: Send {
+    fn sift_whole(&mut self, body: Bytes) -> Result<Bytes, Refusal>;
+
+    /// `parsed` is the event's data, or null if that is no JSON.
+    fn sift_event(&mut self, event: Event, parsed: &Value) -> Result<Option<Event>, Refusal>;
+
+    /// The answer has broken off, so nothing that was kept back may follow.
+    fn give_up(&mut self);
+
+    /// What must be done before the caller gets what has been sifted, if anything.
+    fn work_before_sending(&mut self) -> Option<BoxFuture<'_, ()>>;
 }
 
 /// How the relay treats one kind of request.

@@ -8,6 +8,7 @@ mod client;
 mod codec;
 mod draft;
 mod flight;
+mod local;
 mod outlet;
 mod passage;
 mod permit;
@@ -20,10 +21,11 @@ use arrestor_net::outbound::Trust;
 pub use client::McpCaller;
 use client::{HttpClient, Keepers};
 pub use codec::{
-    Codec, Conclusion, Conduct, Delta, Position, Reading, ReplyContext, StreamStart, StreamedTexts,
-    WhenBlocked, WhenCallerLeaves, WhenStopped,
+    Codec, Conclusion, Conduct, Delta, Position, Reading, ReplyContext, Sieve, StreamStart,
+    StreamedTexts, WhenBlocked, WhenCallerLeaves, WhenStopped,
 };
 pub use draft::{Destination, Draft, Member, MessageDraft, ToolCallDraft};
+pub use local::{AskingCall, ClearedCall};
 pub use outlet::{Outlet, outlet};
 pub use passage::Passage;
 pub use permit::Permit;

@@ -88,7 +88,7 @@ impl Outlet {
     }
 
     /// Waits while the caller is slow to read, and not at all once it has gone.
-    pub(super) async fn send(&self, mut chunk: Bytes) {
+    pub async fn send(&self, mut chunk: Bytes) {
         loop {
             // Subscribed first, so that nothing that happens after the attempt is missed.
             let caller_moved = self.0.caller_moved.notified();

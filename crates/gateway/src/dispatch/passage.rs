@@ -72,7 +72,7 @@ impl Dispatcher {
             outlet,
         );
         let relayed = relay.run(source, &mut FlightState::default()).await;
-        relay::word_refusal(relayed, &codec, outlet, |refusal| {
+        relay::word_refusal(relayed, &mut codec, outlet, |refusal| {
             self.metrics.count_refusal(refusal, call.plane)
         })
     }

@@ -10,6 +10,7 @@ use super::flight::Flight;
 use super::relay::{self, Relay};
 use super::{Codec, Destination, Dispatcher, Draft, MessageDraft, Outlet, ToolCallDraft};
 use crate::admission::Clearance;
+use crate::auth::Principal;
 use crate::boxed;
 use crate::heavy;
 use crate::limits::Lease;
@@ -53,14 +54,28 @@ impl Permit {
         self.flight.clearance.needed_approval()
     }
 
+    pub fn principal(&self) -> &Arc<Principal> {
+        self.flight.clearance.principal()
+    }
+
     /// Sends the call, and relays its reply. When this returns, the call's result is on record.
-    ///
-    /// The work is a task of its own, so that a caller who disconnects does not cancel it.
     pub async fn send(
         self: Box<Self>,
         codec: impl Codec,
         outlet: &Outlet,
     ) -> Result<Response, Refusal> {
+        let (response, _codec) = self.send_and_keep_codec(codec, outlet).await?;
+        Ok(response)
+    }
+
+    /// As `send`, for a codec that has kept something of the reply.
+    ///
+    /// The work is a task of its own, so that a caller who disconnects does not cancel it.
+    pub async fn send_and_keep_codec<C: Codec>(
+        self: Box<Self>,
+        codec: C,
+        outlet: &Outlet,
+    ) -> Result<(Response, Box<C>), Refusal> {
         let codec = Box::new(codec);
         let outlet = outlet.clone();
         let flying = boxed::in_place(|| self.fly(codec, outlet));
@@ -71,11 +86,11 @@ impl Permit {
         })
     }
 
-    async fn fly(
+    async fn fly<C: Codec>(
         self: Box<Self>,
-        mut codec: Box<dyn Codec>,
+        mut codec: Box<C>,
         outlet: Outlet,
-    ) -> Result<Response, Refusal> {
+    ) -> Result<(Response, Box<C>), Refusal> {
         let Self {
             dispatcher,
             mut flight,
@@ -84,9 +99,10 @@ impl Permit {
         } = *self;
         let relayed = send_and_relay(&dispatcher, &mut flight, request, &mut *codec, &outlet).await;
         flight.finish(relayed.as_ref().err()).await;
-        relay::word_refusal(relayed, &*codec, &outlet, |refusal| {
+        let response = relay::word_refusal(relayed, &mut *codec, &outlet, |refusal| {
             flight.count_refusal(refusal)
-        })
+        })?;
+        Ok((response, codec))
     }
 }
 

@@ -56,7 +56,7 @@ impl Pool {
         lease.try_grow_to(amount).then_some(lease)
     }
 
-    pub(super) fn empty_lease(self: &Arc<Self>, principal: PrincipalId) -> Lease {
+    pub fn empty_lease(self: &Arc<Self>, principal: PrincipalId) -> Lease {
         Lease {
             pool: self.clone(),
             principal,
@@ -67,7 +67,7 @@ impl Pool {
 
 impl Lease {
     /// Returns whether the lease now covers this amount.
-    pub(super) fn try_grow_to(&mut self, amount: usize) -> bool {
+    pub fn try_grow_to(&mut self, amount: usize) -> bool {
         if amount <= self.amount {
             return true;
         }

@@ -57,6 +57,8 @@ pub struct Link {
     answered_requests: AtomicU64,
     outage_check: SingleFlight<bool>,
     is_known_outage: AtomicBool,
+    /// Whether the replica that answered the last poll is too old to store events of the local plane.
+    pub lacks_local_plane: AtomicBool,
 }
 
 /// This gateway as Flightdeck knows it: all that the tasks of this module keep up to date or report.
@@ -102,6 +104,7 @@ impl Link {
             answered_requests: 0.into(),
             outage_check: SingleFlight::default(),
             is_known_outage: false.into(),
+            lacks_local_plane: false.into(),
         })
     }
 

@@ -15,10 +15,12 @@ use uuid::Uuid;
 
 use super::FleetMember;
 use super::{Client, RETRY_PAUSE, TIMEOUT};
+use crate::snapshot::Snapshot;
 
 const AUTO_KILLS_PER_POLL: usize = 200;
 const ENTRIES_PER_HAND_BACK: usize = 200;
 const GAPS_PER_POLL: usize = 100;
+const LISTINGS_PER_POLL: usize = 8;
 /// A machine whose clock is further off than this gets a warning.
 const TOLERATED_SKEW_MS: i64 = 2000;
 
@@ -104,6 +106,8 @@ async fn poll(member: &Arc<FleetMember>, known_position: Option<Position>) -> an
     }
     let mut page = accepted.context("the revocation list was refused")?;
 
+    let lacks_local_plane = &member.link.lacks_local_plane;
+    lacks_local_plane.store(!response.knows_local_plane, Ordering::Relaxed);
     member.clock.set(page.issued_at, asked_at);
     let reported_skew_ms = request.gateway.and_then(|gateway| gateway.clock_skew_ms);
     let has_new_skew = check_skew(member, reported_skew_ms);
@@ -254,6 +258,7 @@ fn build_request(member: &FleetMember, list: Option<Position>, leaving: bool) ->
             .into_iter()
             .map(Into::into)
             .collect(),
+        tool_listings: snapshot.as_deref().map(tool_listings).unwrap_or_default(),
         stamp: list
             .and_then(|list| list.stamp)
             .map(|stamp| stamp.to_string())
@@ -262,6 +267,27 @@ fn build_request(member: &FleetMember, list: Option<Position>, leaving: bool) ->
             .map(|list| list.deployment.to_string())
             .unwrap_or_default(),
     }
+}
+
+/// The tools that servers have listed lately. If the poll fails, their next listing tells again.
+fn tool_listings(snapshot: &Snapshot) -> Vec<wire::ToolListing> {
+    let mut listings = Vec::new();
+    for (workspace_id, workspace) in &snapshot.workspaces {
+        for (server_id, server) in &workspace.servers {
+            if listings.len() == LISTINGS_PER_POLL {
+                return listings;
+            }
+            let names = server.catalogue.take_unreported_names();
+            if !names.is_empty() {
+                listings.push(wire::ToolListing {
+                    workspace_id: workspace_id.clone(),
+                    server_id: server_id.clone(),
+                    names,
+                });
+            }
+        }
+    }
+    listings
 }
 
 /// Keeps a stream to Flightdeck open, and starts a poll whenever a push arrives on it.

@@ -122,16 +122,10 @@ impl Exchange {
         operation: String,
         arguments_digest: Digest,
     ) -> Call {
-        let at = self.received_at;
-        let timestamp = Timestamp::from_unix(
-            NoContext,
-            at.timestamp() as u64,
-            at.timestamp_subsec_nanos(),
-        );
         Call {
-            id: Uuid::new_v7(timestamp),
+            id: new_call_id(self.received_at),
             trace_id: self.trace_id,
-            received_at: at,
+            received_at: self.received_at,
             session: session.map(|session| session.id.clone()),
             session_source: session.map(|session| session.source),
             ..Call::new(self.plane, target, operation, arguments_digest)
@@ -179,4 +173,14 @@ impl Exchange {
     pub(super) fn exempt_from_drain(&self) {
         self.busy.lock().take();
     }
+}
+
+/// A call's id tells when it began.
+pub(super) fn new_call_id(at: Time) -> Uuid {
+    let seconds = at.timestamp() as u64;
+    Uuid::new_v7(Timestamp::from_unix(
+        NoContext,
+        seconds,
+        at.timestamp_subsec_nanos(),
+    ))
 }

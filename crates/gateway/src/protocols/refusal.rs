@@ -22,7 +22,7 @@ pub fn fields(refusal: &Refusal, plane: Plane, trace_id: Uuid) -> Value {
     // MCP and A2A clients show no headers, and a stream that has begun has none left.
     if let Some(seconds) = refusal.retry_after_seconds() {
         fields["retry_after_seconds"] = match plane {
-            Plane::Mcp | Plane::Llm => seconds.into(),
+            Plane::Mcp | Plane::Llm | Plane::Local => seconds.into(),
             // All the values of an `ErrorInfo`'s metadata are text.
             Plane::A2a => seconds.to_string().into(),
         };

@@ -49,7 +49,9 @@ impl Session {
                 .map(Some);
         }
         let (id, source) = match (principal.workspace.settings.when_missing, transport) {
-            (WhenMissing::Transport, Some(id)) => (id, SessionSource::Transport),
+            (WhenMissing::Transport | WhenMissing::Conversation, Some(id)) => {
+                (id, SessionSource::Transport)
+            }
             (WhenMissing::Key, _) => (format!("key:{}", principal.name), SessionSource::Key),
             _ => return Ok(None),
         };

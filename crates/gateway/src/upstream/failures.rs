@@ -29,7 +29,7 @@ impl Upstream {
     /// The request may have been sent, and no answer came.
     pub fn gave_no_answer(&self, why: impl Display) -> Refusal {
         let warning = match self.plane {
-            Plane::Mcp | Plane::A2a => MAY_HAVE_ACTED,
+            Plane::Mcp | Plane::A2a | Plane::Local => MAY_HAVE_ACTED,
             // A model call changes nothing, and its SDK sends it again.
             Plane::Llm => "",
         };

@@ -14,6 +14,7 @@ use crate::text::excerpt;
 
 type Object = Map<String, Value>;
 
+const LOCAL_MODE: &str = "local-tools.mode";
 const DENIAL: &str = "this gateway cannot enforce a rule of this workspace until it is upgraded";
 
 /// Something in the configuration that a gateway does not enforce as it was written.
@@ -81,6 +82,7 @@ impl Fitter<'_> {
     }
 
     fn fit_workspace(&mut self, workspace: &mut Object, stops: &[Stop]) {
+        let stops_local_calls = stops_local_calls(workspace);
         self.strip_fields(workspace, "workspace", "the workspace");
         for key in objects_in(workspace, "keys") {
             let owner = format!("key `{}`", text_of(key, "name"));
@@ -93,6 +95,13 @@ impl Fitter<'_> {
 
         let mut denials = Vec::new();
         let stripped = self.strip_settings(workspace);
+        if stops_local_calls && stripped.iter().any(|key| key == LOCAL_MODE) {
+            self.report(
+                "every model call is denied, since its answer might ask for a tool that a rule stops"
+                    .into(),
+            );
+            denials.push(denial(Some("plane == 'llm'".into())));
+        }
         if let Some(key) = stripped
             .iter()
             .find(|key| key.starts_with("approval.required-"))
@@ -159,8 +168,7 @@ impl Fitter<'_> {
     /// Fits a policy rule, and returns whether it stays.
     fn fit_rule(&mut self, rule: &mut Object) -> bool {
         let owner = format!("policy `{}`", text_of(rule, "id"));
-        let stops_nothing =
-            text_of(rule, "action") == "allow" || text_of(rule, "mode") == "observe";
+        let stops_nothing = stops_nothing(rule);
         let mut stripped = self.strip_fields(rule, "policy", &owner);
         if !self.reads_condition(rule) {
             self.report(format!("the `when` of {owner} is not understood"));
@@ -229,6 +237,27 @@ impl Fitter<'_> {
         });
         stripped
     }
+}
+
+/// Whether the workspace denies or holds some local calls by a rule that does not name their plane.
+///
+/// A gateway without that plane understands such a rule, and would pass those calls all the same.
+fn stops_local_calls(workspace: &Object) -> bool {
+    let Some(Value::Object(settings)) = workspace.get("settings") else {
+        return false;
+    };
+    if text_of(settings, LOCAL_MODE) != "enforce" {
+        return false;
+    }
+    let is_set = |value: Option<&Value>| value.is_some_and(|value| !is_empty(value));
+    let rules = workspace.get("policies").and_then(Value::as_array);
+    let mut rules = rules.into_iter().flatten().filter_map(Value::as_object);
+    is_set(settings.get("approval.required-tools"))
+        || rules.any(|rule| !is_set(rule.get("planes")) && !stops_nothing(rule))
+}
+
+fn stops_nothing(rule: &Object) -> bool {
+    text_of(rule, "action") == "allow" || text_of(rule, "mode") == "observe"
 }
 
 /// A rule that denies calls of every plane.

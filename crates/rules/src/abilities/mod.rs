@@ -23,12 +23,21 @@ const FIRST_RELEASE: &str = include_str!("first_release.txt");
 /// What has been added since. A test fails until each new setting, field, value and variable is
 /// here.
 const ADDED: &[&str] = &[
+    "policy.planes=local",
+    "setting.agentic.loop-detection.ignore-arguments",
+    "setting.agentic.loop-detection.stall-threshold",
     "setting.kill.interrupts-streams",
+    "setting.local-tools.mode",
+    "setting.local-tools.mode=enforce",
+    "setting.local-tools.mode=observe",
+    "setting.local-tools.mode=off",
     "setting.mcp.refusals",
     "setting.mcp.refusals=error",
     "setting.mcp.refusals=result",
+    "setting.session.when-missing=conversation",
     "setting.upstream.idle-timeout-ms",
     "setting.upstream.session-idle-seconds",
+    "variable=command",
 ];
 
 /// The names of all that one gateway understands.

@@ -74,7 +74,7 @@ fn fields_of_the_configuration() -> Vec<String> {
 
 #[test]
 fn this_build_states_exactly_what_it_can_read() {
-    let planes = Vec::from(Plane::ALL.map(|plane| plane.name().to_owned()));
+    let names = |planes: &[Plane]| Vec::from_iter(planes.iter().map(|plane| plane.name().into()));
     let mut choices = vec![
         (
             "policy.action".to_owned(),
@@ -84,8 +84,8 @@ fn this_build_states_exactly_what_it_can_read() {
             "policy.mode".to_owned(),
             choices_of::<Mode>(json!(NONSENSE)),
         ),
-        ("policy.planes".to_owned(), planes.clone()),
-        ("upstream.plane".to_owned(), planes),
+        ("policy.planes".to_owned(), names(&Plane::ALL)),
+        ("upstream.plane".to_owned(), names(&Plane::WITH_UPSTREAMS)),
         ("offer.api".to_owned(), choices_of::<Api>(json!(NONSENSE))),
         (
             "stop".to_owned(),

@@ -11,6 +11,7 @@ use crate::Time;
 use crate::approval::DefaultAction;
 use crate::call::{Plane, SessionSource};
 use crate::digest::Digest;
+use crate::local::Prompt;
 use crate::revocations::KillSource;
 use crate::usage::Usage;
 
@@ -104,7 +105,7 @@ pub enum Release {
     Granted,
     Timeout,
     Outage,
-    /// The call is a further round of one that was already released.
+    /// The call is a further round of one that was released, or carries out a local call that was.
     Continuation,
 }
 
@@ -122,6 +123,15 @@ pub struct CallData<'a> {
     pub tool_name: Cow<'a, str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub arguments_digest: Option<Digest>,
+    /// The digest of the arguments that `progress` compared, if it left some out.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub compared_digest: Option<Digest>,
+    /// The local call by which a model asked for this MCP call.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub local_call_id: Option<Uuid>,
+    /// The person's new message that a model call ends with.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prompt: Option<Prompt>,
     /// Where the session id came from. It is set only for a session that was inferred.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub session_source: Option<SessionSource>,

@@ -16,6 +16,36 @@ pub fn canonical_digest(json: &str) -> Result<Digest, JsonError> {
     canonical(json).map(Digest::of)
 }
 
+/// As `canonical_digest`, without the members that `is_left_out` picks by name, at any depth.
+pub fn digest_without(json: &str, is_left_out: &dyn Fn(&str) -> bool) -> Result<Digest, JsonError> {
+    canonical_without(json, is_left_out).map(Digest::of)
+}
+
+/// A digest that survives a client's reading and writing of the JSON. `10.50` may come back as `10.5`,
+/// and Claude Code turns `"5"` into `5` where a schema asks for a number.
+pub fn value_digest(json: &str) -> Result<Digest, JsonError> {
+    let canonical = canonical(json)?;
+    Ok(Digest::of_joined(tokens(&canonical).map(shortest_spelling)))
+}
+
+fn shortest_spelling(token: &str) -> &str {
+    let unquoted = token.trim_matches('"');
+    let is_digits = |text: &str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit());
+    match unquoted.trim_start_matches('-').split_once('.') {
+        // In a string, a zero at the end may matter, as in the version "1.10".
+        Some((whole, fraction)) if is_digits(whole) && is_digits(fraction) => {
+            if unquoted != token && fraction.ends_with('0') {
+                return token;
+            }
+            let without_zeros = unquoted.trim_end_matches('0');
+            without_zeros.trim_end_matches('.')
+        }
+        None if is_digits(unquoted.trim_start_matches('-')) => unquoted,
+        _ if matches!(unquoted, "true" | "false") => unquoted,
+        _ => token,
+    }
+}
+
 /// Refuses duplicate keys and excessive nesting anywhere in a value.
 pub fn check(json: &str) -> Result<(), JsonError> {
     if json.starts_with(['{', '[']) {
@@ -62,7 +92,12 @@ pub fn legible(json: &str) -> String {
 }
 
 fn canonical(json: &str) -> Result<String, JsonError> {
+    canonical_without(json, |_| false)
+}
+
+fn canonical_without(json: &str, is_left_out: impl Fn(&str) -> bool) -> Result<String, JsonError> {
     let mut writer = Writer {
+        is_left_out,
         tokens: tokens(json),
         written: String::with_capacity(json.len()),
         members: Vec::new(),
@@ -77,14 +112,15 @@ fn has_escape(token: &str) -> bool {
 }
 
 /// Reads tokens and writes their canonical form.
-struct Writer<'a, T> {
+struct Writer<'a, T, F> {
+    is_left_out: F,
     tokens: T,
     written: String,
     /// The members of all open objects: each key, and where its member stands in `written`.
     members: Vec<(Cow<'a, str>, Range<usize>)>,
 }
 
-impl<'a, T: Iterator<Item = &'a str>> Writer<'a, T> {
+impl<'a, T: Iterator<Item = &'a str>, F: Fn(&str) -> bool> Writer<'a, T, F> {
     /// Writes the value whose first token is `first`. It may nest `depth` more levels.
     fn value(&mut self, first: &'a str, depth: usize) -> Result<(), JsonError> {
         match first {
@@ -127,15 +163,22 @@ impl<'a, T: Iterator<Item = &'a str>> Writer<'a, T> {
 
         while let Some(token) = self.tokens.next().filter(|token| *token != "}") {
             if token == "," {
-                self.written.push(',');
                 continue;
+            }
+            let end_of_last_member = self.written.len();
+            if end_of_last_member > start {
+                self.written.push(',');
             }
             let member_start = self.written.len();
             let key = self.string(token)?;
             self.written.push(':');
             let after_colon = self.tokens.nth(1).unwrap_or_default();
             self.value(after_colon, depth)?;
-            self.members.push((key, member_start..self.written.len()));
+            if (self.is_left_out)(&key) {
+                self.written.truncate(end_of_last_member);
+            } else {
+                self.members.push((key, member_start..self.written.len()));
+            }
         }
 
         self.sort(start, outer_members)?;

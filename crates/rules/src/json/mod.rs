@@ -8,7 +8,7 @@ mod tokens;
 use std::borrow::Cow;
 use std::fmt;
 
-pub use canonical::{canonical_digest, check, legible};
+pub use canonical::{canonical_digest, check, digest_without, legible, value_digest};
 use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;

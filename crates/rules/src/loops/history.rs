@@ -4,11 +4,15 @@ use std::collections::{HashSet, VecDeque};
 
 use serde::{Deserialize, Serialize};
 
+use super::stall::{self, Gain, STALL_LIFETIME_MS, Stall};
 use super::{Answer, Detection, HopMark, Rule, Step, Thresholds};
+use crate::local::Prompt;
 
 const RATE_WINDOW_MS: i64 = 60_000;
 /// Reads that are at least this far apart count as polling, not as a loop.
 const POLLING_PAUSE_MS: i64 = 30_000;
+/// Needless calls are counted among this many of the newest.
+const NEEDLESS_WINDOW: usize = 30;
 /// How long a hop counts as running if its end is never reported.
 const LONGEST_HOP_MS: i64 = 15 * 60_000;
 /// How many entries a full history grows by. Doubling would leave a quarter of a large fleet's
@@ -28,10 +32,15 @@ struct Entry {
 enum Mark {
     /// A digest of the arguments, which the tool rule keeps in place of an answer.
     Arguments(u32),
-    /// The call is still running, or its answer decides nothing.
+    /// The call is still running, or has got no answer.
     Open,
     Refused,
-    Answered(Answer),
+    /// The parts of an `Answer` stand here by themselves, so that the gain takes no more memory.
+    Answered {
+        is_error: bool,
+        digest: u32,
+        gain: Gain,
+    },
 }
 
 /// One session's recent calls.
@@ -45,6 +54,9 @@ pub struct History {
     admitted_at: VecDeque<i64>,
     /// The hop that was last admitted, if the newest entry stands for it.
     last_hop: Option<Box<LastHop>>,
+    stall: Option<Box<Stall>>,
+    /// The local tools that have turned out to be read-only tools of an MCP server.
+    read_only_tools: Vec<u32>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -118,11 +130,12 @@ impl History {
             mark,
         });
 
-        let may_poll = step.rule == Rule::Progress { read_only: true };
+        let may_poll = self.may_poll(step);
         let pattern = self
             .repetition(limits, may_poll)
             .or_else(|| self.repeated_error(step, now_ms, may_poll))
-            .or_else(|| self.cycle(limits, may_poll));
+            .or_else(|| self.cycle(limits, may_poll))
+            .or_else(|| self.stalled(step, now_ms, limits));
         if pattern.is_none() {
             if let Some(exceeded) = self.rate_exceeded(now_ms, limits) {
                 // A call over the rate limit leaves the entries as they were.
@@ -154,18 +167,120 @@ impl History {
 
     /// Notes the answer to an admitted call. Identical calls that overlap may swap answers, to no
     /// effect.
-    pub fn finish(&mut self, Step { key, rule }: Step, answer: Answer) {
-        if let Some(hop) = &mut self.last_hop {
-            if rule == Rule::Hop(hop.mark) {
+    pub fn finish(&mut self, step: Step, answer: Answer) {
+        let Rule::Progress { tool, .. } = step.rule else {
+            if let Some(hop) = &mut self.last_hop
+                && step.rule == Rule::Hop(hop.mark)
+            {
                 hop.runs_until_ms = i64::MIN;
             }
-        } else if let Some(call) = self
-            .entries
-            .iter_mut()
-            .rfind(|entry| entry.key == key && entry.mark == Mark::Open)
-        {
-            call.mark = Mark::Answered(answer);
+            return;
+        };
+        let is_open = |entry: &Entry| entry.key == step.key && entry.mark == Mark::Open;
+        let Some(index) = self.entries.iter().rposition(is_open) else {
+            return;
+        };
+
+        let at_ms = self.entries[index].at_ms;
+        let gain = self.gain_of(step, at_ms, answer);
+        self.entries[index].mark = Mark::Answered {
+            is_error: answer.is_error,
+            digest: answer.digest,
+            gain,
+        };
+        if gain.is_progress() {
+            self.stall = None;
+        } else {
+            self.stall.get_or_insert_default().add(tool, at_ms);
         }
+    }
+
+    /// Lets the tool of this step poll from now on.
+    pub fn note_read_only(&mut self, step: Step) {
+        if let Rule::Progress { tool, .. } = step.rule {
+            stall::remember(&mut self.read_only_tools, tool);
+        }
+    }
+
+    /// Starts afresh after a person's new message. One that opens a conversation may be a running
+    /// agent's task for another, so it counts only if the session's last call was refused.
+    pub fn note_prompt(&mut self, prompt: Prompt) {
+        if prompt == Prompt::FollowUp || self.ends_refused {
+            *self = Self::default();
+        }
+    }
+
+    fn may_poll(&self, step: Step) -> bool {
+        match step.rule {
+            Rule::Progress { tool, read_only } => read_only || self.read_only_tools.contains(&tool),
+            Rule::Tool { .. } | Rule::Hop(_) => false,
+        }
+    }
+
+    /// The answered calls that count as the same as this one, newest first.
+    fn twins(&self, step: Step) -> impl Iterator<Item = &Entry> + Clone {
+        let newest = self.entries.iter().rev();
+        newest.filter(move |entry| entry.key == step.key && entry.answer().is_some())
+    }
+
+    /// Whether a call that is made at this time polls, after a pause.
+    fn is_patient(&self, step: Step, at_ms: i64) -> bool {
+        let twin = self.twins(step).next();
+        self.may_poll(step) && twin.is_some_and(|twin| at_ms - twin.at_ms >= POLLING_PAUSE_MS)
+    }
+
+    /// Whether the same call has been answered before, and nothing suggests another answer now.
+    fn has_no_reason(&self, step: Step, at_ms: i64) -> bool {
+        let mut answers = self.twins(step).map(Entry::answer);
+        let Some(last_answer) = answers.next() else {
+            return false;
+        };
+        let has_changed = self.may_poll(step) && answers.any(|answer| answer != last_answer);
+        let newest = self.entries.iter().rev();
+        let mut since_twin =
+            newest.take_while(|entry| entry.key != step.key || entry.answer().is_none());
+        let has_new_call = since_twin.any(|entry| entry.gain() == Some(Gain::NewCall));
+        !has_changed && !has_new_call && !self.is_patient(step, at_ms)
+    }
+
+    fn gain_of(&self, step: Step, at_ms: i64, answer: Answer) -> Gain {
+        let is_known_answer = self.twins(step).any(|twin| twin.answer() == Some(answer));
+        if self.is_patient(step, at_ms) {
+            Gain::NewAnswer
+        } else if is_known_answer && self.has_no_reason(step, at_ms) {
+            Gain::Needless
+        } else if is_known_answer || answer.is_error {
+            Gain::Fruitless
+        } else if self.twins(step).next().is_some() {
+            Gain::NewAnswer
+        } else {
+            Gain::NewCall
+        }
+    }
+
+    /// Detects a call that goes on with a stall, or that adds to too many needless ones.
+    fn stalled(&mut self, step: Step, now_ms: i64, limits: &Thresholds) -> Option<Detection> {
+        let Rule::Progress { tool, .. } = step.rule else {
+            return None;
+        };
+        if limits.stall == 0 || self.is_patient(step, now_ms) {
+            return None;
+        }
+        self.stall.take_if(|stall| stall.has_lapsed(now_ms, limits));
+        if let Some(stall) = &self.stall
+            && let Some(detection) = stall.detect(tool, limits)
+        {
+            return Some(detection);
+        }
+
+        let recent = self.entries.iter().rev().skip(1).take(NEEDLESS_WINDOW);
+        let mut needless = recent.filter(|entry| entry.gain() == Some(Gain::Needless));
+        let newest = needless.next()?;
+        let count = 1 + needless.count() as u32;
+        let is_refused = count >= limits.needless_calls()
+            && now_ms - newest.at_ms < STALL_LIFETIME_MS
+            && self.has_no_reason(step, now_ms);
+        is_refused.then_some(Detection::NeedlessRepeats { count })
     }
 
     /// Pairs each of the newest `span` entries with the entry `period` before it, if that is among
@@ -229,7 +344,7 @@ impl History {
         })
     }
 
-    /// Detects a call whose last answer was an error that it had got before, with no success since.
+    /// Detects a call whose last answer was an error that it had got before, with no progress since.
     fn repeated_error(&self, step: Step, now_ms: i64, may_poll: bool) -> Option<Detection> {
         if !matches!(step.rule, Rule::Progress { .. }) {
             return None;
@@ -237,6 +352,7 @@ impl History {
 
         let earlier = self.entries.iter().rev().skip(1);
         let mut failures = earlier
+            .take_while(|entry| !entry.gain().is_some_and(Gain::is_progress))
             .filter(|entry| entry.key == step.key && entry.mark != Mark::Refused)
             .take_while(|entry| entry.answer().is_some_and(|answer| answer.is_error));
         let last = failures.next()?;
@@ -244,7 +360,7 @@ impl History {
             return None;
         }
         failures
-            .any(|failure| failure.mark == last.mark)
+            .any(|failure| failure.answer() == last.answer())
             .then_some(Detection::RepeatedError)
     }
 
@@ -293,7 +409,16 @@ impl History {
 impl Entry {
     fn answer(&self) -> Option<Answer> {
         match self.mark {
-            Mark::Answered(answer) => Some(answer),
+            Mark::Answered {
+                is_error, digest, ..
+            } => Some(Answer { is_error, digest }),
+            _ => None,
+        }
+    }
+
+    fn gain(&self) -> Option<Gain> {
+        match self.mark {
+            Mark::Answered { gain, .. } => Some(gain),
             _ => None,
         }
     }

@@ -1,6 +1,7 @@
 //! Loop detection: how a call looks to the rules, and what they can find.
 
 mod history;
+mod stall;
 #[cfg(test)]
 mod tests;
 
@@ -10,8 +11,9 @@ pub use history::History;
 use serde::{Deserialize, Serialize};
 use wildmatch::WildMatch;
 
-use crate::call::{Call, SessionSource};
+use crate::call::{Call, Plane, SessionSource};
 use crate::digest::Digest;
+use crate::{json, local};
 
 /// The limits at which a session's calls count as a loop.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -21,6 +23,8 @@ pub struct Thresholds {
     pub cycle_repetitions: u32,
     pub calls_per_minute: u32,
     pub history_size: u32,
+    /// How many fruitless calls make a stall. 0 turns that rule off.
+    pub stall: u32,
 }
 
 impl Default for Thresholds {
@@ -31,6 +35,7 @@ impl Default for Thresholds {
             cycle_repetitions: 3,
             calls_per_minute: 60,
             history_size: 100,
+            stall: 10,
         }
     }
 }
@@ -52,14 +57,23 @@ pub enum Detection {
         limit: u32,
         retry_after_seconds: u32,
     },
+    Stall {
+        count: u32,
+    },
+    NeedlessRepeats {
+        count: u32,
+    },
 }
 
 impl Detection {
+    pub const LOOP_TYPES: [&str; 4] = ["repetition", "cycle", "rate", "stall"];
+
     pub fn loop_type(self) -> &'static str {
         match self {
             Self::Repetition { .. } | Self::RepeatedError => "repetition",
             Self::Cycle { .. } => "cycle",
             Self::Rate { .. } => "rate",
+            Self::Stall { .. } | Self::NeedlessRepeats { .. } => "stall",
         }
     }
 
@@ -85,6 +99,8 @@ pub struct Matching {
     /// where the session id came from.
     pub by_progress: Option<bool>,
     pub polling_tools: Vec<WildMatch>,
+    /// The names of the arguments that `progress` does not compare.
+    pub ignored_arguments: Vec<String>,
 }
 
 /// One call, as the rules see it.
@@ -98,7 +114,7 @@ pub struct Step {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Rule {
     Tool { arguments: u32 },
-    Progress { read_only: bool },
+    Progress { tool: u32, read_only: bool },
     Hop(HopMark),
 }
 
@@ -121,6 +137,20 @@ impl Matching {
     pub fn is_by_progress(&self, source: Option<SessionSource>) -> bool {
         self.by_progress
             .unwrap_or(source != Some(SessionSource::Named))
+    }
+
+    /// The digest that `progress` compares a tool call by, if it leaves out any of its `arguments`.
+    pub fn compared_digest(&self, call: &Call, arguments: &str) -> Option<Digest> {
+        let remarks = local::remarks_of(call);
+        let is_unreadable = call.local.as_ref().is_some_and(|tool| tool.flaw.is_some());
+        if is_unreadable || (self.ignored_arguments.is_empty() && remarks.is_empty()) {
+            return None;
+        }
+        let is_left_out = |name: &str| {
+            remarks.contains(&name) || self.ignored_arguments.iter().any(|ignored| ignored == name)
+        };
+        let digest = json::digest_without(arguments, &is_left_out).ok()?;
+        (digest != call.arguments_digest).then_some(digest)
     }
 
     /// Reduces a call to what the loop rules compare.
@@ -146,7 +176,7 @@ impl Matching {
             };
         }
 
-        if !self.is_by_progress(call.session_source) {
+        if call.plane != Plane::Local && !self.is_by_progress(call.session_source) {
             let rule = Rule::Tool {
                 arguments: call.arguments_digest.short() as u32,
             };
@@ -156,15 +186,14 @@ impl Matching {
             };
         }
 
-        let read_only = call.read_only
-            || self
-                .polling_tools
-                .iter()
-                .any(|glob| glob.matches(&call.operation));
-        let key = Digest::of_parts(&[target, tool, &call.arguments_digest.0]).short();
+        let is_polling_tool = |name| self.polling_tools.iter().any(|glob| glob.matches(name));
+        let arguments = call.compared_digest.unwrap_or(call.arguments_digest);
         Step {
-            key,
-            rule: Rule::Progress { read_only },
+            key: Digest::of_parts(&[target, tool, &arguments.0]).short(),
+            rule: Rule::Progress {
+                tool: Digest::of_parts(&[target, tool]).short() as u32,
+                read_only: call.read_only || call.tool_names().any(is_polling_tool),
+            },
         }
     }
 }
@@ -172,11 +201,7 @@ impl Matching {
 impl Step {
     /// The answer to record in the history, or `None` if no later verdict can depend on it.
     pub fn answer(&self, is_error: bool, result: &Digest) -> Option<Answer> {
-        let matters = match self.rule {
-            Rule::Tool { .. } => false,
-            Rule::Progress { read_only } => read_only || is_error,
-            Rule::Hop(_) => true,
-        };
+        let matters = !matches!(self.rule, Rule::Tool { .. });
         matters.then(|| Answer {
             is_error,
             digest: result.short() as u32,

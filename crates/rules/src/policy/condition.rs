@@ -18,8 +18,9 @@ use crate::json::{self, Object};
 
 const MAX_BYTES: usize = 2048;
 const MAX_DEPTH: usize = 32;
-const VARIABLES: [&str; 11] = [
-    "plane", "key", "session", "server", "tool", "args", "model", "agent", "caller", "skill", "now",
+const VARIABLES: [&str; 12] = [
+    "plane", "key", "session", "server", "tool", "args", "model", "agent", "caller", "skill",
+    "now", "command",
 ];
 
 type Arithmetic = fn(Value, Value) -> ResolveResult;
@@ -284,10 +285,12 @@ impl Condition {
                 ("plane", plane) => plane.name().into(),
                 ("key", _) => facts.key_name.into(),
                 ("session", _) => call.session.as_ref().map_or("", SessionId::as_str).into(),
-                ("server", Plane::Mcp) | ("agent", Plane::A2a) => (*call.target).into(),
-                ("tool", Plane::Mcp) | ("model", Plane::Llm) | ("skill", Plane::A2a) => {
-                    operation.into()
-                }
+                ("server", _) => call.server().unwrap_or_default().into(),
+                ("agent", Plane::A2a) => (*call.target).into(),
+                ("command", _) => call.local.as_ref().map_or("", |tool| &tool.command).into(),
+                ("tool", Plane::Mcp | Plane::Local)
+                | ("model", Plane::Llm)
+                | ("skill", Plane::A2a) => operation.into(),
                 ("caller", _) => facts.caller.into(),
                 _ => "".into(),
             };

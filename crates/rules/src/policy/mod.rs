@@ -18,6 +18,7 @@ use wildmatch::WildMatch;
 use crate::call::{Call, Plane};
 use crate::fleet::check_id;
 use crate::json::Object;
+use crate::local;
 use crate::refusal::{Cause, Refusal};
 use crate::settings::value::{choice, list};
 use crate::text::excerpt;
@@ -159,7 +160,7 @@ impl Rule {
         let planes = match (spec.planes.is_empty(), spec.tools.is_empty()) {
             (true, true) => Plane::ALL.into(),
             // Only a rule that names their plane applies its `tools` to models or skills.
-            (true, false) => vec![Plane::Mcp],
+            (true, false) => vec![Plane::Mcp, Plane::Local],
             _ => spec
                 .planes
                 .iter()
@@ -182,6 +183,17 @@ impl Rule {
         })
     }
 
+    fn covers(&self, plane: Plane, operation: &str) -> bool {
+        let matches_operation = self.operations.is_empty()
+            || self.operations.iter().any(|glob| glob.matches(operation));
+        self.planes.contains(&plane) && matches_operation
+    }
+
+    /// Whether the rule's own `planes` has the local plane.
+    fn names_local_plane(&self) -> bool {
+        !self.spec.planes.is_empty() && self.planes.contains(&Plane::Local)
+    }
+
     /// The action and its reason, if the rule matches. A rule that cannot be evaluated denies.
     fn apply<'a>(
         &self,
@@ -189,9 +201,7 @@ impl Rule {
         parsed: &ParsedArguments<'a>,
         operation: &str,
     ) -> Option<(Action, String)> {
-        let matches_operation = self.operations.is_empty()
-            || self.operations.iter().any(|glob| glob.matches(operation));
-        if !self.planes.contains(&facts.call.plane) || !matches_operation {
+        if !self.covers(facts.call.plane, operation) {
             return None;
         }
 
@@ -262,6 +272,14 @@ impl Policy {
             .any(|rule| rule.planes.contains(&Plane::A2a) && reads_skill(rule))
     }
 
+    /// Whether a rule could deny or hold this call, if only its arguments could be read.
+    pub fn could_stop(&self, call: &Call) -> bool {
+        self.0.iter().any(|rule| {
+            let stops_calls = rule.spec.mode == Mode::Enforce && rule.spec.action != Action::Allow;
+            stops_calls && call.tool_names().any(|name| rule.covers(call.plane, name))
+        })
+    }
+
     /// Judges a call. For each operation that the call may be, the first enforced match decides,
     /// and the strictest of those decisions stands.
     pub fn judge(&self, facts: Facts) -> Ruling {
@@ -275,9 +293,19 @@ impl Policy {
             Some(arguments) => ParsedArguments::from(Some(Cow::Borrowed(arguments))),
             None => ParsedArguments::new(),
         };
+        let has_mcp_name =
+            facts.call.plane == Plane::Local && local::has_prefix(&facts.call.operation);
         for operation in facts.call.operations() {
+            // A local tool may only have taken the name of an MCP tool that a rule allows. So the
+            // rules that name the local plane are still tried.
+            let mut is_allowed_as_mcp_tool = false;
             for rule in &self.0 {
-                let Some((action, reason)) = rule.apply(facts, &parsed, operation) else {
+                if is_allowed_as_mcp_tool && !rule.names_local_plane() {
+                    continue;
+                }
+                let mut names = std::iter::once(operation).chain(facts.call.other_names());
+                let verdict = names.find_map(|name| rule.apply(facts, &parsed, name));
+                let Some((action, reason)) = verdict else {
                     continue;
                 };
                 if rule.spec.mode == Mode::Observe {
@@ -289,6 +317,10 @@ impl Policy {
                 match action {
                     Action::Deny => ruling.denial = Some(Cause::PolicyDenied.saying(reason)),
                     Action::RequireApproval => ruling.hold = Some(reason),
+                    Action::Allow if has_mcp_name && !rule.names_local_plane() => {
+                        is_allowed_as_mcp_tool = true;
+                        continue;
+                    }
                     Action::Allow => {}
                 }
                 break;

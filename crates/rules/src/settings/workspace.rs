@@ -11,6 +11,7 @@ use super::{InstallSettings, LoopSettings, Overrides, Setting, SettingError};
 use crate::approval::{ApprovalRules, DefaultAction, Links};
 use crate::budget::{Budget, Meter};
 use crate::content::{self, ContentRules};
+use crate::local::LocalMode;
 use crate::loops::Matching;
 use crate::text::{check_pasted, check_quotes};
 
@@ -35,6 +36,7 @@ pub enum WhenMissing {
     Key,
     Untracked,
     Refuse,
+    Conversation,
 }
 
 #[derive(Clone, Debug)]
@@ -44,6 +46,7 @@ pub struct WorkspaceSettings {
     pub observes_loops: bool,
     pub approval: ApprovalRules,
     pub when_missing: WhenMissing,
+    pub local_mode: LocalMode,
     pub max_delegation_depth: u32,
     pub budget: Budget,
     /// What is reserved for a model call that sets no limit of its own.
@@ -97,6 +100,29 @@ const CATALOGUE: &[Setting<WorkspaceSettings>] = &[
     }),
     ("agentic.loop-detection.polling-tools", |settings, value| {
         settings.matching.polling_tools = tool_globs(value)?;
+        Ok(())
+    }),
+    (
+        "agentic.loop-detection.stall-threshold",
+        |settings, value| {
+            settings.loops.thresholds.stall = number(value, 0..=MAX_HISTORY_SIZE)?;
+            Ok(())
+        },
+    ),
+    (
+        "agentic.loop-detection.ignore-arguments",
+        |settings, value| {
+            settings.matching.ignored_arguments = exact_names(value)?;
+            Ok(())
+        },
+    ),
+    ("local-tools.mode", |settings, value| {
+        let modes = [
+            ("off", LocalMode::Off),
+            ("observe", LocalMode::Observe),
+            ("enforce", LocalMode::Enforce),
+        ];
+        settings.local_mode = choice(value, &modes)?;
         Ok(())
     }),
     ("approval.required-tools", |settings, value| {
@@ -158,6 +184,7 @@ const CATALOGUE: &[Setting<WorkspaceSettings>] = &[
                 ("key", Key),
                 ("untracked", Untracked),
                 ("refuse", Refuse),
+                ("conversation", Conversation),
             ],
         )?;
         Ok(())
@@ -266,6 +293,14 @@ fn exact_ids(value: &mut Value) -> Result<Vec<String>, String> {
     }
 }
 
+fn exact_names(value: &mut Value) -> Result<Vec<String>, String> {
+    let exact = names(value)?;
+    match exact.iter().find(|name| name.contains(['*', '?'])) {
+        Some(glob) => Err(format!("takes exact names, not the pattern {glob:?}")),
+        None => Ok(exact),
+    }
+}
+
 impl WorkspaceSettings {
     pub fn keys() -> impl Iterator<Item = &'static str> {
         CATALOGUE.iter().map(|setting| setting.0)
@@ -279,6 +314,7 @@ impl WorkspaceSettings {
             observes_loops: false,
             approval: ApprovalRules::default(),
             when_missing: WhenMissing::Transport,
+            local_mode: LocalMode::Observe,
             max_delegation_depth: 5,
             budget: Budget::default(),
             default_output_tokens: 4096,

@@ -1,9 +1,11 @@
 //! The demo model provider. It has no model: it repeats the last message, and counts words as tokens.
+//! To a message such as `Run ls`, it answers with a call to the client's shell.
 
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
 use serde_json::{Value, json};
+use uuid::Uuid;
 
 pub const NAME: &str = "demo-model";
 
@@ -21,7 +23,15 @@ async fn chat(Json(request): Json<Value>) -> Response {
     let prompt = last_message
         .and_then(|message| message["content"].as_str())
         .unwrap_or_default();
-    let text = format!("This is a demo, not a real model. You said: {prompt}");
+    let call = match last_message {
+        Some(message) if message["role"] == "user" => command_in(prompt).map(shell_call),
+        _ => None,
+    };
+    let text = match call {
+        Some(_) => "I will run that.".to_owned(),
+        None => format!("This is a demo, not a real model. You said: {prompt}"),
+    };
+    let finish_reason = if call.is_some() { "tool_calls" } else { "stop" };
 
     let input_tokens = prompt.split_whitespace().count();
     let output_tokens = text.split_whitespace().count();
@@ -32,11 +42,11 @@ async fn chat(Json(request): Json<Value>) -> Response {
     });
 
     if request["stream"] != true {
-        let choice = json!({
-            "index": 0,
-            "message": { "role": "assistant", "content": text },
-            "finish_reason": "stop",
-        });
+        let mut message = json!({ "role": "assistant", "content": text });
+        if let Some(call) = call {
+            message["tool_calls"] = json!([call]);
+        }
+        let choice = json!({ "index": 0, "message": message, "finish_reason": finish_reason });
         return Json(completion("chat.completion", json!([choice]), &usage)).into_response();
     }
 
@@ -44,10 +54,32 @@ async fn chat(Json(request): Json<Value>) -> Response {
     for word in text.split_inclusive(' ') {
         chunks.push(delta_chunk(json!({ "content": word }), None));
     }
-    chunks.push(delta_chunk(json!({}), Some("stop")));
+    if let Some(mut call) = call {
+        call["index"] = 0.into();
+        chunks.push(delta_chunk(json!({ "tool_calls": [call] }), None));
+    }
+    chunks.push(delta_chunk(json!({}), Some(finish_reason)));
     chunks.push(chunk(json!([]), &usage));
     chunks.push("[DONE]".into());
     super::event_stream(chunks)
+}
+
+/// The command in a message such as `Run ls`.
+fn command_in(prompt: &str) -> Option<&str> {
+    let (first_word, command) = prompt.trim().split_once(' ')?;
+    first_word
+        .trim_end_matches(':')
+        .eq_ignore_ascii_case("run")
+        .then_some(command.trim())
+}
+
+fn shell_call(command: &str) -> Value {
+    let arguments = json!({ "command": command }).to_string();
+    json!({
+        "id": format!("call_{}", Uuid::new_v4().simple()),
+        "type": "function",
+        "function": { "name": "bash", "arguments": arguments },
+    })
 }
 
 /// The object that a whole completion and a chunk of a streamed one have in common.

@@ -75,9 +75,25 @@ fn first_setup(address: SocketAddr, key: &Value) -> Value {
     json!({
         "id": WORKSPACE,
         "settings": {
-            "approval.required-tools": "payment_refund",
+            "agentic.loop-detection.match": "progress",
+            "local-tools.mode": "enforce",
+            "session.when-missing": "conversation",
             "kill.interrupts-streams": true,
+            "approval.required-tools": "payment_refund",
         },
+        "policies": [
+            {
+                "id": "no-recursive-delete",
+                "when": r"command.matches('\\brm\\s+(-\\S+\\s+)*(-[a-zA-Z]*[rR]|--recursive)')",
+                "action": "deny",
+                "message": "Folders are not deleted by agents",
+            },
+            {
+                "id": "review-pushes",
+                "when": "command.contains('git push')",
+                "action": "require-approval",
+            },
+        ],
         "keys": [key],
         "mcp-servers": [{ "id": "crm", "url": format!("http://{address}/mcp") }],
         "providers": [{

@@ -16,6 +16,7 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::change::{Change, event};
+use super::listed_tools::find_idle_rules;
 use super::settings::install_settings_from;
 use super::{Store, Versions};
 use crate::access::Actor;
@@ -126,7 +127,7 @@ impl Edit<'_> {
             Some(false) => {}
         }
 
-        let approval = self.merge_settings(id, &spec.settings).await?.approval;
+        let settings = self.merge_settings(id, &spec.settings).await?;
         for key in &spec.keys {
             match self.put_key(id, key).await {
                 // A file that still lists a revoked key must stay usable.
@@ -134,7 +135,7 @@ impl Edit<'_> {
                 other => other?,
             }
         }
-        for plane in Plane::ALL {
+        for plane in Plane::WITH_UPSTREAMS {
             self.put_upstreams(id, plane, spec.upstreams(plane)).await?;
         }
         if let Some(policies) = &spec.policies {
@@ -147,7 +148,12 @@ impl Edit<'_> {
             self.prune(spec).await?;
         }
 
+        for note in find_idle_rules(&mut self.change.sql, id, &settings).await? {
+            self.add_note(id, &note);
+        }
+
         // Point out references to upstreams that the workspace does not have.
+        let approval = settings.approval;
         let key_agents = Vec::from_iter(spec.keys.iter().filter_map(|key| key.agent.clone()));
         let references = [
             (Plane::Mcp, "`approval.required-servers`", approval.servers),
@@ -176,7 +182,7 @@ impl Edit<'_> {
                 self.revoke_key(&keep.id, &name).await?;
             }
         }
-        for plane in Plane::ALL {
+        for plane in Plane::WITH_UPSTREAMS {
             for id in self.upstream_ids(&keep.id, plane).await? {
                 let kept = keep.upstreams(plane);
                 if !kept.iter().any(|upstream| upstream.id == id) {

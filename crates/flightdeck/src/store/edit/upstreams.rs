@@ -41,6 +41,7 @@ fn vocabulary(plane: Plane) -> Vocabulary {
             updated: kind::AGENT_UPDATED,
             deleted: kind::AGENT_DELETED,
         },
+        Plane::Local => unreachable!("local calls have no upstreams"),
     }
 }
 
@@ -261,7 +262,7 @@ impl Edit<'_> {
 
     /// Replaces the prefix `from` by `to` in each upstream's URL. The credentials are kept.
     pub async fn move_upstreams(&mut self, workspace_id: &str, from: &str, to: &str) -> Result<()> {
-        for plane in Plane::ALL {
+        for plane in Plane::WITH_UPSTREAMS {
             let query = sqlx::query_as(
                 "SELECT id, sealed_credentials, offer FROM upstreams
                  WHERE workspace_id = $1 AND plane = $2 AND starts_with(url, $3)",

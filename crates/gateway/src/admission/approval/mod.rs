@@ -93,6 +93,22 @@ impl Approvals {
         lease.ok_or_else(|| Cause::TooManyApprovals.saying(message))
     }
 
+    /// Makes `room` cover this much of an answer whose tool calls are kept back.
+    pub fn grow_room(
+        &self,
+        room: &mut Option<Lease>,
+        principal: &Principal,
+        size: usize,
+    ) -> Result<(), Refusal> {
+        let lease = room.get_or_insert_with(|| self.memory.empty_lease(principal.id));
+        if lease.try_grow_to(size) {
+            return Ok(());
+        }
+        Err(Refusal::busy(
+            "This gateway has no room to keep this answer's tool calls for judging (--max-held-size)",
+        ))
+    }
+
     /// Ends the wait of a held call, on whichever gateway. Its approval stays open for a retry.
     pub async fn cancel(&self, principal: &Principal, cancel_handle: Digest) {
         self.waiters.cancel(cancel_handle);

@@ -130,6 +130,11 @@ impl Extras {
         binding
     }
 
+    /// Whether a call with these extras is another than the same call without any.
+    pub(super) fn changes_binding(&self) -> bool {
+        self.bind(Digest::default()) != Digest::default()
+    }
+
     fn meta(&self) -> Option<&str> {
         self.0.get(META).map(String::as_str)
     }

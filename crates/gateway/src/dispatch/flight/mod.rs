@@ -13,9 +13,9 @@ use tokio::time::timeout;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::Dispatcher;
-use crate::admission::Clearance;
-use crate::audit::CallResult;
+use crate::admission::{Clearance, Controls};
 use crate::audit::spool::{SpoolError, StagedLine};
+use crate::audit::{CallResult, Recorder};
 use crate::metrics::Durations;
 use crate::trace::Trace;
 
@@ -40,28 +40,7 @@ impl Flight {
         mut clearance: Box<Clearance>,
         trace: Trace,
     ) -> Result<Self, Refusal> {
-        let controls = &dispatcher.controls;
-        let principal = clearance.principal();
-        let call = clearance.call();
-        let intent = clearance.intent();
-
-        // The intent is staged under the check's lock, so that none follows a kill that was confirmed.
-        let stage = |_generation| {
-            controls
-                .recorder
-                .stage_intent(principal, call, intent)
-                .map_err(unrecordable)
-        };
-        let staged =
-            controls
-                .gate
-                .containment
-                .unless_stopped(principal, call.session.as_ref(), stage);
-        let staged = staged.flatten().map_err(|refusal| {
-            controls
-                .recorder
-                .refused_after_claim(principal, call, refusal, intent.approval_id)
-        })?;
+        let staged = stage_intent(&dispatcher.controls, &clearance)?;
         clearance.record_findings();
 
         Ok(Self {
@@ -75,18 +54,15 @@ impl Flight {
         })
     }
 
-    /// Waits until the intent would survive a crash, or a power cut if the call needs that.
+    /// Waits until the intent is on record, so that the call may leave.
     pub async fn await_intent(&self) -> Result<(), Refusal> {
-        let spool = &self.dispatcher.controls.recorder.spool;
-        spool.written(self.intent).await.map_err(unrecordable)?;
-
-        let needed_approval = self.clearance.needed_approval();
-        if needed_approval || self.clearance.principal().workspace.settings.fsync_intent {
-            Box::pin(spool.synced(self.intent))
-                .await
-                .map_err(unrecordable)?;
-        }
-        if !needed_approval {
+        await_intent(
+            &self.dispatcher.controls.recorder,
+            &self.clearance,
+            self.intent,
+        )
+        .await?;
+        if !self.clearance.needed_approval() {
             self.observe_age(&self.dispatcher.metrics.governance_duration);
         }
         Ok(())
@@ -146,6 +122,44 @@ impl Drop for Flight {
             self.dispatcher.controls.recorder.spool.wake_writer();
         }
     }
+}
+
+/// Stages a call's intent, unless the call has been stopped. A refusal is on record.
+pub fn stage_intent(controls: &Controls, clearance: &Clearance) -> Result<StagedLine, Refusal> {
+    let principal = clearance.principal();
+    let call = clearance.call();
+    let intent = clearance.intent();
+
+    // The intent is staged under the check's lock, so that none follows a kill that was confirmed.
+    let stage = |_generation| {
+        controls
+            .recorder
+            .stage_intent(principal, call, intent)
+            .map_err(unrecordable)
+    };
+    let staged = controls
+        .gate
+        .containment
+        .unless_stopped(principal, call.session.as_ref(), stage);
+    staged.flatten().map_err(|refusal| {
+        controls
+            .recorder
+            .refused_after_claim(principal, call, refusal, intent.approval_id)
+    })
+}
+
+/// Waits until an intent would survive a crash, or a power cut if its call needs that.
+pub async fn await_intent(
+    recorder: &Recorder,
+    clearance: &Clearance,
+    intent: StagedLine,
+) -> Result<(), Refusal> {
+    let spool = &recorder.spool;
+    spool.written(intent).await.map_err(unrecordable)?;
+    if clearance.needed_approval() || clearance.principal().workspace.settings.fsync_intent {
+        Box::pin(spool.synced(intent)).await.map_err(unrecordable)?;
+    }
+    Ok(())
 }
 
 fn is_stop(cause: Cause) -> bool {

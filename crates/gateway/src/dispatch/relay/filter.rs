@@ -55,14 +55,19 @@ impl ContentFilter {
         }
     }
 
-    /// The events to send in place of one.
-    pub fn event(&mut self, reading: Reading) -> Result<Vec<Event>, Refusal> {
+    pub fn may_change_events(&self) -> bool {
+        self.inspector.is_some()
+    }
+
+    /// Takes the reading's event, and returns those to send in its place.
+    pub fn event(&mut self, reading: &mut Reading) -> Result<Vec<Event>, Refusal> {
+        let message = reading.message.take();
         let Some(inspector) = &mut self.inspector else {
-            return Ok(reading.message.into_iter().collect());
+            return Ok(message.into_iter().collect());
         };
 
         let Some(texts) = self.texts else {
-            let Some(mut event) = reading.message else {
+            let Some(mut event) = message else {
                 return Ok(Vec::new());
             };
             if let Some(data) = event.data.take() {
@@ -81,7 +86,7 @@ impl ContentFilter {
         if reading.position == Position::End {
             scan.end_texts(|_| true)?;
         }
-        if let Some(event) = reading.message {
+        if let Some(event) = message {
             scan.pass(event, &reading.parsed)?;
         }
         Ok(scan.events)

@@ -17,10 +17,13 @@ use arrestor_rules::sse::Event;
 use bytes::Bytes;
 use filter::ContentFilter;
 use http::Request;
+use serde_json::Value;
 use watch::{Waited, Watch};
 
 use super::flight::{FlightEvent, FlightState};
-use super::{Codec, Conduct, Dispatcher, Outlet, Position, ReplyContext, StreamStart, WhenBlocked};
+use super::{
+    Codec, Conduct, Dispatcher, Outlet, Position, ReplyContext, Sieve, StreamStart, WhenBlocked,
+};
 use crate::admission::{Clearance, Inspector, Side};
 use crate::auth::Principal;
 use crate::heavy;
@@ -217,10 +220,15 @@ impl<'a> Relay<'a> {
                 Box::pin(self.note_tool_use(id)).await;
             }
 
-            // 4. The content rules filter it, and it goes to the caller.
+            // 4. The content rules filter it, local tool calls are sifted out, and it goes to the caller.
             heavy::step_aside_for(size).await;
             if let Some(head) = whole_head {
-                let body = self.filter.whole(reading)?;
+                let mut body = self.filter.whole(reading)?;
+                if head.status.is_success()
+                    && let Some(sieve) = self.codec.sieve()
+                {
+                    body = sieve.sift_whole(body)?;
+                }
                 if self.outlet.has_begun() {
                     let event = Event::message(body).encode();
                     return Ok(stream_response(None, memory.attach_to(event)));
@@ -229,11 +237,15 @@ impl<'a> Relay<'a> {
                 return Ok(self.codec.response_head(&head).map(|_| body));
             }
             let is_last = reading.position != Position::Middle;
-            let chunk = match self.filter.event(reading) {
-                Ok(events) => memory.attach_to(encode_events(events)),
+            let events = match self.filter.event(&mut reading) {
+                Ok(events) => self.sift(events, &reading.parsed)?,
                 Err(_) if !is_last && self.conduct.when_blocked == WhenBlocked::ReadsOn => continue,
                 Err(refusal) => return Err(refusal),
             };
+            if let Some(work) = self.codec.sieve().and_then(Sieve::work_before_sending) {
+                work.await;
+            }
+            let chunk = memory.attach_to(encode_events(events));
             if is_last {
                 return Ok(stream_response(self.unsent_head.take(), chunk));
             }
@@ -241,6 +253,24 @@ impl<'a> Relay<'a> {
                 self.send(chunk).await?;
             }
         }
+    }
+
+    /// `parsed` is the data of the upstream's event, which the content rules have made into `events`.
+    fn sift(&mut self, events: Vec<Event>, parsed: &Value) -> Result<Vec<Event>, Refusal> {
+        let Some(sieve) = self.codec.sieve() else {
+            return Ok(events);
+        };
+        let mut sifted = Vec::with_capacity(events.len());
+        for event in events {
+            let passed = if self.filter.may_change_events() {
+                let parsed = serde_json::from_slice(event.data()).unwrap_or_default();
+                sieve.sift_event(event, &parsed)?
+            } else {
+                sieve.sift_event(event, parsed)?
+            };
+            sifted.extend(passed);
+        }
+        Ok(sifted)
     }
 
     /// Keeps the caller's connection alive while the upstream is quiet.
@@ -302,10 +332,15 @@ impl<'a> Relay<'a> {
 /// Turns a refusal into the last events of a stream that has begun, if the codec has a form for it.
 pub fn word_refusal(
     relayed: Result<Response, Refusal>,
-    codec: &dyn Codec,
+    codec: &mut dyn Codec,
     outlet: &Outlet,
     count: impl FnOnce(&Refusal),
 ) -> Result<Response, Refusal> {
+    if relayed.is_err()
+        && let Some(sieve) = codec.sieve()
+    {
+        sieve.give_up();
+    }
     if let Err(refusal) = &relayed
         && outlet.has_begun()
         && !outlet.has_caller_left()

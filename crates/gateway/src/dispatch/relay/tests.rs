@@ -173,7 +173,7 @@ async fn relay(
 
         let failure = relayed.as_ref().err().map(|refusal| refusal.cause);
         response_sender
-            .send(word_refusal(relayed, &codec, &outlet, |_| {}).unwrap_or_default())
+            .send(word_refusal(relayed, &mut codec, &outlet, |_| {}).unwrap_or_default())
             .ok();
         (
             start.elapsed().as_secs(),

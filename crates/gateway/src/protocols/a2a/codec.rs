@@ -15,8 +15,8 @@ use super::artifacts::Artifacts;
 use super::card::CardRewriter;
 use super::{MethodKind, OPAQUE, error, is_protocol_header};
 use crate::dispatch::{
-    Codec, Conclusion, Conduct, Reading, ReplyContext, StreamStart, WhenBlocked, WhenCallerLeaves,
-    WhenStopped,
+    Codec, Conclusion, Conduct, Reading, ReplyContext, Sieve, StreamStart, WhenBlocked,
+    WhenCallerLeaves, WhenStopped,
 };
 use crate::response::{JSON, Response, empty_response, select_headers};
 use crate::upstream::ReplyHead;
@@ -126,11 +126,15 @@ impl Codec for AgentCodec {
         Ok(Reading::end(Some(Conclusion::new(outcome, StatusCode::OK))))
     }
 
+    fn sieve(&mut self) -> Option<&mut dyn Sieve> {
+        None
+    }
+
     fn usage(&self) -> Option<Usage> {
         None
     }
 
-    fn keep_alive(&self, has_begun: bool) -> Option<Event> {
+    fn keep_alive(&mut self, has_begun: bool) -> Option<Event> {
         (has_begun || self.kind == MethodKind::Stream).then(|| Event::comment("running"))
     }
 

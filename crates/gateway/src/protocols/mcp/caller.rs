@@ -12,6 +12,7 @@ use http::HeaderValue;
 use serde_json::value::RawValue;
 
 use super::ask_now_and_then;
+use crate::admission::LocalApproval;
 use crate::auth::Principal;
 use crate::dispatch::{McpCaller, ServerQueries};
 use crate::protocols::Exchange;
@@ -113,6 +114,14 @@ impl<'a> Caller<'a> {
         self.session.as_ref().map(|session| &session.id)
     }
 
+    /// The session, if the request itself has named one.
+    pub(super) fn named_session_id(&self) -> Option<&SessionId> {
+        if Session::is_unnamed(self.session.as_ref()) {
+            return None;
+        }
+        self.session_id()
+    }
+
     /// The server that the route names.
     pub fn named_server(&self) -> Result<&Arc<Server>, Refusal> {
         self.principal
@@ -169,28 +178,40 @@ impl<'a> Caller<'a> {
             .call(self.session.as_ref(), target, operation, arguments_digest)
     }
 
-    pub async fn describe_tool_call(&self, server: &Arc<Server>, tool: &ToolCall<'_>) -> Call {
+    /// The call, and the approval that it may take over from the local call that asked for it.
+    pub async fn describe_tool_call(
+        &self,
+        server: &Arc<Server>,
+        tool: &ToolCall<'_>,
+    ) -> (Call, Option<LocalApproval>) {
         let settings = &self.principal.workspace.settings;
         let mut call = self.describe(server, tool.name.to_string(), tool.arguments_digest);
+        let mut local_approval = None;
+        if self.may_follow_a_model() {
+            local_approval =
+                Box::pin(self.join_asking_call(server, &mut call, tool.arguments)).await;
+        }
         let is_judged_by_progress = call.session.is_some()
             && settings.loops.enabled
             && settings.matching.is_by_progress(call.session_source);
         if is_judged_by_progress {
             call.read_only = Box::pin(self.is_read_only(server, &tool.name)).await;
         }
-        call
+        (call, local_approval)
+    }
+
+    pub(super) async fn is_read_only(&self, server: &Arc<Server>, tool: &str) -> bool {
+        if server.catalogue.is_read_only(tool).is_none() {
+            self.learn_tools(server).await;
+        }
+        server.catalogue.is_read_only(tool).unwrap_or(false)
     }
 
     /// The client's own listing may have passed another gateway, so this one asks the server itself.
-    async fn is_read_only(&self, server: &Arc<Server>, tool: &str) -> bool {
-        let catalogue = &server.catalogue;
-        if let Some(is_read_only) = catalogue.is_read_only(tool) {
-            return is_read_only;
-        }
+    pub(super) async fn learn_tools(&self, server: &Arc<Server>) {
         if self.screen().is_ok() {
             let listing = self.queries_as(McpCaller::default(), server).list_tools();
-            ask_now_and_then(&catalogue.listing_asked_at, LISTING_WAIT, listing).await;
+            ask_now_and_then(&server.catalogue.listing_asked_at, LISTING_WAIT, listing).await;
         }
-        catalogue.is_read_only(tool).unwrap_or(false)
     }
 }

@@ -19,8 +19,8 @@ use super::progress::Progress;
 use crate::admission::extras::meta;
 use crate::admission::{Content, Proposal};
 use crate::dispatch::{
-    Codec, Conclusion, Conduct, Draft, Permit, Reading, ReplyContext, StreamStart, ToolCallDraft,
-    WhenBlocked, WhenCallerLeaves, WhenStopped,
+    Codec, Conclusion, Conduct, Draft, Permit, Reading, ReplyContext, Sieve, StreamStart,
+    ToolCallDraft, WhenBlocked, WhenCallerLeaves, WhenStopped,
 };
 use crate::protocols::request_body::BufferedBody;
 use crate::response::{Response, json_response};
@@ -68,10 +68,12 @@ pub async fn admit(
 ) -> Result<Box<Permit>, Refusal> {
     let exchange = caller.exchange;
     let meta = params.object("_meta")?;
+    let (call, local_approval) = caller.describe_tool_call(server, tool).await;
     let proposal = Proposal {
-        call: caller.describe_tool_call(server, tool).await,
+        call,
         memory: body.memory,
         content: Content {
+            local_approval,
             cancel_handle: &|| Some(caller.cancel_handle(&codec.mcp_request.as_ref()?.id)),
             extras: &|| meta::for_review_without_protocol(&meta),
             on_hold: &|notice| codec.progress.send_notice(&exchange.outlet, notice),
@@ -161,11 +163,15 @@ impl Codec for ClientCodec {
         Err(context.upstream.ended_stream_early())
     }
 
+    fn sieve(&mut self) -> Option<&mut dyn Sieve> {
+        None
+    }
+
     fn usage(&self) -> Option<Usage> {
         None
     }
 
-    fn keep_alive(&self, has_begun: bool) -> Option<Event> {
+    fn keep_alive(&mut self, has_begun: bool) -> Option<Event> {
         self.progress.keep_alive(has_begun)
     }
 

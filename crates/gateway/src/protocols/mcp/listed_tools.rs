@@ -35,6 +35,13 @@ pub fn drop_unfit_output_schema(tool: &mut Tool) {
     }
 }
 
+/// The tools in one page of `tools/list`.
+pub fn in_page(page: &str) -> Option<Vec<Tool>> {
+    let tools = Object::parse(page).ok()?.member("tools")?;
+    let tools: Vec<Box<RawValue>> = serde_json::from_str(tools.get()).ok()?;
+    Some(tools.into_iter().filter_map(Tool::read).collect())
+}
+
 /// One page of `tools/list`, with its held tools marked.
 pub fn marked_page(page: &str, server: &str, rules: &ApprovalRules) -> Option<String> {
     let page = Object::parse(page).ok()?;

@@ -1,6 +1,7 @@
 //! The MCP plane: REST routes, each server's protocol passed through, and all servers' tools behind
 //! one endpoint.
 
+mod asking_call;
 mod caller;
 mod client_call;
 mod endpoint;

@@ -13,11 +13,12 @@ use serde_json::Value;
 use uuid::Uuid;
 
 use super::dialects::{Dialect, Stage, StreamFailure};
+use super::tools::ToolSieve;
 use super::usage::UsageMeter;
 use super::{OPAQUE, error_object};
 use crate::dispatch::{
-    Codec, Conclusion, Conduct, Position, Reading, ReplyContext, StreamStart, StreamedTexts,
-    WhenBlocked, WhenCallerLeaves, WhenStopped,
+    Codec, Conclusion, Conduct, Outlet, Position, Reading, ReplyContext, Sieve, StreamStart,
+    StreamedTexts, WhenBlocked, WhenCallerLeaves, WhenStopped,
 };
 use crate::response::{Response, empty_response, select_headers};
 use crate::upstream::ReplyHead;
@@ -40,6 +41,8 @@ pub struct ModelCodec {
     outcome_so_far: Option<Outcome>,
     response_id: Option<String>,
     next_sequence_number: u64,
+    /// Given if the answer's tool calls or its text must be followed.
+    pub tool_sieve: Option<Box<ToolSieve>>,
 }
 
 impl ModelCodec {
@@ -60,7 +63,19 @@ impl ModelCodec {
             outcome_so_far: None,
             response_id: None,
             next_sequence_number: 0,
+            tool_sieve: None,
         }
+    }
+
+    /// Completes the response that the relay has made, with any tool calls that were kept back.
+    pub async fn finish(self: Box<Self>, response: Response, outlet: &Outlet) -> Response {
+        let (Some(sieve), Some(stream)) = (self.tool_sieve, self.dialect.stream()) else {
+            return response;
+        };
+        if self.outcome_so_far == Some(Outcome::Error) {
+            return response;
+        }
+        Box::pin(sieve.finish(response, outlet, &stream.keep_alive())).await
     }
 
     /// How the stream ends, if it has said enough to end.
@@ -229,9 +244,20 @@ impl Codec for ModelCodec {
         }
     }
 
-    fn keep_alive(&self, has_begun: bool) -> Option<Event> {
+    fn keep_alive(&mut self, has_begun: bool) -> Option<Event> {
         let stream = self.dialect.stream()?;
-        (has_begun || self.asks_for_stream).then(|| stream.keep_alive())
+        if !has_begun && !self.asks_for_stream {
+            return None;
+        }
+        let own = self
+            .tool_sieve
+            .as_mut()
+            .and_then(|sieve| sieve.keep_alive());
+        Some(own.unwrap_or_else(|| stream.keep_alive()))
+    }
+
+    fn sieve(&mut self) -> Option<&mut dyn Sieve> {
+        Some(self.tool_sieve.as_deref_mut()?)
     }
 
     /// No SDK notices a stream that merely closes.

@@ -3,6 +3,7 @@
 mod codec;
 mod dialects;
 mod listing;
+mod tools;
 mod usage;
 
 use std::sync::Arc;
@@ -10,10 +11,12 @@ use std::sync::Arc;
 use arrestor_rules::call::{MAX_OPERATION_BYTES, Plane};
 use arrestor_rules::json::{self, Object};
 use arrestor_rules::refusal::{Cause, Refusal};
+use bytes::Bytes;
 use codec::ModelCodec;
 use dialects::{ROUTES, Route};
 use http::Method;
 use serde_json::{Value, json};
+use tools::Turn;
 use usage::UsageMeter;
 use uuid::Uuid;
 
@@ -67,7 +70,8 @@ async fn call_model(
     let size = body.bytes.len();
     let admitting = boxed::in_place(|| admit(exchange, principal.clone(), route, body));
     let (permit, codec) = principal.work_on(size, admitting).await?;
-    permit.send(codec, &exchange.outlet).await
+    let (response, codec) = permit.send_and_keep_codec(codec, &exchange.outlet).await?;
+    Ok(codec.finish(response, &exchange.outlet).await)
 }
 
 async fn admit(
@@ -79,14 +83,32 @@ async fn admit(
     // 1. Read what governance needs of the request.
     let dialect = route.dialect;
     let workspace = &principal.workspace;
-    let text = json_text(&body.bytes)?.trim();
-    let request = Object::parse(text)?;
-    let digest = json::canonical_digest(text)?;
+    let mut text = json_text(&body.bytes)?.trim();
+    let mut request = Object::parse(text)?;
+    let mut digest = json::canonical_digest(text)?;
     let model = model_of(&request)?;
     let facts = dialect.read_request(&request, workspace.settings.default_output_tokens)?;
-    let session = Session::find(&exchange.head.headers, &Object::default(), &principal, None)?;
+    let mut session = Session::find(&exchange.head.headers, &Object::default(), &principal, None)?;
 
-    // 2. Find the provider. A stopped caller hears of its stop first, whatever it asks for.
+    // 2. Follow the conversation: its session, and the results of its tool calls. What is judged
+    //    and sent is the request as its provider will accept it.
+    let mut turn = None;
+    let mut bytes = body.bytes.slice_ref(text.as_bytes());
+    let repaired_text;
+    if let Some(tool_dialect) = dialect.tools() {
+        let following = Turn::follow(exchange, &principal, tool_dialect, &request, &mut session);
+        let (followed, repaired) = Box::pin(following).await;
+        turn = Some(followed);
+        if let Some(repaired) = repaired {
+            bytes = Bytes::from(repaired);
+            repaired_text = bytes.clone();
+            text = json_text(&repaired_text)?;
+            request = Object::parse(text)?;
+            digest = json::canonical_digest(text)?;
+        }
+    }
+
+    // 3. Find the provider. A stopped caller hears of its stop first, whatever it asks for.
     let provider = match workspace.provider_for(dialect.api(), &model) {
         Ok(provider) => provider,
         Err(unknown_model) => {
@@ -101,9 +123,11 @@ async fn admit(
     let provider_id = provider.upstream.id.clone();
     let mut meter = UsageMeter::new(dialect.billing(), text, provider.price(&model));
 
-    // 3. Have the call admitted.
+    // 4. Have the call admitted.
+    let mut call = exchange.call(session.as_ref(), provider_id.clone(), model.clone(), digest);
+    call.prompt = turn.as_ref().and_then(|turn| turn.prompt);
     let proposal = Proposal {
-        call: exchange.call(session.as_ref(), provider_id.clone(), model.clone(), digest),
+        call,
         memory: body.memory,
         content: Content {
             estimate: meter.most_cost(facts.output_limit),
@@ -121,14 +145,14 @@ async fn admit(
             query: exchange.head.uri.query().map(Into::into),
         },
         headers: exchange.passed_headers(is_protocol_header),
-        body: body.bytes.slice_ref(text.as_bytes()),
+        body: bytes,
         arguments_path: &[],
         unjudged_id: None,
         addition: facts.usage_request,
     });
     let permit = exchange.admit(principal.clone(), proposal, draft).await?;
 
-    // 4. The price may have changed during a hold.
+    // 5. The price may have changed during a hold.
     if permit.needed_approval()
         && let Ok(provider) = permit
             .workspace()
@@ -136,16 +160,15 @@ async fn admit(
     {
         meter.price = provider.price(&model);
     }
-    Ok((
-        permit,
-        ModelCodec::new(
-            dialect,
-            meter,
-            facts.asks_for_stream,
-            hides_usage,
-            exchange.trace_id,
-        ),
-    ))
+    let mut codec = ModelCodec::new(
+        dialect,
+        meter,
+        facts.asks_for_stream,
+        hides_usage,
+        exchange.trace_id,
+    );
+    codec.tool_sieve = turn.and_then(|turn| turn.into_sieve(exchange, permit.principal(), session));
+    Ok((permit, codec))
 }
 
 fn model_of(request: &Object) -> Result<String, Refusal> {

@@ -1,10 +1,11 @@
 //! What a server has said about itself: its tools, and its instructions for models.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
 use arc_swap::ArcSwapOption;
+use arrestor_rules::call::MAX_OPERATION_BYTES;
 use arrestor_rules::json::Object;
 use http::{HeaderMap, HeaderName};
 use serde_json::Value;
@@ -15,6 +16,8 @@ use tokio::time::Instant;
 use super::headers;
 
 const TRUSTED_FOR: Duration = Duration::from_mins(5);
+/// Flightdeck is told this many names of one server at a time.
+const MAX_REPORTED_NAMES: usize = 2000;
 
 /// A tool as its server lists it.
 pub struct Tool {
@@ -38,6 +41,8 @@ impl Tool {
 #[derive(Default)]
 pub struct Catalogue {
     listing: ArcSwapOption<Listing>,
+    /// The names in the listings that have passed since Flightdeck was last told.
+    unreported_names: parking_lot::Mutex<BTreeSet<String>>,
     /// When the gateway last asked for a listing on its own account. It is locked while it asks.
     pub listing_asked_at: Mutex<Option<Instant>>,
     /// Empty if the server has none, and absent until a handshake has told.
@@ -64,7 +69,23 @@ struct ParamHeader {
 }
 
 impl Catalogue {
+    pub fn note_names(&self, tools: &[Tool]) {
+        let mut names = self.unreported_names.lock();
+        for tool in tools {
+            if names.len() < MAX_REPORTED_NAMES && tool.name.len() <= MAX_OPERATION_BYTES {
+                names.insert(tool.name.clone());
+            }
+        }
+    }
+
+    pub fn take_unreported_names(&self) -> Vec<String> {
+        std::mem::take(&mut *self.unreported_names.lock())
+            .into_iter()
+            .collect()
+    }
+
     pub fn learn(&self, tools: &[Tool]) {
+        self.note_names(tools);
         let tools = tools
             .iter()
             .map(|tool| (tool.name.clone(), ToolFacts::of(tool)));

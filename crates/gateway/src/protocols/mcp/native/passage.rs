@@ -1,5 +1,7 @@
 //! Passes on whatever is no tool call, and the server's reply to it.
 
+use std::sync::Arc;
+
 use arrestor_rules::digest::Digest;
 use arrestor_rules::mcp::Message;
 use arrestor_rules::refusal::Refusal;
@@ -11,14 +13,15 @@ use http::Method;
 
 use super::{HeadTranslator, upstream_headers, with_result};
 use crate::dispatch::{
-    Codec, Conduct, Passage, Reading, ReplyContext, StreamStart, WhenBlocked, WhenCallerLeaves,
-    WhenStopped,
+    Codec, Conduct, Passage, Reading, ReplyContext, Sieve, StreamStart, WhenBlocked,
+    WhenCallerLeaves, WhenStopped,
 };
 use crate::protocols::mcp::caller::Caller;
 use crate::protocols::mcp::{OPAQUE, listed_tools};
 use crate::response::Response;
 use crate::upstream::ReplyHead;
 use crate::upstream::jsonrpc::{RpcResponse, UpstreamMessage};
+use crate::upstream::mcp::Server;
 
 /// The requests that a killed session may still make: enough to connect, learn of its kill and wind
 /// down. They carry no content, so the content rules skip them too.
@@ -77,8 +80,7 @@ pub async fn pass_on(
     };
     let codec = PassageCodec {
         heads: HeadTranslator::new(caller, server),
-        marks_tools: method == Some("tools/list")
-            && caller.principal.workspace.settings.approval.holds_tools(),
+        listing_server: (method == Some("tools/list")).then(|| server.clone()),
         has_request_id: message.is_some_and(|message| message.request_id().is_some()),
     };
     exchange
@@ -89,25 +91,27 @@ pub async fn pass_on(
 
 struct PassageCodec {
     heads: HeadTranslator,
-    /// Whether the reply is a list of tools, of which some may wait for a person.
-    marks_tools: bool,
+    /// Given if the reply is a list of this server's tools.
+    listing_server: Option<Arc<Server>>,
     has_request_id: bool,
 }
 
 impl PassageCodec {
     fn translate(&self, message: Bytes) -> Bytes {
-        if self.marks_tools {
-            self.with_marks(&message).unwrap_or(message)
-        } else {
-            message
-        }
+        self.read_listing(&message).unwrap_or(message)
     }
 
-    fn with_marks(&self, message: &[u8]) -> Option<Bytes> {
+    /// Notes the names in a list of tools. Returns another message if some may wait for a person.
+    fn read_listing(&self, message: &[u8]) -> Option<Bytes> {
+        let server = self.listing_server.as_ref()?;
         let RpcResponse::Result(page) = UpstreamMessage::read(message).response()? else {
             return None;
         };
+        server.catalogue.note_names(&listed_tools::in_page(page)?);
         let rules = &self.heads.principal.workspace.settings.approval;
+        if !rules.holds_tools() {
+            return None;
+        }
         with_result(
             message,
             &listed_tools::marked_page(page, &self.heads.server_id, rules)?,
@@ -154,11 +158,15 @@ impl Codec for PassageCodec {
         Ok(Reading::end(None))
     }
 
+    fn sieve(&mut self) -> Option<&mut dyn Sieve> {
+        None
+    }
+
     fn usage(&self) -> Option<Usage> {
         None
     }
 
-    fn keep_alive(&self, has_begun: bool) -> Option<Event> {
+    fn keep_alive(&mut self, has_begun: bool) -> Option<Event> {
         has_begun.then(|| Event::comment("open"))
     }
 

@@ -18,7 +18,7 @@ use crate::admission::extras::{Extras, meta};
 use crate::admission::{Content, Proposal};
 use crate::dispatch::{
     Codec, Conclusion, Conduct, Destination, Draft, MessageDraft, Permit, Reading, ReplyContext,
-    StreamStart, WhenBlocked, WhenCallerLeaves, WhenStopped,
+    Sieve, StreamStart, WhenBlocked, WhenCallerLeaves, WhenStopped,
 };
 use crate::protocols::mcp::OPAQUE;
 use crate::protocols::mcp::caller::Caller;
@@ -38,7 +38,7 @@ pub async fn admit(
     let exchange = caller.exchange;
     let request_id = message.id.expect("a tool call has an id");
     let server = caller.named_server()?;
-    let call = caller.describe_tool_call(server, &tool).await;
+    let (call, local_approval) = caller.describe_tool_call(server, &tool).await;
     let (continues, bytes) = match continuation::open(&caller.principal, &call, message) {
         Some((round, unsealed)) => (Some(round), unsealed.into()),
         None => (None, body.bytes),
@@ -53,6 +53,7 @@ pub async fn admit(
             answers: message.params.get("inputResponses")?.map(RawValue::get),
             extras: &|| extras(caller, message, &bytes),
             continues,
+            local_approval,
             on_hold: &|notice| progress.send_notice(&exchange.outlet, notice),
             ..Content::new(tool.arguments, bytes.len())
         },
@@ -218,11 +219,15 @@ impl Codec for ToolCallCodec {
         }
     }
 
+    fn sieve(&mut self) -> Option<&mut dyn Sieve> {
+        None
+    }
+
     fn usage(&self) -> Option<Usage> {
         None
     }
 
-    fn keep_alive(&self, has_begun: bool) -> Option<Event> {
+    fn keep_alive(&mut self, has_begun: bool) -> Option<Event> {
         self.progress.keep_alive(has_begun)
     }
 

@@ -1,10 +1,13 @@
 //! The pieces that several dialects are made of.
 
+use std::borrow::Cow;
+
 use arrestor_rules::content::JSON_LANE;
-use arrestor_rules::json::Object;
+use arrestor_rules::json::{self, Object};
 use arrestor_rules::refusal::{Cause, Refusal};
 use arrestor_rules::sse::Event;
 use serde_json::Value;
+use serde_json::value::RawValue;
 
 use super::{AnswerFacts, Stage, UsageReport};
 use crate::dispatch::Delta;
@@ -104,4 +107,56 @@ pub fn typed_sequel(earlier: &Value, pointer: &str, text: String) -> Event {
         earlier["type"].as_str().unwrap_or_default(),
         sequel.to_string(),
     )
+}
+
+/// The items of a JSON list, or none.
+pub fn items(list: Option<&RawValue>) -> Vec<&RawValue> {
+    serde_json::from_str(list.map_or("", RawValue::get)).unwrap_or_default()
+}
+
+/// The members of a JSON object, or none.
+pub fn members(object: Option<&RawValue>) -> Object<'_> {
+    Object::parse(object.map_or("", RawValue::get)).unwrap_or_default()
+}
+
+/// A member's text, or nothing. Any other value reads as its JSON.
+pub fn text_in<'a>(object: &Object<'a>, name: &str) -> Cow<'a, str> {
+    let json = object.member(name).map_or("", RawValue::get);
+    if json.starts_with('"') {
+        json::unquoted(json)
+    } else {
+        json.into()
+    }
+}
+
+/// The members of an event's data, with their bytes as they came.
+pub fn event_members(event: &Event) -> Object<'_> {
+    Object::parse(str::from_utf8(event.data()).unwrap_or_default()).unwrap_or_default()
+}
+
+/// The event with these members of its data set to other JSON.
+pub fn edited_event(event: &Event, edits: &[(&str, Option<&str>)]) -> Event {
+    let mut edited = event.clone();
+    edited.data = Some(event_members(event).edited(edits).into());
+    edited
+}
+
+/// An event for an API that names its events by `type`. `members` are JSON.
+pub fn typed_event(kind: &str, members: &[(&str, &str)]) -> Event {
+    let quoted_kind = json::quoted(kind);
+    let all = [("type", quoted_kind.as_str())]
+        .into_iter()
+        .chain(members.iter().copied());
+    Event::named(kind, json::object(all))
+}
+
+/// The arguments that stand for a tool's free-form input.
+pub fn free_form_arguments(input: &str) -> String {
+    json::object([("input", json::quoted(input).as_str())])
+}
+
+/// Clients join an answer's texts with nothing in between.
+pub fn as_paragraph(text: &str, follows_text: bool) -> String {
+    let gap = if follows_text { "\n\n" } else { "" };
+    format!("{gap}{text}")
 }

@@ -4,7 +4,7 @@ use arrestor_rules::json::Object;
 use arrestor_rules::refusal::Refusal;
 use arrestor_rules::upstream::Api;
 
-use super::{AnswerFacts, Billing, Dialect, RequestFacts, StreamDialect};
+use super::{AnswerFacts, Billing, Dialect, RequestFacts, StreamDialect, ToolDialect};
 
 pub struct CountTokens;
 
@@ -37,6 +37,10 @@ impl Dialect for CountTokens {
     }
 
     fn stream(&self) -> Option<&'static dyn StreamDialect> {
+        None
+    }
+
+    fn tools(&self) -> Option<&'static dyn ToolDialect> {
         None
     }
 }

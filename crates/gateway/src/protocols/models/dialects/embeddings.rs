@@ -5,7 +5,7 @@ use arrestor_rules::refusal::Refusal;
 use arrestor_rules::upstream::Api;
 
 use super::common::read_openai_answer;
-use super::{AnswerFacts, Billing, Dialect, RequestFacts, StreamDialect};
+use super::{AnswerFacts, Billing, Dialect, RequestFacts, StreamDialect, ToolDialect};
 
 pub struct Embeddings;
 
@@ -35,6 +35,10 @@ impl Dialect for Embeddings {
     }
 
     fn stream(&self) -> Option<&'static dyn StreamDialect> {
+        None
+    }
+
+    fn tools(&self) -> Option<&'static dyn ToolDialect> {
         None
     }
 }

@@ -1,4 +1,4 @@
-//! How the model APIs differ. A dialect is one file here, and one row in [`ROUTES`].
+//! How the model APIs differ. A dialect is one module here, and one row in [`ROUTES`].
 //!
 //! The traits have no default methods, and the structs no default values. So a new dialect does not
 //! compile until it has answered every question.
@@ -8,6 +8,7 @@ mod common;
 mod count_tokens;
 mod embeddings;
 mod messages;
+mod parts;
 mod responses;
 #[cfg(test)]
 mod tests;
@@ -18,6 +19,7 @@ use arrestor_rules::sse::Event;
 use arrestor_rules::upstream::Api;
 use serde_json::Value;
 
+use super::tools::ToolDialect;
 use super::usage::{Billing, UsageReport};
 use crate::dispatch::{Member, StreamedTexts};
 
@@ -63,6 +65,9 @@ pub trait Dialect: Sync {
 
     /// `None` if its answers are never streamed.
     fn stream(&self) -> Option<&'static dyn StreamDialect>;
+
+    /// `None` if its answers never ask for a tool.
+    fn tools(&self) -> Option<&'static dyn ToolDialect>;
 }
 
 pub trait StreamDialect: StreamedTexts {

@@ -1,5 +1,11 @@
 //! OpenAI's Responses.
 
+mod item_events;
+mod items;
+mod repair;
+mod tool_stream;
+mod tools;
+
 use arrestor_rules::json::Object;
 use arrestor_rules::refusal::{Cause, Refusal};
 use arrestor_rules::sse::Event;
@@ -12,6 +18,7 @@ use super::common::{
 };
 use super::{
     AnswerFacts, Billing, Dialect, EventFacts, RequestFacts, Stage, StreamDialect, StreamFailure,
+    ToolDialect,
 };
 use crate::dispatch::{Delta, StreamedTexts};
 
@@ -55,6 +62,10 @@ impl Dialect for Responses {
     }
 
     fn stream(&self) -> Option<&'static dyn StreamDialect> {
+        Some(&Responses)
+    }
+
+    fn tools(&self) -> Option<&'static dyn ToolDialect> {
         Some(&Responses)
     }
 }

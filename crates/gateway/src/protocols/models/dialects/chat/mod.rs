@@ -1,5 +1,8 @@
 //! OpenAI's Chat Completions, which most other providers speak too.
 
+mod tool_stream;
+mod tools;
+
 use arrestor_rules::json::Object;
 use arrestor_rules::refusal::Refusal;
 use arrestor_rules::sse::Event;
@@ -11,6 +14,7 @@ use super::common::{
 };
 use super::{
     AnswerFacts, Billing, Dialect, EventFacts, RequestFacts, Stage, StreamDialect, StreamFailure,
+    ToolDialect,
 };
 use crate::dispatch::{Delta, Member, StreamedTexts};
 
@@ -67,6 +71,10 @@ impl Dialect for Chat {
     }
 
     fn stream(&self) -> Option<&'static dyn StreamDialect> {
+        Some(&Chat)
+    }
+
+    fn tools(&self) -> Option<&'static dyn ToolDialect> {
         Some(&Chat)
     }
 }

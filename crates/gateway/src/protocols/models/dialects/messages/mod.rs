@@ -1,5 +1,8 @@
 //! Anthropic's Messages.
 
+mod tool_stream;
+mod tools;
+
 use arrestor_rules::json::Object;
 use arrestor_rules::refusal::Refusal;
 use arrestor_rules::sse::Event;
@@ -9,7 +12,7 @@ use serde_json::{Value, json};
 use super::common::{is_true, json_delta, member, output_limit, stage_in_any_api, typed_sequel};
 use super::{
     AnswerFacts, Billing, Dialect, EventFacts, RequestFacts, Stage, StreamDialect, StreamFailure,
-    UsageReport,
+    ToolDialect, UsageReport,
 };
 use crate::dispatch::{Delta, StreamedTexts};
 
@@ -52,6 +55,10 @@ impl Dialect for Messages {
     }
 
     fn stream(&self) -> Option<&'static dyn StreamDialect> {
+        Some(&Messages)
+    }
+
+    fn tools(&self) -> Option<&'static dyn ToolDialect> {
         Some(&Messages)
     }
 }

@@ -1,0 +1,162 @@
+//! Reads the end of a request's conversation: the new results, and whether a person has just written.
+
+use std::borrow::Cow;
+
+use arrestor_rules::call::SessionId;
+use arrestor_rules::json::{self, Object};
+use arrestor_rules::local::{self, ClientResult, Prompt};
+use futures_util::future::join_all;
+use serde_json::value::RawValue;
+
+use super::sieve::MAX_CALLS;
+use super::{Entry, RawResult, Role, Stored, ToolDialect, texts_of};
+use crate::auth::Principal;
+use crate::dispatch::Dispatcher;
+
+/// Every request repeats its whole conversation, so entries are read only as they are needed.
+pub struct Conversation<'a> {
+    dialect: &'static dyn ToolDialect,
+    pub stored: &'a Stored,
+    entries: Vec<&'a RawValue>,
+    /// What the client has added since the model's last entry.
+    ending: Stretch<'a>,
+}
+
+/// The entries between two of the model's.
+struct Stretch<'a> {
+    /// Newest first.
+    entries: Vec<Entry<'a>>,
+    /// The position and the role of the model's entry before them, if there is one.
+    follows: Option<(usize, Role)>,
+}
+
+impl<'a> Stretch<'a> {
+    fn ending(dialect: &dyn ToolDialect, entries: &[&'a RawValue]) -> Self {
+        let mut stretch = Self {
+            entries: Vec::new(),
+            follows: None,
+        };
+        for (position, json) in entries.iter().enumerate().rev() {
+            let entry = dialect.read_entry(json);
+            if matches!(entry.role, Role::Model | Role::Call) {
+                stretch.follows = Some((position, entry.role));
+                break;
+            }
+            stretch.entries.push(entry);
+        }
+        stretch
+    }
+
+    /// Newest first.
+    fn results(&self) -> Vec<&RawResult<'a>> {
+        let results = self
+            .entries
+            .iter()
+            .flat_map(|entry| entry.results.iter().rev());
+        results.take(MAX_CALLS).collect()
+    }
+}
+
+impl<'a> Conversation<'a> {
+    pub fn read(
+        dialect: &'static dyn ToolDialect,
+        request: &Object<'a>,
+        stored: &'a Stored,
+    ) -> Self {
+        let entries = dialect.entries(request);
+        Self {
+            dialect,
+            stored,
+            ending: Stretch::ending(dialect, &entries),
+            entries,
+        }
+    }
+
+    /// All entries, oldest first.
+    pub fn entries(&self) -> impl Iterator<Item = Entry<'a>> {
+        self.entries
+            .iter()
+            .map(|json| self.dialect.read_entry(json))
+    }
+
+    /// The person's new message that the request ends with, if it does.
+    ///
+    /// Clients add notes of their own to results, so a text beside a result does not count.
+    pub fn prompt(&self) -> Option<Prompt> {
+        let entries = &self.ending.entries;
+        if entries.iter().any(|entry| !entry.results.is_empty()) {
+            return None;
+        }
+        let from_user = entries.iter().filter(|entry| entry.role == Role::User);
+        let mut texts = from_user.flat_map(|entry| texts_of(entry.content));
+        if texts.all(|text| local::is_written_by_client(&text)) {
+            return None;
+        }
+        let follows_answer = self.ending.follows.is_some()
+            || self.stored.previous_response_id.is_some()
+            || self.stored.conversation_id.is_some();
+        Some(if follows_answer {
+            Prompt::FollowUp
+        } else {
+            Prompt::Opening
+        })
+    }
+
+    /// Records the results that no earlier request has brought.
+    pub async fn record_results(
+        &self,
+        dispatcher: &Dispatcher,
+        principal: &Principal,
+        session: Option<&SessionId>,
+    ) {
+        let mut newest_first = Vec::new();
+        let mut earlier;
+        let mut stretch = &self.ending;
+        loop {
+            let mut taking = Vec::new();
+            for result in stretch.results() {
+                let read = || read_result(result);
+                taking.push(dispatcher.take_open_call(principal, session, &result.call_id, read));
+            }
+            let count_before = newest_first.len();
+            newest_first.extend(join_all(taking).await.into_iter().flatten());
+
+            // Some clients put each result right after its call.
+            let Some((position, Role::Call)) = stretch.follows else {
+                break;
+            };
+            if newest_first.len() == count_before {
+                break;
+            }
+            earlier = Stretch::ending(self.dialect, &self.entries[..position]);
+            stretch = &earlier;
+        }
+
+        let mut recording = Vec::new();
+        for reported in newest_first.into_iter().rev() {
+            recording.push(dispatcher.record_reported(principal, session, reported));
+        }
+        join_all(recording).await;
+    }
+}
+
+fn read_result(result: &RawResult) -> ClientResult {
+    let json = result.content.map_or("", RawValue::get);
+    let text = match serde_json::from_str::<Vec<&RawValue>>(json) {
+        Ok(parts) => Vec::from_iter(parts.into_iter().map(part_as_text))
+            .join("\n")
+            .into(),
+        Err(_) if json.starts_with('"') => json::unquoted(json),
+        Err(_) => json.into(),
+    };
+    ClientResult::read(&text, result.has_error_flag)
+}
+
+/// A part that is no text, such as an image, counts by its JSON.
+fn part_as_text(part: &RawValue) -> Cow<'_, str> {
+    let members = Object::parse(part.get()).unwrap_or_default();
+    match members.member("text") {
+        Some(text) => json::unquoted(text.get()),
+        None => members.edited(&[("cache_control", None)]).into(),
+    }
+}

@@ -1,0 +1,193 @@
+//! Sessions by conversation, for model calls that name none.
+//!
+//! Each answer leaves notes that name its session: under its ids, and under a digest of all that was
+//! said. A request that continues the conversation brings one of those back.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use arrestor_cluster::NoteKind;
+use arrestor_rules::call::{SessionId, SessionSource};
+use arrestor_rules::digest::Digest;
+use futures_util::future::join_all;
+use uuid::Uuid;
+
+use super::{Conversation, Found, Role, texts_of};
+use crate::auth::Principal;
+use crate::notes::{Note, Notes};
+use crate::protocols::session::Session;
+
+const LIFETIME: Duration = Duration::from_hours(24);
+
+/// The links that one model call will leave.
+pub struct Links {
+    pub session: Session,
+    /// A digest of the conversation's first text.
+    opening: Digest,
+    conversation_id: Option<String>,
+    request: Transcript,
+    /// The answer's text so far, by choice.
+    answers: BTreeMap<u64, String>,
+}
+
+impl Links {
+    /// Finds the session that the request continues, or starts one.
+    pub async fn follow(
+        notes: &Notes,
+        principal: &Principal,
+        conversation: &Conversation<'_>,
+    ) -> Self {
+        let mut opening = None;
+        let mut request = Transcript::default();
+        let mut last_id = None;
+        for mut entry in conversation.entries() {
+            if matches!(entry.role, Role::User | Role::Model) {
+                for text in texts_of(entry.content) {
+                    request.add(entry.role, &text);
+                    opening.get_or_insert_with(|| Digest::of(&*text));
+                }
+            }
+            let result_id = entry.results.pop().map(|result| result.call_id);
+            last_id = result_id.or(entry.reference).or(last_id);
+        }
+        request.turn_to(Role::Model);
+
+        // The surest link comes first.
+        let opening = opening.unwrap_or_default();
+        let stored = &conversation.stored;
+        let stored_ids = stored
+            .previous_response_id
+            .iter()
+            .chain(&stored.conversation_id);
+        let mut subjects = Vec::from_iter(stored_ids.map(Digest::of));
+        subjects.extend(last_id.map(|id| subject_of_id(&id, opening)));
+        subjects.extend(request.up_to_last_answer());
+
+        let links = Vec::from_iter(
+            subjects
+                .iter()
+                .map(|subject| note(notes, principal, subject)),
+        );
+        let noted = join_all(links.iter().map(Note::read)).await;
+        let known = noted.into_iter().flatten().next();
+        let id = known.map_or_else(
+            || format!("conv-{}", Uuid::now_v7().simple()),
+            |id| id.to_string(),
+        );
+        Self {
+            session: Session {
+                id: SessionId::parse(id).expect("the gateway has made this id"),
+                source: SessionSource::Conversation,
+            },
+            opening,
+            conversation_id: stored.conversation_id.clone(),
+            request,
+            answers: BTreeMap::new(),
+        }
+    }
+
+    /// Adds a piece of the text that the client gets.
+    pub fn add_answer_text(&mut self, choice: u64, text: &str) {
+        self.answers
+            .entry(choice)
+            .or_default()
+            .extend(text.split_whitespace());
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.answers.values().map(String::len).sum()
+    }
+
+    /// Lets the result of this call lead to the session.
+    pub async fn leave_for_call(&self, notes: &Notes, principal: &Principal, call_id: &str) {
+        let note = note(notes, principal, &subject_of_id(call_id, self.opening));
+        note.overwrite(self.session.id.as_str()).await;
+    }
+
+    /// Lets any request that continues the finished answer lead to the session.
+    pub async fn leave_for_answer(&self, notes: &Notes, principal: &Principal, found: &Found) {
+        let stored_ids = found.response_id.iter().chain(&self.conversation_id);
+        let mut subjects = Vec::from_iter(stored_ids.map(Digest::of));
+        let last_message = found.message_ids.last();
+        subjects.extend(last_message.map(|id| subject_of_id(id, self.opening)));
+        subjects.extend(
+            self.answers
+                .values()
+                .map(|text| self.request.digest_with(text)),
+        );
+
+        let links = Vec::from_iter(
+            subjects
+                .iter()
+                .map(|subject| note(notes, principal, subject)),
+        );
+        let session = self.session.id.as_str();
+        join_all(links.iter().map(|link| link.renew(session))).await;
+    }
+}
+
+/// A link belongs to one caller, so that nobody can join another's session by it.
+fn note<'a>(notes: &'a Notes, principal: &'a Principal, subject: &Digest) -> Note<'a> {
+    let subject = Digest::of_parts(&[b"link", principal.id.as_bytes(), &subject.0]);
+    notes.note(
+        &principal.workspace,
+        NoteKind::ToolUse,
+        &subject.0,
+        LIFETIME,
+    )
+}
+
+/// Some providers only count their calls, as in `call_0`. Such an id needs its conversation's opening
+/// to tell it from others.
+fn subject_of_id(id: &str, opening: Digest) -> Digest {
+    let before_number = id.trim_end_matches(|letter: char| letter.is_ascii_digit());
+    let is_counted = !before_number.ends_with(|letter: char| letter.is_ascii_alphabetic());
+    let scope: &[u8] = if is_counted { &opening.0 } else { &[] };
+    Digest::of_parts(&[scope, id.as_bytes()])
+}
+
+/// A digest of what the user and the model have said.
+///
+/// Clients move cache marks, prune results, and join or trim texts. So only the texts count, without
+/// their spaces, and those of one role in a row count as one.
+#[derive(Default)]
+struct Transcript {
+    earlier: Digest,
+    role: Role,
+    text: String,
+    /// The digest up to the last text of the model's that the user has replied to.
+    answered: Option<Digest>,
+}
+
+impl Transcript {
+    fn add(&mut self, role: Role, text: &str) {
+        if !text.trim().is_empty() {
+            self.turn_to(role);
+            self.text.extend(text.split_whitespace());
+        }
+    }
+
+    fn turn_to(&mut self, role: Role) {
+        if role == self.role {
+            return;
+        }
+        self.earlier = self.digest_with("");
+        if self.role == Role::Model {
+            self.answered = Some(self.earlier);
+        }
+        self.role = role;
+        self.text = String::new();
+    }
+
+    fn up_to_last_answer(&self) -> Option<Digest> {
+        if self.role == Role::Model && !self.text.is_empty() {
+            return Some(self.digest_with(""));
+        }
+        self.answered
+    }
+
+    fn digest_with(&self, more: &str) -> Digest {
+        let text = [&self.text, more].concat();
+        Digest::of_parts(&[&self.earlier.0, &[self.role as u8], text.as_bytes()])
+    }
+}
