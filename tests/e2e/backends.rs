@@ -159,7 +159,7 @@ async fn over_redis() {
     behaves(arrestor).await;
     // 40 commands would take 2 KB, had the log not been compacted.
     let length = redis
-        .ask(&["-n", "3", "STRLEN", "arrestor:1:{acme:repeating}:session"])
+        .ask(&["-n", "3", "STRLEN", "arrestor:2:{acme:repeating}:session"])
         .await;
     assert!(
         (1..1000).contains(&length.trim().parse().unwrap()),

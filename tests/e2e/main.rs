@@ -27,6 +27,7 @@ mod interrupts;
 mod kills;
 mod limits;
 mod links;
+mod local;
 mod logs;
 mod loops;
 mod mcp;

@@ -1,6 +1,6 @@
 //! An MCP server that records the tool calls that it receives.
 //!
-//! `wait` answers once it is released, `vanish` drops the connection, `fail` reports an error,
+//! `wait` answers once it is released, `vanish` drops the connection, `fail` reports an error, `decline` always the same one,
 //! `crash` is a bare 502, `blame` is an error that sounds like a lost session,
 //! `reverse` spells its `reversed` backwards, `odd` returns `ODD_RESULT`, `screenshot` returns 10 MB, `job_status` (read-only) and `send_message`
 //! return something new each time, and any other tool echoes its arguments.
@@ -115,6 +115,7 @@ async fn answer(
                 }
                 "screenshot" => json!({ "content": [{ "type": "image", "data": "A".repeat(10 << 20) }] }).to_string(),
                 "job_status" | "send_message" => json!({ "structuredContent": { "n": upstream.count() } }).to_string(),
+                "decline" => json!({ "content": [], "isError": true }).to_string(),
                 "crash" => return StatusCode::BAD_GATEWAY.into_response(),
                 "blame" => {
                     let error = json!({ "code": -32602, "message": "charged, but the session stayed open" });

@@ -298,3 +298,20 @@ fn a_stop_of_an_unknown_kind_denies_its_caller_until_it_ends() {
     }
     assert!(Fitted::new(&[], json!({}), &[stop("acme", None)]).denies_tool("lookup"));
 }
+
+#[test]
+fn a_gateway_without_the_local_plane_denies_model_calls_if_a_rule_would_stop_a_local_one() {
+    let denies_model_calls = |mode: &str, settings: Value, policies: Value| {
+        let mut parts = json!({ "settings": settings, "policies": policies });
+        parts["settings"]["local-tools.mode"] = mode.into();
+        let fitted = Fitted::new(&["setting.local-tools.mode"], parts, &[]);
+        assert!(!fitted.denies_tool("lookup"));
+        fitted.denies(Plane::Llm, "gpt", "agent", 0)
+    };
+    let held = json!({ "approval.required-tools": ["Bash"] });
+    let denied = json!([{ "id": "r", "tools": ["Bash"], "action": "deny" }]);
+    assert!(denies_model_calls("enforce", held.clone(), json!([])));
+    assert!(denies_model_calls("enforce", json!({}), denied.clone()));
+    assert!(!denies_model_calls("enforce", json!({}), json!([])));
+    assert!(!denies_model_calls("observe", held, denied));
+}

@@ -3,6 +3,8 @@
 mod history;
 mod stall;
 #[cfg(test)]
+mod stall_tests;
+#[cfg(test)]
 mod tests;
 
 use std::num::NonZeroU32;

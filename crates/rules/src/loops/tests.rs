@@ -20,6 +20,7 @@ fn run(history: &mut History, step: Step, answer: u8, now: i64, limits: &Thresho
         Err(Detection::RepeatedError) => 'E',
         Err(Detection::Cycle { .. }) => 'C',
         Err(Detection::Rate { .. }) => 'T',
+        Err(Detection::Stall { .. } | Detection::NeedlessRepeats { .. }) => 'S',
     }
 }
 
@@ -50,6 +51,7 @@ fn by_progress(calls: &str, pause_ms: i64) -> String {
         let step = Step {
             key: key.into(),
             rule: Rule::Progress {
+                tool: key.into(),
                 read_only: key.is_ascii_lowercase(),
             },
         };
@@ -89,9 +91,12 @@ fn a_changing_result_excuses_no_other_tool() {
 }
 
 #[test]
-fn a_third_call_after_two_identical_errors_is_refused_wherever_they_are() {
-    assert_eq!(by_progress("W1 a0 b0 W1 c0 W1 d0 W1", 1000), ".....E.E");
-    assert_eq!(by_progress("W1 W3 W5 a0 W1 W0", 1000), ".....E");
+fn a_third_call_after_two_identical_errors_is_refused_until_there_is_progress() {
+    assert_eq!(
+        by_progress("W1 a1 b1 W1 c1 W1 d1 W1 e0 W1", 1000),
+        ".....E.E.."
+    );
+    assert_eq!(by_progress("W1 W3 W5 a1 W1 W0", 1000), ".....E");
     assert_eq!(by_progress("W1 W0 W1 W0", 1000), "....");
     assert_eq!(by_progress("s1 s1 s1", 30_000), "...");
 }
@@ -182,7 +187,7 @@ struct Logged {
     answer: Option<u8>,
 }
 
-/// The rules as the manual words them, over a log that forgets nothing. Keys below 2 are read-only.
+/// The rules but the stall rule, as the manual words them, over a log that forgets nothing. Keys below 2 are read-only.
 fn naive(log: &mut Vec<Logged>, call: Logged, progress: bool, limits: &Thresholds) -> char {
     let mut before = log.clone();
     before.pop_if(|last| last.key == call.key && last.answer.is_none());
@@ -202,9 +207,7 @@ fn naive(log: &mut Vec<Logged>, call: Logged, progress: bool, limits: &Threshold
                 .skip(place)
                 .step_by(length);
             let sent: Vec<_> = same.filter(|call| call.answer.is_some()).collect();
-            let deciding_answer =
-                |call: &&Logged| call.answer.filter(|answer| call.key < 2 || answer % 2 == 1);
-            let answers: Vec<_> = sent.iter().filter_map(deciding_answer).collect();
+            let answers: Vec<_> = sent.iter().map(|call| call.answer).collect();
             let mut times: Vec<_> = sent.iter().map(|call| call.at).collect();
             if place == length - 1 {
                 times.push(call.at);
@@ -218,7 +221,21 @@ fn naive(log: &mut Vec<Logged>, call: Logged, progress: bool, limits: &Threshold
     let cycle = (2..=limits.cycle_max_length as usize)
         .any(|length| has_two_keys(length) && is_loop(length, limits.cycle_repetitions));
 
-    let sent: Vec<_> = before
+    let is_progress = |position: &usize| {
+        let this = before[*position];
+        let Some(answer) = this.answer else {
+            return false;
+        };
+        let mut twins = before[..*position].to_vec();
+        twins.retain(|other| other.key == this.key && other.answer.is_some());
+        let is_patient =
+            this.key < 2 && twins.last().is_some_and(|twin| this.at - twin.at >= 30_000);
+        is_patient || (answer % 2 == 0 && twins.iter().all(|twin| twin.answer != this.answer))
+    };
+    let after_progress = (0..before.len())
+        .rfind(is_progress)
+        .map_or(0, |position| position + 1);
+    let sent: Vec<_> = before[after_progress..]
         .iter()
         .filter(|other| other.key == call.key && other.answer.is_some())
         .collect();
@@ -285,13 +302,14 @@ proptest! {
             cycle_repetitions,
             calls_per_minute,
             history_size,
+            stall: 0,
         };
         let mut history = History::default();
         let mut log = Vec::new();
         let mut at = 0;
         for (key, answer, pause) in calls {
             at += pause;
-            let rule = if progress { Rule::Progress { read_only: key < 2 } } else { BY_TOOL };
+            let rule = if progress { Rule::Progress { tool: 0, read_only: key < 2 } } else { BY_TOOL };
             let verdict = run(&mut history, Step { key, rule }, answer, at, &limits);
             let logged = Logged { key, at, answer: Some(answer) };
             prop_assert_eq!(verdict, naive(&mut log, logged, progress, &limits));

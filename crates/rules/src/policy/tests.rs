@@ -118,7 +118,8 @@ fn the_first_enforced_match_wins_and_tools_mean_tools_unless_a_plane_is_named() 
         { "id": "skills", "planes": "a2a", "tools": ["ref*"], "action": "require-approval" },
         { "id": "rest", "action": "DENY", "message": "ask first" },
     ]);
-    let [tool, model, hop] = Plane::ALL.map(|plane| judge(rules.clone(), plane, "{}"));
+    let [tool, model, hop, local] = Plane::ALL.map(|plane| judge(rules.clone(), plane, "{}"));
+    assert!(local.denial.is_none() && local.hold.is_none());
     assert!(tool.denial.is_none() && tool.hold.is_none() && tool.observed.len() == 1);
     assert!(hop.denial.is_none() && hop.hold.is_some());
     assert_eq!(

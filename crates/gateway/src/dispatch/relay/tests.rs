@@ -109,11 +109,15 @@ impl Codec for PlainCodec {
         Err(context.upstream.ended_stream_early())
     }
 
+    fn sieve(&mut self) -> Option<&mut dyn Sieve> {
+        None
+    }
+
     fn usage(&self) -> Option<Usage> {
         None
     }
 
-    fn keep_alive(&self, _: bool) -> Option<Event> {
+    fn keep_alive(&mut self, _: bool) -> Option<Event> {
         Some(Event::comment("alive"))
     }
 

@@ -12,6 +12,8 @@ mod parts;
 mod responses;
 #[cfg(test)]
 mod tests;
+#[cfg(test)]
+mod tool_tests;
 
 use arrestor_rules::json::Object;
 use arrestor_rules::refusal::Refusal;

@@ -29,6 +29,9 @@ pub trait ToolDialect: Sync {
     /// The pieces of an answer's own text in a whole body or an event, each with its choice.
     fn texts<'a>(&self, json: &'a Value) -> Vec<(u64, &'a str)>;
 
+    /// The id of the last message in a whole body or an event, if a request can refer to it by that.
+    fn message_id<'a>(&self, json: &'a Value) -> Option<&'a str>;
+
     fn read_whole(&self, answer: &Object, found: &mut Found);
 
     /// The whole answer without its refused calls. There is a verdict for each call that was found.
@@ -130,8 +133,6 @@ pub struct Found {
     pub calls: Vec<AskedCall>,
     pub runs: Vec<ProviderRun>,
     pub response_id: Option<String>,
-    /// Other ids by which a later request may refer to this answer.
-    pub message_ids: Vec<String>,
     /// About how much memory all that is kept of the answer takes.
     pub bytes: usize,
 }

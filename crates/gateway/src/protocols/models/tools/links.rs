@@ -10,9 +10,10 @@ use arrestor_cluster::NoteKind;
 use arrestor_rules::call::{SessionId, SessionSource};
 use arrestor_rules::digest::Digest;
 use futures_util::future::join_all;
+use serde_json::Value;
 use uuid::Uuid;
 
-use super::{Conversation, Found, Role, texts_of};
+use super::{Conversation, Found, Role, ToolDialect, texts_of};
 use crate::auth::Principal;
 use crate::notes::{Note, Notes};
 use crate::protocols::session::Session;
@@ -28,6 +29,7 @@ pub struct Links {
     request: Transcript,
     /// The answer's text so far, by choice.
     answers: BTreeMap<u64, String>,
+    last_message_id: Option<String>,
 }
 
 impl Links {
@@ -83,15 +85,21 @@ impl Links {
             conversation_id: stored.conversation_id.clone(),
             request,
             answers: BTreeMap::new(),
+            last_message_id: None,
         }
     }
 
-    /// Adds a piece of the text that the client gets.
-    pub fn add_answer_text(&mut self, choice: u64, text: &str) {
-        self.answers
-            .entry(choice)
-            .or_default()
-            .extend(text.split_whitespace());
+    /// Reads a whole body or an event as the client gets it.
+    pub fn read_answer(&mut self, dialect: &dyn ToolDialect, json: &Value) {
+        for (choice, text) in dialect.texts(json) {
+            self.answers
+                .entry(choice)
+                .or_default()
+                .extend(text.split_whitespace());
+        }
+        if let Some(id) = dialect.message_id(json) {
+            self.last_message_id = Some(id.to_owned());
+        }
     }
 
     pub fn bytes(&self) -> usize {
@@ -108,7 +116,7 @@ impl Links {
     pub async fn leave_for_answer(&self, notes: &Notes, principal: &Principal, found: &Found) {
         let stored_ids = found.response_id.iter().chain(&self.conversation_id);
         let mut subjects = Vec::from_iter(stored_ids.map(Digest::of));
-        let last_message = found.message_ids.last();
+        let last_message = self.last_message_id.as_ref();
         subjects.extend(last_message.map(|id| subject_of_id(id, self.opening)));
         subjects.extend(
             self.answers

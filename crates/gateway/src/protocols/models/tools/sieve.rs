@@ -157,7 +157,7 @@ impl ToolSieve {
                 ]
             };
             for event in &events {
-                note_text(&mut self.links, self.dialect, event.data());
+                show_to_links(&mut self.links, self.dialect, event.data());
             }
             outlet.send(encode_events(events)).await;
         }
@@ -169,7 +169,7 @@ impl ToolSieve {
             Form::Stream(mut stream) => {
                 let events = stream.release(&self.found.calls, verdicts);
                 for event in &events {
-                    note_text(&mut self.links, self.dialect, event.data());
+                    show_to_links(&mut self.links, self.dialect, event.data());
                 }
                 return encode_events(events);
             }
@@ -182,7 +182,7 @@ impl ToolSieve {
             }
             _ => whole.clone(),
         };
-        note_text(&mut self.links, self.dialect, &body);
+        show_to_links(&mut self.links, self.dialect, &body);
         // Keep-alives may have begun a stream before the provider answered with a whole body.
         if is_event_stream {
             return Event::message(body).encode();
@@ -283,7 +283,7 @@ impl Sieve for ToolSieve {
         if is_kept_back {
             self.found.count(body.len());
         } else {
-            note_text(&mut self.links, self.dialect, &body);
+            show_to_links(&mut self.links, self.dialect, &body);
         }
         let checked = self.check_size();
         self.unless_enforced(checked)?;
@@ -317,9 +317,7 @@ impl Sieve for ToolSieve {
             _ => event,
         };
         if let Some(links) = &mut self.links {
-            for (choice, text) in self.dialect.texts(parsed) {
-                links.add_answer_text(choice, text);
-            }
+            links.read_answer(self.dialect, parsed);
         }
         Ok(Some(passed))
     }
@@ -373,12 +371,9 @@ fn check_unreadable(data: &[u8]) -> Result<(), Refusal> {
     Ok(())
 }
 
-/// Tells the links of the text in a body or an event that the client gets.
-fn note_text(links: &mut Option<Links>, dialect: &dyn ToolDialect, json: &[u8]) {
+/// Has the links read a body or an event that the client gets.
+fn show_to_links(links: &mut Option<Links>, dialect: &dyn ToolDialect, json: &[u8]) {
     if let Some(links) = links {
-        let parsed = serde_json::from_slice(json).unwrap_or_default();
-        for (choice, text) in dialect.texts(&parsed) {
-            links.add_answer_text(choice, text);
-        }
+        links.read_answer(dialect, &serde_json::from_slice(json).unwrap_or_default());
     }
 }

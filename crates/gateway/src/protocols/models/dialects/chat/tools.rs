@@ -67,6 +67,10 @@ impl ToolDialect for Chat {
         choices(json).iter().filter_map(text_of).collect()
     }
 
+    fn message_id<'a>(&self, _json: &'a Value) -> Option<&'a str> {
+        None
+    }
+
     fn read_whole(&self, answer: &Object, found: &mut Found) {
         for choice in items(answer.member("choices")) {
             let message = members(members(Some(choice)).member("message"));

@@ -59,6 +59,10 @@ impl ToolDialect for Messages {
             .collect()
     }
 
+    fn message_id<'a>(&self, _json: &'a Value) -> Option<&'a str> {
+        None
+    }
+
     fn read_whole(&self, answer: &Object, found: &mut Found) {
         for block in items(answer.member("content")) {
             let block = members(Some(block));

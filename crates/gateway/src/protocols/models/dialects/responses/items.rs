@@ -75,32 +75,27 @@ fn arguments_of(item: &Object) -> String {
     text_in(item, name.unwrap_or_default()).into()
 }
 
-/// Notes what a finished item says that is no call for the client.
-pub fn note_other(item: &Object, found: &mut Found) {
-    if text_in(item, "type") == "message" {
-        found.message_ids = vec![text_in(item, "id").into()];
-    } else if is_provider_call(item) {
-        let call = read_call(item);
-        if found.runs.iter().any(|run| run.id == call.id) {
-            return;
-        }
-        let has_failed = text_in(item, "status") == "failed" || item.member("error").is_some();
-        let outcome = match &*text_in(item, "status") {
-            _ if has_failed => Outcome::Error,
-            "completed" | "" => Outcome::Success,
-            _ => Outcome::Unknown,
-        };
-        found.add_run(ProviderRun {
-            id: call.id,
-            name: call.name,
-            arguments: if call.arguments.is_empty() {
-                "{}".into()
-            } else {
-                call.arguments
-            },
-            outcome,
-        });
+/// Notes a finished item if it is a tool that the provider has run.
+pub fn note_provider_run(item: &Object, found: &mut Found) {
+    if !is_provider_call(item) {
+        return;
     }
+    let call = read_call(item);
+    if found.runs.iter().any(|run| run.id == call.id) {
+        return;
+    }
+    let outcome = match &*text_in(item, "status") {
+        _ if item.member("error").is_some() => Outcome::Error,
+        "failed" => Outcome::Error,
+        "completed" | "" => Outcome::Success,
+        _ => Outcome::Unknown,
+    };
+    found.add_run(ProviderRun {
+        arguments: call.arguments().to_owned(),
+        id: call.id,
+        name: call.name,
+        outcome,
+    });
 }
 
 /// A finished message of the gateway's own.

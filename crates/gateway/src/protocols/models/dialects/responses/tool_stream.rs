@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::item_events::{PIECED_CALLS, call_events, message_events, pieced};
 use super::items::{
-    NOTICE_ID_PREFIX, OWN_ID_PREFIX, is_client_call, note_other, own_message, read_call,
+    NOTICE_ID_PREFIX, OWN_ID_PREFIX, is_client_call, note_provider_run, own_message, read_call,
 };
 use super::tools::with_output;
 use crate::protocols::models::dialects::common::{
@@ -206,7 +206,7 @@ impl ResponseStream {
             self.follows_reasoning = kind == "reasoning";
         }
         if is_done {
-            note_other(&item, found);
+            note_provider_run(&item, found);
         }
     }
 
@@ -273,7 +273,7 @@ impl ResponseStream {
         for json in items(response.member("output")) {
             let item = members(Some(json));
             if !is_client_call(&item) {
-                note_other(&item, found);
+                note_provider_run(&item, found);
                 continue;
             }
             let id = read_call(&item).id;

@@ -4,7 +4,9 @@ use arrestor_rules::json::{self, Object};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use super::items::{OWN_ID_PREFIX, is_client_call, note_other, output_for, own_message, read_call};
+use super::items::{
+    OWN_ID_PREFIX, is_client_call, note_provider_run, output_for, own_message, read_call,
+};
 use super::tool_stream::ResponseStream;
 use super::{Responses, repair};
 use crate::protocols::models::dialects::common::{items, members, text_in};
@@ -83,6 +85,12 @@ impl ToolDialect for Responses {
             .collect()
     }
 
+    fn message_id<'a>(&self, json: &'a Value) -> Option<&'a str> {
+        let whole_items = json["output"].as_array().into_iter().flatten();
+        let mut items = whole_items.chain([&json["item"]]);
+        items.rfind(|item| item["type"] == "message")?["id"].as_str()
+    }
+
     fn read_whole(&self, answer: &Object, found: &mut Found) {
         found.response_id = answer.member("id").map(|_| text_in(answer, "id").into());
         for item in items(answer.member("output")) {
@@ -90,7 +98,7 @@ impl ToolDialect for Responses {
             if is_client_call(&item) {
                 found.add_call(read_call(&item));
             } else {
-                note_other(&item, found);
+                note_provider_run(&item, found);
             }
         }
     }
