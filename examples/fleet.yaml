@@ -14,6 +14,10 @@ workspaces:
       # Recommended: two calls are the same only if their arguments are too, so that an agent
       # may look up five different records in a row.
       agentic.loop-detection.match: progress
+      # Recommended: the rules also apply to an agent's own shell and functions.
+      local-tools.mode: enforce
+      # Recommended: an agent that names no session gets one for each conversation.
+      session.when-missing: conversation
       # Recommended: a kill also ends running model streams and cancels running tool calls.
       kill.interrupts-streams: true
       # These tools always wait for a person.
@@ -66,6 +70,11 @@ workspaces:
         when: args.amount > 500 # a refund without an amount is denied: rules fail closed
         action: require-approval
         message: Refunds over 500 need a second pair of eyes
+      - id: no-recursive-delete
+        planes: [local] # the tools that an agent runs itself
+        when: command.matches(r'\brm\s+(-\S+\s+)*(-[a-zA-Z]*[rR]|--recursive)')
+        action: deny
+        message: Folders are not deleted by agents
 
     # A request for approval carries an approve link and a deny link.
     webhooks:

@@ -2,6 +2,10 @@
 workspaces:
   - id: demo
     settings:
+      agentic.loop-detection.match: progress
+      local-tools.mode: enforce
+      session.when-missing: conversation
+      kill.interrupts-streams: true
       approval.required-tools: payment_refund
     keys:
       - { name: demo, secret: "${DEMO_KEY}" }
