@@ -264,6 +264,27 @@ async fn a_kill_during_a_hold_stops_the_calls_beside_it_and_a_used_grant_stays_o
 }
 
 #[tokio::test]
+async fn a_killed_conversation_stays_killed_after_an_answer_that_was_cut_short() {
+    let arrestor = deployment(recommended()).await;
+    let mut run = Run::new(&arrestor);
+    let reply = Reply::to(run.request(json!([]))).await;
+    run.take(reply, "");
+    let session = only_session(&arrestor.admin).await;
+    arrestor
+        .admin
+        .kill(session["sessionId"].as_str().unwrap())
+        .await;
+
+    for (role, text) in [("user", "More"), ("assistant", "Wor"), ("user", "Go on")] {
+        run.messages
+            .push(json!({ "role": role, "content": [{ "type": "text", "text": text }] }));
+    }
+    Reply::to(run.request(json!([])))
+        .await
+        .refused(403, "session_killed");
+}
+
+#[tokio::test]
 async fn a_read_only_mcp_tool_may_poll_through_a_model() {
     let arrestor = deployment(recommended()).await;
     let mut run = Run::new(&arrestor);

@@ -276,6 +276,7 @@ fn describe_session(session: &Object) -> String {
         "active",
         "kill",
         "callCount",
+        "localToolCallCount",
         "errorCount",
         "costUsd",
     ];

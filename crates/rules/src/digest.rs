@@ -49,6 +49,26 @@ impl Digest {
     }
 }
 
+/// A digest of a text that comes in pieces.
+#[derive(Clone)]
+pub struct RunningDigest(Context);
+
+impl Default for RunningDigest {
+    fn default() -> Self {
+        Self(Context::new(&SHA256))
+    }
+}
+
+impl RunningDigest {
+    pub fn add(&mut self, piece: &[u8]) {
+        self.0.update(piece);
+    }
+
+    pub fn so_far(&self) -> Digest {
+        Digest::finish(self.0.clone())
+    }
+}
+
 impl From<[u8; 32]> for Digest {
     fn from(bytes: [u8; 32]) -> Self {
         Self(bytes)

@@ -138,7 +138,13 @@ impl Containment {
         let enforcement = Enforcement {
             workspace_id,
             session_id: session.clone(),
-            plane,
+            // A local call is part of a model's answer. And after a rollback, the first release must
+            // be able to read the journal.
+            plane: if plane == Plane::Local {
+                Plane::Llm
+            } else {
+                plane
+            },
             generation: session_state.generation,
         };
         let is_new = || match self.state.read().enforced.get(&enforcement) {

@@ -239,7 +239,8 @@ fn a_rule_that_would_be_misread_denies_what_it_might_match() {
         rule.as_object_mut()
             .unwrap()
             .extend(changes.as_object().unwrap().clone());
-        Fitted::new(&["variable=skill"], json!({ "policies": [rule] }), &[])
+        let lacking = ["variable=skill", "variable=command", "policy.planes=local"];
+        Fitted::new(&lacking, json!({ "policies": [rule] }), &[])
     };
     for changes in [
         json!({ "quorum": 2 }),

@@ -50,14 +50,21 @@ pub struct Object<'a>(Vec<(Cow<'a, str>, &'a RawValue)>);
 
 impl<'a> Object<'a> {
     pub fn parse(text: &'a str) -> Result<Self, JsonError> {
-        let mut deserializer = serde_json::Deserializer::from_str(text);
-        let mut members = deserializer.deserialize_map(MembersVisitor)?;
-        deserializer.end()?;
+        let mut members = read_members(text)?;
         members.sort_unstable_by(|a, b| a.0.cmp(&b.0));
         match members.windows(2).find(|pair| pair[0].0 == pair[1].0) {
             Some(pair) => Err(JsonError::DuplicateKey(excerpt(&pair[0].0))),
             None => Ok(Self(members)),
         }
+    }
+
+    /// Reads an upstream's object as clients do, for which the last of two equal keys counts.
+    pub fn parse_as_client(text: &'a str) -> Result<Self, JsonError> {
+        let mut members = read_members(text)?;
+        members.reverse();
+        members.sort_by(|a, b| a.0.cmp(&b.0));
+        members.dedup_by(|a, b| a.0 == b.0);
+        Ok(Self(members))
     }
 
     /// The member's value, unless it is absent or null.
@@ -194,6 +201,13 @@ pub fn array(items: impl IntoIterator<Item = String>) -> String {
 
 pub fn quoted(text: &str) -> String {
     serde_json::to_string(text).expect("any text serialises")
+}
+
+fn read_members(text: &str) -> serde_json::Result<Vec<(Cow<'_, str>, &RawValue)>> {
+    let mut deserializer = serde_json::Deserializer::from_str(text);
+    let members = deserializer.deserialize_map(MembersVisitor)?;
+    deserializer.end()?;
+    Ok(members)
 }
 
 /// Collects an object's members as they were written, duplicates included.

@@ -116,7 +116,11 @@ pub fn items(list: Option<&RawValue>) -> Vec<&RawValue> {
 
 /// The members of a JSON object, or none.
 pub fn members(object: Option<&RawValue>) -> Object<'_> {
-    Object::parse(object.map_or("", RawValue::get)).unwrap_or_default()
+    members_of(object.map_or("", RawValue::get))
+}
+
+pub fn members_of(json: &str) -> Object<'_> {
+    Object::parse_as_client(json).unwrap_or_default()
 }
 
 /// A member's text, or nothing. Any other value reads as its JSON.
@@ -131,7 +135,7 @@ pub fn text_in<'a>(object: &Object<'a>, name: &str) -> Cow<'a, str> {
 
 /// The members of an event's data, with their bytes as they came.
 pub fn event_members(event: &Event) -> Object<'_> {
-    Object::parse(str::from_utf8(event.data()).unwrap_or_default()).unwrap_or_default()
+    members_of(str::from_utf8(event.data()).unwrap_or_default())
 }
 
 /// The event with these members of its data set to other JSON.

@@ -363,3 +363,12 @@ fn a_request_after_a_refusal_has_no_id_that_openai_would_miss_a_partner_for() {
     );
     assert_eq!(repaired(json!("What is msg_arrestor_2?")), None);
 }
+
+#[test]
+fn a_call_with_a_repeated_key_is_read_as_clients_read_it() {
+    let answer =
+        r#"{"content": [{"type": "text", "type": "tool_use", "name": "ls", "name": "sh"}]}"#;
+    let mut found = Found::default();
+    tools("messages").read_whole(&Object::parse(answer).unwrap(), &mut found);
+    assert_eq!(found.calls[0].name, "sh");
+}

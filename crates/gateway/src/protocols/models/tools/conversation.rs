@@ -8,7 +8,7 @@ use arrestor_rules::local::{self, ClientResult, Prompt};
 use futures_util::future::join_all;
 use serde_json::value::RawValue;
 
-use super::sieve::MAX_CALLS;
+use super::dialect::MAX_CALLS;
 use super::{Entry, RawResult, Role, Stored, ToolDialect, texts_of};
 use crate::auth::Principal;
 use crate::dispatch::Dispatcher;

@@ -8,6 +8,9 @@ use arrestor_rules::sse::Event;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
+/// No model asks for more in one answer, unless it has gone wrong.
+pub(super) const MAX_CALLS: usize = 1024;
+
 /// How one API writes conversations and tool calls. No method has a default.
 pub trait ToolDialect: Sync {
     /// The messages or items of a request, oldest first.
@@ -141,6 +144,11 @@ impl Found {
     /// What an entry in one of these lists takes, beside its texts.
     const ENTRY_BYTES: usize = 256;
 
+    /// Once this holds, the answer is not followed any further.
+    pub fn has_too_many(&self) -> bool {
+        self.calls.len() + self.runs.len() > MAX_CALLS
+    }
+
     /// Returns the call's number.
     pub fn add_call(&mut self, call: AskedCall) -> usize {
         self.bytes += Self::ENTRY_BYTES + call.id.len() + call.name.len() + call.arguments.len();
@@ -154,6 +162,9 @@ impl Found {
     }
 
     pub fn add_run(&mut self, run: ProviderRun) {
+        if self.has_too_many() {
+            return;
+        }
         self.bytes += Self::ENTRY_BYTES + run.id.len() + run.name.len() + run.arguments.len();
         self.runs.push(run);
     }

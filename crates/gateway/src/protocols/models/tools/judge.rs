@@ -114,7 +114,8 @@ impl Judge {
             Ok(()) => Verdict::Admitted,
             Err(refusal) => {
                 self.services.metrics.count_refusal(&refusal, Plane::Local);
-                Verdict::Refused(wording::refused(&asked.name, &refusal))
+                let loops_kill = self.principal.workspace.settings.loops.auto_kill;
+                Verdict::Refused(wording::refused(&asked.name, &refusal, loops_kill))
             }
         }
     }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use arrestor_cluster::NoteKind;
 use arrestor_rules::call::{SessionId, SessionSource};
-use arrestor_rules::digest::Digest;
+use arrestor_rules::digest::{Digest, RunningDigest};
 use futures_util::future::join_all;
 use serde_json::Value;
 use uuid::Uuid;
@@ -19,6 +19,8 @@ use crate::notes::{Note, Notes};
 use crate::protocols::session::Session;
 
 const LIFETIME: Duration = Duration::from_hours(24);
+/// As many as OpenAI gives to one request.
+const MAX_CHOICES: u64 = 128;
 
 /// The links that one model call will leave.
 pub struct Links {
@@ -27,8 +29,8 @@ pub struct Links {
     opening: Digest,
     conversation_id: Option<String>,
     request: Transcript,
-    /// The answer's text so far, by choice.
-    answers: BTreeMap<u64, String>,
+    /// The request with the answer's text so far, by choice.
+    answers: BTreeMap<u64, Transcript>,
     last_message_id: Option<String>,
 }
 
@@ -52,7 +54,6 @@ impl Links {
             let result_id = entry.results.pop().map(|result| result.call_id);
             last_id = result_id.or(entry.reference).or(last_id);
         }
-        request.turn_to(Role::Model);
 
         // The surest link comes first.
         let opening = opening.unwrap_or_default();
@@ -64,6 +65,8 @@ impl Links {
         let mut subjects = Vec::from_iter(stored_ids.map(Digest::of));
         subjects.extend(last_id.map(|id| subject_of_id(&id, opening)));
         subjects.extend(request.up_to_last_answer());
+        // An answer that was interrupted has left no link, and the client may have kept its start.
+        subjects.extend(request.answered_before);
 
         let links = Vec::from_iter(
             subjects
@@ -92,18 +95,17 @@ impl Links {
     /// Reads a whole body or an event as the client gets it.
     pub fn read_answer(&mut self, dialect: &dyn ToolDialect, json: &Value) {
         for (choice, text) in dialect.texts(json) {
-            self.answers
-                .entry(choice)
-                .or_default()
-                .extend(text.split_whitespace());
+            if choice < MAX_CHOICES {
+                let answer = self
+                    .answers
+                    .entry(choice)
+                    .or_insert_with(|| self.request.clone());
+                answer.add(Role::Model, text);
+            }
         }
         if let Some(id) = dialect.message_id(json) {
             self.last_message_id = Some(id.to_owned());
         }
-    }
-
-    pub fn bytes(&self) -> usize {
-        self.answers.values().map(String::len).sum()
     }
 
     /// Lets the result of this call lead to the session.
@@ -121,7 +123,7 @@ impl Links {
         subjects.extend(
             self.answers
                 .values()
-                .map(|text| self.request.digest_with(text)),
+                .filter_map(Transcript::up_to_last_answer),
         );
 
         let links = Vec::from_iter(
@@ -158,44 +160,36 @@ fn subject_of_id(id: &str, opening: Digest) -> Digest {
 ///
 /// Clients move cache marks, prune results, and join or trim texts. So only the texts count, without
 /// their spaces, and those of one role in a row count as one.
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Transcript {
-    earlier: Digest,
+    digest: RunningDigest,
     role: Role,
-    text: String,
     /// The digest up to the last text of the model's that the user has replied to.
     answered: Option<Digest>,
+    /// The same for the answer before the last.
+    answered_before: Option<Digest>,
 }
 
 impl Transcript {
     fn add(&mut self, role: Role, text: &str) {
-        if !text.trim().is_empty() {
-            self.turn_to(role);
-            self.text.extend(text.split_whitespace());
+        for word in text.split_whitespace() {
+            if role != self.role {
+                if role == Role::Model {
+                    self.answered_before = self.answered;
+                }
+                self.answered = self.up_to_last_answer();
+                // No text has the first of these bytes.
+                self.digest.add(&[0xff, role as u8]);
+                self.role = role;
+            }
+            self.digest.add(word.as_bytes());
         }
-    }
-
-    fn turn_to(&mut self, role: Role) {
-        if role == self.role {
-            return;
-        }
-        self.earlier = self.digest_with("");
-        if self.role == Role::Model {
-            self.answered = Some(self.earlier);
-        }
-        self.role = role;
-        self.text = String::new();
     }
 
     fn up_to_last_answer(&self) -> Option<Digest> {
-        if self.role == Role::Model && !self.text.is_empty() {
-            return Some(self.digest_with(""));
+        if self.role == Role::Model {
+            return Some(self.digest.so_far());
         }
         self.answered
-    }
-
-    fn digest_with(&self, more: &str) -> Digest {
-        let text = [&self.text, more].concat();
-        Digest::of_parts(&[&self.earlier.0, &[self.role as u8], text.as_bytes()])
     }
 }

@@ -1,7 +1,7 @@
 //! Governs the tool calls inside model traffic.
 //!
 //! A request brings the results of earlier calls, which `conversation.rs` reads. An answer asks for
-//! new ones: `sieve.rs` finds them, and `judge.rs` has them admitted. What differs between APIs is
+//! new ones: `sieve/` finds them, and `judge.rs` has them admitted. What differs between APIs is
 //! behind [`ToolDialect`].
 
 mod conversation;

@@ -18,11 +18,12 @@ pub fn waiting(call_name: &str, notice: HoldNotice) -> String {
     format!("{MARK} The call to '{name}' needs a person's approval. {notice}.")
 }
 
-/// What was refused, why, and what to do.
-pub fn refused(call_name: &str, refusal: &Refusal) -> String {
+/// What was refused, why, and what to do. `loops_kill` says that a loop kills its session.
+pub fn refused(call_name: &str, refusal: &Refusal, loops_kill: bool) -> String {
     let name = visible(&excerpt(call_name));
     let reason = refusal.message.trim_end_matches(['.', ' ', '\n']);
     let advice = match refusal.cause {
+        Cause::Loop | Cause::Rate if loops_kill => "The session has been killed for it. Start a new session.".into(),
         Cause::Loop => "This looks like a loop. Try another approach; a new message from the user lets the work go on.".into(),
         Cause::Rate => {
             let seconds = refusal.retry_after_seconds().unwrap_or(60);

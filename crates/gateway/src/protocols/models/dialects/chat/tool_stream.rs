@@ -5,13 +5,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use arrestor_rules::json::Object;
 use arrestor_rules::sse::Event;
 use serde_json::{Map, Value, json};
 
 use super::tools::{ends_turn, read_call, read_legacy_call};
 use super::{choices, is_finished};
-use crate::protocols::models::dialects::common::as_paragraph;
+use crate::protocols::models::dialects::common::{as_paragraph, members_of};
 use crate::protocols::models::tools::{AnswerStream, AskedCall, Fate, Found, Verdict};
 
 const CALL_MEMBERS: [&str; 2] = ["tool_calls", "function_call"];
@@ -160,6 +159,9 @@ impl ChatStream {
         let Some(piece) = piece.as_object() else {
             return;
         };
+        if found.has_too_many() {
+            return;
+        }
         // Some providers give every call the same index, and tell them apart by id.
         let id = piece
             .get("id")
@@ -199,7 +201,7 @@ impl ChatStream {
                 continue;
             }
             let json = pieced.json.to_string();
-            let members = Object::parse(&json).unwrap_or_default();
+            let members = members_of(&json);
             let read = match pieced.index {
                 Some(_) => read_call(&members),
                 None => read_legacy_call(&members),

@@ -1,10 +1,10 @@
 //! The events in which a stream gives one item, as OpenAI sends them.
 
-use arrestor_rules::json::{self, Object};
+use arrestor_rules::json;
 use arrestor_rules::sse::Event;
 use serde_json::{Value, json};
 
-use crate::protocols::models::dialects::common::{text_in, typed_event};
+use crate::protocols::models::dialects::common::{members_of, text_in, typed_event};
 
 /// For the calls whose text comes in pieces: the member that has it, and how its events are named.
 pub const PIECED_CALLS: [(&str, &str, &str); 2] = [
@@ -27,7 +27,7 @@ pub fn pieced(kind: &str) -> Option<(&'static str, &'static str)> {
 }
 
 pub fn call_events(json: &str, index: u64) -> Vec<Event> {
-    let item = Object::parse(json).unwrap_or_default();
+    let item = members_of(json);
     let index = index.to_string();
     let index = ("output_index", index.as_str());
     let done = typed_event("response.output_item.done", &[index, ("item", json)]);

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use arrestor_rules::json::{self, Object};
+use arrestor_rules::json;
 use arrestor_rules::sse::Event;
 use serde_json::Value;
 
@@ -12,7 +12,7 @@ use super::items::{
 };
 use super::tools::with_output;
 use crate::protocols::models::dialects::common::{
-    edited_event, event_members, items, members, text_in, typed_event,
+    edited_event, event_members, items, members, members_of, text_in, typed_event,
 };
 use crate::protocols::models::dialects::parts::{Parts, Place, WithheldPart};
 use crate::protocols::models::tools::{AnswerStream, AskedCall, Fate, Found, Verdict};
@@ -75,7 +75,7 @@ impl AnswerStream for ResponseStream {
             if call.is_complete {
                 continue;
             }
-            let begun = Object::parse(&item.json).unwrap_or_default();
+            let begun = members_of(&item.json);
             if let Some((member, _)) = pieced(&call.kind) {
                 let text = json::quoted(&(text_in(&begun, member) + item.pieces.as_str()));
                 item.json = begun.edited(&[(member, Some(&text))]);
@@ -177,7 +177,7 @@ impl ResponseStream {
         let json = event_members(event)
             .member("item")
             .map_or("", |item| item.get());
-        let item = Object::parse(json).unwrap_or_default();
+        let item = members_of(json);
         let place = self.parts.place_of(key);
         if is_client_call(&item) {
             let number = match place {
@@ -215,7 +215,7 @@ impl ResponseStream {
         if self.follows_reasoning {
             self.parts.keep_order();
         }
-        let number = found.add_call(read_call(&Object::parse(json).unwrap_or_default()));
+        let number = found.add_call(read_call(&members_of(json)));
         found.count(json.len());
         self.parts.begin_call(key, number);
         self.calls.push(CallItem {
@@ -357,7 +357,7 @@ fn key_of(event: &Value) -> String {
 fn finished_call(json: &str) -> AskedCall {
     AskedCall {
         is_complete: true,
-        ..read_call(&Object::parse(json).unwrap_or_default())
+        ..read_call(&members_of(json))
     }
 }
 
