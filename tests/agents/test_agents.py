@@ -79,7 +79,8 @@ def test_a_held_mcp_tool_asks_once(workspace: Workspace, agent: Agent) -> None:
 
     run = agent.start()
     approval = workspace.pending_approval()
-    assert (approval["serverId"], approval["tool"]) == (billing.SERVER, billing.TOOL)
+    # It is held in the model's answer, where the tool's name has the agent's prefix.
+    assert approval["serverId"] == billing.SERVER and approval["tool"].endswith(billing.TOOL)
     assert workspace.billing.refunded == []
     workspace.resolve(approval, "approve")
 

@@ -106,8 +106,6 @@ class Codex(Agent):
             "feedback.enabled = false",
             "features.plugins = false",
             "features.apps = false",
-            # Otherwise it adds this line itself.
-            f'projects.{json.dumps(str(self.sandbox.project))}.trust_level = "trusted"',
             f'mcp_servers.gateway.url = "{self.mcp_url}"',
             f'mcp_servers.gateway.http_headers.Authorization = "Bearer {self.key}"',
             "mcp_servers.gateway.required = true",
@@ -143,7 +141,7 @@ class CodexInCodeMode(Codex):
 
     def refund(self, invoice: str) -> Part:
         call = f"tools.mcp__gateway__{MERGED_TOOL}({{invoice: {json.dumps(invoice)}}})"
-        # Without the first line, Codex goes back to the model while the call is held.
+        # The first line says how long Codex waits for the script before it goes back to the model.
         return CustomCall("exec", f'// @exec: {{"yield_time_ms": 60000}}\ntext(await {call})')
 
 

@@ -45,7 +45,11 @@ def of_apis(*apis: str) -> list[Kind]:
 
 EACH_API = of_apis("messages", "chat", "responses")
 # Responses also in each of its other ways to bring back what was said before.
-EACH_MEMORY = EACH_API + [Kind("responses", how, memory) for memory in MEMORIES[1:] for how in DELIVERIES]
+EACH_MEMORY = EACH_API + [
+    kind
+    for memory in MEMORIES[1:]
+    for kind in (Kind("responses", "whole", memory), Kind("responses", "raw", memory))
+]
 
 
 def for_clients(kinds: Iterable[Kind]) -> pytest.MarkDecorator:
