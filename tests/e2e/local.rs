@@ -285,6 +285,28 @@ async fn a_killed_conversation_stays_killed_after_an_answer_that_was_cut_short()
 }
 
 #[tokio::test]
+async fn the_retry_of_a_first_request_joins_the_approval_that_its_client_left() {
+    let arrestor = deployment(recommended()).await;
+    arrestor
+        .configure(json!({ "approval.required-tools": "pay" }))
+        .await;
+    let admin = &arrestor.admin;
+    let request = || Run::new(&arrestor).request(json!([["pay", {}]]));
+    let left = tokio::spawn(Reply::to(request()));
+    let approval_id = admin.pending().await;
+    left.abort();
+    let held = async || metric(&arrestor.gateways[0].url, "arrestor_held_calls").await;
+    until("the hold to end", async || held().await == 0).await;
+
+    admin.resolve(&approval_id, "approve").await.ok();
+    assert_eq!(
+        Reply::to(request()).await.ok()["choices"][0]["finish_reason"],
+        "tool_calls"
+    );
+    admin.items("approvals", 1).await;
+}
+
+#[tokio::test]
 async fn a_read_only_mcp_tool_may_poll_through_a_model() {
     let arrestor = deployment(recommended()).await;
     let mut run = Run::new(&arrestor);

@@ -22,8 +22,8 @@ For every command, it sets:
   OPENCODE_CONFIG_CONTENT                  opencode's `anthropic` and `openai` providers
   OPENAI_AGENTS_DISABLE_TRACING=1          since the Agents SDK would send the key to OpenAI
 
-It removes every other ARRESTOR_* variable, so that the agent gets no admin token, and the
-CLAUDE_CODE_USE_* switches that choose Bedrock, Vertex or another host.
+It removes every other ARRESTOR_* variable but ARRESTOR_KEY, so that the agent gets no admin
+token. It also removes the CLAUDE_CODE_USE_* switches that choose Bedrock, Vertex or another host.
 
 `claude` gets no ANTHROPIC_API_KEY, about which it would ask. `codex` gets two `-c` arguments,
 which choose a provider named `arrestor`.
@@ -78,7 +78,8 @@ fn agent_command(options: &Options) -> anyhow::Result<Command> {
 
     let mut command = Command::new(program);
     for (name, _) in std::env::vars_os() {
-        if name.as_encoded_bytes().starts_with(b"ARRESTOR_") {
+        // People name a workspace's key so in their MCP clients' files.
+        if name.as_encoded_bytes().starts_with(b"ARRESTOR_") && name != "ARRESTOR_KEY" {
             command.env_remove(name);
         }
     }

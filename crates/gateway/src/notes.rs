@@ -123,10 +123,16 @@ impl Note<'_> {
         }
     }
 
-    pub async fn remove(&self) {
-        if let Some(found) = self.read().await {
-            self.swap(Some(&found), None).await;
-        }
+    /// Returns what the note read.
+    pub async fn remove(&self) -> Option<Arc<str>> {
+        let found = self.read().await?;
+        self.swap(Some(&found), None).await;
+        Some(found)
+    }
+
+    /// The same note, with another lifetime for what is written to it.
+    pub fn lasting(self, lifetime: Duration) -> Self {
+        Self { lifetime, ..self }
     }
 
     fn swap_command(&self, expected: Option<&str>, new: Option<&str>) -> Swap {

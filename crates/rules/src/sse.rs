@@ -55,6 +55,13 @@ impl Event {
         }
     }
 
+    /// The event's name, or nothing.
+    pub fn name(&self) -> &str {
+        let mut lines = self.fields.rsplit(|byte| *byte == b'\n');
+        let name = lines.find_map(|line| field_value(line, b"event"));
+        str::from_utf8(name.unwrap_or_default()).unwrap_or_default()
+    }
+
     pub fn data(&self) -> &[u8] {
         self.data.as_deref().unwrap_or_default()
     }

@@ -102,8 +102,8 @@ pub fn is_written_by_client(text: &str) -> bool {
         || (text.starts_with('<') && CLIENT_TAGS.iter().any(is_wrapped_in))
 }
 
-pub(super) fn is_known_tool(name: &str) -> bool {
-    SHELLS.contains(&name) || READERS.contains(&name) || OTHER_TOOLS.contains(&name)
+pub(super) fn known_tools() -> impl Iterator<Item = &'static str> {
+    SHELLS.into_iter().chain(READERS).chain(OTHER_TOOLS)
 }
 
 pub(super) fn only_reads(tool: &str) -> bool {

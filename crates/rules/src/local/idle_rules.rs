@@ -20,7 +20,7 @@ impl ListedTools {
             return false;
         }
         let is_pattern = glob.to_string().contains(['*', '?']);
-        self.is_complete || (!is_pattern && clients::is_known_tool(&glob.to_string()))
+        self.is_complete || (!is_pattern && clients::known_tools().any(|tool| glob.matches(tool)))
     }
 }
 
@@ -57,14 +57,27 @@ pub fn idle_rules(
                 .any(|plane| plane.eq_ignore_ascii_case(name))
         };
         let variables = policy.when.as_deref().map(variables_in);
+        let variables = variables.and_then(Result::ok).unwrap_or_default();
+        let is_listed = |tool: &str| listed.names.iter().any(|name| name == tool);
+        let quoted_tool =
+            clients::known_tools().find(|tool| policy.quotes(tool) && !is_listed(tool));
         if names_plane("local") {
             findings.push(format!("{rule} names the plane `local`"));
-        } else if variables.is_some_and(|read| read.unwrap_or_default().contains(&"command")) {
+        } else if variables.contains(&"command") {
             findings.push(format!("{rule} reads `command`"));
-        } else if policy.planes.is_empty() {
-            let globs = policy.tools.iter().map(|glob| WildMatch::new(glob));
-            let lacking = globs.filter(|glob| listed.lack(glob));
-            findings.extend(lacking.map(|glob| format!("{rule} {}", unlisted(&glob))));
+        } else if policy.planes.is_empty() || (policy.planes.len() == 1 && names_plane("mcp")) {
+            let mut globs = Vec::from_iter(policy.tools.iter().map(|glob| WildMatch::new(glob)));
+            if variables.contains(&"tool") {
+                globs.extend(quoted_tool.map(WildMatch::new));
+            }
+            let advice = if policy.planes.is_empty() {
+                ""
+            } else {
+                ", and its `planes` lacks `local`"
+            };
+            for glob in globs.iter().filter(|glob| listed.lack(glob)) {
+                findings.push(format!("{rule} {}{advice}", unlisted(glob)));
+            }
         }
     }
 

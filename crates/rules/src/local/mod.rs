@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 pub use clients::is_written_by_client;
 pub use idle_rules::{ListedTools, idle_rules};
-pub use names::{has_prefix, last_word, may_mean, names_server};
+pub use names::{has_prefix, last_word, may_mean, names_server, without_prefixes};
 pub use results::ClientResult;
 
 use crate::call::{Call, MAX_OPERATION_BYTES, Plane};
@@ -76,7 +76,7 @@ impl LocalTool {
 pub fn describe<'a>(name: &str, arguments: &str, servers: impl Iterator<Item = &'a str>) -> Call {
     let name = &name[..name.floor_char_boundary(MAX_OPERATION_BYTES)];
     let mut tool = LocalTool::named(name, servers);
-    let own_name = name.rsplit(names::SEPARATOR).next().unwrap_or(name);
+    let own_name = without_prefixes(name);
 
     let mut read_only = clients::only_reads(name);
     let digest = match read_arguments(arguments) {

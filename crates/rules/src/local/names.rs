@@ -4,12 +4,16 @@
 //! `mcp__ALIAS__TOOL`, and opencode `ALIAS_TOOL`. The OpenAI Agents SDK adds nothing. On `/mcp`, TOOL
 //! is itself `SERVER__TOOL`.
 
-pub(super) const SEPARATOR: &str = "__";
+const SEPARATOR: &str = "__";
 /// No client adds more prefixes than this.
 const MAX_PREFIXES: usize = 3;
 
 pub fn has_prefix(name: &str) -> bool {
     name.contains(SEPARATOR)
+}
+
+pub fn without_prefixes(name: &str) -> &str {
+    name.rsplit(SEPARATOR).next().unwrap_or(name)
 }
 
 /// What follows each of the last few separators in a name. And the name in lower case, since
@@ -46,6 +50,10 @@ pub(super) fn server_in<'a>(name: &str, servers: impl Iterator<Item = &'a str>) 
 
 /// Whether a model that asked for `name` may have meant the MCP tool `tool`.
 pub fn may_mean(name: &str, tool: &str) -> bool {
+    // After a separator comes the whole of a tool's name, so `a__soft_delete` is never `delete`.
+    if has_prefix(name) && plain(without_prefixes(name)) != plain(without_prefixes(tool)) {
+        return false;
+    }
     format!("_{}", plain(name)).ends_with(&format!("_{}", plain(tool)))
 }
 

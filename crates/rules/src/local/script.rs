@@ -12,12 +12,18 @@ pub(super) const TOOL: &str = "exec";
 const MAX_TOOLS: usize = 32;
 
 static TOOL_USE: LazyLock<Regex> = LazyLock::new(|| pattern(r"\btools\.([A-Za-z_]\w{0,63})\b"));
-/// A `cmd` or `chars` whose whole value is one string, in any of the three kinds of quotes.
+/// A command whose whole value is one string, in any of the three kinds of quotes.
 static LITERAL_COMMAND: LazyLock<Regex> = LazyLock::new(|| {
     pattern(
-        r#"(?s)\b(?:cmd|chars)["']?\s*:\s*("(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|`(?:[^`\\$]|\\.)*`)\s*[,}]"#,
+        r#"(?s)\b(?:cmd|chars|command)["']?\s*:\s*("(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|`(?:[^`\\$]|\\.)*`)\s*[,}]"#,
     )
 });
+/// A shell tool, and the bracket after it if its arguments are written out in the call.
+static SHELL_USE: LazyLock<Regex> =
+    LazyLock::new(|| pattern(r"\b(?:exec_command|shell_command|write_stdin)\b(\(\s*\{)?"));
+/// A member that is a command, or members that are spread from elsewhere.
+static COMMAND_MEMBER: LazyLock<Regex> =
+    LazyLock::new(|| pattern(r#"[{,]\s*(?:["']?(?:cmd|chars|command)["']?\s*[:,}]|\.\.\.)"#));
 static ESCAPE: LazyLock<Regex> = LazyLock::new(|| pattern(r"(?s)\\(.)"));
 
 fn pattern(source: &str) -> Regex {
@@ -43,10 +49,16 @@ pub(super) fn tools(script: &str) -> Vec<String> {
 
 /// The script's shell commands, one a line. If it builds any from parts, the whole script follows.
 pub(super) fn commands(script: &str) -> String {
+    if !SHELL_USE.is_match(script) {
+        return String::new();
+    }
     let literals = LITERAL_COMMAND.captures_iter(script);
     let mut commands: Vec<String> = literals.map(|found| unquote(&found[1])).collect();
-    let shell_calls = tool_uses(script).filter(|tool| *tool == "exec_command");
-    if shell_calls.count() > commands.len() {
+    let takes_variable = SHELL_USE
+        .captures_iter(script)
+        .any(|found| found.get(1).is_none());
+    let without_literals = LITERAL_COMMAND.replace_all(script, "");
+    if takes_variable || COMMAND_MEMBER.is_match(&without_literals) {
         commands.push(script.to_owned());
     }
     commands.retain(|command| !command.is_empty());

@@ -81,6 +81,10 @@ fn every_clients_shell_gives_the_same_command() {
             script("await tools.exec_command({ 'cmd' : 'rm -r x', tty: true })"),
         ),
         ("exec", script("await tools.exec_command({cmd:`rm -r x`})")),
+        (
+            "exec",
+            script("await tools.shell_command({command: 'rm -r x'})"),
+        ),
     ] {
         assert_eq!(command(name, arguments.clone()), "rm -r x", "{arguments}");
     }
@@ -92,6 +96,9 @@ fn a_script_that_builds_its_command_is_judged_whole() {
     for source in [
         r#"const cmd = "rm -r x"; await tools.exec_command({cmd})"#,
         r#"await tools.exec_command({cmd: "rm -r " + folder})"#,
+        r#"c = "rm -r x"; await tools.exec_command({cmd: c}); await tools.write_stdin({chars: ""})"#,
+        r#"const keys = "rm -r x"; await tools.write_stdin({session_id: 1, chars: keys})"#,
+        r#"for (const job of jobs("rm -r x")) await tools.exec_command(job)"#,
         r#"await tools.exec_command({cmd: `rm -r ${folder}`})"#,
     ] {
         assert_eq!(command("exec", script(source)), source);
@@ -278,6 +285,8 @@ fn a_rule_that_cannot_match_is_named_until_local_calls_are_enforced() {
         { "id": "listed", "tools": ["pay*"], "action": "deny" },
         { "id": "unknown", "tools": ["wipe"], "action": "deny" },
         { "id": "rm", "when": "command.contains('rm')", "action": "deny" },
+        { "id": "mcp", "planes": ["mcp"], "tools": ["Write"], "action": "deny" },
+        { "id": "quoted", "when": "tool == 'Edit'", "action": "deny" },
     ]));
     let named = |overrides: Value, is_complete: bool| {
         let names = vec!["payment".to_owned()];
@@ -292,7 +301,34 @@ fn a_rule_that_cannot_match_is_named_until_local_calls_are_enforced() {
                 .map(|note| note.split('`').nth(1).unwrap().to_owned()),
         )
     };
-    assert_eq!(named(json!({}), true), ["shell", "unknown", "rm"]);
-    assert_eq!(named(json!({}), false), ["shell", "rm"]);
+    assert_eq!(
+        named(json!({}), true),
+        ["shell", "unknown", "rm", "mcp", "quoted"]
+    );
+    assert_eq!(named(json!({}), false), ["shell", "rm", "mcp", "quoted"]);
     assert!(named(json!({ "local-tools.mode": "enforce" }), true).is_empty());
+}
+
+#[test]
+fn a_condition_knows_a_tool_by_one_name() {
+    let denies = |when: &str, name: &str| {
+        let rules = json!([{ "id": "r", "when": when, "action": "deny" }]);
+        verdict(&rules, name, json!({})) == "deny"
+    };
+    assert!(!denies("tool != 'Bash'", "Bash"));
+    assert!(!denies("!(tool in ['Read', 'Grep'])", "Read"));
+    assert!(denies("tool == 'bash'", "Bash"));
+    assert!(denies("tool == 'mcp__billing__pay'", "mcp__billing__pay"));
+    assert!(denies("tool == 'pay'", "mcp__elsewhere__pay"));
+    assert!(denies("tool.startsWith('mcp__')", "mcp__elsewhere__pay"));
+    let only_reads = "server == 'billing' && !tool.startsWith('get_')";
+    assert!(!denies(only_reads, "mcp__billing__get_invoice"));
+    assert!(denies(only_reads, "mcp__billing__pay"));
+}
+
+#[test]
+fn a_prefixed_name_means_only_the_whole_tool_after_its_prefix() {
+    assert!(may_mean("mcp__m__billing__issue_refund", "issue-refund"));
+    assert!(may_mean("m_files__read", "files__read"));
+    assert!(!may_mean("mcp__m__billing__preview_refund", "refund"));
 }

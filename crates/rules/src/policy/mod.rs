@@ -50,6 +50,14 @@ pub struct PolicySpec {
     pub mode: Mode,
 }
 
+impl PolicySpec {
+    /// Whether `when` has this text as a whole string.
+    pub(crate) fn quotes(&self, text: &str) -> bool {
+        let when = self.when.as_deref().unwrap_or_default();
+        when.contains(&format!("'{text}'")) || when.contains(&format!("\"{text}\""))
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum Action {
@@ -194,6 +202,23 @@ impl Rule {
         !self.spec.planes.is_empty() && self.planes.contains(&Plane::Local)
     }
 
+    /// The one name by which the rule's `when` knows a tool. A local call may have several.
+    ///
+    /// It is the name that the condition quotes. Otherwise a rule without `planes` knows a server's
+    /// tool as it does on the MCP plane, and any other name is as the model wrote it.
+    fn name_in_condition<'a>(&self, call: &'a Call, operation: &'a str) -> &'a str {
+        if call.other_names().is_empty() {
+            return operation;
+        }
+        if let Some(quoted) = call.tool_names().find(|name| self.spec.quotes(name)) {
+            return quoted;
+        }
+        if self.spec.planes.is_empty() && call.server().is_some() {
+            return local::without_prefixes(operation);
+        }
+        operation
+    }
+
     /// The action and its reason, if the rule matches. A rule that cannot be evaluated denies.
     fn apply<'a>(
         &self,
@@ -201,13 +226,16 @@ impl Rule {
         parsed: &ParsedArguments<'a>,
         operation: &str,
     ) -> Option<(Action, String)> {
-        if !self.covers(facts.call.plane, operation) {
+        let call = facts.call;
+        let other_names = call.other_names().iter().map(String::as_str);
+        let mut names = std::iter::once(operation).chain(other_names);
+        if !names.any(|name| self.covers(call.plane, name)) {
             return None;
         }
 
         let id = &self.spec.id;
         let holds = match &self.when {
-            Some(when) => when.holds(facts, parsed, operation),
+            Some(when) => when.holds(facts, parsed, self.name_in_condition(call, operation)),
             None => Ok(true),
         };
         match holds {
@@ -303,9 +331,7 @@ impl Policy {
                 if is_allowed_as_mcp_tool && !rule.names_local_plane() {
                     continue;
                 }
-                let mut names = std::iter::once(operation).chain(facts.call.other_names());
-                let verdict = names.find_map(|name| rule.apply(facts, &parsed, name));
-                let Some((action, reason)) = verdict else {
+                let Some((action, reason)) = rule.apply(facts, &parsed, operation) else {
                     continue;
                 };
                 if rule.spec.mode == Mode::Observe {

@@ -66,18 +66,21 @@ impl Caller<'_> {
             })
     }
 
-    /// Whether the name that a reviewer saw can mean no other server's tool than this call's.
+    /// Whether the name that a reviewer saw can mean no other tool than this call's.
     async fn is_only_meaning(&self, asking: &AskingCall, call: &Call) -> bool {
         if local::names_server(&asking.name, &call.target, &call.operation) {
             return true;
         }
-        let servers = self.principal.workspace.servers.values();
-        let others = Vec::from_iter(servers.filter(|server| server.upstream.id != call.target));
-        join_all(others.iter().map(|server| self.learn_tools(server))).await;
-        let is_meant =
-            |tool: &str| tool.len() >= call.operation.len() && local::may_mean(&asking.name, tool);
-        others
-            .iter()
-            .all(|server| server.catalogue.find(is_meant).is_none())
+        let servers = &self.principal.workspace.servers;
+        join_all(servers.values().map(|server| self.learn_tools(server))).await;
+        servers.values().all(|server| {
+            let is_rival = |tool: &str| {
+                let is_this_call = server.upstream.id == call.target && tool == call.operation;
+                !is_this_call
+                    && tool.len() >= call.operation.len()
+                    && local::may_mean(&asking.name, tool)
+            };
+            server.catalogue.has_listing() && server.catalogue.find(is_rival).is_none()
+        })
     }
 }

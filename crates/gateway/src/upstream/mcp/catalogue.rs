@@ -96,6 +96,10 @@ impl Catalogue {
         self.listing.store(Some(Arc::new(listing)));
     }
 
+    pub fn has_listing(&self) -> bool {
+        self.listing.load().is_some()
+    }
+
     /// The name of a listed tool that `is_wanted` accepts.
     pub fn find(&self, is_wanted: impl Fn(&str) -> bool) -> Option<String> {
         let listing = self.listing.load();

@@ -49,6 +49,11 @@ impl Parts {
         self.withheld.push(WithheldPart::Call(call_number));
     }
 
+    /// Gives a known call one more key.
+    pub fn point_to_call(&mut self, key: String, call_number: usize) {
+        self.places.insert(key, Place::Call(call_number));
+    }
+
     /// `index` is the provider's, which the part keeps while nothing is kept back.
     pub fn begin_other(
         &mut self,

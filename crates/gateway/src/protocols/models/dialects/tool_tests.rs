@@ -372,3 +372,79 @@ fn a_call_with_a_repeated_key_is_read_as_clients_read_it() {
     tools("messages").read_whole(&Object::parse(answer).unwrap(), &mut found);
     assert_eq!(found.calls[0].name, "sh");
 }
+
+#[test]
+fn chat_calls_without_ids_or_indexes_stay_apart() {
+    let events = [
+        piece(None, Some(""), Some("read"), "{}"),
+        piece(None, Some(""), Some("sh"), "{}"),
+    ];
+    assert_eq!(
+        sift("chat/completions", &events).calls(),
+        [("read", "{}"), ("sh", "{}")]
+    );
+}
+
+#[test]
+fn a_chat_error_after_a_call_passes_at_once_and_no_call_passes_in_a_message() {
+    let mut error = chunk(json!({}), Some("error"));
+    error["error"] = json!({ "message": "gone" });
+    error["choices"][0]["message"] =
+        json!({ "tool_calls": [{ "function": { "arguments": "rm x" } }] });
+    let sifted = sift(
+        "chat/completions",
+        &[piece(Some(0), Some("a"), Some("sh"), "{"), error],
+    );
+    assert_eq!(sifted.early[0]["error"]["message"], "gone");
+}
+
+#[test]
+fn an_anthropic_message_whose_calls_are_all_refused_does_not_end_in_thinking() {
+    let thinking = block(
+        1,
+        json!({ "type": "thinking" }),
+        json!({ "signature": "signed" }),
+    );
+    let events = [tool_use(0, "tool_use", r#"{"c":"rm x"}"#), thinking];
+    let sifted = sift("messages", events.as_flattened());
+    assert_eq!(
+        sifted.all("/content_block/type"),
+        json!(["thinking", "text"])
+    );
+
+    let whole = r#"{"content": [{"type": "tool_use"}, {"type": "thinking"}]}"#;
+    let refused = [Verdict::Refused("No.".into())];
+    let rewritten = tools("messages").rewrite_whole(&Object::parse(whole).unwrap(), &refused);
+    assert_eq!(
+        serde_json::from_str::<Value>(&rewritten).unwrap()["content"][1]["text"],
+        "No."
+    );
+}
+
+#[test]
+fn an_anthropic_event_without_a_type_is_read_by_its_name() {
+    let data = json!({ "index": 0, "content_block": { "type": "tool_use" } });
+    let event = Event::named("content_block_start", data.to_string());
+    let fate = tools("messages")
+        .begin_stream()
+        .sift(&event, &data, &mut Found::default());
+    assert!(matches!(fate, Fate::Withheld));
+}
+
+#[test]
+fn a_response_gives_out_a_call_once_whatever_its_indexes_and_ids_do() {
+    let item = |stage: &str, index: u32, item: Value| json!({ "type": format!("response.output_item.{stage}"), "output_index": index, "item": item });
+    let added = item("added", 0, function_call("a", ""));
+    let done = |index| item("done", index, function_call("a", "{}"));
+    let message = item("done", 0, json!({ "type": "message", "id": "msg_1" }));
+    let renamed = json!({ "type": "response.completed", "response": { "output": [function_call("b", "{}")] } });
+    for events in [
+        vec![added.clone(), message, done(0)],
+        vec![added.clone(), done(1)],
+        vec![added, done(0), done(0), renamed],
+    ] {
+        let sifted = sift("responses", &events);
+        assert_eq!(sifted.calls(), [("sh", "{}")]);
+        assert_eq!(sifted.all("/item/call_id"), json!(["a", "a"]));
+    }
+}

@@ -54,25 +54,29 @@ impl Judge {
         }
     }
 
+    /// The answer may have taken minutes, and its calls are judged by the rules of now. If the caller
+    /// has been stopped, admission says so on the record.
+    pub(super) fn refresh_principal(&mut self) {
+        let session = self.session.as_ref().map(|session| &session.id);
+        if let Ok(current) = self
+            .services
+            .controls
+            .gate
+            .screen_again(&self.principal, session)
+        {
+            self.principal = current;
+        }
+    }
+
     /// Judges all calls at once, so that a reviewer sees all that wait. `on_hold` gets a call's number.
     pub(super) async fn enforce(
         &self,
         asked: &[AskedCall],
         on_hold: &(dyn Fn(usize, HoldNotice) + Sync),
     ) -> Vec<Verdict> {
-        // The answer may have taken minutes, so the rules are those of now. If the caller has been
-        // stopped, admission says so on the record.
-        let session = self.session.as_ref().map(|session| &session.id);
-        let current = self
-            .services
-            .controls
-            .gate
-            .screen_again(&self.principal, session);
-        let principal = current.unwrap_or_else(|_| self.principal.clone());
-
         let mut admitting = Vec::new();
         for (number, call) in asked.iter().enumerate() {
-            admitting.push(self.admit(&principal, call, move |notice| on_hold(number, notice)));
+            admitting.push(self.admit(call, move |notice| on_hold(number, notice)));
         }
         let admitted = join_all(admitting).await;
 
@@ -86,7 +90,6 @@ impl Judge {
 
     async fn admit(
         &self,
-        principal: &Arc<Principal>,
         asked: &AskedCall,
         on_hold: impl Fn(HoldNotice) + Sync,
     ) -> Result<ClearedCall, Refusal> {
@@ -96,7 +99,7 @@ impl Judge {
         let clearance = self
             .services
             .controls
-            .admit(principal.clone(), proposal)
+            .admit(self.principal.clone(), proposal)
             .await?;
         Ok(self.dispatcher.keep_cleared(clearance))
     }

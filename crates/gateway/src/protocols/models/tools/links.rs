@@ -19,6 +19,8 @@ use crate::notes::{Note, Notes};
 use crate::protocols::session::Session;
 
 const LIFETIME: Duration = Duration::from_hours(24);
+/// A client retries within seconds. Later, the same request is more likely another run.
+const RETRY_LIFETIME: Duration = Duration::from_mins(1);
 /// As many as OpenAI gives to one request.
 const MAX_CHOICES: u64 = 128;
 
@@ -28,6 +30,8 @@ pub struct Links {
     /// A digest of the conversation's first text.
     opening: Digest,
     conversation_id: Option<String>,
+    /// What a retry of this request would look for, if nothing else leads it to the session.
+    retry_subject: Option<Digest>,
     request: Transcript,
     /// The request with the answer's text so far, by choice.
     answers: BTreeMap<u64, Transcript>,
@@ -74,7 +78,13 @@ impl Links {
                 .map(|subject| note(notes, principal, subject)),
         );
         let noted = join_all(links.iter().map(Note::read)).await;
-        let known = noted.into_iter().flatten().next();
+        let mut known = noted.into_iter().flatten().next();
+        let mut retry_subject = None;
+        if known.is_none() {
+            let subject = Digest::of_parts(&[b"retry", &request.digest.so_far().0]);
+            known = note(notes, principal, &subject).remove().await;
+            retry_subject = Some(subject);
+        }
         let id = known.map_or_else(
             || format!("conv-{}", Uuid::now_v7().simple()),
             |id| id.to_string(),
@@ -85,6 +95,7 @@ impl Links {
                 source: SessionSource::Conversation,
             },
             opening,
+            retry_subject,
             conversation_id: stored.conversation_id.clone(),
             request,
             answers: BTreeMap::new(),
@@ -112,6 +123,17 @@ impl Links {
     pub async fn leave_for_call(&self, notes: &Notes, principal: &Principal, call_id: &str) {
         let note = note(notes, principal, &subject_of_id(call_id, self.opening));
         note.overwrite(self.session.id.as_str()).await;
+    }
+
+    /// Lets one retry of a conversation's first request find the session, and with it the approval
+    /// that its client has stopped waiting for.
+    pub async fn leave_for_retry(&self, notes: &Notes, principal: &Principal) {
+        if let Some(subject) = self.retry_subject {
+            let note = note(notes, principal, &subject);
+            note.lasting(RETRY_LIFETIME)
+                .overwrite(self.session.id.as_str())
+                .await;
+        }
     }
 
     /// Lets any request that continues the finished answer lead to the session.

@@ -42,7 +42,7 @@ impl<'a> MissingOutputs<'a> {
     pub async fn write(&self, response_id: Option<&str>, outputs: &[Value]) {
         let text = json!(outputs).to_string();
         match (&self.stored.conversation_id, response_id) {
-            (Some(id), _) if outputs.is_empty() => self.note(id).remove().await,
+            (Some(id), _) if outputs.is_empty() => drop(self.note(id).remove().await),
             (Some(id), _) => self.note(id).overwrite(&text).await,
             (None, Some(id)) if self.stored.is_answer_stored && !outputs.is_empty() => {
                 self.note(id).overwrite(&text).await;

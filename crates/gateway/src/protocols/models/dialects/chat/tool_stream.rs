@@ -48,6 +48,9 @@ impl AnswerStream for ChatStream {
                 self.has_text.insert(number);
             }
             is_touched |= self.take_pieces(choice, found);
+            is_touched |= CALL_MEMBERS
+                .iter()
+                .any(|name| !choice["message"][name].is_null());
             is_touched |= is_finished(choice) && self.has_calls(number);
         }
         if is_touched {
@@ -162,21 +165,8 @@ impl ChatStream {
         if found.has_too_many() {
             return;
         }
-        // Some providers give every call the same index, and tell them apart by id.
-        let id = piece
-            .get("id")
-            .and_then(Value::as_str)
-            .filter(|id| !id.is_empty());
-        let begins_call = piece.get("function").is_some_and(|function| {
-            function["name"]
-                .as_str()
-                .is_some_and(|name| !name.is_empty())
-        });
         let is_same = |call: &PiecedCall| {
-            let has_other_id = id
-                .zip(call.json["id"].as_str())
-                .is_some_and(|(id, known)| id != known);
-            call.choice == choice && call.index == index && !(begins_call && has_other_id)
+            call.choice == choice && call.index == index && !begins_another_call(piece, &call.json)
         };
         let number = self.calls.iter().rposition(is_same).unwrap_or_else(|| {
             self.calls.push(PiecedCall {
@@ -216,16 +206,21 @@ impl ChatStream {
 
     /// Passes what a chunk has beside calls, and keeps the ends of their choices for later.
     fn split(&mut self, event: &Event, parsed: &Value, found: &mut Found) -> Fate {
+        // Nothing follows an error, so that passes now.
+        let is_error = !parsed["error"].is_null();
         let mut envelope = parsed.clone();
         let all_choices = envelope["choices"].take();
         let mut passed = Vec::new();
         let mut finished = Vec::new();
         for mut choice in all_choices.as_array().cloned().unwrap_or_default() {
             let number = number_of(&choice);
-            if let Some(delta) = choice.get_mut("delta").and_then(Value::as_object_mut) {
-                delta.retain(|name, _| !CALL_MEMBERS.contains(&name.as_str()));
+            // A few providers repeat the whole message beside the delta, and some clients read that.
+            for part in ["delta", "message"] {
+                if let Some(members) = choice.get_mut(part).and_then(Value::as_object_mut) {
+                    members.retain(|name, _| !CALL_MEMBERS.contains(&name.as_str()));
+                }
             }
-            if is_finished(&choice) && self.has_calls(number) {
+            if is_finished(&choice) && self.has_calls(number) && !is_error {
                 self.complete_calls(Some(number), found);
                 let mut end = choice.clone();
                 end["delta"] = json!({});
@@ -257,7 +252,7 @@ impl ChatStream {
         if let Some(usage) = envelope.get_mut("usage") {
             usage.take();
         }
-        let fate = if passed.is_empty() {
+        let fate = if passed.is_empty() && !is_error {
             Fate::Withheld
         } else {
             Fate::Becomes(with_choices(&envelope, passed))
@@ -273,6 +268,26 @@ impl ChatStream {
         chunk["choices"] = json!([{ "index": choice, "delta": delta, "finish_reason": null }]);
         Event::message(chunk.to_string())
     }
+}
+
+/// Some providers give every call the same index, or none. A piece with a name then begins a call.
+fn begins_another_call(piece: &Map<String, Value>, known: &Value) -> bool {
+    let text =
+        |value: Option<&'_ Value>| value.and_then(Value::as_str).unwrap_or_default().to_owned();
+    let name = text(
+        piece
+            .get("function")
+            .and_then(|function| function.get("name")),
+    );
+    let id = text(piece.get("id"));
+    let known_id = text(known.get("id"));
+    if name.is_empty() {
+        return false;
+    }
+    if id.is_empty() || known_id.is_empty() {
+        return piece.get("index").is_none_or(Value::is_null);
+    }
+    id != known_id
 }
 
 fn number_of(choice: &Value) -> u64 {

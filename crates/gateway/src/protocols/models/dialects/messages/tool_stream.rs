@@ -4,7 +4,9 @@ use arrestor_rules::json::{self, Object};
 use arrestor_rules::sse::Event;
 use serde_json::{Value, json};
 
-use super::tools::{END_TURN, ends_turn, is_call, note_provider_block, read_call};
+use super::tools::{
+    END_TURN, ends_turn, goes_before_calls, is_call, note_provider_block, read_call,
+};
 use crate::protocols::models::dialects::common::{
     as_paragraph, edited_event, event_members, items, members, text_in, typed_event,
 };
@@ -27,13 +29,14 @@ pub struct MessageStream {
 
 impl AnswerStream for MessageStream {
     fn sift(&mut self, event: &Event, parsed: &Value, found: &mut Found) -> Fate {
-        match parsed["type"].as_str() {
-            Some("message_start") => self.start_message(event, parsed, found),
-            Some("content_block_start") => self.start_block(event, parsed, found),
-            Some("content_block_delta" | "content_block_stop") => {
+        // Anthropic's SDK takes the event's name for a type that is missing.
+        match parsed["type"].as_str().unwrap_or_else(|| event.name()) {
+            "message_start" => self.start_message(event, parsed, found),
+            "content_block_start" => self.start_block(event, parsed, found),
+            "content_block_delta" | "content_block_stop" => {
                 self.continue_block(event, parsed, found)
             }
-            Some("message_delta" | "message_stop") if !found.calls.is_empty() => {
+            "message_delta" | "message_stop" if !found.calls.is_empty() => {
                 self.ending.push(found.keep(event));
                 Fate::Withheld
             }
@@ -60,11 +63,11 @@ impl AnswerStream for MessageStream {
     }
 
     fn release(&mut self, calls: &[AskedCall], verdicts: &[Verdict]) -> Vec<Event> {
-        // The sentences go before the first call, since results must follow their calls.
-        let mut events = match Verdict::joined(verdicts) {
-            Some(sentences) => self.notice(&calls[0], &sentences),
-            None => Vec::new(),
-        };
+        let mut sentences = Verdict::joined(verdicts);
+        let mut events = Vec::new();
+        if let Some(text) = sentences.take_if(|_| goes_before_calls(verdicts)) {
+            events = self.notice(&calls[0], &text);
+        }
         for part in self.parts.take_withheld() {
             match part {
                 WithheldPart::Call(number) if verdicts[number] == Verdict::Admitted => {
@@ -79,6 +82,9 @@ impl AnswerStream for MessageStream {
                     events.extend(kept.iter().map(|event| with_index(event, index)));
                 }
             }
+        }
+        if let Some(text) = sentences {
+            events.extend(self.notice(&calls[0], &text));
         }
         for event in self.ending.drain(..) {
             let delta = members(event_members(&event).member("delta"));

@@ -83,10 +83,8 @@ impl ToolDialect for Messages {
             let block = members(Some(json));
             has_text |= block.member("text").is_some();
             if is_call(&block) {
-                // The sentences go before the first call, since results must follow their calls.
-                if let Some(text) = sentences.take() {
-                    let text = as_paragraph(&text, has_text);
-                    content.push(json!({ "type": "text", "text": text }).to_string());
+                if let Some(text) = sentences.take_if(|_| goes_before_calls(verdicts)) {
+                    content.push(text_block(&text, has_text));
                 }
                 if next_verdict.next() != Some(&Verdict::Admitted) {
                     continue;
@@ -94,6 +92,7 @@ impl ToolDialect for Messages {
             }
             content.push(json.get().to_owned());
         }
+        content.extend(sentences.map(|text| text_block(&text, has_text)));
         let content = json::array(content);
         let mut edits = vec![("content", Some(content.as_str()))];
         if ends_turn(&text_in(answer, "stop_reason"), verdicts) {
@@ -108,6 +107,16 @@ impl ToolDialect for Messages {
 }
 
 pub(super) const END_TURN: &str = r#""end_turn""#;
+
+/// Where the sentences for refused calls go. Results must follow their calls, so they go before any
+/// that is left. Otherwise they go last, since a message must not end in thinking.
+pub(super) fn goes_before_calls(verdicts: &[Verdict]) -> bool {
+    verdicts.contains(&Verdict::Admitted)
+}
+
+fn text_block(text: &str, follows_text: bool) -> String {
+    json!({ "type": "text", "text": as_paragraph(text, follows_text) }).to_string()
+}
 
 /// Whether an answer that stopped for its calls has none left.
 pub(super) fn ends_turn(stop_reason: &str, verdicts: &[Verdict]) -> bool {

@@ -10,7 +10,7 @@ use super::item_events::{PIECED_CALLS, call_events, message_events, pieced};
 use super::items::{
     NOTICE_ID_PREFIX, OWN_ID_PREFIX, is_client_call, note_provider_run, own_message, read_call,
 };
-use super::tools::with_output;
+use super::tools::{note_response_id, with_output};
 use crate::protocols::models::dialects::common::{
     edited_event, event_members, items, members, members_of, text_in, typed_event,
 };
@@ -180,13 +180,19 @@ impl ResponseStream {
         let item = members_of(json);
         let place = self.parts.place_of(key);
         if is_client_call(&item) {
-            let number = match place {
-                Some(Place::Call(number)) if !found.calls[number].is_complete => number,
-                Some(Place::Call(number)) if found.calls[number].id == read_call(&item).id => {
-                    return;
+            let call = read_call(&item);
+            // Some providers give an item another index at its end, or one index to all items.
+            let is_same = |known: &AskedCall| {
+                known.id == call.id && (!known.is_complete || known.arguments == call.arguments)
+            };
+            let number = match (found.calls.iter().rposition(is_same), place) {
+                (Some(number), _) if !call.id.is_empty() => number,
+                (_, Some(Place::Call(number))) if is_done && !found.calls[number].is_complete => {
+                    number
                 }
                 _ => self.add_call(key.to_owned(), json, found),
             };
+            self.parts.point_to_call(key.to_owned(), number);
             if is_done {
                 self.finish_call(number, json, found);
             }
@@ -237,9 +243,7 @@ impl ResponseStream {
     /// An event that repeats the response before its end, or after a failure, shows none of its calls.
     fn pass_response(&mut self, event: &Event, found: &mut Found) -> Fate {
         let response = members(event_members(event).member("response"));
-        found.response_id = response
-            .member("id")
-            .map(|_| text_in(&response, "id").into());
+        note_response_id(&response, found);
         if self.begun_response.is_none() {
             // The response repeats the request's tools and instructions, which no keep-alive needs.
             let edits = [
@@ -266,9 +270,7 @@ impl ResponseStream {
     /// The last event repeats every item, and may have calls that no other event had.
     fn end(&mut self, event: &Event, found: &mut Found) -> Fate {
         let response = members(event_members(event).member("response"));
-        found.response_id = response
-            .member("id")
-            .map(|_| text_in(&response, "id").into());
+        note_response_id(&response, found);
         let mut unmatched = Vec::from_iter(0..self.calls.len());
         for json in items(response.member("output")) {
             let item = members(Some(json));
@@ -276,11 +278,15 @@ impl ResponseStream {
                 note_provider_run(&item, found);
                 continue;
             }
-            let id = read_call(&item).id;
-            let number = match unmatched
-                .iter()
-                .position(|number| found.calls[*number].id == id)
-            {
+            // Some providers make the ids anew for this event.
+            let call = read_call(&item);
+            let has_same_id = |number: &usize| found.calls[*number].id == call.id;
+            let asks_the_same = |number: &usize| {
+                let known = &found.calls[*number];
+                known.name == call.name && known.arguments == call.arguments
+            };
+            let position = unmatched.iter().position(has_same_id);
+            let number = match position.or_else(|| unmatched.iter().position(asks_the_same)) {
                 Some(position) => unmatched.remove(position),
                 None => self.add_call(format!("call {}", self.calls.len()), json.get(), found),
             };

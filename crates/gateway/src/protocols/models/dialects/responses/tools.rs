@@ -92,7 +92,7 @@ impl ToolDialect for Responses {
     }
 
     fn read_whole(&self, answer: &Object, found: &mut Found) {
-        found.response_id = answer.member("id").map(|_| text_in(answer, "id").into());
+        note_response_id(answer, found);
         for item in items(answer.member("output")) {
             let item = members(Some(item));
             if is_client_call(&item) {
@@ -119,6 +119,12 @@ impl ToolDialect for Responses {
 
     fn begin_stream(&self) -> Box<dyn AnswerStream> {
         Box::<ResponseStream>::default()
+    }
+}
+
+pub(super) fn note_response_id(response: &Object, found: &mut Found) {
+    if let Some(id) = response.member("id") {
+        found.response_id = Some(json::unquoted(id.get()).into_owned());
     }
 }
 

@@ -41,6 +41,7 @@ impl ToolSieve {
                 outlet.send(passed).await;
             }
             verdicts = self.judge_calls(outlet, usual_keep_alive).await;
+            self.is_holding = false;
             body = self.release(&verdicts, sse::is_stream(&head.headers));
         } else {
             self.observe_calls(self.found.calls.len()).await;
@@ -58,6 +59,7 @@ impl ToolSieve {
                 .await;
         }
 
+        self.judge.refresh_principal();
         let (sender, mut notices) = mpsc::unbounded_channel();
         let on_hold = move |number, notice| {
             sender.send((number, notice)).ok();
@@ -72,6 +74,7 @@ impl ToolSieve {
                 verdicts = &mut judging => return verdicts,
                 Some(notice) = notices.recv() => notice,
             };
+            self.is_holding = true;
             let Some(stream) = &mut self.stream else {
                 continue;
             };

@@ -10,12 +10,13 @@ use arrestor_rules::local::LocalMode;
 use arrestor_rules::refusal::{Cause, Refusal};
 use arrestor_rules::sse::Event;
 use bytes::Bytes;
-use futures_util::future::BoxFuture;
+use futures_util::future::{BoxFuture, join, join_all};
 use memchr::memmem;
 use serde_json::Value;
 
 use super::dialect::MAX_CALLS;
 use super::{AnswerStream, Fate, Found, Judge, Links, Stored, ToolDialect};
+use crate::background;
 use crate::dispatch::Sieve;
 use crate::limits::{Buffers, Lease};
 
@@ -35,6 +36,8 @@ pub struct ToolSieve {
     /// The room for what is kept, within the cap on held bytes.
     room: Option<Lease>,
     has_given_up: bool,
+    /// Whether a call waits for a reviewer.
+    is_holding: bool,
 }
 
 impl ToolSieve {
@@ -55,6 +58,7 @@ impl ToolSieve {
             observed_count: 0,
             room: None,
             has_given_up: false,
+            is_holding: false,
         }
     }
 
@@ -75,14 +79,18 @@ impl ToolSieve {
         let calls = &self.found.calls[self.observed_count..end];
         self.observed_count = end;
         let judge = &self.judge;
-        for call in calls {
-            judge.observe(call).await;
-            if let Some(links) = &self.links {
-                links
-                    .leave_for_call(&judge.services.notes, &judge.principal, &call.id)
-                    .await;
+        let mut leaving_links = Vec::new();
+        if let Some(links) = &self.links {
+            for call in calls {
+                leaving_links.push(links.leave_for_call(
+                    &judge.services.notes,
+                    &judge.principal,
+                    &call.id,
+                ));
             }
         }
+        let observing = calls.iter().map(|call| judge.observe(call));
+        join(join_all(observing), join_all(leaving_links)).await;
     }
 
     /// Fails if what is kept of the answer has grown too large.
@@ -177,9 +185,17 @@ impl Sieve for ToolSieve {
     }
 }
 
-/// What the provider has run is on record however the answer ends.
 impl Drop for ToolSieve {
     fn drop(&mut self) {
+        // The client has left during a hold, and may try again.
+        if self.is_holding
+            && let Some(links) = self.links.take()
+        {
+            let notes = self.judge.services.notes.clone();
+            let principal = self.judge.principal.clone();
+            background::spawn(async move { links.leave_for_retry(&notes, &principal).await });
+        }
+        // What the provider has run is on record however the answer ends.
         if self.judge.mode != LocalMode::Off {
             for run in &self.found.runs {
                 self.judge.record_run(run);
