@@ -196,6 +196,62 @@ async fn a_conversation_is_one_session_on_two_redis_gateways() {
 }
 
 #[tokio::test]
+async fn a_conversation_keeps_its_session_and_results_when_the_cluster_is_slow() {
+    let setup = Setup {
+        config: "gateway.agentic.loop-detection.cluster-timeout: 1ms",
+        ..Setup::settings(recommended())
+    };
+    let arrestor = pods::plain_cluster(setup).await;
+    add_model(&arrestor).await;
+    let converse = async |_| {
+        let mut run = Run::new(&arrestor);
+        for turn in 0..6 {
+            assert_eq!(run.turn("step", json!({ "turn": turn }), "ok").await, None);
+        }
+    };
+    futures_util::future::join_all((0..8).map(converse)).await;
+    let mut fallbacks = 0;
+    for gateway in &arrestor.gateways {
+        fallbacks += metric(&gateway.url, pods::FALLBACKS).await;
+    }
+    assert!(fallbacks > 0, "the cluster was never too slow");
+    arrestor.admin.events("LOCAL_TOOL_INTENT", 48).await;
+    arrestor.admin.items("sessions", 8).await;
+    arrestor.admin.events("LOCAL_TOOL_RESULT", 40).await;
+}
+
+#[tokio::test]
+async fn conversations_that_were_refused_alike_stay_apart_and_a_sub_agent_stays_with_its_parent() {
+    let arrestor = deployment(recommended()).await;
+    let rule = json!({ "id": "no-wipe", "tools": ["wipe"], "action": "deny" });
+    arrestor.import(json!({ "policies": [rule] })).await;
+    let mut runs = [Run::new(&arrestor), Run::new(&arrestor)];
+    for run in &mut runs {
+        assert!(run.turn("wipe", json!({}), "").await.is_some());
+        run.messages
+            .push(json!({ "role": "user", "content": "Go on" }));
+    }
+    for run in &mut runs {
+        assert_eq!(run.turn("look", json!({}), "").await, None);
+    }
+    arrestor.admin.events("LOCAL_TOOL_INTENT", 2).await;
+    let sessions = arrestor.admin.items("sessions", 2).await;
+    assert!(
+        sessions
+            .iter()
+            .all(|session| session["localToolCallCount"] == 2)
+    );
+
+    arrestor.admin.kill("parent").await;
+    let request = Run::new(&arrestor)
+        .request(json!([]))
+        .header("x-session-id", "child");
+    Reply::to(request.header("x-parent-session-id", "parent"))
+        .await
+        .refused(403, "session_killed");
+}
+
+#[tokio::test]
 async fn a_local_approval_releases_one_mcp_call_and_only_the_one_that_was_shown() {
     let arrestor = deployment(recommended()).await;
     let settings =
@@ -365,7 +421,7 @@ async fn by_default_rules_only_tell_what_they_would_do_and_a_replay_agrees() {
     );
     assert_says(
         &arrestor.console_page("settings?workspace_id=acme").await,
-        "Not in force",
+        "Check this rule",
     );
 
     let mut run = Run::new(&arrestor);
@@ -482,6 +538,10 @@ async fn run_points_a_command_at_the_gateway_and_keeps_the_admin_token_from_it()
         assert_says(&help, name);
     }
     assert_says(&run(&mut start(&[])).await.stderr, "a key is needed");
+    assert_says(
+        &run(&mut start(&["--key", "aro_1"])).await.stderr,
+        "an agent must not get",
+    );
     let mistyped = run(&mut start(&["--key", "k", "--gateway", "gw:8080"])).await;
     assert_says(&mistyped.stderr, "--gateway must look like");
 }

@@ -10,6 +10,10 @@ use reqwest::Url;
 use serde_json::{Value, json};
 
 const KEY_VARIABLE: &str = "ARRESTOR_API_KEY";
+/// People name a workspace's key so in their MCP clients' files.
+const OTHER_KEY_VARIABLE: &str = "ARRESTOR_KEY";
+/// How the owner token, an admin token and the fleet token begin.
+const TOKEN_PREFIXES: [&str; 3] = ["aro_", "art_", "arf_"];
 const OPENCODE_CONFIG: &str = "OPENCODE_CONFIG_CONTENT";
 
 pub const WHAT_IT_SETS: &str = "\
@@ -51,7 +55,7 @@ pub struct Options {
         default_value = "http://127.0.0.1:8080"
     )]
     gateway: String,
-    /// A key of the workspace
+    /// A key of the workspace [default: ARRESTOR_KEY]
     #[arg(long, env = KEY_VARIABLE, hide_env_values = true)]
     key: Option<String>,
     /// The agent and its arguments, such as `claude`, `codex` or `opencode`
@@ -67,19 +71,14 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
 }
 
 fn agent_command(options: &Options) -> anyhow::Result<Command> {
-    let key = options.key.as_deref().unwrap_or_default().trim();
-    ensure!(
-        !key.is_empty(),
-        "a key is needed: give --key, or set {KEY_VARIABLE}"
-    );
+    let key = &workspace_key(options)?;
     let base_url = base_url(&options.gateway)?;
     let v1_url = format!("{base_url}/v1");
     let (program, arguments) = options.command.split_first().expect("clap requires one");
 
     let mut command = Command::new(program);
     for (name, _) in std::env::vars_os() {
-        // People name a workspace's key so in their MCP clients' files.
-        if name.as_encoded_bytes().starts_with(b"ARRESTOR_") && name != "ARRESTOR_KEY" {
+        if name.as_encoded_bytes().starts_with(b"ARRESTOR_") && name != OTHER_KEY_VARIABLE {
             command.env_remove(name);
         }
     }
@@ -111,6 +110,23 @@ fn agent_command(options: &Options) -> anyhow::Result<Command> {
     };
     command.args(arguments);
     Ok(command)
+}
+
+fn workspace_key(options: &Options) -> anyhow::Result<String> {
+    let given = options
+        .key
+        .clone()
+        .or_else(|| std::env::var(OTHER_KEY_VARIABLE).ok());
+    let key = given.unwrap_or_default().trim().to_owned();
+    ensure!(
+        !key.is_empty(),
+        "a key is needed: give --key, or set {KEY_VARIABLE}"
+    );
+    ensure!(
+        !TOKEN_PREFIXES.iter().any(|prefix| key.starts_with(prefix)),
+        "that is a token for Flightdeck, which an agent must not get; give one of a workspace's keys"
+    );
+    Ok(key)
 }
 
 /// The gateway's address without `/v1`, which people often give with it.

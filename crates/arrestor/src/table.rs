@@ -51,10 +51,11 @@ pub fn tabulate<const N: usize>(
         let item = Object::parse(item.get()).unwrap_or_default();
         rows.push(columns.map(|(_, name)| {
             let text = cell(item.member(name));
-            if name == "arguments" {
-                excerpt(&text)
-            } else {
-                text
+            match name {
+                // A list leaves out large arguments, and they must not pass for none.
+                "arguments" if text.is_empty() => "(too large; see `approvals show`)".to_owned(),
+                "arguments" => excerpt(&text),
+                _ => text,
             }
         }));
     }

@@ -289,6 +289,22 @@ impl Cluster {
         }
     }
 
+    /// As `swap`, for a note that is worth a wait. It does not fall back merely because another call
+    /// has just timed out.
+    pub async fn swap_patiently(&self, swap: Swap, max_wait: Duration) -> Option<Arc<str>> {
+        let own = self.swap_own(&swap);
+        let command = Command::Swap(swap);
+        let reply = match (&self.member, &self.redis) {
+            (Some(member), _) => Box::pin(member.writer.submit_patiently(command, max_wait)).await,
+            (_, Some(redis)) => Box::pin(redis.submit_patiently(command, max_wait)).await,
+            _ => None,
+        };
+        match reply {
+            Some(Reply::Note(shared)) => shared,
+            _ => own,
+        }
+    }
+
     /// Does what `swap` does, on this gateway's own notes alone.
     pub fn swap_own(&self, swap: &Swap) -> Option<Arc<str>> {
         self.own_notes.lock().swap(swap)

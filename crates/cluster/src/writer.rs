@@ -6,8 +6,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
+use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::Member;
 use crate::machine::{Batch, Command, Reply};
@@ -28,6 +29,8 @@ pub struct Writer {
     requests: mpsc::UnboundedSender<Request>,
     /// Set by a call that timed out, and cleared by the next write that succeeds.
     is_down: AtomicBool,
+    /// When it was last set.
+    down_since: Mutex<Instant>,
 }
 
 impl Writer {
@@ -36,6 +39,7 @@ impl Writer {
         let writer = Self {
             requests,
             is_down: AtomicBool::new(false),
+            down_since: Mutex::new(Instant::now()),
         };
         (writer, receiver)
     }
@@ -63,7 +67,19 @@ impl Writer {
             }
             return None;
         }
+        self.ask(command, max_wait).await
+    }
 
+    /// As `submit`. A cluster that has been down for less than `max_wait` may only be slow, so it is
+    /// asked all the same.
+    pub async fn submit_patiently(&self, command: Command, max_wait: Duration) -> Option<Reply> {
+        if self.is_down() && self.down_since.lock().elapsed() >= max_wait {
+            return None;
+        }
+        self.ask(command, max_wait).await
+    }
+
+    async fn ask(&self, command: Command, max_wait: Duration) -> Option<Reply> {
         let (waiter, reply) = oneshot::channel();
         let request = Request {
             command,
@@ -75,6 +91,7 @@ impl Writer {
         if answer.is_err() {
             let was_down = self.is_down.swap(true, Ordering::Relaxed);
             if !was_down {
+                *self.down_since.lock() = Instant::now();
                 // This write is retried until it succeeds, so it finds out when the cluster is back.
                 self.send(Command::Ping);
             }

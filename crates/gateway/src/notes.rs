@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use arrestor_cluster::{Cluster, NoteKind, Role, Swap};
 use arrestor_rules::digest::Digest;
+use arrestor_rules::local::LocalMode;
+use arrestor_rules::settings::WhenMissing;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -12,6 +14,8 @@ use crate::clock::Clock;
 use crate::workspace::Workspace;
 
 const TOOL_USE_LIFETIME: Duration = Duration::from_hours(24);
+/// How long a slow cluster is waited for, where a note is worth that.
+const PATIENCE: Duration = Duration::from_secs(2);
 const MAX_EDIT_TRIES: usize = 32;
 
 #[derive(Clone)]
@@ -27,6 +31,7 @@ pub struct Note<'a> {
     kind: NoteKind,
     subject: Digest,
     lifetime: Duration,
+    is_patient: bool,
 }
 
 impl Notes {
@@ -50,6 +55,26 @@ impl Notes {
             kind,
             subject: Digest::of_parts(&[label.as_bytes(), subject]),
             lifetime,
+            is_patient: false,
+        }
+    }
+
+    /// As `note`, for what one turn of a conversation leaves to the next.
+    ///
+    /// Where rules or sessions depend on those, a slow cluster is waited for. A lost loop count is
+    /// made up by later calls, but a lost note can take a conversation out of its session for good.
+    pub fn turn_note<'a>(
+        &'a self,
+        workspace: &'a Workspace,
+        kind: NoteKind,
+        subject: &Digest,
+        lifetime: Duration,
+    ) -> Note<'a> {
+        let settings = &workspace.settings;
+        Note {
+            is_patient: settings.local_mode == LocalMode::Enforce
+                || settings.when_missing == WhenMissing::Conversation,
+            ..self.note(workspace, kind, &subject.0, lifetime)
         }
     }
 
@@ -74,6 +99,12 @@ impl Note<'_> {
         self.swap(None, None).await
     }
 
+    /// As `read`. If the cluster has missed or forgotten the note, this gateway's own copy counts.
+    pub async fn recall(&self) -> Option<Arc<str>> {
+        let shared = self.read().await;
+        shared.or_else(|| self.notes.cluster.swap_own(&self.swap_command(None, None)))
+    }
+
     /// This gateway's own copy counts too, since a cluster that starts afresh has forgotten its notes.
     pub async fn may_exist(&self) -> bool {
         let own_copy = self.notes.cluster.swap_own(&self.swap_command(None, None));
@@ -84,7 +115,11 @@ impl Note<'_> {
     pub async fn swap(&self, expected: Option<&str>, new: Option<&str>) -> Option<Arc<str>> {
         let timeout = self.workspace.settings.loops.cluster_timeout;
         let command = self.swap_command(expected, new);
-        Box::pin(self.notes.cluster.swap(command, timeout)).await
+        let cluster = &self.notes.cluster;
+        if self.is_patient {
+            return Box::pin(cluster.swap_patiently(command, timeout.max(PATIENCE))).await;
+        }
+        Box::pin(cluster.swap(command, timeout)).await
     }
 
     /// Writes the note over any other text that it has.

@@ -118,11 +118,15 @@ impl Redis {
     /// Nothing is ever sent twice.
     pub async fn submit(&self, command: Command, max_wait: Duration) -> Option<Reply> {
         let is_urgent = matches!(command, Command::Kill(_));
-        let connection = self.connection.load_full()?;
         if !self.is_up() && !is_urgent {
             return None;
         }
+        self.submit_patiently(command, max_wait).await
+    }
 
+    /// As `submit`, but it asks a Redis that has been slow too, until a probe gives the connection up.
+    pub async fn submit_patiently(&self, command: Command, max_wait: Duration) -> Option<Reply> {
+        let connection = self.connection.load_full()?;
         let answer = timeout(max_wait, self.send((*connection).clone(), command)).await;
         let answer =
             answer.map_err(|_| format!("no answer within {max_wait:?} (`cluster-timeout`)"));

@@ -23,6 +23,8 @@ static HEADERS: [(HeaderName, SessionSource); 3] = [
     ),
 ];
 
+const PARENT_HEADER: &str = "x-parent-session-id";
+
 #[derive(Clone)]
 pub struct Session {
     pub id: SessionId,
@@ -37,6 +39,12 @@ impl Session {
         principal: &Principal,
         transport: Option<String>,
     ) -> Result<Option<Self>, Refusal> {
+        // opencode gives a sub-agent an id of its own. But its work belongs to the same conversation.
+        if principal.workspace.settings.when_missing == WhenMissing::Conversation
+            && let Some(parent) = headers.get(PARENT_HEADER)
+        {
+            return Self::parse(PARENT_HEADER, parent, SessionSource::VendorHeader).map(Some);
+        }
         if let Some(session) = Self::in_headers(headers)? {
             return Ok(Some(session));
         }

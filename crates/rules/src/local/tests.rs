@@ -332,3 +332,28 @@ fn a_prefixed_name_means_only_the_whole_tool_after_its_prefix() {
     assert!(may_mean("m_files__read", "files__read"));
     assert!(!may_mean("mcp__m__billing__preview_refund", "refund"));
 }
+
+#[test]
+fn a_rule_on_commands_that_does_not_do_what_it_seems_to_is_noted() {
+    let is_noted = |planes: &[&str], when: &str| {
+        let rules =
+            policies(json!([{ "id": "r", "planes": planes, "when": when, "action": "deny" }]));
+        let listed = ListedTools {
+            names: Vec::new(),
+            is_complete: true,
+        };
+        !idle_rules(
+            &settings(json!({ "local-tools.mode": "enforce" })),
+            &rules,
+            &listed,
+        )
+        .is_empty()
+    };
+    assert!(is_noted(&[], r"command.matches('\brm')"));
+    assert!(is_noted(&[], r#"command.matches("\\srm\b")"#));
+    assert!(!is_noted(&[], r"command.matches(r'\brm')"));
+    assert!(!is_noted(&[], r"command.matches('\\brm')"));
+    assert!(is_noted(&["mcp"], "command.contains('rm')"));
+    assert!(is_noted(&[], "!command.startsWith('ls')"));
+    assert!(!is_noted(&[], "command != '' && !command.startsWith('ls')"));
+}

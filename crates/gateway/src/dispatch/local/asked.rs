@@ -58,7 +58,7 @@ pub(super) fn key_of(principal: &Principal, call: &Call, arguments: &str) -> Opt
 }
 
 fn note<'a>(notes: &'a Notes, principal: &'a Principal, key: Digest) -> Note<'a> {
-    notes.note(&principal.workspace, NoteKind::ToolUse, &key.0, LIFETIME)
+    notes.turn_note(&principal.workspace, NoteKind::ToolUse, &key, LIFETIME)
 }
 
 impl AskingCall {

@@ -22,8 +22,6 @@ use crate::notes::{Note, Notes};
 
 /// A person may leave a client's own question about a call unanswered overnight.
 const LIFETIME: Duration = Duration::from_hours(24);
-/// Only those who read the note at the same moment need to see who took it.
-const TAKEN_LIFETIME: Duration = Duration::from_mins(1);
 
 /// A result in a client's request, whose call was still open.
 pub struct ReportedResult {
@@ -53,7 +51,6 @@ fn note<'a>(
     principal: &'a Principal,
     session: Option<&SessionId>,
     model_id: &str,
-    lifetime: Duration,
 ) -> Note<'a> {
     let subject = Digest::of_parts(&[
         b"open call",
@@ -61,12 +58,7 @@ fn note<'a>(
         session.map_or("", SessionId::as_str).as_bytes(),
         model_id.as_bytes(),
     ]);
-    notes.note(
-        &principal.workspace,
-        NoteKind::ToolUse,
-        &subject.0,
-        lifetime,
-    )
+    notes.turn_note(&principal.workspace, NoteKind::ToolUse, &subject, LIFETIME)
 }
 
 pub(super) async fn write(
@@ -90,7 +82,7 @@ pub(super) async fn write(
     };
     let text = serde_json::to_string(&open).expect("a struct serialises");
     let session = call.session.as_ref();
-    let note = note(notes, clearance.principal(), session, model_id, LIFETIME);
+    let note = note(notes, clearance.principal(), session, model_id);
     note.overwrite(&text).await;
 }
 
@@ -105,11 +97,13 @@ impl Dispatcher {
         model_id: &str,
         read_result: impl FnOnce() -> ClientResult,
     ) -> Option<ReportedResult> {
-        let note = note(&self.notes, principal, session, model_id, TAKEN_LIFETIME);
-        let text = note.read().await?;
+        let note = note(&self.notes, principal, session, model_id);
+        let text = note.recall().await?;
         let call = serde_json::from_str(&text).ok()?;
         let taker = Uuid::new_v4().to_string();
-        let is_taken = note.swap(Some(&text), Some(&taker)).await.as_deref() == Some(&taker);
+        // A cluster that has missed the note reads nothing, and nobody else can have taken it there.
+        let found = note.swap(Some(&text), Some(&taker)).await;
+        let is_taken = found.is_none_or(|found| *found == *taker);
         is_taken.then(|| ReportedResult {
             call,
             result: read_result(),

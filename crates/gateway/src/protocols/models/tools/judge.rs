@@ -118,7 +118,8 @@ impl Judge {
             Err(refusal) => {
                 self.services.metrics.count_refusal(&refusal, Plane::Local);
                 let loops_kill = self.principal.workspace.settings.loops.auto_kill;
-                Verdict::Refused(wording::refused(&asked.name, &refusal, loops_kill))
+                let sentence = wording::refused(&asked.name, &refusal, loops_kill);
+                Verdict::Refused(wording::with_trace(&sentence, self.trace_id))
             }
         }
     }

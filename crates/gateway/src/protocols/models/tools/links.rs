@@ -77,7 +77,7 @@ impl Links {
                 .iter()
                 .map(|subject| note(notes, principal, subject)),
         );
-        let noted = join_all(links.iter().map(Note::read)).await;
+        let noted = join_all(links.iter().map(Note::recall)).await;
         let mut known = noted.into_iter().flatten().next();
         let mut retry_subject = None;
         if known.is_none() {
@@ -161,12 +161,7 @@ impl Links {
 /// A link belongs to one caller, so that nobody can join another's session by it.
 fn note<'a>(notes: &'a Notes, principal: &'a Principal, subject: &Digest) -> Note<'a> {
     let subject = Digest::of_parts(&[b"link", principal.id.as_bytes(), &subject.0]);
-    notes.note(
-        &principal.workspace,
-        NoteKind::ToolUse,
-        &subject.0,
-        LIFETIME,
-    )
+    notes.turn_note(&principal.workspace, NoteKind::ToolUse, &subject, LIFETIME)
 }
 
 /// Some providers only count their calls, as in `call_0`. Such an id needs its conversation's opening

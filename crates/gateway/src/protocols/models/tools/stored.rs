@@ -54,10 +54,10 @@ impl<'a> MissingOutputs<'a> {
     /// The provider lets any of the workspace's callers go on with the conversation, so this does too.
     fn note(&self, id: &str) -> Note<'a> {
         let subject = Digest::of_parts(&[b"missing outputs", id.as_bytes()]);
-        self.notes.note(
+        self.notes.turn_note(
             &self.principal.workspace,
             NoteKind::Round,
-            &subject.0,
+            &subject,
             LIFETIME,
         )
     }

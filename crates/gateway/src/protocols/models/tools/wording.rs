@@ -5,6 +5,7 @@
 
 use arrestor_rules::refusal::{Cause, Refusal};
 use arrestor_rules::text::{excerpt, visible};
+use uuid::Uuid;
 
 use crate::admission::HoldNotice;
 
@@ -45,4 +46,10 @@ pub fn refused(call_name: &str, refusal: &Refusal, loops_kill: bool) -> String {
     };
     let sentence = format!("{MARK} The call to '{name}' did not run. {reason}. {advice}");
     sentence.trim_end().to_owned()
+}
+
+/// The trace id leads an operator to the call. It also keeps conversations apart that were refused
+/// alike, now that the call's own id is gone from them.
+pub fn with_trace(sentence: &str, trace_id: Uuid) -> String {
+    format!("{sentence} (Trace {})", trace_id.simple())
 }
