@@ -252,6 +252,25 @@ async fn conversations_that_were_refused_alike_stay_apart_and_a_sub_agent_stays_
 }
 
 #[tokio::test]
+async fn each_sub_agent_has_a_loop_history_of_its_own() {
+    let arrestor = deployment(recommended()).await;
+    let finish_reason = async |agent: u32| {
+        let request = Run::new(&arrestor).request(json!([["status", {}]]));
+        let request = request.header("x-claude-code-session-id", "run");
+        let reply = Reply::to(request.header("x-claude-code-agent-id", agent)).await;
+        reply.ok()["choices"][0]["finish_reason"].take()
+    };
+    for agent in [1, 2, 3, 4, 5, 6, 1, 1, 1] {
+        assert_eq!(finish_reason(agent).await, "tool_calls");
+    }
+    assert_eq!(finish_reason(1).await, "stop");
+    assert_eq!(
+        arrestor.admin.event("AGENT_LOOP_DETECTED").await["sessionId"],
+        "run"
+    );
+}
+
+#[tokio::test]
 async fn a_local_approval_releases_one_mcp_call_and_only_the_one_that_was_shown() {
     let arrestor = deployment(recommended()).await;
     let settings =

@@ -131,7 +131,8 @@ fn workspace_key(options: &Options) -> anyhow::Result<String> {
 
 /// The gateway's address without `/v1`, which people often give with it.
 fn base_url(given: &str) -> anyhow::Result<String> {
-    let invalid = || anyhow!("--gateway must look like https://HOST[:PORT], not {given:?}");
+    let invalid =
+        || anyhow!("--gateway must look like http://HOST:PORT or https://HOST, not {given:?}");
     let url = Url::parse(given.trim()).map_err(|_| invalid())?;
     let is_http = matches!(url.scheme(), "http" | "https");
     if !is_http || url.query().is_some() || url.fragment().is_some() {

@@ -86,6 +86,17 @@ impl SessionId {
         }
     }
 
+    /// The id under which a loop history of this session's local calls is kept.
+    ///
+    /// Sub-agents work side by side, and may well make the same call, so each has its own.
+    pub fn for_history(&self, sub_agent: Option<u32>) -> Self {
+        match sub_agent {
+            // No session's id has a control character.
+            Some(sub_agent) => Self(format!("{self}\t{sub_agent:08x}").into()),
+            None => self.clone(),
+        }
+    }
+
     pub fn as_str(&self) -> &str {
         &self.0
     }
@@ -140,6 +151,8 @@ pub struct Call {
     pub local_call_id: Option<Uuid>,
     /// For a model call, the person's new message that it ends with.
     pub prompt: Option<Prompt>,
+    /// For a model call and its local calls, a short id of the sub-agent that makes them.
+    pub sub_agent: Option<u32>,
 }
 
 impl Call {
@@ -166,6 +179,7 @@ impl Call {
             local: None,
             local_call_id: None,
             prompt: None,
+            sub_agent: None,
         }
     }
 
@@ -188,6 +202,11 @@ impl Call {
     pub fn tool_names(&self) -> impl Iterator<Item = &str> + Clone {
         let names = self.operations().iter().chain(self.other_names());
         names.map(String::as_str)
+    }
+
+    /// The id of the loop history that the call is in, if it has a session.
+    pub fn history_id(&self) -> Option<SessionId> {
+        Some(self.session.as_ref()?.for_history(self.sub_agent))
     }
 
     /// The MCP server that the call goes to, or that a local call names.

@@ -139,7 +139,7 @@ impl Report {
 
         let enforces_local_calls = settings.local_mode == LocalMode::Enforce;
         let mut mcp_history = ReplayedHistory::default();
-        let mut local_history = ReplayedHistory::default();
+        let mut local_histories: BTreeMap<Option<u32>, ReplayedHistory> = BTreeMap::new();
         let mut held: Option<Held> = None;
         let mut refused = None;
         let mut number = 0;
@@ -148,13 +148,14 @@ impl Report {
             if call.local_call_id.is_none() {
                 number += 1;
             }
+            let local_history = local_histories.entry(call.sub_agent).or_default();
             if let Some(prompt) = call.prompt {
                 local_history.history.note_prompt(prompt);
             }
             let history = match call.plane {
                 Plane::Mcp => Some(&mut mcp_history),
                 Plane::Local if enforces_local_calls && &*call.target != local::PROVIDER => {
-                    Some(&mut local_history)
+                    Some(local_history)
                 }
                 Plane::Local => continue,
                 // The loop rules for hops are fixed, so no setting changes what they do.

@@ -97,6 +97,7 @@ impl Reader {
             local,
             local_call_id: data.local_call_id,
             prompt: data.prompt,
+            sub_agent: data.sub_agent,
             ..Call::new(
                 plane,
                 data.server_id.as_ref().into(),

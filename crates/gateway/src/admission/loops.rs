@@ -34,7 +34,7 @@ pub(super) struct LoopEntry {
     cluster: Arc<Cluster>,
     cluster_timeout: Duration,
     workspace_id: Arc<str>,
-    session: SessionId,
+    history_id: SessionId,
     plane: Plane,
     step: Step,
     is_finished: bool,
@@ -52,12 +52,12 @@ impl Loops {
         if !has_rules {
             return None;
         }
-        let session = call.session.clone()?;
+        let history_id = call.history_id()?;
         Some(LoopEntry {
             cluster: self.cluster.clone(),
             cluster_timeout: settings.loops.cluster_timeout,
             workspace_id: principal.workspace.id.clone(),
-            session,
+            history_id,
             plane: call.plane,
             step: settings.matching.step(call),
             is_finished: false,
@@ -74,14 +74,14 @@ impl Loops {
         if call.session.is_none() && call.plane != Plane::Local {
             self.metrics.untracked_calls.inc();
         }
-        let Some(entry) = self.entry(principal, call) else {
+        let (Some(entry), Some(session)) = (self.entry(principal, call), &call.session) else {
             return Ok(None);
         };
 
         let settings = &principal.workspace.settings.loops;
         let admission = Admission {
             workspace_id: entry.workspace_id.clone(),
-            session: entry.session.clone(),
+            session: entry.history_id.clone(),
             plane: call.plane,
             generation,
             step: entry.step,
@@ -102,11 +102,10 @@ impl Loops {
             Verdict::Admitted => Ok(Some(entry)),
             Verdict::Killed(kill) => {
                 self.containment.auto_kill(*kill);
-                Err(Refusal::session_killed(&entry.session))
+                Err(Refusal::session_killed(session))
             }
             Verdict::Loop(detection) => {
-                Box::pin(self.act_on_loop(principal, call, &entry.session, generation, detection))
-                    .await?;
+                Box::pin(self.act_on_loop(principal, call, session, generation, detection)).await?;
                 Ok(None)
             }
         }
@@ -128,15 +127,15 @@ impl Loops {
         }
     }
 
-    /// Tells a session's history of local calls something that is no call.
-    pub async fn amend(&self, principal: &Principal, session: &SessionId, fact: Fact) {
+    /// Tells a history of local calls something that is no call.
+    pub async fn amend(&self, principal: &Principal, history_id: &SessionId, fact: Fact) {
         let settings = &principal.workspace.settings.loops;
         if !settings.enabled {
             return;
         }
         let amendment = Amendment {
             workspace_id: principal.workspace.id.clone(),
-            session: session.clone(),
+            session: history_id.clone(),
             fact,
         };
         Box::pin(self.cluster.amend(amendment, settings.cluster_timeout)).await;
@@ -219,7 +218,7 @@ impl LoopEntry {
         let answer = self.step.answer(is_error, result)?;
         Some(Finish {
             workspace_id: self.workspace_id.clone(),
-            session: self.session.clone(),
+            session: self.history_id.clone(),
             plane: self.plane,
             step: self.step,
             answer,

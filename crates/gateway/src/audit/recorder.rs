@@ -246,6 +246,7 @@ pub(super) fn describe_fully(call: &Call) -> CallData<'_> {
         compared_digest: call.compared_digest,
         local_call_id: call.local_call_id,
         prompt: call.prompt,
+        sub_agent: call.sub_agent,
         session_source: call
             .session_source
             .filter(|source| *source != SessionSource::Named),

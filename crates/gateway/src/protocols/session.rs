@@ -1,6 +1,7 @@
 //! Finds the session that a request belongs to.
 
 use arrestor_rules::call::{SessionId, SessionSource};
+use arrestor_rules::digest::Digest;
 use arrestor_rules::json::Object;
 use arrestor_rules::refusal::{Cause, Refusal};
 use arrestor_rules::settings::WhenMissing;
@@ -99,6 +100,18 @@ impl Session {
             source,
         })
     }
+}
+
+/// A short id of the sub-agent that sends a model call, if a known client says that one does.
+pub fn sub_agent_in(headers: &HeaderMap) -> Option<u32> {
+    let id = if headers.contains_key("x-codex-parent-thread-id") {
+        headers.get("thread-id")
+    } else if headers.contains_key(PARENT_HEADER) {
+        headers.get(X_SESSION_ID)
+    } else {
+        headers.get("x-claude-code-agent-id")
+    };
+    Some(Digest::of(id?).short() as u32)
 }
 
 fn id_in_any_baggage(headers: &HeaderMap, meta: &Object) -> Option<Vec<u8>> {

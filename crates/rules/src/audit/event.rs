@@ -132,6 +132,9 @@ pub struct CallData<'a> {
     /// The person's new message that a model call ends with.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub prompt: Option<Prompt>,
+    /// A short id of the sub-agent that made a model call or a local call.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sub_agent: Option<u32>,
     /// Where the session id came from. It is set only for a session that was inferred.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub session_source: Option<SessionSource>,

@@ -59,7 +59,7 @@ pub(super) fn commands(script: &str) -> String {
         .any(|found| found.get(1).is_none());
     let without_literals = LITERAL_COMMAND.replace_all(script, "");
     if takes_variable || COMMAND_MEMBER.is_match(&without_literals) {
-        commands.push(script.to_owned());
+        commands.push(unescape(script));
     }
     commands.retain(|command| !command.is_empty());
     commands.join("\n")
@@ -75,11 +75,15 @@ fn unquote(literal: &str) -> String {
     if let Ok(text) = serde_json::from_str(literal) {
         return text;
     }
-    let unescape = |escape: &regex::Captures| match &escape[1] {
+    unescape(&literal[1..literal.len() - 1])
+}
+
+/// In `"ls\nrm x"`, a rule must find `rm` at the start of a word.
+fn unescape(text: &str) -> String {
+    let meaning = |escape: &regex::Captures| match &escape[1] {
         "n" => "\n".to_owned(),
         "t" => "\t".to_owned(),
         other => other.to_owned(),
     };
-    let between_quotes = &literal[1..literal.len() - 1];
-    ESCAPE.replace_all(between_quotes, unescape).into_owned()
+    ESCAPE.replace_all(text, meaning).into_owned()
 }

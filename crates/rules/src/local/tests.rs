@@ -103,6 +103,8 @@ fn a_script_that_builds_its_command_is_judged_whole() {
     ] {
         assert_eq!(command("exec", script(source)), source);
     }
+    let lines = r"await tools.exec_command({cmd: `set -e\nrm -r ${folder}`})";
+    assert!(command("exec", script(lines)).contains("set -e\nrm -r"));
 }
 
 #[test]

@@ -33,6 +33,7 @@ pub struct AskingCall {
     pub approval_id: Option<Uuid>,
     /// The server that the name says, if it says one.
     server: Option<String>,
+    history_id: Option<SessionId>,
     step: Option<Step>,
     /// The first MCP call that carried it out. Retries and further rounds may follow.
     pub carried_out_by: Option<Uuid>,
@@ -69,6 +70,7 @@ impl AskingCall {
             session: call.session.clone(),
             approval_id,
             server: call.server().map(Into::into),
+            history_id: call.history_id(),
             step,
             carried_out_by: None,
         }
@@ -139,9 +141,11 @@ impl Dispatcher {
 
     /// Lets the local call's tool poll, since its server lists it as read-only.
     pub async fn note_read_only(&self, principal: &Principal, asking: &AskingCall) {
-        if let (Some(session), Some(step)) = (&asking.session, asking.step) {
+        if let (Some(history_id), Some(step)) = (&asking.history_id, asking.step) {
             let loops = &self.controls.loops;
-            loops.amend(principal, session, Fact::ReadOnly(step)).await;
+            loops
+                .amend(principal, history_id, Fact::ReadOnly(step))
+                .await;
         }
     }
 }

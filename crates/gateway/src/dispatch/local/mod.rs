@@ -107,10 +107,12 @@ impl Dispatcher {
         }
     }
 
-    /// Tells the session's history of local calls that a person has written a new message.
-    pub async fn note_prompt(&self, principal: &Principal, session: &SessionId, prompt: Prompt) {
+    /// Tells a history of local calls that a person has written a new message.
+    pub async fn note_prompt(&self, principal: &Principal, history_id: &SessionId, prompt: Prompt) {
         let loops = &self.controls.loops;
-        loops.amend(principal, session, Fact::Prompt(prompt)).await;
+        loops
+            .amend(principal, history_id, Fact::Prompt(prompt))
+            .await;
     }
 
     /// Leaves the notes by which the call's result, and any MCP call that carries it out, find it.

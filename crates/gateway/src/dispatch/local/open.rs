@@ -35,6 +35,7 @@ struct OpenCall {
     trace_id: Uuid,
     asked_at: Time,
     session_source: Option<SessionSource>,
+    sub_agent: Option<u32>,
     target: Arc<str>,
     tool: String,
     arguments_digest: Digest,
@@ -73,6 +74,7 @@ pub(super) async fn write(
         trace_id: call.trace_id,
         asked_at: call.received_at,
         session_source: call.session_source,
+        sub_agent: call.sub_agent,
         target: call.target.clone(),
         tool: call.operation.clone(),
         arguments_digest: call.arguments_digest,
@@ -124,6 +126,7 @@ impl Dispatcher {
             received_at: open.asked_at,
             session: session.cloned(),
             session_source: open.session_source,
+            sub_agent: open.sub_agent,
             ..Call::new(Plane::Local, open.target, open.tool, open.arguments_digest)
         };
         let result = CallResult {

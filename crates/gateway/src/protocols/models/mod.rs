@@ -21,7 +21,7 @@ use usage::UsageMeter;
 use uuid::Uuid;
 
 use super::request_body::{BufferedBody, json_text};
-use super::session::Session;
+use super::session::{Session, sub_agent_in};
 use super::{Exchange, RequestBody, refusal};
 use crate::admission::extras::Extras;
 use crate::admission::{Content, Proposal};
@@ -125,6 +125,7 @@ async fn admit(
 
     // 4. Have the call admitted.
     let mut call = exchange.call(session.as_ref(), provider_id.clone(), model.clone(), digest);
+    call.sub_agent = sub_agent_in(&exchange.head.headers);
     call.prompt = turn.as_ref().and_then(|turn| turn.prompt);
     let proposal = Proposal {
         call,

@@ -17,7 +17,7 @@ use crate::dispatch::{ClearedCall, Dispatcher};
 use crate::heavy;
 use crate::limits::BufferLease;
 use crate::protocols::exchange::new_call_id;
-use crate::protocols::session::Session;
+use crate::protocols::session::{Session, sub_agent_in};
 use crate::protocols::{Exchange, Services};
 
 /// How often a held call shows that it is alive.
@@ -29,6 +29,7 @@ pub struct Judge {
     dispatcher: Arc<Dispatcher>,
     pub(super) principal: Arc<Principal>,
     session: Option<Session>,
+    sub_agent: Option<u32>,
     trace_id: Uuid,
     pub(super) mode: LocalMode,
 }
@@ -41,6 +42,7 @@ impl Judge {
             mode: Self::mode_for(exchange, &principal),
             principal,
             session,
+            sub_agent: sub_agent_in(&exchange.head.headers),
             trace_id: exchange.trace_id,
         }
     }
@@ -172,6 +174,7 @@ impl Judge {
             id: new_call_id(now),
             trace_id: self.trace_id,
             received_at: now,
+            sub_agent: self.sub_agent,
             session: self.session.as_ref().map(|session| session.id.clone()),
             session_source: self.session.as_ref().map(|session| session.source),
             ..local::describe(name, arguments, servers)

@@ -9,7 +9,7 @@ use arrestor_rules::settings::WhenMissing;
 use super::{Conversation, Judge, Links, MissingOutputs, Stored, ToolDialect, ToolSieve};
 use crate::auth::Principal;
 use crate::protocols::Exchange;
-use crate::protocols::session::Session;
+use crate::protocols::session::{Session, sub_agent_in};
 
 pub struct Turn {
     dialect: &'static dyn ToolDialect,
@@ -55,8 +55,9 @@ impl Turn {
                 if let Some(session_id) = session_id
                     && let Some(new_prompt) = conversation.prompt()
                 {
+                    let history_id = session_id.for_history(sub_agent_in(&exchange.head.headers));
                     dispatcher
-                        .note_prompt(principal, session_id, new_prompt)
+                        .note_prompt(principal, &history_id, new_prompt)
                         .await;
                     prompt = Some(new_prompt);
                 }
