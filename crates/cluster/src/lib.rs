@@ -310,6 +310,12 @@ impl Cluster {
         self.own_notes.lock().swap(swap)
     }
 
+    /// Returns false if the workspace certainly has no note of this kind. It asks no other gateway.
+    pub fn may_have_notes(&self, workspace_id: &str, kind: NoteKind) -> bool {
+        let is_shared = self.member.is_some() || self.redis.is_some();
+        is_shared || self.own_notes.lock().has_any(workspace_id, kind)
+    }
+
     /// Reserves budget in the cluster or, if that does not answer, on this gateway. The caller must
     /// settle the reservation whatever the answer.
     pub async fn reserve(&self, call: Reservation, max_wait: Duration) -> Result<(), Shortfall> {

@@ -130,6 +130,11 @@ impl Notes {
         Some(text)
     }
 
+    pub fn has_any(&self, workspace_id: &str, kind: NoteKind) -> bool {
+        let notes = self.0.get(workspace_id);
+        notes.is_some_and(|notes| !notes.0[kind as usize].is_empty())
+    }
+
     pub fn expire(&mut self, now_ms: i64) {
         self.0.retain(|_, workspace| {
             for notes in &mut workspace.0 {

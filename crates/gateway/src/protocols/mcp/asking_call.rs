@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use arrestor_cluster::NoteKind;
 use arrestor_rules::call::{Call, SessionSource};
 use arrestor_rules::local::{self, LocalMode};
 use arrestor_rules::settings::WhenMissing;
@@ -19,7 +20,10 @@ impl Caller<'_> {
         let settings = &workspace.settings;
         let follows_models = settings.local_mode != LocalMode::Off
             || settings.when_missing == WhenMissing::Conversation;
-        follows_models && !workspace.providers.is_empty()
+        let cluster = &self.exchange.services.notes.cluster;
+        follows_models
+            && !workspace.providers.is_empty()
+            && cluster.may_have_notes(&workspace.id, NoteKind::ToolUse)
     }
 
     /// Makes the call one action with its local call, if it has one. Returns that call's approval.

@@ -72,7 +72,7 @@ impl ModelCodec {
         let (Some(sieve), Some(stream)) = (self.tool_sieve, self.dialect.stream()) else {
             return response;
         };
-        if self.outcome_so_far == Some(Outcome::Error) {
+        if sieve.is_done() || self.outcome_so_far == Some(Outcome::Error) {
             return response;
         }
         Box::pin(sieve.finish(response, outlet, &stream.keep_alive())).await

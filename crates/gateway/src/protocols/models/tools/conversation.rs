@@ -79,15 +79,26 @@ impl<'a> Conversation<'a> {
             .map(|json| self.dialect.read_entry(json))
     }
 
+    /// Whether any result follows the model's last entry.
+    pub fn has_results(&self) -> bool {
+        self.ending
+            .entries
+            .iter()
+            .any(|entry| !entry.results.is_empty())
+    }
+
     /// The person's new message that the request ends with, if it does.
     ///
     /// Clients add notes of their own to results, so a text beside a result does not count.
     pub fn prompt(&self) -> Option<Prompt> {
-        let entries = &self.ending.entries;
-        if entries.iter().any(|entry| !entry.results.is_empty()) {
+        if self.has_results() {
             return None;
         }
-        let from_user = entries.iter().filter(|entry| entry.role == Role::User);
+        let from_user = self
+            .ending
+            .entries
+            .iter()
+            .filter(|entry| entry.role == Role::User);
         let mut texts = from_user.flat_map(|entry| texts_of(entry.content));
         if texts.all(|text| local::is_written_by_client(&text)) {
             return None;

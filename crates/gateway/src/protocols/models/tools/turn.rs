@@ -49,9 +49,9 @@ impl Turn {
             if follows_calls {
                 let dispatcher = &exchange.dispatcher;
                 let session_id = session.as_ref().map(|session| &session.id);
-                conversation
-                    .record_results(dispatcher, principal, session_id)
-                    .await;
+                if conversation.has_results() {
+                    Box::pin(conversation.record_results(dispatcher, principal, session_id)).await;
+                }
                 if let Some(session_id) = session_id
                     && let Some(new_prompt) = conversation.prompt()
                 {

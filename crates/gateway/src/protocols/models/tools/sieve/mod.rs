@@ -66,6 +66,11 @@ impl ToolSieve {
         self.judge.mode == LocalMode::Enforce
     }
 
+    /// Whether the answer has left nothing to judge, and nothing to note for the next request.
+    pub fn is_done(&self) -> bool {
+        self.found.calls.is_empty() && self.links.is_none() && self.stored.conversation_id.is_none()
+    }
+
     /// The keep-alive for an answer whose calls may be kept back, if it is not the usual one.
     pub fn keep_alive(&mut self) -> Option<Event> {
         if !self.enforces() {
@@ -120,6 +125,9 @@ impl ToolSieve {
 
 impl Sieve for ToolSieve {
     fn sift_whole(&mut self, body: Bytes) -> Result<Bytes, Refusal> {
+        if !self.enforces() && self.links.is_none() && !may_hold_call(&body) {
+            return Ok(body);
+        }
         let Some(answer) = as_object(&body) else {
             self.unless_enforced(check_unreadable(&body))?;
             return Ok(body);
@@ -208,13 +216,17 @@ fn as_object(body: &[u8]) -> Option<Object<'_>> {
     Object::parse_as_client(str::from_utf8(body).ok()?).ok()
 }
 
-/// A client may be more lenient than the gateway. So what might hold a call must be readable.
-fn check_unreadable(data: &[u8]) -> Result<(), Refusal> {
-    const SIGNS_OF_A_CALL: [&str; 3] = ["_call", "tool_use", "partial_json"];
-    if SIGNS_OF_A_CALL
+/// Every API has one of these words in a call, and in each piece of one.
+fn may_hold_call(data: &[u8]) -> bool {
+    const SIGNS: [&str; 3] = ["_call", "tool_use", "partial_json"];
+    SIGNS
         .iter()
         .any(|sign| memmem::find(data, sign.as_bytes()).is_some())
-    {
+}
+
+/// A client may be more lenient than the gateway. So what might hold a call must be readable.
+fn check_unreadable(data: &[u8]) -> Result<(), Refusal> {
+    if may_hold_call(data) {
         return Err(Cause::UpstreamError.saying(
             "The provider's answer may hold a tool call, but it is not valid JSON, so it cannot be judged",
         ));
