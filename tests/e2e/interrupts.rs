@@ -192,6 +192,7 @@ async fn a_call_that_still_waits_for_its_handshake_is_not_sent_after_a_plain_kil
         arrestor.admin.event("MCP_TOOL_RESULT").await["data"]["outcome"],
         "not_sent"
     );
+    arrestor.admin.event("SESSION_KILL_ENFORCED").await;
     while let Ok(method) = methods.try_recv() {
         assert_ne!(method, "tools/call");
     }

@@ -122,8 +122,16 @@ async fn send_and_relay(
     let principal = flight.clearance.principal();
     let call = flight.clearance.call();
     let last_check = || {
-        gate.containment
-            .unless_stopped(principal, call.session.as_ref(), drop)?;
+        let checked = gate
+            .containment
+            .unless_stopped(principal, call.session.as_ref(), drop);
+        if let Err(stop) = checked {
+            dispatcher
+                .controls
+                .recorder
+                .interrupted(principal, call, &stop);
+            return Err(stop);
+        }
         if outlet.has_caller_left() {
             return Err(Cause::Cancelled.saying("The caller left before its call was sent"));
         }
