@@ -11,6 +11,7 @@ use crate::Time;
 use crate::delegation::Hop;
 use crate::digest::Digest;
 use crate::local::{LocalTool, Prompt};
+use crate::refusal::Refusal;
 
 const MAX_SESSION_ID_BYTES: usize = 256;
 pub const MAX_OPERATION_BYTES: usize = 512;
@@ -191,6 +192,11 @@ impl Call {
             (_, Some(tool)) if !tool.script_tools.is_empty() => &tool.script_tools,
             _ => std::slice::from_ref(&self.operation),
         }
+    }
+
+    /// Why a local call's arguments cannot be judged, if they cannot.
+    pub fn flaw(&self) -> Option<&Refusal> {
+        self.local.as_ref()?.flaw.as_ref()
     }
 
     /// The other names of a local call's tool, by which rules match it too.

@@ -32,7 +32,7 @@ impl Controls {
         let principal = &clearance.principal;
         let call = &clearance.call;
 
-        if has_flaw(call) {
+        if call.flaw().is_some() {
             if let Err(refusal) = check_readable(principal, call) {
                 self.recorder
                     .policy_observed(principal, call, &refusal.message);
@@ -58,14 +58,9 @@ impl Controls {
     }
 }
 
-/// Whether this is a local call whose arguments cannot be judged.
-pub(super) fn has_flaw(call: &Call) -> bool {
-    call.local.as_ref().is_some_and(|tool| tool.flaw.is_some())
-}
-
 /// Refuses a call whose arguments cannot be judged, if any rule could have applied to it.
 pub(super) fn check_readable(principal: &Principal, call: &Call) -> Result<(), Refusal> {
-    let Some(flaw) = call.local.as_ref().and_then(|tool| tool.flaw.as_ref()) else {
+    let Some(flaw) = call.flaw() else {
         return Ok(());
     };
     let workspace = &principal.workspace;

@@ -71,10 +71,13 @@ impl Loops {
         call: &Call,
         generation: u32,
     ) -> Result<Option<LoopEntry>, Refusal> {
-        if call.session.is_none() && call.plane != Plane::Local {
-            self.metrics.untracked_calls.inc();
-        }
-        let (Some(entry), Some(session)) = (self.entry(principal, call), &call.session) else {
+        let Some(session) = &call.session else {
+            if call.plane != Plane::Local {
+                self.metrics.untracked_calls.inc();
+            }
+            return Ok(None);
+        };
+        let Some(entry) = self.entry(principal, call) else {
             return Ok(None);
         };
 

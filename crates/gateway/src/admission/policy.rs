@@ -20,7 +20,7 @@ pub fn apply(
         let max_depth = principal.workspace.settings.max_delegation_depth;
         hop.chain.guard(&call.target, max_depth)?;
     }
-    if local::has_flaw(call) {
+    if call.flaw().is_some() {
         return local::check_readable(principal, call).map(|()| None);
     }
     let ruling = judge(principal, call, content, call.received_at);

@@ -144,7 +144,7 @@ impl Matching {
     /// The digest that `progress` compares a tool call by, if it leaves out any of its `arguments`.
     pub fn compared_digest(&self, call: &Call, arguments: &str) -> Option<Digest> {
         let remarks = local::remarks_of(call);
-        let is_unreadable = call.local.as_ref().is_some_and(|tool| tool.flaw.is_some());
+        let is_unreadable = call.flaw().is_some();
         if is_unreadable || (self.ignored_arguments.is_empty() && remarks.is_empty()) {
             return None;
         }

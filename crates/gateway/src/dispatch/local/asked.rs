@@ -51,8 +51,7 @@ fn key(principal: &Principal, tool: &str, arguments: &str) -> Option<Digest> {
 
 /// `None` if no MCP call can follow this local call.
 pub(super) fn key_of(principal: &Principal, call: &Call, arguments: &str) -> Option<Digest> {
-    let is_readable = call.local.as_ref()?.flaw.is_none();
-    if !is_readable || principal.workspace.servers.is_empty() {
+    if call.flaw().is_some() || principal.workspace.servers.is_empty() {
         return None;
     }
     key(principal, &call.operation, arguments)

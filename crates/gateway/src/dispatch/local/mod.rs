@@ -77,14 +77,14 @@ impl Dispatcher {
             );
             return Err(refusal);
         }
-        self.await_result(&clearance, model_id, arguments).await;
+        self.leave_notes(&clearance, model_id, arguments).await;
         Ok(())
     }
 
     /// Records a call that the client gets whatever the rules say. It does not wait for the disk.
     pub async fn note_observed(&self, clearance: &Clearance, model_id: &str, arguments: &str) {
         if self.record_intent(clearance.principal(), clearance.call()) {
-            self.await_result(clearance, model_id, arguments).await;
+            self.leave_notes(clearance, model_id, arguments).await;
         }
     }
 
@@ -116,7 +116,7 @@ impl Dispatcher {
     }
 
     /// Leaves the notes by which the call's result, and any MCP call that carries it out, find it.
-    async fn await_result(&self, clearance: &Clearance, model_id: &str, arguments: &str) {
+    async fn leave_notes(&self, clearance: &Clearance, model_id: &str, arguments: &str) {
         let principal = clearance.principal();
         let call = clearance.call();
         let asked_key = asked::key_of(principal, call, arguments);

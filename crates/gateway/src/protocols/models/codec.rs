@@ -69,7 +69,10 @@ impl ModelCodec {
 
     /// Completes the response that the relay has made, with any tool calls that were kept back.
     pub async fn finish(self: Box<Self>, response: Response, outlet: &Outlet) -> Response {
-        let (Some(sieve), Some(stream)) = (self.tool_sieve, self.dialect.stream()) else {
+        let Some(sieve) = self.tool_sieve else {
+            return response;
+        };
+        let Some(stream) = self.dialect.stream() else {
             return response;
         };
         if sieve.is_done() || self.outcome_so_far == Some(Outcome::Error) {
