@@ -2,41 +2,8 @@
 
 use futures_util::future::join_all;
 
+use crate::harness::pods::{await_redis, on_redis};
 use crate::harness::*;
-
-async fn on_redis(setup: Setup) -> (Deployment, RedisServer) {
-    let (mut arrestor, port) = (
-        Deployment::with(Setup {
-            gateways: 0,
-            ..setup
-        })
-        .await,
-        free_port(),
-    );
-    let redis = RedisServer::start(&arrestor, port);
-    let (url, ca) = (
-        format!("rediss://:hunter2@localhost:{port}/3"),
-        arrestor.path("ca"),
-    );
-    let variables = [
-        ("ARRESTOR_REDIS_URL", &*url),
-        ("ARRESTOR_REDIS_CA", ca.to_str().unwrap()),
-    ];
-    arrestor.gateways =
-        Vec::from_iter(["g0", "g1", "g2"].map(|name| arrestor.spawn_gateway(name, &variables)));
-    await_redis(&arrestor).await;
-    (arrestor, redis)
-}
-
-async fn await_redis(arrestor: &Deployment) {
-    for pod in &arrestor.gateways {
-        pod.await_status("/readyz", 200).await;
-        until("Redis", async || {
-            metric(&pod.url, "arrestor_cluster_healthy").await == 1
-        })
-        .await;
-    }
-}
 
 fn spread(arrestor: &Deployment, session: &str, count: usize) -> Vec<Agent> {
     arrestor
@@ -159,7 +126,7 @@ async fn over_redis() {
     behaves(arrestor).await;
     // 40 commands would take 2 KB, had the log not been compacted.
     let length = redis
-        .ask(&["-n", "3", "STRLEN", "arrestor:2:{acme:repeating}:session"])
+        .ask(&["-n", "3", "STRLEN", "arrestor:3:{acme:repeating}:session"])
         .await;
     assert!(
         (1..1000).contains(&length.trim().parse().unwrap()),

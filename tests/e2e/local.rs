@@ -564,3 +564,42 @@ async fn run_points_a_command_at_the_gateway_and_keeps_the_admin_token_from_it()
     let mistyped = run(&mut start(&["--key", "k", "--gateway", "gw:8080"])).await;
     assert_says(&mistyped.stderr, "--gateway must look like");
 }
+
+#[tokio::test]
+async fn local_loops_and_failures_count_toward_pausing_their_caller() {
+    let mut settings = recommended();
+    settings["agentic.loop-detection.pause-key-after"] = 2.into();
+    let arrestor = deployment(settings).await;
+    let assert_paused_and_resume = async || {
+        let next_run = Reply::to(Run::new(&arrestor).request(json!([]))).await;
+        next_run.refused(403, "key_paused");
+        arrestor
+            .admin
+            .act("workspaces/acme/keys/agent/resume")
+            .await
+            .ok();
+    };
+
+    for _ in 0..2 {
+        let mut run = Run::new(&arrestor);
+        while run
+            .turn("Bash", json!({ "command": "ls" }), "a")
+            .await
+            .is_none()
+        {}
+    }
+    assert_paused_and_resume().await;
+
+    // Each run has a new session and new arguments, and reports its one failure.
+    for order in 0..8 {
+        let mut run = Run::new(&arrestor);
+        let refund = run
+            .turn("refund", json!({ "order": order }), "Error: declined")
+            .await;
+        assert_eq!(refund, None);
+        Reply::to(run.request(json!([]))).await.ok();
+    }
+    let sentence = Run::new(&arrestor).turn("refund", json!({}), "").await;
+    assert_says(&sentence.unwrap(), "is paused");
+    assert_paused_and_resume().await;
+}

@@ -132,10 +132,10 @@ async fn a_stop_of_an_unknown_kind_fails_closed_and_delays_no_kill() {
         .import(json!({ "keys": [{ "name": "teammate", "secret": format!("{ACME_KEY}-2") }] }))
         .await;
     let publish = |is_lifted: bool| {
-        let entry = json!({ "kind": "pause", "workspaceId": "acme", "keyName": "agent", "lifted": is_lifted });
+        let entry = json!({ "kind": "quarantine", "workspaceId": "acme", "keyName": "agent", "lifted": is_lifted });
         format!(
             "UPDATE deployment SET list_version = list_version + 1;
-             INSERT INTO revocations SELECT 'acme', 'pause agent', list_version, '{entry}' FROM deployment
+             INSERT INTO revocations SELECT 'acme', 'quarantine agent', list_version, '{entry}' FROM deployment
              ON CONFLICT (workspace_id, subject) DO UPDATE SET version = excluded.version, entry = excluded.entry"
         )
     };
@@ -157,7 +157,7 @@ async fn a_stop_of_an_unknown_kind_fails_closed_and_delays_no_kill() {
         .ok();
 
     // A gateway of the later release gets the entry itself from this replica.
-    let abilities = [Abilities::own().names(), vec!["stop=pause".into()]].concat();
+    let abilities = [Abilities::own().names(), vec!["stop=quarantine".into()]].concat();
     let later = wire::Gateway {
         abilities,
         ..Default::default()
@@ -175,7 +175,7 @@ async fn a_stop_of_an_unknown_kind_fails_closed_and_delays_no_kill() {
         .into_inner()
         .revocations
         .unwrap();
-    assert_says(&list.payload, r#""kind":"pause""#);
+    assert_says(&list.payload, r#""kind":"quarantine""#);
 
     arrestor.postgres.execute(&publish(true)).await;
     await_current(&arrestor).await;

@@ -51,7 +51,7 @@ enum Command {
     Sessions(oncall::Options<oncall::Sessions>),
     /// Decide on held calls
     Approvals(oncall::Options<oncall::Approvals>),
-    /// Manage a workspace's keys
+    /// Manage a workspace's keys, and pause and resume callers
     Keys(oncall::Options<oncall::Keys>),
     /// Show each gateway's list version, lag and cluster role
     Fleet(fleet::Options),

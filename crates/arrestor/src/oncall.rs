@@ -46,14 +46,11 @@ pub enum Sessions {
     /// Stop a session on every plane. Exits 3 if a live gateway has not confirmed it
     Kill {
         id: String,
-        #[arg(long)]
-        reason: Option<String>,
         /// How long the kill lasts; 0 for until it is revived [default: a day]
         #[arg(long, value_name = "SECONDS")]
         ttl_seconds: Option<u32>,
-        /// Also end its running model streams, and cancel its running tool calls
-        #[arg(long)]
-        interrupt: bool,
+        #[command(flatten)]
+        stop: Stop,
     },
     /// Lift a kill, and clear the session's loop history
     Revive {
@@ -61,6 +58,34 @@ pub enum Sessions {
         #[arg(long)]
         reason: Option<String>,
     },
+}
+
+/// The flags that a kill and a pause share.
+#[derive(clap::Args)]
+pub struct Stop {
+    /// Why, for the record. The caller is never shown it
+    #[arg(long)]
+    reason: Option<String>,
+    /// What the caller is told, such as whom to ask
+    #[arg(long)]
+    message: Option<String>,
+    /// Also end its running model streams, and cancel its running tool calls
+    #[arg(long)]
+    interrupt: bool,
+}
+
+impl Stop {
+    fn into_body(self, ttl_seconds: Option<u32>) -> Value {
+        let mut body = json!({ "reason": self.reason, "ttlSeconds": ttl_seconds });
+        // A Flightdeck of the first release refuses a member that it does not know.
+        if self.interrupt {
+            body["interrupt"] = true.into();
+        }
+        if let Some(message) = self.message {
+            body["message"] = message.into();
+        }
+        body
+    }
 }
 
 #[derive(clap::Subcommand)]
@@ -103,6 +128,22 @@ pub enum Keys {
     List,
     /// Revoke a key for good
     Revoke { name: String },
+    /// Stop a caller in all its sessions. Exits 3 if a live gateway has not confirmed it
+    Pause {
+        /// A key's name, or ISSUER:NAME for a caller with tokens
+        name: String,
+        /// How long the pause lasts [default: until it is resumed]
+        #[arg(long, value_name = "SECONDS")]
+        ttl_seconds: Option<u32>,
+        #[command(flatten)]
+        stop: Stop,
+    },
+    /// Lift a pause, and clear the caller's counts of loops and failures
+    Resume {
+        name: String,
+        #[arg(long)]
+        reason: Option<String>,
+    },
 }
 
 /// The admin API, together with the flags that all of these commands share.
@@ -196,6 +237,17 @@ impl Client {
             .await
     }
 
+    /// Pauses or resumes a caller, and waits for the gateways. `verb` is what the output calls that.
+    async fn change_key(&self, route: &str, body: Value, verb: &str) -> anyhow::Result<ExitCode> {
+        let request = self.admin.request(Method::POST, route).json(&body);
+        self.show(request, |key| {
+            let name = cell(key.member("name"));
+            let workspace_id = cell(key.member("workspaceId"));
+            format!("{verb} {name} in workspace {workspace_id}.\n")
+        })
+        .await
+    }
+
     /// The workspace that `--workspace` names, or else the only one that the token may see.
     async fn only_workspace(&self) -> anyhow::Result<String> {
         if let Some(named) = &self.workspace {
@@ -250,15 +302,10 @@ pub async fn sessions(options: Options<Sessions>) -> anyhow::Result<ExitCode> {
         }
         Sessions::Kill {
             id,
-            reason,
             ttl_seconds,
-            interrupt,
+            stop,
         } => {
-            let mut body = json!({ "reason": reason, "ttlSeconds": ttl_seconds });
-            // A Flightdeck of the first release refuses a member that it does not know.
-            if interrupt {
-                body["interrupt"] = true.into();
-            }
+            let body = stop.into_body(ttl_seconds);
             client.change_session("kill", &id, body, "Killed").await
         }
         Sessions::Revive { id, reason } => {
@@ -400,6 +447,7 @@ pub async fn keys(options: Options<Keys>) -> anyhow::Result<ExitCode> {
                 ("CREATED", "createdAt"),
                 ("EXPIRES", "expiresAt"),
                 ("REVOKED", "revokedAt"),
+                ("PAUSED", "pause"),
             ];
             let route = format!("{keys_route}?limit=1000");
             let request = client.admin.request(Method::GET, &route);
@@ -416,6 +464,22 @@ pub async fn keys(options: Options<Keys>) -> anyhow::Result<ExitCode> {
                 .show(request, |key| {
                     format!("Revoked {}.\n", cell(key.member("name")))
                 })
+                .await
+        }
+        Keys::Pause {
+            name,
+            ttl_seconds,
+            stop,
+        } => {
+            let route = format!("{keys_route}/{}", encode_path(&[&name, "pause"]));
+            client
+                .change_key(&route, stop.into_body(ttl_seconds), "Paused")
+                .await
+        }
+        Keys::Resume { name, reason } => {
+            let route = format!("{keys_route}/{}", encode_path(&[&name, "resume"]));
+            client
+                .change_key(&route, json!({ "reason": reason }), "Resumed")
                 .await
         }
     }

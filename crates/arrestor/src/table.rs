@@ -55,6 +55,7 @@ pub fn tabulate<const N: usize>(
                 // A list leaves out large arguments, and they must not pass for none.
                 "arguments" if text.is_empty() => "(too large; see `approvals show`)".to_owned(),
                 "arguments" => excerpt(&text),
+                "pause" => describe_pause(item.member(name)),
                 _ => text,
             }
         }));
@@ -65,6 +66,18 @@ pub fn tabulate<const N: usize>(
         text += "There are more.\n";
     }
     text
+}
+
+/// Says in a few words who has paused a caller, and until when. Empty if nobody has.
+fn describe_pause(json: Option<&RawValue>) -> String {
+    let Some(pause) = json.and_then(|json| Object::parse(json.get()).ok()) else {
+        return String::new();
+    };
+    let by = cell(pause.member("pausedBy"));
+    match pause.member("expiresAt") {
+        Some(end) => format!("by {by}, until {}", cell(Some(end))),
+        None => format!("by {by}"),
+    }
 }
 
 /// Lays out the named members of a response as `name: value` lines, and skips those it lacks.

@@ -1,4 +1,4 @@
-//! The loop history of every active session, bounded for each workspace.
+//! The loop history of every active session and caller, bounded for each workspace.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -9,6 +9,8 @@ use arrestor_rules::loops::{Answer, Detection, History, Step, Thresholds};
 use hashlink::LinkedHashMap;
 use hashlink::linked_hash_map::Entry;
 use serde::{Deserialize, Serialize};
+
+use crate::callers::{CallerReport, CallerVerdict, Callers};
 
 /// The limit for each workspace, so that a caller who invents session ids evicts only its own
 /// workspace's sessions.
@@ -60,14 +62,21 @@ struct Session {
     history: History,
 }
 
-/// Each workspace's sessions, least recently used first.
 #[derive(Default, Serialize, Deserialize)]
-pub struct Histories(HashMap<Arc<str>, LinkedHashMap<(SessionId, Plane), Session>>);
+struct Workspace {
+    /// The least recently used comes first.
+    sessions: LinkedHashMap<(SessionId, Plane), Session>,
+    callers: Callers,
+}
+
+/// The histories of every workspace, by its id.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Histories(HashMap<Arc<str>, Workspace>);
 
 impl Histories {
     /// Judges a call. Its session's history starts afresh after a revival, or once it has expired.
     pub fn admit(&mut self, call: &Admission) -> Result<(), Detection> {
-        let sessions = self.0.entry(call.workspace_id.clone()).or_default();
+        let Workspace { sessions, .. } = self.0.entry(call.workspace_id.clone()).or_default();
         let session = match sessions.entry((call.session.clone(), call.plane)) {
             Entry::Occupied(mut known) => {
                 known.to_back();
@@ -94,7 +103,7 @@ impl Histories {
     }
 
     pub fn finish(&mut self, call: &Finish) {
-        let Some(sessions) = self.0.get_mut(&call.workspace_id) else {
+        let Some(Workspace { sessions, .. }) = self.0.get_mut(&call.workspace_id) else {
             return;
         };
         if let Some(session) = sessions.get_mut(&(call.session.clone(), call.plane)) {
@@ -103,7 +112,7 @@ impl Histories {
     }
 
     pub fn amend(&mut self, amendment: &Amendment) {
-        let Some(sessions) = self.0.get_mut(&amendment.workspace_id) else {
+        let Some(Workspace { sessions, .. }) = self.0.get_mut(&amendment.workspace_id) else {
             return;
         };
         let Some(session) = sessions.get_mut(&(amendment.session.clone(), Plane::Local)) else {
@@ -115,14 +124,20 @@ impl Histories {
         }
     }
 
+    pub fn note_caller(&mut self, report: &CallerReport) -> CallerVerdict {
+        let workspace = self.0.entry(report.workspace_id.clone()).or_default();
+        workspace.callers.note(report)
+    }
+
     pub fn expire(&mut self, now_ms: i64) {
-        self.0.retain(|_, sessions| {
+        self.0.retain(|_, Workspace { sessions, callers }| {
+            callers.expire(now_ms);
             while let Some((_, oldest)) = sessions.front()
                 && oldest.expires_at_ms <= now_ms
             {
                 sessions.pop_front();
             }
-            !sessions.is_empty()
+            !sessions.is_empty() || !callers.is_empty()
         });
     }
 }
@@ -180,7 +195,7 @@ pub mod tests {
         for number in 0..=MAX_SESSIONS {
             assert!(histories.admit(&call("noisy", &number.to_string())).is_ok());
         }
-        assert_eq!(histories.0["noisy"].len(), MAX_SESSIONS);
+        assert_eq!(histories.0["noisy"].sessions.len(), MAX_SESSIONS);
         assert!(histories.admit(&call("quiet", "s")).is_err());
     }
 }

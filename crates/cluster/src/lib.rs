@@ -1,6 +1,7 @@
 //! State that gateways share, behind one small handle.
 
 mod accounts;
+mod callers;
 mod histories;
 mod machine;
 mod membership;
@@ -28,6 +29,7 @@ use arc_swap::ArcSwapOption;
 use arrestor_net::channel::TlsOptions;
 use arrestor_net::secret::{Tokens, random};
 use arrestor_rules::revocations::AutoKill;
+pub use callers::{CallerEvent, CallerReport, CallerVerdict};
 use histories::Histories;
 pub use histories::{Admission, Amendment, Fact, Finish};
 pub use machine::Verdict;
@@ -46,7 +48,7 @@ use writer::Writer;
 
 /// The version of the replicated state. Raise it whenever what is replicated, or how it is judged,
 /// changes.
-const FORMAT: u32 = 2;
+const FORMAT: u32 = 3;
 /// A gateway that finds no working group for this long serves on its own history.
 const SETTLE_TIME: Duration = Duration::from_secs(8);
 /// How long a gateway that stops waits for its group to let it go.
@@ -280,6 +282,15 @@ impl Cluster {
         self.submit(Command::Amend(amendment), max_wait).await;
     }
 
+    /// Notes what a caller has done: in the cluster or, if that does not answer, on this gateway.
+    pub async fn note_caller(&self, report: CallerReport, max_wait: Duration) -> CallerVerdict {
+        let own = self.own_histories.lock().note_caller(&report);
+        match self.submit(Command::Caller(report), max_wait).await {
+            Some(Reply::Caller(shared)) => shared,
+            _ => own,
+        }
+    }
+
     /// Returns what the note reads afterwards: in the cluster or, if that does not answer, on this gateway.
     pub async fn swap(&self, swap: Swap, max_wait: Duration) -> Option<Arc<str>> {
         let own = self.swap_own(&swap);
@@ -332,7 +343,7 @@ impl Cluster {
         self.submit(Command::Settle(call), max_wait).await;
     }
 
-    /// Kills a session. Once this returns, no gateway of a working cluster admits another of its
+    /// Kills a session, or pauses a caller. Once this returns, no gateway of a working cluster admits another of its
     /// calls.
     pub async fn kill(&self, kill: AutoKill, max_wait: Duration) {
         self.submit(Command::Kill(kill), max_wait).await;

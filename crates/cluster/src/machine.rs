@@ -9,6 +9,7 @@ use hashlink::LinkedHashMap;
 use serde::{Deserialize, Serialize};
 
 use crate::accounts::{Accounts, Reservation, Settlement, Shortfall};
+use crate::callers::{CallerEvent, CallerReport, CallerVerdict};
 use crate::histories::{Admission, Amendment, Finish, Histories};
 use crate::notes::{Notes, Swap};
 
@@ -31,6 +32,7 @@ pub enum Command {
     Expire { now_ms: i64 },
     Ping,
     Amend(Amendment),
+    Caller(CallerReport),
 }
 
 /// The result of one command.
@@ -40,6 +42,7 @@ pub enum Reply {
     Verdict(Verdict),
     Note(Option<Arc<str>>),
     Reserved(Result<(), Shortfall>),
+    Caller(CallerVerdict),
 }
 
 /// Whether a call may go ahead, given its session's history and kills.
@@ -77,6 +80,8 @@ pub struct Batch {
 }
 
 /// All the state that gateways share.
+///
+/// It can gain no field, since Redis keeps notes and accounts in this form for the first release too.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Machine {
     histories: Histories,
@@ -118,6 +123,7 @@ impl Machine {
             Command::Admit(call) => return Reply::Verdict(self.admit(&call)),
             Command::Swap(swap) => return Reply::Note(self.notes.swap(&swap)),
             Command::Reserve(call) => return Reply::Reserved(self.accounts.reserve(&call)),
+            Command::Caller(report) => return Reply::Caller(self.note_caller(&report)),
             Command::Settle(call) => self.accounts.settle(&call),
             Command::Finish(call) => self.histories.finish(&call),
             Command::Amend(amendment) => self.histories.amend(&amendment),
@@ -136,17 +142,35 @@ impl Machine {
 
     fn admit(&mut self, call: &Admission) -> Verdict {
         let session = (call.workspace_id.clone(), call.session.clone());
-        match self.kills.get(&session) {
-            Some(kill) if kill.generation < call.generation => {
-                // The session has been revived since this kill.
-                self.kills.remove(&session);
-            }
-            Some(kill) if call.now_ms < kill.expires_at.timestamp_millis() => {
-                return Verdict::Killed(Box::new(kill.clone()));
-            }
-            _ => {}
+        match self.live_kill(&session, call.generation, call.now_ms) {
+            Some(kill) => Verdict::Killed(kill),
+            None => self.histories.admit(call).into(),
         }
-        self.histories.admit(call).into()
+    }
+
+    fn note_caller(&mut self, report: &CallerReport) -> CallerVerdict {
+        let caller = (report.workspace_id.clone(), report.caller.clone());
+        if matches!(report.event, CallerEvent::Calls { .. })
+            && let Some(pause) = self.live_kill(&caller, report.generation, report.now_ms)
+        {
+            return CallerVerdict::Paused(pause);
+        }
+        self.histories.note_caller(report)
+    }
+
+    /// The kill of a session, or the pause of a caller, unless it has ended or was lifted.
+    fn live_kill(
+        &mut self,
+        id: &(Arc<str>, SessionId),
+        generation: u32,
+        now_ms: i64,
+    ) -> Option<Box<AutoKill>> {
+        let kill = self.kills.get(id)?;
+        if kill.generation < generation {
+            self.kills.remove(id);
+            return None;
+        }
+        (now_ms < kill.expires_at.timestamp_millis()).then(|| Box::new(kill.clone()))
     }
 
     /// Records a kill, unless a later one of the same session is known.
@@ -172,6 +196,7 @@ pub mod tests {
     use arrestor_rules::Time;
 
     use super::*;
+    use crate::callers::tests::report;
     use crate::histories::tests::call;
 
     pub fn kill(session: &str) -> AutoKill {
@@ -218,6 +243,30 @@ pub mod tests {
             apply(&mut machine, 3, Command::Admit(call("acme", "late"))),
             [Verdict::Admitted]
         );
+    }
+
+    #[test]
+    fn a_pause_refuses_its_caller_until_a_resumption() {
+        let pause = AutoKill::pausing("acme".into(), "billing", 0, String::new(), String::new());
+        let mut machine = Machine::default();
+        machine.run(Command::Kill(pause.clone()));
+        let mut call_in = |generation| {
+            let calls = CallerEvent::Calls {
+                tool: 0,
+                per_minute: None,
+            };
+            machine.run(Command::Caller(report(generation, calls)))
+        };
+        assert_eq!(
+            call_in(0),
+            Reply::Caller(CallerVerdict::Paused(pause.into()))
+        );
+        assert_eq!(call_in(1), Reply::Caller(CallerVerdict::Noted { count: 0 }));
+    }
+
+    #[test]
+    fn an_empty_state_is_encoded_as_the_first_release_had_it() {
+        assert_eq!(postcard::to_stdvec(&Machine::default()).unwrap(), [0; 5]);
     }
 
     #[test]

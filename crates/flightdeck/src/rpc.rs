@@ -91,8 +91,9 @@ impl Flightdeck for Rpc {
         let is_own_gateway = request.deployment.is_empty()
             || request.deployment == page.position.deployment.to_string();
         if is_own_gateway {
-            let reports = request.auto_kills.into_iter().map(AutoKill::try_from);
-            let reports = reports.collect::<Result<Vec<_>, _>>()?;
+            let kills = request.auto_kills.into_iter().map(AutoKill::try_from);
+            let pauses = request.auto_pauses.into_iter().map(AutoKill::try_from);
+            let reports = kills.chain(pauses).collect::<Result<Vec<_>, _>>()?;
             let app = self.0.clone();
             let storing = tokio::spawn(timeout(REPORT_TIMEOUT, async move {
                 let results = [

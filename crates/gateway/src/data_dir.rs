@@ -68,6 +68,10 @@ impl DataDir {
         self.path.join("revocations.v1")
     }
 
+    pub fn issuer_keys(&self) -> PathBuf {
+        self.path.join("issuer-keys.v1")
+    }
+
     pub fn revocations_summary(&self) -> PathBuf {
         self.path.join("revocations-summary.v1")
     }

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 /// Each module may name only those that come after it, so no circle can form.
-const LAYERS: [&str; 23] = [
+const LAYERS: [&str; 24] = [
     "server",
     "protocols",
     "dispatch",
@@ -17,6 +17,7 @@ const LAYERS: [&str; 23] = [
     "auth",
     "notes",
     "workspace",
+    "issuers",
     "upstream",
     "response",
     "options",

@@ -13,6 +13,7 @@ mod containment;
 mod data_dir;
 mod dispatch;
 mod heavy;
+mod issuers;
 #[cfg(test)]
 mod layers;
 mod limits;
@@ -35,11 +36,12 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use admission::{Approvals, Budgets, Controls, Gate, Loops};
+use admission::{Approvals, Budgets, Callers, Controls, Gate, Loops};
 use anyhow::{Context, ensure};
 pub use arrestor_cluster::Options as ClusterOptions;
 use arrestor_cluster::{Cluster, News, Role};
 use arrestor_net::metrics::Scrape;
+use arrestor_net::outbound::Trust;
 use arrestor_net::server::Acceptor;
 use arrestor_net::site::Site;
 use arrestor_net::tasks::first_failure;
@@ -48,6 +50,7 @@ use audit::spool::{self, Spool};
 use containment::Containment;
 use data_dir::DataDir;
 use dispatch::DispatcherParts;
+use issuers::IssuerKeys;
 use limits::{Buffers, Pool, Share};
 use link::{FleetMember, Link};
 use metrics::Metrics;
@@ -93,7 +96,7 @@ impl Gateway {
         let mut tasks = JoinSet::new();
         let mut registry = Registry::default();
         let metrics = Arc::new(Metrics::register(&mut registry));
-        let member = join_fleet(&options, address, link, metrics, &mut tasks)?;
+        let member = join_fleet(&options, address, link, &trust, metrics, &mut tasks)?;
         let controls = Arc::new(controls(
             &member,
             options.max_held_size.as_u64() as usize,
@@ -168,6 +171,7 @@ impl Gateway {
         tasks.spawn(link::poll::run(member.clone()));
         tasks.spawn(link::poll::listen_for_pushes(member.clone()));
         tasks.spawn(link::configuration::run(member.clone()));
+        tasks.spawn(link::issuers::run(member.clone()));
         tasks.spawn(link::ship::run(member.clone()));
         tasks.spawn(link::ship::mark_ends(member.clone()));
         tasks.spawn(follow_decisions(services.controls.clone()));
@@ -195,6 +199,7 @@ fn join_fleet(
     options: &Options,
     address: SocketAddr,
     link: Link,
+    trust: &Trust,
     metrics: Arc<Metrics>,
     tasks: &mut JoinSet<()>,
 ) -> anyhow::Result<Arc<FleetMember>> {
@@ -223,6 +228,7 @@ fn join_fleet(
         name: options.name.clone().unwrap_or_else(default_name),
         link: Arc::new(link),
         snapshot: Arc::new(CurrentSnapshot::from_pointee(snapshot)),
+        issuer_keys: Arc::new(IssuerKeys::restore(&data_dir, trust)),
         clock: containment.clock.clone(),
         containment,
         cluster: Arc::new(cluster),
@@ -255,6 +261,13 @@ fn controls(member: &FleetMember, max_held_bytes: usize, stopping: &Cancellation
         gate: Gate {
             snapshot: member.snapshot.clone(),
             containment: member.containment.clone(),
+            issuer_keys: member.issuer_keys.clone(),
+        },
+        callers: Callers {
+            gateway_name: member.name.clone(),
+            cluster: member.cluster.clone(),
+            containment: member.containment.clone(),
+            link: member.link.clone(),
         },
         loops: Loops {
             gateway_name: member.name.clone(),

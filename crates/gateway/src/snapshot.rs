@@ -104,6 +104,7 @@ impl Snapshot {
         for key in keys {
             self.principals.add_key(key, &workspace);
         }
+        self.principals.add_issuers(&workspace);
         self.workspaces.insert(id, workspace);
         Ok(())
     }

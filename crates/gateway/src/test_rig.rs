@@ -11,6 +11,7 @@ use arrestor_rules::digest::Digest;
 use arrestor_rules::revocations::{Entry, Kill, KillSource, Page, Position, SessionState};
 use arrestor_rules::signing::SigningKeys;
 use clap::Parser;
+use futures_util::FutureExt;
 use http::HeaderMap;
 use prometheus_client::registry::Registry;
 use serde_json::{Value, json};
@@ -59,9 +60,15 @@ impl Rig {
         ]);
         let link = Link::new(&options).unwrap();
         let metrics = Arc::new(Metrics::register(&mut Registry::default()));
-        let member =
-            crate::join_fleet(&options, options.listen, link, metrics, &mut JoinSet::new())
-                .unwrap();
+        let member = crate::join_fleet(
+            &options,
+            options.listen,
+            link,
+            &Trust::system(),
+            metrics,
+            &mut JoinSet::new(),
+        )
+        .unwrap();
         let controls = Arc::new(crate::controls(&member, 1 << 20, &CancellationToken::new()));
         let dispatcher = Dispatcher::new(DispatcherParts {
             trust: Trust::system(),
@@ -119,6 +126,8 @@ impl Rig {
         headers.insert("x-api-key", key.parse().unwrap());
         let gate = &self.controls.gate;
         gate.authenticate(Credential::in_headers(&headers), gate.now())
+            .now_or_never()
+            .unwrap()
             .unwrap()
     }
 
@@ -138,6 +147,7 @@ impl Rig {
             source: KillSource::Operator,
             expires_at: None,
             interrupts,
+            message: None,
         };
         self.apply(vec![Entry::Session {
             workspace_id: "acme".into(),

@@ -1,12 +1,12 @@
 //! One workspace's configuration, compiled and arranged for look-ups.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use anyhow::{Context, Error, bail};
 use arrestor_net::seal::KeyRing;
 use arrestor_rules::call::Plane;
-use arrestor_rules::configuration;
+use arrestor_rules::configuration::{self, TokenCaller};
 use arrestor_rules::content::Scanner;
 use arrestor_rules::digest::Digest;
 use arrestor_rules::policy::Policy;
@@ -17,6 +17,7 @@ use arrestor_rules::upstream::Api;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use crate::issuers::Issuer;
 use crate::upstream::{Agent, Provider, Server, Upstream};
 
 pub struct Workspace {
@@ -26,10 +27,14 @@ pub struct Workspace {
     pub providers: Vec<Provider>,
     agents: BTreeMap<String, Arc<Agent>>,
     pub policy: Policy,
+    /// In the order of their ids.
+    pub issuers: Vec<Arc<Issuer>>,
+    /// What is set for particular callers with tokens, by name.
+    pub token_callers: HashMap<String, TokenCaller>,
     /// The content rules. `None` if there are none.
     pub scanner: Option<Arc<Scanner>>,
     pub sealing: KeyRing,
-    /// A digest of the policies, and of the settings that say which calls may go unreviewed.
+    /// A digest of the policies, the issuers, and the settings that say which calls may go unreviewed.
     guards: Digest,
 }
 
@@ -71,6 +76,14 @@ impl Workspace {
 
         let policy = Policy::compile(&spec.policies).map_err(Error::msg)?;
         let scanner = Scanner::new(&settings.content).map_err(Error::msg)?;
+        let issuers = spec
+            .issuers
+            .into_iter()
+            .map(|issuer| Arc::new(Issuer::new(issuer, install)));
+        let token_callers = spec
+            .token_callers
+            .into_iter()
+            .map(|caller| (caller.name.clone(), caller));
         Ok(Self {
             id: spec.id.as_str().into(),
             settings,
@@ -78,6 +91,8 @@ impl Workspace {
             providers,
             agents,
             policy,
+            issuers: issuers.collect(),
+            token_callers: token_callers.collect(),
             scanner: scanner.map(Arc::new),
             sealing: sealing.clone(),
             guards: guards_of(json),
@@ -152,7 +167,8 @@ fn guards_of(json: &Value) -> Digest {
                     | "revocations.when-stale"
             )
     };
+    let issuers = Vec::from_iter(json["issuers"].as_array().into_iter().flatten());
     let settings = json["settings"].as_object().into_iter().flatten();
     let guards: Vec<_> = settings.filter(|(key, _)| is_guard(key)).collect();
-    Digest::of(json!([json["policies"], guards]).to_string())
+    Digest::of(json!([json["policies"], issuers, guards]).to_string())
 }

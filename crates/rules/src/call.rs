@@ -14,6 +14,8 @@ use crate::local::{LocalTool, Prompt};
 use crate::refusal::Refusal;
 
 const MAX_SESSION_ID_BYTES: usize = 256;
+/// How the id of a caller's pause begins. No session's id has a control character.
+const PAUSE_PREFIX: &str = "\tkey ";
 pub const MAX_OPERATION_BYTES: usize = 512;
 
 #[derive(
@@ -96,6 +98,19 @@ impl SessionId {
             Some(sub_agent) => Self(format!("{self}\t{sub_agent:08x}").into()),
             None => self.clone(),
         }
+    }
+
+    /// The id under which the revocation list keeps a caller's pause.
+    ///
+    /// A pause is the kill of this id. So it is signed, confirmed, shared and restored as any kill
+    /// is, and servers of the first release pass it on unharmed.
+    pub fn for_pause(key_name: &str) -> Self {
+        Self(format!("{PAUSE_PREFIX}{key_name}").into())
+    }
+
+    /// The caller's name, if this is the id of a pause.
+    pub fn paused_key(&self) -> Option<&str> {
+        self.0.strip_prefix(PAUSE_PREFIX)
     }
 
     pub fn as_str(&self) -> &str {

@@ -8,8 +8,10 @@ use uuid::Uuid;
 
 use crate::Time;
 use crate::abilities::Gap;
+use crate::budget::KeyBudget;
 use crate::call::Plane;
 use crate::digest::Digest;
+use crate::issuer::IssuerSpec;
 use crate::policy::PolicySpec;
 use crate::settings::Overrides;
 use crate::signing::Document;
@@ -56,6 +58,11 @@ pub struct Workspace {
     /// The servers, agents and providers. Providers are in the order in which they are tried.
     pub upstreams: Vec<Upstream>,
     pub policies: Vec<PolicySpec>,
+    /// The issuers of tokens, in the order of their ids.
+    #[serde(default)]
+    pub issuers: Vec<Issuer>,
+    #[serde(default)]
+    pub token_callers: Vec<TokenCaller>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -65,6 +72,24 @@ pub struct Key {
     pub digest: Digest,
     pub expires_at: Option<Time>,
     pub agent: Option<String>,
+    #[serde(default)]
+    pub budget: KeyBudget,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Issuer {
+    /// It is one value, so that a gateway which cannot read all of it accepts none of its tokens.
+    pub spec: IssuerSpec,
+    /// Whether a workspace role set it. If so, its keys may not come from a private address.
+    pub confined: bool,
+}
+
+/// What is set for one of the callers that come with tokens. Most have no entry.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct TokenCaller {
+    pub name: String,
+    pub agent: Option<String>,
+    pub budget: KeyBudget,
 }
 
 #[derive(Clone, Serialize, Deserialize)]

@@ -1,4 +1,4 @@
-//! The fleet file: workspaces with their settings, keys, upstreams, policies and webhooks.
+//! The fleet file: workspaces with their settings, keys, issuers, upstreams, policies and webhooks.
 
 use std::collections::HashSet;
 
@@ -7,7 +7,9 @@ use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value};
 
 use crate::Time;
+use crate::budget::KeyBudget;
 use crate::call::Plane;
+use crate::issuer::{self, IssuerSpec};
 use crate::policy::{Policy, PolicySpec};
 use crate::settings::WorkspaceSettings;
 use crate::settings::value::{list, text};
@@ -16,6 +18,7 @@ use crate::upstream::UpstreamSpec;
 use crate::webhook::WebhookSpec;
 
 const MIN_SECRET_LENGTH: usize = 24;
+const MAX_KEY_NAME_BYTES: usize = 128;
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -31,6 +34,13 @@ pub struct WorkspaceSpec {
     pub settings: Map<String, Value>,
     #[serde(default, deserialize_with = "or_empty")]
     pub keys: Vec<KeySpec>,
+    // An export leaves out an empty list, so that the first release can still read it.
+    #[serde(
+        default,
+        deserialize_with = "or_empty",
+        skip_serializing_if = "Vec::is_empty"
+    )]
+    pub issuers: Vec<IssuerSpec>,
     #[serde(default, alias = "mcpServers", deserialize_with = "or_empty")]
     pub mcp_servers: Vec<UpstreamSpec>,
     #[serde(default, deserialize_with = "or_empty")]
@@ -48,9 +58,10 @@ pub struct WorkspaceSpec {
     pub webhooks: Vec<WebhookSpec>,
 }
 
-#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "kebab-case")]
 pub struct KeySpec {
+    /// A name of the form `ISSUER:NAME` stands for a caller with tokens, and takes no secret.
     pub name: String,
     /// Left out, the key keeps its secret, so that an export can be applied again.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -65,6 +76,12 @@ pub struct KeySpec {
     /// The A2A agent that calls with this key.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub agent: Option<String>,
+    #[serde(
+        default,
+        deserialize_with = "or_empty",
+        skip_serializing_if = "KeyBudget::is_empty"
+    )]
+    pub budget: KeyBudget,
 }
 
 /// Returns a warning for each blank field that changes which calls a rule matches. A blank is not
@@ -171,6 +188,7 @@ impl WorkspaceSpec {
         }
         let duplicates = [
             repeated("key", self.keys.iter().map(|key| &key.name)),
+            repeated("issuer", self.issuers.iter().map(|issuer| &issuer.id)),
             repeated("policy", policies.iter().map(|policy| &policy.id)),
             repeated("webhook", self.webhooks.iter().map(|webhook| &webhook.id)),
         ];
@@ -179,6 +197,11 @@ impl WorkspaceSpec {
         for key in &self.keys {
             if let Err(why) = key.check() {
                 problems.push(format!("key `{}`: {why}", key.name));
+            }
+        }
+        for issuer in &self.issuers {
+            if let Err(why) = issuer.check() {
+                problems.push(format!("issuer `{}`: {why}", issuer.id));
             }
         }
         for plane in Plane::WITH_UPSTREAMS {
@@ -209,8 +232,16 @@ impl WorkspaceSpec {
 
 impl KeySpec {
     fn check(&self) -> Result<(), String> {
-        if !(1..=128).contains(&self.name.len()) || self.name.contains(char::is_control) {
-            return Err("a name is 1 to 128 bytes without control characters".into());
+        let may_be_token_caller = self.secret.is_none() && issuer::id_in(&self.name).is_some();
+        let max_bytes = if may_be_token_caller {
+            issuer::MAX_CALLER_BYTES
+        } else {
+            MAX_KEY_NAME_BYTES
+        };
+        if !(1..=max_bytes).contains(&self.name.len()) || self.name.contains(char::is_control) {
+            return Err(format!(
+                "a name is 1 to {max_bytes} bytes without control characters"
+            ));
         }
         if let Some(agent) = &self.agent {
             check_id(agent).map_err(|why| format!("`agent`: {why}"))?;

@@ -11,6 +11,7 @@ pub mod content;
 pub mod delegation;
 pub mod digest;
 pub mod fleet;
+pub mod issuer;
 pub mod json;
 pub mod jsonrpc;
 pub mod local;

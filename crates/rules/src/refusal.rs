@@ -5,9 +5,11 @@ use std::sync::LazyLock;
 
 use uuid::Uuid;
 
+use crate::budget::Overrun;
 use crate::call::{Call, Plane, SessionId};
 use crate::json::JsonError;
 use crate::loops::Detection;
+use crate::revocations::{Kill, KillSource};
 use crate::text::excerpt;
 
 /// Defines `Cause` from a table of each cause's HTTP status, code and JSON-RPC error code.
@@ -83,6 +85,8 @@ catalogue! {
     UnsupportedRevision => 400, "mcp_unsupported_revision", -32022;
     HeaderMismatch => 400, "mcp_header_mismatch", -32020;
     Busy => 503, "gateway_busy", -31035;
+    KeyPaused => 403, "mcp_key_paused", -31036;
+    KeyRate => 429, "mcp_budget_exceeded", -31027;
 }
 
 /// The cause of a refused call, and the message that its caller gets.
@@ -93,6 +97,10 @@ pub struct Refusal {
     pub detection: Option<Detection>,
     pub approval_id: Option<Uuid>,
     pub retry: Retry,
+    /// The budget that refused the call.
+    pub overrun: Option<Box<Overrun>>,
+    /// Whether the message ends with an operator's own words, to which no advice is added.
+    pub quotes_operator: bool,
 }
 
 /// What is known about sending a refused call again, beyond what its cause says.
@@ -132,6 +140,8 @@ impl Cause {
             detection: None,
             approval_id: None,
             retry: Retry::default(),
+            overrun: None,
+            quotes_operator: false,
         }
     }
 }
@@ -158,6 +168,22 @@ impl Refusal {
 
     pub fn session_killed(session: &SessionId) -> Self {
         Cause::SessionKilled.saying(format_args!("Agent session has been killed: {session}"))
+    }
+
+    pub fn key_paused(key_name: &str) -> Self {
+        Cause::KeyPaused.saying(format_args!("The caller '{key_name}' is paused"))
+    }
+
+    /// Adds what the caller may know of the kill or pause that has stopped it.
+    pub fn explained_by(mut self, kill: &Kill) -> Self {
+        if self.cause == Cause::KeyPaused && kill.source == KillSource::Auto {
+            self.message += " until an operator resumes it, because it kept looping";
+        }
+        if let Some(message) = &kill.message {
+            self.message = format!("{}. {message}", self.message);
+            self.quotes_operator = true;
+        }
+        self
     }
 
     pub fn looping(call: &Call, detection: Detection) -> Self {
@@ -193,11 +219,8 @@ impl Refusal {
             Cause::Loop
         };
         Self {
-            cause,
-            message,
             detection: Some(detection),
-            approval_id: None,
-            retry: Retry::default(),
+            ..cause.saying(message)
         }
     }
 

@@ -1,7 +1,7 @@
 //! The code generated from `proto/`, and its conversions to and from the rules.
 
 use arrestor_rules::call::SessionId;
-use arrestor_rules::{Time, abilities, revocations, signing};
+use arrestor_rules::{Time, abilities, issuer, revocations, signing};
 use tonic::Status;
 
 mod generated {
@@ -58,16 +58,47 @@ impl From<Signed> for signing::Signed {
     }
 }
 
-impl From<revocations::AutoKill> for AutoKill {
-    fn from(kill: revocations::AutoKill) -> Self {
-        Self {
+impl PollRequest {
+    /// Adds a gateway's report. A pause has a field of its own, since a Flightdeck of the first
+    /// release would refuse the whole poll for its id.
+    pub fn report(&mut self, kill: revocations::AutoKill) {
+        if let Some(key_name) = kill.session_id.paused_key() {
+            self.auto_pauses.push(AutoPause {
+                workspace_id: kill.workspace_id,
+                key_name: key_name.to_owned(),
+                generation: kill.generation,
+                reason: kill.reason,
+                gateway: kill.gateway,
+            });
+            return;
+        }
+        self.auto_kills.push(AutoKill {
             workspace_id: kill.workspace_id,
             session_id: kill.session_id.to_string(),
             generation: kill.generation,
             expires_at_ms: kill.expires_at.timestamp_millis(),
             reason: kill.reason,
             gateway: kill.gateway,
+        });
+    }
+}
+
+impl TryFrom<AutoPause> for revocations::AutoKill {
+    type Error = Status;
+
+    fn try_from(pause: AutoPause) -> Result<Self, Status> {
+        if pause.key_name.len() > issuer::MAX_CALLER_BYTES
+            || pause.key_name.contains(char::is_control)
+        {
+            return Err(Status::invalid_argument("the pause names no caller"));
         }
+        Ok(Self::pausing(
+            pause.workspace_id,
+            &pause.key_name,
+            pause.generation,
+            pause.reason,
+            pause.gateway,
+        ))
     }
 }
 

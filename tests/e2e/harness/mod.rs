@@ -6,6 +6,7 @@ mod certificates;
 mod clock;
 mod http;
 mod impostor;
+mod issuer;
 mod outsiders;
 mod planes;
 pub mod pods;
@@ -29,6 +30,7 @@ pub use cable::Cable;
 pub use certificates::issue_certificate;
 pub use clock::MachineClock;
 pub use http::{Admin, Agent, Reply, client, metric};
+pub use issuer::Issuer;
 pub use outsiders::{Driven, Fixture, Sdk, everything, node, python, tool};
 pub use planes::{CALL_USD, PROVIDER_KEY};
 pub use pooler::Pooler;
@@ -45,6 +47,8 @@ pub use upstream::Upstream;
 
 pub const ACME_KEY: &str = "acme-key-0123456789abcdefghij";
 pub const GLOBEX_KEY: &str = "globex-key-0123456789abcdefghij";
+/// The secret of the key `teammate`, which `add_teammate` gives to `acme`.
+pub const TEAMMATE_KEY: &str = "teammate-key-0123456789abcdefghij";
 /// Only a failing test ever waits this long.
 pub const PATIENCE: Duration = Duration::from_mins(1);
 
@@ -291,6 +295,16 @@ impl Deployment {
             )
             .await
             .ok();
+    }
+
+    pub async fn add_teammate(&self) {
+        let key = json!({ "name": "teammate", "secret": TEAMMATE_KEY });
+        self.admin.post("workspaces/acme/keys", key).await.ok();
+    }
+
+    /// The gateway whose turn it is for the call with this number.
+    pub fn gateway_for(&self, number: usize) -> &Server {
+        &self.gateways[number % self.gateways.len()]
     }
 
     pub async fn configure(&self, settings: Value) {

@@ -1,6 +1,6 @@
 //! Gateways that form a cluster.
 
-use super::{Deployment, Server, Setup, eventually, free_port};
+use super::{Deployment, RedisServer, Server, Setup, eventually, free_port, metric, until};
 
 pub const FALLBACKS: &str = "dvara_loop_detector_fallback_total";
 /// Test machines stall, and a stall must not pass for a fault.
@@ -68,4 +68,39 @@ pub async fn await_leader(arrestor: &Deployment) -> usize {
             .filter(|_| is_complete)
     })
     .await
+}
+
+/// Pods `g0` to `g2`, which share their state through a Redis of their own.
+pub async fn on_redis(setup: Setup) -> (Deployment, RedisServer) {
+    let (mut arrestor, port) = (
+        Deployment::with(Setup {
+            gateways: 0,
+            ..setup
+        })
+        .await,
+        free_port(),
+    );
+    let redis = RedisServer::start(&arrestor, port);
+    let (url, ca) = (
+        format!("rediss://:hunter2@localhost:{port}/3"),
+        arrestor.path("ca"),
+    );
+    let variables = [
+        ("ARRESTOR_REDIS_URL", &*url),
+        ("ARRESTOR_REDIS_CA", ca.to_str().unwrap()),
+    ];
+    arrestor.gateways =
+        Vec::from_iter(["g0", "g1", "g2"].map(|name| arrestor.spawn_gateway(name, &variables)));
+    await_redis(&arrestor).await;
+    (arrestor, redis)
+}
+
+pub async fn await_redis(arrestor: &Deployment) {
+    for pod in &arrestor.gateways {
+        pod.await_status("/readyz", 200).await;
+        until("Redis", async || {
+            metric(&pod.url, "arrestor_cluster_healthy").await == 1
+        })
+        .await;
+    }
 }

@@ -11,10 +11,14 @@ pub enum Fate {
     WorkspaceDisabled,
     KilledBriefly,
     RunsAwayAndRevived,
+    Paused,
+    PausedAndResumed,
+    /// Its workspace pauses a caller at its first loop.
+    RunsAwayAndPaused,
 }
 
 impl Fate {
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 10] = [
         Self::Killed,
         Self::KeyRevoked,
         Self::RunsAway,
@@ -22,11 +26,17 @@ impl Fate {
         Self::WorkspaceDisabled,
         Self::KilledBriefly,
         Self::RunsAwayAndRevived,
+        Self::Paused,
+        Self::PausedAndResumed,
+        Self::RunsAwayAndPaused,
     ];
 
-    /// A gateway kills it, and Flightdeck hears of that later.
+    /// A gateway stops it, and Flightdeck hears of that later.
     pub fn is_automatic(self) -> bool {
-        matches!(self, Self::RunsAway | Self::RunsAwayAndRevived)
+        matches!(
+            self,
+            Self::RunsAway | Self::RunsAwayAndRevived | Self::RunsAwayAndPaused
+        )
     }
 
     pub fn is_ordered_kill(self) -> bool {
@@ -36,10 +46,18 @@ impl Fate {
         )
     }
 
+    pub fn is_pause(self) -> bool {
+        matches!(
+            self,
+            Self::Paused | Self::PausedAndResumed | Self::RunsAwayAndPaused
+        )
+    }
+
     pub fn refusal(self) -> &'static str {
         match self {
             Self::KeyRevoked => "invalid_api_key",
             Self::WorkspaceDisabled => "workspace_disabled",
+            _ if self.is_pause() => "key_paused",
             _ => "session_killed",
         }
     }
@@ -71,16 +89,17 @@ impl Crew {
     pub fn workspace(self) -> String {
         match self.fate() {
             None => "globex".into(),
-            Some(Fate::WorkspaceDisabled) => format!("team-{}", self.number),
+            Some(Fate::WorkspaceDisabled | Fate::RunsAwayAndPaused) => {
+                format!("team-{}", self.number)
+            }
             _ => "acme".into(),
         }
     }
 
     pub fn has_own_key(self) -> bool {
-        matches!(
-            self.fate(),
-            Some(Fate::KeyRevoked | Fate::WorkspaceDisabled)
-        )
+        self.fate().is_some_and(|fate| {
+            fate.is_pause() || matches!(fate, Fate::KeyRevoked | Fate::WorkspaceDisabled)
+        })
     }
 
     pub fn key_name(self) -> String {

@@ -101,7 +101,7 @@ pub struct Arrival {
     pub was_redirected: bool,
 }
 
-/// A kill, a revocation or a disabling that was acknowledged. Of any other, nothing is known.
+/// A kill, a pause, a revocation or a disabling that was acknowledged. Of any other, nothing is known.
 #[derive(Clone, Debug)]
 pub struct Stop {
     pub crew: Crew,

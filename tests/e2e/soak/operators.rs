@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use arrestor_rules::call::SessionId;
 use arrestor_rules::digest::Digest;
 use base64::prelude::*;
 use chrono::{TimeDelta, Utc};
@@ -36,6 +37,11 @@ fn about_session(admin: &Admin, crew: Crew, action: &str) -> RequestBuilder {
     )
 }
 
+fn about_key(admin: &Admin, crew: Crew, action: &str) -> RequestBuilder {
+    let route = format!("workspaces/acme/keys/{}/{action}", crew.key_name());
+    admin.request(Method::POST, &route)
+}
+
 /// Returns the gateways that confirmed it.
 async fn order_stop(admin: &Admin, crew: Crew, waits: bool) -> Option<Vec<usize>> {
     let request = match crew.fate()? {
@@ -49,6 +55,7 @@ async fn order_stop(admin: &Admin, crew: Crew, waits: bool) -> Option<Vec<usize>
         ),
         Fate::KilledBriefly => about_session(admin, crew, "kill")
             .json(&json!({ "ttlSeconds": BRIEF_KILL.num_seconds() })),
+        Fate::Paused | Fate::PausedAndResumed => about_key(admin, crew, "pause"),
         _ => about_session(admin, crew, "kill"),
     };
     Some(confirmed(
@@ -65,7 +72,7 @@ fn confirmed(answer: &Value) -> Vec<usize> {
         .collect()
 }
 
-/// Repeats one call until the gateway finds the loop, and so kills the session.
+/// Repeats one call until the gateway finds the loop, and so kills the session or pauses the key.
 async fn run_away(world: &World, crew: Crew, gateway: usize) -> Option<Vec<usize>> {
     let errand = safe_errand(world, crew, Route::Native);
     for _ in 0..40 {
@@ -96,11 +103,18 @@ async fn stop(world: &World, crew: Crew, random: &mut Rng) -> Option<Stop> {
     let acknowledged = Utc::now();
     let ending = match fate {
         Fate::KilledBriefly => Ending::Surely(began + BRIEF_KILL),
-        Fate::KilledAndRevived | Fate::RunsAwayAndRevived => {
+        Fate::KilledAndRevived | Fate::RunsAwayAndRevived | Fate::PausedAndResumed => {
             world.pause(random, 500).await;
             let asked = Utc::now();
-            let revived = accepted(about_session(world.any_admin(random), crew, "revive")).await;
-            revived.map_or(Ending::Perhaps(asked), |_| Ending::Surely(asked))
+            let admin = world.any_admin(random);
+            let lifting = if fate.is_pause() {
+                about_key(admin, crew, "resume").query(&[("wait", false)])
+            } else {
+                about_session(admin, crew, "revive")
+            };
+            accepted(lifting)
+                .await
+                .map_or(Ending::Perhaps(asked), |_| Ending::Surely(asked))
         }
         _ => Ending::Never,
     };
@@ -151,6 +165,10 @@ pub async fn read_list(world: &World, admin: &Admin) -> Option<()> {
     let named: HashMap<String, usize> = HashMap::from_iter(crews.map(|crew| match crew.fate() {
         Some(Fate::KeyRevoked) => (Digest::of(crew.key()).to_string(), crew.number),
         Some(Fate::WorkspaceDisabled) => (crew.workspace(), crew.number),
+        Some(fate) if fate.is_pause() => (
+            SessionId::for_pause(&crew.key_name()).to_string(),
+            crew.number,
+        ),
         _ => (crew.session(), crew.number),
     }));
     let stopped =

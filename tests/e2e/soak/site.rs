@@ -94,11 +94,15 @@ fn fleet(upstream: &str, crews: usize) -> Value {
             .filter(move |crew| crew.fate() == Some(fate))
     };
     let own_key = |crew: Crew| key(&crew.key_name(), &crew.key());
-    let lenient = json!({ "approval.default-action": "approve", "budget.daily-usd": 1000, "pii.action": "redact" });
+    let lenient = json!({ "approval.default-action": "approve", "budget.daily-usd": 1000, "budget.key-calls-per-minute": 1_000_000, "pii.action": "redact" });
     let mut workspaces = vec![
         workspace(
             "acme",
-            meeting(Fate::KeyRevoked).map(own_key).collect(),
+            [Fate::KeyRevoked, Fate::Paused, Fate::PausedAndResumed]
+                .into_iter()
+                .flat_map(meeting)
+                .map(own_key)
+                .collect(),
             json!({ "agentic.loop-detection.auto-kill": true }),
         ),
         workspace("globex", Vec::new(), lenient),
@@ -111,6 +115,15 @@ fn fleet(upstream: &str, crews: usize) -> Value {
     let teams = meeting(Fate::WorkspaceDisabled);
     workspaces
         .extend(teams.map(|crew| workspace(&crew.workspace(), vec![own_key(crew)], json!({}))));
+    for crew in meeting(Fate::RunsAwayAndPaused) {
+        let strict = json!({
+            "agentic.loop-detection.pause-key-after": 1,
+            // Faults make calls fail, which must not pause a crew before its time.
+            "agentic.loop-detection.pause-key-after-failures": 1000,
+            "agentic.loop-detection.stall-threshold": 0,
+        });
+        workspaces.push(workspace(&crew.workspace(), vec![own_key(crew)], strict));
+    }
     json!({ "workspaces": workspaces })
 }
 

@@ -11,7 +11,8 @@ use anyhow::{Context, anyhow};
 use arc_swap::ArcSwapOption;
 use arrestor_net::trouble::Trouble;
 use arrestor_rules::call::SessionId;
-use arrestor_rules::revocations::DEFAULT_KILL_TTL;
+use arrestor_rules::loops::CallerHistory;
+use arrestor_rules::revocations::{AutoKill, DEFAULT_KILL_TTL};
 use futures_util::StreamExt;
 use futures_util::future::try_join_all;
 use parking_lot::Mutex;
@@ -63,6 +64,23 @@ fn probe_key() -> String {
 
 fn session_key(workspace_id: &str, session: &SessionId) -> String {
     format!("arrestor:{FORMAT}:{{{workspace_id}:{session}}}:session")
+}
+
+/// How the announcement of a pause begins. A gateway of the first release reads this as invalid
+/// text, and so does not take the pause for a kill that it should report.
+const PAUSE_MARK: &[u8] = b"\x01\xff";
+
+/// The message by which the other gateways hear of a kill or a pause.
+fn announcement_of(kill: &AutoKill) -> Vec<u8> {
+    let mark = if kill.is_pause() { PAUSE_MARK } else { &[] };
+    [mark, &encode(kill)].concat()
+}
+
+fn kill_in(announcement: &[u8]) -> Option<AutoKill> {
+    let encoded = announcement
+        .strip_prefix(PAUSE_MARK)
+        .unwrap_or(announcement);
+    postcard::from_bytes(encoded).ok()
 }
 
 impl Redis {
@@ -160,6 +178,10 @@ impl Redis {
             // not be kept for it.
             Command::Finish(call) => (session_key(&call.workspace_id, &call.session), 1000),
             Command::Amend(news) => (session_key(&news.workspace_id, &news.session), 1000),
+            Command::Caller(report) => (
+                session_key(&report.workspace_id, &report.caller),
+                CallerHistory::IDLE_MS,
+            ),
             Command::Swap(swap) => {
                 let key = key(&swap.workspace_id, swap.subject, "note");
                 if swap.expected.is_none() && swap.new.is_none() {
@@ -170,7 +192,7 @@ impl Redis {
             Command::Kill(kill) => {
                 redis::cmd("PUBLISH")
                     .arg(&self.kills_channel)
-                    .arg(&*encode(kill))
+                    .arg(announcement_of(kill))
                     .exec_async(&mut redis)
                     .await?;
                 // The kill carries its own end. The key need only last that long, whatever this clock says.
@@ -245,7 +267,7 @@ impl Redis {
             tokio::select! {
                 message = kills.next() => {
                     let message = message.context("it closed the connection")?;
-                    if let Ok(kill) = postcard::from_bytes(message.get_payload_bytes()) {
+                    if let Some(kill) = kill_in(message.get_payload_bytes()) {
                         news.send(News::Kill(kill)).ok();
                     }
                 }
@@ -340,4 +362,20 @@ async fn settle(redis: MultiplexedConnection, call: &Settlement) -> RedisResult<
     });
     try_join_all(appends).await?;
     Ok(Some(Reply::Done))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_first_release_hears_of_kills_and_not_of_pauses() {
+        let pause = AutoKill::pausing("acme".into(), "billing", 0, String::new(), String::new());
+        for kill in [crate::machine::tests::kill("s"), pause] {
+            let announcement = announcement_of(&kill);
+            let as_first_release = postcard::from_bytes::<AutoKill>(&announcement);
+            assert_eq!(as_first_release.is_err(), kill.is_pause());
+            assert_eq!(kill_in(&announcement), Some(kill));
+        }
+    }
 }

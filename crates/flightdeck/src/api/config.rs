@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use arrestor_rules::configuration::{Key, Upstream, Workspace};
+use arrestor_rules::configuration::{Key, TokenCaller, Upstream, Workspace};
 use arrestor_rules::fleet::{Fleet, KeySpec, WorkspaceSpec, blank_rule_fields};
 use arrestor_rules::upstream::UpstreamSpec;
 use arrestor_rules::webhook::WebhookSpec;
@@ -94,6 +94,8 @@ pub async fn export(State(app): App, mut params: Params) -> Result<Json<Fleet>> 
 
 /// Describes a workspace as a fleet file does, but leaves out its secrets.
 fn without_secrets(workspace: Workspace, webhooks: &[Webhook]) -> WorkspaceSpec {
+    let keys = workspace.keys.into_iter().map(key_spec);
+    let token_callers = workspace.token_callers.into_iter().map(token_caller_spec);
     let mut spec = WorkspaceSpec {
         webhooks: webhooks
             .iter()
@@ -101,7 +103,12 @@ fn without_secrets(workspace: Workspace, webhooks: &[Webhook]) -> WorkspaceSpec 
             .map(webhook_spec)
             .collect(),
         settings: workspace.settings.into_iter().collect(),
-        keys: workspace.keys.into_iter().map(key_spec).collect(),
+        keys: keys.chain(token_callers).collect(),
+        issuers: workspace
+            .issuers
+            .into_iter()
+            .map(|issuer| issuer.spec)
+            .collect(),
         policies: Some(workspace.policies),
         ..WorkspaceSpec::named(workspace.id)
     };
@@ -127,6 +134,16 @@ fn key_spec(key: Key) -> KeySpec {
         secret: None,
         expires_at: key.expires_at,
         agent: key.agent,
+        budget: key.budget,
+    }
+}
+
+fn token_caller_spec(caller: TokenCaller) -> KeySpec {
+    KeySpec {
+        name: caller.name,
+        agent: caller.agent,
+        budget: caller.budget,
+        ..KeySpec::default()
     }
 }
 

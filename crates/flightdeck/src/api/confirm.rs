@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use arrestor_rules::abilities::PAUSES;
 use axum::Json;
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -67,6 +68,17 @@ impl Wait {
         self.respond(store, list_only, result).await
     }
 
+    /// Responds to a pause or a resumption. A gateway that knows no pauses learns of those from
+    /// its configuration, so it must have that too.
+    pub async fn respond_to_pause<T>(
+        self,
+        store: &Store,
+        change: Versions,
+        result: T,
+    ) -> Result<Json<Changed<T>>> {
+        self.confirm(store, change, Some(PAUSES), result).await
+    }
+
     /// Commits an edit, and responds with what `result` reads after the commit.
     pub async fn commit<T>(
         self,
@@ -90,8 +102,18 @@ impl Wait {
         change: Versions,
         result: T,
     ) -> Result<Json<Changed<T>>> {
+        self.confirm(store, change, None, result).await
+    }
+
+    async fn confirm<T>(
+        self,
+        store: &Store,
+        change: Versions,
+        enough_for_list: Option<&str>,
+        result: T,
+    ) -> Result<Json<Changed<T>>> {
         let confirmation = if self.0 {
-            Some(wait_for_gateways(store, change).await?)
+            Some(wait_for_gateways(store, change, enough_for_list).await?)
         } else {
             None
         };
@@ -103,10 +125,14 @@ impl Wait {
 }
 
 /// Polls until every gateway has confirmed the change, or the time is up.
-async fn wait_for_gateways(store: &Store, change: Versions) -> Result<Confirmation> {
+async fn wait_for_gateways(
+    store: &Store,
+    change: Versions,
+    enough_for_list: Option<&str>,
+) -> Result<Confirmation> {
     let started = Instant::now();
     loop {
-        let confirmation = store.confirmation(change).await?;
+        let confirmation = store.confirmation(change, enough_for_list).await?;
         let waited = started.elapsed();
         let expects_more = (!confirmation.unconfirmed.is_empty() && waited < CONFIRMATION_TIMEOUT)
             || (!confirmation.silent.is_empty() && waited < SILENT_GATEWAY_TIMEOUT);

@@ -18,7 +18,7 @@ use crate::store::listing::Paging;
 
 const DEFAULT_LIMIT: usize = 100;
 const MAX_LIMIT: usize = 1000;
-const MAX_REASON_CHARS: usize = 1000;
+const MAX_REMARK_CHARS: usize = 1000;
 
 /// A request's query parameters. A handler takes those that it knows, and then calls `finish`.
 pub struct Params {
@@ -229,11 +229,25 @@ pub struct Reasoned {
 
 /// Trims a reason and checks its length. A blank reason counts as none.
 pub fn reason(given: Option<&str>) -> Result<Option<&str>> {
-    let reason = given.map(str::trim).filter(|reason| !reason.is_empty());
-    if reason.is_some_and(|reason| reason.chars().count() > MAX_REASON_CHARS) {
+    remark("reason", given)
+}
+
+/// As `reason`, for words that a caller's terminal may show.
+pub fn message(given: Option<&str>) -> Result<Option<&str>> {
+    let message = remark("message", given)?;
+    let is_unprintable = |c: char| c.is_control() && !matches!(c, '\n' | '\r' | '\t');
+    if message.is_some_and(|message| message.contains(is_unprintable)) {
+        return Err(Error::Invalid("`message` holds a control character".into()));
+    }
+    Ok(message)
+}
+
+fn remark<'a>(field: &str, given: Option<&'a str>) -> Result<Option<&'a str>> {
+    let remark = given.map(str::trim).filter(|remark| !remark.is_empty());
+    if remark.is_some_and(|remark| remark.chars().count() > MAX_REMARK_CHARS) {
         return Err(Error::Invalid(format!(
-            "`reason` is longer than {MAX_REASON_CHARS} characters"
+            "`{field}` is longer than {MAX_REMARK_CHARS} characters"
         )));
     }
-    Ok(reason)
+    Ok(remark)
 }

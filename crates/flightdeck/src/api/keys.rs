@@ -1,7 +1,8 @@
-//! A workspace's keys.
+//! A workspace's keys, and the pauses of its callers.
 
 use arrestor_net::secret::new_token;
 use arrestor_rules::fleet::{KeySpec, WorkspaceSpec};
+use arrestor_rules::text::excerpt;
 use axum::Json;
 use axum::body::Bytes;
 use axum::extract::{Path, State};
@@ -10,12 +11,13 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::confirm::Wait;
-use super::input::{self, Params};
+use super::input::{self, Params, Reasoned};
+use super::sessions::KillRequest;
 use super::workspaces::{ChangeResult, CreateResult, begin_edit, read_update};
 use super::{App, Caller};
 use crate::error::{Error, Result};
+use crate::store::keys::Key;
 use crate::store::listing::List;
-use crate::store::workspaces::Key;
 
 type KeyPath = Path<(String, String)>;
 
@@ -64,6 +66,11 @@ pub async fn create(
     let name = &spec.keys[0].name;
 
     let mut edit = begin_edit(&app, &caller, &spec).await?;
+    if edit.is_token_caller(id, name).await? {
+        return Err(Error::Invalid(format!(
+            "`{name}` names a caller with tokens, who needs no key; to give it a budget, update it"
+        )));
+    }
     if edit.key_names(id).await?.contains(name) {
         return Err(Error::Conflict(format!(
             "workspace `{id}` already has a key `{name}`"
@@ -108,7 +115,53 @@ pub async fn revoke(
 ) -> ChangeResult<Key> {
     let wait = Wait::read(params, true)?;
     let mut edit = app.store.edit_workspace(&caller, &id).await?;
+    if edit.is_token_caller(&id, &name).await? {
+        return Err(Error::Conflict(format!(
+            "`{}` calls with tokens, so it has no secret to revoke; pause it instead",
+            excerpt(&name)
+        )));
+    }
     edit.revoke_key(&id, &name).await?;
     wait.commit(&app.store, edit, app.store.key(&id, &name))
         .await
+}
+
+pub async fn pause(
+    State(app): App,
+    caller: Caller,
+    Path((id, name)): KeyPath,
+    mut params: Params,
+    body: Bytes,
+) -> ChangeResult<Key> {
+    let request: KillRequest = input::json(&body)?;
+    // Unlike a session, a caller is still there tomorrow, so its pause does not end by itself.
+    let order = request.order(&caller, &mut params, None)?;
+    let wait = Wait::read(params, true)?;
+    app.store.workspace(&id).await?;
+    app.store.key(&id, &name).await?;
+
+    let versions = app.store.pause(&id, &name, order).await?;
+    let key = app.store.key(&id, &name).await?;
+    wait.respond_to_pause(&app.store, versions, key).await
+}
+
+pub async fn resume(
+    State(app): App,
+    caller: Caller,
+    Path((id, name)): KeyPath,
+    params: Params,
+    body: Bytes,
+) -> ChangeResult<Key> {
+    let Reasoned { reason } = input::json(&body)?;
+    let reason = input::reason(reason.as_deref())?;
+    let wait = Wait::read(params, true)?;
+    app.store.key(&id, &name).await?;
+
+    let versions = app.store.resume(&id, &name, &caller.name, reason).await?;
+    let key = match app.store.key(&id, &name).await {
+        // Its issuer was removed during the pause, so nothing is left of it now.
+        Err(Error::NotFound(_)) => Key::of_token_caller(&id, &name),
+        found => found?,
+    };
+    wait.respond_to_pause(&app.store, versions, key).await
 }

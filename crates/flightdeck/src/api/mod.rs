@@ -7,6 +7,7 @@ mod confirm;
 mod gateways;
 pub mod input;
 mod insight;
+mod issuers;
 mod keys;
 mod policies;
 mod principals;

@@ -143,7 +143,9 @@ impl Route {
 fn parameter_schema(name: &str) -> Value {
     match name {
         "action" => json!({ "enum": ["approve", "deny"] }),
-        "active" | "by_id" | "dry_run" | "prune" | "wait" => json!({ "type": "boolean" }),
+        "active" | "by_id" | "dry_run" | "interrupt" | "prune" | "wait" => {
+            json!({ "type": "boolean" })
+        }
         "limit" => json!({ "type": "integer" }),
         _ => json!({ "type": "string" }),
     }

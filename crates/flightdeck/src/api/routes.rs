@@ -4,6 +4,7 @@
 use arrestor_rules::audit::SignedCheckpoint;
 use arrestor_rules::call::Plane;
 use arrestor_rules::fleet::{Fleet, KeySpec, WorkspaceSpec};
+use arrestor_rules::issuer::IssuerSpec;
 use arrestor_rules::policy::PolicySpec;
 use arrestor_rules::replay;
 use arrestor_rules::roles::Need::*;
@@ -15,8 +16,8 @@ use super::confirm::Changed;
 use super::input::Reasoned;
 use super::route::{Route, route};
 use super::{
-    approvals, audit, config, gateways, insight, keys, policies, principals, sessions, upstreams,
-    webhooks, workspaces,
+    approvals, audit, config, gateways, insight, issuers, keys, policies, principals, sessions,
+    upstreams, webhooks, workspaces,
 };
 use crate::store::activity::Minute;
 use crate::store::approvals::Approval;
@@ -25,17 +26,20 @@ use crate::store::deliveries::Delivery;
 use crate::store::edit::Report;
 use crate::store::events::StoredEvent;
 use crate::store::gateways::Gateway;
+use crate::store::issuers::Issuer;
+use crate::store::keys::Key;
 use crate::store::listing::List;
 use crate::store::principals::{Kind, Principal};
 use crate::store::restore::NewEpoch;
 use crate::store::sessions::Session;
 use crate::store::usage::Sum;
-use crate::store::workspaces::{Key, Upstream, Webhook, Workspace};
+use crate::store::workspaces::{Upstream, Webhook, Workspace};
 
 pub fn all() -> impl Iterator<Item = Route> {
     let mut routes = operation_routes();
     routes.extend(deployment_routes());
     routes.extend(workspace_routes());
+    routes.extend(caller_routes());
     routes.extend(rule_and_webhook_routes());
 
     let planes = [
@@ -303,6 +307,11 @@ fn workspace_routes() -> Vec<Route> {
             workspaces::unset_setting,
         )
         .gives::<Changed<Workspace>>(),
+    ]
+}
+
+fn caller_routes() -> Vec<Route> {
+    vec![
         route(
             "GET /workspaces/{id}/keys?limit&cursor",
             Read,
@@ -340,6 +349,59 @@ fn workspace_routes() -> Vec<Route> {
             keys::revoke,
         )
         .gives::<Changed<Key>>(),
+        route(
+            "POST /workspaces/{id}/keys/{name}/pause?interrupt&wait",
+            Kill,
+            "Pause a caller",
+            keys::pause,
+        )
+        .takes::<sessions::KillRequest>()
+        .gives::<Changed<Key>>(),
+        route(
+            "POST /workspaces/{id}/keys/{name}/resume?wait",
+            Kill,
+            "Lift a pause",
+            keys::resume,
+        )
+        .takes::<Reasoned>()
+        .gives::<Changed<Key>>(),
+        route(
+            "GET /workspaces/{id}/issuers?limit&cursor",
+            Read,
+            "List issuers",
+            issuers::list,
+        )
+        .gives::<List<Issuer>>(),
+        route(
+            "POST /workspaces/{id}/issuers?wait",
+            Configure,
+            "Add an issuer",
+            issuers::create,
+        )
+        .takes::<IssuerSpec>()
+        .gives::<Changed<Issuer>>(),
+        route(
+            "GET /workspaces/{id}/issuers/{name}",
+            Read,
+            "Show an issuer",
+            issuers::show,
+        )
+        .gives::<Issuer>(),
+        route(
+            "PUT /workspaces/{id}/issuers/{name}?wait",
+            Configure,
+            "Update an issuer",
+            issuers::update,
+        )
+        .takes::<IssuerSpec>()
+        .gives::<Changed<Issuer>>(),
+        route(
+            "DELETE /workspaces/{id}/issuers/{name}?wait",
+            Configure,
+            "Delete an issuer",
+            issuers::delete,
+        )
+        .gives::<Changed<Report>>(),
     ]
 }
 

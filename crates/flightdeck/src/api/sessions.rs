@@ -160,10 +160,37 @@ pub async fn calls(
 #[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct KillRequest {
+    /// For the record. The caller is never shown it.
     reason: Option<String>,
+    /// For the caller, in each refusal.
+    message: Option<String>,
+    /// 0 lasts until it is lifted. Left out, a kill lasts a day, and a pause until it is lifted.
     ttl_seconds: Option<u32>,
-    /// Also end the session's running calls. It can be given in the query too.
+    /// Also end the running calls. It can be given in the query too.
     interrupt: Option<bool>,
+}
+
+impl KillRequest {
+    /// Checks the request, and takes `interrupt` from the parameters.
+    pub fn order<'a>(
+        &'a self,
+        caller: &'a Caller,
+        params: &mut Params,
+        default_ttl: Option<TimeDelta>,
+    ) -> Result<KillOrder<'a>> {
+        let ttl = match self.ttl_seconds {
+            None => default_ttl,
+            Some(0) => None,
+            Some(seconds) => Some(TimeDelta::seconds(seconds.into())),
+        };
+        Ok(KillOrder {
+            actor: &caller.name,
+            reason: input::reason(self.reason.as_deref())?,
+            message: input::message(self.message.as_deref())?,
+            ttl,
+            interrupts: params.switch("interrupt")? == Some(true) || self.interrupt == Some(true),
+        })
+    }
 }
 
 pub async fn kill(
@@ -177,24 +204,10 @@ pub async fn kill(
     let request: KillRequest = input::json(&body)?;
     let workspace_id = target_workspace(&app.store, &mut params, &id).await?;
     let by_id = params.switch("by_id")?.unwrap_or(false);
-    let interrupts = params.switch("interrupt")? == Some(true) || request.interrupt == Some(true);
+    let order = request.order(&caller, &mut params, Some(DEFAULT_KILL_TTL))?;
     let wait = Wait::read(params, false)?;
 
-    let ttl = match request.ttl_seconds {
-        None => Some(DEFAULT_KILL_TTL),
-        Some(0) => None,
-        Some(seconds) => Some(TimeDelta::seconds(seconds.into())),
-    };
-    let reason = input::reason(request.reason.as_deref())?;
-    let order = KillOrder {
-        actor: &caller.name,
-        reason,
-        ttl,
-        by_id,
-        interrupts,
-    };
-
-    let versions = app.store.kill(&workspace_id, &id, order).await?;
+    let versions = app.store.kill(&workspace_id, &id, order, by_id).await?;
     app.sessions_killed
         .get_or_create(&[("source", KillSource::Operator.name())])
         .inc();

@@ -45,6 +45,7 @@ pub enum VoidedBy {
     KeyRevoked,
     WorkspaceDisabled,
     DatabaseRestored,
+    KeyPaused,
 }
 
 /// How an outcome came about.
@@ -56,7 +57,7 @@ pub enum Channel {
     Console,
     Link,
     Timeout,
-    /// A kill, a revocation or a restore voided the approval.
+    /// A kill, a pause, a revocation or a restore voided the approval.
     Containment,
 }
 
@@ -64,8 +65,25 @@ pub enum Channel {
 pub enum Void<'a> {
     Session(&'a SessionId),
     Key(Digest),
+    PausedKey(&'a str),
+    /// Those of every caller whose tokens come from the issuer with this id.
+    Issuer(&'a str),
     Workspace,
     Restore,
+}
+
+impl Void<'_> {
+    /// The cause for programs, and the reason for people.
+    fn cause(&self) -> (VoidedBy, &'static str) {
+        match self {
+            Self::Session(_) => (VoidedBy::SessionKilled, "the session was killed"),
+            Self::Key(_) => (VoidedBy::KeyRevoked, "the key was revoked"),
+            Self::PausedKey(_) => (VoidedBy::KeyPaused, "the key was paused"),
+            Self::Issuer(_) => (VoidedBy::KeyRevoked, "the caller's issuer was removed"),
+            Self::Workspace => (VoidedBy::WorkspaceDisabled, "the workspace was disabled"),
+            Self::Restore => (VoidedBy::DatabaseRestored, "the database was restored"),
+        }
+    }
 }
 
 #[derive(Serialize, sqlx::FromRow, JsonSchema)]
@@ -214,7 +232,9 @@ macro_rules! approvals_with {
             "(SELECT id, workspace_id, session_id, key_name, plane, server_id, tool, \
                  arguments_digest, rule, trace_id,
                  expires_at, default_action, status, requested_at, decided_at, decided_by, \
-                 reason, voided_by,
+                 reason,
+                 coalesce((SELECT cause FROM approval_voidings WHERE approval_id = id), voided_by) \
+                 AS voided_by,
                  channel, waited_ms, claimed_at, octet_length(arguments) AS arguments_bytes, ",
             $arguments,
             " AS arguments, coalesce((SELECT ",
@@ -413,18 +433,23 @@ impl Change<'_> {
         void: Void<'_>,
         actor: &str,
     ) -> Result<()> {
-        let (cause, session_id, key) = match void {
-            Void::Session(id) => (VoidedBy::SessionKilled, Some(id.as_str()), None),
-            Void::Key(digest) => (VoidedBy::KeyRevoked, None, Some(digest.0)),
-            Void::Restore => (VoidedBy::DatabaseRestored, None, None),
-            Void::Workspace => (VoidedBy::WorkspaceDisabled, None, None),
+        let (cause, reason) = void.cause();
+        // A replica of the first release could read no list that held a cause which it does not know.
+        let known_cause = match cause {
+            VoidedBy::KeyPaused => VoidedBy::KeyRevoked,
+            known => known,
         };
-        let reason = match cause {
-            VoidedBy::SessionKilled => "the session was killed",
-            VoidedBy::KeyRevoked => "the key was revoked",
-            VoidedBy::WorkspaceDisabled => "the workspace was disabled",
-            VoidedBy::DatabaseRestored => "the database was restored",
-        };
+        let mut session_id = None;
+        let mut key = None;
+        let mut key_name = None;
+        let mut issuer_id = None;
+        match void {
+            Void::Session(id) => session_id = Some(id.as_str()),
+            Void::Key(digest) => key = Some(digest.0),
+            Void::PausedKey(name) => key_name = Some(name),
+            Void::Issuer(id) => issuer_id = Some(id),
+            Void::Workspace | Void::Restore => {}
+        }
 
         let voided: Vec<Subject> = sqlx::query_as(returning_subject!(
             "UPDATE approvals SET status = 'voided', voided_by = $2, claimable_until = NULL,
@@ -434,14 +459,18 @@ impl Change<'_> {
                  WHEN status = 'pending' THEN $6 ELSE reason END
              WHERE (status = 'pending' OR claimable_until > now()) AND workspace_id = $1
                  AND ($3::text IS NULL OR session_id = $3) \
-                 AND ($4::bytea IS NULL OR key_digest = $4)"
+                 AND ($4::bytea IS NULL OR key_digest = $4)
+                 AND ($7::text IS NULL OR key_name = $7) \
+                 AND ($8::text IS NULL OR starts_with(key_name, $8 || ':'))"
         ))
         .bind(workspace_id)
-        .bind(cause)
+        .bind(known_cause)
         .bind(session_id)
         .bind(key)
         .bind(actor)
         .bind(reason)
+        .bind(key_name)
+        .bind(issuer_id)
         .fetch_all(&mut *self.sql)
         .await?;
         if voided.is_empty() {
@@ -449,12 +478,13 @@ impl Change<'_> {
         }
 
         let insert = sqlx::query(
-            "INSERT INTO approval_voidings (approval_id, actor, reason, voided_at)
-             SELECT unnest($1::uuid[]), $2, $3, clock_timestamp() ON CONFLICT DO NOTHING",
+            "INSERT INTO approval_voidings (approval_id, actor, reason, voided_at, cause)
+             SELECT unnest($1::uuid[]), $2, $3, clock_timestamp(), $4 ON CONFLICT DO NOTHING",
         );
         bind_columns!(insert, voided, id)
             .bind(actor)
             .bind(reason)
+            .bind(cause)
             .execute(&mut *self.sql)
             .await?;
 

@@ -6,27 +6,30 @@ use arrestor_net::seal::Unsealable;
 use arrestor_rules::Time;
 use arrestor_rules::abilities::{self, Abilities, Gap, Stop};
 use arrestor_rules::call::Plane;
-use arrestor_rules::configuration::{Configuration, Key, RawConfiguration};
+use arrestor_rules::configuration::{Configuration, RawConfiguration};
 use arrestor_rules::digest::Digest;
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 use sqlx::{Connection, PgConnection};
 use uuid::Uuid;
 
-use super::Store;
 use super::credentials::{Credentials, Kind, Owner};
 use super::database::ConnectionPool;
+use super::{Store, pauses};
 use crate::error::{Error, Result};
 
 /// A workspace as it is stored. Its JSON is not interpreted, because a replica of a later release
 /// may have written it.
 #[derive(Serialize, sqlx::FromRow)]
+#[serde(rename_all = "camelCase")]
 struct StoredWorkspace {
     id: String,
     settings: Value,
     policies: Value,
+    issuers: Value,
+    token_callers: Value,
     #[sqlx(skip)]
-    keys: Vec<Key>,
+    keys: Vec<Value>,
     #[sqlx(skip)]
     upstreams: Vec<Value>,
 }
@@ -38,6 +41,7 @@ struct StoredKey {
     digest: [u8; 32],
     expires_at: Option<Time>,
     agent: Option<String>,
+    budget: Value,
 }
 
 #[derive(sqlx::FromRow)]
@@ -129,8 +133,13 @@ impl Store {
             query.fetch_one(&mut *sql).await?;
 
         let query = sqlx::query_as(
-            "SELECT id, settings, policies FROM workspaces \
-             WHERE $1::text[] IS NULL OR id = ANY ($1)",
+            "SELECT id, settings, policies,
+                 (SELECT coalesce(jsonb_agg(jsonb_build_object('spec', spec, 'confined', confined) \
+                  ORDER BY id), '[]') FROM issuers WHERE workspace_id = workspaces.id) AS issuers,
+                 (SELECT coalesce(jsonb_agg(jsonb_build_object('name', name, 'agent', agent, \
+                  'budget', budget) ORDER BY name), '[]')
+                  FROM token_callers WHERE workspace_id = workspaces.id) AS token_callers
+             FROM workspaces WHERE $1::text[] IS NULL OR id = ANY ($1)",
         );
         let rows: Vec<StoredWorkspace> = query.bind(only).fetch_all(&mut *sql).await?;
         let mut workspaces: BTreeMap<String, StoredWorkspace> = BTreeMap::new();
@@ -139,19 +148,21 @@ impl Store {
         }
 
         let query = sqlx::query_as(
-            "SELECT workspace_id, name, digest, expires_at, agent FROM api_keys
+            "SELECT workspace_id, name, digest, expires_at, agent, coalesce(budget, '{}') AS budget
+             FROM api_keys LEFT JOIN key_budgets USING (workspace_id, name)
              WHERE revoked_at IS NULL AND ($1::text[] IS NULL OR workspace_id = ANY ($1)) \
                  ORDER BY name",
         );
         let keys: Vec<StoredKey> = query.bind(only).fetch_all(&mut *sql).await?;
         for key in keys {
             if let Some(workspace) = workspaces.get_mut(&key.workspace_id) {
-                workspace.keys.push(Key {
-                    name: key.name,
-                    digest: Digest(key.digest),
-                    expires_at: key.expires_at,
-                    agent: key.agent,
-                });
+                workspace.keys.push(json!({
+                    "name": key.name,
+                    "digest": Digest(key.digest),
+                    "expiresAt": key.expires_at,
+                    "agent": key.agent,
+                    "budget": key.budget,
+                }));
             }
         }
 
@@ -253,6 +264,8 @@ async fn newer_stops(sql: &mut PgConnection) -> Result<Vec<Stop>> {
         key_name,
         ends_at,
     };
-    let rows = query.fetch_all(sql).await?;
-    Ok(rows.into_iter().map(stop).collect())
+    let rows = query.fetch_all(&mut *sql).await?;
+    let mut stops = pauses::as_stops(sql).await?;
+    stops.extend(rows.into_iter().map(stop));
+    Ok(stops)
 }

@@ -119,7 +119,13 @@ impl Store {
     }
 
     /// Returns which of the recent gateways have reached these versions, and which have not.
-    pub async fn confirmation(&self, change: Versions) -> Result<Confirmation> {
+    ///
+    /// A gateway with the ability `enough_for_list` needs only the list's version.
+    pub async fn confirmation(
+        &self,
+        change: Versions,
+        enough_for_list: Option<&str>,
+    ) -> Result<Confirmation> {
         let query = sqlx::query_as(
             "SELECT coalesce(array_agg(name ORDER BY name) FILTER (WHERE has_it AND live), \
                  '{}') AS confirmed,
@@ -128,14 +134,17 @@ impl Store {
                  coalesce(array_agg(name ORDER BY name) FILTER (WHERE NOT has_it AND NOT live), \
                  '{}') AS silent
              FROM (SELECT name, live_until > now() AS live,
-                       list_version >= $1 AND configuration_version >= $2 \
+                       list_version >= $1
+                       AND (configuration_version >= $2 OR coalesce($3 = ANY (abilities), false)) \
                        AND epoch = (SELECT epoch FROM deployment) AS has_it
-                   FROM gateways WHERE NOT has_left AND live_until > now() - interval '1 hour') \
+                   FROM gateways LEFT JOIN gateway_reports USING (name, boot)
+                   WHERE NOT has_left AND live_until > now() - interval '1 hour') \
                    recent",
         );
         Ok(query
             .bind(change.list)
             .bind(change.configuration)
+            .bind(enough_for_list)
             .fetch_one(&self.database.urgent)
             .await?)
     }

@@ -37,7 +37,9 @@ macro_rules! with_hold_columns {
     ($before:literal, $after:literal) => {
         concat!(
             $before,
-            " id, call_id, status, voided_by, reason, is_cancelled, waiter = call_id AS is_waiter,
+            " id, call_id, status, reason, is_cancelled, waiter = call_id AS is_waiter,
+              coalesce((SELECT cause FROM approval_voidings WHERE approval_id = id), voided_by) \
+                  AS voided_by,
               claimed_at IS NOT NULL OR coalesce(claimable_until > now(), false) AS is_released,
               greatest(0, extract(epoch FROM coalesce(claimable_until, expires_at) - now()) \
                   * 1000)::bigint AS expires_in_ms ",
@@ -51,6 +53,7 @@ impl From<VoidedBy> for HoldState {
         match cause {
             VoidedBy::SessionKilled => Self::SessionKilled,
             VoidedBy::DatabaseRestored => Self::DatabaseRestored,
+            VoidedBy::KeyPaused => Self::KeyPaused,
             VoidedBy::KeyRevoked => Self::KeyRevoked,
             VoidedBy::WorkspaceDisabled => Self::WorkspaceDisabled,
         }
@@ -155,12 +158,15 @@ impl Store {
             return Ok(hold);
         }
 
-        // A kill holds the same lock, so it either shows here or will void this approval.
+        // A kill or a pause holds the same lock, so it either shows here or will void this approval.
         let stopped: Option<VoidedBy> = sqlx::query_scalar(
             "SELECT CASE
-                 WHEN NOT EXISTS (SELECT FROM api_keys WHERE digest = $2 AND revoked_at IS NULL) \
+                 WHEN NOT EXISTS (SELECT FROM api_keys WHERE digest = $2 AND revoked_at IS NULL)
+                 AND NOT EXISTS (SELECT FROM issuers WHERE workspace_id = $1 AND id = $5) \
                  THEN 'key_revoked'
                  WHEN (SELECT disabled FROM workspaces WHERE id = $1) THEN 'workspace_disabled'
+                 WHEN (SELECT ends_at > now() FROM pauses \
+                 WHERE workspace_id = $1 AND name = $4) THEN 'key_paused'
                  WHEN (SELECT ends_at > now() FROM kills \
                  WHERE workspace_id = $1 AND session_id = $3) THEN 'session_killed'
              END",
@@ -168,6 +174,8 @@ impl Store {
         .bind(&request.workspace_id)
         .bind(&request.key_digest)
         .bind(&request.session_id)
+        .bind(&request.key_name)
+        .bind(&request.issuer_id)
         .fetch_one(&mut *change.sql)
         .await?;
         let mut hold = Hold {

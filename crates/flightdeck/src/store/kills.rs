@@ -1,4 +1,4 @@
-//! Kills and revivals of sessions.
+//! Kills and revivals of sessions, and what they share with pauses.
 
 use arrestor_rules::Time;
 use arrestor_rules::audit::kind;
@@ -12,44 +12,50 @@ use super::change::{Change, event};
 use super::{Store, Versions, indexable};
 use crate::error::Result;
 
-/// A person's request to kill a session.
+/// A person's request to kill a session, or to pause a caller.
 pub struct KillOrder<'a> {
     pub actor: &'a str,
     pub reason: Option<&'a str>,
-    /// How long the kill lasts. With `None`, it lasts until the session is revived.
+    /// What the caller is told.
+    pub message: Option<&'a str>,
+    /// How long it lasts. With `None`, it lasts until it is lifted.
     pub ttl: Option<TimeDelta>,
-    /// Whether the id was typed, rather than picked from the sessions on record.
-    pub by_id: bool,
-    /// Whether the session's running calls are to end too.
+    /// Whether running calls are to end too.
     pub interrupts: bool,
+}
+
+impl KillOrder<'_> {
+    /// The kill that is in force once this order is added to `state`.
+    pub(super) fn kill_after(&self, state: &SessionState) -> Kill {
+        let asked = Kill {
+            source: KillSource::Operator,
+            expires_at: self.ttl.map(|ttl| state.changed_at + ttl),
+            interrupts: self.interrupts,
+            message: self.message.map(Into::into),
+        };
+        match state.kill.clone() {
+            Some(live) => asked.outlasting(live),
+            None => asked,
+        }
+    }
 }
 
 impl Store {
     /// Kills a session. A second kill can lengthen the first, but never shortens it.
+    ///
+    /// `by_id` says that the id was typed, rather than picked from the sessions on record.
     pub async fn kill(
         &self,
         workspace_id: &str,
         id: &SessionId,
         order: KillOrder<'_>,
+        by_id: bool,
     ) -> Result<Versions> {
-        let KillOrder {
-            actor,
-            reason,
-            ttl,
-            by_id,
-            interrupts,
-        } = order;
+        let KillOrder { actor, reason, .. } = order;
         let mut change = self.begin_in(&[workspace_id]).await?;
         let mut state = change.session_now(workspace_id, id).await?;
-        let asked = Kill {
-            source: KillSource::Operator,
-            expires_at: ttl.map(|ttl| state.changed_at + ttl),
-            interrupts,
-        };
-        let kill = match state.kill {
-            Some(live) => asked.outlasting(live),
-            None => asked,
-        };
+        let kill = order.kill_after(&state);
+        let data = kill_event_data(&kill, reason);
         state.kill = Some(kill);
 
         let query = sqlx::query_scalar(
@@ -66,7 +72,7 @@ impl Store {
         } else {
             kind::AGENT_SESSION_KILLED
         };
-        let killed = event(kind, workspace_id, kill_event_data(kill, reason));
+        let killed = event(kind, workspace_id, data);
         change.record(&killed.in_session(Some(id.as_str())).by(actor));
         change
             .put_session(workspace_id, id, state, actor, reason)
@@ -96,24 +102,25 @@ impl Store {
             let actor = &format!("gateway:{}", report.gateway);
             let reason = Some(report.reason.as_str());
             // Two gateways may report one loop, which is recorded only once.
-            let is_already_recorded = known
-                .kill
-                .is_some_and(|live| live.source == KillSource::Auto);
+            let live = known.kill.as_ref();
+            let is_already_recorded = live.is_some_and(|live| live.source == KillSource::Auto);
+            let kill = match live {
+                Some(live) => report.kill().outlasting(live.clone()),
+                None => report.kill(),
+            };
             if !is_already_recorded {
-                let killed = event(
-                    kind::AGENT_SESSION_KILLED,
-                    workspace_id,
-                    kill_event_data(report.kill(), reason),
-                );
-                change.record(&killed.in_session(Some(id.as_str())).by(actor));
+                let data = kill_event_data(&kill, reason);
+                let recorded = match id.paused_key() {
+                    Some(name) => event(kind::API_KEY_PAUSED, workspace_id, data).about_key(name),
+                    None => event(kind::AGENT_SESSION_KILLED, workspace_id, data)
+                        .in_session(Some(id.as_str())),
+                };
+                change.record(&recorded.by(actor));
             }
-            let interrupts = known.kill.is_some_and(|live| live.interrupts);
+
             let state = SessionState {
                 generation: *generation,
-                kill: Some(Kill {
-                    interrupts,
-                    ..report.kill()
-                }),
+                kill: Some(kill),
                 ..known
             };
             change
@@ -153,20 +160,25 @@ impl Store {
     }
 }
 
-fn kill_event_data(kill: Kill, reason: Option<&str>) -> serde_json::Value {
+pub(super) fn kill_event_data(kill: &Kill, reason: Option<&str>) -> serde_json::Value {
     json!({
         "scope": "all_planes",
         "source": kill.source,
         "expiresAt": kill.expires_at,
         "interrupt": kill.interrupts,
         "reason": reason,
+        "message": kill.message,
     })
 }
 
 impl Change<'_> {
     /// Reads the session's state at this moment on the database's clock, without a kill that has
     /// expired.
-    async fn session_now(&mut self, workspace_id: &str, id: &SessionId) -> Result<SessionState> {
+    pub(super) async fn session_now(
+        &mut self,
+        workspace_id: &str,
+        id: &SessionId,
+    ) -> Result<SessionState> {
         let now: Time = sqlx::query_scalar("SELECT clock_timestamp()")
             .fetch_one(&mut *self.sql)
             .await?;
@@ -186,7 +198,7 @@ impl Change<'_> {
         })
     }
 
-    /// Publishes a kill or a revival, and lists the session if no gateway has reported it yet.
+    /// Publishes a kill, a pause or the lifting of either, and brings the tables into line with it.
     pub async fn put_session(
         &mut self,
         workspace_id: &str,
@@ -194,6 +206,34 @@ impl Change<'_> {
         state: SessionState,
         actor: &str,
         reason: Option<&str>,
+    ) -> Result<()> {
+        let reason = reason.map(|reason| reason.replace('\0', "␀"));
+        match id.paused_key() {
+            Some(name) => {
+                self.write_pause(workspace_id, name, &state, actor, reason)
+                    .await?
+            }
+            None => {
+                self.write_kill(workspace_id, id, &state, actor, reason)
+                    .await?
+            }
+        }
+        self.publish(Entry::Session {
+            workspace_id: workspace_id.into(),
+            session_id: id.clone(),
+            state,
+        });
+        Ok(())
+    }
+
+    /// Writes or deletes a session's kill, and lists the session if no gateway has reported it yet.
+    async fn write_kill(
+        &mut self,
+        workspace_id: &str,
+        id: &SessionId,
+        state: &SessionState,
+        actor: &str,
+        reason: Option<String>,
     ) -> Result<()> {
         sqlx::query(
             "WITH session AS (
@@ -212,9 +252,9 @@ impl Change<'_> {
         )
         .bind(workspace_id)
         .bind(id.as_str())
-        .bind(state.kill.map(|kill| kill.source.name()))
-        .bind(state.kill.and_then(|kill| kill.expires_at))
-        .bind(reason.map(|reason| reason.replace('\0', "␀")))
+        .bind(state.kill.as_ref().map(|kill| kill.source.name()))
+        .bind(state.kill.as_ref().and_then(|kill| kill.expires_at))
+        .bind(reason)
         .bind(indexable(actor))
         .bind(state.changed_at)
         .execute(&mut *self.sql)
@@ -224,11 +264,6 @@ impl Change<'_> {
             self.void_approvals(workspace_id, Void::Session(id), actor)
                 .await?;
         }
-        self.publish(Entry::Session {
-            workspace_id: workspace_id.into(),
-            session_id: id.clone(),
-            state,
-        });
         Ok(())
     }
 }

@@ -64,12 +64,14 @@ impl Queued {
 /// refusals it stands for.
 fn refusal(record: &NewRecord, format: Format) -> Option<(String, i64)> {
     let Event::<CallData> { key_name, data, .. } = serde_json::from_slice(&record.bytes).ok()?;
-    // A program wants to hear of each kill. A person does not.
-    let is_auto_kill = data.source == Some(KillSource::Auto) && format != Format::Json;
+    // A program wants to hear of each kill and of each session's budget. A person does not.
+    let is_for_people = format != Format::Json;
+    let is_session_news = is_for_people && record.session_id.is_some();
     let code = match data.code.as_deref() {
         Some(code) => code,
         None if data.observed => "observed",
-        None if is_auto_kill => "auto_kill",
+        None if is_session_news && data.source == Some(KillSource::Auto) => "auto_kill",
+        None if is_session_news && record.kind == kind::BUDGET_EXCEEDED => "session_budget",
         None => return None,
     };
     let subject = format!("{code} {}", key_name.unwrap_or_default());

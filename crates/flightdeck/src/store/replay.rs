@@ -63,9 +63,11 @@ impl Reader {
             Cause::BudgetExceeded,
             Cause::TooManyApprovals,
         ];
-        let was_refused_late = late_causes
-            .iter()
-            .any(|cause| data.code.as_deref() == Some(cause.code_on(plane)));
+        // A caller's rate has a budget's code, but another status, and refuses before the loop rules.
+        let was_refused_late = late_causes.iter().any(|cause| {
+            data.code.as_deref() == Some(cause.code_on(plane))
+                && data.status == Some(cause.status())
+        });
         let was_counted = kind::INTENT.is(&kind) || was_refused_late || data.approval_id.is_some();
         if let Some(approval_id) = data.approval_id
             && let Some(index) = self.index_by_approval.get(&(approval_id, plane))

@@ -94,7 +94,7 @@ impl Change<'_> {
             } => {
                 let reason = Some("recovered after a database restore");
                 return self
-                    .put_session(workspace_id, session_id, *state, actor, reason)
+                    .put_session(workspace_id, session_id, state.clone(), actor, reason)
                     .await;
             }
             Entry::Key {

@@ -120,7 +120,9 @@ impl Change<'_> {
             std::mem::take(&mut self.unpublished).into_iter().unzip();
         let (workspace_ids, subjects): (Vec<_>, Vec<_>) = keys.into_iter().unzip();
         let lapses_at = |entry: &Entry| match entry {
-            Entry::Session { state, .. } if state.generation == 0 => state.kill?.expires_at,
+            Entry::Session { state, .. } if state.generation == 0 => {
+                state.kill.as_ref()?.expires_at
+            }
             _ => None,
         };
         let first = last - entries.len() as i64 + 1;

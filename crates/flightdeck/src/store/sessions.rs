@@ -18,7 +18,10 @@ const SESSIONS: &str = "(
         CASE WHEN cost > 0 OR unpriced_count = 0 THEN cost::float8 / 1e9 END AS cost_usd,
         CASE WHEN ends_at > now() THEN jsonb_build_object(
             'source', source, 'reason', reason, 'killedBy', killed_by, 'killedAt', killed_at,
-            'expiresAt', nullif(ends_at, 'infinity')) END AS kill
+            'expiresAt', nullif(ends_at, 'infinity'),
+            'message', (SELECT entry #> '{kill,message}' FROM revocations listed
+                WHERE listed.workspace_id = sessions.workspace_id
+                    AND subject = 'session ' || sessions.session_id)) END AS kill
     FROM sessions LEFT JOIN kills USING (session_id, workspace_id))";
 
 #[derive(Serialize, sqlx::FromRow, JsonSchema)]
@@ -57,6 +60,8 @@ pub struct Session {
 struct Kill {
     source: String,
     reason: Option<String>,
+    /// What the session's callers are told.
+    message: Option<String>,
     killed_by: String,
     killed_at: Time,
     expires_at: Option<Time>,

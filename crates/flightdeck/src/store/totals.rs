@@ -1,4 +1,4 @@
-//! Adds a batch of events to the totals of sessions, usage and spend.
+//! Adds a batch of events to the totals of sessions, callers, usage and spend.
 
 use std::borrow::Cow;
 use std::collections::{BTreeSet, HashMap};
@@ -12,7 +12,8 @@ use sqlx::PgConnection;
 
 use super::activity::{self, Activity};
 use super::change::Change;
-use super::spend::Growth;
+use super::key_spend::KeySpend;
+use super::warnings::Growth;
 use super::{bind_columns, indexable};
 use crate::error::Result;
 
@@ -24,6 +25,9 @@ pub struct Totals<'a> {
     sessions: HashMap<(&'a str, Text<'a>), SessionTotals<'a>>,
     usage: HashMap<UsageKey<'a>, TokenTotals>,
     activity: Activity<'a>,
+    key_spend: KeySpend<'a>,
+    /// The refusals by a budget.
+    overruns: Vec<&'a Event<'a, CallData<'a>>>,
 }
 
 /// What the batch adds to one session.
@@ -143,6 +147,15 @@ fn as_lines(names: &BTreeSet<Text<'_>>) -> String {
     names.join("\n")
 }
 
+/// The day that a call is charged to. That is the day on which it was reserved, which its id tells.
+pub(super) fn day_of(event: &Event<CallData>) -> NaiveDate {
+    let began = event.data.call_id.and_then(|id| {
+        let (seconds, _) = id.get_timestamp()?.to_unix();
+        Time::from_timestamp(seconds as i64, 0)
+    });
+    began.unwrap_or(event.timestamp).date_naive()
+}
+
 impl<'a> Totals<'a> {
     pub fn add(&mut self, event: &'a Event<CallData>) {
         let workspace_id = &*event.workspace_id;
@@ -158,15 +171,15 @@ impl<'a> Totals<'a> {
             self.activity.add(event);
         }
 
+        self.key_spend.add(event);
+        if data.overrun.is_some() {
+            self.overruns.push(event);
+        }
+
         let Some(usage) = data.usage else { return };
-        // A call is charged to the day on which it was reserved, which its id tells.
-        let began = data.call_id.and_then(|id| {
-            let (seconds, _) = id.get_timestamp()?.to_unix();
-            Time::from_timestamp(seconds as i64, 0)
-        });
         let usage_key = UsageKey {
             workspace_id,
-            day: began.unwrap_or(event.timestamp).date_naive(),
+            day: day_of(event),
             session_id: session_id.unwrap_or_default(),
             key_name: indexable(event.key_name.as_deref().unwrap_or_default()),
             provider_id: indexable(&data.server_id),
@@ -178,6 +191,7 @@ impl<'a> Totals<'a> {
     pub async fn write(&self, change: &mut Change<'_>) -> Result<()> {
         self.write_sessions(&mut change.sql).await?;
         self.activity.write(&mut change.sql).await?;
+        self.key_spend.write(&mut change.sql).await?;
         if !self.usage.is_empty() {
             self.write_usage(&mut change.sql).await?;
         }
@@ -195,7 +209,12 @@ impl<'a> Totals<'a> {
             let workspace = growth.entry(usage_key.workspace_id).or_default();
             *workspace.days.entry(usage_key.day).or_default() += tokens.cost;
         }
-        change.warn_of_budgets(&growth).await
+        for (key_day, added) in &self.key_spend.0 {
+            let workspace = growth.entry(key_day.workspace_id).or_default();
+            workspace.keys.insert((&key_day.name, key_day.day), *added);
+        }
+        change.warn_of_budgets(&growth).await?;
+        change.announce_overruns(&self.overruns).await
     }
 
     async fn write_usage(&self, sql: &mut PgConnection) -> Result<()> {

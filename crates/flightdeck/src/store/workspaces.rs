@@ -1,4 +1,4 @@
-//! Reads workspaces, their keys, upstreams and webhooks. It never returns a secret.
+//! Reads workspaces, their upstreams and webhooks. It never returns a secret.
 
 use arrestor_rules::Time;
 use arrestor_rules::call::Plane;
@@ -24,17 +24,6 @@ pub struct Workspace {
     #[schemars(with = "Vec<PolicySpec>", description = "")]
     pub policies: serde_json::Value,
     created_at: Time,
-}
-
-#[derive(Serialize, sqlx::FromRow, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct Key {
-    name: String,
-    workspace_id: String,
-    created_at: Time,
-    expires_at: Option<Time>,
-    revoked_at: Option<Time>,
-    agent: Option<String>,
 }
 
 #[derive(Serialize, sqlx::FromRow, JsonSchema)]
@@ -71,15 +60,6 @@ fn webhooks(workspace_id: Option<&str>) -> Listing {
 
 fn by_id(table: &'static str) -> Listing {
     Listing::new(table, &[("id", "text")], Direction::Ascending)
-}
-
-fn keys(workspace_id: &str) -> Listing {
-    Listing::new(
-        "api_keys",
-        &[("created_at", "timestamptz"), ("name", "text")],
-        Direction::Descending,
-    )
-    .filter("workspace_id = ?", Some(workspace_id))
 }
 
 fn upstreams(workspace_id: &str, plane: Plane) -> Listing {
@@ -126,21 +106,6 @@ impl Store {
         } else {
             Err(Error::no_workspace(workspace_id))
         }
-    }
-
-    pub async fn keys(&self, workspace_id: &str, paging: &Paging) -> Result<List<Key>> {
-        keys(workspace_id)
-            .page(&self.database.lookups, paging)
-            .await
-    }
-
-    /// Reads the newest key of that name, which is the live one if any is.
-    pub async fn key(&self, workspace_id: &str, name: &str) -> Result<Key> {
-        let key = keys(workspace_id)
-            .filter("name = ?", Some(name))
-            .first(&self.database.urgent)
-            .await?;
-        key.ok_or_else(|| Error::not_in(workspace_id, "key", name))
     }
 
     pub async fn webhooks(

@@ -33,7 +33,7 @@ pub struct Notice {
     /// The event's other members, which move into `data`.
     #[serde(flatten, skip_serializing)]
     others: Map<String, Value>,
-    /// Whether the event's approval has since been decided, or its session revived.
+    /// Whether the event's approval has since been decided, its session revived or its caller resumed.
     #[serde(skip)]
     pub is_outdated: bool,
 }
@@ -120,6 +120,9 @@ impl Notice {
             name if kind::APPROVAL_TIMEOUT.is(name) => "Nobody decided on a call in time".into(),
             name if kind::LOOP.is(name) => "An agent is looping".into(),
             kind::BUDGET_WARNING => "A budget is 80% used".into(),
+            kind::BUDGET_EXCEEDED => "A budget is refusing calls".into(),
+            kind::API_KEY_PAUSED => "A caller was paused".into(),
+            kind::API_KEY_RESUMED => "A caller was resumed".into(),
             kind::MCP_SESSION_KILLED | kind::AGENT_SESSION_KILLED => "A session was killed".into(),
             other => other.to_owned(),
         };

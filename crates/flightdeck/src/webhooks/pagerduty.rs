@@ -15,13 +15,17 @@ const DECIDED: [kind::Step; 3] = [
 ];
 
 /// Returns the key by which PagerDuty groups events into one incident. The events of an approval
-/// share a key, and otherwise all the events of a session do.
+/// share a key, as do those of a pause, and otherwise all the events of a session do.
 fn dedup_key(notice: &Notice) -> String {
     let has_code = notice.text("code").is_some();
+    let is_about_pause = [kind::API_KEY_PAUSED, kind::API_KEY_RESUMED].contains(&&*notice.kind);
     let approval_id = notice.text("approvalId");
     let (what, name) = match (approval_id, &notice.session_id, &notice.key_name) {
         (Some(approval_id), ..) if !has_code => ("approval", approval_id),
         (_, Some(session_id), _) => ("session", session_id.as_str()),
+        (_, _, Some(key_name)) if is_about_pause => ("pause", key_name.as_str()),
+        // A budget's news comes once, and no later event resolves it.
+        _ if notice.kind.starts_with("BUDGET_") => return notice.id.to_string(),
         (_, _, Some(key_name)) => ("key", key_name.as_str()),
         _ => return notice.id.to_string(),
     };
@@ -42,6 +46,7 @@ pub fn event(notice: &Notice, routing_key: &str) -> Value {
     });
     let resolves = notice.is_outdated
         || notice.kind == kind::AGENT_SESSION_REVIVED
+        || notice.kind == kind::API_KEY_RESUMED
         || DECIDED.iter().any(|step| step.is(&notice.kind));
     if resolves {
         return event;

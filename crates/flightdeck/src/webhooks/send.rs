@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use arrestor_rules::audit::kind;
 use arrestor_rules::text::excerpt;
 use arrestor_rules::upstream::upstream_uri;
 use arrestor_rules::webhook::{Destination, Format, signing_keys};
@@ -65,6 +66,12 @@ async fn send(
                     .store
                     .was_revived_since(&webhook.workspace_id, session_id, notice.timestamp)
                     .await?;
+            }
+            if is_retry
+                && notice.kind == kind::API_KEY_PAUSED
+                && let Some(name) = notice.key_name.as_deref()
+            {
+                notice.is_outdated = !shared.store.is_paused(&webhook.workspace_id, name).await?;
             }
         }
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use arrestor_cluster::{self as cluster, Claim, Cluster, Mark, Settlement, Shortfall};
 use arrestor_rules::audit::Outcome;
-use arrestor_rules::budget::Meter;
+use arrestor_rules::budget::{Meter, Overrun, Scope};
 use arrestor_rules::call::{Call, Plane};
 use arrestor_rules::digest::Digest;
 use arrestor_rules::refusal::{Cause, Refusal};
@@ -16,6 +16,7 @@ use tokio_util::task::AbortOnDropHandle;
 use uuid::Uuid;
 
 use super::totals::{Subject, Totals};
+use super::{Content, OutputRange};
 use crate::audit::CallResult;
 use crate::auth::Principal;
 use crate::background;
@@ -24,6 +25,8 @@ use crate::link::Link;
 
 /// How long a reservation lasts. A running call renews it, and a dead gateway's just end.
 const LEASE: Duration = Duration::from_secs(15);
+/// How often a call tries to reserve. Each cap may lower its output limit, and so may other calls.
+const MAX_TRIES: u32 = 8;
 
 pub struct Budgets {
     cluster: Arc<Cluster>,
@@ -40,7 +43,9 @@ pub(super) struct Reservation {
     meters: Vec<Meter>,
     /// `None` once it is settled.
     settlement: Option<Settlement>,
-    renewal: AbortOnDropHandle<()>,
+    renewal: Option<AbortOnDropHandle<()>>,
+    /// The output limit that was reserved for, if that is lower than the call's own.
+    pub(super) lowered_output_limit: Option<u64>,
 }
 
 impl Budgets {
@@ -54,126 +59,198 @@ impl Budgets {
     }
 
     pub(super) fn has_caps(principal: &Principal) -> bool {
-        principal.workspace.settings.budget.caps().next().is_some()
+        principal.budget.caps().next().is_some()
     }
 
-    /// `estimate` is the most that the call should cost, or `None` if it has no price.
     pub(super) async fn reserve(
         &self,
         principal: &Principal,
         call: &Call,
-        estimate: Option<Usd>,
+        content: &Content<'_>,
     ) -> Result<Option<Box<Reservation>>, Refusal> {
         let workspace = &principal.workspace;
-        let budget = &workspace.settings.budget;
-        if estimate.is_none() && budget.caps_money() {
-            return Err(Cause::BudgetExceeded.saying(format_args!(
-                "The model {} has no price, or none for `output`, so no budget in dollars can cover it",
-                call.label()
-            )));
-        }
-        let caps: Vec<(Meter, u64)> = budget
-            .caps()
-            .filter(|(meter, _)| applies(*meter, call))
-            .collect();
+        let caps = Vec::from_iter(
+            principal
+                .budget
+                .caps()
+                .filter(|(meter, _)| applies(*meter, call)),
+        );
         if caps.is_empty() {
             return Ok(None);
         }
-
-        let has_session_cap = caps.iter().any(|(meter, _)| meter.is_per_session());
-        let subject = Subject {
-            workspace_id: workspace.id.clone(),
-            session: if has_session_cap {
-                call.session.clone()
-            } else {
-                None
-            },
-            day: call.received_at.date_naive(),
-        };
-        let spend = self.totals.read(subject).await?;
-
-        let mut claims = Vec::new();
-        for &(meter, cap) in &caps {
-            let amount = if meter.is_money() {
-                estimate.unwrap_or_default().0
-            } else {
-                1
-            };
-            claims.push(Claim {
-                account: account(meter, call),
-                amount,
-                cap,
-                stored: stored(meter, &spend),
-            });
+        if content.estimate.is_none()
+            && let Some(&(meter, cap)) = caps.iter().find(|(meter, _)| meter.is_money())
+        {
+            return Err(unpriced(meter, cap, call));
         }
+
+        let spend = self.totals.read(subject(principal, call)).await?;
+        let mut command = cluster::Reservation {
+            workspace_id: workspace.id.clone(),
+            call_id: call.id,
+            claims: claims(
+                principal,
+                call,
+                &caps,
+                content.estimate.unwrap_or_default(),
+                &spend,
+            ),
+            shipped: shipped_marks(&spend),
+            now_ms: 0,
+            lease_ms: 0,
+        };
         let settlement = Settlement {
             workspace_id: workspace.id.clone(),
             call_id: call.id,
-            amounts: claims.iter().map(|claim| (claim.account, 0)).collect(),
+            amounts: command.claims[..caps.len()]
+                .iter()
+                .map(|claim| (claim.account, 0))
+                .collect(),
             recorded_at: Mark {
                 boot: self.boot,
                 offset: 0,
             },
         };
-        // Otherwise free calls, in sessions that they invent, could evict the workspace's accounts.
-        for (meter, _) in budget.caps() {
-            if !meter.is_per_session() && !applies(meter, call) {
-                claims.push(Claim::keeping(account(meter, call), stored(meter, &spend)));
-            }
-        }
+        // Made first, because one that is refused or abandoned may still stand on some gateway.
+        let mut reservation = Box::new(Reservation {
+            cluster: self.cluster.clone(),
+            cluster_timeout: workspace.settings.loops.cluster_timeout,
+            meters: caps.iter().map(|(meter, _)| *meter).collect(),
+            settlement: Some(settlement),
+            renewal: None,
+            lowered_output_limit: None,
+        });
 
-        let (now_ms, lease_ms) = self.clock.span_ms(LEASE);
-        let command = cluster::Reservation {
-            workspace_id: workspace.id.clone(),
-            call_id: call.id,
-            claims: claims.clone(),
-            shipped: shipped_marks(&spend),
-            now_ms,
-            lease_ms,
-        };
-        let cluster_timeout = workspace.settings.loops.cluster_timeout;
+        if let Err(Shortfall { claim, used }) = self
+            .fit(&mut command, &mut reservation, content.output)
+            .await
+        {
+            return Err(exceeded(
+                reservation.meters[claim],
+                &command.claims[claim],
+                used,
+                principal,
+                call,
+            ));
+        }
         let renewal = renew(
             self.cluster.clone(),
             self.clock.clone(),
-            command.clone(),
-            cluster_timeout,
+            command,
+            reservation.cluster_timeout,
         );
-        // Made first, because one that is refused or abandoned may still stand on some gateway.
-        let reservation = Box::new(Reservation {
-            cluster: self.cluster.clone(),
-            cluster_timeout,
-            meters: caps.iter().map(|(meter, _)| *meter).collect(),
-            settlement: Some(settlement),
-            renewal: AbortOnDropHandle::new(tokio::spawn(renewal)),
-        });
-        match self.cluster.reserve(command, cluster_timeout).await {
-            Ok(()) => Ok(Some(reservation)),
-            Err(Shortfall { claim, used }) => {
-                Err(exceeded(reservation.meters[claim], &claims[claim], used))
+        reservation.renewal = Some(AbortOnDropHandle::new(tokio::spawn(renewal)));
+        Ok(Some(reservation))
+    }
+
+    /// Has the cluster reserve the claims. Given an `output` range, it lowers those in dollars until they fit.
+    async fn fit(
+        &self,
+        command: &mut cluster::Reservation,
+        reservation: &mut Reservation,
+        output: Option<&OutputRange<'_>>,
+    ) -> Result<(), Shortfall> {
+        let mut tries_left = MAX_TRIES;
+        loop {
+            (command.now_ms, command.lease_ms) = self.clock.span_ms(LEASE);
+            let reserving = self
+                .cluster
+                .reserve(command.clone(), reservation.cluster_timeout);
+            let Err(shortfall) = reserving.await else {
+                return Ok(());
+            };
+            tries_left -= 1;
+            if tries_left == 0 || !reservation.meters[shortfall.claim].is_money() {
+                return Err(shortfall);
+            }
+
+            let room = Usd(command.claims[shortfall.claim]
+                .cap
+                .saturating_sub(shortfall.used));
+            let Some((limit, cost)) = output.and_then(|output| output.highest_within(room)) else {
+                return Err(shortfall);
+            };
+            reservation.lowered_output_limit = Some(limit);
+            for (meter, claim) in reservation.meters.iter().zip(&mut command.claims) {
+                if meter.is_money() {
+                    claim.amount = cost.0;
+                }
             }
         }
     }
 }
 
 fn applies(meter: Meter, call: &Call) -> bool {
-    let lacks_session = meter.is_per_session() && call.session.is_none();
+    let lacks_session = meter.scope() == Scope::Session && call.session.is_none();
     let is_free = meter.is_money() && call.plane != Plane::Llm;
     !lacks_session && !is_free
 }
 
-/// The number under which the cluster counts this meter, for the call's session or period.
-fn account(meter: Meter, call: &Call) -> u64 {
+/// Whose totals the call's claims need.
+fn subject(principal: &Principal, call: &Call) -> Subject {
+    let mut subject = Subject {
+        workspace_id: principal.workspace.id.clone(),
+        session: None,
+        key_name: None,
+        day: call.received_at.date_naive(),
+    };
+    for (meter, _) in principal.budget.caps() {
+        match meter.scope() {
+            Scope::Session if applies(meter, call) => subject.session.clone_from(&call.session),
+            Scope::Key => subject.key_name = Some(principal.name.clone()),
+            Scope::Session | Scope::Workspace => {}
+        }
+    }
+    subject
+}
+
+/// One claim for each of `caps`, in their order, and then some that only keep an account.
+fn claims(
+    principal: &Principal,
+    call: &Call,
+    caps: &[(Meter, u64)],
+    estimate: Usd,
+    spend: &Spend,
+) -> Vec<Claim> {
+    let mut claims = Vec::new();
+    for &(meter, cap) in caps {
+        claims.push(Claim {
+            account: account(meter, principal, call),
+            amount: if meter.is_money() { estimate.0 } else { 1 },
+            cap,
+            stored: stored(meter, spend),
+        });
+    }
+    // Otherwise free calls, in sessions that they invent, could evict the accounts that outlast a session.
+    for (meter, _) in principal.budget.caps() {
+        if meter.scope() != Scope::Session && !applies(meter, call) {
+            claims.push(Claim::keeping(
+                account(meter, principal, call),
+                stored(meter, spend),
+            ));
+        }
+    }
+    claims
+}
+
+/// The number under which the cluster counts this meter, for the call's session, caller and period.
+fn account(meter: Meter, principal: &Principal, call: &Call) -> u64 {
     let day = call.received_at.date_naive();
+    // Redis shares accounts with the first release, so these spellings must stay.
     let period = match meter {
-        Meter::DailyUsd => day.to_string(),
-        Meter::MonthlyUsd => format!("{}-{}", day.year(), day.month()),
-        Meter::SessionCalls | Meter::SessionUsd => call
+        Meter::MonthlyUsd | Meter::KeyMonthlyUsd => format!("{}-{}", day.year(), day.month()),
+        _ => day.to_string(),
+    };
+    let subject = match meter.scope() {
+        Scope::Session => call
             .session
             .as_ref()
             .map(ToString::to_string)
             .unwrap_or_default(),
+        Scope::Key => format!("{period} {}", principal.name),
+        Scope::Workspace => period,
     };
-    Digest::of_parts(&[meter.setting().as_bytes(), period.as_bytes()]).short()
+    Digest::of_parts(&[meter.setting().as_bytes(), subject.as_bytes()]).short()
 }
 
 /// What Postgres has for this meter.
@@ -181,8 +258,13 @@ fn stored(meter: Meter, spend: &Spend) -> u64 {
     match meter {
         Meter::SessionCalls => spend.session_calls,
         Meter::SessionUsd => spend.session_cost,
+        Meter::KeyDailyCalls => spend.key_day_calls,
+        Meter::KeyDailyUsd => spend.key_day_cost,
+        Meter::KeyMonthlyUsd => spend.key_month_cost,
         Meter::DailyUsd => spend.day_cost,
         Meter::MonthlyUsd => spend.month_cost,
+        // Only the cluster counts a rate.
+        Meter::KeyCallsPerMinute => 0,
     }
 }
 
@@ -197,22 +279,39 @@ fn shipped_marks(spend: &Spend) -> Vec<Mark> {
     spend.shipped.iter().filter_map(mark).collect()
 }
 
-fn exceeded(meter: Meter, claim: &Claim, used: u64) -> Refusal {
+fn exceeded(meter: Meter, claim: &Claim, used: u64, principal: &Principal, call: &Call) -> Refusal {
     let setting = meter.setting();
+    let (whose, who) = match meter.scope() {
+        Scope::Key => (format!(" for '{}'", principal.name), "this caller"),
+        Scope::Session | Scope::Workspace => (String::new(), "this session"),
+    };
     let message = if meter.is_money() {
         format!(
-            "`{setting}` is {}: {} is spent or reserved, and this call could cost {}",
+            "`{setting}` is {}{whose}: {} is spent or reserved, and this call could cost {}",
             Usd(claim.cap),
             Usd(used),
             Usd(claim.amount)
         )
     } else {
         format!(
-            "`{setting}` is {}, and this session has made {used} calls",
+            "`{setting}` is {}{whose}, and {who} has made {used} calls",
             claim.cap
         )
     };
-    Cause::BudgetExceeded.saying(message)
+    Refusal {
+        overrun: Some(Overrun::new(meter, claim.cap, Some(used), call.received_at).into()),
+        ..Cause::BudgetExceeded.saying(message)
+    }
+}
+
+fn unpriced(meter: Meter, cap: u64, call: &Call) -> Refusal {
+    Refusal {
+        overrun: Some(Overrun::new(meter, cap, None, call.received_at).into()),
+        ..Cause::BudgetExceeded.saying(format_args!(
+            "The model {} has no price, or none for `output`, so no budget in dollars can cover it",
+            call.label()
+        ))
+    }
 }
 
 async fn renew(
@@ -251,7 +350,7 @@ impl Reservation {
 
     pub(super) async fn settle(mut self: Box<Self>) {
         // A renewal that came after the settlement would reserve the amount once more.
-        self.renewal.abort();
+        self.renewal = None;
         if let Some(settlement) = self.settlement.take() {
             self.cluster.settle(settlement, self.cluster_timeout).await;
         }

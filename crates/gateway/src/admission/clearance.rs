@@ -10,6 +10,7 @@ use arrestor_rules::loops::Step;
 use uuid::Uuid;
 
 use super::budget::Reservation;
+use super::callers::CallerEntry;
 use super::extras::Extras;
 use super::loops::LoopEntry;
 use super::{Content, Inspector, Proposal, Round};
@@ -32,6 +33,7 @@ pub struct Clearance {
     /// The earlier round that the call continues.
     pub(super) continues: Option<Box<Round>>,
     pub(super) loop_entry: Option<LoopEntry>,
+    pub(super) caller_entry: Option<Box<CallerEntry>>,
     pub(super) reservation: Option<Box<Reservation>>,
 }
 
@@ -67,6 +69,7 @@ impl Clearance {
             approval: None,
             continues: None,
             loop_entry: None,
+            caller_entry: None,
             reservation: None,
         };
         (Box::new(clearance), proposal.content)
@@ -102,6 +105,11 @@ impl Clearance {
         }
     }
 
+    /// The output limit that the call must be sent with, if the budgets have lowered its own.
+    pub fn lowered_output_limit(&self) -> Option<u64> {
+        self.reservation.as_ref()?.lowered_output_limit
+    }
+
     pub fn take_edits(&mut self) -> Edits {
         std::mem::take(&mut self.edits)
     }
@@ -115,6 +123,7 @@ impl Clearance {
             continues: self.continues.as_ref().map(|round| round.after),
             approval_id: self.approval.as_ref().and_then(|approval| approval.id),
             released_by: self.approval.as_ref().map(|approval| approval.released_by),
+            output_limit: self.lowered_output_limit(),
         }
     }
 
@@ -154,6 +163,9 @@ impl Clearance {
     pub async fn settle(&mut self, result: &CallResult) {
         if let Some(entry) = self.loop_entry.take() {
             entry.finish(result).await;
+        }
+        if let Some(entry) = self.caller_entry.take() {
+            Box::pin(entry.finish(result.outcome)).await;
         }
         if let Some(reservation) = self.reservation.take() {
             Box::pin(reservation.settle()).await;

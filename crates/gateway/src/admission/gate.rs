@@ -7,15 +7,17 @@ use arrestor_rules::call::{Call, SessionId};
 use arrestor_rules::refusal::{Cause, Refusal};
 use arrestor_rules::settings::WhenMissing;
 
-use crate::auth::{Credential, Directory, Principal};
+use crate::auth::{Credential, Principal};
 use crate::containment::Containment;
-use crate::snapshot::{CurrentSnapshot, install_settings};
+use crate::issuers::IssuerKeys;
+use crate::snapshot::{CurrentSnapshot, Snapshot, install_settings};
 use crate::workspace::Workspace;
 
 #[derive(Clone)]
 pub struct Gate {
     pub snapshot: Arc<CurrentSnapshot>,
     pub containment: Arc<Containment>,
+    pub issuer_keys: Arc<IssuerKeys>,
 }
 
 impl Gate {
@@ -29,15 +31,35 @@ impl Gate {
         self.snapshot.load().is_some() && self.containment.is_complete()
     }
 
-    pub fn authenticate(
-        &self,
-        credential: Option<Credential>,
-        now: Time,
-    ) -> Result<Arc<Principal>, Refusal> {
-        self.look_up(|principals| principals.authenticate(credential, now))
+    /// The configuration in force, if the gateway is ready.
+    pub fn current_snapshot(&self) -> Result<Arc<Snapshot>, Refusal> {
+        self.look_up(|snapshot| Ok(snapshot.clone()))
     }
 
-    /// Refuses a revoked key, a disabled workspace, a killed session and a stale list.
+    pub async fn authenticate(
+        &self,
+        credential: Option<Credential<'_>>,
+        now: Time,
+    ) -> Result<Arc<Principal>, Refusal> {
+        let Some(credential) = credential else {
+            return self.look_up(|_| Err(Refusal::invalid_key()));
+        };
+        if let Some(principal) =
+            self.look_up(|snapshot| snapshot.principals.recognise(credential, now))?
+        {
+            return Ok(principal);
+        }
+        let snapshot = self.current_snapshot()?;
+        Box::pin(
+            snapshot
+                .principals
+                .verify(credential, &self.issuer_keys, now),
+        )
+        .await
+    }
+
+    /// Refuses a revoked key, a disabled workspace, a paused caller, a killed session and a stale
+    /// list.
     ///
     /// Returns the session's generation.
     pub fn screen(
@@ -80,7 +102,7 @@ impl Gate {
         session: Option<&SessionId>,
     ) -> Result<Arc<Principal>, Refusal> {
         let now = self.now();
-        let current = self.look_up(|principals| principals.find(principal.id, now))?;
+        let current = self.look_up(|snapshot| snapshot.principals.find(principal, now))?;
         self.screen(&current, session, now)?;
         Ok(current)
     }
@@ -110,16 +132,19 @@ impl Gate {
         if workspace.settings.kill_interrupts_streams {
             return Some(stop);
         }
-        let kill = self.containment.kill_of(principal, session?)?;
-        kill.interrupts.then_some(stop)
+        let mut kills = session
+            .into_iter()
+            .chain([&principal.pause_id])
+            .filter_map(|id| self.containment.kill_of(principal, id));
+        kills.any(|kill| kill.interrupts).then_some(stop)
     }
 
-    fn look_up(
+    fn look_up<T>(
         &self,
-        find: impl FnOnce(&Directory) -> Result<Arc<Principal>, Refusal>,
-    ) -> Result<Arc<Principal>, Refusal> {
+        find: impl FnOnce(&Arc<Snapshot>) -> Result<T, Refusal>,
+    ) -> Result<T, Refusal> {
         match &*self.snapshot.load() {
-            Some(snapshot) if self.containment.is_complete() => find(&snapshot.principals),
+            Some(snapshot) if self.containment.is_complete() => find(snapshot),
             _ => Err(Cause::NotReady.saying(
                 "This gateway is waiting for its configuration and revocation list from Flightdeck",
             )),

@@ -172,8 +172,7 @@ impl Loops {
         };
         counters.get_or_create(&label).inc();
 
-        let is_hop_rate = is_hop && refusal.cause == Cause::Rate;
-        if settings.loops.auto_kill && !is_hop_rate {
+        if settings.loops.auto_kill && is_runaway(call, &refusal) {
             let kill = AutoKill {
                 workspace_id: principal.workspace.id.to_string(),
                 session_id: session.clone(),
@@ -197,6 +196,16 @@ impl Loops {
             self.link.poll_now.notify_one();
             self.cluster.kill(kill, cluster_timeout).await;
         }
+    }
+}
+
+/// Whether a refusal is for a loop that may kill its session and pause its caller. A session that is
+/// over its rate of hops is only slowed down.
+pub(super) fn is_runaway(call: &Call, refusal: &Refusal) -> bool {
+    match refusal.cause {
+        Cause::Loop => true,
+        Cause::Rate => call.plane != Plane::A2a,
+        _ => false,
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod approval;
 mod budget;
+mod callers;
 mod clearance;
 mod content;
 pub mod extras;
@@ -20,12 +21,14 @@ use approval::{ClaimGuard, HeldCall};
 use arrestor_rules::call::{Call, Plane};
 use arrestor_rules::refusal::Refusal;
 pub use budget::Budgets;
+pub use callers::Callers;
 pub use clearance::Clearance;
 pub use content::{Inspector, Side};
 pub use gate::Gate;
 pub use local::LocalApproval;
+use loops::LoopEntry;
 pub use loops::Loops;
-pub use proposal::{Content, Proposal};
+pub use proposal::{Content, OutputRange, Proposal};
 pub use round::Round;
 
 use crate::audit::Recorder;
@@ -35,6 +38,7 @@ use crate::auth::Principal;
 pub struct Controls {
     pub gate: Gate,
     pub recorder: Arc<Recorder>,
+    pub callers: Callers,
     pub loops: Loops,
     pub approvals: Approvals,
     pub budgets: Budgets,
@@ -64,6 +68,9 @@ impl Controls {
             refusal,
             claimed,
         );
+        if let Some(entry) = clearance.caller_entry.take() {
+            Box::pin(entry.withdraw()).await;
+        }
         drop(clearance);
         Box::pin(self.finish_writing()).await;
         Err(refusal)
@@ -76,7 +83,7 @@ impl Controls {
         content: &Content<'_>,
         claim_guard: &mut ClaimGuard<'_>,
     ) -> Result<(), Refusal> {
-        // 1. Stops: a revoked key, a disabled workspace, a killed session or a stale list.
+        // 1. Stops: a revoked key, a disabled workspace, a pause, a kill or a stale list.
         let generation = self
             .gate
             .screen_call(&clearance.principal, &clearance.call)?;
@@ -97,7 +104,18 @@ impl Controls {
         }
         clearance.note_compared_digest(content);
 
-        // 4. Loops and approval. A further round of an admitted call has passed both already. An
+        // 4. The caller's rate. It comes before the loop rules, so that trying again is no loop, and
+        //    before a hold, so that it never uses up a grant.
+        if let Some(mut entry) = self.callers.entry(&clearance.principal, &clearance.call) {
+            Box::pin(
+                self.callers
+                    .count(&clearance.principal, &clearance.call, &mut entry),
+            )
+            .await?;
+            clearance.caller_entry = Some(entry);
+        }
+
+        // 5. Loops and approval. A further round of an admitted call has passed both already. An
         //    MCP call may have been approved as the local call that asked for it.
         let approval_rules = &clearance.principal.workspace.settings.approval;
         let approval_rule = approval_rules.matching(&clearance.call).or(policy_hold);
@@ -125,25 +143,46 @@ impl Controls {
         } else if !has_local_approval && let Some(rule) = approval_rule {
             Box::pin(self.hold(clearance, content, rule, generation, claim_guard)).await?;
         } else {
-            clearance.loop_entry = self
-                .loops
-                .count(&clearance.principal, &clearance.call, generation)
-                .await?;
+            clearance.loop_entry = self.count_for_loops(clearance, generation).await?;
         }
 
-        // 5. Budgets. They come last, so that a call reserves nothing while it waits.
+        // 6. Budgets. They come last, so that a call reserves nothing while it waits.
         if !is_local && Budgets::has_caps(&clearance.principal) {
-            let reserve =
-                self.budgets
-                    .reserve(&clearance.principal, &clearance.call, content.estimate);
+            let reserve = self
+                .budgets
+                .reserve(&clearance.principal, &clearance.call, content);
             clearance.reservation = Box::pin(reserve).await?;
         }
 
-        // 6. The audit. A disk that refused the last write gets another try, for the intent's sake.
+        // 7. The audit. A disk that refused the last write gets another try, for the intent's sake.
         if self.recorder.spool.is_stuck() {
             Box::pin(self.recorder.spool.catch_up()).await;
         }
         Ok(())
+    }
+
+    /// Applies the session's loop rules, and then those that pause its caller.
+    async fn count_for_loops(
+        &self,
+        clearance: &Clearance,
+        generation: u32,
+    ) -> Result<Option<LoopEntry>, Refusal> {
+        let Clearance {
+            principal, call, ..
+        } = clearance;
+        let counted = self.loops.count(principal, call, generation).await;
+        match (&counted, &call.session, &clearance.caller_entry) {
+            (Err(refusal), Some(session), _) if loops::is_runaway(call, refusal) => {
+                Box::pin(
+                    self.callers
+                        .note_loop(principal, session, generation, refusal),
+                )
+                .await;
+            }
+            (Ok(_), _, Some(entry)) => self.callers.check_failures(principal, call, entry).await?,
+            _ => {}
+        }
+        counted
     }
 
     /// Holds a call until it is released.
@@ -167,11 +206,7 @@ impl Controls {
         let loop_entry = if joined.may_be_retry() {
             self.loops.entry(&clearance.principal, &clearance.call)
         } else {
-            Box::pin(
-                self.loops
-                    .count(&clearance.principal, &clearance.call, generation),
-            )
-            .await?
+            Box::pin(self.count_for_loops(clearance, generation)).await?
         };
 
         let (principal, approval) = held.wait(joined, claim_guard).await?;

@@ -39,6 +39,7 @@ pub fn judge(principal: &Principal, call: &Call, content: &Content, now: Time) -
     let facts = Facts {
         call,
         key_name: &principal.name,
+        claims: principal.token.as_ref().map(|token| &*token.claims),
         caller: calling_agent.map_or("", |id| id),
         arguments: content.arguments,
         now,

@@ -1,5 +1,6 @@
 //! What a plane asks admission to let through.
 
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use arrestor_rules::call::Call;
@@ -32,6 +33,8 @@ pub struct Content<'a> {
     pub extras: &'a (dyn Fn() -> Extras + Sync),
     /// The most that the call should cost. `None` if that has no price.
     pub estimate: Option<Usd>,
+    /// The output limits that a model call could be sent with, should its own not fit a budget.
+    pub output: Option<&'a OutputRange<'a>>,
     /// The bytes that stay in memory while the call is held.
     pub size: usize,
     /// The earlier round that the call claims to continue.
@@ -45,6 +48,32 @@ pub struct Content<'a> {
     pub notice_interval: Duration,
 }
 
+/// The output limits that a model call can have, in tokens, and what it could cost with each.
+pub struct OutputRange<'a> {
+    pub limits: RangeInclusive<u64>,
+    pub most_cost: &'a (dyn Fn(u64) -> Option<Usd> + Sync),
+}
+
+impl OutputRange<'_> {
+    /// The highest limit at which the call costs at most `room`, and that cost.
+    pub(super) fn highest_within(&self, room: Usd) -> Option<(u64, Usd)> {
+        let mut best = None;
+        let mut low = *self.limits.start();
+        let mut high = *self.limits.end();
+        while low <= high {
+            let limit = low.midpoint(high);
+            let cost = (self.most_cost)(limit)?;
+            if cost <= room {
+                best = Some((limit, cost));
+                low = limit.checked_add(1)?;
+            } else {
+                high = limit.checked_sub(1)?;
+            }
+        }
+        best
+    }
+}
+
 impl<'a> Content<'a> {
     /// A call that is free, and sends nothing but its arguments.
     pub fn new(arguments: &'a str, size: usize) -> Self {
@@ -55,6 +84,7 @@ impl<'a> Content<'a> {
             answers: None,
             extras: &Extras::default,
             estimate: Some(Usd(0)),
+            output: None,
             size,
             continues: None,
             local_approval: None,

@@ -27,8 +27,9 @@ const MAX_SUBJECTS: usize = 100_000;
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Subject {
     pub workspace_id: Arc<str>,
-    /// Given only if a cap needs one.
+    /// These two are given only if a cap needs them.
     pub session: Option<SessionId>,
+    pub key_name: Option<Arc<str>>,
     pub day: NaiveDate,
 }
 
@@ -106,6 +107,7 @@ impl CachedSpend {
         let request = &SpendRequest {
             workspace_id: subject.workspace_id.to_string(),
             session_id: subject.session.as_ref().map(ToString::to_string),
+            key_name: subject.key_name.as_deref().map(Into::into),
             day: subject.day.to_string(),
         };
         let get_spend = |mut client: Client| async move { client.get_spend(request.clone()).await };

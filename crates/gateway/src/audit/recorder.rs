@@ -11,6 +11,7 @@ use arrestor_rules::digest::Digest;
 use arrestor_rules::refusal::Cause;
 use arrestor_rules::usage::Usage;
 use chrono::SubsecRound;
+use hashlink::LruCache;
 use parking_lot::Mutex;
 use uuid::Uuid;
 
@@ -19,6 +20,9 @@ use crate::auth::Principal;
 use crate::clock::Clock;
 use crate::containment::Containment;
 use crate::metrics::Metrics;
+
+/// An overrun that is forgotten is only recorded once more.
+const MAX_RECORDED_OVERRUNS: usize = 100_000;
 
 pub struct Recorder {
     pub spool: Arc<Spool>,
@@ -30,6 +34,8 @@ pub struct Recorder {
     pub(super) refusal_throttle: Mutex<RefusalThrottle>,
     /// Limits findings and the verdicts of rules that only observe. The others are not counted.
     pub(super) observation_throttle: Mutex<RefusalThrottle>,
+    /// The workspaces and topics of the budgets whose first refusal on this gateway is on record.
+    pub(super) recorded_overruns: Mutex<LruCache<(Arc<str>, Digest), ()>>,
 }
 
 /// What an intent says beside the call itself.
@@ -40,6 +46,8 @@ pub struct Intent {
     pub approval_id: Option<Uuid>,
     /// What released the call, if it needed approval.
     pub released_by: Option<Release>,
+    /// The output limit that the budgets have given it.
+    pub output_limit: Option<u64>,
 }
 
 /// How a call that was admitted has ended.
@@ -68,6 +76,7 @@ impl Recorder {
             metrics,
             refusal_throttle: Mutex::default(),
             observation_throttle: Mutex::default(),
+            recorded_overruns: Mutex::new(LruCache::new(MAX_RECORDED_OVERRUNS)),
         }
     }
 
@@ -87,6 +96,7 @@ impl Recorder {
             continues: intent.continues,
             approval_id: intent.approval_id,
             released_by: intent.released_by,
+            output_limit: intent.output_limit,
             ..describe_fully(call)
         };
         let line = self.line(kind::INTENT.on(call.plane), at, principal, call, data);

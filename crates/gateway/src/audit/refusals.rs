@@ -1,6 +1,7 @@
 //! Records refusals. They are throttled, so that one runaway agent cannot fill the spool.
 
 use arrestor_rules::audit::{CallData, Event, RefusalThrottle, kind};
+use arrestor_rules::budget::Scope;
 use arrestor_rules::call::{Call, Plane, SessionId};
 use arrestor_rules::refusal::{Cause, Refusal};
 use arrestor_rules::revocations::KillSource;
@@ -39,7 +40,8 @@ impl Recorder {
         let kill = self.enforced_kill(principal, call, &refusal);
         let is_first_enforcement = kill.is_some_and(|kill| kill.is_first);
 
-        let must_be_recorded = claimed.is_some() || is_first_enforcement;
+        let is_first_overrun = self.is_first_overrun(principal, &refusal);
+        let must_be_recorded = claimed.is_some() || is_first_enforcement || is_first_overrun;
         if !must_be_recorded && !self.has_allowance(&self.refusal_throttle, principal, call, cause)
         {
             return refusal;
@@ -59,6 +61,7 @@ impl Recorder {
             latency_ms: Some(latency_ms(call, self.clock.now())),
             code: Some(code.into()),
             source: kill.map(|kill| kill.source),
+            overrun: refusal.overrun.as_deref().cloned(),
             ..describe_verdict(call, &refusal)
         };
         self.append(kind, principal, call, data);
@@ -131,6 +134,23 @@ impl Recorder {
                 ..describe_verdict(call, refusal)
             };
             self.append(kind, principal, call, data);
+        }
+    }
+
+    /// Whether this is the first call here that its budget refuses in this period. Flightdeck tells
+    /// people from that record, so it is never only counted.
+    ///
+    /// A session's budget is left out, since an agent can invent sessions without end.
+    fn is_first_overrun(&self, principal: &Principal, refusal: &Refusal) -> bool {
+        match &refusal.overrun {
+            Some(overrun) if overrun.scope() != Scope::Session => {
+                let topic = (
+                    principal.workspace.id.clone(),
+                    overrun.topic(&principal.name, ""),
+                );
+                self.recorded_overruns.lock().insert(topic, ()).is_none()
+            }
+            _ => false,
         }
     }
 

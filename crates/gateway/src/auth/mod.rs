@@ -1,18 +1,24 @@
 //! Who is calling. A credential becomes a [`Principal`] here, and nothing else reads it.
 
 mod directory;
+mod tokens;
 
 use std::pin::Pin;
 use std::sync::Arc;
 
 use arrestor_net::secret::bearer;
 use arrestor_rules::Time;
+use arrestor_rules::budget::{Budget, KeyBudget};
+use arrestor_rules::call::SessionId;
 use arrestor_rules::digest::Digest;
+use arrestor_rules::issuer::Claims;
 pub use directory::Directory;
 use http::header::AUTHORIZATION;
 use http::{HeaderMap, HeaderName};
 
 use crate::heavy;
+use crate::issuers::Issuer;
+use crate::upstream::Sender;
 use crate::workspace::Workspace;
 
 const X_API_KEY: HeaderName = HeaderName::from_static("x-api-key");
@@ -27,11 +33,47 @@ pub struct Principal {
     pub workspace: Arc<Workspace>,
     /// The A2A agent that it acts as.
     pub agent: Option<Arc<str>>,
+    /// When its key or its token expires.
     pub expires_at: Option<Time>,
-    heavy_turns: heavy::Turns,
+    /// The workspace's caps, with those that it has of its own.
+    pub budget: Budget,
+    /// The id under which the revocation list would have its pause.
+    pub pause_id: SessionId,
+    /// `None` if it came with a key.
+    pub token: Option<VerifiedToken>,
+    heavy_turns: Arc<heavy::Turns>,
+}
+
+/// A token whose signature was good.
+#[derive(Clone)]
+pub struct VerifiedToken {
+    pub issuer: Arc<Issuer>,
+    pub claims: Arc<Claims>,
 }
 
 impl Principal {
+    fn new(id: PrincipalId, name: &str, workspace: &Arc<Workspace>, own_caps: &KeyBudget) -> Self {
+        Self {
+            id,
+            name: name.into(),
+            workspace: workspace.clone(),
+            agent: None,
+            expires_at: None,
+            budget: workspace.settings.budget.overridden_by(own_caps),
+            pause_id: SessionId::for_pause(name),
+            token: None,
+            heavy_turns: Arc::default(),
+        }
+    }
+
+    /// This caller in this session, as an upstream may be told of it.
+    pub fn sender<'a>(&'a self, session: Option<&'a SessionId>) -> Sender<'a> {
+        Sender {
+            caller: &self.name,
+            session,
+        }
+    }
+
     /// Runs `work`, which reads and judges a request of this size, so that it holds up no other call.
     pub async fn work_on<T>(&self, bytes: usize, mut work: Pin<Box<impl Future<Output = T>>>) -> T {
         let may_loop_long = bytes > CHEAP_TO_LOOP_OVER_BYTES && self.workspace.policy.has_loops();
@@ -54,6 +96,13 @@ impl PrincipalId {
     /// an old key's name inherits nothing, and what the first release stored or sealed stays valid.
     fn of_key(stored_digest: Digest) -> Self {
         Self(stored_digest)
+    }
+
+    /// The id of a caller with tokens is the same for all of them, so a renewed one loses nothing.
+    fn of_token_caller(workspace: &Workspace, issuer: &Issuer, name: &str) -> Self {
+        let issuer_url = issuer.spec.issuer.trim_end_matches('/');
+        let parts = ["token", &workspace.id, issuer_url, name];
+        Self(Digest::of_parts(&parts.map(str::as_bytes)))
     }
 
     pub fn digest(&self) -> &Digest {

@@ -131,7 +131,9 @@ impl Journal {
         for line in whole_lines {
             match self.open_line(line) {
                 Ok(change) => {
-                    if outcome.is_ok() || matches!(change, Change::AutoKill(_)) {
+                    if outcome.is_ok()
+                        || matches!(change, Change::AutoKill(_) | Change::AutoPause(_))
+                    {
                         state.apply(change);
                     }
                 }

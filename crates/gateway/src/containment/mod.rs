@@ -1,6 +1,6 @@
 //! Tracks which sessions, keys and workspaces are stopped.
 //!
-//! Every call reads this state. The poll and auto-kills change it.
+//! Every call reads this state. The poll and auto-kills change it. A pause is kept as a kill is.
 
 mod journal;
 mod state;
@@ -109,17 +109,25 @@ impl Containment {
             }
         }
 
+        if let Err(pause) = state.generation_or_kill(workspace_id, &principal.pause_id, &self.clock)
+        {
+            return Err(Refusal::key_paused(&principal.name).explained_by(&pause));
+        }
+
         let Some(session) = session else {
             return Ok(then(0));
         };
-        if let Some(generation) = state.generation_without_kill(workspace_id, session) {
-            return Ok(then(generation));
+        match state.generation_or_kill(workspace_id, session, &self.clock) {
+            Ok(generation) => Ok(then(generation)),
+            Err(kill) => Err(Refusal::session_killed(session).explained_by(&kill)),
         }
-        let session_state = state.session(workspace_id, session, self.clock.earliest());
-        if session_state.kill.is_some() {
-            return Err(Refusal::session_killed(session));
-        }
-        Ok(then(session_state.generation))
+    }
+
+    /// How often the caller has been resumed.
+    pub fn generation_of(&self, principal: &Principal) -> u32 {
+        let list = &self.state.read().list;
+        list.session(&principal.workspace.id, &principal.pause_id)
+            .generation
     }
 
     /// Returns the session's kill, if it has one, and whether this is the first call that the kill
@@ -167,7 +175,7 @@ impl Containment {
         Some((kill, is_first))
     }
 
-    /// The session's kill, if one is in force.
+    /// The kill of a session, or the pause that has this id, if one is in force.
     pub fn kill_of(&self, principal: &Principal, session: &SessionId) -> Option<Kill> {
         let state = self.state.read();
         state
@@ -175,7 +183,7 @@ impl Containment {
             .kill
     }
 
-    /// Puts an auto-kill in force. Returns false if the session was killed already, or if the
+    /// Puts an auto-kill, or an automatic pause, in force. Returns false if the session was killed already, or if the
     /// auto-kill is out of date.
     pub fn auto_kill(&self, kill: AutoKill) -> bool {
         let mut unwritten = self.unwritten.lock();
@@ -188,7 +196,7 @@ impl Containment {
         let is_new =
             session_state.kill.is_none() && !session_state.settles(&kill) && now < kill.expires_at;
         if is_new {
-            self.commit(&mut unwritten, Change::AutoKill(kill));
+            self.commit(&mut unwritten, Change::decided(kill));
             self.changed.send_replace(());
         }
         is_new

@@ -8,6 +8,8 @@ use arrestor_rules::call::{Plane, SessionId};
 use arrestor_rules::revocations::{AutoKill, Entry, Kill, Position, RevocationList, SessionState};
 use serde::{Deserialize, Serialize};
 
+use crate::clock::Clock;
+
 /// One change to the state. Each is one line of the journal.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -18,8 +20,22 @@ pub enum Change {
         entries: Vec<Entry>,
     },
     AutoKill(AutoKill),
+    /// The first release cannot read this. After a rollback it therefore fetches the list anew, and
+    /// does not report the pause as a kill.
+    AutoPause(AutoKill),
     /// A kill has stopped its first call on a plane. The time is when that kill expires.
     Enforced(Enforcement, Option<Time>),
+}
+
+impl Change {
+    /// The change for a kill or a pause that some gateway has decided on.
+    pub fn decided(kill: AutoKill) -> Self {
+        if kill.is_pause() {
+            Self::AutoPause(kill)
+        } else {
+            Self::AutoKill(kill)
+        }
+    }
 }
 
 /// A kill whose first refusal on a plane is on record.
@@ -62,7 +78,7 @@ impl State {
                     !self.list.session(workspace_id, session).settles(kill)
                 });
             }
-            Change::AutoKill(kill) => {
+            Change::AutoKill(kill) | Change::AutoPause(kill) => {
                 let listed = self.list.session(&kill.workspace_id, &kill.session_id);
                 if !listed.settles(&kill) {
                     let key = (kill.workspace_id.as_str().into(), kill.session_id.clone());
@@ -78,19 +94,29 @@ impl State {
     /// The session's generation, and its kill if one is in force.
     pub fn session(&self, workspace_id: &Arc<str>, session: &SessionId, now: Time) -> SessionState {
         let listed = self.list.session(workspace_id, session);
-        let kill = match listed.kill {
-            Some(kill) if kill.is_live(now) => Some(kill),
+        let kill = match &listed.kill {
+            Some(kill) if kill.is_live(now) => Some(kill.clone()),
             _ => self.unreported_kill(workspace_id, session, now),
         };
         SessionState { kill, ..listed }
     }
 
-    /// The session's generation, if it plainly has no kill, live or expired. That holds for nearly
-    /// every call, and takes no look at the clock.
-    pub fn generation_without_kill(&self, workspace_id: &str, session: &SessionId) -> Option<u32> {
+    /// The session's generation, or else the kill that is in force.
+    pub fn generation_or_kill(
+        &self,
+        workspace_id: &Arc<str>,
+        session: &SessionId,
+        clock: &Clock,
+    ) -> Result<u32, Kill> {
+        // Nearly every call plainly has no kill, live or expired, and needs no look at the clock.
         let listed = self.list.session(workspace_id, session);
-        let has_no_kill = listed.kill.is_none() && self.unreported.is_empty();
-        has_no_kill.then_some(listed.generation)
+        if listed.kill.is_none() && self.unreported.is_empty() {
+            return Ok(listed.generation);
+        }
+        match self.session(workspace_id, session, clock.earliest()).kill {
+            Some(kill) => Err(kill),
+            None => Ok(listed.generation),
+        }
     }
 
     /// The session's auto-kill, if it is live and the list does not show it yet.
@@ -129,7 +155,7 @@ impl State {
             complete: self.complete,
             entries: self.list.entries().collect(),
         });
-        let kills = self.unreported.values().cloned().map(Change::AutoKill);
+        let kills = self.unreported.values().cloned().map(Change::decided);
         let enforcements = self
             .enforced
             .iter()

@@ -21,6 +21,7 @@ fn page_with_kill(version: i64) -> Page {
         source: KillSource::Operator,
         expires_at: None,
         interrupts: false,
+        message: None,
     });
     let entry = Entry::Session {
         workspace_id: "acme".into(),

@@ -6,7 +6,7 @@ use arrestor_rules::upstream::Api;
 use bytes::Bytes;
 use http::HeaderMap;
 
-use super::McpCaller;
+use super::{McpCaller, OutputLimit};
 use crate::admission::Clearance;
 use crate::admission::extras::meta;
 use crate::upstream::mcp;
@@ -42,6 +42,8 @@ pub enum Destination {
         api: Api,
         route: &'static str,
         query: Option<String>,
+        /// Given if the budgets may lower it.
+        output_limit: Option<Box<OutputLimit>>,
     },
     Agent {
         query: Option<String>,
@@ -64,7 +66,8 @@ pub struct ToolCallDraft {
 }
 
 impl Draft {
-    /// The request with what the content rules redacted, and with the extras that were approved.
+    /// The request with what the content rules redacted, the extras that were approved, and the
+    /// output limit that the budgets allow.
     pub(super) fn cleared_by(self, clearance: &mut Clearance) -> Self {
         match self {
             Self::Message(message) => Self::Message(message.cleared_by(clearance)),
@@ -94,6 +97,16 @@ impl MessageDraft {
             approved.restore_baggage(&mut self.headers);
             if is_for_server && let Some(meta) = meta::as_approved(&self.meta(), approved) {
                 self.replace(&["params", "_meta"], &meta);
+            }
+        }
+        if let Destination::Provider {
+            output_limit: Some(own),
+            ..
+        } = &self.destination
+            && let Some(limit) = clearance.lowered_output_limit()
+        {
+            for member in own.lowered_to(limit) {
+                self.replace(&member.path, &member.json);
             }
         }
         if let Some(addition) = self.addition.take() {

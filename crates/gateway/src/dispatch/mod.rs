@@ -10,6 +10,7 @@ mod draft;
 mod flight;
 mod local;
 mod outlet;
+mod output_limit;
 mod passage;
 mod permit;
 mod queries;
@@ -27,6 +28,7 @@ pub use codec::{
 pub use draft::{Destination, Draft, Member, MessageDraft, ToolCallDraft};
 pub use local::{AskingCall, ClearedCall};
 pub use outlet::{Outlet, outlet};
+pub use output_limit::OutputLimit;
 pub use passage::Passage;
 pub use permit::Permit;
 pub use queries::ServerQueries;

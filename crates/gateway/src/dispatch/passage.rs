@@ -53,10 +53,12 @@ impl Dispatcher {
             body = self.inspect_request(principal, call, body, passage.opaque)?;
         }
 
-        let mut request =
-            passage
-                .upstream
-                .request(passage.method, passage.headers, call.session.as_ref(), body);
+        let mut request = passage.upstream.request(
+            passage.method,
+            passage.headers,
+            principal.sender(call.session.as_ref()),
+            body,
+        );
         if let Some(uri) = passage.uri {
             *request.uri_mut() = uri;
         }

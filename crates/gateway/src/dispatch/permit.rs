@@ -171,14 +171,16 @@ fn message_source<'a>(
     message: MessageDraft,
 ) -> Result<MessageSource<'a>, Refusal> {
     let call = clearance.call();
+    let sender = clearance.principal().sender(call.session.as_ref());
     let mut cancel_notice = None;
     let (upstream, uri) = match message.destination {
         Destination::Server { request_id } => {
-            cancel_notice =
-                CancelNotice::for_request(request_id, &message.headers, call.session.clone());
+            cancel_notice = CancelNotice::for_request(request_id, &message.headers, sender);
             (&workspace.server(&call.target)?.upstream, None)
         }
-        Destination::Provider { api, route, query } => {
+        Destination::Provider {
+            api, route, query, ..
+        } => {
             let provider = workspace.provider(&call.target, api, &call.operation)?;
             (
                 &provider.upstream,
@@ -191,12 +193,7 @@ fn message_source<'a>(
         }
     };
 
-    let mut request = upstream.request(
-        Method::POST,
-        message.headers,
-        call.session.as_ref(),
-        message.body,
-    );
+    let mut request = upstream.request(Method::POST, message.headers, sender, message.body);
     if let Some(uri) = uri {
         *request.uri_mut() = uri;
     }

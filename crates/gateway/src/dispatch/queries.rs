@@ -27,7 +27,8 @@ impl Dispatcher {
         uri: Uri,
         headers: HeaderMap,
     ) -> Result<Value, Refusal> {
-        let mut request = upstream.request(Method::GET, headers, None, Bytes::new());
+        let mut request =
+            upstream.request(Method::GET, headers, principal.sender(None), Bytes::new());
         *request.uri_mut() = uri;
         let read = async {
             let mut reply = self.http.send(upstream, principal.id, request).await?;

@@ -1,6 +1,7 @@
 //! The gateway's side of the channel to Flightdeck.
 
 pub mod configuration;
+pub mod issuers;
 pub mod poll;
 pub mod ship;
 
@@ -24,6 +25,7 @@ use crate::audit::spool::Spool;
 use crate::clock::Clock;
 use crate::containment::Containment;
 use crate::data_dir::DataDir;
+use crate::issuers::IssuerKeys;
 use crate::metrics::Metrics;
 use crate::options::Options;
 use crate::snapshot::{CurrentSnapshot, install_settings};
@@ -67,6 +69,7 @@ pub struct FleetMember {
     pub link: Arc<Link>,
     pub snapshot: Arc<CurrentSnapshot>,
     pub containment: Arc<Containment>,
+    pub issuer_keys: Arc<IssuerKeys>,
     pub clock: Arc<Clock>,
     pub cluster: Arc<Cluster>,
     pub spool: Arc<Spool>,

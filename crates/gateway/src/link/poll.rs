@@ -13,8 +13,8 @@ use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep, sleep_until};
 use uuid::Uuid;
 
-use super::FleetMember;
 use super::{Client, RETRY_PAUSE, TIMEOUT};
+use super::{FleetMember, issuers};
 use crate::snapshot::Snapshot;
 
 const AUTO_KILLS_PER_POLL: usize = 200;
@@ -225,7 +225,10 @@ async fn send(member: &FleetMember, request: &PollRequest) -> anyhow::Result<Pol
 fn build_request(member: &FleetMember, list: Option<Position>, leaving: bool) -> PollRequest {
     let spool = &member.spool;
     let snapshot = member.snapshot.load();
-    let gaps = snapshot.iter().flat_map(|snapshot| &snapshot.gaps);
+    let gaps = snapshot.iter().flat_map(|snapshot| {
+        let issuer_gaps = issuers::gaps(snapshot, &member.issuer_keys);
+        snapshot.gaps.iter().cloned().chain(issuer_gaps)
+    });
     // A version means something only within its epoch, and the poll names the list's.
     let configuration_version = match (snapshot.as_ref(), list) {
         (Some(snapshot), Some(list)) if snapshot.position.epoch == list.epoch => {
@@ -246,18 +249,14 @@ fn build_request(member: &FleetMember, list: Option<Position>, leaving: bool) ->
         cluster_role: member.cluster.role().name().into(),
         leaving,
         abilities: Abilities::own().names(),
-        gaps: gaps.take(GAPS_PER_POLL).cloned().map(Into::into).collect(),
+        gaps: gaps.take(GAPS_PER_POLL).map(Into::into).collect(),
         clock_skew_ms: member.clock.skew_ms(),
     };
-    PollRequest {
+    let mut request = PollRequest {
         gateway: Some(gateway),
         nonce: Uuid::new_v4().to_string(),
-        auto_kills: member
-            .containment
-            .unreported(AUTO_KILLS_PER_POLL)
-            .into_iter()
-            .map(Into::into)
-            .collect(),
+        auto_kills: Vec::new(),
+        auto_pauses: Vec::new(),
         tool_listings: snapshot.as_deref().map(tool_listings).unwrap_or_default(),
         stamp: list
             .and_then(|list| list.stamp)
@@ -266,7 +265,11 @@ fn build_request(member: &FleetMember, list: Option<Position>, leaving: bool) ->
         deployment: list
             .map(|list| list.deployment.to_string())
             .unwrap_or_default(),
+    };
+    for kill in member.containment.unreported(AUTO_KILLS_PER_POLL) {
+        request.report(kill);
     }
+    request
 }
 
 /// The tools that servers have listed lately. If the poll fails, their next listing tells again.

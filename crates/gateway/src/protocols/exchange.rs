@@ -80,7 +80,7 @@ impl Exchange {
         Ok(())
     }
 
-    pub(super) fn authenticate(&mut self) -> Result<Arc<Principal>, Refusal> {
+    pub(super) async fn authenticate(&mut self) -> Result<Arc<Principal>, Refusal> {
         if self.is_over_connection_limit {
             return Err(Refusal::busy(
                 "This gateway has no room for another connection (--max-connections)",
@@ -94,7 +94,8 @@ impl Exchange {
         let principal = self
             .controls()
             .gate
-            .authenticate(Credential::in_headers(headers), self.received_at)?;
+            .authenticate(Credential::in_headers(headers), self.received_at)
+            .await?;
 
         let open_request = self.services.open_requests.try_lease(principal.id, 1);
         self.open_request = open_request.map(Arc::new);
@@ -106,7 +107,7 @@ impl Exchange {
         Ok(principal)
     }
 
-    /// Refuses a revoked key and a disabled workspace, whatever the session.
+    /// Refuses a revoked key, a disabled workspace and a paused caller, whatever the session.
     pub(super) fn screen_caller(&self, principal: &Principal) -> Result<(), Refusal> {
         self.controls()
             .gate

@@ -8,6 +8,7 @@ pub mod models;
 mod refusal;
 mod request_body;
 mod session;
+mod sign_in;
 
 use std::sync::Arc;
 

@@ -64,7 +64,7 @@ impl Exchange {
             headers.insert(RETRY_AFTER, seconds.into());
         }
         if refusal.cause == Cause::InvalidKey {
-            headers.insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+            headers.insert(WWW_AUTHENTICATE, self.challenge());
         }
         response
     }

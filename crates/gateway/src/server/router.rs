@@ -32,6 +32,7 @@ enum Route {
     Models,
     Agent,
     AgentCard,
+    ResourceMetadata,
     Liveness,
     Readiness,
     Metrics,
@@ -70,6 +71,7 @@ impl Router {
             Route::Models => return boxed::in_place(|| models::answer(exchange, body)),
             Route::Agent => return boxed::in_place(|| a2a::answer(exchange, body)),
             Route::AgentCard => return Box::pin(a2a::show_card(exchange)),
+            Route::ResourceMetadata => exchange.show_resource_metadata(),
             Route::Liveness => Health::liveness(),
             Route::Readiness => self.health.readiness(),
             Route::Metrics => self.health.metrics(&exchange.head.headers),
@@ -101,6 +103,7 @@ fn find_route(method: &Method, path: &str) -> (Option<Plane>, Route) {
         ("a2a", _, Some(".well-known/agent-card.json" | ".well-known/agent.json")) => {
             Route::AgentCard
         }
+        (".well-known", Some("oauth-protected-resource"), _) if is_get => Route::ResourceMetadata,
         ("healthz", None, _) if is_get => Route::Liveness,
         ("readyz", None, _) if is_get => Route::Readiness,
         ("metrics", None, _) if is_get => Route::Metrics,

@@ -24,9 +24,13 @@ pub use failures::no_tool_was_called;
 use http::header::ACCEPT_ENCODING;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, StatusCode, Uri};
 pub use mcp::Server;
+use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 pub use provider::Provider;
 
 pub const X_SESSION_ID: HeaderName = HeaderName::from_static("x-session-id");
+const X_CALLER: HeaderName = HeaderName::from_static("x-arrestor-caller");
+/// What is percent-encoded in a caller's name, beside all that is not ASCII.
+const ESCAPED: &AsciiSet = &CONTROLS.add(b' ').add(b'%');
 
 /// The address, credentials and time limits that every kind of upstream has.
 #[derive(PartialEq)]
@@ -40,6 +44,15 @@ pub struct Upstream {
     pub timeout: Duration,
     /// How long an unused connection to it is kept for the next request.
     pub idle_timeout: Duration,
+    /// Whether it is told the name of each request's caller.
+    is_told_caller: bool,
+}
+
+/// On whose behalf a request is sent.
+#[derive(Clone, Copy)]
+pub struct Sender<'a> {
+    pub caller: &'a Arc<str>,
+    pub session: Option<&'a SessionId>,
 }
 
 /// The status and headers of an upstream's reply.
@@ -82,6 +95,10 @@ impl Upstream {
             credentials,
             timeout: settings.upstream_timeout,
             idle_timeout: settings.upstream_idle_timeout,
+            is_told_caller: settings
+                .told_upstreams
+                .iter()
+                .any(|glob| glob.matches(&spec.id)),
         })
     }
 
@@ -108,7 +125,7 @@ impl Upstream {
         &self,
         method: Method,
         mut headers: HeaderMap,
-        session: Option<&SessionId>,
+        sender: Sender,
         body: Bytes,
     ) -> Request<Bytes> {
         for (name, value) in &self.credentials {
@@ -116,7 +133,11 @@ impl Upstream {
         }
         // The reply must be readable, for the content rules and for its outcome.
         headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
-        if let Some(session) = session {
+        if self.is_told_caller {
+            let name = utf8_percent_encode(sender.caller, ESCAPED).to_string();
+            headers.insert(X_CALLER, name.parse().expect("it is visible ASCII"));
+        }
+        if let Some(session) = sender.session {
             let value = HeaderValue::from_bytes(session.as_str().as_bytes());
             headers.insert(
                 X_SESSION_ID,

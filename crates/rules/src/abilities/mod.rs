@@ -23,9 +23,17 @@ const FIRST_RELEASE: &str = include_str!("first_release.txt");
 /// What has been added since. A test fails until each new setting, field, value and variable is
 /// here.
 const ADDED: &[&str] = &[
+    "key.budget",
     "policy.planes=local",
     "setting.agentic.loop-detection.ignore-arguments",
+    "setting.agentic.loop-detection.pause-key-after",
+    "setting.agentic.loop-detection.pause-key-after-failures",
     "setting.agentic.loop-detection.stall-threshold",
+    "setting.budget.key-calls-per-minute",
+    "setting.budget.key-daily-calls",
+    "setting.budget.key-daily-usd",
+    "setting.budget.key-monthly-usd",
+    "setting.budget.limit-output",
     "setting.kill.interrupts-streams",
     "setting.local-tools.mode",
     "setting.local-tools.mode=enforce",
@@ -37,8 +45,16 @@ const ADDED: &[&str] = &[
     "setting.session.when-missing=conversation",
     "setting.upstream.idle-timeout-ms",
     "setting.upstream.session-idle-seconds",
+    "setting.upstream.tell-caller",
+    PAUSES,
+    "variable=claims",
     "variable=command",
+    "workspace.issuers",
+    "workspace.tokenCallers",
 ];
+
+/// The ability to enforce a pause. A gateway without it gets a rule that denies the caller.
+pub const PAUSES: &str = "stop=pause";
 
 /// The names of all that one gateway understands.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -117,6 +117,8 @@ fn this_build_states_exactly_what_it_can_read() {
         readable.extend(values.iter().map(|value| format!("{field}={value}")));
         readable.insert(field);
     }
+    // A pause is an entry of the kind `session`.
+    readable.insert(PAUSES.into());
     let differences = Vec::from_iter(readable.symmetric_difference(&Abilities::own().0));
     assert!(
         differences.is_empty(),
@@ -154,6 +156,7 @@ impl Fitted {
         let facts = Facts {
             call: &call,
             key_name,
+            claims: None,
             caller: "",
             arguments: "{}",
             now,
@@ -200,7 +203,7 @@ fn an_unknown_control_is_named_and_its_value_is_not() {
     };
     let parts = json!({
         "settings": { "pii.action": "mask", "capture.content": "all", "budget.daily-usd": 5 },
-        "keys": [{ "name": "agent", "digest": Digest::default(), "budget": { "daily-usd": 1 } }],
+        "keys": [{ "name": "agent", "digest": Digest::default(), "quota": { "daily-usd": 1 } }],
         "upstreams": [provider("gemini"), provider("openai")],
     });
     let fitted = Fitted::new(&[], parts, &[]);
@@ -222,7 +225,7 @@ fn an_unknown_control_is_named_and_its_value_is_not() {
     for named in [
         "mask",
         "capture.content",
-        "`budget` of key",
+        "`quota` of key",
         "`gemini` is not served",
         "cache-write-1h",
     ] {

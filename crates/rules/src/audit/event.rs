@@ -9,6 +9,7 @@ use uuid::Uuid;
 
 use crate::Time;
 use crate::approval::DefaultAction;
+use crate::budget::Overrun;
 use crate::call::{Plane, SessionSource};
 use crate::digest::Digest;
 use crate::local::Prompt;
@@ -63,6 +64,13 @@ impl<'a, D> Event<'a, D> {
     pub fn in_session(self, session_id: Option<&'a str>) -> Self {
         Self {
             session_id: session_id.map(Cow::from),
+            ..self
+        }
+    }
+
+    pub fn about_key(self, key_name: &'a str) -> Self {
+        Self {
+            key_name: Some(key_name.into()),
             ..self
         }
     }
@@ -157,6 +165,12 @@ pub struct CallData<'a> {
     pub status: Option<u16>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub latency_ms: Option<u32>,
+    /// The output limit that a model call was sent with, if `budget.limit-output` lowered it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub output_limit: Option<u64>,
+    /// The budget that refused the call.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub overrun: Option<Overrun>,
     /// The refusal's code. An event that has one is a refusal.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub code: Option<Cow<'a, str>>,

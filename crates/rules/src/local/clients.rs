@@ -106,6 +106,11 @@ pub(super) fn known_tools() -> impl Iterator<Item = &'static str> {
     SHELLS.into_iter().chain(READERS).chain(OTHER_TOOLS)
 }
 
+/// Whether a tool is one that a known coding agent brings with it.
+pub fn is_known_tool(tool: &str) -> bool {
+    tool == super::script::TOOL || known_tools().any(|known| known.eq_ignore_ascii_case(tool))
+}
+
 pub(super) fn only_reads(tool: &str) -> bool {
     READERS.contains(&tool)
 }

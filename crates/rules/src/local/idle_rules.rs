@@ -79,6 +79,7 @@ fn stops_model_calls(policy: &PolicySpec) -> bool {
     let ruling = compiled.judge(Facts {
         call: &Call::new(Plane::Llm, "".into(), String::new(), Digest::default()),
         key_name: "",
+        claims: None,
         caller: "",
         arguments: "{}",
         now: Time::default(),

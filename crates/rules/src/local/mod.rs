@@ -10,7 +10,7 @@ mod tests;
 
 use std::sync::Arc;
 
-pub use clients::is_written_by_client;
+pub use clients::{is_known_tool, is_written_by_client};
 pub use idle_rules::{ListedTools, idle_rules};
 pub use names::{has_prefix, last_word, may_mean, names_server, without_prefixes};
 pub use results::ClientResult;

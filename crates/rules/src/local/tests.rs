@@ -33,6 +33,7 @@ fn verdict(rules: &Value, name: &str, arguments: Value) -> &'static str {
     let ruling = policy.judge(Facts {
         call: &call(name, &arguments),
         key_name: "agent",
+        claims: None,
         caller: "",
         arguments: &arguments.to_string(),
         now: Time::default(),

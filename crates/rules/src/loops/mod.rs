@@ -1,5 +1,6 @@
 //! Loop detection: how a call looks to the rules, and what they can find.
 
+mod caller;
 mod history;
 mod stall;
 #[cfg(test)]
@@ -9,6 +10,7 @@ mod tests;
 
 use std::num::NonZeroU32;
 
+pub use caller::{CallerHistory, PauseRules};
 pub use history::History;
 use serde::{Deserialize, Serialize};
 use wildmatch::WildMatch;
@@ -141,6 +143,10 @@ impl Matching {
             .unwrap_or(source != Some(SessionSource::Named))
     }
 
+    pub fn is_polling_tool(&self, name: &str) -> bool {
+        self.polling_tools.iter().any(|glob| glob.matches(name))
+    }
+
     /// The digest that `progress` compares a tool call by, if it leaves out any of its `arguments`.
     pub fn compared_digest(&self, call: &Call, arguments: &str) -> Option<Digest> {
         let remarks = local::remarks_of(call);
@@ -188,13 +194,13 @@ impl Matching {
             };
         }
 
-        let is_polling_tool = |name| self.polling_tools.iter().any(|glob| glob.matches(name));
         let arguments = call.compared_digest.unwrap_or(call.arguments_digest);
         Step {
             key: Digest::of_parts(&[target, tool, &arguments.0]).short(),
             rule: Rule::Progress {
                 tool: Digest::of_parts(&[target, tool]).short() as u32,
-                read_only: call.read_only || call.tool_names().any(is_polling_tool),
+                read_only: call.read_only
+                    || call.tool_names().any(|name| self.is_polling_tool(name)),
             },
         }
     }

@@ -18,9 +18,9 @@ use crate::json::{self, Object};
 
 const MAX_BYTES: usize = 2048;
 const MAX_DEPTH: usize = 32;
-const VARIABLES: [&str; 12] = [
+const VARIABLES: [&str; 13] = [
     "plane", "key", "session", "server", "tool", "args", "model", "agent", "caller", "skill",
-    "now", "command",
+    "now", "command", "claims",
 ];
 
 type Arithmetic = fn(Value, Value) -> ResolveResult;
@@ -282,6 +282,7 @@ impl Condition {
                     None => self.convert(facts.arguments)?,
                 },
                 ("now", _) => Value::Timestamp(facts.now.fixed_offset()),
+                ("claims", _) => convert_claims(facts.claims.into_iter().flatten()),
                 ("plane", plane) => plane.name().into(),
                 ("key", _) => facts.key_name.into(),
                 ("session", _) => call.session.as_ref().map_or("", SessionId::as_str).into(),
@@ -363,6 +364,27 @@ impl Condition {
             Some(b'"') => Ok(json::unquoted(json).into_owned().into()),
             _ => Ok(scalar(json)),
         }
+    }
+}
+
+/// Converts a token's claims, or the members of one of them, to a CEL map.
+fn convert_claims<'a>(claims: impl Iterator<Item = (&'a String, &'a serde_json::Value)>) -> Value {
+    let members: HashMap<Key, Value> = claims
+        .map(|(name, claim)| (Key::from(name.as_str()), convert_claim(claim)))
+        .collect();
+    Value::Map(Map {
+        map: members.into(),
+    })
+}
+
+fn convert_claim(claim: &serde_json::Value) -> Value {
+    match claim {
+        serde_json::Value::Object(members) => convert_claims(members.iter()),
+        serde_json::Value::Array(items) => {
+            Value::List(Arc::new(items.iter().map(convert_claim).collect()))
+        }
+        serde_json::Value::String(text) => text.as_str().into(),
+        other => scalar(&other.to_string()),
     }
 }
 

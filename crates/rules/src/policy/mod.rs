@@ -12,7 +12,7 @@ use std::sync::{Mutex, PoisonError};
 use condition::{Condition, ParsedArguments};
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize};
-use serde_json::Value;
+use serde_json::{Map, Value};
 use wildmatch::WildMatch;
 
 use crate::call::{Call, Plane};
@@ -133,6 +133,8 @@ pub struct Policy(Vec<Rule>);
 pub struct Facts<'a> {
     pub call: &'a Call,
     pub key_name: &'a str,
+    /// The claims of the caller's token. A caller with a key has none.
+    pub claims: Option<&'a Map<String, Value>>,
     /// The agent that makes the call, if that is known.
     pub caller: &'a str,
     pub arguments: &'a str,

@@ -13,6 +13,7 @@ fn judge(rules: Value, plane: Plane, arguments: &str) -> Ruling {
     policy.judge(Facts {
         call: &call,
         key_name: "triage",
+        claims: None,
         caller: "",
         arguments,
         now,

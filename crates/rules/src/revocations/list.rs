@@ -29,7 +29,7 @@ impl WorkspaceRevocations {
     }
 
     pub fn session(&self, session: &SessionId) -> SessionState {
-        self.sessions.get(session).copied().unwrap_or_default()
+        self.sessions.get(session).cloned().unwrap_or_default()
     }
 }
 
@@ -97,10 +97,10 @@ impl RevocationList {
             let sessions = workspace
                 .sessions
                 .iter()
-                .map(|(session, &state)| Entry::Session {
+                .map(|(session, state)| Entry::Session {
                     workspace_id: id.clone(),
                     session_id: session.clone(),
-                    state,
+                    state: state.clone(),
                 });
             workspace_entry.into_iter().chain(keys).chain(sessions)
         })

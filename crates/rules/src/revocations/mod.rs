@@ -1,6 +1,10 @@
 //! The revocation list: session kills and revivals, revoked keys and disabled workspaces.
+//!
+//! A caller's pause is on it too, as the kill of the id that [`SessionId::for_pause`] makes.
 
 mod list;
+
+use std::sync::Arc;
 
 pub use list::RevocationList;
 use serde::de::DeserializeOwned;
@@ -13,6 +17,9 @@ use crate::digest::Digest;
 use crate::signing::{Document, Signed, Untrusted, VerifyKeys};
 
 pub const DEFAULT_KILL_TTL: chrono::TimeDelta = chrono::TimeDelta::hours(24);
+/// The expiry of an automatic pause, which lasts until a person resumes the caller. It is the last
+/// second of the year 9999.
+const NEVER: Time = Time::from_timestamp(253_402_300_799, 0).expect("it is a valid time");
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -30,7 +37,7 @@ impl KillSource {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Kill {
     pub source: KillSource,
@@ -39,6 +46,9 @@ pub struct Kill {
     /// Whether it ends the session's running calls too. The first release ignores this.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub interrupts: bool,
+    /// What the caller is told. The first release ignores this too.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub message: Option<Arc<str>>,
 }
 
 impl Kill {
@@ -46,7 +56,8 @@ impl Kill {
         self.expires_at.is_none_or(|end| now < end)
     }
 
-    /// This kill, lengthened to end no sooner than `other`. It interrupts if either does.
+    /// This kill, lengthened to end no sooner than `other`. It interrupts if either does, and
+    /// keeps the other's message if it has none.
     pub fn outlasting(self, other: Self) -> Self {
         let expires_at = match (self.expires_at, other.expires_at) {
             (Some(own_end), Some(other_end)) => Some(own_end.max(other_end)),
@@ -55,12 +66,13 @@ impl Kill {
         Self {
             expires_at,
             interrupts: self.interrupts || other.interrupts,
+            message: self.message.or(other.message),
             ..self
         }
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct SessionState {
     /// A number that each revival raises. Kills and loop history of an older generation no longer
@@ -75,32 +87,32 @@ pub struct SessionState {
 impl SessionState {
     /// Merges the states from two histories. The later one holds, but a kill is not shortened and a
     /// generation never falls.
-    fn merge(self, other: Self) -> Self {
-        let order = |state: Self| (state.changed_at, state.generation, state.kill.is_some());
+    fn merge(&self, other: &Self) -> Self {
+        let order = |state: &Self| (state.changed_at, state.generation, state.kill.is_some());
         let (earlier, later) = if order(other) > order(self) {
             (self, other)
         } else {
             (other, self)
         };
         let generation = earlier.generation.max(later.generation);
-        match (earlier.kill, later.kill) {
+        match (&earlier.kill, &later.kill) {
             // An auto-kill from before a revival is stale, however late it was stored.
             (_, Some(kill)) if kill.source == KillSource::Auto && later.generation < generation => {
-                earlier
+                earlier.clone()
             }
             (Some(first), Some(second)) if earlier.generation == generation => Self {
                 generation,
-                kill: Some(second.outlasting(first)),
-                ..later
+                kill: Some(second.clone().outlasting(first.clone())),
+                ..*later
             },
             // A revival must pass the generation of the kill that it lifts.
             (Some(_), None) => Self {
                 generation: generation.max(earlier.generation + 1),
-                ..later
+                ..later.clone()
             },
             _ => Self {
                 generation,
-                ..later
+                ..later.clone()
             },
         }
     }
@@ -108,14 +120,14 @@ impl SessionState {
     /// Whether it can be forgotten. A raised generation is kept, so that a late report stays
     /// ignored.
     pub fn has_lapsed(&self, now: Time) -> bool {
-        self.generation == 0 && !self.kill.is_some_and(|kill| kill.is_live(now))
+        self.generation == 0 && !self.kill.as_ref().is_some_and(|kill| kill.is_live(now))
     }
 
     /// Whether an auto-kill adds nothing to this state: it was revived since, or is killed for as
     /// long.
     pub fn settles(&self, auto: &AutoKill) -> bool {
-        let outlasts = |kill: Kill| kill.expires_at.is_none_or(|end| end >= auto.expires_at);
-        self.generation > auto.generation || self.kill.is_some_and(outlasts)
+        let outlasts = |kill: &Kill| kill.expires_at.is_none_or(|end| end >= auto.expires_at);
+        self.generation > auto.generation || self.kill.as_ref().is_some_and(outlasts)
     }
 }
 
@@ -167,7 +179,7 @@ impl Entry {
     pub fn merge(&self, mut other: Self) -> Self {
         match (self, &mut other) {
             (Self::Session { state: own, .. }, Self::Session { state, .. }) => {
-                *state = own.merge(*state);
+                *state = own.merge(state);
                 other
             }
             (
@@ -280,7 +292,7 @@ impl Page {
     }
 }
 
-/// A kill that a gateway decided on, as it reports it to Flightdeck.
+/// A kill or a pause that a gateway decided on, as it reports it to Flightdeck.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct AutoKill {
@@ -293,11 +305,34 @@ pub struct AutoKill {
 }
 
 impl AutoKill {
+    /// The pause of a caller, which has no end.
+    pub fn pausing(
+        workspace_id: String,
+        key_name: &str,
+        generation: u32,
+        reason: String,
+        gateway: String,
+    ) -> Self {
+        Self {
+            workspace_id,
+            session_id: SessionId::for_pause(key_name),
+            generation,
+            expires_at: NEVER,
+            reason,
+            gateway,
+        }
+    }
+
+    pub fn is_pause(&self) -> bool {
+        self.session_id.paused_key().is_some()
+    }
+
     pub fn kill(&self) -> Kill {
         Kill {
             source: KillSource::Auto,
-            expires_at: Some(self.expires_at),
+            expires_at: (self.expires_at != NEVER).then_some(self.expires_at),
             interrupts: false,
+            message: None,
         }
     }
 }
@@ -404,6 +439,7 @@ mod tests {
                 source: KillSource::Operator,
                 expires_at: Some(time(ends)),
                 interrupts: false,
+                message: None,
             });
             SessionState {
                 generation,
@@ -415,6 +451,7 @@ mod tests {
             source: KillSource::Auto,
             expires_at: Some(time(90)),
             interrupts: false,
+            message: None,
         };
         for (earlier, later, merged) in [
             (
@@ -443,14 +480,10 @@ mod tests {
                 state(1, Some(50), 2),
             ),
         ] {
-            assert_eq!(
-                (earlier.merge(later), later.merge(earlier)),
-                (merged, merged)
-            );
-            assert_eq!(
-                (merged.merge(earlier), merged.merge(later)),
-                (merged, merged)
-            );
+            assert_eq!(earlier.merge(&later), merged);
+            assert_eq!(later.merge(&earlier), merged);
+            assert_eq!(merged.merge(&earlier), merged);
+            assert_eq!(merged.merge(&later), merged);
         }
     }
 

@@ -6,13 +6,13 @@ use serde_json::{Map, Value};
 use wildmatch::WildMatch;
 
 use super::install::{MAX_CALLS_PER_MINUTE, MAX_HISTORY_SIZE};
-use super::value::{choice, dollars, names, number, patterns, switch};
+use super::value::{choice, names, number, patterns, switch};
 use super::{InstallSettings, LoopSettings, Overrides, Setting, SettingError};
 use crate::approval::{ApprovalRules, DefaultAction, Links};
 use crate::budget::{Budget, Meter};
 use crate::content::{self, ContentRules};
 use crate::local::LocalMode;
-use crate::loops::Matching;
+use crate::loops::{Matching, PauseRules};
 use crate::text::{check_pasted, check_quotes};
 
 const MAX_APPROVAL_SECONDS: u32 = 7 * 24 * 3600;
@@ -44,6 +44,7 @@ pub struct WorkspaceSettings {
     pub loops: LoopSettings,
     pub matching: Matching,
     pub observes_loops: bool,
+    pub pauses: PauseRules,
     pub approval: ApprovalRules,
     pub when_missing: WhenMissing,
     pub local_mode: LocalMode,
@@ -51,7 +52,11 @@ pub struct WorkspaceSettings {
     pub budget: Budget,
     /// What is reserved for a model call that sets no limit of its own.
     pub default_output_tokens: u32,
+    /// Whether a model call's output limit is lowered to what the budgets allow.
+    pub limits_output: bool,
     pub content: ContentRules,
+    /// The ids of the upstreams that are told who calls.
+    pub told_upstreams: Vec<WildMatch>,
     /// How long an upstream may say nothing before a call's outcome counts as unknown.
     pub upstream_timeout: Duration,
     /// How long an unused connection to an upstream is kept for the next request.
@@ -113,6 +118,20 @@ const CATALOGUE: &[Setting<WorkspaceSettings>] = &[
         "agentic.loop-detection.ignore-arguments",
         |settings, value| {
             settings.matching.ignored_arguments = exact_names(value)?;
+            Ok(())
+        },
+    ),
+    (
+        "agentic.loop-detection.pause-key-after",
+        |settings, value| {
+            settings.pauses.looped_sessions = Some(number(value, 1..=PauseRules::MAX_COUNT)?);
+            Ok(())
+        },
+    ),
+    (
+        "agentic.loop-detection.pause-key-after-failures",
+        |settings, value| {
+            settings.pauses.failures = Some(number(value, 0..=PauseRules::MAX_COUNT)?);
             Ok(())
         },
     ),
@@ -194,23 +213,31 @@ const CATALOGUE: &[Setting<WorkspaceSettings>] = &[
         Ok(())
     }),
     ("budget.session-calls", |settings, value| {
-        let cap = number(value, 0..=u32::MAX)?;
-        settings.budget.set(Meter::SessionCalls, cap.into());
-        Ok(())
+        settings.budget.read(Meter::SessionCalls, value)
     }),
     ("budget.session-usd", |settings, value| {
-        let cap = dollars(value)?;
-        settings.budget.set(Meter::SessionUsd, cap);
-        Ok(())
+        settings.budget.read(Meter::SessionUsd, value)
     }),
     ("budget.daily-usd", |settings, value| {
-        let cap = dollars(value)?;
-        settings.budget.set(Meter::DailyUsd, cap);
-        Ok(())
+        settings.budget.read(Meter::DailyUsd, value)
     }),
     ("budget.monthly-usd", |settings, value| {
-        let cap = dollars(value)?;
-        settings.budget.set(Meter::MonthlyUsd, cap);
+        settings.budget.read(Meter::MonthlyUsd, value)
+    }),
+    ("budget.key-daily-usd", |settings, value| {
+        settings.budget.read(Meter::KeyDailyUsd, value)
+    }),
+    ("budget.key-monthly-usd", |settings, value| {
+        settings.budget.read(Meter::KeyMonthlyUsd, value)
+    }),
+    ("budget.key-daily-calls", |settings, value| {
+        settings.budget.read(Meter::KeyDailyCalls, value)
+    }),
+    ("budget.key-calls-per-minute", |settings, value| {
+        settings.budget.read(Meter::KeyCallsPerMinute, value)
+    }),
+    ("budget.limit-output", |settings, value| {
+        settings.limits_output = switch(value)?;
         Ok(())
     }),
     ("budget.default-output-tokens", |settings, value| {
@@ -251,6 +278,11 @@ const CATALOGUE: &[Setting<WorkspaceSettings>] = &[
     ("upstream.session-idle-seconds", |settings, value| {
         let seconds = number(value, 1..=24 * 3600)?;
         settings.upstream_session_idle_timeout = Duration::from_secs(seconds.into());
+        Ok(())
+    }),
+    ("upstream.tell-caller", |settings, value| {
+        let globs = names(value)?;
+        settings.told_upstreams = globs.iter().map(|glob| WildMatch::new(glob)).collect();
         Ok(())
     }),
     ("mcp.refusals", |settings, value| {
@@ -312,13 +344,16 @@ impl WorkspaceSettings {
             loops: install.loops,
             matching: Matching::default(),
             observes_loops: false,
+            pauses: PauseRules::default(),
             approval: ApprovalRules::default(),
             when_missing: WhenMissing::Transport,
             local_mode: LocalMode::Observe,
             max_delegation_depth: 5,
             budget: Budget::default(),
             default_output_tokens: 4096,
+            limits_output: false,
             content: ContentRules::default(),
+            told_upstreams: Vec::new(),
             upstream_timeout: Duration::from_mins(15),
             upstream_idle_timeout: DEFAULT_UPSTREAM_IDLE_TIMEOUT,
             upstream_session_idle_timeout: Duration::from_hours(24),

@@ -109,7 +109,7 @@ pub const CHECKS: &[Check] = &[
         },
     },
     Check {
-        promise: "K5: an auto-kill comes to be stored, and enforced everywhere",
+        promise: "K5: an automatic kill or pause comes to be stored, and enforced everywhere",
         violations: |history| {
             let stored = &history
                 .listings
@@ -120,7 +120,7 @@ pub const CHECKS: &[Check] = &[
             let lasting = history
                 .stops
                 .iter()
-                .filter(|stop| stop.fate() == Fate::RunsAway);
+                .filter(|stop| stop.fate().is_automatic() && stop.ending == Ending::Never);
             let lost = lasting.filter(|stop| !stored.contains(&stop.crew.number));
             [
                 report(lost),
@@ -131,7 +131,7 @@ pub const CHECKS: &[Check] = &[
         forge: |history| answer_probe(history, Phase::Settled, Fate::RunsAway, Answer::Served),
     },
     Check {
-        promise: "K5: an expiry or a revival ends a kill, and no late report undoes that",
+        promise: "K5: an expiry, a revival or a resumption ends a stop, and no late report undoes that",
         violations: |history| still_refused(history, Phase::Settled),
         forge: |history| {
             answer_probe(
@@ -163,6 +163,16 @@ pub const CHECKS: &[Check] = &[
                 Fate::WorkspaceDisabled,
                 Answer::Served,
             )
+        },
+    },
+    Check {
+        promise: "K6: a pause is on record once, and after a restore it is on the list again",
+        violations: unrecorded_pauses,
+        forge: |history| {
+            history
+                .stored
+                .events
+                .retain(|event| !event.is("API_KEY_PAUSED"))
         },
     },
     Check {
@@ -203,6 +213,17 @@ fn forbids(stop: &Stop, attempt: &Attempt, arrival: &Arrival) -> bool {
     stop.confirmed_by.contains(&attempt.gateway)
         && stop.acknowledged < attempt.began
         && stop.lasts_until(arrival.at)
+}
+
+fn unrecorded_pauses(history: &History) -> Vec<String> {
+    let last_list = &history.listings.last().unwrap().stopped;
+    let pauses = history.stops.iter().filter(|stop| stop.fate().is_pause());
+    report(pauses.filter(|stop| {
+        let name = Some(stop.crew.key_name());
+        let records = history.stored.events_of("API_KEY_PAUSED");
+        let is_lost = stop.ending == Ending::Never && !last_list.contains(&stop.crew.number);
+        is_lost || records.filter(|event| event.key_name == name).count() != 1
+    }))
 }
 
 /// Served, or refused by a later step of the pipeline.

@@ -4,9 +4,10 @@ use arrestor_rules::Time;
 use arrestor_rules::audit::kind;
 use arrestor_rules::digest::Digest;
 use arrestor_rules::fleet::KeySpec;
+use arrestor_rules::issuer;
 use arrestor_rules::revocations::Entry;
 use chrono::SubsecRound;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{Edit, invalid};
 use crate::error::{Error, Result};
@@ -19,6 +20,19 @@ struct StoredKey {
     expires_at: Option<Time>,
     agent: Option<String>,
     revoked_at: Option<Time>,
+    budget: Value,
+}
+
+/// What is set for a caller beside its secret, in words for a summary.
+pub(super) fn describe_settings(spec: &KeySpec) -> Vec<String> {
+    let mut settings = Vec::new();
+    if let Some(id) = &spec.agent {
+        settings.push(format!("agent {id}"));
+    }
+    if !spec.budget.is_empty() {
+        settings.push(format!("budget {}", json!(spec.budget)));
+    }
+    settings
 }
 
 impl Edit<'_> {
@@ -37,10 +51,14 @@ impl Edit<'_> {
     /// secret is a conflict.
     pub async fn put_key(&mut self, workspace_id: &str, spec: &KeySpec) -> Result<()> {
         let name = &spec.name;
+        if self.is_token_caller(workspace_id, name).await? {
+            return self.put_token_caller(workspace_id, spec).await;
+        }
         let digest = spec.secret.as_ref().map(|secret| Digest::of(secret).0);
         let expires_at = spec.expires_at.map(|time| time.trunc_subsecs(6));
         let stored: Option<StoredKey> = sqlx::query_as(
-            "SELECT workspace_id, name, expires_at, agent, revoked_at FROM api_keys
+            "SELECT workspace_id, name, expires_at, agent, revoked_at, coalesce(budget, '{}') AS budget
+             FROM api_keys LEFT JOIN key_budgets USING (workspace_id, name)
              WHERE digest = $3 OR ($3 IS NULL AND workspace_id = $1 AND name = $2)
              ORDER BY created_at DESC LIMIT 1",
         )
@@ -50,7 +68,9 @@ impl Edit<'_> {
         .fetch_optional(&mut *self.change.sql)
         .await?;
 
-        let data = json!({ "name": name, "expiresAt": expires_at, "agent": spec.agent });
+        let budget = json!(spec.budget);
+        let data =
+            json!({ "name": name, "expiresAt": expires_at, "agent": spec.agent, "budget": budget });
         match (stored, digest) {
             (Some(key), _) if key.revoked_at.is_some() => {
                 return Err(Error::Conflict(format!(
@@ -67,7 +87,10 @@ impl Edit<'_> {
                     format_args!("key `{name}` has the same secret as {owner}"),
                 ));
             }
-            (Some(same), _) if same.expires_at == expires_at && same.agent == spec.agent => {}
+            (Some(same), _)
+                if same.expires_at == expires_at
+                    && same.agent == spec.agent
+                    && same.budget == budget => {}
             (Some(_), _) => {
                 sqlx::query(
                     "UPDATE api_keys SET expires_at = $3, agent = $4 \
@@ -84,11 +107,10 @@ impl Edit<'_> {
                     Some(time) => time.to_string(),
                     None => "never".into(),
                 };
-                let agent = match &spec.agent {
-                    Some(id) => format!(", agent {id}"),
-                    None => String::new(),
-                };
-                let summary = format!("~ key {name}: expires {expiry}{agent}");
+                self.write_key_budget(workspace_id, spec).await?;
+                let mut settings = describe_settings(spec);
+                settings.insert(0, format!("expires {expiry}"));
+                let summary = format!("~ key {name}: {}", settings.join(", "));
                 self.record_difference(kind::API_KEY_UPDATED, workspace_id, data, summary);
             }
             (None, Some(digest)) => {
@@ -104,12 +126,21 @@ impl Edit<'_> {
                 .bind(&spec.agent)
                 .execute(&mut *self.change.sql)
                 .await?;
+                self.write_key_budget(workspace_id, spec).await?;
                 self.record_difference(
                     kind::API_KEY_CREATED,
                     workspace_id,
                     data,
                     format!("+ key {name}"),
                 );
+            }
+            (None, None) if let Some(issuer_id) = issuer::id_in(name) => {
+                return Err(invalid(
+                    workspace_id,
+                    format_args!(
+                        "key `{name}` is new and there is no issuer `{issuer_id}`, so it needs a `secret`"
+                    ),
+                ));
             }
             (None, None) => {
                 return Err(invalid(
@@ -118,6 +149,19 @@ impl Edit<'_> {
                 ));
             }
         }
+        Ok(())
+    }
+
+    async fn write_key_budget(&mut self, workspace_id: &str, spec: &KeySpec) -> Result<()> {
+        sqlx::query(
+            "INSERT INTO key_budgets (workspace_id, name, budget) VALUES ($1, $2, $3)
+             ON CONFLICT (workspace_id, name) DO UPDATE SET budget = $3",
+        )
+        .bind(workspace_id)
+        .bind(&spec.name)
+        .bind(json!(spec.budget))
+        .execute(&mut *self.change.sql)
+        .await?;
         Ok(())
     }
 

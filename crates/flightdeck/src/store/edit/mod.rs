@@ -1,15 +1,17 @@
 //! Changes to the configuration. An import and a single API call go the same way: each step
 //! compares, writes, and records the difference, and all commit together.
 
+mod issuers;
 mod keys;
 mod policies;
+mod token_callers;
 mod upstreams;
 mod webhooks;
 mod workspaces;
 
 use arrestor_rules::audit::PLATFORM;
 use arrestor_rules::call::Plane;
-use arrestor_rules::fleet::WorkspaceSpec;
+use arrestor_rules::fleet::{KeySpec, WorkspaceSpec};
 use arrestor_rules::upstream::upstream_uri;
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -128,6 +130,10 @@ impl Edit<'_> {
         }
 
         let settings = self.merge_settings(id, &spec.settings).await?;
+        // Issuers come before keys, since a key's entry may be for one of their callers.
+        for issuer in &spec.issuers {
+            self.put_issuer(id, issuer).await?;
+        }
         for key in &spec.keys {
             match self.put_key(id, key).await {
                 // A file that still lists a revoked key must stay usable.
@@ -150,6 +156,12 @@ impl Edit<'_> {
 
         for note in find_idle_rules(&mut self.change.sql, id, &settings).await? {
             self.add_note(id, &note);
+        }
+
+        for name in self.change.paused_names(id).await? {
+            if spec.keys.iter().any(|key| key.name == name) {
+                self.add_note(id, &format!("key `{name}` is paused, and stays so"));
+            }
         }
 
         // Point out references to upstreams that the workspace does not have.
@@ -175,11 +187,25 @@ impl Edit<'_> {
         Ok(())
     }
 
-    /// Removes the keys, upstreams, policies and webhooks that `keep` does not name.
+    /// Removes the keys, issuers, upstreams, policies and webhooks that `keep` does not name.
     async fn prune(&mut self, keep: &WorkspaceSpec) -> Result<()> {
         for name in self.key_names(&keep.id).await? {
             if !keep.keys.iter().any(|key| key.name == name) {
                 self.revoke_key(&keep.id, &name).await?;
+            }
+        }
+        for name in self.token_caller_names(&keep.id).await? {
+            if !keep.keys.iter().any(|key| key.name == name) {
+                let nothing_set = KeySpec {
+                    name,
+                    ..KeySpec::default()
+                };
+                self.put_token_caller(&keep.id, &nothing_set).await?;
+            }
+        }
+        for id in self.issuer_ids(&keep.id).await? {
+            if !keep.issuers.iter().any(|issuer| issuer.id == id) {
+                self.delete_issuer(&keep.id, &id).await?;
             }
         }
         for plane in Plane::WITH_UPSTREAMS {

@@ -43,6 +43,7 @@ impl Edit<'_> {
             .delete_principals(&self.actor.name, Selection::AllOf { workspace_id: id })
             .await?;
         self.prune(&WorkspaceSpec::named(id.into())).await?;
+        self.change.resume_all(id, &self.actor.name).await?;
         if self.is_disabled(id).await? == Some(true) {
             // The entry must not outlive the workspace and disable its successor.
             self.publish_disabled(id, false);

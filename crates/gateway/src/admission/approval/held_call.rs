@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use arrestor_rules::approval::DefaultAction;
 use arrestor_rules::audit::Release;
+use arrestor_rules::call::SessionId;
 use arrestor_rules::digest::Digest;
 use arrestor_rules::refusal::{Cause, Refusal};
 use arrestor_wire::{Hold, HoldState, JoinRequest, OpenRequest};
@@ -23,7 +24,7 @@ use crate::admission::{Clearance, Content, Gate, policy};
 use crate::auth::Principal;
 use crate::workspace::Workspace;
 
-/// How long a call that Flightdeck reports as killed waits for that kill to arrive in the list.
+/// How long a call that Flightdeck reports as killed or paused waits for that to arrive in the list.
 const KILL_ARRIVAL_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct HeldCall<'a> {
@@ -288,6 +289,10 @@ impl<'a> HeldCall<'a> {
             cancel_handle: self.cancel_handle(),
             max_open_per_key: rules.max_open_per_key,
             extras: self.extras.to_json(),
+            issuer_id: principal
+                .token
+                .as_ref()
+                .map(|token| token.issuer.spec.id.clone()),
         }
     }
 
@@ -317,15 +322,17 @@ impl<'a> HeldCall<'a> {
                     "Nobody decided on the call to {label} in time"
                 ))
             }
-            Reason::Ended(HoldState::SessionKilled) => {
-                // The kill's source and first refusal are recorded from the list, which may lag.
-                self.approvals.service.poll_now();
-                timeout(KILL_ARRIVAL_TIMEOUT, self.stops.changed())
+            Reason::Ended(HoldState::SessionKilled) => match &call.session {
+                Some(session) => {
+                    self.explain(Refusal::session_killed(session), session)
+                        .await
+                }
+                None => unavailable(),
+            },
+            Reason::Ended(HoldState::KeyPaused) => {
+                let principal = &self.clearance.principal;
+                self.explain(Refusal::key_paused(&principal.name), &principal.pause_id)
                     .await
-                    .ok();
-                call.session
-                    .as_ref()
-                    .map_or_else(unavailable, Refusal::session_killed)
             }
             Reason::Ended(HoldState::KeyRevoked) => Refusal::invalid_key(),
             Reason::Ended(HoldState::WorkspaceDisabled) => {
@@ -335,6 +342,24 @@ impl<'a> HeldCall<'a> {
                 .saying("The approval was voided by a database restore; call again for a new one"),
             Reason::Ended(HoldState::Cancelled) => cancelled(),
             Reason::Ended(_) | Reason::NoVerdict => unavailable(),
+        }
+    }
+
+    /// Completes the refusal for a kill or a pause that Flightdeck has reported. Its message, and
+    /// the source that is recorded, are in the list, which may lag.
+    async fn explain(&mut self, refusal: Refusal, id: &SessionId) -> Refusal {
+        self.approvals.service.poll_now();
+        let arrival = async {
+            loop {
+                if let Some(kill) = self.gate.containment.kill_of(&self.clearance.principal, id) {
+                    return kill;
+                }
+                self.stops.changed().await.ok();
+            }
+        };
+        match timeout(KILL_ARRIVAL_TIMEOUT, arrival).await {
+            Ok(kill) => refusal.explained_by(&kill),
+            Err(_) => refusal,
         }
     }
 

@@ -165,7 +165,7 @@ pub async fn await_intent(
 fn is_stop(cause: Cause) -> bool {
     matches!(
         cause,
-        Cause::SessionKilled | Cause::InvalidKey | Cause::WorkspaceDisabled
+        Cause::SessionKilled | Cause::KeyPaused | Cause::InvalidKey | Cause::WorkspaceDisabled
     )
 }
 

@@ -10,7 +10,7 @@ use arrestor_rules::call::{Call, Plane, SessionId, SessionSource};
 use arrestor_rules::digest::Digest;
 use arrestor_rules::local::ClientResult;
 use arrestor_rules::loops::Step;
-use futures_util::future::join;
+use futures_util::future::join3;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -151,7 +151,10 @@ impl Dispatcher {
             .call_duration
             .observe(Plane::Local, took.as_secs_f64());
 
-        join(
+        join3(
+            controls
+                .callers
+                .finish_local(principal, &call, result.outcome),
             controls
                 .loops
                 .finish_local(principal, &call, open.step, &result),

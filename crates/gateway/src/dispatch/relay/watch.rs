@@ -161,8 +161,15 @@ impl<'a> Watch<'a> {
         }
 
         let current = self.gate.screen_again(self.principal, session)?;
-        if let Some(expires_at) = current.expires_at {
-            let time_left = (expires_at - self.gate.now()).to_std().unwrap_or_default();
+        // A token's expiry ends the streams on which its caller only listens, and can listen anew.
+        let outlasts_token =
+            current.token.is_some() && self.conduct.when_stopped == WhenStopped::StreamEnds;
+        if let Some(expires_at) = current.expires_at
+            && !outlasts_token
+        {
+            let Ok(time_left) = (expires_at - self.gate.now()).to_std() else {
+                return Err(Cause::InvalidKey.saying("The token or key has expired"));
+            };
             *next_look = (*next_look).min(Instant::now() + time_left.min(KEEP_ALIVE_INTERVAL));
         }
         Ok(())

@@ -32,7 +32,7 @@ pub async fn show_card(mut exchange: Exchange) -> Response {
 
 async fn rewritten_card(exchange: &mut Exchange) -> Result<Response, Refusal> {
     exchange.require(Method::GET)?;
-    let principal = exchange.authenticate()?;
+    let principal = exchange.authenticate().await?;
     exchange.screen_caller(&principal)?;
     let agent = principal.workspace.agent(exchange.named_upstream())?;
     let mut card = fetch_card(exchange, &principal, agent).await?;

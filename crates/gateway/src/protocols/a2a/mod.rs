@@ -110,7 +110,7 @@ async fn handle(
     request_id: &mut Option<Box<RawValue>>,
 ) -> Result<Response, Refusal> {
     exchange.require(Method::POST)?;
-    let principal = exchange.authenticate()?;
+    let principal = exchange.authenticate().await?;
     let body = exchange.read_body(&principal, body).await?;
     let size = body.bytes.len();
     let admitting = boxed::in_place(|| read_and_admit(exchange, &principal, body, request_id));

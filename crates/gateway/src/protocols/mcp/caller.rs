@@ -166,8 +166,8 @@ impl<'a> Caller<'a> {
             .server_queries(&self.principal, server, caller)
     }
 
-    /// Refuses a revoked key and a disabled workspace. A killed session may still connect, and so
-    /// learn of its kill.
+    /// Refuses a revoked key, a disabled workspace and a paused caller. A killed session may still
+    /// connect, and so learn of its kill.
     pub fn screen(&self) -> Result<(), Refusal> {
         self.exchange.screen_caller(&self.principal)
     }
@@ -194,7 +194,7 @@ impl<'a> Caller<'a> {
         let is_judged_by_progress = call.session.is_some()
             && settings.loops.enabled
             && settings.matching.is_by_progress(call.session_source);
-        if is_judged_by_progress {
+        if is_judged_by_progress || settings.pauses.are_set() {
             call.read_only = Box::pin(self.is_read_only(server, &tool.name)).await;
         }
         (call, local_approval)

@@ -41,7 +41,7 @@ async fn handle(
     body: RequestBody,
     request: &mut RefusedRequest,
 ) -> Result<Response, Refusal> {
-    let principal = exchange.authenticate()?;
+    let principal = exchange.authenticate().await?;
     match exchange.head.method {
         Method::POST => {}
         Method::GET | Method::DELETE => {

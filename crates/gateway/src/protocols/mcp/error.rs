@@ -101,9 +101,10 @@ fn advice(refusal: &Refusal) -> String {
         Cause::Loop | Cause::Rate => {
             "The call did not run. Do not repeat it: try another approach, or tell the user what is not working."
         }
-        Cause::SessionKilled | Cause::WorkspaceDisabled | Cause::BudgetExceeded => {
-            "Make no more calls. Stop, and tell the user why."
-        }
+        Cause::SessionKilled
+        | Cause::KeyPaused
+        | Cause::WorkspaceDisabled
+        | Cause::BudgetExceeded => "Make no more calls. Stop, and tell the user why.",
         Cause::PolicyDenied | Cause::ApprovalDenied => {
             "The call did not run. Do not repeat it or work around it. Tell the user."
         }

@@ -37,7 +37,7 @@ pub async fn list_tools(mut exchange: Exchange) -> Response {
 
 async fn tool_result(exchange: &mut Exchange, body: RequestBody) -> Result<Bytes, Refusal> {
     exchange.require(Method::POST)?;
-    let principal = exchange.authenticate()?;
+    let principal = exchange.authenticate().await?;
     let body = exchange.read_body(&principal, body).await?;
     let size = body.bytes.len();
     let admitting = boxed::in_place(|| admit(exchange, principal.clone(), body));
@@ -94,7 +94,7 @@ fn result_of(response: &Bytes, upstream: &Upstream) -> Result<Bytes, Refusal> {
 
 async fn tool_list(exchange: &mut Exchange) -> Result<String, Refusal> {
     exchange.require(Method::GET)?;
-    let principal = exchange.authenticate()?;
+    let principal = exchange.authenticate().await?;
     let caller = Caller::identify(exchange, principal, &Object::default()).await?;
     caller.screen()?;
     let server = caller.named_server()?;

@@ -19,7 +19,7 @@ use crate::upstream::Provider;
 /// With an `id`, only that model. The answer has the members of both APIs.
 pub async fn list(exchange: &mut Exchange, id: Option<&str>) -> Result<Response, Refusal> {
     exchange.require(Method::GET)?;
-    let principal = exchange.authenticate()?;
+    let principal = exchange.authenticate().await?;
     exchange.screen_caller(&principal)?;
 
     let is_anthropic = exchange.head.headers.contains_key(ANTHROPIC_VERSION);

@@ -24,7 +24,7 @@ use super::request_body::{BufferedBody, json_text};
 use super::session::{Session, sub_agent_in};
 use super::{Exchange, RequestBody, refusal};
 use crate::admission::extras::Extras;
-use crate::admission::{Content, Proposal};
+use crate::admission::{Content, OutputRange, Proposal};
 use crate::auth::Principal;
 use crate::boxed;
 use crate::dispatch::{Destination, Draft, MessageDraft, Permit};
@@ -65,7 +65,7 @@ async fn call_model(
     body: RequestBody,
 ) -> Result<Response, Refusal> {
     exchange.require(Method::POST)?;
-    let principal = exchange.authenticate()?;
+    let principal = exchange.authenticate().await?;
     let body = exchange.read_body(&principal, body).await?;
     let size = body.bytes.len();
     let admitting = boxed::in_place(|| admit(exchange, principal.clone(), route, body));
@@ -127,11 +127,23 @@ async fn admit(
     let mut call = exchange.call(session.as_ref(), provider_id.clone(), model.clone(), digest);
     call.sub_agent = sub_agent_in(&exchange.head.headers);
     call.prompt = turn.as_ref().and_then(|turn| turn.prompt);
+    let mut output_limit = facts.output_limit;
+    let answers = output_limit.as_ref().map_or(0, |limit| limit.answers);
+    let most_cost = |tokens: u64| meter.most_cost(tokens.saturating_mul(answers));
+    let estimate = most_cost(output_limit.as_ref().map_or(0, |limit| limit.tokens));
+    if !workspace.settings.limits_output {
+        output_limit = None;
+    }
+    let output = output_limit.as_ref().map(|limit| OutputRange {
+        limits: limit.lower_limits(),
+        most_cost: &most_cost,
+    });
     let proposal = Proposal {
         call,
         memory: body.memory,
         content: Content {
-            estimate: meter.most_cost(facts.output_limit),
+            estimate,
+            output: output.as_ref(),
             parsed_arguments: Some(&request),
             opaque: OPAQUE,
             extras: &|| extras(exchange, route),
@@ -144,6 +156,7 @@ async fn admit(
             api: dialect.api(),
             route: route.path,
             query: exchange.head.uri.query().map(Into::into),
+            output_limit: output_limit.map(Box::new),
         },
         headers: exchange.passed_headers(is_protocol_header),
         body: bytes,
@@ -212,7 +225,7 @@ fn refuse(exchange: &Exchange, path: &str, refusal: &Refusal) -> Response {
 
 /// The refusal in the form that all the model SDKs read.
 fn error_object(refusal: &Refusal, trace_id: Uuid) -> Value {
-    let advice = if refusal.cause == Cause::SessionKilled {
+    let advice = if refusal.cause == Cause::SessionKilled && !refusal.quotes_operator {
         ". Start a new session."
     } else {
         ""

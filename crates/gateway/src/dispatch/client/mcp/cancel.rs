@@ -1,13 +1,15 @@
 //! Tells a server to stop a tool call. Before the stateless revision, a disconnect does not.
 
+use std::sync::Arc;
+
 use arrestor_rules::call::SessionId;
 use arrestor_rules::json;
 use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, Method, Request};
 
 use super::mcp_request;
-use crate::upstream::Upstream;
 use crate::upstream::mcp::headers;
+use crate::upstream::{Sender, Upstream};
 
 /// What it takes to cancel one request.
 pub struct CancelNotice {
@@ -15,6 +17,7 @@ pub struct CancelNotice {
     request_id: String,
     upstream_session: Option<HeaderValue>,
     revision: Option<HeaderValue>,
+    caller: Arc<str>,
     agent_session: Option<SessionId>,
 }
 
@@ -23,7 +26,7 @@ impl CancelNotice {
     pub fn for_request(
         request_id: String,
         request_headers: &HeaderMap,
-        agent_session: Option<SessionId>,
+        sender: Sender,
     ) -> Option<Self> {
         if headers::is_stateless(request_headers) {
             return None;
@@ -32,7 +35,8 @@ impl CancelNotice {
             request_id,
             upstream_session: request_headers.get(headers::SESSION).cloned(),
             revision: request_headers.get(headers::VERSION).cloned(),
-            agent_session,
+            caller: sender.caller.clone(),
+            agent_session: sender.session.cloned(),
         })
     }
 
@@ -57,7 +61,10 @@ impl CancelNotice {
             upstream,
             Method::POST,
             request_headers,
-            self.agent_session.as_ref(),
+            Sender {
+                caller: &self.caller,
+                session: self.agent_session.as_ref(),
+            },
             body,
         )
     }

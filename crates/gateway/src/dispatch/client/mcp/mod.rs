@@ -21,8 +21,8 @@ pub use tool_call::ToolCallSource;
 use crate::auth::Principal;
 use crate::dispatch::Dispatcher;
 use crate::response::JSON;
-use crate::upstream::Upstream;
 use crate::upstream::mcp::{Server, SessionSlot};
+use crate::upstream::{Sender, Upstream};
 
 const ACCEPTED_TYPES: HeaderValue = HeaderValue::from_static("application/json, text/event-stream");
 
@@ -69,7 +69,7 @@ impl McpClient {
             self.upstream(),
             method,
             headers,
-            self.caller.session.as_ref(),
+            self.principal.sender(self.caller.session.as_ref()),
             body,
         )
     }
@@ -79,10 +79,10 @@ fn mcp_request(
     upstream: &Upstream,
     method: Method,
     mut headers: HeaderMap,
-    session: Option<&SessionId>,
+    sender: Sender,
     body: String,
 ) -> Request<Bytes> {
     headers.insert(CONTENT_TYPE, JSON);
     headers.insert(ACCEPT, ACCEPTED_TYPES);
-    upstream.request(method, headers, session, body.into())
+    upstream.request(method, headers, sender, body.into())
 }

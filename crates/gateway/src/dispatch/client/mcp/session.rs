@@ -259,9 +259,9 @@ impl McpClient {
     pub(super) fn delete_request(&self, session: &UpstreamSession) -> Request<Bytes> {
         let mut request_headers = HeaderMap::new();
         session.add_headers(&mut request_headers);
-        let agent_session = self.caller.session.as_ref();
+        let sender = self.principal.sender(self.caller.session.as_ref());
         self.upstream()
-            .request(Method::DELETE, request_headers, agent_session, Bytes::new())
+            .request(Method::DELETE, request_headers, sender, Bytes::new())
     }
 }
 

@@ -120,9 +120,11 @@ impl<'a> ToolCallSource<'a> {
         };
         let request_id = request.id.clone();
         let request = self.client.http_request(session, request);
-        let agent_session = self.client.caller.session.clone();
-        self.cancel_notice =
-            CancelNotice::for_request(request_id, request.headers(), agent_session);
+        let sender = self
+            .client
+            .principal
+            .sender(self.client.caller.session.as_ref());
+        self.cancel_notice = CancelNotice::for_request(request_id, request.headers(), sender);
         request
     }
 

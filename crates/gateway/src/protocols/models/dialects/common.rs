@@ -10,24 +10,41 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 
 use super::{AnswerFacts, Stage, UsageReport};
-use crate::dispatch::Delta;
+use crate::dispatch::{Delta, OutputLimit};
 
 pub fn is_true(object: &Object, name: &'static str) -> Result<bool, Refusal> {
     Ok(object.get(name)?.is_some_and(|json| json.get() == "true"))
 }
 
-/// The most tokens that a request lets the model write, by the largest of the members `names`.
+/// How much a request lets the model write, by the largest of the members `names`. The first of them
+/// is the one to set if the request has none.
 pub fn output_limit(
     request: &Object,
     names: &[&'static str],
     default: u32,
-) -> Result<u64, Refusal> {
-    let mut limit = None;
+) -> Result<OutputLimit, Refusal> {
+    let mut members = Vec::new();
     for name in names {
-        limit = limit.max(positive_number(request, name)?);
+        if let Some(limit) = positive_number(request, name)? {
+            members.push((*name, limit));
+        }
     }
-    let answers = positive_number(request, "n")?.unwrap_or(1);
-    Ok(limit.unwrap_or(default.into()).saturating_mul(answers))
+    let own_limit = members.iter().map(|(_, limit)| *limit).max();
+    if members.is_empty() {
+        members.push((names[0], u64::MAX));
+    }
+    Ok(OutputLimit {
+        tokens: own_limit.unwrap_or(default.into()),
+        answers: positive_number(request, "n")?.unwrap_or(1),
+        members,
+        thinking_budget: thinking_budget(request),
+    })
+}
+
+/// Anthropic's own API has this, and proxies take it on OpenAI's too.
+fn thinking_budget(request: &Object) -> Option<u64> {
+    let thinking = Object::parse(request.member("thinking")?.get()).ok()?;
+    thinking.member("budget_tokens")?.get().parse().ok()
 }
 
 /// Some providers take a number in quotes, so it counts here too.

@@ -23,7 +23,7 @@ use serde_json::Value;
 
 use super::tools::ToolDialect;
 use super::usage::{Billing, UsageReport};
-use crate::dispatch::{Member, StreamedTexts};
+use crate::dispatch::{Member, OutputLimit, StreamedTexts};
 
 pub static ROUTES: [Route; 5] = [
     Route::new("chat/completions", &chat::Chat),
@@ -84,8 +84,8 @@ pub trait StreamDialect: StreamedTexts {
 }
 
 pub struct RequestFacts {
-    /// The most tokens that the request lets the model write.
-    pub output_limit: u64,
+    /// How much the request lets the model write. `None` if the model writes nothing.
+    pub output_limit: Option<OutputLimit>,
     pub asks_for_stream: bool,
     /// What the gateway must add to the request, if the answer would not report its usage.
     pub usage_request: Option<Member>,
@@ -94,7 +94,7 @@ pub struct RequestFacts {
 impl RequestFacts {
     /// For a route on which the model writes nothing.
     const WITHOUT_OUTPUT: Self = Self {
-        output_limit: 0,
+        output_limit: None,
         asks_for_stream: false,
         usage_request: None,
     };

@@ -188,11 +188,9 @@ fn each_request_has_the_output_limit_that_its_own_members_set() {
         ("embeddings", json!({ "max_tokens": 50 }), 0),
         ("messages/count_tokens", json!({ "max_tokens": 60 }), 0),
     ] {
-        assert_eq!(
-            read_request(path, request).unwrap().output_limit,
-            limit,
-            "{path}"
-        );
+        let read = read_request(path, request).unwrap().output_limit;
+        let tokens = read.map_or(0, |read| read.tokens * read.answers);
+        assert_eq!(tokens, limit, "{path}");
     }
     assert!(read_request("messages", json!({ "max_tokens": "many" })).is_err());
     assert!(read_request("responses", json!({ "background": true })).is_err());

@@ -24,6 +24,7 @@ pub fn refused(call_name: &str, refusal: &Refusal, loops_kill: bool) -> String {
     let name = visible(&excerpt(call_name));
     let reason = refusal.message.trim_end_matches(['.', ' ', '\n']);
     let advice = match refusal.cause {
+        _ if refusal.quotes_operator => String::new(),
         Cause::Loop | Cause::Rate if loops_kill => "The session has been killed for it. Start a new session.".into(),
         Cause::Loop => "This looks like a loop. Try another approach; a new message from the user lets the work go on.".into(),
         Cause::Rate => {

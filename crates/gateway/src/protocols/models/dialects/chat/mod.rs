@@ -49,7 +49,7 @@ impl Dialect for Chat {
     ) -> Result<RequestFacts, Refusal> {
         let output_limit = output_limit(
             request,
-            &["max_tokens", "max_completion_tokens"],
+            &["max_completion_tokens", "max_tokens"],
             default_output_tokens,
         )?;
         let asks_for_stream = is_true(request, "stream")?;
@@ -60,7 +60,7 @@ impl Dialect for Chat {
             json: "true".into(),
         });
         Ok(RequestFacts {
-            output_limit,
+            output_limit: Some(output_limit),
             asks_for_stream,
             usage_request,
         })

@@ -39,7 +39,7 @@ impl Dialect for Messages {
         // A proxy that translates to another API may honour that API's name for the limit.
         let limit_names = ["max_tokens", "max_completion_tokens"];
         Ok(RequestFacts {
-            output_limit: output_limit(request, &limit_names, default_output_tokens)?,
+            output_limit: Some(output_limit(request, &limit_names, default_output_tokens)?),
             asks_for_stream: is_true(request, "stream")?,
             usage_request: None,
         })

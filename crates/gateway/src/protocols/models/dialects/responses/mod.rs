@@ -51,7 +51,11 @@ impl Dialect for Responses {
                 .saying("`background` is not supported; stream the response instead"));
         }
         Ok(RequestFacts {
-            output_limit: output_limit(request, &["max_output_tokens"], default_output_tokens)?,
+            output_limit: Some(output_limit(
+                request,
+                &["max_output_tokens"],
+                default_output_tokens,
+            )?),
             asks_for_stream: is_true(request, "stream")?,
             usage_request: None,
         })

@@ -1,0 +1,113 @@
+//! Reads a workspace's callers: its keys, and those callers with tokens that have settings or a pause.
+
+use arrestor_rules::Time;
+use arrestor_rules::budget::KeyBudget;
+use arrestor_rules::issuer::{self, MAX_CALLER_BYTES};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::Store;
+use super::listing::{Direction, List, Listing, Paging};
+use crate::error::{Error, Result};
+
+const KEYS: &str = "(
+    SELECT callers.*, CASE WHEN ends_at > now() THEN jsonb_build_object(
+        'source', source, 'reason', reason, 'message', message, 'pausedBy', paused_by,
+        'pausedAt', paused_at, 'expiresAt', nullif(ends_at, 'infinity')) END AS pause
+    FROM (
+        SELECT workspace_id, name, created_at, expires_at, revoked_at, agent, NULL AS issuer,
+            coalesce(CASE WHEN revoked_at IS NULL THEN budget END, '{}') AS budget
+        FROM api_keys LEFT JOIN key_budgets USING (workspace_id, name)
+        UNION ALL
+        SELECT workspace_id, name, coalesce(created_at, paused_at), NULL, NULL, agent,
+            split_part(name, ':', 1), coalesce(budget, '{}')
+        FROM token_callers FULL JOIN (
+            SELECT workspace_id, name, paused_at FROM pauses
+            WHERE ends_at > now() AND (workspace_id, name) NOT IN (SELECT workspace_id, name FROM api_keys)
+        ) paused USING (workspace_id, name)
+    ) callers LEFT JOIN pauses USING (workspace_id, name))";
+
+#[derive(Serialize, sqlx::FromRow, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Key {
+    name: String,
+    workspace_id: String,
+    /// Null for a caller with tokens of which nothing is stored.
+    created_at: Option<Time>,
+    expires_at: Option<Time>,
+    revoked_at: Option<Time>,
+    agent: Option<String>,
+    /// The id of its issuer, if it is a caller with tokens.
+    pub issuer: Option<String>,
+    /// The caps that it has of its own.
+    #[schemars(with = "KeyBudget")]
+    budget: Value,
+    #[sqlx(json(nullable))]
+    pause: Option<Pause>,
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+struct Pause {
+    source: String,
+    reason: Option<String>,
+    /// What the caller is told.
+    message: Option<String>,
+    paused_by: String,
+    paused_at: Time,
+    expires_at: Option<Time>,
+}
+
+fn keys(workspace_id: &str) -> Listing {
+    Listing::new(
+        KEYS,
+        &[("created_at", "timestamptz"), ("name", "text")],
+        Direction::Descending,
+    )
+    .filter("workspace_id = ?", Some(workspace_id))
+}
+
+impl Store {
+    pub async fn keys(&self, workspace_id: &str, paging: &Paging) -> Result<List<Key>> {
+        keys(workspace_id)
+            .page(&self.database.lookups, paging)
+            .await
+    }
+
+    /// Reads the newest key of that name, which is the live one if any is. Every name that one of
+    /// the workspace's issuers could give is a caller too.
+    pub async fn key(&self, workspace_id: &str, name: &str) -> Result<Key> {
+        let missing = || Error::not_in(workspace_id, "key", name);
+        if name.len() > MAX_CALLER_BYTES || name.contains(char::is_control) {
+            return Err(missing());
+        }
+        let stored = keys(workspace_id).filter("name = ?", Some(name));
+        if let Some(key) = stored.first(&self.database.urgent).await? {
+            return Ok(key);
+        }
+
+        let issuer_id = issuer::id_in(name).ok_or_else(missing)?;
+        if self.find_issuer(workspace_id, issuer_id).await?.is_none() {
+            return Err(missing());
+        }
+        Ok(Key::of_token_caller(workspace_id, name))
+    }
+}
+
+impl Key {
+    /// A caller with tokens of which nothing is stored.
+    pub fn of_token_caller(workspace_id: &str, name: &str) -> Self {
+        Self {
+            name: name.into(),
+            workspace_id: workspace_id.into(),
+            created_at: None,
+            expires_at: None,
+            revoked_at: None,
+            agent: None,
+            issuer: issuer::id_in(name).map(Into::into),
+            budget: json!({}),
+            pause: None,
+        }
+    }
+}
