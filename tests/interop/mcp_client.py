@@ -3,6 +3,7 @@
 Prints {"protocolVersion", "tools", "held"}, then answers each {"name", "arguments"} on stdin with
 {"result"} or {"error"}. Any other failure ends the process, as it would end an agent.
 A call with "progress": true also prints each notification as {"progress"} when it arrives.
+It authenticates with --key, or signs in with --login at whichever provider the server names.
 """
 
 import argparse
@@ -13,6 +14,7 @@ from contextlib import asynccontextmanager
 from importlib.metadata import version
 
 from mcp.client.streamable_http import streamable_http_client
+from mcp_sign_in import sign_in_as
 
 SDK_1 = version("mcp").startswith("1.")
 
@@ -59,12 +61,13 @@ def is_held(tool):
 
 
 async def main(args):
-    headers = {"Authorization": f"Bearer {args.key}"}
+    headers = {"Authorization": f"Bearer {args.key}"} if args.key else {}
+    auth = sign_in_as(args.login, args.url) if args.login else None
     if args.session:
         headers["X-Session-Id"] = args.session
     async with (
         # The SDK's own timeouts. Without trust_env, a proxy setting cannot divert loopback calls.
-        AsyncClient(headers=headers, timeout=Timeout(30, read=300), trust_env=False) as http,
+        AsyncClient(headers=headers, auth=auth, timeout=Timeout(30, read=300), trust_env=False) as http,
         connect(streamable_http_client(args.url, http_client=http), args.era) as (client, protocol),
     ):
         tools = await list_tools(client)
@@ -84,7 +87,9 @@ async def main(args):
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("url")
-parser.add_argument("--key", required=True)
+credentials = parser.add_mutually_exclusive_group(required=True)
+credentials.add_argument("--key")
+credentials.add_argument("--login", metavar="NAME")
 parser.add_argument("--session")
 eras = ["handshake"] if SDK_1 else ["auto", "handshake"]
 parser.add_argument("--era", choices=eras, default=eras[0])
