@@ -66,6 +66,7 @@ class Cluster:
             "--service-cluster-ip-range=10.96.0.0/16",
         )
         machine.wait_for("the API server", lambda: listens(address, 6443))
+        self.url, self.authority = url, authority
         self.api = httpx.Client(
             base_url=url,
             headers={"Authorization": f"Bearer {token}"},
