@@ -21,6 +21,7 @@ from .processes import Failure
 from .report import Row, machine, table
 from .rig import Rig
 from .speed import cost, scaling, sustained
+from .tokens import tokens
 
 SECTIONS = {
     section.__name__: section
@@ -31,6 +32,7 @@ SECTIONS = {
         models,
         features,
         streams,
+        tokens,
         scaling,
         memory,
         cluster,

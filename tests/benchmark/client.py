@@ -7,7 +7,7 @@ from typing import Any
 from uuid import uuid4
 
 from .processes import Server, require
-from .traffic import KEY, TOOLS, Traffic
+from .traffic import TOOLS, Traffic
 
 
 def new_name() -> str:
@@ -28,7 +28,7 @@ def ask(
 
 def send_one(server: Server, traffic: Traffic, session: str = "", tool: str = TOOLS[0]) -> tuple[int, str]:
     """One of the calls that wrk would send, by default in a new session."""
-    headers = {"authorization": f"Bearer {KEY}", "x_session_id": session or new_name()}
+    headers = {"authorization": f"Bearer {traffic.credential}", "x_session_id": session or new_name()}
     return ask(server, traffic.path, traffic.body(tool), **headers)
 
 

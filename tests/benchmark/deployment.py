@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -91,6 +91,7 @@ def deploy(
     kills: int = 0,
     settings: Mapping[str, object] | None = None,
     gateway_binary: str = BINARY,
+    issuers: Sequence[object] = (),
 ) -> Iterator[Deployment]:
     home = rig.new_home(name)
     keys = dict(line.split("=", 1) for line in run(BINARY, "keygen").splitlines())
@@ -100,7 +101,7 @@ def deploy(
     with ExitStack() as stack:
         flags = (f"--internal-listen=127.0.0.1:{internal_port}", f"--database-url={rig.database_url(name)}")
         flightdeck = stack.enter_context(start("flightdeck", home / "flightdeck.log", keys, port, *flags))
-        administer(flightdeck, keys, "config/import", fleet(rig, settings or {}))
+        administer(flightdeck, keys, "config/import", fleet(rig, settings or {}, issuers))
         if kills:
             administer(flightdeck, keys, f"sessions/{KILLED_SESSION}1/kill", {"reason": "benchmark"})
             rig.sql(copies_of_the_kill(kills), name)

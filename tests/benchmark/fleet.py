@@ -1,6 +1,6 @@
 """The workspace that every deployment gets."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from .rig import Rig
 from .traffic import HELD_TOOL, INSTANT, KEY, RECORDED, STREAMING, model_of
@@ -21,9 +21,9 @@ POLICIES = [
 ]
 
 
-def fleet(rig: Rig, settings: Mapping[str, object]) -> object:
+def fleet(rig: Rig, settings: Mapping[str, object], issuers: Sequence[object]) -> object:
     urls = {INSTANT: rig.upstream.url, RECORDED: f"{rig.upstream.url}/recorded", STREAMING: rig.streamer.url}
-    workspace = {
+    workspace: dict[str, object] = {
         "id": WORKSPACE,
         "settings": {
             "agentic.loop-detection.enabled": True,
@@ -37,6 +37,9 @@ def fleet(rig: Rig, settings: Mapping[str, object]) -> object:
         "mcp-servers": [{"id": name, "url": f"{urls[name]}/mcp"} for name in (INSTANT, RECORDED)],
         "providers": [provider(name, url) for name, url in urls.items()],
     }
+    # Left out otherwise, so that a build which knows no issuers can still be measured.
+    if issuers:
+        workspace["issuers"] = issuers
     return {"workspaces": [workspace]}
 
 

@@ -39,6 +39,8 @@ class Traffic:
     pause_ms: int = 0
     # The argument that the policies look at: a tool's `limit`, or a model's `max_tokens`.
     limit: int = 200
+    # A key or a JWT.
+    credential: str = KEY
 
     @property
     def path(self) -> str:
@@ -49,7 +51,7 @@ class Traffic:
         return (
             f"POST {self.path} HTTP/1.1\r\n"
             "Host: 127.0.0.1\r\n"
-            f"Authorization: Bearer {KEY}\r\n"
+            f"Authorization: Bearer {self.credential}\r\n"
             "Accept: application/json, text/event-stream\r\n"
             "Content-Type: application/json\r\n"
             f"Content-Length: {self.body_bytes}\r\n"
