@@ -20,6 +20,8 @@ workspaces:
       session.when-missing: conversation
       # Recommended: a kill also ends running model streams and cancels running tool calls.
       kill.interrupts-streams: true
+      # Pause a caller once three of its sessions have looped within an hour, or a tool keeps failing for it.
+      agentic.loop-detection.pause-key-after: 3
       # These tools always wait for a person.
       approval.required-tools: ["delete_*"]
       # Answer "pending, call again" before a client's own timeout ends the wait.
@@ -35,9 +37,18 @@ workspaces:
     keys:
       - name: triage
         secret: "${TRIAGE_KEY}"
+        budget: { daily-usd: 50, calls-per-minute: 300 } # across all its sessions
       - name: pricing
         secret: "${PRICING_KEY}"
         agent: pricing # the agent below makes its own calls with this key
+
+    # Callers can also send a token from an identity provider. See docs/callers.md.
+    # issuers:
+    #   - id: corp # its callers are named corp:EMAIL
+    #     issuer: https://login.example.com
+    #     audience: https://gateway.example.com
+    #     name-claim: email
+    #     require: { groups: agents }
 
     # Each is served at /mcp/{id}, and all together at /mcp.
     mcp-servers:
@@ -81,4 +92,4 @@ workspaces:
       - id: ops
         url: https://hooks.example.com/arrestor
         secret: "${HOOK_SECRET}"
-        events: ["*_APPROVAL_REQUESTED", "*_LOOP_DETECTED", BUDGET_WARNING]
+        events: ["*_APPROVAL_REQUESTED", "*_LOOP_DETECTED", "BUDGET_*", API_KEY_PAUSED]

@@ -34,8 +34,8 @@ tls:
   # For the name FULLNAME-gateway-peers.NAMESPACE.svc.
   gatewaySecret: ""
 
-# A ConfigMap of yours whose ca.crt holds further authorities for upstreams and webhooks. It is mounted
-# as /etc/arrestor/trust/ca.crt, which the database URL may name as its sslrootcert.
+# A ConfigMap of yours whose ca.crt holds further authorities for upstreams, issuers and webhooks. It is
+# mounted as /etc/arrestor/trust/ca.crt, which the database URL may name as its sslrootcert.
 trustConfigMap: ""
 
 # Install-wide settings, as in docs/configuration.md. They become Flightdeck's --config file.
@@ -104,7 +104,7 @@ flightdeck:
 gateway:
   # Three keep their shared history when one crashes.
   replicas: 3
-  # Where agents reach the gateways, for agent cards and the Origin check.
+  # Where agents reach the gateways, for agent cards, MCP clients' sign-in and the Origin check.
   # Empty means the Ingress's host, if there is one.
   publicUrl: ""
   # Disk for audit events that Flightdeck has not stored yet. Keep it below persistence.size.
