@@ -41,9 +41,6 @@ CREATE TABLE pauses (
     PRIMARY KEY (workspace_id, name)
 );
 
--- Why an approval was voided, if the first release could not read that in the approval's own row.
-ALTER TABLE approval_voidings ADD COLUMN cause text;
-
 -- What each caller's budgets count, by day.
 CREATE TABLE key_spend (
     workspace_id text COLLATE "C" NOT NULL,
@@ -71,5 +68,10 @@ CREATE TABLE exceeded_budgets (
     workspace_id text COLLATE "C" NOT NULL,
     -- A digest of the cap, its subject and its period.
     topic        bytea NOT NULL,
+    announced_at timestamptz NOT NULL DEFAULT now(),
     PRIMARY KEY (workspace_id, topic)
 );
+
+-- Why an approval was voided, if the first release could not read that in the approval's own row.
+-- This comes last, because its lock lasts until the migration is committed.
+ALTER TABLE approval_voidings ADD COLUMN cause text;

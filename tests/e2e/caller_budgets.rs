@@ -71,9 +71,42 @@ async fn callers_are_capped_exactly_over_raft() {
 }
 
 #[tokio::test]
+async fn callers_are_capped_exactly_by_a_cluster_that_misses_its_timeout() {
+    let hasty = Setup {
+        config: "gateway.agentic.loop-detection.cluster-timeout: 1ms",
+        ..Setup::default()
+    };
+    caps_each_caller_exactly(pods::plain_cluster(hasty).await).await;
+}
+
+#[tokio::test]
 async fn callers_are_capped_exactly_over_redis() {
     let (arrestor, _redis) = pods::on_redis(pods::patient()).await;
     caps_each_caller_exactly(arrestor).await;
+}
+
+#[tokio::test]
+async fn a_caller_over_its_own_cap_takes_no_room_from_a_teammate_over_redis() {
+    let (arrestor, _redis) = pods::on_redis(pods::patient()).await;
+    let _provider = arrestor.add_provider().await;
+    let teammate =
+        json!({ "name": "teammate", "secret": TEAMMATE_KEY, "budget": { "daily-usd": 10 } });
+    let settings = json!({ "budget.key-daily-usd": 0, "budget.daily-usd": 2 });
+    arrestor
+        .import(json!({ "keys": [teammate], "settings": settings }))
+        .await;
+
+    // Each of these calls reserves $1.28, so the workspace has room for one at a time.
+    let call = async |key, number| {
+        let agent = arrestor.gateway_for(number).agent(key, "run");
+        agent.chat(json!({ "max_tokens": 128_000 })).await
+    };
+    for _ in 0..10 {
+        let capped = join_all((0..12).map(|number| call(ACME_KEY, number)));
+        let (capped, teammate) = tokio::join!(capped, call(TEAMMATE_KEY, 0));
+        assert_eq!(count_of(&capped, 402), 12);
+        teammate.ok();
+    }
 }
 
 #[tokio::test]

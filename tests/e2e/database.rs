@@ -371,7 +371,29 @@ async fn a_migration_that_waits_for_a_lock_holds_up_no_kill() {
 
     let (replica, _) = spawn_flightdeck(&arrestor.postgres, &arrestor.secrets, None);
     replica.process.await_log("needs a lock").await;
-    arrestor.admin.act(KILL).await.ok();
+    let unconfirmed_kill = "sessions/doomed/kill?workspace_id=acme&wait=false";
+    arrestor.admin.act(unconfirmed_kill).await.ok();
     drop(long_transaction);
+    replica.await_status("/readyz", 200).await;
+}
+
+#[tokio::test]
+async fn a_migration_is_committed_before_the_next_one_begins() {
+    let arrestor = Deployment::with(Setup {
+        gateways: 0,
+        ..Setup::default()
+    })
+    .await;
+    let as_released = "DELETE FROM _sqlx_migrations WHERE version IN (4, 6);
+        DROP TABLE gateway_reports, approval_extras, approval_voidings; DROP FUNCTION advance_configuration CASCADE;
+        DROP TABLE issuers, key_budgets, token_callers, pauses, key_spend, exceeded_budgets";
+    arrestor.postgres.execute(as_released).await;
+    let slow_reading = arrestor.postgres.hold("LOCK TABLE usage").await;
+
+    // The earlier one locks `revocations`, which kills need, and the later one reads `usage`.
+    let (replica, _) = spawn_flightdeck(&arrestor.postgres, &arrestor.secrets, None);
+    replica.process.await_log("migration 6 needs a lock").await;
+    arrestor.postgres.execute("TABLE gateway_reports").await;
+    drop(slow_reading);
     replica.await_status("/readyz", 200).await;
 }

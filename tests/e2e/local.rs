@@ -567,6 +567,7 @@ async fn run_points_a_command_at_the_gateway_and_keeps_the_admin_token_from_it()
 
 #[tokio::test]
 async fn local_loops_and_failures_count_toward_pausing_their_caller() {
+    const DECLINED: &str = "An error occurred while running the tool. Please try again.";
     let mut settings = recommended();
     settings["agentic.loop-detection.pause-key-after"] = 2.into();
     let arrestor = deployment(settings).await;
@@ -594,7 +595,7 @@ async fn local_loops_and_failures_count_toward_pausing_their_caller() {
     for order in 0..8 {
         let mut run = Run::new(&arrestor);
         let refund = run
-            .turn("refund", json!({ "order": order }), "Error: declined")
+            .turn("refund", json!({ "order": order }), DECLINED)
             .await;
         assert_eq!(refund, None);
         Reply::to(run.request(json!([]))).await.ok();

@@ -408,10 +408,10 @@ async fn stops_the_billing_agent(mut arrestor: Deployment) {
         (
             Habit::NewSessionForEachCall,
             8,
-            "last 8 calls to 'crm::decline'",
+            "calls to 'crm::decline' keep failing: 8",
         ),
-        (Habit::NoSession, 8, "last 8 calls"),
-        (Habit::NewArguments, 8, "last 8 calls"),
+        (Habit::NoSession, 8, "keep failing: 8"),
+        (Habit::NewArguments, 8, "keep failing: 8"),
     ];
     for (earlier, (habit, refunds, reason)) in habits.into_iter().enumerate() {
         assert_eq!(
@@ -483,4 +483,48 @@ async fn one_looping_session_or_observed_loops_pause_nobody() {
             .await
             .ok();
     }
+}
+
+#[tokio::test]
+async fn a_tool_fails_however_it_says_so_but_not_by_asking_for_a_wait() {
+    let settings = json!({ "agentic.loop-detection.pause-key-after-failures": 2 });
+    let arrestor = Deployment::with(Setup::settings(settings)).await;
+    let new_run = || arrestor.acme(&uuid::Uuid::new_v4().to_string());
+    let rpc = arrestor.gateways[0].rpc("/mcp/crm").stateless();
+
+    for order in 0..3 {
+        new_run().call("busy").await.fails(502, "Call again in 1 s");
+        let params = json!({ "name": "busy", "arguments": { "order": order } });
+        assert_eq!(
+            Reply::to(rpc.request("tools/call", params)).await.status,
+            429
+        );
+    }
+
+    for tool in ["crash", "vanish"] {
+        for _ in 0..2 {
+            let reply = new_run().call(tool).await;
+            reply.refused(502, "mcp_upstream_outcome_unknown");
+        }
+        new_run().call(tool).await.refused(403, "mcp_key_paused");
+        arrestor
+            .admin
+            .events("API_KEY_PAUSED", 1 + usize::from(tool == "vanish"))
+            .await;
+        resume(&arrestor.admin).await;
+    }
+
+    // The round that asks for a confirmation is no success.
+    for order in 0..2 {
+        let mut params = json!({ "name": "confirm_and_decline", "arguments": { "order": order } });
+        let mut question = rpc.ask("tools/call", params.clone()).await;
+        params["requestState"] = question["result"]["requestState"].take();
+        params["inputResponses"] = json!({ "confirm": true });
+        assert_eq!(
+            rpc.ask("tools/call", params).await["result"]["isError"],
+            true
+        );
+    }
+    let reply = new_run().call("confirm_and_decline").await;
+    reply.refused(403, "mcp_key_paused");
 }

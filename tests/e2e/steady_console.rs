@@ -57,4 +57,5 @@ scenarios! {
     a_timeline_pauses_while_it_is_read: "timelineBeingRead",
     pressing_delete_twice_deletes_one_entry: "deleteTwice",
     a_button_that_has_just_appeared_ignores_a_press: "disableTwice",
+    a_caller_is_paused_and_resumed: "pauseAndResume",
 }

@@ -328,11 +328,13 @@ async fn a_token_leads_to_one_workspace_and_a_name_to_one_caller() {
         .fails(401, "several workspaces");
 
     let admin = Admin::new(&arrestor.flightdeck.url, &owner.token("admin").await);
+    // One token may have both this audience and that of the other workspace.
+    let second_audience = issuer.spec(json!({ "audience": "account" }));
     admin
-        .put("workspaces/acme/issuers/corp", issuer.spec(json!({})))
+        .put("workspaces/acme/issuers/corp", second_audience)
         .await
         .fails(403, "platform role");
-    let private = issuer.spec(json!({ "id": "own", "audience": "other" }));
+    let private = json!({ "id": "own", "issuer": "https://10.0.0.1", "audience": "other" });
     admin
         .post("workspaces/acme/issuers", private)
         .await
@@ -352,6 +354,23 @@ async fn a_token_leads_to_one_workspace_and_a_name_to_one_caller() {
         .post("workspaces/acme/issuers", clashing)
         .await
         .fails(400, "key `ci:job`");
+    let orphan = json!({ "name": "corp:alice", "budget": { "daily-calls": 1 } });
+    let without_issuer = json!({ "workspaces": [{ "id": "acme", "keys": [orphan] }] });
+    owner
+        .post("import?prune=true", without_issuer)
+        .await
+        .fails(400, "its issuer `corp` would be deleted");
+
+    let paused = owner.act("workspaces/acme/keys/corp:alice/pause").await;
+    assert_says(&paused.text, "check its spelling");
+    let second_name = issuer.spec(json!({ "id": "again", "audience": "other" }));
+    assert_says(
+        &owner
+            .post("workspaces/acme/issuers", second_name)
+            .await
+            .text,
+        "`corp:alice` is paused, but issuer `again` gives it another name",
+    );
 }
 
 #[tokio::test]
@@ -389,6 +408,15 @@ async fn a_401_names_the_metadata_only_if_there_is_an_issuer() {
             "authorization_servers": [people.url(), machines.url()],
             "scopes_supported": ["tools"],
         }),
+    );
+
+    // An issuer that a workspace's own admin has set suits better, and still does not come first.
+    let confine = "UPDATE issuers SET confined = true WHERE id = 'people'";
+    arrestor.postgres.execute(confine).await;
+    arrestor.configure(json!({ "budget.daily-usd": 1 })).await;
+    assert_eq!(
+        Reply::to(client().get(&metadata_url)).await.ok()["authorization_servers"],
+        json!([machines.url(), people.url()])
     );
 }
 

@@ -243,7 +243,11 @@ impl Client {
         self.show(request, |key| {
             let name = cell(key.member("name"));
             let workspace_id = cell(key.member("workspaceId"));
-            format!("{verb} {name} in workspace {workspace_id}.\n")
+            let note = match key.member("notes") {
+                Some(notes) => format!("Note: {}\n", cell(Some(notes))),
+                None => String::new(),
+            };
+            format!("{verb} {name} in workspace {workspace_id}.\n{note}")
         })
         .await
     }

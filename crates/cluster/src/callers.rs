@@ -44,7 +44,7 @@ pub enum CallerEvent {
 /// What a report leads to.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum CallerVerdict {
-    /// The report is noted. For a call, `count` is how often in a row its tool has failed. For a
+    /// The report is noted. For a call, `count` is how often its tool has failed lately. For a
     /// loop, it is how many sessions have looped.
     Noted {
         count: u32,

@@ -13,6 +13,7 @@ mod service;
 mod supervisor;
 #[cfg(test)]
 mod tests;
+mod wait;
 mod writer;
 
 use std::net::SocketAddr;
@@ -44,6 +45,7 @@ use tokio::sync::{Notify, mpsc};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout};
 use tonic::transport::server::TcpIncoming;
+pub use wait::Wait;
 use writer::Writer;
 
 /// The version of the replicated state. Raise it whenever what is replicated, or how it is judged,
@@ -247,10 +249,11 @@ impl Cluster {
 
     /// Runs a command on the shared state. Returns `None` if nothing is shared, or the shared state
     /// did not answer in time.
-    async fn submit(&self, command: Command, max_wait: Duration) -> Option<Reply> {
+    async fn submit(&self, command: Command, wait: impl Into<Wait>) -> Option<Reply> {
+        let wait = wait.into();
         match (&self.member, &self.redis) {
-            (Some(member), _) => Box::pin(member.writer.submit(command, max_wait)).await,
-            (_, Some(redis)) => Box::pin(redis.submit(command, max_wait)).await,
+            (Some(member), _) => Box::pin(member.writer.submit(command, wait)).await,
+            (_, Some(redis)) => Box::pin(redis.submit(command, wait)).await,
             _ => None,
         }
     }
@@ -283,34 +286,18 @@ impl Cluster {
     }
 
     /// Notes what a caller has done: in the cluster or, if that does not answer, on this gateway.
-    pub async fn note_caller(&self, report: CallerReport, max_wait: Duration) -> CallerVerdict {
+    pub async fn note_caller(&self, report: CallerReport, wait: Wait) -> CallerVerdict {
         let own = self.own_histories.lock().note_caller(&report);
-        match self.submit(Command::Caller(report), max_wait).await {
+        match self.submit(Command::Caller(report), wait).await {
             Some(Reply::Caller(shared)) => shared,
             _ => own,
         }
     }
 
     /// Returns what the note reads afterwards: in the cluster or, if that does not answer, on this gateway.
-    pub async fn swap(&self, swap: Swap, max_wait: Duration) -> Option<Arc<str>> {
+    pub async fn swap(&self, swap: Swap, wait: Wait) -> Option<Arc<str>> {
         let own = self.swap_own(&swap);
-        match self.submit(Command::Swap(swap), max_wait).await {
-            Some(Reply::Note(shared)) => shared,
-            _ => own,
-        }
-    }
-
-    /// As `swap`, for a note that is worth a wait. It does not fall back merely because another call
-    /// has just timed out.
-    pub async fn swap_patiently(&self, swap: Swap, max_wait: Duration) -> Option<Arc<str>> {
-        let own = self.swap_own(&swap);
-        let command = Command::Swap(swap);
-        let reply = match (&self.member, &self.redis) {
-            (Some(member), _) => Box::pin(member.writer.submit_patiently(command, max_wait)).await,
-            (_, Some(redis)) => Box::pin(redis.submit_patiently(command, max_wait)).await,
-            _ => None,
-        };
-        match reply {
+        match self.submit(Command::Swap(swap), wait).await {
             Some(Reply::Note(shared)) => shared,
             _ => own,
         }
@@ -329,18 +316,18 @@ impl Cluster {
 
     /// Reserves budget in the cluster or, if that does not answer, on this gateway. The caller must
     /// settle the reservation whatever the answer.
-    pub async fn reserve(&self, call: Reservation, max_wait: Duration) -> Result<(), Shortfall> {
+    pub async fn reserve(&self, call: Reservation, wait: Wait) -> Result<(), Shortfall> {
         let own = self.own_accounts.lock().reserve(&call);
-        match self.submit(Command::Reserve(call), max_wait).await {
+        match self.submit(Command::Reserve(call), wait).await {
             Some(Reply::Reserved(shared)) => shared,
             _ => own,
         }
     }
 
     /// Ends a reservation, and charges what the call really took.
-    pub async fn settle(&self, call: Settlement, max_wait: Duration) {
+    pub async fn settle(&self, call: Settlement, wait: Wait) {
         self.own_accounts.lock().settle(&call);
-        self.submit(Command::Settle(call), max_wait).await;
+        self.submit(Command::Settle(call), wait).await;
     }
 
     /// Kills a session, or pauses a caller. Once this returns, no gateway of a working cluster admits another of its
@@ -358,7 +345,9 @@ impl Cluster {
         } else if let Some(redis) = self.redis.clone() {
             tokio::spawn(async move {
                 for kill in kills {
-                    redis.submit(Command::Kill(kill), LEAVE_TIME).await;
+                    redis
+                        .submit(Command::Kill(kill), Wait::Brief(LEAVE_TIME))
+                        .await;
                 }
             });
         }

@@ -84,7 +84,9 @@ async fn only_the_first_call_waits_for_a_cluster_that_is_down() {
     let started = Instant::now();
     for _ in 0..10 {
         let command = Command::Admit(call("acme", "s"));
-        let reply = writer.submit(command, Duration::from_millis(50)).await;
+        let reply = writer
+            .submit(command, Duration::from_millis(50).into())
+            .await;
         assert_eq!(reply, None);
     }
     assert_eq!(started.elapsed(), Duration::from_millis(50));

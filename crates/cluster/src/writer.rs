@@ -11,6 +11,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::Member;
+use crate::Wait;
 use crate::machine::{Batch, Command, Reply};
 use crate::service::{encode, exchange};
 
@@ -59,21 +60,20 @@ impl Writer {
 
     /// Queues a command and waits for its reply. Returns `None` if the cluster did not answer in
     /// time, or is known to be down.
-    pub async fn submit(&self, command: Command, max_wait: Duration) -> Option<Reply> {
-        if self.is_down() {
+    pub async fn submit(&self, command: Command, wait: Wait) -> Option<Reply> {
+        let (max_wait, is_futile) = match wait {
+            Wait::Brief(max_wait) => (max_wait, self.is_down()),
+            // A cluster that has only just been missed may merely be slow.
+            Wait::Patient(max_wait) => {
+                let is_long_down = self.is_down() && self.down_since.lock().elapsed() >= max_wait;
+                (max_wait, is_long_down)
+            }
+        };
+        if is_futile {
             // Calls are judged elsewhere now, but a kill must still arrive.
             if matches!(command, Command::Kill(_)) {
                 self.send(command);
             }
-            return None;
-        }
-        self.ask(command, max_wait).await
-    }
-
-    /// As `submit`. A cluster that has been down for less than `max_wait` may only be slow, so it is
-    /// asked all the same.
-    pub async fn submit_patiently(&self, command: Command, max_wait: Duration) -> Option<Reply> {
-        if self.is_down() && self.down_since.lock().elapsed() >= max_wait {
             return None;
         }
         self.ask(command, max_wait).await

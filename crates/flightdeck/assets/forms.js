@@ -37,7 +37,7 @@ function describe(form, button) {
   const take = (_, name) => {
     const value = fields.get(name);
     fields.delete(name);
-    return encodeURIComponent(value);
+    return encodeURIComponent(value.trim());
   };
   const template = button?.dataset.api ?? form.dataset.api;
   const [method, route] = template.replace(/\{(\w+)\}/g, take).split(" ");
@@ -124,7 +124,7 @@ async function showSuccess(form, button, row) {
     markSent(row, form);
   } else if (document.querySelector("[data-list]")) {
     form.reset();
-  } else if (!row) {
+  } else if (!row || "renewsPage" in form.dataset) {
     await renewPage(form);
   }
 }

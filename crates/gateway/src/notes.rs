@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use arrestor_cluster::{Cluster, NoteKind, Role, Swap};
+use arrestor_cluster::{Cluster, NoteKind, Role, Swap, Wait};
 use arrestor_rules::digest::Digest;
 use arrestor_rules::local::LocalMode;
 use arrestor_rules::settings::WhenMissing;
@@ -14,8 +14,6 @@ use crate::clock::Clock;
 use crate::workspace::Workspace;
 
 const TOOL_USE_LIFETIME: Duration = Duration::from_hours(24);
-/// How long a slow cluster is waited for, where a note is worth that.
-const PATIENCE: Duration = Duration::from_secs(2);
 const MAX_EDIT_TRIES: usize = 32;
 
 #[derive(Clone)]
@@ -115,11 +113,12 @@ impl Note<'_> {
     pub async fn swap(&self, expected: Option<&str>, new: Option<&str>) -> Option<Arc<str>> {
         let timeout = self.workspace.settings.loops.cluster_timeout;
         let command = self.swap_command(expected, new);
-        let cluster = &self.notes.cluster;
-        if self.is_patient {
-            return Box::pin(cluster.swap_patiently(command, timeout.max(PATIENCE))).await;
-        }
-        Box::pin(cluster.swap(command, timeout)).await
+        let wait = if self.is_patient {
+            Wait::patient(timeout)
+        } else {
+            Wait::Brief(timeout)
+        };
+        Box::pin(self.notes.cluster.swap(command, wait)).await
     }
 
     /// Writes the note over any other text that it has.

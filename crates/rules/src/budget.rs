@@ -247,12 +247,13 @@ impl Overrun {
     /// Names the news that this refusal is, within its workspace. People hear each piece of news
     /// once. A cap that has been changed is another cap.
     pub fn topic(&self, key_name: &str, session: &str) -> Digest {
+        let is_unpriced = self.used.is_none();
         let subject = match self.scope() {
             Scope::Session => session,
-            Scope::Key => key_name,
-            Scope::Workspace => "",
+            // A missing price is the same news whoever meets it.
+            Scope::Key if !is_unpriced => key_name,
+            Scope::Key | Scope::Workspace => "",
         };
-        let is_unpriced = self.used.is_none();
         let topic = json!([self.budget, self.limit, self.period, subject, is_unpriced]);
         Digest::of(topic.to_string())
     }

@@ -177,7 +177,7 @@ impl Refusal {
     /// Adds what the caller may know of the kill or pause that has stopped it.
     pub fn explained_by(mut self, kill: &Kill) -> Self {
         if self.cause == Cause::KeyPaused && kill.source == KillSource::Auto {
-            self.message += " until an operator resumes it, because it kept looping";
+            self.message += " until an operator resumes it, because it kept looping or failing";
         }
         if let Some(message) = &kill.message {
             self.message = format!("{}. {message}", self.message);

@@ -50,7 +50,7 @@ impl Issuer {
 
     /// Publishes a new key, and signs with that from now on.
     pub fn add_key(&self) {
-        let pair = rcgen::KeyPair::generate().unwrap();
+        let pair = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap();
         let key = EncodingKey::from_ec_der(&pair.serialize_der());
         self.0
             .lock()

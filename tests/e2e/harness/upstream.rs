@@ -116,6 +116,11 @@ async fn answer(
                 "screenshot" => json!({ "content": [{ "type": "image", "data": "A".repeat(10 << 20) }] }).to_string(),
                 "job_status" | "send_message" => json!({ "structuredContent": { "n": upstream.count() } }).to_string(),
                 "decline" => json!({ "content": [], "isError": true }).to_string(),
+                "confirm_and_decline" if params["inputResponses"].is_null() => {
+                    json!({ "resultType": "input_required", "inputRequests": { "confirm": {} } }).to_string()
+                }
+                "confirm_and_decline" => json!({ "content": [], "isError": true }).to_string(),
+                "busy" => return (StatusCode::TOO_MANY_REQUESTS, [("retry-after", "1")]).into_response(),
                 "crash" => return StatusCode::BAD_GATEWAY.into_response(),
                 "blame" => {
                     let error = json!({ "code": -32602, "message": "charged, but the session stayed open" });

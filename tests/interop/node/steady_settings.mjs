@@ -50,3 +50,17 @@ export async function disableTwice(person, arrestor) {
   await person.press(await person.aim(person.button("Enable workspace")));
   await person.button("Disable workspace").waitFor();
 }
+
+export async function pauseAndResume(person, arrestor) {
+  await arrestor.admin("POST", "workspaces/acme/keys", { name: "billing" });
+  await person.open("/connections?workspace_id=acme");
+  await person.page.locator("[name=caller]").fill(" billing ");
+  await person.page.locator("[name=message]").fill("Ask <b>payments</b>");
+  await person.press(await person.aim(person.button("Pause caller")));
+  await person.sees("Ask <b>payments</b>", person.row("billing"));
+
+  await person.press(await person.aim(person.button("Resume", "billing")));
+  await person.row("billing").getByText("paused", { exact: true }).waitFor({ state: "detached" });
+  const key = await arrestor.admin("GET", "workspaces/acme/keys/billing");
+  assert.equal(key.pause, null);
+}

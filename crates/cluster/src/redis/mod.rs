@@ -24,7 +24,7 @@ use tokio::time::{Instant, interval, sleep, timeout};
 use crate::accounts::{IDLE_MS, Reservation, Settlement, Shortfall};
 use crate::machine::{Command, Reply};
 use crate::service::encode;
-use crate::{FORMAT, News};
+use crate::{FORMAT, News, Wait};
 
 const PROBE_INTERVAL: Duration = Duration::from_millis(200);
 const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -134,16 +134,13 @@ impl Redis {
 
     /// Runs a command. Returns `None` if Redis did not answer in time, or is known to be down.
     /// Nothing is ever sent twice.
-    pub async fn submit(&self, command: Command, max_wait: Duration) -> Option<Reply> {
+    pub async fn submit(&self, command: Command, wait: Wait) -> Option<Reply> {
         let is_urgent = matches!(command, Command::Kill(_));
-        if !self.is_up() && !is_urgent {
-            return None;
-        }
-        self.submit_patiently(command, max_wait).await
-    }
-
-    /// As `submit`, but it asks a Redis that has been slow too, until a probe gives the connection up.
-    pub async fn submit_patiently(&self, command: Command, max_wait: Duration) -> Option<Reply> {
+        let max_wait = match wait {
+            Wait::Brief(_) if !self.is_up() && !is_urgent => return None,
+            // A Redis that has been slow is asked too, until a probe gives the connection up.
+            Wait::Brief(max_wait) | Wait::Patient(max_wait) => max_wait,
+        };
         let connection = self.connection.load_full()?;
         let answer = timeout(max_wait, self.send((*connection).clone(), command)).await;
         let answer =
@@ -308,42 +305,34 @@ impl Redis {
     }
 }
 
-/// Reserves each claim separately, since each account has a key of its own. A claim that fits
-/// beside one that does not is given back by the settlement.
+/// Reserves each claim separately, since each account has a key of its own.
+///
+/// It stops at the first that does not fit, so that a caller who is over its own cap takes no room
+/// under the workspace's. The settlement gives back the claims before that one.
 async fn reserve(redis: MultiplexedConnection, call: &Reservation) -> RedisResult<Option<Reply>> {
-    // Redis never evicts one account for another, so it needs no claim that only keeps an account.
-    let (indexes, claims): (Vec<_>, Vec<_>) = call
-        .claims
-        .iter()
-        .enumerate()
-        .filter(|(_, claim)| !claim.only_keeps_account())
-        .unzip();
-    let appends = claims.into_iter().map(|claim| {
+    for (index, claim) in call.claims.iter().enumerate() {
+        // Redis never evicts one account for another, so it needs no such claim.
+        if claim.only_keeps_account() {
+            continue;
+        }
         let alone = Command::Reserve(Reservation {
             claims: vec![claim.clone()],
             ..call.clone()
         });
-        log::append(
-            redis.clone(),
-            key(&call.workspace_id, claim.account, "account"),
-            alone,
-            IDLE_MS,
-        )
-    });
-    let replies = try_join_all(appends).await?;
-
-    let mut verdict = Ok(());
-    for (claim, reply) in indexes.into_iter().zip(replies) {
-        let Some(Reply::Reserved(fits)) = reply else {
-            return Ok(None);
-        };
-        if verdict.is_ok()
-            && let Err(shortfall) = fits
-        {
-            verdict = Err(Shortfall { claim, ..shortfall });
+        let key = key(&call.workspace_id, claim.account, "account");
+        match log::append(redis.clone(), key, alone, IDLE_MS).await? {
+            Some(Reply::Reserved(Ok(()))) => {}
+            Some(Reply::Reserved(Err(shortfall))) => {
+                let shortfall = Shortfall {
+                    claim: index,
+                    ..shortfall
+                };
+                return Ok(Some(Reply::Reserved(Err(shortfall))));
+            }
+            _ => return Ok(None),
         }
     }
-    Ok(Some(Reply::Reserved(verdict)))
+    Ok(Some(Reply::Reserved(Ok(()))))
 }
 
 /// Settles each account separately, under its own key.

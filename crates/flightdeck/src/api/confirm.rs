@@ -40,6 +40,10 @@ impl<T> Changed<T> {
             confirmation: None,
         }
     }
+
+    pub fn add_note(&mut self, note: String) {
+        self.notes.push(note);
+    }
 }
 
 /// Whether the caller wants to wait until the gateways have confirmed its change.
@@ -109,11 +113,11 @@ impl Wait {
         self,
         store: &Store,
         change: Versions,
-        enough_for_list: Option<&str>,
+        ability_needing_only_list: Option<&str>,
         result: T,
     ) -> Result<Json<Changed<T>>> {
         let confirmation = if self.0 {
-            Some(wait_for_gateways(store, change, enough_for_list).await?)
+            Some(wait_for_gateways(store, change, ability_needing_only_list).await?)
         } else {
             None
         };
@@ -128,11 +132,13 @@ impl Wait {
 async fn wait_for_gateways(
     store: &Store,
     change: Versions,
-    enough_for_list: Option<&str>,
+    ability_needing_only_list: Option<&str>,
 ) -> Result<Confirmation> {
     let started = Instant::now();
     loop {
-        let confirmation = store.confirmation(change, enough_for_list).await?;
+        let confirmation = store
+            .confirmation(change, ability_needing_only_list)
+            .await?;
         let waited = started.elapsed();
         let expects_more = (!confirmation.unconfirmed.is_empty() && waited < CONFIRMATION_TIMEOUT)
             || (!confirmation.silent.is_empty() && waited < SILENT_GATEWAY_TIMEOUT);

@@ -142,7 +142,15 @@ pub async fn pause(
 
     let versions = app.store.pause(&id, &name, order).await?;
     let key = app.store.key(&id, &name).await?;
-    wait.respond_to_pause(&app.store, versions, key).await
+    // Any name that an issuer could give can be paused, and so can a misspelt one.
+    let is_unknown = key.issuer.is_some() && !app.store.has_called(&id, &name).await?;
+    let mut changed = wait.respond_to_pause(&app.store, versions, key).await?;
+    if is_unknown {
+        changed.add_note(format!(
+            "no call of `{name}` is on record, so check its spelling"
+        ));
+    }
+    Ok(changed)
 }
 
 pub async fn resume(

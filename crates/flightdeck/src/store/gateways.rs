@@ -120,11 +120,11 @@ impl Store {
 
     /// Returns which of the recent gateways have reached these versions, and which have not.
     ///
-    /// A gateway with the ability `enough_for_list` needs only the list's version.
+    /// A gateway with the ability `ability_needing_only_list` needs only the list's version.
     pub async fn confirmation(
         &self,
         change: Versions,
-        enough_for_list: Option<&str>,
+        ability_needing_only_list: Option<&str>,
     ) -> Result<Confirmation> {
         let query = sqlx::query_as(
             "SELECT coalesce(array_agg(name ORDER BY name) FILTER (WHERE has_it AND live), \
@@ -144,7 +144,7 @@ impl Store {
         Ok(query
             .bind(change.list)
             .bind(change.configuration)
-            .bind(enough_for_list)
+            .bind(ability_needing_only_list)
             .fetch_one(&self.database.urgent)
             .await?)
     }

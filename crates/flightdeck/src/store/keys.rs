@@ -20,12 +20,13 @@ const KEYS: &str = "(
             coalesce(CASE WHEN revoked_at IS NULL THEN budget END, '{}') AS budget
         FROM api_keys LEFT JOIN key_budgets USING (workspace_id, name)
         UNION ALL
-        SELECT workspace_id, name, coalesce(created_at, paused_at), NULL, NULL, agent,
-            split_part(name, ':', 1), coalesce(budget, '{}')
-        FROM token_callers FULL JOIN (
-            SELECT workspace_id, name, paused_at FROM pauses
-            WHERE ends_at > now() AND (workspace_id, name) NOT IN (SELECT workspace_id, name FROM api_keys)
-        ) paused USING (workspace_id, name)
+        SELECT workspace_id, name, created_at, NULL, NULL, agent, split_part(name, ':', 1), budget
+        FROM token_callers
+        UNION ALL
+        SELECT workspace_id, name, paused_at, NULL, NULL, NULL, split_part(name, ':', 1), '{}'
+        FROM pauses own WHERE ends_at > now()
+            AND NOT EXISTS (SELECT FROM api_keys WHERE workspace_id = own.workspace_id AND name = own.name)
+            AND NOT EXISTS (SELECT FROM token_callers WHERE workspace_id = own.workspace_id AND name = own.name)
     ) callers LEFT JOIN pauses USING (workspace_id, name))";
 
 #[derive(Serialize, sqlx::FromRow, JsonSchema)]
@@ -92,6 +93,14 @@ impl Store {
             return Err(missing());
         }
         Ok(Key::of_token_caller(workspace_id, name))
+    }
+
+    pub async fn has_called(&self, workspace_id: &str, name: &str) -> Result<bool> {
+        let query = sqlx::query_scalar(
+            "SELECT EXISTS (SELECT FROM key_spend WHERE workspace_id = $1 AND name = $2)",
+        );
+        let query = query.bind(workspace_id).bind(name);
+        Ok(query.fetch_one(&self.database.urgent).await?)
     }
 }
 

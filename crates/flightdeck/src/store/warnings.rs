@@ -139,7 +139,7 @@ impl Change<'_> {
         let query = sqlx::query_as(
             "SELECT name, day, calls, cost,
                  (SELECT sum(cost)::bigint FROM key_spend WHERE workspace_id = $1 AND name = own.name \
-                  AND date_trunc('month', day) = date_trunc('month', own.day)),
+                  AND day > own.day - 31 AND date_trunc('month', day) = date_trunc('month', own.day)),
                  coalesce((SELECT budget FROM token_callers WHERE workspace_id = $1 AND name = own.name),
                      (SELECT budget FROM key_budgets WHERE workspace_id = $1 AND name = own.name), '{}')
              FROM unnest($2::text[], $3::date[]) AS grown (name, day) JOIN key_spend own USING (name, day)

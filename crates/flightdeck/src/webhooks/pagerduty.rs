@@ -1,6 +1,7 @@
 //! An event for PagerDuty's Events API v2.
 
 use arrestor_rules::audit::kind;
+use arrestor_rules::budget::Meter;
 use arrestor_rules::digest::Digest;
 use arrestor_rules::webhook::TEST;
 use serde_json::{Map, Value, json};
@@ -19,11 +20,14 @@ const DECIDED: [kind::Step; 3] = [
 fn dedup_key(notice: &Notice) -> String {
     let has_code = notice.text("code").is_some();
     let is_about_pause = [kind::API_KEY_PAUSED, kind::API_KEY_RESUMED].contains(&&*notice.kind);
+    let is_about_rate = notice.text("budget") == Some(Meter::KeyCallsPerMinute.setting());
     let approval_id = notice.text("approvalId");
     let (what, name) = match (approval_id, &notice.session_id, &notice.key_name) {
         (Some(approval_id), ..) if !has_code => ("approval", approval_id),
         (_, Some(session_id), _) => ("session", session_id.as_str()),
         (_, _, Some(key_name)) if is_about_pause => ("pause", key_name.as_str()),
+        // A caller that is over its rate is news every hour, and one incident is enough.
+        (_, _, Some(key_name)) if is_about_rate => ("rate", key_name.as_str()),
         // A budget's news comes once, and no later event resolves it.
         _ if notice.kind.starts_with("BUDGET_") => return notice.id.to_string(),
         (_, _, Some(key_name)) => ("key", key_name.as_str()),

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use arrestor_cluster::{self as cluster, Claim, Cluster, Mark, Settlement, Shortfall};
+use arrestor_cluster::{self as cluster, Claim, Cluster, Mark, Settlement, Shortfall, Wait};
 use arrestor_rules::audit::Outcome;
 use arrestor_rules::budget::{Meter, Overrun, Scope};
 use arrestor_rules::call::{Call, Plane};
@@ -39,7 +39,7 @@ pub struct Budgets {
 /// A call's share of the budgets. Dropping it settles it at what was charged, if anything.
 pub(super) struct Reservation {
     cluster: Arc<Cluster>,
-    cluster_timeout: Duration,
+    wait: Wait,
     meters: Vec<Meter>,
     /// `None` once it is settled.
     settlement: Option<Settlement>,
@@ -69,6 +69,11 @@ impl Budgets {
         content: &Content<'_>,
     ) -> Result<Option<Box<Reservation>>, Refusal> {
         let workspace = &principal.workspace;
+        if content.estimate.is_none()
+            && let Some((meter, cap)) = principal.budget.caps().find(|(meter, _)| meter.is_money())
+        {
+            return Err(unpriced(meter, cap, call));
+        }
         let caps = Vec::from_iter(
             principal
                 .budget
@@ -77,11 +82,6 @@ impl Budgets {
         );
         if caps.is_empty() {
             return Ok(None);
-        }
-        if content.estimate.is_none()
-            && let Some(&(meter, cap)) = caps.iter().find(|(meter, _)| meter.is_money())
-        {
-            return Err(unpriced(meter, cap, call));
         }
 
         let spend = self.totals.read(subject(principal, call)).await?;
@@ -114,7 +114,7 @@ impl Budgets {
         // Made first, because one that is refused or abandoned may still stand on some gateway.
         let mut reservation = Box::new(Reservation {
             cluster: self.cluster.clone(),
-            cluster_timeout: workspace.settings.loops.cluster_timeout,
+            wait: cluster_wait(principal, &caps),
             meters: caps.iter().map(|(meter, _)| *meter).collect(),
             settlement: Some(settlement),
             renewal: None,
@@ -137,7 +137,7 @@ impl Budgets {
             self.cluster.clone(),
             self.clock.clone(),
             command,
-            reservation.cluster_timeout,
+            reservation.wait,
         );
         reservation.renewal = Some(AbortOnDropHandle::new(tokio::spawn(renewal)));
         Ok(Some(reservation))
@@ -153,9 +153,7 @@ impl Budgets {
         let mut tries_left = MAX_TRIES;
         loop {
             (command.now_ms, command.lease_ms) = self.clock.span_ms(LEASE);
-            let reserving = self
-                .cluster
-                .reserve(command.clone(), reservation.cluster_timeout);
+            let reserving = self.cluster.reserve(command.clone(), reservation.wait);
             let Err(shortfall) = reserving.await else {
                 return Ok(());
             };
@@ -184,6 +182,17 @@ fn applies(meter: Meter, call: &Call) -> bool {
     let lacks_session = meter.scope() == Scope::Session && call.session.is_none();
     let is_free = meter.is_money() && call.plane != Plane::Llm;
     !lacks_session && !is_free
+}
+
+/// A caller's caps are there to stop a runaway, which is just what makes a cluster slow. So they
+/// wait longer before each gateway counts for itself.
+fn cluster_wait(principal: &Principal, caps: &[(Meter, u64)]) -> Wait {
+    let timeout = principal.workspace.settings.loops.cluster_timeout;
+    if caps.iter().any(|(meter, _)| meter.scope() == Scope::Key) {
+        Wait::patient(timeout)
+    } else {
+        Wait::Brief(timeout)
+    }
 }
 
 /// Whose totals the call's claims need.
@@ -318,7 +327,7 @@ async fn renew(
     cluster: Arc<Cluster>,
     clock: Arc<Clock>,
     mut command: cluster::Reservation,
-    timeout: Duration,
+    wait: Wait,
 ) {
     // The call is running already, so no cap may refuse it now.
     for claim in &mut command.claims {
@@ -327,7 +336,7 @@ async fn renew(
     loop {
         tokio::time::sleep(LEASE / 3).await;
         (command.now_ms, command.lease_ms) = clock.span_ms(LEASE);
-        cluster.reserve(command.clone(), timeout).await.ok();
+        cluster.reserve(command.clone(), wait).await.ok();
     }
 }
 
@@ -352,7 +361,7 @@ impl Reservation {
         // A renewal that came after the settlement would reserve the amount once more.
         self.renewal = None;
         if let Some(settlement) = self.settlement.take() {
-            self.cluster.settle(settlement, self.cluster_timeout).await;
+            self.cluster.settle(settlement, self.wait).await;
         }
     }
 }
@@ -361,8 +370,8 @@ impl Drop for Reservation {
     fn drop(&mut self) {
         if let Some(settlement) = self.settlement.take() {
             let cluster = self.cluster.clone();
-            let timeout = self.cluster_timeout;
-            background::spawn(async move { cluster.settle(settlement, timeout).await });
+            let wait = self.wait;
+            background::spawn(async move { cluster.settle(settlement, wait).await });
         }
     }
 }

@@ -1,9 +1,8 @@
 //! Judges a caller across all its sessions: keeps it to its rate, and pauses it if it keeps looping.
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use arrestor_cluster::{CallerEvent, CallerReport, CallerVerdict, Cluster};
+use arrestor_cluster::{CallerEvent, CallerReport, CallerVerdict, Cluster, Wait};
 use arrestor_rules::audit::Outcome;
 use arrestor_rules::budget::{Meter, Overrun};
 use arrestor_rules::call::{Call, Plane, SessionId};
@@ -12,8 +11,11 @@ use arrestor_rules::local::LocalMode;
 use arrestor_rules::loops::PauseRules;
 use arrestor_rules::refusal::{Cause, Refusal, Retry};
 use arrestor_rules::revocations::AutoKill;
+use http::StatusCode;
 
+use crate::audit::CallResult;
 use crate::auth::Principal;
+use crate::clock::Clock;
 use crate::containment::Containment;
 use crate::link::Link;
 
@@ -27,16 +29,26 @@ pub struct Callers {
 /// A call's place in its caller's history.
 pub(super) struct CallerEntry {
     cluster: Arc<Cluster>,
-    cluster_timeout: Duration,
+    wait: Wait,
+    clock: Arc<Clock>,
     /// The report of the call. Later reports about it differ only in their event and time.
     report: CallerReport,
     tool: u64,
     /// Whether the call counts toward a rate.
     is_counted: bool,
-    /// How often in a row its tool may fail, if that rule applies.
+    /// How often its tool may fail, if that rule applies.
     failure_limit: Option<u32>,
-    /// How often in a row its tool has failed.
+    /// How often its tool has failed lately.
     failures: u32,
+}
+
+/// What the end of a call says of its tool.
+#[derive(Clone, Copy)]
+pub(super) enum Ending {
+    Succeeded,
+    Failed,
+    Undecided,
+    NotSent,
 }
 
 impl Callers {
@@ -50,7 +62,8 @@ impl Callers {
         let tool = PauseRules::tool_of(call);
         Some(Box::new(CallerEntry {
             cluster: self.cluster.clone(),
-            cluster_timeout: principal.workspace.settings.loops.cluster_timeout,
+            wait: Wait::patient(principal.workspace.settings.loops.cluster_timeout),
+            clock: self.containment.clock.clone(),
             report: self.report(principal, CallerEvent::Calls { tool, per_minute }),
             tool,
             is_counted: per_minute.is_some(),
@@ -66,9 +79,7 @@ impl Callers {
         call: &Call,
         entry: &mut CallerEntry,
     ) -> Result<(), Refusal> {
-        let counting = self
-            .cluster
-            .note_caller(entry.report.clone(), entry.cluster_timeout);
+        let counting = self.cluster.note_caller(entry.report.clone(), entry.wait);
         match counting.await {
             CallerVerdict::Noted { count } => {
                 entry.failures = count;
@@ -99,9 +110,9 @@ impl Callers {
             return Ok(());
         }
         let reason = format!(
-            "Its last {} calls to {} have all failed",
-            entry.failures,
-            call.label()
+            "Its calls to {} keep failing: {} or more have, and few or none have succeeded",
+            call.label(),
+            entry.failures
         );
         Err(Box::pin(self.pause(principal, entry.report.generation, reason)).await)
     }
@@ -129,7 +140,7 @@ impl Callers {
 
         let verdict = self
             .cluster
-            .note_caller(report, settings.loops.cluster_timeout)
+            .note_caller(report, Wait::patient(settings.loops.cluster_timeout))
             .await;
         if let CallerVerdict::Noted { count } = verdict
             && count >= limit
@@ -143,9 +154,9 @@ impl Callers {
     }
 
     /// Tells the history how a local call has ended. It may have been admitted on another gateway.
-    pub async fn finish_local(&self, principal: &Principal, call: &Call, outcome: Outcome) {
+    pub async fn finish_local(&self, principal: &Principal, call: &Call, result: &CallResult) {
         if let Some(entry) = self.entry(principal, call) {
-            entry.finish(outcome).await;
+            entry.finish(Ending::of(call, result, None)).await;
         }
     }
 
@@ -186,28 +197,45 @@ impl CallerEntry {
     pub(super) async fn withdraw(mut self: Box<Self>) {
         if self.is_counted {
             self.report.event = CallerEvent::WasRefused;
-            self.cluster
-                .note_caller(self.report, self.cluster_timeout)
-                .await;
+            self.cluster.note_caller(self.report, self.wait).await;
         }
     }
 
-    /// Tells the history how the call has ended. Only the tool's own answer says anything about it.
-    pub(super) async fn finish(mut self: Box<Self>, outcome: Outcome) {
-        let is_error = match outcome {
-            Outcome::Success => false,
-            Outcome::Error => true,
-            Outcome::NotSent => return self.withdraw().await,
-            Outcome::Unknown => return,
+    /// Tells the history how the call has ended.
+    pub(super) async fn finish(mut self: Box<Self>, ending: Ending) {
+        let is_error = match ending {
+            Ending::Succeeded => false,
+            Ending::Failed => true,
+            Ending::Undecided => return,
+            Ending::NotSent => return self.withdraw().await,
         };
         if self.failure_limit.is_some() {
+            // The call may have been held for hours.
+            self.report.now_ms = self.clock.now().timestamp_millis();
             self.report.event = CallerEvent::WasAnswered {
                 tool: self.tool,
                 is_error,
             };
-            self.cluster
-                .note_caller(self.report, self.cluster_timeout)
-                .await;
+            self.cluster.note_caller(self.report, self.wait).await;
+        }
+    }
+}
+
+impl Ending {
+    pub(super) fn of(call: &Call, result: &CallResult, failure: Option<&Refusal>) -> Self {
+        // The upstream has turned the call away, and has asked for it to come again later.
+        let is_put_off = result.status == StatusCode::TOO_MANY_REQUESTS
+            || failure.is_some_and(|refusal| refusal.retry.is_safe);
+        // A round that asks for input has no result yet, and so no digest.
+        let asks_for_input = call.plane == Plane::Mcp && result.digest.is_none();
+        // Otherwise a stop or the caller itself has ended it.
+        let is_upstreams_fault = result.status >= 500;
+        match result.outcome {
+            Outcome::NotSent => Self::NotSent,
+            Outcome::Success if !asks_for_input => Self::Succeeded,
+            Outcome::Error if !is_put_off => Self::Failed,
+            Outcome::Unknown if is_upstreams_fault => Self::Failed,
+            Outcome::Success | Outcome::Error | Outcome::Unknown => Self::Undecided,
         }
     }
 }

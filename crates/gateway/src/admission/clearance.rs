@@ -7,10 +7,11 @@ use arrestor_rules::call::{Call, Plane};
 use arrestor_rules::content::Scanner;
 use arrestor_rules::digest::Digest;
 use arrestor_rules::loops::Step;
+use arrestor_rules::refusal::Refusal;
 use uuid::Uuid;
 
 use super::budget::Reservation;
-use super::callers::CallerEntry;
+use super::callers::{CallerEntry, Ending};
 use super::extras::Extras;
 use super::loops::LoopEntry;
 use super::{Content, Inspector, Proposal, Round};
@@ -160,12 +161,12 @@ impl Clearance {
     }
 
     /// Tells the cluster how the call has ended, for the loop rules and the budgets.
-    pub async fn settle(&mut self, result: &CallResult) {
+    pub async fn settle(&mut self, result: &CallResult, failure: Option<&Refusal>) {
         if let Some(entry) = self.loop_entry.take() {
             entry.finish(result).await;
         }
         if let Some(entry) = self.caller_entry.take() {
-            Box::pin(entry.finish(result.outcome)).await;
+            Box::pin(entry.finish(Ending::of(&self.call, result, failure))).await;
         }
         if let Some(reservation) = self.reservation.take() {
             Box::pin(reservation.settle()).await;

@@ -34,10 +34,19 @@ pub(super) struct Tokens {
 
 struct Accepted {
     principal: Arc<Principal>,
+    signer: Signer,
+}
+
+/// The keys that have verified a token.
+#[derive(Clone)]
+struct Signer {
     source: Arc<KeySource>,
-    /// The version of the keys that verified it.
     keys_version: u64,
 }
+
+/// What each source of keys has made of one token. Many workspaces may share a source.
+#[derive(Default)]
+struct SignatureChecks(Vec<(Arc<KeySource>, Result<Signer, Refusal>)>);
 
 impl Default for Tokens {
     fn default() -> Self {
@@ -60,7 +69,8 @@ impl Tokens {
         let mut accepted = self.accepted.lock();
         let known = accepted.get(digest)?;
         let is_live = known.principal.expires_at.is_some_and(|end| now < end);
-        (is_live && known.source.version() == known.keys_version).then(|| known.principal.clone())
+        let has_same_keys = known.signer.source.version() == known.signer.keys_version;
+        (is_live && has_same_keys).then(|| known.principal.clone())
     }
 
     pub async fn verify(
@@ -84,14 +94,16 @@ impl Tokens {
         // 2. Try each workspace that takes such tokens, and in each the first issuer that accepts it.
         let mut accepted: Option<Accepted> = None;
         let mut first_refusal = None;
+        let mut signature_checks = SignatureChecks::default();
         for (workspace, issuer) in candidates {
             let is_settled = |found: &Accepted| found.principal.workspace.id == workspace.id;
             if accepted.as_ref().is_some_and(is_settled) {
                 continue;
             }
-            match self
-                .try_issuer(&token, expires_at, workspace, issuer, keys)
-                .await
+            // The signature comes first, so that nobody can probe `require` with tokens of their own making.
+            let signer = signature_checks.check(&token, issuer, keys).await;
+            match signer
+                .and_then(|signer| self.accept(&token, expires_at, workspace, issuer, signer))
             {
                 Ok(_) if accepted.is_some() => {
                     return Err(bad_token(
@@ -139,23 +151,14 @@ impl Tokens {
         Ok(named)
     }
 
-    async fn try_issuer(
+    fn accept(
         &self,
         token: &Token<'_>,
         expires_at: Time,
         workspace: &Arc<Workspace>,
         issuer: &Arc<Issuer>,
-        keys: &IssuerKeys,
+        signer: Signer,
     ) -> Result<Accepted, Refusal> {
-        // The signature comes first, so that nobody can probe `require` with tokens of their own making.
-        let source = keys.source_of(issuer);
-        let mut keys_version = source.version();
-        if check_signature(token, &source).is_err() {
-            source.look_for_newer(issuer, keys_version).await;
-            keys_version = source.version();
-            check_signature(token, &source)?;
-        }
-
         let name = issuer.spec.caller_of(&token.claims).map_err(bad_token)?;
         let verified = VerifiedToken {
             issuer: issuer.clone(),
@@ -163,8 +166,7 @@ impl Tokens {
         };
         Ok(Accepted {
             principal: self.principal(&name, workspace, verified, Some(expires_at)),
-            source,
-            keys_version,
+            signer,
         })
     }
 
@@ -221,6 +223,33 @@ impl Tokens {
             heavy_turns,
             ..Principal::new(id, name, workspace, &own_caps)
         })
+    }
+}
+
+impl SignatureChecks {
+    async fn check(
+        &mut self,
+        token: &Token<'_>,
+        issuer: &Arc<Issuer>,
+        keys: &IssuerKeys,
+    ) -> Result<Signer, Refusal> {
+        let source = keys.source_of(issuer);
+        if let Some((_, verdict)) = self.0.iter().find(|(asked, _)| Arc::ptr_eq(asked, &source)) {
+            return verdict.clone();
+        }
+        let mut keys_version = source.version();
+        let mut checked = check_signature(token, &source);
+        if checked.is_err() {
+            source.look_for_newer(issuer, keys_version).await;
+            keys_version = source.version();
+            checked = check_signature(token, &source);
+        }
+        let verdict = checked.map(|()| Signer {
+            source: source.clone(),
+            keys_version,
+        });
+        self.0.push((source, verdict.clone()));
+        verdict
     }
 }
 

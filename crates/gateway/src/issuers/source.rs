@@ -92,12 +92,16 @@ impl KeySource {
         if self.version() != version || asked_at < schedule.open_to_tokens_at {
             return;
         }
+        // A fetch that was due anyway leaves the tokens their own, in case a new key follows it.
+        let is_extra = asked_at < schedule.refresh_at;
         let source = self.clone();
         let issuer = issuer.clone();
         // A task of its own, so that a caller who leaves does not cancel it and then ask again.
         let fetching = tokio::spawn(async move {
             source.fetch(&issuer, &mut schedule).await;
-            schedule.open_to_tokens_at = Instant::now() + FETCH_PAUSE;
+            if is_extra || source.failure().is_some() {
+                schedule.open_to_tokens_at = Instant::now() + FETCH_PAUSE;
+            }
         });
         fetching.await.ok();
     }

@@ -112,7 +112,9 @@ struct Fetched {
 
 /// Asks Flightdeck for the configuration, and checks it on a blocking thread.
 async fn fetch(member: &Arc<FleetMember>) -> anyhow::Result<Fetched> {
-    let signed = member.link.ask(TIMEOUT * 5, request).await?;
+    let Offer { signed, is_partial } = member.link.ask(TIMEOUT * 5, request).await?;
+    let has_partial_configuration = &member.link.has_partial_configuration;
+    has_partial_configuration.store(is_partial, Ordering::Relaxed);
     let member = member.clone();
     tokio::task::spawn_blocking(move || {
         let sealed = member.data_dir.keys.seal(CONTEXT, &signed.encode_to_vec());
@@ -126,17 +128,23 @@ async fn fetch(member: &Arc<FleetMember>) -> anyhow::Result<Fetched> {
     .await?
 }
 
-async fn request(mut replica: Client) -> Result<Response<Signed>, Status> {
+struct Offer {
+    signed: Signed,
+    is_partial: bool,
+}
+
+async fn request(mut replica: Client) -> Result<Response<Offer>, Status> {
     let abilities = wire::Abilities {
         names: Abilities::own().names(),
     };
-    match replica.get_configuration_for(abilities).await {
+    let (answer, is_partial) = match replica.get_configuration_for(abilities).await {
         // A Flightdeck of the first release has only the other method.
         Err(status) if status.code() == Code::Unimplemented => {
-            replica.get_configuration(Empty {}).await
+            (replica.get_configuration(Empty {}).await?, true)
         }
-        answer => answer,
-    }
+        answer => (answer?, false),
+    };
+    Ok(answer.map(|signed| Offer { signed, is_partial }))
 }
 
 /// A configuration that waits to be written to the disk.

@@ -61,6 +61,8 @@ pub struct Link {
     is_known_outage: AtomicBool,
     /// Whether the replica that answered the last poll is too old to store events of the local plane.
     pub lacks_local_plane: AtomicBool,
+    /// The configuration came from a Flightdeck of the first release, which leaves out what it does not know.
+    pub has_partial_configuration: AtomicBool,
 }
 
 /// This gateway as Flightdeck knows it: all that the tasks of this module keep up to date or report.
@@ -108,6 +110,7 @@ impl Link {
             outage_check: SingleFlight::default(),
             is_known_outage: false.into(),
             lacks_local_plane: false.into(),
+            has_partial_configuration: false.into(),
         })
     }
 

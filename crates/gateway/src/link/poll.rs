@@ -142,7 +142,14 @@ async fn poll(member: &Arc<FleetMember>, known_position: Option<Position>) -> an
         .load()
         .as_ref()
         .map(|snapshot| (snapshot.position.epoch, snapshot.position.version));
-    if configured != Some(offered) || !member.link.has_configured.load(Ordering::Relaxed) {
+    let has_configured = member.link.has_configured.load(Ordering::Relaxed);
+    // A replica that knows more has more to say under the same version.
+    let can_get_more = response.knows_local_plane
+        && member
+            .link
+            .has_partial_configuration
+            .load(Ordering::Relaxed);
+    if configured != Some(offered) || !has_configured || can_get_more {
         member.link.configure_now.notify_one();
     }
 

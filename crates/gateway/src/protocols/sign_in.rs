@@ -18,9 +18,10 @@ const METADATA_PATH: &str = "/.well-known/oauth-protected-resource";
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Drawbacks {
     lacks_upstream: bool,
+    /// A workspace's own admin has set it, and must not draw other workspaces' users to it.
+    is_confined: bool,
     has_other_audience: bool,
     lacks_sign_in: bool,
-    is_confined: bool,
 }
 
 impl Exchange {
@@ -74,9 +75,9 @@ impl Exchange {
             let keys = gate.issuer_keys.source_of(issuer).keys();
             Drawbacks {
                 lacks_upstream: lacks_upstream(workspace, route),
-                has_other_audience: audience_for(issuer, &url).is_none(),
-                lacks_sign_in: keys.is_some_and(|keys| keys.published.lacks_sign_in),
                 is_confined: issuer.is_confined,
+                has_other_audience: audience_for(issuer, &url).is_none(),
+                lacks_sign_in: keys.is_none_or(|keys| keys.published.lacks_sign_in),
             }
         });
         let Some((_, best)) = issuers.first() else {

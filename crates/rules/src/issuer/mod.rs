@@ -11,7 +11,7 @@ use serde_json::{Map, Value, json};
 use url::{Host, Url};
 
 use crate::fleet::{check_id, or_empty};
-use crate::settings::value::{list, text};
+use crate::settings::value::{as_list, list, text};
 use crate::text::check_pasted;
 use crate::upstream::upstream_uri;
 
@@ -34,7 +34,10 @@ pub struct IssuerSpec {
     #[serde(deserialize_with = "trimmed")]
     pub issuer: String,
     /// A token's `aud` must hold this text, or one of this list.
-    #[serde(deserialize_with = "list", serialize_with = "one_or_many")]
+    #[serde(
+        deserialize_with = "list_with_variables",
+        serialize_with = "one_or_many"
+    )]
     #[schemars(with = "Value")]
     pub audience: Vec<String>,
     /// Where its keys are. Left out, the issuer's discovery document says.
@@ -63,7 +66,7 @@ pub struct IssuerSpec {
     /// The scopes that an MCP client should ask for when it signs in.
     #[serde(
         default,
-        deserialize_with = "list",
+        deserialize_with = "list_with_variables",
         skip_serializing_if = "Vec::is_empty"
     )]
     pub scopes: Vec<String>,
@@ -77,6 +80,15 @@ fn unless_blank<'de, D: Deserializer<'de>>(input: D) -> Result<Option<String>, D
     let written: String = or_empty(input)?;
     let written = written.trim();
     Ok((!written.is_empty()).then(|| written.to_owned()))
+}
+
+/// Reads a list. One with variables is left as it is, since `apply` has yet to expand those.
+fn list_with_variables<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<String>, D::Error> {
+    let written = Value::deserialize(input)?;
+    if written.to_string().contains("${") {
+        return Ok(as_list(&written).iter().map(text).collect());
+    }
+    list(written).map_err(serde::de::Error::custom)
 }
 
 /// Refuses a blank `require`. That is what one slip of indentation leaves, and it would let

@@ -130,3 +130,11 @@ fn a_token_is_valid_from_a_minute_before_its_start_until_its_expiry() {
         assert!(check(bad).unwrap_err().contains(cause), "{cause}");
     }
 }
+
+#[test]
+fn variables_in_a_list_are_left_for_apply_to_expand() {
+    let written =
+        json!({ "id": "corp", "issuer": "x", "audience": "${URL}", "scopes": ["a", "${B}"] });
+    let spec: IssuerSpec = serde_json::from_value(written.clone()).unwrap();
+    assert_eq!(json!(spec), written);
+}

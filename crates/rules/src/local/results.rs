@@ -1,7 +1,7 @@
 //! Reads the result that a client reports of a local call.
 //!
-//! Chat and Responses have no flag for an error. The exit codes that known clients write are read,
-//! and nothing else is guessed.
+//! Chat and Responses have no flag for an error. The exit codes and the error sentence that known
+//! clients write are read, and nothing else is guessed.
 
 use std::borrow::Cow;
 
@@ -10,6 +10,8 @@ use serde_json::Value;
 use crate::digest::Digest;
 
 const PRINTED_RUN: &str = r#"{"chunk_id":"#;
+/// How OpenAI's Agents SDK begins the result of a function that has raised an exception.
+const RAISED: &str = "An error occurred while running the tool.";
 
 /// What a client has reported of a call that it ran.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,7 +30,7 @@ impl ClientResult {
         });
         let exit_code = report.exit_code.unwrap_or(0);
         Self {
-            is_error: has_error_flag || exit_code != 0,
+            is_error: has_error_flag || exit_code != 0 || text.starts_with(RAISED),
             digest: Digest::of_parts(&[&exit_code.to_be_bytes(), report.output.as_bytes()]),
         }
     }

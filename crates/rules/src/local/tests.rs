@@ -222,7 +222,7 @@ fn progress_leaves_out_ignored_arguments_at_any_depth_and_a_shells_remarks() {
 }
 
 #[test]
-fn a_result_is_the_same_whatever_its_timings_and_fails_only_by_an_exit_code() {
+fn a_result_is_the_same_whatever_its_timings_and_fails_only_as_known_clients_say() {
     let forms: [fn(u32, u32) -> String; 4] = [
         |run, code| {
             format!(
@@ -260,6 +260,8 @@ fn a_result_is_the_same_whatever_its_timings_and_fails_only_by_an_exit_code() {
     ] {
         assert!(!ClientResult::read(text, false).is_error, "{text}");
     }
+    let raised = "An error occurred while running the tool. Please try again. Error: declined";
+    assert!(ClientResult::read(raised, false).is_error);
 }
 
 #[test]

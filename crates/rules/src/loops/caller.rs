@@ -25,7 +25,7 @@ const MAX_FAILING_TOOLS: usize = 64;
 pub struct PauseRules {
     /// How many of its sessions may loop within an hour.
     pub looped_sessions: Option<u32>,
-    /// How often in a row a tool may fail for it. 0 turns that rule off.
+    /// The count of failures at which a tool may no longer be called. 0 turns that rule off.
     pub failures: Option<u32>,
 }
 
@@ -36,7 +36,7 @@ impl PauseRules {
         self.looped_sessions.is_some() || self.failures.is_some()
     }
 
-    /// How often in a row this call's tool may fail, if the rule applies to it.
+    /// The count of failures that this call's tool may reach, if the rule applies to it.
     ///
     /// It leaves out tools that only read, and the shells and editors of coding agents, for which
     /// many errors in a row are ordinary work.
@@ -55,12 +55,17 @@ impl PauseRules {
 
     /// A short id of the call's tool, whatever its arguments.
     pub fn tool_of(call: &Call) -> u64 {
-        let parts = [call.plane.name(), &call.target, &call.operation];
+        // A skill is whatever the caller writes, so an agent counts as one tool.
+        let name = match call.plane {
+            Plane::A2a => "",
+            Plane::Mcp | Plane::Local | Plane::Llm => &call.operation,
+        };
+        let parts = [call.plane.name(), &call.target, name];
         Digest::of_parts(&parts.map(str::as_bytes)).short()
     }
 }
 
-/// A tool whose last answers were all errors.
+/// A tool that has failed lately.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 struct Failures {
     tool: u64,
@@ -100,11 +105,17 @@ impl CallerHistory {
         self.looped.len() as u32
     }
 
+    /// A success only halves the count, so that a rare one does not hide a tool that mostly fails.
     pub fn note_answer(&mut self, tool: u64, is_error: bool, now_ms: i64) {
         let earlier = self.failures(tool, now_ms);
         self.failing
             .retain(|failures| failures.tool != tool && now_ms - failures.last_at_ms < MEMORY_MS);
-        if !is_error {
+        let count = if is_error {
+            earlier.saturating_add(1)
+        } else {
+            earlier / 2
+        };
+        if count == 0 {
             return;
         }
         if self.failing.len() == MAX_FAILING_TOOLS {
@@ -114,12 +125,12 @@ impl CallerHistory {
         }
         self.failing.push(Failures {
             tool,
-            count: earlier.saturating_add(1),
+            count,
             last_at_ms: now_ms,
         });
     }
 
-    /// How many of the tool's answers in a row were errors, with no gap of an hour.
+    /// The count of the tool's failures, which an hour without an answer clears.
     pub fn failures(&self, tool: u64, now_ms: i64) -> u32 {
         match self.failing.iter().find(|failures| failures.tool == tool) {
             Some(failures) if now_ms - failures.last_at_ms < MEMORY_MS => failures.count,
@@ -196,7 +207,7 @@ mod tests {
     }
 
     #[test]
-    fn only_a_success_of_the_same_tool_or_an_hour_ends_its_failures() {
+    fn a_success_of_the_same_tool_halves_its_failures_and_an_hour_ends_them() {
         let mut history = CallerHistory::default();
         history.note_answer(1, true, 0);
         history.note_answer(2, false, 0);
@@ -206,6 +217,8 @@ mod tests {
         }
         assert_eq!(history.failures(1, 10), 2);
         assert_eq!(history.failures(1, 10 + MEMORY_MS), 0);
+        history.note_answer(1, false, 10);
+        assert_eq!(history.failures(1, 10), 1);
         history.note_answer(1, false, 10);
         assert_eq!(history.failures(1, 10), 0);
     }

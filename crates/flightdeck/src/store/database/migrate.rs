@@ -39,24 +39,27 @@ fn is_lock_timeout(error: &sqlx::Error) -> bool {
         .is_some_and(|code| code == LOCK_NOT_AVAILABLE)
 }
 
-/// Tries once to apply the migrations, all in one transaction.
+/// Tries once to apply the migrations. Each is committed alone, so that the locks which it has
+/// taken are not held while the next one runs.
 async fn attempt(pool: &ConnectionPool) -> Result<(), MigrateError> {
-    let mut connection = pool.connection().await?;
-    let mut transaction = connection.begin().await?;
-    // The lock belongs to the transaction, because a session's lock does not survive PgBouncer.
-    transaction
-        .execute("SELECT pg_advisory_xact_lock(hashtext('arrestor migrations'))")
-        .await?;
-    transaction
-        .execute("SET LOCAL lock_timeout = '200ms'")
-        .await?;
-
     let mut migrator = sqlx::migrate!("../../migrations");
     // Migrations only add, so a replica of this release can run beside one of the next.
-    migrator
-        .set_locking(false)
-        .set_ignore_missing(true)
-        .run_direct(None, &mut *transaction, false)
-        .await?;
-    Ok(transaction.commit().await?)
+    migrator.set_locking(false).set_ignore_missing(true);
+
+    let mut connection = pool.connection().await?;
+    for migration in migrator.iter() {
+        let mut transaction = connection.begin().await?;
+        // The lock belongs to the transaction, because a session's lock does not survive PgBouncer.
+        transaction
+            .execute("SELECT pg_advisory_xact_lock(hashtext('arrestor migrations'))")
+            .await?;
+        transaction
+            .execute("SET LOCAL lock_timeout = '200ms'")
+            .await?;
+        migrator
+            .run_direct(Some(migration.version), &mut *transaction, false)
+            .await?;
+        transaction.commit().await?;
+    }
+    Ok(())
 }

@@ -41,6 +41,9 @@ impl Edit<'_> {
         self.refuse_shared_tokens(workspace_id, spec).await?;
 
         let stored = stored.unwrap_or_default();
+        if stored.is_null() || stored["name-claim"] != wanted["name-claim"] {
+            self.note_renamed_pauses(workspace_id, spec).await?;
+        }
         let is_other_issuer = stored["issuer"] != wanted["issuer"];
         let mut confined = None;
         if is_other_issuer || stored["jwks-url"] != wanted["jwks-url"] {
@@ -77,6 +80,26 @@ impl Edit<'_> {
         Ok(())
     }
 
+    /// A pause belongs to a name, so it does not follow a caller to the one that this issuer gives it.
+    async fn note_renamed_pauses(&mut self, workspace_id: &str, spec: &IssuerSpec) -> Result<()> {
+        let query = sqlx::query_scalar(
+            "SELECT name FROM pauses JOIN issuers USING (workspace_id)
+             WHERE workspace_id = $1 AND ends_at > now() AND starts_with(name, id || ':')
+                 AND rtrim(spec ->> 'issuer', '/') = rtrim($2, '/')
+             ORDER BY name",
+        );
+        let query = query.bind(workspace_id).bind(&spec.issuer);
+        let names: Vec<String> = query.fetch_all(&mut *self.change.sql).await?;
+        for name in names {
+            let note = format!(
+                "`{name}` is paused, but issuer `{}` gives it another name, which is not",
+                spec.id
+            );
+            self.add_note(workspace_id, &note);
+        }
+        Ok(())
+    }
+
     /// One name must never stand for two callers, or they would share their pause and their budgets.
     async fn refuse_keys_named_for(&mut self, workspace_id: &str, id: &str) -> Result<()> {
         let prefix = format!("{id}:");
@@ -90,9 +113,13 @@ impl Edit<'_> {
         }
     }
 
-    /// A token must lead to one workspace. Only the platform may share an issuer and an audience
-    /// out by `require`. Otherwise one workspace's admin could take over another's callers.
+    /// A token must lead to one workspace, and it may have several audiences. So only the platform
+    /// may share an issuer out. Otherwise one workspace's admin could lock out another's callers.
     async fn refuse_shared_tokens(&mut self, workspace_id: &str, spec: &IssuerSpec) -> Result<()> {
+        // Edits of two workspaces share no other lock, and each must see the other's issuers.
+        sqlx::query("SELECT pg_advisory_xact_lock(hashtext('arrestor issuers'))")
+            .execute(&mut *self.change.sql)
+            .await?;
         let query = sqlx::query_as(
             "SELECT workspace_id, spec FROM issuers \
              WHERE workspace_id <> $1 AND rtrim(spec ->> 'issuer', '/') = rtrim($2, '/')",
@@ -102,15 +129,14 @@ impl Edit<'_> {
             query.fetch_all(&mut *self.change.sql).await?;
 
         let id = &spec.id;
+        if self.actor.workspace_id.is_some() && !others.is_empty() {
+            return Err(Error::Forbidden(format!(
+                "another workspace has the issuer of `{id}`, so only a platform role may set it"
+            )));
+        }
         for (other_workspace_id, Json(other)) in others {
             if !other.overlaps(spec) {
                 continue;
-            }
-            if self.actor.workspace_id.is_some() {
-                return Err(Error::Forbidden(format!(
-                    "another workspace has the issuer and an audience of `{id}`, \
-                     so only a platform role may set it"
-                )));
             }
             let problem = format!(
                 "issuer `{id}` has the issuer and an audience of `{}` in workspace \

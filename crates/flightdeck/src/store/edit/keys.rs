@@ -127,12 +127,11 @@ impl Edit<'_> {
                 .execute(&mut *self.change.sql)
                 .await?;
                 self.write_key_budget(workspace_id, spec).await?;
-                self.record_difference(
-                    kind::API_KEY_CREATED,
-                    workspace_id,
-                    data,
-                    format!("+ key {name}"),
-                );
+                let mut summary = format!("+ key {name}");
+                if !spec.budget.is_empty() {
+                    summary += &format!(": budget {budget}");
+                }
+                self.record_difference(kind::API_KEY_CREATED, workspace_id, data, summary);
             }
             (None, None) if let Some(issuer_id) = issuer::id_in(name) => {
                 return Err(invalid(

@@ -12,6 +12,7 @@ mod workspaces;
 use arrestor_rules::audit::PLATFORM;
 use arrestor_rules::call::Plane;
 use arrestor_rules::fleet::{KeySpec, WorkspaceSpec};
+use arrestor_rules::issuer;
 use arrestor_rules::upstream::upstream_uri;
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -204,9 +205,16 @@ impl Edit<'_> {
             }
         }
         for id in self.issuer_ids(&keep.id).await? {
-            if !keep.issuers.iter().any(|issuer| issuer.id == id) {
-                self.delete_issuer(&keep.id, &id).await?;
+            if keep.issuers.iter().any(|issuer| issuer.id == id) {
+                continue;
             }
+            let is_its_caller = |key: &&KeySpec| issuer::id_in(&key.name) == Some(&id);
+            if let Some(KeySpec { name, .. }) = keep.keys.iter().find(is_its_caller) {
+                let problem =
+                    format!("`keys` lists `{name}`, but its issuer `{id}` would be deleted");
+                return Err(invalid(&keep.id, problem));
+            }
+            self.delete_issuer(&keep.id, &id).await?;
         }
         for plane in Plane::WITH_UPSTREAMS {
             for id in self.upstream_ids(&keep.id, plane).await? {

@@ -84,7 +84,7 @@ impl Flight {
         } else {
             written.await.ok();
         }
-        self.clearance.settle(&result).await;
+        self.clearance.settle(&result, failure).await;
     }
 
     /// Counts a refusal that reaches the caller inside its stream.

@@ -93,11 +93,24 @@ pub(super) async fn add(
     note(notes, principal, key).edit_list(add).await;
 }
 
-pub(super) async fn remove(notes: &Notes, principal: &Principal, key: Option<Digest>, id: Uuid) {
-    if let Some(key) = key {
-        let remove = |calls: &mut Vec<AskingCall>| calls.retain(|call| call.id != id);
-        note(notes, principal, key).edit_list(remove).await;
-    }
+/// Returns whether an MCP call has carried the local call out.
+pub(super) async fn remove(
+    notes: &Notes,
+    principal: &Principal,
+    key: Option<Digest>,
+    id: Uuid,
+) -> bool {
+    let Some(key) = key else {
+        return false;
+    };
+    let mut was_carried_out = false;
+    let remove = |calls: &mut Vec<AskingCall>| {
+        for removed in calls.extract_if(.., |call| call.id == id) {
+            was_carried_out = removed.carried_out_by.is_some();
+        }
+    };
+    note(notes, principal, key).edit_list(remove).await;
+    was_carried_out
 }
 
 impl Dispatcher {

@@ -10,7 +10,7 @@ use arrestor_rules::call::{Call, Plane, SessionId, SessionSource};
 use arrestor_rules::digest::Digest;
 use arrestor_rules::local::ClientResult;
 use arrestor_rules::loops::Step;
-use futures_util::future::join3;
+use futures_util::future::join;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -151,15 +151,19 @@ impl Dispatcher {
             .call_duration
             .observe(Plane::Local, took.as_secs_f64());
 
-        join3(
-            controls
-                .callers
-                .finish_local(principal, &call, result.outcome),
+        let (_, was_carried_out) = join(
             controls
                 .loops
                 .finish_local(principal, &call, open.step, &result),
             asked::remove(&self.notes, principal, open.asked_key, call.id),
         )
         .await;
+        // The gateway has seen how an MCP call ended, and the client's error may be its own refusal.
+        if !was_carried_out {
+            controls
+                .callers
+                .finish_local(principal, &call, &result)
+                .await;
+        }
     }
 }
