@@ -45,6 +45,7 @@ fn allowed(method: &Method, route: &str) -> &'static [&'static str] {
         | ("POST", "workspaces")
         | ("DELETE", "workspaces/{id}") => &ROLES[..2],
         ("GET", _) | (_, "replay") => &ROLES,
+        _ if route.ends_with("/pause") || route.ends_with("/resume") => &ROLES[..4],
         _ if route.starts_with("sessions") => &ROLES[..4],
         _ if route.starts_with("approvals") => &["owner", "policy-admin", "admin", "reviewer"],
         _ => &ROLES[..3],

@@ -357,7 +357,7 @@ async fn a_token_leads_to_one_workspace_and_a_name_to_one_caller() {
     let orphan = json!({ "name": "corp:alice", "budget": { "daily-calls": 1 } });
     let without_issuer = json!({ "workspaces": [{ "id": "acme", "keys": [orphan] }] });
     owner
-        .post("import?prune=true", without_issuer)
+        .post("config/import?prune=true", without_issuer)
         .await
         .fails(400, "its issuer `corp` would be deleted");
 

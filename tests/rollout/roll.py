@@ -14,6 +14,7 @@ from .history import History
 from .kills import Kills
 from .open_calls import HeldCalls, RunningCalls, UnclaimedGrant
 from .options import Scenario
+from .pauses import pause_and_resume
 from .replicas import PRESENT, RELEASED, Build, Replica
 from .traffic import steady_traffic
 from .upstream import Upstream, start_upstream
@@ -91,6 +92,8 @@ class Steps:
             grant.approve_and_retry()
         budget.overspend()
         self._kill_and_revive(gateway)
+        if all(one.processes[-1].build == PRESENT.name for one in fleet.flightdecks):
+            pause_and_resume(fleet)
 
         # Gateways of two builds may form separate groups, but those of one build must come together.
         if len({one.processes[-1].build for one in fleet.gateways}) == 1:

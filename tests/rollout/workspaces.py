@@ -4,6 +4,8 @@ MAIN = "main"
 # A budget applies to every session of its workspace, so it gets a workspace of its own.
 BUDGETED = "budgeted"
 CALLS_PER_BUDGET = 6
+# Its key is paused and resumed.
+PAUSABLE = "pausable"
 MODEL = "small"
 # The tool, model and skill that need approval.
 HELD_NAME = "refund"
@@ -37,4 +39,5 @@ def fleet_file(upstream_url: str) -> object:
         "approval.required-tools": HELD_NAME,
     }
     budget_settings = {"budget.session-calls": CALLS_PER_BUDGET}
-    return {"workspaces": [workspace(MAIN, main_settings), workspace(BUDGETED, budget_settings)]}
+    settings = {MAIN: main_settings, BUDGETED: budget_settings, PAUSABLE: {"budget.session-calls": 0}}
+    return {"workspaces": [workspace(name, own_settings) for name, own_settings in settings.items()]}

@@ -141,11 +141,7 @@ impl Store {
     ) -> Result<Versions> {
         let mut change = self.begin_in(&[workspace_id]).await?;
         let known = change.session_now(workspace_id, id).await?;
-        let state = SessionState {
-            generation: known.generation + 1,
-            kill: None,
-            ..known
-        };
+        let state = known.lifted();
         let data = json!({
             "generation": state.generation,
             "wasKilled": known.kill.is_some(),

@@ -71,11 +71,7 @@ impl Change<'_> {
     ) -> Result<()> {
         let id = SessionId::for_pause(name);
         let known = self.session_now(workspace_id, &id).await?;
-        let state = SessionState {
-            generation: known.generation + 1,
-            kill: None,
-            ..known
-        };
+        let state = known.lifted();
         let data = json!({
             "generation": state.generation,
             "wasPaused": known.kill.is_some(),

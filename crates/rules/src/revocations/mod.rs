@@ -85,6 +85,15 @@ pub struct SessionState {
 }
 
 impl SessionState {
+    /// The state after a revival, or after a caller's resumption.
+    pub fn lifted(&self) -> Self {
+        Self {
+            generation: self.generation + 1,
+            kill: None,
+            ..*self
+        }
+    }
+
     /// Merges the states from two histories. The later one holds, but a kill is not shortened and a
     /// generation never falls.
     fn merge(&self, other: &Self) -> Self {
