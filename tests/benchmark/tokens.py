@@ -12,8 +12,9 @@ from .processes import Server, require
 from .report import Row
 from .traffic import Route, Traffic
 
-# The target is close to the noise, so this takes more rounds than most sections.
-ROUNDS_FACTOR = 3
+# The target is close to the machine's noise, so the two take many short turns on one gateway.
+ROUNDS_FACTOR = 12
+SECONDS_PER_ROUND = 1
 
 
 def require_token_checks(gateway: Server, issuer: Issuer, token: str) -> None:
@@ -32,15 +33,14 @@ def require_token_checks(gateway: Server, issuer: Issuer, token: str) -> None:
 
 def tokens(bench: Bench) -> Iterator[Row]:
     rig, plan = bench.rig, bench.plan
-    with (
-        start_issuer(rig) as issuer,
-        deploy(rig, "by_key") as by_key,
-        deploy(rig, "by_token", issuers=[issuer.entry()]) as by_token,
-    ):
+    with start_issuer(rig) as issuer, deploy(rig, "tokens", issuers=[issuer.entry()]) as deployment:
         token = issuer.new_token()
-        cases = {"key": (by_key, bench.traffic), "JWT": (by_token, replace(bench.traffic, credential=token))}
-        with_key, with_token = cpu_per_call(rig, ROUNDS_FACTOR * plan.rounds, plan.seconds, cases)
+        cases = {
+            "key": (deployment, bench.traffic),
+            "JWT": (deployment, replace(bench.traffic, credential=token)),
+        }
+        with_key, with_token = cpu_per_call(rig, ROUNDS_FACTOR * plan.rounds, SECONDS_PER_ROUND, cases)
         # Last, because a 401 counts as a refusal but has no audit event, which a timed run would wait for.
-        require_token_checks(by_token.gateway, issuer, token)
+        require_token_checks(deployment.gateway, issuer, token)
     measure = f"Gateway CPU per tool call with a cached JWT of {len(token):,} bytes, against a key"
     yield Row(measure, "µs", with_token, with_key, at_most=1.1)

@@ -604,3 +604,19 @@ async fn local_loops_and_failures_count_toward_pausing_their_caller() {
     assert_says(&sentence.unwrap(), "is paused");
     assert_paused_and_resume().await;
 }
+
+#[tokio::test]
+async fn an_error_that_the_gateway_gave_an_mcp_call_is_no_failure_of_its_local_call() {
+    let mut settings = recommended();
+    settings["agentic.loop-detection.pause-key-after-failures"] = 1.into();
+    let arrestor = deployment(settings).await;
+    let mut run = Run::new(&arrestor);
+    let told_to_wait = "An error occurred while running the tool. Call again in 1 s";
+    for order in 0..3 {
+        let arguments = json!({ "order": order });
+        let refusal = run.turn("busy", arguments.clone(), told_to_wait).await;
+        assert_eq!(refusal, None);
+        let reply = Reply::to(run.mcp_call("crm", "busy", arguments)).await;
+        reply.fails(502, "Call again in 1 s");
+    }
+}

@@ -224,6 +224,16 @@ mod tests {
     }
 
     #[test]
+    fn an_agent_is_one_tool_whatever_skill_its_caller_names() {
+        let tool_of = |plane, name: &str| {
+            let call = Call::new(plane, "billing".into(), name.into(), Digest::default());
+            PauseRules::tool_of(&call)
+        };
+        assert_eq!(tool_of(Plane::A2a, "refund"), tool_of(Plane::A2a, "other"));
+        assert_ne!(tool_of(Plane::Mcp, "refund"), tool_of(Plane::Mcp, "other"));
+    }
+
+    #[test]
     fn the_failure_rule_follows_the_session_rule_and_spares_reads_and_shells() {
         let limit = |looped_sessions, failures, plane, tool: &str, read_only| {
             let call = Call {
