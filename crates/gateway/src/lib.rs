@@ -36,7 +36,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use admission::{Approvals, Budgets, Callers, Controls, Gate, Loops};
+use admission::{Approvals, AutoKills, Budgets, Callers, Controls, Gate, Loops};
 use anyhow::{Context, ensure};
 pub use arrestor_cluster::Options as ClusterOptions;
 use arrestor_cluster::{Cluster, News, Role};
@@ -257,23 +257,29 @@ fn controls(member: &FleetMember, max_held_bytes: usize, stopping: &Cancellation
         member.containment.clone(),
         member.metrics.clone(),
     ));
+    let auto_kills = Arc::new(AutoKills {
+        gateway_name: member.name.clone(),
+        cluster: member.cluster.clone(),
+        containment: member.containment.clone(),
+        link: member.link.clone(),
+        metrics: member.metrics.clone(),
+    });
     Controls {
         gate: Gate {
             snapshot: member.snapshot.clone(),
             containment: member.containment.clone(),
             issuer_keys: member.issuer_keys.clone(),
         },
+        link: member.link.clone(),
         callers: Callers {
-            gateway_name: member.name.clone(),
             cluster: member.cluster.clone(),
             containment: member.containment.clone(),
-            link: member.link.clone(),
+            auto_kills: auto_kills.clone(),
         },
         loops: Loops {
-            gateway_name: member.name.clone(),
             cluster: member.cluster.clone(),
             containment: member.containment.clone(),
-            link: member.link.clone(),
+            auto_kills: auto_kills.clone(),
             recorder: recorder.clone(),
             metrics: member.metrics.clone(),
         },

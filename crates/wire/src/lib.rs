@@ -87,9 +87,7 @@ impl TryFrom<AutoPause> for revocations::AutoKill {
     type Error = Status;
 
     fn try_from(pause: AutoPause) -> Result<Self, Status> {
-        if pause.key_name.len() > issuer::MAX_CALLER_BYTES
-            || pause.key_name.contains(char::is_control)
-        {
+        if !issuer::can_name_caller(&pause.key_name) {
             return Err(Status::invalid_argument("the pause names no caller"));
         }
         Ok(Self::pausing(

@@ -2,7 +2,7 @@
 
 use arrestor_rules::Time;
 use arrestor_rules::budget::KeyBudget;
-use arrestor_rules::issuer::{self, MAX_CALLER_BYTES};
+use arrestor_rules::issuer;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -80,7 +80,7 @@ impl Store {
     /// the workspace's issuers could give is a caller too.
     pub async fn key(&self, workspace_id: &str, name: &str) -> Result<Key> {
         let missing = || Error::not_in(workspace_id, "key", name);
-        if name.len() > MAX_CALLER_BYTES || name.contains(char::is_control) {
+        if !issuer::can_name_caller(name) {
             return Err(missing());
         }
         let stored = keys(workspace_id).filter("name = ?", Some(name));

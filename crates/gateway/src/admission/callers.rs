@@ -13,17 +13,16 @@ use arrestor_rules::refusal::{Cause, Refusal, Retry};
 use arrestor_rules::revocations::AutoKill;
 use http::StatusCode;
 
+use super::AutoKills;
 use crate::audit::CallResult;
 use crate::auth::Principal;
 use crate::clock::Clock;
 use crate::containment::Containment;
-use crate::link::Link;
 
 pub struct Callers {
-    pub gateway_name: String,
     pub cluster: Arc<Cluster>,
     pub containment: Arc<Containment>,
-    pub link: Arc<Link>,
+    pub auto_kills: Arc<AutoKills>,
 }
 
 /// A call's place in its caller's history.
@@ -168,16 +167,12 @@ impl Callers {
             &principal.name,
             generation,
             reason,
-            self.gateway_name.clone(),
+            self.auto_kills.gateway_name.clone(),
         );
         let refusal = Refusal::key_paused(&principal.name).explained_by(&pause.kill());
-        let is_new = self.containment.auto_kill(pause.clone());
-        if is_new {
-            self.link.poll_now.notify_one();
-            self.cluster
-                .kill(pause, workspace.settings.loops.cluster_timeout)
-                .await;
-        }
+        self.auto_kills
+            .publish(pause, workspace.settings.loops.cluster_timeout)
+            .await;
         refusal
     }
 

@@ -13,18 +13,17 @@ use arrestor_rules::refusal::{Cause, Refusal};
 use arrestor_rules::revocations::{AutoKill, DEFAULT_KILL_TTL};
 use chrono::SubsecRound;
 
+use super::AutoKills;
 use crate::audit::{CallResult, Recorder};
 use crate::auth::Principal;
 use crate::background;
 use crate::containment::Containment;
-use crate::link::Link;
 use crate::metrics::Metrics;
 
 pub struct Loops {
-    pub gateway_name: String,
     pub cluster: Arc<Cluster>,
     pub containment: Arc<Containment>,
-    pub link: Arc<Link>,
+    pub auto_kills: Arc<AutoKills>,
     pub recorder: Arc<Recorder>,
     pub metrics: Arc<Metrics>,
 }
@@ -179,23 +178,13 @@ impl Loops {
                 generation,
                 expires_at: (self.containment.clock.now() + DEFAULT_KILL_TTL).trunc_subsecs(3),
                 reason: refusal.message.clone(),
-                gateway: self.gateway_name.clone(),
+                gateway: self.auto_kills.gateway_name.clone(),
             };
-            self.auto_kill(kill, settings.loops.cluster_timeout).await;
+            self.auto_kills
+                .publish(kill, settings.loops.cluster_timeout)
+                .await;
         }
         Err(refusal)
-    }
-
-    async fn auto_kill(&self, kill: AutoKill, cluster_timeout: Duration) {
-        let is_new = self.containment.auto_kill(kill.clone());
-        if is_new {
-            self.metrics
-                .sessions_killed
-                .get_or_create(&[("source", "auto")])
-                .inc();
-            self.link.poll_now.notify_one();
-            self.cluster.kill(kill, cluster_timeout).await;
-        }
     }
 }
 

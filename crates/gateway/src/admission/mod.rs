@@ -1,6 +1,7 @@
 //! Decides whether a call may go. Every plane asks [`Controls::admit`], and nothing else decides.
 
 mod approval;
+mod auto_kills;
 mod budget;
 mod callers;
 mod clearance;
@@ -20,6 +21,7 @@ pub use approval::{Approvals, HoldNotice};
 use approval::{ClaimGuard, HeldCall};
 use arrestor_rules::call::{Call, Plane};
 use arrestor_rules::refusal::Refusal;
+pub use auto_kills::AutoKills;
 pub use budget::Budgets;
 pub use callers::Callers;
 pub use clearance::Clearance;
@@ -33,10 +35,12 @@ pub use round::Round;
 
 use crate::audit::Recorder;
 use crate::auth::Principal;
+use crate::link::Link;
 
 /// The controls that judge calls. Each holds only what it needs.
 pub struct Controls {
     pub gate: Gate,
+    pub link: Arc<Link>,
     pub recorder: Arc<Recorder>,
     pub callers: Callers,
     pub loops: Loops,

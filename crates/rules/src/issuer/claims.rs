@@ -3,7 +3,7 @@
 use chrono::{SecondsFormat, TimeDelta};
 use serde_json::{Map, Value};
 
-use super::{IssuerSpec, MAX_CALLER_BYTES};
+use super::{IssuerSpec, MAX_CALLER_BYTES, can_name_caller};
 use crate::Time;
 use crate::settings::value::{as_list, text};
 use crate::text::excerpt;
@@ -72,8 +72,7 @@ impl IssuerSpec {
         }
 
         let caller = format!("{}:{name}", self.id);
-        if caller.len() > MAX_CALLER_BYTES || name.contains(char::is_control) || name.trim() != name
-        {
+        if !can_name_caller(&caller) || name.trim() != name {
             return Err(format!(
                 "names the caller {:?}, but a name is up to {MAX_CALLER_BYTES} bytes, with no \
                  control character and no space around it",

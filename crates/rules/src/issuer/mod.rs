@@ -112,6 +112,11 @@ pub fn id_in(caller_name: &str) -> Option<&str> {
     (!name.is_empty()).then_some(id)
 }
 
+/// Whether a caller could have this name, as far as its length and its characters go.
+pub fn can_name_caller(name: &str) -> bool {
+    name.len() <= MAX_CALLER_BYTES && !name.contains(char::is_control)
+}
+
 /// Whether two issuers, or two audiences, are the same. Providers and clients disagree on the slash
 /// at the end of a URL, so that does not count.
 pub fn is_same(first: &str, second: &str) -> bool {

@@ -49,7 +49,7 @@ impl Judge {
 
     /// Nothing is only observed while Flightdeck is too old to store it.
     pub fn mode_for(exchange: &Exchange, principal: &Principal) -> LocalMode {
-        let link = &exchange.controls().loops.link;
+        let link = &exchange.controls().link;
         match principal.workspace.settings.local_mode {
             LocalMode::Observe if link.lacks_local_plane.load(Ordering::Relaxed) => LocalMode::Off,
             mode => mode,
