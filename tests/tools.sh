@@ -221,6 +221,9 @@ need_kubernetes() { need_conda kubernetes kubernetes-helm=4 kubernetes-server=1.
 # Compose, which resolves its file without a container engine, and the file's load balancer.
 need_compose() { need_conda compose docker-compose nginx; }
 
+# $TOOLS/nginx/bin/nginx, the proxy in front of the console and the benchmark's yardstick.
+need_nginx() { install_package "$TOOLS/nginx" nginx nginx usr/sbin/nginx; }
+
 # promtool and prometheus in $TOOLS/prometheus/bin, from PATH or else Debian: conda-forge has no promtool.
 need_prometheus() {
     local prefix=$TOOLS/prometheus
