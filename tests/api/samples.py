@@ -68,6 +68,7 @@ BODIES: dict[str, Any] = {
     r"(PUT|PATCH) .*/workspaces/{\w+}": {"id": WORKSPACE, "settings": SETTINGS},
     r"(PUT|PATCH) .*/settings": SETTINGS,
     r"PUT .*/policies": POLICIES,
+    r"POST .*/policy-trial": POLICIES[1],
     **{rf"POST .*/{kind}": renamed(resource) for kind, resource in RESOURCES.items()},
     **{rf"PUT .*/{kind}/{{\w+}}": resource for kind, resource in RESOURCES.items()},
 }

@@ -44,7 +44,10 @@ fn allowed(method: &Method, route: &str) -> &'static [&'static str] {
         (_, "revocations" | "restored" | "workspaces/{id}/enable")
         | ("POST", "workspaces")
         | ("DELETE", "workspaces/{id}") => &ROLES[..2],
-        ("GET", _) | (_, "replay") => &ROLES,
+        ("GET", _) => &ROLES,
+        (_, "replay" | "config/check" | "workspaces/{id}/policy-trial" | "actions/{id}/settle") => {
+            &ROLES
+        }
         _ if route.ends_with("/pause") || route.ends_with("/resume") => &ROLES[..4],
         _ if route.starts_with("sessions") => &ROLES[..4],
         _ if route.starts_with("approvals") => &["owner", "policy-admin", "admin", "reviewer"],

@@ -78,10 +78,15 @@ impl Admin {
 
     /// Fetches every page of a list, and returns the items of them all.
     pub async fn list(&self, route: &str) -> anyhow::Result<Vec<Value>> {
+        self.pages(|| self.request(Method::GET, route)).await
+    }
+
+    /// As `list`, where `request` makes the request for a page, without its cursor.
+    pub async fn pages(&self, request: impl Fn() -> RequestBuilder) -> anyhow::Result<Vec<Value>> {
         let mut items = Vec::new();
         let mut cursor = Some(String::new());
         while let Some(after) = cursor {
-            let request = self.request(Method::GET, route).query(&[("cursor", after)]);
+            let request = request().query(&[("cursor", after)]);
             let mut page: Value = self.send(request).await?.json().await?;
             let page_items = page["items"]
                 .as_array_mut()

@@ -1,23 +1,26 @@
 //! `arrestor apply`: sends a fleet file to Flightdeck, and shows what it changed.
 
 use std::fmt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
+use std::process::ExitCode;
 
-use anyhow::{Context, bail, ensure};
-use arrestor_rules::fleet::{Fleet, blank_rule_fields};
-use arrestor_rules::yaml;
+use anyhow::{Context, ensure};
 use reqwest::Method;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::admin::{self, Admin};
-use crate::process::{print, print_stderr};
+use crate::process::print;
+use crate::{drift, fleet_file};
 
 #[derive(clap::Args)]
 pub struct Options {
     /// The fleet file (YAML or JSON). `${NAME}` in a value is read from the environment
     #[arg(short, long)]
     file: PathBuf,
+    /// Change nothing, and exit 3 if the deployment differs from the file. Any role may do this
+    #[arg(long)]
+    check: bool,
     #[command(flatten)]
     mode: Mode,
     #[command(flatten)]
@@ -57,24 +60,29 @@ pub struct Confirmation {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Change {
-    workspace_id: String,
-    summary: String,
+pub struct Change {
+    pub workspace_id: String,
+    pub summary: String,
 }
 
-pub async fn run(options: Options) -> anyhow::Result<()> {
-    let fleet = read(&options.file)?;
+pub async fn run(options: Options) -> anyhow::Result<ExitCode> {
+    if options.check {
+        let fleet = fleet_file::read_to_compare(&options.file)?;
+        return drift::check(&options.admin.connect()?, &fleet, options.mode.prune).await;
+    }
+
+    let fleet = fleet_file::read(&options.file)?;
     let report = import(&options.admin.connect()?, &fleet, options.mode).await?;
     print(&report)?;
     if options.mode.dry_run {
-        return print("Dry run: nothing was changed.\n");
+        print("Dry run: nothing was changed.\n")?;
     }
     ensure!(
         report.gateways.unconfirmed.is_empty(),
         "the change is saved, but these gateways have not confirmed it: {}",
         report.gateways.unconfirmed.join(", ")
     );
-    Ok(())
+    Ok(ExitCode::SUCCESS)
 }
 
 /// Sends the contents of a fleet file to Flightdeck.
@@ -89,59 +97,6 @@ pub async fn import(admin: &Admin, fleet: &Value, mode: Mode) -> anyhow::Result<
         .json()
         .await
         .context("the answer is not that of Flightdeck")
-}
-
-/// Reads a fleet file, and expands its variables. That happens after parsing, so that a value can
-/// never change the file's structure.
-pub fn read(path: &Path) -> anyhow::Result<Value> {
-    let content = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
-    let fleet = parse_and_expand(&content).with_context(|| path.display().to_string())?;
-    // Flightdeck cannot give these notes, because it is not sent what is blank.
-    for note in blank_rule_fields(&content) {
-        print_stderr(format_args!("Note: {note}\n"));
-    }
-    Ok(fleet)
-}
-
-fn parse_and_expand(content: &[u8]) -> anyhow::Result<Value> {
-    let parsed = yaml::parse::<Option<Fleet>>(content)?.context("it is empty")?;
-    let mut fleet = serde_json::to_value(parsed)?;
-    expand_all(&mut fleet)?;
-    Ok(fleet)
-}
-
-/// Expands the variables in every string of the value.
-fn expand_all(value: &mut Value) -> anyhow::Result<()> {
-    match value {
-        Value::String(text) => {
-            *text = expand(text)?;
-            Ok(())
-        }
-        Value::Array(items) => items.iter_mut().try_for_each(expand_all),
-        Value::Object(members) => members.values_mut().try_for_each(expand_all),
-        _ => Ok(()),
-    }
-}
-
-/// Replaces each `${NAME}` by the value of that environment variable.
-fn expand(text: &str) -> anyhow::Result<String> {
-    let mut parts = text.split("${");
-    let mut expanded = parts.next().unwrap_or_default().to_owned();
-    for part in parts {
-        let is_name = |name: &str| {
-            !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
-        };
-        let Some((name, rest)) = part.split_once('}').filter(|(name, _)| is_name(name)) else {
-            bail!("a `${{` is not followed by a variable's name and `}}`");
-        };
-        let value = std::env::var(name)
-            .ok()
-            .filter(|value| !value.trim().is_empty())
-            .with_context(|| format!("the variable {name} is not set, or is empty"))?;
-        expanded += value.trim();
-        expanded += rest;
-    }
-    Ok(expanded)
 }
 
 impl fmt::Display for Report {

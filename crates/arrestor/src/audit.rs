@@ -21,6 +21,8 @@ const MAX_LINE_BYTES: u64 = 16 << 20;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
+    /// List events, newest first, with a sentence about each
+    Events(crate::oncall::events::Options),
     /// Write audit records, and signed checkpoints that cover them, as JSON Lines
     Export(ExportOptions),
     /// Check an export offline. Exits 0 if it is verified, 1 if it is broken, 2 if nothing was checked

@@ -7,7 +7,9 @@ mod apply;
 mod audit;
 mod bridge;
 mod dev;
+mod drift;
 mod fleet;
+mod fleet_file;
 mod keygen;
 mod log;
 mod oncall;
@@ -48,18 +50,22 @@ enum Command {
     /// Create or update what a fleet file names
     Apply(apply::Options),
     /// Find, kill and revive sessions
-    Sessions(oncall::Options<oncall::Sessions>),
+    Sessions(oncall::Options<oncall::sessions::Command>),
+    /// Find calls, and see why one was refused
+    Calls(oncall::Options<oncall::calls::Command>),
     /// Decide on held calls
-    Approvals(oncall::Options<oncall::Approvals>),
+    Approvals(oncall::Options<oncall::approvals::Command>),
     /// Manage a workspace's keys, and pause and resume callers
-    Keys(oncall::Options<oncall::Keys>),
+    Keys(oncall::Options<oncall::keys::Command>),
+    /// Show what model calls have cost, by workspace, key, model or day
+    Usage(oncall::usage::Options),
     /// Show each gateway's list version, lag and cluster role
     Fleet(fleet::Options),
     /// Run once after a database restore, to take back the kills and revocations that the backup lacks
     Restored(admin::Options),
     /// Show what proposed settings would have done to recorded calls
     Replay(replay::Options),
-    /// Export and verify audit evidence
+    /// List audit events, and export and verify evidence
     #[command(subcommand)]
     Audit(audit::Command),
     /// Print the script with which a shell completes these commands
@@ -95,15 +101,20 @@ async fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Gateway(options) => run_gateway(options).await,
         Command::Bridge(options) => bridge::run(options).await,
         Command::Run(options) => run::run(&options),
-        Command::Apply(options) => apply::run(options).await,
+        Command::Apply(options) => return apply::run(options).await,
         Command::Fleet(options) => fleet::show(options).await,
         Command::Replay(options) => replay::run(options).await,
         Command::Restored(options) => fleet::restored(options).await,
+        Command::Audit(audit::Command::Events(options)) => {
+            return oncall::events::run(options).await;
+        }
         Command::Audit(audit::Command::Export(options)) => audit::export(options).await,
         Command::Audit(audit::Command::Verify(options)) => return Ok(audit::verify(&options)),
-        Command::Sessions(options) => return oncall::sessions(options).await,
-        Command::Approvals(options) => return oncall::approvals(options).await,
-        Command::Keys(options) => return oncall::keys(options).await,
+        Command::Sessions(options) => return oncall::sessions::run(options).await,
+        Command::Calls(options) => return oncall::calls::run(options).await,
+        Command::Usage(options) => oncall::usage::run(options).await,
+        Command::Approvals(options) => return oncall::approvals::run(options).await,
+        Command::Keys(options) => return oncall::keys::run(options).await,
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Command::command(), "arrestor", &mut script);

@@ -2,13 +2,11 @@
 
 use arrestor_rules::json::Object;
 use arrestor_rules::text::{excerpt, visible};
+use comfy_table::Row;
 use serde_json::value::RawValue;
 
 /// Lays out rows under their headings, with no borders.
-pub fn table<const N: usize>(
-    headings: [&str; N],
-    rows: impl IntoIterator<Item = [String; N]>,
-) -> String {
+pub fn table(headings: impl Into<Row>, rows: impl IntoIterator<Item = impl Into<Row>>) -> String {
     let mut table = comfy_table::Table::new();
     table
         .load_preset(comfy_table::presets::NOTHING)
@@ -55,6 +53,10 @@ pub fn tabulate<const N: usize>(
                 // A list leaves out large arguments, and they must not pass for none.
                 "arguments" if text.is_empty() => "(too large; see `approvals show`)".to_owned(),
                 "arguments" => excerpt(&text),
+                "reason" => excerpt(&text),
+                "toolName" if let Some(count) = item.member("count") => {
+                    format!("({} more refusals)", count.get())
+                }
                 "pause" => describe_pause(item.member(name)),
                 _ => text,
             }

@@ -1,31 +1,36 @@
 // Starts the console's script.
 
-import { recall, send } from "./forms.js";
-import { updateList } from "./lists.js";
-import { dismiss } from "./notice.js";
-import { changePage, guardPresses } from "./presses.js";
-import { keepFresh } from "./refresh.js";
-import { showTimes } from "./times.js";
+import { act } from "./actions.js";
+import { trackDrafts } from "./drafts.js";
+import { startLists } from "./lists.js";
+import { isOwnFormat, keepLive } from "./live.js";
+import { startNotice } from "./notice.js";
+import { guardPresses } from "./presses.js";
+import { startSmallControls } from "./small_controls.js";
+import { startTimes } from "./times.js";
 
-document.addEventListener("submit", (event) => {
-  if (!event.target.dataset.api) return;
-  event.preventDefault();
-  send(event.target, event.submitter);
-});
+function start() {
+  document.querySelector("#not-started").remove();
+  // The address then names the page's workspace, so a reload cannot land in another.
+  const address = document.querySelector("link[rel=canonical]").href;
+  history.replaceState(null, "", address + location.hash);
+  // On a phone, the menu is wider than the screen.
+  const entry = document.querySelector("nav [aria-current=page]");
+  entry?.parentElement.scrollTo(entry.offsetLeft - innerWidth / 3, 0);
 
-document.addEventListener("change", ({ target }) => {
-  if (target.matches("[data-filter] select")) target.form.submit();
-  if (target.name === "id") recall(target);
-});
+  document.addEventListener("submit", (event) => {
+    if (!event.target.dataset.action) return;
+    event.preventDefault();
+    act(event.target, event.submitter);
+  });
 
-document.addEventListener("click", ({ target }) => {
-  if (target.matches("[data-update]")) {
-    changePage(() => updateList(target.closest("[data-list]")));
-  }
-  if (target.matches("#dismiss")) dismiss();
-});
+  trackDrafts();
+  guardPresses();
+  startLists();
+  startNotice();
+  startSmallControls();
+  startTimes();
+  keepLive();
+}
 
-showTimes(document);
-setInterval(() => changePage(() => showTimes(document)), 1000);
-guardPresses();
-keepFresh();
+if (isOwnFormat(document)) start();

@@ -4,7 +4,7 @@
 // their finger.
 const SETTLE_MS = 500;
 // The buttons whose presses may be dropped.
-const GUARDED = "form[data-api] button, [data-update], #dismiss";
+const GUARDED = "form[data-action] button:not([type]), #confirm, [data-update], #dismiss";
 // For each button, the timer that ends its pause.
 const timers = new WeakMap();
 

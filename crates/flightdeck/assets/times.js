@@ -1,32 +1,35 @@
-// Shows each `<time>` as a distance from now.
+// Counts down to an approval's expiry. Every other time is exact, and in UTC. Pointing at one shows
+// it in the reader's own zone.
 
-const relative = new Intl.RelativeTimeFormat("en", { style: "narrow" });
-// The seconds in each unit, largest first.
-const UNITS = { day: 86400, hour: 3600, minute: 60, second: 1 };
+import { changePage } from "./presses.js";
 
-// Returns minutes and seconds, such as "in 4:05". It stops at zero.
-function countdownText(seconds) {
-  const left = Math.max(seconds, 0);
-  const minutes = Math.floor(left / 60);
-  const rest = String(left % 60).padStart(2, "0");
-  return `in ${minutes}:${rest}`;
+// Returns a distance such as "in 4:05" or "in 26:04:05". It stops at zero.
+function countdownText(date) {
+  const left = Math.max(Math.round((date - Date.now()) / 1000), 0);
+  const twoDigits = (number) => String(number).padStart(2, "0");
+  const hours = Math.floor(left / 3600);
+  const minutes = Math.floor(left / 60) % 60;
+  const seconds = twoDigits(left % 60);
+  return hours > 0 ? `in ${hours}:${twoDigits(minutes)}:${seconds}` : `in ${minutes}:${seconds}`;
 }
 
-// Returns a distance in the largest unit that fits, such as "3h ago".
-function distanceText(seconds) {
-  for (const [unit, size] of Object.entries(UNITS)) {
-    if (Math.abs(seconds) >= size) return relative.format(Math.trunc(seconds / size), unit);
+function showCountdowns(page) {
+  for (const time of page.querySelectorAll("time[data-countdown]")) {
+    time.firstChild.nodeValue = countdownText(new Date(time.dateTime));
   }
-  // Negative zero reads "0s ago", where zero would read "in 0s".
-  return relative.format(-0, "second");
 }
 
 export function showTimes(page) {
-  for (const time of page.querySelectorAll("time")) {
-    const date = new Date(time.dateTime);
-    const seconds = Math.round((date - Date.now()) / 1000);
-    const isCountdown = "countdown" in time.dataset;
-    time.title = date.toString();
-    time.textContent = isCountdown ? countdownText(seconds) : distanceText(seconds);
+  showCountdowns(page);
+  for (const time of page.querySelectorAll("time:not([title])")) {
+    time.title = new Date(time.dateTime).toString();
   }
+}
+
+export function startTimes() {
+  showTimes(document);
+  setInterval(() => {
+    // A page that is out of date must not look live.
+    if (!document.body.hasAttribute("data-stale")) changePage(() => showCountdowns(document));
+  }, 1000);
 }

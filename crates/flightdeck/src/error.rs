@@ -15,6 +15,9 @@ pub enum Error {
     NotFound(String),
     #[error("{0}")]
     Conflict(String),
+    /// What the caller wants to change is no longer as it read it.
+    #[error("{0}")]
+    Stale(String),
     #[error("the database is unavailable: {0}")]
     Unavailable(String),
     #[error("{0}")]

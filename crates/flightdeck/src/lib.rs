@@ -6,7 +6,9 @@ mod console;
 mod error;
 mod links;
 mod options;
+mod parameters;
 mod rpc;
+mod service;
 mod settings_file;
 mod store;
 mod tasks;
@@ -27,10 +29,13 @@ use arrestor_net::site::PublicUrl;
 use arrestor_net::tasks::first_failure;
 use arrestor_rules::signing::SigningKeys;
 use arrestor_rules::webhook::Format;
+use axum::middleware::from_fn;
+use axum::routing::get;
 pub use options::{OidcOptions, Options};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
+use service::approvals::KeptOutlines;
 use settings_file::SettingsFile;
 use store::Store;
 use tokio::net::TcpListener;
@@ -51,7 +56,9 @@ struct Shared {
     signing_keys: SigningKeys,
     link_keys: KeyRing,
     public_url: PublicUrl,
+    gateway_url: Option<PublicUrl>,
     oidc: OidcOptions,
+    kept_outlines: KeptOutlines,
     outbound: Outbound,
     owner_tokens: Tokens,
     fleet_tokens: Tokens,
@@ -75,6 +82,15 @@ pub struct Flightdeck {
     internal: TcpListener,
     internal_address: SocketAddr,
     rpc: Router,
+}
+
+/// Builds the router for the admin listener: the API, the console and the links.
+fn router(shared: &Arc<Shared>) -> axum::Router {
+    api::router(shared)
+        .route("/links/{token}", get(links::show).post(links::decide))
+        .merge(console::router())
+        .layer(from_fn(console::errors_as_pages))
+        .with_state(shared.clone())
 }
 
 impl Shared {
@@ -146,7 +162,9 @@ impl Flightdeck {
             signing_keys: options.signing_key,
             link_keys: options.master_key.for_purpose("approval-links"),
             public_url: options.public_url.unwrap_or(admin.local_addr()?.into()),
+            gateway_url: options.gateway_url,
             oidc: options.oidc,
+            kept_outlines: KeptOutlines::default(),
             outbound: Outbound::new(&trust),
             changes: watch::Sender::new(()),
             database_up_since: watch::Sender::new(Some(Instant::now())),
@@ -244,7 +262,7 @@ impl Flightdeck {
 
         let acceptor = Acceptor::new(self.admin, MAX_ADMIN_CONNECTIONS, shared.stopping.clone());
         let admin = async {
-            serve_router(acceptor, api::router(shared)).await;
+            serve_router(acceptor, router(shared)).await;
             Ok(())
         };
         let internal = TcpIncoming::from(self.internal).with_nodelay(Some(true));

@@ -19,6 +19,9 @@ pub struct Options {
     /// The URL under which people reach that address, for sign-in and links [default: http://LISTEN]
     #[arg(long, env = "ARRESTOR_PUBLIC_URL", value_name = "URL")]
     pub public_url: Option<PublicUrl>,
+    /// The URL under which agents reach the gateways, for the console's snippets
+    #[arg(long, env = "ARRESTOR_GATEWAY_URL", value_name = "URL")]
+    pub gateway_url: Option<PublicUrl>,
     /// Address on which gateways call
     #[arg(long, env = "ARRESTOR_INTERNAL_LISTEN", default_value = "127.0.0.1:8443", value_parser = arrestor_net::listen_address)]
     pub internal_listen: SocketAddr,

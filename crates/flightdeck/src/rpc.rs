@@ -47,7 +47,7 @@ impl From<Error> for Status {
             Error::Invalid(_) => tonic::Code::InvalidArgument,
             Error::Forbidden(_) => tonic::Code::PermissionDenied,
             Error::NotFound(_) => tonic::Code::NotFound,
-            Error::Conflict(_) => tonic::Code::FailedPrecondition,
+            Error::Conflict(_) | Error::Stale(_) => tonic::Code::FailedPrecondition,
             Error::Unavailable(_) => tonic::Code::Unavailable,
             Error::Internal(_) => tonic::Code::Internal,
         };

@@ -91,7 +91,8 @@ pub async fn forget_old_rows(shared: Arc<Shared>) {
         let deliveries = store.forget_old_deliveries().await;
         let activity = store.forget_old_activity().await;
         let tools = store.forget_unlisted_tools().await;
-        deliveries.and(activity).and(tools)
+        let receipts = store.forget_old_receipts().await;
+        deliveries.and(activity).and(tools).and(receipts)
     };
     repeat(
         "forget old deliveries and activity",

@@ -176,6 +176,7 @@ impl Gateway {
         tasks.spawn(link::ship::mark_ends(member.clone()));
         tasks.spawn(follow_decisions(services.controls.clone()));
         tasks.spawn(tidy(services.clone()));
+        tasks.spawn(report_counted_refusals(services.clone()));
         let serve = async {
             // Callers that connect meanwhile wait in the listener's queue.
             link::catch_up(&member).await;
@@ -318,6 +319,13 @@ async fn follow_cluster(member: Arc<FleetMember>, mut news: mpsc::UnboundedRecei
                 .propose_again(member.containment.unreported(usize::MAX)),
             News::RoleChanged => member.link.poll_now.notify_one(),
         }
+    }
+}
+
+async fn report_counted_refusals(services: Arc<Services>) {
+    loop {
+        tokio::time::sleep(Duration::from_secs(2)).await;
+        services.controls.recorder.record_early_counts();
     }
 }
 

@@ -156,25 +156,25 @@ pub struct KeyBudget {
         deserialize_with = "dollar_cap",
         skip_serializing_if = "Option::is_none"
     )]
-    daily_usd: Option<Usd>,
+    pub daily_usd: Option<Usd>,
     #[serde(
         alias = "monthlyUsd",
         deserialize_with = "dollar_cap",
         skip_serializing_if = "Option::is_none"
     )]
-    monthly_usd: Option<Usd>,
+    pub monthly_usd: Option<Usd>,
     #[serde(
         alias = "dailyCalls",
         deserialize_with = "call_cap",
         skip_serializing_if = "Option::is_none"
     )]
-    daily_calls: Option<u64>,
+    pub daily_calls: Option<u64>,
     #[serde(
         alias = "callsPerMinute",
         deserialize_with = "rate_cap",
         skip_serializing_if = "Option::is_none"
     )]
-    calls_per_minute: Option<u64>,
+    pub calls_per_minute: Option<u64>,
 }
 
 impl KeyBudget {

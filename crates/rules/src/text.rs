@@ -1,5 +1,16 @@
 //! Shows text to people safely, and checks the text that they type or paste.
 
+use std::sync::LazyLock;
+
+use regex::Regex;
+
+const NON_JOINER: char = '\u{200c}';
+const JOINER: char = '\u{200d}';
+const RIGHT_TO_LEFT_MARK: char = '\u{200f}';
+const KEYCAP: char = '\u{20e3}';
+const TEXT_STYLE: char = '\u{fe0e}';
+const EMOJI_STYLE: char = '\u{fe0f}';
+
 /// A caller's text, cut to a length that suits a message.
 pub fn excerpt(text: &str) -> String {
     match text.char_indices().nth(200) {
@@ -11,8 +22,8 @@ pub fn excerpt(text: &str) -> String {
 /// Writes as a JSON escape each character that could hide or reorder another.
 pub fn visible(text: &str) -> String {
     let mut shown = String::with_capacity(text.len());
-    for character in text.chars() {
-        if is_invisible(character) {
+    for (character, is_deceptive) in judged_characters(text) {
+        if is_deceptive {
             let mut buffer = [0; 2];
             for unit in character.encode_utf16(&mut buffer).iter() {
                 shown += &format!("\\u{unit:04x}");
@@ -22,6 +33,80 @@ pub fn visible(text: &str) -> String {
         }
     }
     shown
+}
+
+/// Each character of a text, with whether it could mislead a reader.
+///
+/// An invisible character is harmless where a script or an emoji is spelt with it.
+pub fn judged_characters(text: &str) -> impl Iterator<Item = (char, bool)> {
+    let mut spelling_end = 0;
+    text.char_indices().map(move |(index, character)| {
+        if index < spelling_end || !is_invisible(character) {
+            return (character, false);
+        }
+        let (before, rest) = text.split_at(index);
+        if let Some(tags) = tags_of_flag(before, rest) {
+            spelling_end = index + tags.len();
+            return (character, false);
+        }
+        let after = &rest[character.len_utf8()..];
+        (character, !is_spelling(before, character, after))
+    })
+}
+
+/// Whether an invisible character belongs to the spelling of the text around it.
+fn is_spelling(before: &str, invisible: char, after: &str) -> bool {
+    let previous = before.chars().next_back();
+    let next = after.chars().next();
+    match invisible {
+        NON_JOINER => previous.is_some_and(is_of_joining_script) && !next.is_some_and(is_latin),
+        JOINER if previous.is_some_and(is_of_joining_script) => !next.is_some_and(is_latin),
+        JOINER => {
+            let before = before.strip_suffix(EMOJI_STYLE).unwrap_or(before);
+            before.ends_with(is_emoji) && next.is_some_and(is_emoji)
+        }
+        EMOJI_STYLE | TEXT_STYLE => previous.is_some_and(is_emoji) || next == Some(KEYCAP),
+        // Beside a letter of its own direction, this mark changes nothing.
+        RIGHT_TO_LEFT_MARK => {
+            previous.is_some_and(is_right_to_left) || next.is_some_and(is_right_to_left)
+        }
+        _ => false,
+    }
+}
+
+/// The invisible tags at the start of `rest`, if they complete one of the flags that have some.
+fn tags_of_flag(before: &str, rest: &str) -> Option<&'static str> {
+    const TAGS: [&str; 3] = [
+        "\u{e0067}\u{e0062}\u{e0065}\u{e006e}\u{e0067}\u{e007f}",
+        "\u{e0067}\u{e0062}\u{e0073}\u{e0063}\u{e0074}\u{e007f}",
+        "\u{e0067}\u{e0062}\u{e0077}\u{e006c}\u{e0073}\u{e007f}",
+    ];
+    if !before.ends_with('🏴') {
+        return None;
+    }
+    TAGS.into_iter().find(|tags| rest.starts_with(tags))
+}
+
+/// Whether this is a letter or a sign of Arabic, Syriac or an Indic script, in which joiners choose
+/// a letter's shape.
+fn is_of_joining_script(character: char) -> bool {
+    let is_in_script = matches!(u32::from(character), 0x620..=0x77f | 0x8a0..=0xdff);
+    is_in_script && !character.is_numeric()
+}
+
+fn is_latin(character: char) -> bool {
+    character.is_ascii_alphanumeric()
+}
+
+fn is_right_to_left(character: char) -> bool {
+    matches!(u32::from(character), 0x590..=0x8ff) && character.is_alphabetic()
+}
+
+fn is_emoji(character: char) -> bool {
+    static EMOJI: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r"[\p{Extended_Pictographic}\p{Emoji_Modifier}]").expect("the pattern is valid")
+    });
+    EMOJI.is_match(character.encode_utf8(&mut [0; 4]))
 }
 
 /// Whether a character is a control character, shows as nothing, or changes the direction of text.
@@ -70,5 +155,40 @@ pub(crate) fn check_expanded(what: &str, secret: &str) -> Result<(), String> {
         ))
     } else {
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn scripts_and_emoji_keep_the_invisible_characters_that_they_are_spelt_with() {
+        let texts = [
+            "می\u{200c}خواهم",
+            "क्\u{200d}ष",
+            "שלום\u{200f}!",
+            "👩\u{200d}💻 ❤\u{fe0f} 1\u{fe0f}\u{20e3} 🏳\u{fe0f}\u{200d}🌈 👩🏽\u{200d}🚀",
+            "🏴\u{e0067}\u{e0062}\u{e0077}\u{e006c}\u{e0073}\u{e007f}",
+        ];
+        for text in texts {
+            assert_eq!(visible(text), text);
+        }
+    }
+
+    #[test]
+    fn the_same_characters_are_shown_where_they_could_hide_something() {
+        let cases = [
+            ("pay\u{200c}pal", r"pay\u200cpal"),
+            ("90\u{200d}00", r"90\u200d00"),
+            ("1\u{200f} 2", r"1\u200f 2"),
+            ("שלום\u{202e}", r"שלום\u202e"),
+            ("❤\u{fe0f}\u{fe0f}", "❤\u{fe0f}\\ufe0f"),
+            ("م\u{200c}\u{200c}", "م\u{200c}\\u200c"),
+            ("🏴\u{e0072}\u{e007f}", r"🏴\udb40\udc72\udb40\udc7f"),
+        ];
+        for (text, shown) in cases {
+            assert_eq!(visible(text), shown);
+        }
     }
 }

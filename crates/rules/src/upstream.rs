@@ -66,11 +66,22 @@ pub enum Api {
     Anthropic,
 }
 
+impl Api {
+    pub const ALL: [Self; 2] = [Self::OpenAi, Self::Anthropic];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::OpenAi => "openai",
+            Self::Anthropic => "anthropic",
+        }
+    }
+}
+
 impl<'de> Deserialize<'de> for Api {
     fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
         choice(
             &mut Value::deserialize(input)?,
-            &[("openai", Self::OpenAi), ("anthropic", Self::Anthropic)],
+            &Self::ALL.map(|api| (api.name(), api)),
         )
         .map_err(|why| serde::de::Error::custom(format!("`api` {why}")))
     }

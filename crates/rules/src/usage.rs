@@ -84,13 +84,13 @@ pub struct Usage {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Price {
-    input: Usd,
+    pub input: Usd,
     #[serde(skip_serializing_if = "Option::is_none")]
-    output: Option<Usd>,
+    pub output: Option<Usd>,
     #[serde(alias = "cacheRead", skip_serializing_if = "Option::is_none")]
-    cache_read: Option<Usd>,
+    pub cache_read: Option<Usd>,
     #[serde(alias = "cacheWrite", skip_serializing_if = "Option::is_none")]
-    cache_write: Option<Usd>,
+    pub cache_write: Option<Usd>,
 }
 
 impl Price {

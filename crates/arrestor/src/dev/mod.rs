@@ -89,7 +89,11 @@ impl ServerGroup {
 
 pub async fn run(options: Options) -> anyhow::Result<()> {
     let interrupted = process::become_server("warn")?;
-    let fleet = options.fleet.as_deref().map(apply::read).transpose()?;
+    let fleet = options
+        .fleet
+        .as_deref()
+        .map(crate::fleet_file::read)
+        .transpose()?;
     let home = Home::open(&options.data_dir)?;
     let database = Database::start(
         options.database_url.clone(),
@@ -140,6 +144,7 @@ async fn start(
     let flightdeck = arrestor_flightdeck::Options {
         listen: options.flightdeck_listen,
         public_url: None,
+        gateway_url: (options.listen.port() != 0).then(|| options.listen.into()),
         internal_listen: ([127, 0, 0, 1], 0).into(),
         database_url: database.url.clone(),
         database_connections: database.connections,

@@ -1,198 +1,200 @@
-//! Reads query parameters and bodies. Whatever a route does not know is refused, because ignoring a
-//! misspelt parameter such as `dryrun` would do harm.
+//! Extracts a handler's inputs from a request. Each also describes itself in OpenAPI.
 
-use std::collections::BTreeMap;
+use std::marker::PhantomData;
 
-use arrestor_rules::Time;
-use arrestor_rules::text::excerpt;
-use axum::extract::{FromRequestParts, Query};
+use aide::OperationInput;
+use aide::generate::GenContext;
+use aide::openapi::{MediaType, Operation, RequestBody, SchemaObject};
+use aide::operation::{ParamLocation, add_parameters, parameters_from_schema, set_body};
+use axum::body::Bytes;
+use axum::extract::rejection::BytesRejection;
+use axum::extract::{FromRequest, FromRequestParts, Request};
+use axum::http::header::IF_MATCH;
 use axum::http::request::Parts;
-use chrono::{NaiveDate, NaiveTime};
-use schemars::JsonSchema;
+use schemars::{JsonSchema, Schema, json_schema};
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
 
-use crate::access::Actor;
 use crate::error::{Error, Result};
-use crate::store::Store;
-use crate::store::listing::Paging;
+use crate::parameters::{Parameters, optional};
+use crate::service::Service;
+use crate::service::change::Options;
 
-const DEFAULT_LIMIT: usize = 100;
-const MAX_LIMIT: usize = 1000;
-const MAX_REMARK_CHARS: usize = 1000;
-
-/// A request's query parameters. A handler takes those that it knows, and then calls `finish`.
-pub struct Params {
-    /// The parameters that the handler has not taken yet.
-    given: BTreeMap<String, String>,
-    /// The names that the handler has asked for.
-    known: Vec<&'static str>,
-    /// The only workspace that the caller may see, if it is limited to one.
-    own_workspace: Option<String>,
+#[derive(Deserialize, JsonSchema)]
+#[schemars(inline)]
+pub struct IdPath {
+    pub id: String,
 }
 
-impl<S: Sync> FromRequestParts<S> for Params {
+/// The path of something in a workspace.
+#[derive(Deserialize, JsonSchema)]
+#[schemars(inline)]
+pub struct NamePath {
+    /// The workspace's id.
+    pub id: String,
+    pub name: String,
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub struct InWorkspace {
+    /// By default, the workspace in which the caller's role holds, or all for a platform role.
+    pub workspace_id: Option<String>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub struct Wait {
+    /// Whether to wait until the gateways have confirmed the change.
+    #[serde(default, deserialize_with = "optional")]
+    pub wait: Option<bool>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub struct Reason {
+    /// Why, for the audit.
+    pub reason: Option<String>,
+}
+
+impl<S: Sync> FromRequestParts<S> for Service {
     type Rejection = Error;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
-        let Query::<Vec<(String, String)>>(pairs) =
-            Query::try_from_uri(&parts.uri).map_err(|why| Error::Invalid(why.body_text()))?;
-        let mut given = BTreeMap::new();
-        for (name, value) in pairs {
-            let name = if name == "tenant_id" {
-                "workspace_id".into()
-            } else {
-                name
-            };
-            let earlier = given.insert(name.clone(), value.clone());
-            if earlier.is_some_and(|earlier| earlier != value) {
-                return Err(Error::Invalid(format!(
-                    "`{}` is given twice, with different values",
-                    excerpt(&name)
-                )));
-            }
-        }
+        let service = parts.extensions.remove();
+        Ok(service.expect("every admin route is behind the guard"))
+    }
+}
 
-        let actor = parts
-            .extensions
-            .get::<Actor>()
-            .expect("every route with parameters authenticates");
-        if let Some(id) = given.get("workspace_id") {
-            actor.enter(id)?;
-        }
+impl OperationInput for Service {}
+
+/// The query parameters that `T` has fields for. A handler may take several such groups, and the
+/// guard refuses a parameter that is in none of them.
+pub struct Query<T>(pub T);
+
+impl<S: Sync, T: DeserializeOwned> FromRequestParts<S> for Query<T> {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
+        Parameters::parse(parts.uri.query()).read().map(Self)
+    }
+}
+
+impl<T: JsonSchema> OperationInput for Query<T> {
+    fn operation_input(context: &mut GenContext, operation: &mut Operation) {
+        let schema = T::json_schema(&mut context.schema);
+        let parameters = parameters_from_schema(context, schema, ParamLocation::Query);
+        add_parameters(context, operation, parameters);
+    }
+}
+
+/// Describes an optional header of an operation.
+pub fn describe_header(
+    context: &mut GenContext,
+    operation: &mut Operation,
+    name: &str,
+    value: Schema,
+) {
+    let schema = json_schema!({ "properties": { name: value } });
+    let parameters = parameters_from_schema(context, schema, ParamLocation::Header);
+    add_parameters(context, operation, parameters);
+}
+
+impl<S: Sync> FromRequestParts<S> for Options {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
+        let parameters = Parameters::parse(parts.uri.query());
+        let Wait { wait } = parameters.read()?;
+        let Reason { reason } = parameters.read()?;
+        let if_match = parts.headers.get(IF_MATCH);
         Ok(Self {
-            given,
-            known: Vec::new(),
-            own_workspace: actor.workspace_id.clone(),
+            wait,
+            reason,
+            if_match: if_match.map(|tags| String::from_utf8_lossy(tags.as_bytes()).into()),
         })
     }
 }
 
-impl Params {
-    /// Takes a parameter as it was given.
-    pub fn text(&mut self, name: &'static str) -> Option<String> {
-        self.known.push(name);
-        self.given.remove(name)
+impl OperationInput for Options {
+    fn operation_input(context: &mut GenContext, operation: &mut Operation) {
+        <(Query<Wait>, Query<Reason>)>::operation_input(context, operation);
+        let tag = json_schema!({
+            "type": "string",
+            "description": "The ETag with which it was read. If it has changed since, nothing is saved.",
+        });
+        describe_header(context, operation, "If-Match", tag);
     }
+}
 
-    /// Takes a parameter and parses it. `expected` describes a valid value, for the error message.
-    fn read<T>(
-        &mut self,
-        name: &'static str,
-        expected: &str,
-        parse: impl Fn(&str) -> Option<T>,
-    ) -> Result<Option<T>> {
-        let Some(text) = self.text(name) else {
-            return Ok(None);
-        };
-        match parse(text.trim()) {
-            Some(value) => Ok(Some(value)),
-            None => Err(Error::Invalid(format!(
-                "`{name}` must be {expected}, not `{}`",
-                excerpt(&text)
-            ))),
+/// A body that should hold a `T`. With `IS_UPDATE`, it need not repeat the name that the path gives.
+pub struct Body<T, const IS_UPDATE: bool = false> {
+    pub bytes: Bytes,
+    holds: PhantomData<fn() -> T>,
+}
+
+pub type Update<T> = Body<T, true>;
+
+impl<T: DeserializeOwned> Body<T> {
+    pub fn read(&self) -> Result<T> {
+        json(&self.bytes)
+    }
+}
+
+impl<T: DeserializeOwned> Update<T> {
+    /// Reads the body, with `name` as the value of `field`.
+    pub fn read_named(&self, field: &str, name: &str) -> Result<T> {
+        let mut fields: Map<String, Value> = json(&self.bytes)?;
+        let given = fields.insert(field.into(), name.into());
+        if given.is_some_and(|given| given != name) {
+            return Err(Error::Invalid(format!(
+                "`{field}` cannot change from `{name}`"
+            )));
         }
+        typed(fields.into())
     }
+}
 
-    /// Takes a parameter that names one of `choices`.
-    pub fn choice<T: Copy>(
-        &mut self,
-        name: &'static str,
-        choices: &[(&str, T)],
-    ) -> Result<Option<T>> {
-        let names: Vec<_> = choices.iter().map(|(name, _)| *name).collect();
-        self.read(name, &format!("one of {}", names.join(", ")), |text| {
-            choices
-                .iter()
-                .find(|(name, _)| name.eq_ignore_ascii_case(text))
-                .map(|(_, choice)| *choice)
+impl<S: Send + Sync, T, const IS_UPDATE: bool> FromRequest<S> for Body<T, IS_UPDATE> {
+    type Rejection = BytesRejection;
+
+    async fn from_request(
+        request: Request,
+        state: &S,
+    ) -> std::result::Result<Self, BytesRejection> {
+        Ok(Self {
+            bytes: Bytes::from_request(request, state).await?,
+            holds: PhantomData,
         })
     }
+}
 
-    /// Takes a parameter that names several of `choices`, separated by commas.
-    pub fn choices<T: Copy>(
-        &mut self,
-        name: &'static str,
-        choices: &[(&str, T)],
-    ) -> Result<Option<Vec<T>>> {
-        let names: Vec<_> = choices.iter().map(|(name, _)| *name).collect();
-        let find = |text: &str| {
-            choices
-                .iter()
-                .find(|(name, _)| name.eq_ignore_ascii_case(text.trim()))
-                .map(|(_, choice)| *choice)
+impl<T: JsonSchema, const IS_UPDATE: bool> OperationInput for Body<T, IS_UPDATE> {
+    fn operation_input(context: &mut GenContext, operation: &mut Operation) {
+        let mut schema = context.schema.subschema_for::<T>();
+        if IS_UPDATE {
+            schema = context.resolve_schema(&schema).clone();
+            if let Some(Value::Array(names)) = schema.get_mut("required") {
+                names.retain(|name| name != "id" && name != "name");
+            }
+        }
+
+        // An empty body reads as an empty object.
+        let resolved = context.resolve_schema(&schema).as_value();
+        let needs_members = resolved["required"].get(0).is_some();
+        let required = needs_members || resolved["type"] != "object";
+        let media_type = MediaType {
+            schema: Some(SchemaObject {
+                json_schema: schema,
+                example: None,
+                external_docs: None,
+            }),
+            ..MediaType::default()
         };
-        self.read(name, &format!("any of {}", names.join(", ")), |text| {
-            text.split(',').map(find).collect()
-        })
-    }
-
-    /// Takes a parameter that is true or false.
-    pub fn switch(&mut self, name: &'static str) -> Result<Option<bool>> {
-        self.choice(
-            name,
-            &[("true", true), ("false", false), ("1", true), ("0", false)],
-        )
-    }
-
-    /// Takes a parameter that is a time. A bare date stands for `time_of_day` on that date, in UTC.
-    pub fn time(&mut self, name: &'static str, time_of_day: NaiveTime) -> Result<Option<Time>> {
-        let expected = "a date (2026-03-01) or a time with its zone (2026-03-01T09:00:00Z)";
-        self.read(name, expected, |text| match text.parse::<NaiveDate>() {
-            Ok(day) => Some(day.and_time(time_of_day).and_utc()),
-            Err(_) => text.parse().ok(),
-        })
-    }
-
-    pub fn paging(&mut self) -> Result<Paging> {
-        let parse_limit = |text: &str| {
-            text.parse()
-                .ok()
-                .filter(|limit| (1..=MAX_LIMIT).contains(limit))
+        let body = RequestBody {
+            content: [("application/json".into(), media_type)].into(),
+            required,
+            ..RequestBody::default()
         };
-        let expected = format!("a number from 1 to {MAX_LIMIT}");
-        let limit = self.read("limit", &expected, parse_limit)?;
-        let cursor = self.text("cursor").filter(|cursor| !cursor.is_empty());
-        Ok(Paging {
-            limit: limit.unwrap_or(DEFAULT_LIMIT),
-            cursor,
-        })
-    }
-
-    /// Takes `workspace_id`, which defaults to the workspace to which the caller is limited.
-    pub fn workspace_id(&mut self) -> Option<String> {
-        self.text("workspace_id").or(self.own_workspace.clone())
-    }
-
-    /// Takes `workspace_id` in the same way, and checks that the store knows the workspace.
-    pub async fn workspace(&mut self, store: &Store) -> Result<Option<String>> {
-        let Some(id) = self.workspace_id() else {
-            return Ok(None);
-        };
-        store.check_known(&id).await?;
-        Ok(Some(id))
-    }
-
-    /// Refuses any parameter that the route did not ask for.
-    pub fn finish(self) -> Result<()> {
-        let Some(name) = self.given.keys().next() else {
-            return Ok(());
-        };
-        let known = if self.known.is_empty() {
-            "none".into()
-        } else {
-            self.known.join(", ")
-        };
-        Err(Error::Invalid(format!(
-            "`{}` is not a parameter of this route, which takes: {known}",
-            excerpt(name)
-        )))
-    }
-
-    /// Takes the paging parameters, and refuses any others that are left.
-    pub fn only_paging(mut self) -> Result<Paging> {
-        let paging = self.paging()?;
-        self.finish()?;
-        Ok(paging)
+        set_body(context, operation, body);
     }
 }
 
@@ -219,35 +221,4 @@ pub fn typed<T: DeserializeOwned>(value: serde_json::Value) -> Result<T> {
 
 fn invalid_body(why: impl std::fmt::Display) -> Error {
     Error::Invalid(format!("the JSON body is invalid: {why}"))
-}
-
-#[derive(serde::Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct Reasoned {
-    pub reason: Option<String>,
-}
-
-/// Trims a reason and checks its length. A blank reason counts as none.
-pub fn reason(given: Option<&str>) -> Result<Option<&str>> {
-    remark("reason", given)
-}
-
-/// As `reason`, for words that a caller's terminal may show.
-pub fn message(given: Option<&str>) -> Result<Option<&str>> {
-    let message = remark("message", given)?;
-    let is_unprintable = |c: char| c.is_control() && !matches!(c, '\n' | '\r' | '\t');
-    if message.is_some_and(|message| message.contains(is_unprintable)) {
-        return Err(Error::Invalid("`message` holds a control character".into()));
-    }
-    Ok(message)
-}
-
-fn remark<'a>(field: &str, given: Option<&'a str>) -> Result<Option<&'a str>> {
-    let remark = given.map(str::trim).filter(|remark| !remark.is_empty());
-    if remark.is_some_and(|remark| remark.chars().count() > MAX_REMARK_CHARS) {
-        return Err(Error::Invalid(format!(
-            "`{field}` is longer than {MAX_REMARK_CHARS} characters"
-        )));
-    }
-    Ok(remark)
 }

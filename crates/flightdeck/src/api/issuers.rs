@@ -1,92 +1,104 @@
-//! A workspace's issuers of tokens.
+//! The routes of issuers of tokens.
 
-use arrestor_rules::fleet::WorkspaceSpec;
+use arrestor_rules::issuer::IssuerSpec;
+use arrestor_rules::roles::Need::{Configure, Read};
 use axum::Json;
-use axum::body::Bytes;
-use axum::extract::{Path, State};
-use axum::http::StatusCode;
+use axum::extract::Path;
 
-use super::confirm::Wait;
-use super::input::{self, Params};
-use super::workspaces::{ChangeResult, CreateResult, begin_edit, read_update};
-use super::{App, Caller};
-use crate::error::{Error, Result};
+use super::input::{Body, IdPath, NamePath, Query, Update};
+use super::output::{Created, Tagged};
+use super::route::{Route, route};
+use crate::error::Result;
+use crate::service::Service;
+use crate::service::change::{Changed, Options, Saving};
 use crate::store::edit::Report;
 use crate::store::issuers::Issuer;
-use crate::store::listing::List;
+use crate::store::listing::{List, Paging};
 
-type IssuerPath = Path<(String, String)>;
+pub fn routes() -> Vec<Route> {
+    vec![
+        route(
+            "GET /workspaces/{id}/issuers",
+            Read,
+            "listIssuers",
+            "List issuers",
+            list,
+        ),
+        route(
+            "POST /workspaces/{id}/issuers",
+            Configure,
+            "createIssuer",
+            "Add an issuer",
+            create,
+        ),
+        route(
+            "GET /workspaces/{id}/issuers/{name}",
+            Read,
+            "getIssuer",
+            "Show an issuer",
+            show,
+        ),
+        route(
+            "PUT /workspaces/{id}/issuers/{name}",
+            Configure,
+            "updateIssuer",
+            "Update an issuer",
+            update,
+        ),
+        route(
+            "DELETE /workspaces/{id}/issuers/{name}",
+            Configure,
+            "deleteIssuer",
+            "Delete an issuer",
+            delete,
+        ),
+    ]
+}
 
-pub async fn list(
-    State(app): App,
-    Path(id): Path<String>,
-    params: Params,
+async fn list(
+    service: Service,
+    Path(path): Path<IdPath>,
+    Query(paging): Query<Paging>,
 ) -> Result<Json<List<Issuer>>> {
-    app.store.workspace(&id).await?;
-    app.store
-        .issuers(&id, &params.only_paging()?)
+    service.issuers(&path.id, &paging).await.map(Json)
+}
+
+async fn show(service: Service, Path(path): Path<NamePath>) -> Result<Tagged<Issuer>> {
+    service.issuer(&path.id, &path.name).await.map(Tagged::new)
+}
+
+async fn create(
+    service: Service,
+    Path(path): Path<IdPath>,
+    options: Options,
+    body: Body<IssuerSpec>,
+) -> Result<Created<Changed<Issuer>>> {
+    service
+        .save_issuer(&path.id, body.read()?, Saving::OnlyIfNew, &options)
+        .await
+        .map(Created)
+}
+
+async fn update(
+    service: Service,
+    Path(path): Path<NamePath>,
+    options: Options,
+    body: Update<IssuerSpec>,
+) -> Result<Tagged<Changed<Issuer>>> {
+    let spec = body.read_named("id", &path.name)?;
+    service
+        .save_issuer(&path.id, spec, Saving::InAnyCase, &options)
+        .await
+        .map(Tagged::after)
+}
+
+async fn delete(
+    service: Service,
+    Path(path): Path<NamePath>,
+    options: Options,
+) -> Result<Json<Changed<Report>>> {
+    service
+        .delete_issuer(&path.id, &path.name, &options)
         .await
         .map(Json)
-}
-
-pub async fn show(State(app): App, Path((id, name)): IssuerPath) -> Result<Json<Issuer>> {
-    app.store.issuer(&id, &name).await.map(Json)
-}
-
-pub async fn create(
-    State(app): App,
-    caller: Caller,
-    Path(id): Path<String>,
-    params: Params,
-    body: Bytes,
-) -> CreateResult<Issuer> {
-    let wait = Wait::read(params, true)?;
-    let spec = WorkspaceSpec {
-        issuers: vec![input::json(&body)?],
-        ..WorkspaceSpec::named(id)
-    };
-    let id = &spec.id;
-    let name = &spec.issuers[0].id;
-    let mut edit = begin_edit(&app, &caller, &spec).await?;
-    if edit.issuer_ids(id).await?.contains(name) {
-        return Err(Error::Conflict(format!(
-            "workspace `{id}` already has an issuer `{name}`"
-        )));
-    }
-    edit.apply(&spec, false).await?;
-    let created = wait
-        .commit(&app.store, edit, app.store.issuer(id, name))
-        .await?;
-    Ok((StatusCode::CREATED, created))
-}
-
-pub async fn update(
-    State(app): App,
-    caller: Caller,
-    Path((id, name)): IssuerPath,
-    params: Params,
-    body: Bytes,
-) -> ChangeResult<Issuer> {
-    let wait = Wait::read(params, true)?;
-    let spec = WorkspaceSpec {
-        issuers: vec![read_update(&body, "id", &name)?],
-        ..WorkspaceSpec::named(id)
-    };
-    let mut edit = begin_edit(&app, &caller, &spec).await?;
-    edit.apply(&spec, false).await?;
-    wait.commit(&app.store, edit, app.store.issuer(&spec.id, &name))
-        .await
-}
-
-pub async fn delete(
-    State(app): App,
-    caller: Caller,
-    Path((id, name)): IssuerPath,
-    params: Params,
-) -> ChangeResult<Report> {
-    let wait = Wait::read(params, true)?;
-    let mut edit = app.store.edit_workspace(&caller, &id).await?;
-    edit.delete_issuer(&id, &name).await?;
-    let (report, versions) = edit.commit().await?;
-    wait.respond(&app.store, versions, report).await
 }

@@ -1,175 +1,168 @@
-//! A workspace's keys, and the pauses of its callers.
+//! The routes of keys and pauses.
 
-use arrestor_net::secret::new_token;
-use arrestor_rules::fleet::{KeySpec, WorkspaceSpec};
-use arrestor_rules::text::excerpt;
+use arrestor_rules::fleet::KeySpec;
+use arrestor_rules::roles::Need::{Configure, Kill, Read};
 use axum::Json;
-use axum::body::Bytes;
-use axum::extract::{Path, State};
-use axum::http::StatusCode;
+use axum::extract::Path;
 use schemars::JsonSchema;
-use serde::Serialize;
+use serde::Deserialize;
 
-use super::confirm::Wait;
-use super::input::{self, Params, Reasoned};
-use super::sessions::KillRequest;
-use super::workspaces::{ChangeResult, CreateResult, begin_edit, read_update};
-use super::{App, Caller};
-use crate::error::{Error, Result};
+use super::input::{Body, IdPath, NamePath, Query, Update, Wait};
+use super::output::{Created, Tagged};
+use super::route::{Route, route};
+use super::sessions::Interrupt;
+use crate::error::Result;
+use crate::service::Service;
+use crate::service::change::{Changed, Options};
+use crate::service::keys::NewKey;
+use crate::service::remarks::Reasoned;
+use crate::service::sessions::KillRequest;
 use crate::store::keys::Key;
-use crate::store::listing::List;
+use crate::store::listing::{List, Paging};
 
-type KeyPath = Path<(String, String)>;
-
-#[derive(Serialize, JsonSchema)]
-pub struct NewKey {
-    #[serde(flatten)]
-    key: Key,
-    /// Shown this once, if Flightdeck chose it.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    secret: Option<String>,
+pub fn routes() -> Vec<Route> {
+    vec![
+        route(
+            "GET /workspaces/{id}/keys",
+            Read,
+            "listKeys",
+            "List keys",
+            list,
+        ),
+        route(
+            "POST /workspaces/{id}/keys",
+            Configure,
+            "createKey",
+            "Create a key",
+            create,
+        ),
+        route(
+            "GET /workspaces/{id}/keys/{name}",
+            Read,
+            "getKey",
+            "Show a key",
+            show,
+        ),
+        route(
+            "PUT /workspaces/{id}/keys/{name}",
+            Configure,
+            "updateKey",
+            "Update a key",
+            update,
+        ),
+        route(
+            "DELETE /workspaces/{id}/keys/{name}",
+            Configure,
+            "revokeKey",
+            "Revoke a key",
+            revoke,
+        ),
+        route(
+            "POST /workspaces/{id}/keys/{name}/pause",
+            Kill,
+            "pauseCaller",
+            "Pause a caller",
+            pause,
+        ),
+        route(
+            "POST /workspaces/{id}/keys/{name}/resume",
+            Kill,
+            "resumeCaller",
+            "Lift a pause",
+            resume,
+        ),
+    ]
 }
 
-pub async fn list(
-    State(app): App,
-    Path(id): Path<String>,
-    params: Params,
+#[derive(Deserialize, JsonSchema)]
+struct Which {
+    /// Takes the place of the name in the path, which cannot hold `.` or `..`.
+    key_name: Option<String>,
+}
+
+impl Which {
+    fn or<'a>(&'a self, path: &'a NamePath) -> &'a str {
+        self.key_name.as_ref().unwrap_or(&path.name)
+    }
+}
+
+async fn list(
+    service: Service,
+    Path(path): Path<IdPath>,
+    Query(paging): Query<Paging>,
 ) -> Result<Json<List<Key>>> {
-    app.store.workspace(&id).await?;
-    app.store.keys(&id, &params.only_paging()?).await.map(Json)
+    service.keys(&path.id, &paging).await.map(Json)
 }
 
-pub async fn show(State(app): App, Path((id, name)): KeyPath) -> Result<Json<Key>> {
-    app.store.key(&id, &name).await.map(Json)
+async fn show(service: Service, Path(path): Path<NamePath>) -> Result<Tagged<Key>> {
+    service.key(&path.id, &path.name).await.map(Tagged::new)
 }
 
-pub async fn create(
-    State(app): App,
-    caller: Caller,
-    Path(id): Path<String>,
-    params: Params,
-    body: Bytes,
-) -> CreateResult<NewKey> {
-    let wait = Wait::read(params, true)?;
-    let mut key: KeySpec = input::json(&body)?;
-    let mut generated_secret = None;
-    if key.secret.is_none() {
-        let secret = new_token("ark");
-        key.secret = Some(secret.clone());
-        generated_secret = Some(secret);
-    }
-    let spec = WorkspaceSpec {
-        keys: vec![key],
-        ..WorkspaceSpec::named(id)
-    };
-    let id = &spec.id;
-    let name = &spec.keys[0].name;
-
-    let mut edit = begin_edit(&app, &caller, &spec).await?;
-    if edit.is_token_caller(id, name).await? {
-        return Err(Error::Invalid(format!(
-            "`{name}` names a caller with tokens, who needs no key; to give it a budget, update it"
-        )));
-    }
-    if edit.key_names(id).await?.contains(name) {
-        return Err(Error::Conflict(format!(
-            "workspace `{id}` already has a key `{name}`"
-        )));
-    }
-    edit.put_key(id, &spec.keys[0]).await?;
-
-    let read_back = async {
-        Ok(NewKey {
-            key: app.store.key(id, name).await?,
-            secret: generated_secret,
-        })
-    };
-    let created = wait.commit(&app.store, edit, read_back).await?;
-    Ok((StatusCode::CREATED, created))
-}
-
-pub async fn update(
-    State(app): App,
-    caller: Caller,
-    Path((id, name)): KeyPath,
-    params: Params,
-    body: Bytes,
-) -> ChangeResult<Key> {
-    let wait = Wait::read(params, true)?;
-    let spec = WorkspaceSpec {
-        keys: vec![read_update(&body, "name", &name)?],
-        ..WorkspaceSpec::named(id)
-    };
-    app.store.key(&spec.id, &name).await?;
-    let mut edit = begin_edit(&app, &caller, &spec).await?;
-    edit.put_key(&spec.id, &spec.keys[0]).await?;
-    wait.commit(&app.store, edit, app.store.key(&spec.id, &name))
+async fn create(
+    service: Service,
+    Path(path): Path<IdPath>,
+    options: Options,
+    body: Body<KeySpec>,
+) -> Result<Created<Changed<NewKey>>> {
+    service
+        .create_key(&path.id, body.read()?, &options)
         .await
+        .map(Created)
 }
 
-pub async fn revoke(
-    State(app): App,
-    caller: Caller,
-    Path((id, name)): KeyPath,
-    params: Params,
-) -> ChangeResult<Key> {
-    let wait = Wait::read(params, true)?;
-    let mut edit = app.store.edit_workspace(&caller, &id).await?;
-    if edit.is_token_caller(&id, &name).await? {
-        return Err(Error::Conflict(format!(
-            "`{}` calls with tokens, so it has no secret to revoke; pause it instead",
-            excerpt(&name)
-        )));
-    }
-    edit.revoke_key(&id, &name).await?;
-    wait.commit(&app.store, edit, app.store.key(&id, &name))
+async fn update(
+    service: Service,
+    Path(path): Path<NamePath>,
+    Query(which): Query<Which>,
+    options: Options,
+    body: Update<KeySpec>,
+) -> Result<Tagged<Changed<Key>>> {
+    let key = body.read_named("name", which.or(&path))?;
+    service
+        .update_key(&path.id, key, &options)
         .await
+        .map(Tagged::after)
 }
 
-pub async fn pause(
-    State(app): App,
-    caller: Caller,
-    Path((id, name)): KeyPath,
-    mut params: Params,
-    body: Bytes,
-) -> ChangeResult<Key> {
-    let request: KillRequest = input::json(&body)?;
-    // Unlike a session, a caller is still there tomorrow, so its pause does not end by itself.
-    let order = request.order(&caller, &mut params, None)?;
-    let wait = Wait::read(params, true)?;
-    app.store.workspace(&id).await?;
-    app.store.key(&id, &name).await?;
-
-    let versions = app.store.pause(&id, &name, order).await?;
-    let key = app.store.key(&id, &name).await?;
-    // Any name that an issuer could give can be paused, and so can a misspelt one.
-    let is_unknown = key.issuer.is_some() && !app.store.has_called(&id, &name).await?;
-    let mut changed = wait.respond_to_pause(&app.store, versions, key).await?;
-    if is_unknown {
-        changed.add_note(format!(
-            "no call of `{name}` is on record, so check its spelling"
-        ));
-    }
-    Ok(changed)
+async fn revoke(
+    service: Service,
+    Path(path): Path<NamePath>,
+    Query(which): Query<Which>,
+    options: Options,
+) -> Result<Json<Changed<Key>>> {
+    service
+        .revoke_key(&path.id, which.or(&path), &options)
+        .await
+        .map(Json)
 }
 
-pub async fn resume(
-    State(app): App,
-    caller: Caller,
-    Path((id, name)): KeyPath,
-    params: Params,
-    body: Bytes,
-) -> ChangeResult<Key> {
-    let Reasoned { reason } = input::json(&body)?;
-    let reason = input::reason(reason.as_deref())?;
-    let wait = Wait::read(params, true)?;
-    app.store.key(&id, &name).await?;
+async fn pause(
+    service: Service,
+    Path(path): Path<NamePath>,
+    Query(which): Query<Which>,
+    Query(interrupt): Query<Interrupt>,
+    Query(Wait { wait }): Query<Wait>,
+    body: Body<KillRequest>,
+) -> Result<Json<Changed<Key>>> {
+    let request = interrupt.with(&body)?;
+    let waits = wait.unwrap_or(true);
+    service
+        .pause(&path.id, which.or(&path), &request, waits)
+        .await
+        .map(Json)
+}
 
-    let versions = app.store.resume(&id, &name, &caller.name, reason).await?;
-    let key = match app.store.key(&id, &name).await {
-        // Its issuer was removed during the pause, so nothing is left of it now.
-        Err(Error::NotFound(_)) => Key::of_token_caller(&id, &name),
-        found => found?,
-    };
-    wait.respond_to_pause(&app.store, versions, key).await
+async fn resume(
+    service: Service,
+    Path(path): Path<NamePath>,
+    Query(which): Query<Which>,
+    Query(Wait { wait }): Query<Wait>,
+    body: Body<Reasoned>,
+) -> Result<Json<Changed<Key>>> {
+    let Reasoned { reason } = body.read()?;
+    let waits = wait.unwrap_or(true);
+    service
+        .resume(&path.id, which.or(&path), reason.as_deref(), waits)
+        .await
+        .map(Json)
 }

@@ -1,93 +1,87 @@
-//! One admin route: its handler behind its guard, and its description in OpenAPI.
+//! Declares admin routes. aide describes each in OpenAPI from its handler's types, and this adds
+//! who may call it and which errors it can give.
 
 use std::sync::Arc;
 
+use aide::axum::ApiRouter;
+use aide::axum::routing::{
+    ApiMethodRouter, delete_with, get_with, patch_with, post_with, put_with,
+};
+use aide::generate::in_context;
+use aide::openapi::OpenApi;
+use aide::operation::OperationHandler;
+use aide::transform::TransformOperation;
+use aide::{OperationInput, OperationOutput};
 use arrestor_rules::roles::{Need, Role};
-use axum::Extension;
-use axum::extract::{RawPathParams, Request};
 use axum::handler::Handler;
-use axum::http::Method;
-use axum::middleware::{Next, from_fn};
-use axum::routing::{MethodFilter, MethodRouter, on};
+use axum::http::{Method, StatusCode};
+use axum::{Extension, Router};
 use schemars::generate::SchemaSettings;
-use schemars::{JsonSchema, Schema, SchemaGenerator};
+use schemars::json_schema;
 use serde_json::{Value, json};
 
-use super::Caller;
-use super::input::Params;
+use super::guard::{ACTION_ID, Guards, RouteGuard};
+use super::input::describe_header;
+use super::output::ErrorAnswer;
 use crate::Shared;
-use crate::error::Error;
 
-/// A function that generates the schema of one type.
-type Describe = fn(&mut SchemaGenerator) -> Schema;
+pub const PREFIX: &str = "/v1/admin";
 
 pub struct Route {
     method: Method,
-    pub path: String,
-    query: String,
+    path: String,
     need: Need,
-    summary: &'static str,
-    pub handler: MethodRouter<Arc<Shared>>,
-    body: Option<Describe>,
-    response: Option<Describe>,
+    handler: ApiMethodRouter<Arc<Shared>>,
+    can_conflict: bool,
 }
 
-/// Declares a route. `line` has the form `GET /path/{id}?first&second`.
-pub fn route<H: Handler<T, Arc<Shared>>, T: 'static>(
-    line: &str,
-    need: Need,
-    summary: &'static str,
-    handler: H,
-) -> Route {
-    let (method, target) = line.split_once(' ').expect("a route has a method");
+/// Declares a route. `line` has the form `GET /path/{id}`.
+pub fn route<H, I, O, T>(line: &str, need: Need, id: &str, summary: &str, handler: H) -> Route
+where
+    H: Handler<T, Arc<Shared>> + OperationHandler<I, O>,
+    I: OperationInput,
+    O: OperationOutput,
+    T: 'static,
+{
+    let (method, path) = line.split_once(' ').expect("a route has a method");
     let method = method.parse::<Method>().expect("it is a method");
-    let (path, query) = target.split_once('?').unwrap_or((target, ""));
+    let is_change = !method.is_safe() && need != Need::Read;
 
-    let names_workspace = path.starts_with("/workspaces/");
-    // Reading `Params` checks a workspace in the query, also for a route that takes none.
-    let guard = move |caller: Caller,
-                      path: RawPathParams,
-                      _: Params,
-                      request: Request,
-                      next: Next| async move {
-        caller.require(need)?;
-        if names_workspace && let Some((_, id)) = path.iter().next() {
-            caller.enter(id)?;
-        }
-        Ok::<_, Error>(next.run(request).await)
+    let handler = match method {
+        Method::GET => get_with(handler, |it| describe(it, id, summary, is_change)),
+        Method::POST => post_with(handler, |it| describe(it, id, summary, is_change)),
+        Method::PUT => put_with(handler, |it| describe(it, id, summary, is_change)),
+        Method::PATCH => patch_with(handler, |it| describe(it, id, summary, is_change)),
+        Method::DELETE => delete_with(handler, |it| describe(it, id, summary, is_change)),
+        _ => unreachable!("no route has another method"),
     };
-    let filter = MethodFilter::try_from(method.clone()).expect("it is a usual method");
-    let handler = on(filter, handler.layer(from_fn(guard)));
-
     Route {
         method,
-        path: path.into(),
-        query: query.into(),
+        path: format!("{PREFIX}{path}"),
         need,
-        summary,
         handler,
-        body: None,
-        response: None,
+        can_conflict: is_change,
     }
+}
+
+fn describe<'a>(
+    mut operation: TransformOperation<'a>,
+    id: &str,
+    summary: &str,
+    is_change: bool,
+) -> TransformOperation<'a> {
+    if is_change {
+        let action_id = json_schema!({
+            "type": "string",
+            "format": "uuid",
+            "description": "Makes the change happen at most once, and names it for `settleAction`.",
+        });
+        in_context(|context| describe_header(context, operation.inner_mut(), ACTION_ID, action_id));
+    }
+    operation.id(id).summary(summary)
 }
 
 impl Route {
-    /// Declares the type of the request's body.
-    pub fn takes<T: JsonSchema>(self) -> Self {
-        Self {
-            body: Some(SchemaGenerator::subschema_for::<T>),
-            ..self
-        }
-    }
-
-    /// Declares the type of the response. A route without one responds with JSON Lines.
-    pub fn gives<T: JsonSchema>(self) -> Self {
-        Self {
-            response: Some(SchemaGenerator::subschema_for::<T>),
-            ..self
-        }
-    }
-
     /// Tells a handler that serves several routes which one this is.
     pub fn about(self, subject: impl Clone + Send + Sync + 'static) -> Self {
         Self {
@@ -96,97 +90,92 @@ impl Route {
         }
     }
 
-    /// Describes the route as an OpenAPI operation.
-    fn operation(&self, schemas: &mut SchemaGenerator) -> Value {
-        let in_path = self
-            .path
-            .split('/')
-            .filter_map(|part| Some((part.strip_prefix('{')?.strip_suffix('}')?, "path")));
-        let in_query = self.query.split_terminator('&').map(|name| (name, "query"));
-        let parameter = |(name, place)| {
-            let required = place == "path" || name == "action";
-            json!({
-                "name": name,
-                "in": place,
-                "required": required,
-                "schema": parameter_schema(name),
-            })
-        };
-        let parameters: Vec<_> = in_path.chain(in_query).map(parameter).collect();
-        let roles: Vec<_> = Role::ALL
-            .into_iter()
-            .filter(|role| role.may(self.need))
-            .collect();
-
-        let mut content =
-            |describe: Describe| json!({ "application/json": { "schema": describe(schemas) } });
-        let response = match self.response {
-            Some(describe) => content(describe),
-            None => json!({ "application/x-ndjson": {} }),
-        };
-        let mut operation = json!({
-            "summary": self.summary,
-            "x-roles": roles,
-            "parameters": parameters,
-            "responses": {
-                "2XX": { "description": "Success", "content": response },
-                "default": { "$ref": "#/components/responses/Error" },
-            },
-        });
-        if let Some(body) = self.body {
-            operation["requestBody"] = json!({ "content": content(body) });
+    /// Declares that a route which changes nothing can still answer 409.
+    pub fn can_conflict(self) -> Self {
+        Self {
+            can_conflict: true,
+            ..self
         }
-        operation
     }
 }
 
-fn parameter_schema(name: &str) -> Value {
-    match name {
-        "action" => json!({ "enum": ["approve", "deny"] }),
-        "active" | "by_id" | "dry_run" | "interrupt" | "prune" | "wait" => {
-            json!({ "type": "boolean" })
-        }
-        "limit" => json!({ "type": "integer" }),
-        _ => json!({ "type": "string" }),
-    }
+/// All admin routes, with what guards and describes them.
+pub struct Assembled {
+    pub router: Router<Arc<Shared>>,
+    pub guards: Guards,
+    pub openapi: Value,
 }
 
-/// Builds the OpenAPI file that describes the routes.
-pub fn openapi(routes: impl Iterator<Item = Route>) -> Value {
+pub fn assemble(declare_routes: fn() -> Vec<Route>) -> Assembled {
+    // OpenAPI 3.1 has this draft of JSON Schema, where aide would write an older one.
     let settings = SchemaSettings::draft2020_12()
         .with(|settings| settings.definitions_path = "/components/schemas".into());
-    let mut schemas = settings.into_generator();
-    let mut paths = json!({});
-    for route in routes {
-        let path = format!("/v1/admin{}", route.path);
-        let method = route.method.as_str().to_lowercase();
-        paths[path][method] = route.operation(&mut schemas);
-    }
-
-    let text = json!({ "type": "string" });
-    let error = json!({
-        "type": "object",
-        "properties": {
-            "error": {
-                "type": "object",
-                "properties": { "message": text, "type": text, "code": text },
-            },
-        },
+    let error_schema = in_context(|context| {
+        context.schema = settings.into_generator();
+        context.schema.subschema_for::<ErrorAnswer>()
     });
-    json!({
-        "openapi": "3.1.0",
-        "info": { "title": "Arrestor admin API", "version": "1" },
-        "security": [{ "token": [] }],
-        "paths": paths,
-        "components": {
-            "securitySchemes": { "token": { "type": "http", "scheme": "bearer" } },
-            "responses": {
-                "Error": {
-                    "description": "The cause",
-                    "content": { "application/json": { "schema": error } },
-                },
-            },
-            "schemas": schemas.take_definitions(true),
-        },
-    })
+
+    let mut router = ApiRouter::new();
+    let mut declared = Vec::new();
+    for route in declare_routes() {
+        router = router.api_route(&route.path, route.handler);
+        declared.push((route.method, route.path, route.need, route.can_conflict));
+    }
+    let mut openapi = OpenApi::default();
+    let router = router.finish_api_with(&mut openapi, |api| {
+        api.title("Arrestor admin API")
+            .version("1")
+            .security_requirement("token")
+    });
+
+    let mut openapi = json!(openapi);
+    openapi["components"]["securitySchemes"]["token"] =
+        json!({ "type": "http", "scheme": "bearer" });
+    openapi["components"]["responses"]["Error"] = json!({
+        "description": "The cause, with a stable code",
+        "content": { "application/json": { "schema": error_schema } },
+    });
+
+    let mut guards = Guards::new();
+    for (method, path, need, can_conflict) in declared {
+        let operation = &mut openapi["paths"][&path][method.as_str().to_lowercase()];
+        let roles = Role::ALL.into_iter().filter(|role| role.may(need));
+        operation["x-roles"] = json!(Vec::from_iter(roles));
+        for status in error_statuses(operation, can_conflict) {
+            operation["responses"][status.as_str()] =
+                json!({ "$ref": "#/components/responses/Error" });
+        }
+        guards.insert((method, path), RouteGuard::new(need, operation));
+    }
+    Assembled {
+        router,
+        guards,
+        openapi,
+    }
+}
+
+fn error_statuses(operation: &Value, can_conflict: bool) -> Vec<StatusCode> {
+    let has_parameter = |member: &str, value: &str| {
+        let mut parameters = operation["parameters"].as_array().into_iter().flatten();
+        parameters.any(|parameter| parameter[member] == value)
+    };
+    let has_body = operation.get("requestBody").is_some();
+    let names_something = has_parameter("in", "path") || has_parameter("name", "workspace_id");
+
+    let statuses = [
+        (StatusCode::BAD_REQUEST, true),
+        (StatusCode::UNAUTHORIZED, true),
+        (StatusCode::FORBIDDEN, true),
+        (StatusCode::NOT_FOUND, names_something || has_body),
+        (StatusCode::CONFLICT, can_conflict),
+        (
+            StatusCode::PRECONDITION_FAILED,
+            has_parameter("name", "If-Match"),
+        ),
+        (StatusCode::PAYLOAD_TOO_LARGE, has_body),
+        (StatusCode::INTERNAL_SERVER_ERROR, true),
+        (StatusCode::SERVICE_UNAVAILABLE, true),
+    ];
+    let possible = statuses.into_iter().filter(|(_, is_possible)| *is_possible);
+    possible.map(|(status, _)| status).collect()
 }

@@ -1,104 +1,128 @@
-//! A workspace's MCP servers, providers and agents. The route says which of them is meant.
+//! The routes of MCP servers, providers and agents.
 
 use arrestor_rules::call::Plane;
-use arrestor_rules::fleet::WorkspaceSpec;
+use arrestor_rules::roles::Need::{Configure, Read};
 use arrestor_rules::upstream::UpstreamSpec;
-use axum::Extension;
-use axum::Json;
-use axum::body::Bytes;
-use axum::extract::{Path, State};
-use axum::http::StatusCode;
+use axum::extract::Path;
+use axum::{Extension, Json};
 
-use super::confirm::Wait;
-use super::input::{self, Params};
-use super::workspaces::{ChangeResult, CreateResult, begin_edit, read_update};
-use super::{App, Caller, RoutePlane};
-use crate::error::{Error, Result};
+use super::input::{Body, IdPath, NamePath, Query, Update};
+use super::output::{Created, Tagged};
+use super::route::{Route, route};
+use crate::error::Result;
+use crate::service::Service;
+use crate::service::change::{Changed, Options, Saving};
 use crate::store::edit::Report;
-use crate::store::listing::List;
+use crate::store::listing::{List, Paging};
 use crate::store::workspaces::Upstream;
 
-type UpstreamPath = Path<(String, String)>;
-
-/// Builds the part of a fleet file that holds only this upstream.
-fn spec_with_upstream(workspace_id: String, plane: Plane, upstream: UpstreamSpec) -> WorkspaceSpec {
-    let mut spec = WorkspaceSpec::named(workspace_id);
-    spec.upstreams_mut(plane).push(upstream);
-    spec
-}
-
-pub async fn list(
-    State(app): App,
-    Extension(plane): RoutePlane,
-    Path(id): Path<String>,
-    params: Params,
-) -> Result<Json<List<Upstream>>> {
-    app.store.workspace(&id).await?;
-    let paging = params.only_paging()?;
-    app.store.upstreams(&id, plane, &paging).await.map(Json)
-}
-
-pub async fn show(
-    State(app): App,
-    Extension(plane): RoutePlane,
-    Path((id, name)): UpstreamPath,
-) -> Result<Json<Upstream>> {
-    app.store.upstream(&id, plane, &name).await.map(Json)
-}
-
-pub async fn create(
-    State(app): App,
-    caller: Caller,
-    Extension(plane): RoutePlane,
-    Path(id): Path<String>,
-    params: Params,
-    body: Bytes,
-) -> CreateResult<Upstream> {
-    let wait = Wait::read(params, true)?;
-    let spec = spec_with_upstream(id, plane, input::json(&body)?);
-    let id = &spec.id;
-    let name = &spec.upstreams(plane)[0].id;
-
-    let mut edit = begin_edit(&app, &caller, &spec).await?;
-    if edit.upstream_ids(id, plane).await?.contains(name) {
-        return Err(Error::Conflict(format!(
-            "workspace `{id}` already has the {} `{name}`",
-            plane.noun()
-        )));
+pub fn routes() -> Vec<Route> {
+    let planes = [
+        (Plane::Mcp, "mcp-servers", "McpServer"),
+        (Plane::Llm, "providers", "Provider"),
+        (Plane::A2a, "agents", "Agent"),
+    ];
+    let mut routes = Vec::new();
+    for (plane, collection, noun) in planes {
+        let all = format!("/workspaces/{{id}}/{collection}");
+        let one = format!("{all}/{{name}}");
+        let of_plane = [
+            route(
+                &format!("GET {all}"),
+                Read,
+                &format!("list{noun}s"),
+                "List upstreams",
+                list,
+            ),
+            route(
+                &format!("POST {all}"),
+                Configure,
+                &format!("create{noun}"),
+                "Register an upstream",
+                create,
+            ),
+            route(
+                &format!("GET {one}"),
+                Read,
+                &format!("get{noun}"),
+                "Show an upstream",
+                show,
+            ),
+            route(
+                &format!("PUT {one}"),
+                Configure,
+                &format!("update{noun}"),
+                "Update an upstream",
+                update,
+            ),
+            route(
+                &format!("DELETE {one}"),
+                Configure,
+                &format!("delete{noun}"),
+                "Delete an upstream",
+                delete,
+            ),
+        ];
+        routes.extend(of_plane.map(|route| route.about(plane)));
     }
-    edit.apply(&spec, false).await?;
-
-    let read_back = app.store.upstream(id, plane, name);
-    let created = wait.commit(&app.store, edit, read_back).await?;
-    Ok((StatusCode::CREATED, created))
+    routes
 }
 
-pub async fn update(
-    State(app): App,
-    caller: Caller,
-    Extension(plane): RoutePlane,
-    Path((id, name)): UpstreamPath,
-    params: Params,
-    body: Bytes,
-) -> ChangeResult<Upstream> {
-    let wait = Wait::read(params, true)?;
-    let spec = spec_with_upstream(id, plane, read_update(&body, "id", &name)?);
-    let mut edit = begin_edit(&app, &caller, &spec).await?;
-    edit.apply(&spec, false).await?;
-    wait.commit(&app.store, edit, app.store.upstream(&spec.id, plane, &name))
+async fn list(
+    service: Service,
+    Extension(plane): Extension<Plane>,
+    Path(path): Path<IdPath>,
+    Query(paging): Query<Paging>,
+) -> Result<Json<List<Upstream>>> {
+    service.upstreams(&path.id, plane, &paging).await.map(Json)
+}
+
+async fn show(
+    service: Service,
+    Extension(plane): Extension<Plane>,
+    Path(path): Path<NamePath>,
+) -> Result<Tagged<Upstream>> {
+    service
+        .upstream(&path.id, plane, &path.name)
         .await
+        .map(Tagged::new)
 }
 
-pub async fn delete(
-    State(app): App,
-    caller: Caller,
-    Extension(plane): RoutePlane,
-    Path((id, name)): UpstreamPath,
-    params: Params,
-) -> ChangeResult<Report> {
-    let wait = Wait::read(params, true)?;
-    let mut edit = app.store.edit_workspace(&caller, &id).await?;
-    edit.delete_upstream(&id, plane, &name).await?;
-    let (report, versions) = edit.commit().await?;
-    wait.respond(&app.store, versions, report).await
+async fn create(
+    service: Service,
+    Extension(plane): Extension<Plane>,
+    Path(path): Path<IdPath>,
+    options: Options,
+    body: Body<UpstreamSpec>,
+) -> Result<Created<Changed<Upstream>>> {
+    service
+        .save_upstream(&path.id, plane, body.read()?, Saving::OnlyIfNew, &options)
+        .await
+        .map(Created)
+}
+
+async fn update(
+    service: Service,
+    Extension(plane): Extension<Plane>,
+    Path(path): Path<NamePath>,
+    options: Options,
+    body: Update<UpstreamSpec>,
+) -> Result<Tagged<Changed<Upstream>>> {
+    let spec = body.read_named("id", &path.name)?;
+    service
+        .save_upstream(&path.id, plane, spec, Saving::InAnyCase, &options)
+        .await
+        .map(Tagged::after)
+}
+
+async fn delete(
+    service: Service,
+    Extension(plane): Extension<Plane>,
+    Path(path): Path<NamePath>,
+    options: Options,
+) -> Result<Json<Changed<Report>>> {
+    service
+        .delete_upstream(&path.id, plane, &path.name, &options)
+        .await
+        .map(Json)
 }

@@ -1,141 +1,160 @@
-//! A workspace's webhooks, and their delivery logs.
+//! The routes of webhooks and their deliveries.
 
-use arrestor_rules::fleet::WorkspaceSpec;
+use arrestor_rules::roles::Need::{Configure, Read};
 use arrestor_rules::webhook::WebhookSpec;
 use axum::Json;
-use axum::body::Bytes;
-use axum::extract::{Path, State};
-use axum::http::StatusCode;
+use axum::extract::Path;
+use schemars::JsonSchema;
+use serde::Deserialize;
 
-use super::confirm::Wait;
-use super::input::{self, Params};
-use super::workspaces::{ChangeResult, CreateResult, begin_edit, read_update};
-use super::{App, Caller};
-use crate::error::{Error, Result};
-use crate::store::Store;
-use crate::store::deliveries::{Delivery, WebhookId};
+use super::input::{Body, IdPath, NamePath, Query, Update};
+use super::output::{Created, Tagged};
+use super::route::{Route, route};
+use crate::error::Result;
+use crate::service::Service;
+use crate::service::change::{Changed, Options, Saving};
+use crate::store::deliveries::{self, Delivery};
 use crate::store::edit::Report;
-use crate::store::listing::List;
+use crate::store::listing::{List, Paging};
 use crate::store::workspaces::Webhook;
 
-type WebhookPath = Path<(String, String)>;
-
-/// Checks that a webhook exists, and returns its full id.
-async fn existing(store: &Store, workspace_id: String, id: String) -> Result<WebhookId> {
-    store.webhook(&workspace_id, &id).await?;
-    Ok(WebhookId { workspace_id, id })
+pub fn routes() -> Vec<Route> {
+    vec![
+        route(
+            "GET /workspaces/{id}/webhooks",
+            Read,
+            "listWebhooks",
+            "List webhooks",
+            list,
+        ),
+        route(
+            "POST /workspaces/{id}/webhooks",
+            Configure,
+            "createWebhook",
+            "Create a webhook",
+            create,
+        ),
+        route(
+            "GET /workspaces/{id}/webhooks/{name}",
+            Read,
+            "getWebhook",
+            "Show a webhook",
+            show,
+        ),
+        route(
+            "PUT /workspaces/{id}/webhooks/{name}",
+            Configure,
+            "updateWebhook",
+            "Update a webhook",
+            update,
+        ),
+        route(
+            "DELETE /workspaces/{id}/webhooks/{name}",
+            Configure,
+            "deleteWebhook",
+            "Delete a webhook",
+            delete,
+        ),
+        route(
+            "POST /workspaces/{id}/webhooks/{name}/test",
+            Configure,
+            "testWebhook",
+            "Send a test",
+            test,
+        ),
+        route(
+            "GET /workspaces/{id}/webhooks/{name}/deliveries",
+            Read,
+            "listDeliveries",
+            "List deliveries",
+            list_deliveries,
+        ),
+        route(
+            "POST /workspaces/{id}/webhooks/{name}/deliveries/{delivery}/redeliver",
+            Configure,
+            "redeliver",
+            "Send a delivery again",
+            redeliver,
+        ),
+    ]
 }
 
-pub async fn list(
-    State(app): App,
-    Path(id): Path<String>,
-    params: Params,
+#[derive(Deserialize, JsonSchema)]
+#[schemars(inline)]
+struct DeliveryPath {
+    /// The workspace's id.
+    id: String,
+    name: String,
+    delivery: String,
+}
+
+async fn list(
+    service: Service,
+    Path(path): Path<IdPath>,
+    Query(paging): Query<Paging>,
 ) -> Result<Json<List<Webhook>>> {
-    app.store.workspace(&id).await?;
-    let paging = params.only_paging()?;
-    app.store.webhooks(Some(&id), &paging).await.map(Json)
+    service.webhooks(&path.id, &paging).await.map(Json)
 }
 
-pub async fn show(State(app): App, Path((id, webhook)): WebhookPath) -> Result<Json<Webhook>> {
-    app.store.webhook(&id, &webhook).await.map(Json)
+async fn show(service: Service, Path(path): Path<NamePath>) -> Result<Tagged<Webhook>> {
+    service.webhook(&path.id, &path.name).await.map(Tagged::new)
 }
 
-pub async fn create(
-    State(app): App,
-    caller: Caller,
-    Path(id): Path<String>,
-    params: Params,
-    body: Bytes,
-) -> CreateResult<Webhook> {
-    let wait = Wait::read(params, false)?;
-    let webhook: WebhookSpec = input::json(&body)?;
-    let spec = WorkspaceSpec {
-        webhooks: vec![webhook],
-        ..WorkspaceSpec::named(id)
-    };
-    let id = &spec.id;
-    let webhook = &spec.webhooks[0].id;
-
-    let mut edit = begin_edit(&app, &caller, &spec).await?;
-    if edit.webhook_ids(id).await?.contains(webhook) {
-        return Err(Error::Conflict(format!(
-            "workspace `{id}` already has a webhook `{webhook}`"
-        )));
-    }
-    edit.apply(&spec, false).await?;
-
-    let read_back = app.store.webhook(id, webhook);
-    let created = wait.commit(&app.store, edit, read_back).await?;
-    Ok((StatusCode::CREATED, created))
-}
-
-pub async fn update(
-    State(app): App,
-    caller: Caller,
-    Path((id, webhook)): WebhookPath,
-    params: Params,
-    body: Bytes,
-) -> ChangeResult<Webhook> {
-    let wait = Wait::read(params, false)?;
-    let spec = WorkspaceSpec {
-        webhooks: vec![read_update(&body, "id", &webhook)?],
-        ..WorkspaceSpec::named(id)
-    };
-    let mut edit = begin_edit(&app, &caller, &spec).await?;
-    edit.apply(&spec, false).await?;
-    wait.commit(&app.store, edit, app.store.webhook(&spec.id, &webhook))
+async fn create(
+    service: Service,
+    Path(path): Path<IdPath>,
+    options: Options,
+    body: Body<WebhookSpec>,
+) -> Result<Created<Changed<Webhook>>> {
+    service
+        .save_webhook(&path.id, body.read()?, Saving::OnlyIfNew, &options)
         .await
+        .map(Created)
 }
 
-pub async fn delete(
-    State(app): App,
-    caller: Caller,
-    Path((id, webhook)): WebhookPath,
-    params: Params,
-) -> ChangeResult<Report> {
-    let wait = Wait::read(params, false)?;
-    let mut edit = app.store.edit_workspace(&caller, &id).await?;
-    edit.delete_webhook(&id, &webhook).await?;
-    let (report, versions) = edit.commit().await?;
-    wait.respond(&app.store, versions, report).await
+async fn update(
+    service: Service,
+    Path(path): Path<NamePath>,
+    options: Options,
+    body: Update<WebhookSpec>,
+) -> Result<Tagged<Changed<Webhook>>> {
+    let spec = body.read_named("id", &path.name)?;
+    service
+        .save_webhook(&path.id, spec, Saving::InAnyCase, &options)
+        .await
+        .map(Tagged::after)
 }
 
-pub async fn test(
-    State(app): App,
-    caller: Caller,
-    Path((id, webhook)): WebhookPath,
-    params: Params,
-) -> Result<Json<Delivery>> {
-    params.finish()?;
-    let webhook = existing(&app.store, id, webhook).await?;
-    crate::webhooks::test(&app, &webhook, &caller.name)
+async fn delete(
+    service: Service,
+    Path(path): Path<NamePath>,
+    options: Options,
+) -> Result<Json<Changed<Report>>> {
+    service
+        .delete_webhook(&path.id, &path.name, &options)
         .await
         .map(Json)
 }
 
-pub async fn deliveries(
-    State(app): App,
-    Path((id, webhook)): WebhookPath,
-    mut params: Params,
+async fn test(service: Service, Path(path): Path<NamePath>) -> Result<Json<Delivery>> {
+    service.test_webhook(&path.id, &path.name).await.map(Json)
+}
+
+async fn list_deliveries(
+    service: Service,
+    Path(path): Path<NamePath>,
+    Query(filter): Query<deliveries::Filter>,
+    Query(paging): Query<Paging>,
 ) -> Result<Json<List<Delivery>>> {
-    let status = params.choice(
-        "status",
-        &["pending", "delivered", "failed"].map(|status| (status, status)),
-    )?;
-    let paging = params.only_paging()?;
-    let webhook = existing(&app.store, id, webhook).await?;
-    app.store
-        .deliveries(&webhook, status, &paging)
+    service
+        .deliveries(&path.id, &path.name, filter.status, &paging)
         .await
         .map(Json)
 }
 
-pub async fn redeliver(
-    State(app): App,
-    Path((id, webhook, delivery)): Path<(String, String, String)>,
-    params: Params,
-) -> Result<Json<Delivery>> {
-    params.finish()?;
-    let webhook = existing(&app.store, id, webhook).await?;
-    app.store.redeliver(&webhook, &delivery).await.map(Json)
+async fn redeliver(service: Service, Path(path): Path<DeliveryPath>) -> Result<Json<Delivery>> {
+    service
+        .redeliver(&path.id, &path.name, &path.delivery)
+        .await
+        .map(Json)
 }

@@ -1,183 +1,244 @@
-//! Workspaces and their settings.
+//! The routes of workspaces and their settings.
 
-use std::slice;
-
+use arrestor_rules::Time;
 use arrestor_rules::fleet::WorkspaceSpec;
+use arrestor_rules::replay;
+use arrestor_rules::roles::Need::{Configure, Platform, Read};
 use arrestor_rules::settings::Overrides;
 use axum::Json;
-use axum::body::Bytes;
-use axum::extract::{Path, State};
-use axum::http::StatusCode;
-use serde::de::DeserializeOwned;
+use axum::extract::Path;
+use schemars::JsonSchema;
+use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::config::check;
-use super::confirm::{Changed, Wait};
-use super::input::{self, Params};
-use super::{App, Caller};
-use crate::Shared;
-use crate::error::{Error, Result};
-use crate::store::edit::{Edit, Report};
-use crate::store::listing::List;
+use super::input::{Body, IdPath, InWorkspace, NamePath, Query, Update};
+use super::output::{Created, Tagged};
+use super::route::{Route, route};
+use crate::error::Result;
+use crate::parameters::start_time;
+use crate::service::Service;
+use crate::service::change::{Changed, Options};
+use crate::store::edit::Report;
+use crate::store::listing::{List, Paging};
 use crate::store::workspaces::Workspace;
 
-/// The result of a route that changes something.
-pub type ChangeResult<T> = Result<Json<Changed<T>>>;
-/// The result of a route that creates something.
-pub type CreateResult<T> = Result<(StatusCode, Json<Changed<T>>)>;
-
-/// Checks a part of a fleet file, and begins an edit of its workspace, which must exist.
-pub async fn begin_edit<'a>(
-    app: &'a Shared,
-    caller: &'a Caller,
-    spec: &WorkspaceSpec,
-) -> Result<Edit<'a>> {
-    check(app, slice::from_ref(spec))?;
-    app.store.edit_workspace(caller, &spec.id).await
+pub fn routes() -> Vec<Route> {
+    vec![
+        route(
+            "GET /workspaces",
+            Read,
+            "listWorkspaces",
+            "List workspaces",
+            list,
+        ),
+        route(
+            "POST /workspaces",
+            Platform,
+            "createWorkspace",
+            "Create a workspace",
+            create,
+        ),
+        route(
+            "GET /workspaces/{id}",
+            Read,
+            "getWorkspace",
+            "Show a workspace",
+            show,
+        ),
+        route(
+            "PUT /workspaces/{id}",
+            Configure,
+            "updateWorkspace",
+            "Update a workspace",
+            update,
+        ),
+        route(
+            "PATCH /workspaces/{id}",
+            Configure,
+            "patchWorkspace",
+            "Update a workspace",
+            update,
+        ),
+        route(
+            "DELETE /workspaces/{id}",
+            Platform,
+            "deleteWorkspace",
+            "Delete a workspace",
+            delete,
+        ),
+        route(
+            "POST /workspaces/{id}/disable",
+            Configure,
+            "disableWorkspace",
+            "Stop all its keys",
+            disable,
+        ),
+        route(
+            "POST /workspaces/{id}/enable",
+            Platform,
+            "enableWorkspace",
+            "Lift its disabling",
+            enable,
+        ),
+        route(
+            "GET /workspaces/{id}/settings",
+            Read,
+            "getSettings",
+            "Show its own settings",
+            settings,
+        ),
+        route(
+            "PUT /workspaces/{id}/settings",
+            Configure,
+            "updateSettings",
+            "Merge settings",
+            merge_settings,
+        ),
+        route(
+            "PATCH /workspaces/{id}/settings",
+            Configure,
+            "patchSettings",
+            "Merge settings",
+            merge_settings,
+        ),
+        route(
+            "DELETE /workspaces/{id}/settings/{name}",
+            Configure,
+            "unsetSetting",
+            "Unset a setting",
+            unset_setting,
+        ),
+        route(
+            "POST /replay",
+            Read,
+            "replaySettings",
+            "Try settings on recorded calls",
+            replay,
+        ),
+    ]
 }
 
-/// Reads the body of an update, which need not repeat the `field` that the path gives.
-pub fn read_update<T: DeserializeOwned>(body: &[u8], field: &str, name: &str) -> Result<T> {
-    let mut fields: Map<String, Value> = input::json(body)?;
-    let given = fields.insert(field.into(), name.into());
-    if given.is_some_and(|given| given != name) {
-        return Err(Error::Invalid(format!(
-            "`{field}` cannot change from `{name}`"
-        )));
-    }
-    input::typed(fields.into())
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct Proposal {
+    #[serde(default)]
+    settings: Map<String, Value>,
 }
 
-pub async fn list(State(app): App, mut params: Params) -> Result<Json<List<Workspace>>> {
-    let only = params.workspace(&app.store).await?;
-    let paging = params.only_paging()?;
-    app.store.workspaces(only, &paging).await.map(Json)
+#[derive(Deserialize, JsonSchema)]
+struct Since {
+    /// A date or a time. By default, a week ago.
+    #[serde(default, deserialize_with = "start_time")]
+    #[schemars(with = "Option<String>")]
+    since: Option<Time>,
 }
 
-pub async fn show(State(app): App, Path(id): Path<String>) -> Result<Json<Workspace>> {
-    app.store.workspace(&id).await.map(Json)
-}
-
-pub async fn create(
-    State(app): App,
-    caller: Caller,
-    params: Params,
-    body: Bytes,
-) -> CreateResult<Workspace> {
-    let wait = Wait::read(params, true)?;
-    let spec: WorkspaceSpec = input::json(&body)?;
-    check(&app, slice::from_ref(&spec))?;
-
-    let mut edit = app.store.edit(&caller, &[&spec.id]).await?;
-    let exists = edit.is_disabled(&spec.id).await?.is_some();
-    if exists {
-        return Err(Error::Conflict(format!(
-            "workspace `{}` already exists",
-            spec.id
-        )));
-    }
-    edit.apply(&spec, false).await?;
-
-    let read_back = app.store.workspace(&spec.id);
-    let created = wait.commit(&app.store, edit, read_back).await?;
-    Ok((StatusCode::CREATED, created))
-}
-
-pub async fn update(
-    State(app): App,
-    caller: Caller,
-    Path(id): Path<String>,
-    params: Params,
-    body: Bytes,
-) -> ChangeResult<Workspace> {
-    merge(&app, &caller, params, read_update(&body, "id", &id)?).await
-}
-
-/// Applies `spec` to a workspace that exists.
-async fn merge(
-    app: &Shared,
-    caller: &Caller,
-    params: Params,
-    spec: WorkspaceSpec,
-) -> ChangeResult<Workspace> {
-    let wait = Wait::read(params, true)?;
-    let mut edit = begin_edit(app, caller, &spec).await?;
-    edit.apply(&spec, false).await?;
-    wait.commit(&app.store, edit, app.store.workspace(&spec.id))
+async fn list(
+    service: Service,
+    Query(scope): Query<InWorkspace>,
+    Query(paging): Query<Paging>,
+) -> Result<Json<List<Workspace>>> {
+    service
+        .workspaces(scope.workspace_id, &paging)
         .await
+        .map(Json)
 }
 
-pub async fn delete(
-    State(app): App,
-    caller: Caller,
-    Path(id): Path<String>,
-    params: Params,
-) -> ChangeResult<Report> {
-    let wait = Wait::read(params, true)?;
-    let edit = app.store.delete_workspace(&caller, &id).await?;
-    let (report, versions) = edit.commit().await?;
-    wait.respond(&app.store, versions, report).await
+async fn show(service: Service, Path(path): Path<IdPath>) -> Result<Tagged<Workspace>> {
+    service.workspace(&path.id).await.map(Tagged::new)
 }
 
-pub async fn disable(
-    State(app): App,
-    caller: Caller,
-    Path(id): Path<String>,
-    params: Params,
-) -> ChangeResult<Workspace> {
-    set_disabled(&app, &caller, &id, params, true).await
+async fn create(
+    service: Service,
+    options: Options,
+    body: Body<WorkspaceSpec>,
+) -> Result<Created<Changed<Workspace>>> {
+    service
+        .create_workspace(body.read()?, &options)
+        .await
+        .map(Created)
 }
 
-pub async fn enable(
-    State(app): App,
-    caller: Caller,
-    Path(id): Path<String>,
-    params: Params,
-) -> ChangeResult<Workspace> {
-    set_disabled(&app, &caller, &id, params, false).await
+async fn update(
+    service: Service,
+    Path(path): Path<IdPath>,
+    options: Options,
+    body: Update<WorkspaceSpec>,
+) -> Result<Tagged<Changed<Workspace>>> {
+    let spec = body.read_named("id", &path.id)?;
+    service
+        .update_workspace(spec, &options)
+        .await
+        .map(Tagged::after)
 }
 
-async fn set_disabled(
-    app: &Shared,
-    caller: &Caller,
-    id: &str,
-    params: Params,
-    disabled: bool,
-) -> ChangeResult<Workspace> {
-    let wait = Wait::read(params, true)?;
-    let mut edit = app.store.edit_workspace(caller, id).await?;
-    edit.set_disabled(id, disabled).await?;
-    wait.commit(&app.store, edit, app.store.workspace(id)).await
+async fn delete(
+    service: Service,
+    Path(path): Path<IdPath>,
+    options: Options,
+) -> Result<Json<Changed<Report>>> {
+    service.delete_workspace(&path.id, &options).await.map(Json)
 }
 
-pub async fn settings(State(app): App, Path(id): Path<String>) -> Result<Json<Overrides>> {
-    Ok(Json(app.store.workspace(&id).await?.settings))
+async fn disable(
+    service: Service,
+    Path(path): Path<IdPath>,
+    options: Options,
+) -> Result<Json<Changed<Workspace>>> {
+    service
+        .set_disabled(&path.id, true, &options)
+        .await
+        .map(Json)
 }
 
-pub async fn merge_settings(
-    State(app): App,
-    caller: Caller,
-    Path(id): Path<String>,
-    params: Params,
-    body: Bytes,
-) -> ChangeResult<Workspace> {
-    let spec = WorkspaceSpec {
-        settings: input::json(&body)?,
-        ..WorkspaceSpec::named(id)
-    };
-    merge(&app, &caller, params, spec).await
+async fn enable(
+    service: Service,
+    Path(path): Path<IdPath>,
+    options: Options,
+) -> Result<Json<Changed<Workspace>>> {
+    service
+        .set_disabled(&path.id, false, &options)
+        .await
+        .map(Json)
 }
 
-pub async fn unset_setting(
-    State(app): App,
-    caller: Caller,
-    Path((id, key)): Path<(String, String)>,
-    params: Params,
-) -> ChangeResult<Workspace> {
-    let settings = Map::from_iter([(key, Value::Null)]);
-    let spec = WorkspaceSpec {
-        settings,
-        ..WorkspaceSpec::named(id)
-    };
-    merge(&app, &caller, params, spec).await
+async fn settings(service: Service, Path(path): Path<IdPath>) -> Result<Tagged<Overrides>> {
+    Ok(Tagged::new(service.workspace(&path.id).await?.settings))
+}
+
+async fn merge_settings(
+    service: Service,
+    Path(path): Path<IdPath>,
+    options: Options,
+    body: Body<Map<String, Value>>,
+) -> Result<Tagged<Changed<Workspace>>> {
+    service
+        .merge_settings(&path.id, body.read()?, &options)
+        .await
+        .map(Tagged::after)
+}
+
+async fn unset_setting(
+    service: Service,
+    Path(path): Path<NamePath>,
+    options: Options,
+) -> Result<Tagged<Changed<Workspace>>> {
+    let settings = Map::from_iter([(path.name, Value::Null)]);
+    service
+        .merge_settings(&path.id, settings, &options)
+        .await
+        .map(Tagged::after)
+}
+
+async fn replay(
+    service: Service,
+    Query(scope): Query<InWorkspace>,
+    Query(Since { since }): Query<Since>,
+    body: Body<Proposal>,
+) -> Result<Json<replay::Report>> {
+    let Proposal { settings } = body.read()?;
+    service
+        .replay(scope.workspace_id, since, &settings)
+        .await
+        .map(Json)
 }

@@ -23,7 +23,7 @@ use openidconnect::{
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::page_request::Problem;
+use super::error_page::ErrorPage;
 use super::sign_in::{Fields, complete_sign_in, next, refuse_sign_in, set_cookie};
 use crate::Shared;
 use crate::access::{Actor, cookie};
@@ -139,7 +139,7 @@ pub async fn finish(
     State(app): App,
     Query(fields): Query<Fields>,
     headers: HeaderMap,
-) -> Result<Response, Problem> {
+) -> Result<Response, ErrorPage> {
     match identify(&app, &fields, &headers).await {
         Ok((actor, next)) => complete_sign_in(&app, &actor, &next).await,
         Err(error) => Ok(report_failure(&app, &error)),

@@ -1,213 +1,249 @@
-//! A signed-in request for a page, through which the page reads the admin API.
+//! A signed-in request for a page, with what every page shows.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrestor_rules::roles::Need;
 use askama::Template;
-use axum::Router;
-use axum::body::{Body, to_bytes};
 use axum::extract::FromRequestParts;
 use axum::http::request::Parts;
-use axum::http::{Request, StatusCode};
 use axum::response::{Html, IntoResponse, Redirect, Response};
-use serde_json::value::RawValue;
-use serde_json::{Map, Value};
-use tower::ServiceExt;
+use chrono::NaiveDateTime;
+use serde::de::DeserializeOwned;
 
-use super::item::{Item, query};
+use super::error_page::ErrorPage;
+use super::navigation::{self, Entry};
+use super::text::TextForPeople as _;
 use crate::Shared;
-use crate::access::Actor;
-use crate::error::Error;
+use crate::error::{Error, Result};
+use crate::parameters::Parameters;
+use crate::service::Service;
+use crate::store::listing::Paging;
+use crate::store::workspaces::Workspace;
 
-/// A signed-in request for a page. Templates know it as `visit`.
 pub struct PageRequest {
-    pub app: Arc<Shared>,
-    pub actor: Actor,
+    pub service: Service,
     pub path: String,
-    pub workspaces: Vec<Item>,
-    /// The number of pending approvals that the actor may see.
+    /// The workspaces that the actor may see.
+    pub workspaces: Vec<Workspace>,
+    /// The number of pending approvals in the chosen workspace, or in all.
     pub pending: i64,
-    params: BTreeMap<String, String>,
-    api: Router,
-}
-
-/// The page that is shown for an error.
-#[derive(Template)]
-#[template(path = "problem.html")]
-pub struct Problem {
-    pub status: StatusCode,
-    pub message: String,
-}
-
-impl From<Error> for Problem {
-    fn from(error: Error) -> Self {
-        Self {
-            message: error.to_string(),
-            status: error.into_response().status(),
-        }
-    }
-}
-
-impl IntoResponse for Problem {
-    fn into_response(self) -> Response {
-        (self.status, render(&self)).into_response()
-    }
+    /// Whether the page can only be about one workspace.
+    pub needs_workspace: bool,
+    parameters: Parameters,
 }
 
 pub fn render(page: &impl Template) -> Html<String> {
     Html(page.render().expect("text can always be written"))
 }
 
+/// Builds a URL from a path and the parameters whose value is not empty.
+pub fn url<'a>(path: &str, parameters: impl IntoIterator<Item = (&'a str, &'a str)>) -> String {
+    let given = parameters
+        .into_iter()
+        .filter(|(_, value)| !value.is_empty());
+    let query = url::form_urlencoded::Serializer::new(String::new())
+        .extend_pairs(given)
+        .finish();
+    if query.is_empty() {
+        return path.into();
+    }
+    format!("{path}?{query}")
+}
+
 impl FromRequestParts<Arc<Shared>> for PageRequest {
     type Rejection = Response;
 
-    async fn from_request_parts(parts: &mut Parts, app: &Arc<Shared>) -> Result<Self, Response> {
+    async fn from_request_parts(
+        parts: &mut Parts,
+        app: &Arc<Shared>,
+    ) -> std::result::Result<Self, Response> {
         match Self::read(parts, app).await {
             Ok(Some(request)) => Ok(request),
             Ok(None) => {
                 let this_page = parts.uri.to_string();
-                let sign_in = format!("/sign-in?{}", query([("next", this_page.as_str())]));
+                let sign_in = url("/sign-in", [("next", this_page.as_str())]);
                 Err(Redirect::to(&sign_in).into_response())
             }
-            Err(problem) => Err(problem.into_response()),
+            Err(error) => Err(ErrorPage::from(error).into_response()),
         }
     }
-}
-
-/// Parses a response of the admin API, and leaves out the JSON that a caller wrote. That may be
-/// JSON which no `Value` can hold, such as `1e999`.
-fn without_callers_json(response: &RawValue) -> serde_json::Result<Value> {
-    let Ok(members) = serde_json::from_str::<BTreeMap<String, &RawValue>>(response.get()) else {
-        return serde_json::from_str(response.get());
-    };
-    let mut object = Map::new();
-    for (name, json) in members {
-        let value = match name.as_str() {
-            "arguments" | "extras" => continue,
-            "items" => {
-                let items: Vec<&RawValue> = serde_json::from_str(json.get())?;
-                items
-                    .into_iter()
-                    .map(without_callers_json)
-                    .collect::<Result<_, _>>()?
-            }
-            _ => serde_json::from_str(json.get())?,
-        };
-        object.insert(name, value);
-    }
-    Ok(object.into())
 }
 
 impl PageRequest {
     /// Reads what every page needs. Returns `None` if nobody is signed in.
-    async fn read(parts: &Parts, app: &Arc<Shared>) -> Result<Option<Self>, Problem> {
+    async fn read(parts: &Parts, app: &Arc<Shared>) -> Result<Option<Self>> {
         let Some(actor) = app.signed_in(&parts.headers).await? else {
             return Ok(None);
         };
-        let query_string = parts.uri.query().unwrap_or_default();
-        let params = url::form_urlencoded::parse(query_string.as_bytes())
-            .into_owned()
-            .collect();
-        let api = parts
-            .extensions
-            .get::<Router>()
-            .expect("the console has the API")
-            .clone();
-        let pending = app
-            .store
-            .count_pending_approvals(actor.workspace_id.as_deref())
-            .await?;
+        // A form sends its empty fields too.
+        let mut parameters = Parameters::parse(parts.uri.query());
+        for values in parameters.0.values_mut() {
+            values.retain(|value| !value.is_empty());
+        }
+        parameters.0.retain(|_, values| !values.is_empty());
 
-        let mut request = Self {
-            app: app.clone(),
-            actor,
+        let service = Service::new(app.clone(), actor);
+        let chosen = parameters.get("workspace_id").map(Into::into);
+        Ok(Some(Self {
             path: parts.uri.path().into(),
-            workspaces: Vec::new(),
-            pending,
-            params,
-            api,
-        };
-        let workspaces = request.get("workspaces?limit=1000").await?;
-        request.workspaces = Item(workspaces).list("items");
-        Ok(Some(request))
+            workspaces: service.workspaces(None, &Paging::ALL).await?.items,
+            pending: service.count_pending_approvals(chosen).await?,
+            needs_workspace: false,
+            service,
+            parameters,
+        }))
     }
 
-    /// Calls a route of the admin API as the signed-in actor.
-    pub async fn get(&self, route: &str) -> Result<Value, Problem> {
-        let request = Request::get(format!("/{route}"))
-            .extension(self.actor.clone())
-            .body(Body::empty())
-            .map_err(|why| Error::Invalid(why.to_string()))?;
-        let Ok(response) = self.api.clone().oneshot(request).await;
+    /// Returns a parameter of the page, or an empty string if it is missing.
+    pub fn parameter(&self, name: &str) -> &str {
+        self.parameters.get(name).unwrap_or_default()
+    }
 
-        let status = response.status();
-        let body = to_bytes(response.into_body(), usize::MAX)
-            .await
-            .unwrap_or_default();
-        let json = serde_json::from_slice(&body)
-            .and_then(without_callers_json)
-            .map_err(|why| Error::Internal(format!("cannot read {route}: {why}")))?;
-        if !status.is_success() {
-            let message = Item(json).raw("error/message");
-            return Err(Problem { status, message });
+    pub fn optional(&self, name: &str) -> Option<&str> {
+        self.parameters.get(name)
+    }
+
+    pub fn required(&self, name: &str) -> Result<&str> {
+        let missing = || Error::Invalid(format!("this page's address needs `{name}`"));
+        self.optional(name).ok_or_else(missing)
+    }
+
+    /// Gives a parameter a value, unless it has one.
+    pub fn set_default(&mut self, name: &str, value: &str) {
+        let entry = self.parameters.0.entry(name.into());
+        entry.or_insert_with(|| vec![value.into()]);
+    }
+
+    /// Reads the page's parameters as one of the service's filters.
+    pub fn filter<T: DeserializeOwned>(&self) -> Result<T> {
+        let mut parameters = self.parameters.clone();
+        for (name, values) in &mut parameters.0 {
+            for value in values {
+                *value = as_filter_value(name, value);
+            }
         }
-        Ok(json)
+        parameters.read()
     }
 
-    /// Calls a route with the chosen workspace and the page's parameters in `names` added to it.
-    /// `route` must end in a query.
-    pub async fn get_with(&self, route: &str, names: &[&str]) -> Result<Value, Problem> {
-        let passed = names
-            .iter()
-            .chain(&["workspace_id"])
-            .map(|name| (*name, self.param(name)));
-        self.get(&format!("{route}&{}", query(passed))).await
-    }
-
-    /// Returns a query parameter of the page, or an empty string if it is missing.
-    pub fn param(&self, name: &str) -> &str {
-        self.params.get(name).map_or("", |value| value.trim())
-    }
-
-    pub fn has_param(&self, name: &str, value: &str) -> bool {
-        self.param(name) == value
-    }
-
-    /// Returns the chosen workspace, or else the first, for a page that is about exactly one.
-    pub fn workspace(&self) -> String {
-        let chosen = self.param("workspace_id");
-        match self.workspaces.first() {
-            Some(first) if chosen.is_empty() => first.raw("id"),
-            _ => chosen.into(),
+    pub fn paging(&self, limit: usize) -> Paging {
+        Paging {
+            limit,
+            cursor: self.optional("cursor").map(Into::into),
         }
+    }
+
+    /// The workspace that the page is limited to, if it is.
+    pub fn chosen_id(&self) -> Option<String> {
+        let own = self.service.actor.workspace_id.as_deref();
+        self.optional("workspace_id").or(own).map(Into::into)
+    }
+
+    /// The chosen workspace, or else the only one.
+    pub fn workspace(&self) -> Option<&Workspace> {
+        match (self.chosen_id(), self.workspaces.as_slice()) {
+            (Some(id), all) => all.iter().find(|workspace| workspace.id == id),
+            (None, [only]) => Some(only),
+            (None, _) => None,
+        }
+    }
+
+    pub fn is_about(&self, workspace: &Workspace) -> bool {
+        self.workspace().is_some_and(|own| own.id == workspace.id)
+    }
+
+    pub fn may(&self, need: Need) -> bool {
+        self.service.actor.role.may(need)
+    }
+
+    /// The headings of the menu, each with the entries that the actor may open.
+    pub fn menu(&self) -> Vec<(&'static str, Vec<&'static Entry>)> {
+        let mut menu = Vec::new();
+        for (heading, entries) in navigation::MENU {
+            let allowed = entries.iter().filter(|entry| self.may(entry.need));
+            menu.push((heading, allowed.collect()));
+        }
+        menu
     }
 
     /// Returns the URL of another page in the same workspace.
     pub fn link(&self, path: &str) -> String {
-        let separator = if path.contains('?') { '&' } else { '?' };
-        let workspace = query([("workspace_id", self.param("workspace_id"))]);
-        let url = format!("{path}{separator}{workspace}");
-        url.trim_end_matches(separator).into()
+        self.link_with(path, &[])
+    }
+
+    /// As `link`, and with those of this page's parameters that are in `names`.
+    pub fn link_with(&self, path: &str, names: &[&str]) -> String {
+        let names = ["workspace_id"].iter().chain(names);
+        url(path, names.map(|name| (*name, self.parameter(name))))
     }
 
     /// Returns the URL of this page with one parameter changed. The old cursor is left out.
     pub fn with(&self, name: &str, value: &str) -> String {
         let kept = self
-            .params
-            .iter()
-            .map(|(key, value)| (key.as_str(), value.as_str()))
+            .pairs()
             .filter(|(key, _)| ![name, "cursor"].contains(key));
-        format!("{}?{}", self.path, query(kept.chain([(name, value)])))
+        url(&self.path, kept.chain([(name, value)]))
     }
 
-    /// Returns whether this is a request for `page`. Each plane has its own page of calls.
-    pub fn is_at(&self, page: &str) -> bool {
-        let (path, plane) = page.split_once("?plane=").unwrap_or((page, ""));
-        self.path == path && (path != "/calls" || self.param("plane") == plane)
+    /// Returns this page's URL, with the defaults that it has taken.
+    pub fn address(&self) -> String {
+        url(&self.path, self.pairs())
     }
 
-    pub fn may(&self, need: Need) -> bool {
-        self.actor.role.may(need)
+    /// Returns the URL that the menu of workspaces gives for one of them. A page about one thing
+    /// has no counterpart in another workspace, so that leads to its list.
+    pub fn in_workspace(&self, id: &str) -> String {
+        let section = navigation::section_of(&self.path);
+        if section == self.path || self.path == "/approvals/history" {
+            return self.with("workspace_id", id);
+        }
+        url(section, [("workspace_id", id)])
+    }
+
+    fn pairs(&self) -> impl Iterator<Item = (&str, &str)> {
+        let parameters = self.parameters.0.iter();
+        parameters.flat_map(|(name, values)| values.iter().map(|it| (name.as_str(), it.as_str())))
+    }
+}
+
+/// Trims what was typed. A field for a time gives a minute without a zone, which is in UTC.
+fn as_filter_value(name: &str, value: &str) -> String {
+    let is_minute = NaiveDateTime::parse_from_str(value, "%Y-%m-%dT%H:%M").is_ok();
+    match name {
+        "from" if is_minute => format!("{value}:00Z"),
+        "to" if is_minute => format!("{value}:59.999999Z"),
+        // A key's name may have spaces at its ends.
+        "key_name" => value.into(),
+        _ => value.trim().into(),
+    }
+}
+
+/// A request for a page that is about exactly one workspace, with that workspace's id. If it could
+/// be any of several, the person is asked to choose.
+pub struct InWorkspace(pub PageRequest, pub String);
+
+#[derive(Template)]
+#[template(path = "choose_workspace.html")]
+struct ChooseWorkspace<'a> {
+    request: &'a PageRequest,
+}
+
+impl FromRequestParts<Arc<Shared>> for InWorkspace {
+    type Rejection = Response;
+
+    async fn from_request_parts(
+        parts: &mut Parts,
+        app: &Arc<Shared>,
+    ) -> std::result::Result<Self, Response> {
+        let mut request = PageRequest::from_request_parts(parts, app).await?;
+        request.needs_workspace = true;
+        if let Some(workspace) = request.workspace() {
+            let id = workspace.id.clone();
+            request.set_default("workspace_id", &id);
+            return Ok(Self(request, id));
+        }
+        Err(match request.chosen_id() {
+            Some(id) => ErrorPage::from(Error::no_workspace(&id)).into_response(),
+            None => render(&ChooseWorkspace { request: &request }).into_response(),
+        })
     }
 }

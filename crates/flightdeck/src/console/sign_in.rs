@@ -9,7 +9,8 @@ use axum::http::header::{HOST, ORIGIN, SET_COOKIE};
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Redirect, Response};
 
-use super::page_request::{Problem, render};
+use super::error_page::ErrorPage;
+use super::page_request::render;
 use crate::Shared;
 use crate::access::{Actor, SESSION_COOKIE, cookie};
 use crate::api::App;
@@ -63,7 +64,7 @@ pub async fn complete_sign_in(
     app: &Shared,
     actor: &Actor,
     next: &str,
-) -> Result<Response, Problem> {
+) -> Result<Response, ErrorPage> {
     let secret = app.store.sign_in(actor, false).await?;
     let cookie_header = set_cookie(app, SESSION_COOKIE, &secret, 12 * 3600);
     Ok((cookie_header, Redirect::to(next)).into_response())
@@ -112,7 +113,7 @@ pub async fn with_token(
     State(app): App,
     headers: HeaderMap,
     body: Bytes,
-) -> Result<Response, Problem> {
+) -> Result<Response, ErrorPage> {
     refuse_other_sites(&app, &headers)?;
     let fields: Fields = url::form_urlencoded::parse(&body).into_owned().collect();
     let token = fields.get("token").map_or("", |token| token.trim());
@@ -126,7 +127,7 @@ pub async fn with_token(
     }
 }
 
-pub async fn with_link(State(app): App, Path(secret): Path<String>) -> Result<Response, Problem> {
+pub async fn with_link(State(app): App, Path(secret): Path<String>) -> Result<Response, ErrorPage> {
     match app.store.take_sign_in(&secret, true).await? {
         Some(actor) => complete_sign_in(&app, &actor, "/").await,
         None => Ok(refuse_sign_in(
@@ -137,7 +138,7 @@ pub async fn with_link(State(app): App, Path(secret): Path<String>) -> Result<Re
     }
 }
 
-pub async fn sign_out(State(app): App, headers: HeaderMap) -> Result<impl IntoResponse, Problem> {
+pub async fn sign_out(State(app): App, headers: HeaderMap) -> Result<impl IntoResponse, ErrorPage> {
     refuse_other_sites(&app, &headers)?;
     let secret = cookie(&headers, SESSION_COOKIE).unwrap_or_default();
     app.store.take_sign_in(secret, false).await?;

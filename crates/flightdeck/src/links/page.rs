@@ -3,12 +3,12 @@
 
 use arrestor_rules::approval::Links;
 use arrestor_rules::call::Plane;
-use arrestor_rules::json::legible;
+use arrestor_rules::json::Outline;
 use arrestor_rules::roles::Need;
 use arrestor_rules::text::visible;
 use askama::Template;
 use axum::body::Bytes;
-use axum::extract::{Path, State};
+use axum::extract::{Path, RawQuery, State};
 use axum::http::header::{
     CACHE_CONTROL, CONTENT_SECURITY_POLICY, REFERRER_POLICY, X_CONTENT_TYPE_OPTIONS,
 };
@@ -20,7 +20,10 @@ use super::Link;
 use crate::Shared;
 use crate::access::is_forged;
 use crate::api::{App, input};
+use crate::console::text::{CountForPeople as _, TextForPeople as _};
 use crate::error::Error;
+use crate::service::approvals::Outlines;
+use crate::service::remarks::{self, Reasoned};
 use crate::store::approvals::{Approval, Channel, Decision, Status};
 
 const HEADERS: [(HeaderName, &str); 5] = [
@@ -41,8 +44,7 @@ struct Page {
     title: &'static str,
     text: String,
     facts: Vec<(&'static str, String)>,
-    arguments: Option<String>,
-    extras: Option<String>,
+    outlines: Option<Outlines>,
     /// The label of the button, if there is still something to decide.
     action: Option<&'static str>,
     /// The link's token, if the reader must sign in first and then come back to the link.
@@ -58,16 +60,15 @@ impl Page {
             title,
             text: text.into(),
             facts: Vec::new(),
-            arguments: None,
-            extras: None,
+            outlines: None,
             action: None,
             sign_in_for: None,
             csrf_token: None,
         }
     }
 
-    /// Builds the page that shows an approval.
-    fn about(approval: &Approval, link: &Link) -> Self {
+    /// Builds the page that shows an approval, with its arguments as `lay_out` has them.
+    async fn about(approval: &Approval, link: &Link, lay_out: fn(&str) -> Outline) -> Self {
         let (title, text) = match approval.status {
             Status::Pending if link.approve => (
                 "Approve this call?",
@@ -98,8 +99,7 @@ impl Page {
         };
         Self {
             facts: facts_about(approval),
-            arguments: Some(legible(approval.arguments.0.get())),
-            extras: approval.legible_extras(),
+            outlines: Some(Outlines::of(approval, lay_out).await),
             action,
             ..Self::plain(StatusCode::OK, title, text)
         }
@@ -244,21 +244,26 @@ async fn check_link(
     })
 }
 
-/// Shows the call that a link is about, and decides nothing.
-pub async fn show(State(shared): App, Path(token): Path<String>, headers: HeaderMap) -> Response {
-    let checked = check_link(&shared, &token, &headers).await;
-    // Megabytes of arguments must not hold up the threads that answer gateways.
-    let render = move || {
-        let page = match checked {
-            Ok(checked) => Page {
-                csrf_token: checked.csrf_token,
-                ..Page::about(&checked.approval, &checked.link)
-            },
-            Err(refusal) => refusal,
-        };
-        page.into_response()
+/// Shows the call that a link is about, and decides nothing. With `?whole`, no argument is cut.
+pub async fn show(
+    State(shared): App,
+    Path(token): Path<String>,
+    RawQuery(query): RawQuery,
+    headers: HeaderMap,
+) -> Response {
+    let lay_out = match query.as_deref() {
+        Some("whole") => Outline::whole,
+        _ => Outline::brief,
     };
-    tokio::task::spawn_blocking(render)
+    let page = match check_link(&shared, &token, &headers).await {
+        Ok(checked) => Page {
+            csrf_token: checked.csrf_token,
+            ..Page::about(&checked.approval, &checked.link, lay_out).await
+        },
+        Err(refusal) => refusal,
+    };
+    // Megabytes of arguments must not hold up the threads that answer gateways.
+    tokio::task::spawn_blocking(|| page.into_response())
         .await
         .expect("rendering does not panic")
 }
@@ -290,12 +295,12 @@ pub async fn decide(
 
         let is_json = body.trim_ascii().starts_with(b"{");
         let reason = if is_json {
-            input::json::<input::Reasoned>(&body)?.reason
+            input::json::<Reasoned>(&body)?.reason
         } else {
             field("reason")
         };
         let id = link.approval_id.to_string();
-        let reason = input::reason(reason.as_deref())?;
+        let reason = remarks::reason(reason.as_deref())?;
         let decision = Decision {
             approve: link.approve,
             actor: &actor,
@@ -305,7 +310,8 @@ pub async fn decide(
 
         match shared.store.decide(None, &id, decision).await {
             Err(Error::Conflict(_)) => {
-                let earlier = Page::about(&shared.store.approval(None, &id).await?, &link);
+                let approval = shared.store.approval(None, &id).await?;
+                let earlier = Page::about(&approval, &link, Outline::brief).await;
                 let text = "That was settled already, so nothing has changed.".into();
                 Err(Page {
                     status: StatusCode::CONFLICT,
@@ -314,7 +320,7 @@ pub async fn decide(
                     ..earlier
                 })
             }
-            decided => Ok(Page::about(&decided?, &link)),
+            decided => Ok(Page::about(&decided?, &link, Outline::brief).await),
         }
     };
     decided.await.into_response()

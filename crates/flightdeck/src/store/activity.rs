@@ -14,12 +14,12 @@ use crate::error::Result;
 #[derive(Default, Serialize, sqlx::FromRow, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Minute {
-    minute: Time,
-    calls: i64,
-    refused: i64,
-    untracked: i64,
+    pub minute: Time,
+    pub calls: i64,
+    pub refused: i64,
+    pub untracked: i64,
     /// The approvals that were open at some time in it.
-    pending_approvals: i64,
+    pub pending_approvals: i64,
 }
 
 /// What one batch of events adds, by workspace and minute.

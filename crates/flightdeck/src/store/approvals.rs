@@ -7,7 +7,6 @@ use arrestor_rules::audit::{Event, kind};
 use arrestor_rules::call::Plane;
 use arrestor_rules::call::SessionId;
 use arrestor_rules::digest::Digest;
-use arrestor_rules::json::legible;
 use arrestor_rules::text::excerpt;
 use futures_util::{StreamExt, stream};
 use schemars::JsonSchema;
@@ -16,11 +15,13 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use uuid::Uuid;
 
+use super::calls::Outcome;
 use super::change::{Change, event};
 use super::database::ConnectionPool;
-use super::listing::{Direction, List, Listing, Paging};
+use super::listing::{Direction, List, Listing, Paging, search_pattern};
 use super::{Store, bind_columns};
 use crate::error::{Error, Result};
+use crate::parameters::{Choice, optional};
 
 /// How many workspaces store their timeouts at once. The number is low, so that timeouts in many
 /// workspaces do not queue ahead of new approvals.
@@ -35,6 +36,18 @@ pub enum Status {
     Denied,
     TimedOut,
     Voided,
+}
+
+impl Choice for Status {
+    fn choices() -> Vec<(&'static str, Self)> {
+        vec![
+            ("pending", Self::Pending),
+            ("approved", Self::Approved),
+            ("denied", Self::Denied),
+            ("timed_out", Self::TimedOut),
+            ("voided", Self::Voided),
+        ]
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, sqlx::Type, JsonSchema)]
@@ -95,30 +108,46 @@ pub struct Approval {
     pub status: Status,
     #[sqlx(try_from = "String")]
     pub arguments: Arguments,
-    arguments_bytes: i32,
+    pub arguments_bytes: i32,
     /// What the call sends beside its arguments, such as `params._meta`. Null if there is nothing.
     #[sqlx(try_from = "String")]
     pub extras: Arguments,
-    requested_at: Time,
-    decided_at: Option<Time>,
+    pub requested_at: Time,
+    pub decided_at: Option<Time>,
     pub decided_by: Option<String>,
-    channel: Option<Channel>,
+    pub channel: Option<Channel>,
     pub reason: Option<String>,
-    voided_by: Option<VoidedBy>,
+    pub voided_by: Option<VoidedBy>,
     /// Who voided it. If it was granted before, the fields above still name that decision.
     #[sqlx(json(nullable))]
     pub voiding: Option<Voiding>,
     pub claimed_at: Option<Time>,
+    /// Until when the call may still be sent, if it is released and its agent has not taken that up.
+    pub claimable_until: Option<Time>,
+    /// The call that was sent under this approval, once it is on record.
+    pub call_id: Option<Uuid>,
+    /// How that call has ended.
+    pub outcome: Option<Outcome>,
 }
 
 impl Approval {
-    /// The extras as a page shows them, if there are any.
-    pub fn legible_extras(&self) -> Option<String> {
-        let json = self.extras.0.get();
-        if json == "null" {
-            return None;
-        }
-        Some(legible(json))
+    /// Says how it has ended, to someone who came too late to decide it.
+    fn describe_ending(&self) -> String {
+        let by = self.decided_by.as_deref().unwrap_or_default();
+        let ending = match (&self.voiding, self.status) {
+            (Some(voiding), _) => format!("is void, because {}", voiding.reason),
+            (None, Status::Voided) => "is void: see its `voidedBy`".into(),
+            (None, Status::Approved) => format!("was already approved by {by}"),
+            (None, Status::Denied) => format!("was already denied by {by}"),
+            (None, Status::Pending | Status::TimedOut) => format!(
+                "has timed out, and the default action is to {} it",
+                self.subject.default_action
+            ),
+        };
+        let Subject {
+            tool, server_id, ..
+        } = &self.subject;
+        format!("the call to `{tool}` on `{server_id}` {ending}")
     }
 }
 
@@ -126,7 +155,7 @@ impl Approval {
 pub struct Voiding {
     pub by: String,
     pub reason: String,
-    at: Time,
+    pub at: Time,
 }
 
 /// The agent's own bytes, so that a reviewer sees even a 20-digit number as it will be sent.
@@ -154,15 +183,15 @@ pub struct Subject {
     pub server_id: String,
     pub tool: String,
     #[sqlx(try_from = "[u8; 32]")]
-    arguments_digest: Digest,
+    pub arguments_digest: Digest,
     pub rule: String,
     #[sqlx(try_from = "Uuid")]
     #[schemars(with = "String")]
-    trace_id: uuid::fmt::Simple,
+    pub trace_id: uuid::fmt::Simple,
     pub expires_at: Time,
     pub default_action: String,
     /// From the request to its outcome.
-    waited_ms: Option<i64>,
+    pub waited_ms: Option<i64>,
 }
 
 /// Appends the clause that returns a `Subject`.
@@ -211,10 +240,35 @@ impl Subject {
     }
 }
 
+#[derive(Clone, Default, Deserialize, JsonSchema)]
+#[serde(default)]
 pub struct Filter {
     pub workspace_id: Option<String>,
     pub session_id: Option<String>,
+    pub key_name: Option<String>,
+    #[serde(deserialize_with = "optional")]
     pub status: Option<Status>,
+    /// Any part of the tool, the server, the session, the key or who decided, in any letter case.
+    pub search: Option<String>,
+    #[serde(deserialize_with = "optional")]
+    pub sort: Option<Sort>,
+}
+
+/// The newest first, which is the default, or the soonest to expire.
+#[derive(Clone, Copy, JsonSchema)]
+#[schemars(rename = "ApprovalSort", rename_all = "camelCase")]
+pub enum Sort {
+    RequestedAt,
+    ExpiresAt,
+}
+
+impl Choice for Sort {
+    fn choices() -> Vec<(&'static str, Self)> {
+        vec![
+            ("requestedAt", Self::RequestedAt),
+            ("expiresAt", Self::ExpiresAt),
+        ]
+    }
 }
 
 /// A reviewer's grant or denial.
@@ -241,7 +295,11 @@ macro_rules! approvals_with {
             $extras,
             " FROM approval_extras WHERE approval_id = id), 'null') AS extras,
                  (SELECT jsonb_build_object('by', v.actor, 'reason', v.reason, 'at', v.voided_at)
-                  FROM approval_voidings v WHERE approval_id = id) AS voiding
+                  FROM approval_voidings v WHERE approval_id = id) AS voiding,
+                 CASE WHEN claimable_until > now() THEN claimable_until END AS claimable_until,
+                 (SELECT id FROM calls WHERE id = waiter AND claimed_at IS NOT NULL) AS call_id,
+                 (SELECT coalesce(outcome, 'running') FROM calls
+                  WHERE id = waiter AND claimed_at IS NOT NULL) AS outcome
              FROM approvals)"
         )
     };
@@ -272,7 +330,20 @@ impl Store {
         } else {
             &self.database.searches
         };
-        listing(IN_BRIEF)
+        let sorted = match filter.sort {
+            None | Some(Sort::RequestedAt) => listing(IN_BRIEF),
+            Some(Sort::ExpiresAt) => Listing::new(
+                IN_BRIEF,
+                &[("expires_at", "timestamptz"), ("id", "uuid")],
+                Direction::Ascending,
+            ),
+        };
+        sorted
+            .filter(
+                "concat_ws(E'\\n', tool, server_id, session_id, key_name, decided_by) ~ ?",
+                search_pattern(filter.search.as_deref())?,
+            )
+            .filter("key_name = ?", filter.key_name)
             .filter("workspace_id = ?", filter.workspace_id)
             .filter("session_id = ?", filter.session_id)
             .filter("status = ?", filter.status)
@@ -281,17 +352,27 @@ impl Store {
     }
 
     pub async fn approval(&self, workspace_id: Option<&str>, id: &str) -> Result<Approval> {
-        Self::read_approval(&self.database.lookups, workspace_id, id).await
+        Self::read_approval(&self.database.lookups, IN_FULL, workspace_id, id).await
+    }
+
+    /// Reads an approval as a list has it, without long arguments.
+    pub async fn approval_in_brief(
+        &self,
+        workspace_id: Option<&str>,
+        id: &str,
+    ) -> Result<Approval> {
+        Self::read_approval(&self.database.lookups, IN_BRIEF, workspace_id, id).await
     }
 
     async fn read_approval(
         pool: &ConnectionPool,
+        source: &'static str,
         workspace_id: Option<&str>,
         id: &str,
     ) -> Result<Approval> {
         let missing = || Error::NotFound(format!("there is no approval `{}`", excerpt(id)));
         let id: Uuid = id.parse().map_err(|_| missing())?;
-        let approval = listing(IN_FULL)
+        let approval = listing(source)
             .filter("id = ?", Some(id))
             .filter("workspace_id = ?", workspace_id);
         approval.first(pool).await?.ok_or_else(missing)
@@ -316,7 +397,7 @@ impl Store {
         id: &str,
         decision: Decision<'_>,
     ) -> Result<Approval> {
-        let subject = Self::read_approval(&self.database.urgent, workspace_id, id)
+        let subject = Self::read_approval(&self.database.urgent, IN_BRIEF, workspace_id, id)
             .await?
             .subject;
         let (status, kind) = if decision.approve {
@@ -345,14 +426,9 @@ impl Store {
         .await?;
         let Some(decided) = decided else {
             drop(change);
-            let current = Self::read_approval(&self.database.urgent, workspace_id, id).await?;
-            let ending = match current.status {
-                Status::Approved => "was already approved",
-                Status::Denied => "was already denied",
-                Status::Pending | Status::TimedOut => "has timed out",
-                Status::Voided => "is void: see its `voidedBy`",
-            };
-            return Err(Error::Conflict(format!("approval {id} {ending}")));
+            let current =
+                Self::read_approval(&self.database.urgent, IN_BRIEF, workspace_id, id).await?;
+            return Err(Error::Conflict(current.describe_ending()));
         };
 
         let data = json!({ "reason": decision.reason });

@@ -11,6 +11,7 @@ use chrono::TimeDelta;
 use sqlx::types::Json;
 use uuid::Uuid;
 
+use super::call_notes::NewNotes;
 use super::change::Change;
 use super::local_calls::{LocalCalls, local_boot};
 use super::totals::Totals;
@@ -27,6 +28,7 @@ pub struct CallBatch<'a> {
     started_index: HashMap<Uuid, usize>,
     /// The results of calls that an earlier batch started.
     ended: Vec<CallRow<'a>>,
+    notes: NewNotes,
     totals: Totals<'a>,
     local_calls: LocalCalls<'a>,
 }
@@ -61,8 +63,13 @@ impl<'a> CallRow<'a> {
         } else {
             data.outcome.map(Outcome::name)
         };
+        // Refusals that were only counted share one row, which no gateway has given an id.
+        let id = match data.count {
+            Some(_) => Uuid::now_v7(),
+            None => data.call_id?,
+        };
         Some(Self {
-            id: data.call_id?,
+            id,
             started_at: event.timestamp,
             workspace_id: &event.workspace_id,
             session_id: event.session_id.as_deref().map(indexable),
@@ -90,6 +97,8 @@ impl<'a> CallBatch<'a> {
         let Some(call) = CallRow::of(event) else {
             return;
         };
+        self.notes.add(call.id, event);
+
         if kind::INTENT.is(&event.kind) || call.code.is_some() {
             self.started_index.insert(call.id, self.started.len());
             self.started.push(call);
@@ -194,6 +203,7 @@ impl<'a> CallBatch<'a> {
         .execute(&mut *sql)
         .await?;
 
+        self.notes.write(sql).await?;
         self.local_calls.write(sql).await?;
         self.totals.write(change).await
     }

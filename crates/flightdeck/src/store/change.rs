@@ -5,12 +5,14 @@ use std::time::Duration;
 use arrestor_rules::audit::Event;
 use chrono::{SubsecRound, Utc};
 use serde::Serialize;
+use serde_json::Value;
 use sqlx::{Postgres, SqlStr, Transaction};
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::timeout;
 
 use super::chains::Chains;
 use super::lock_queues::LockQueues;
+use super::receipts::write_receipt;
 use super::revocations::Unpublished;
 use super::{Store, Versions};
 use crate::error::{Error, Result};
@@ -104,6 +106,12 @@ impl Store {
         queue_and_lock(&self.people_queues, workspace_ids, begin).await
     }
 
+    /// Begins a change that a person asked for, and that writes no audit event.
+    pub(super) async fn begin_unchained(&self) -> Result<Change<'_>> {
+        self.begin_with(begin_with_lock_timeout!("'30s'"), None)
+            .await
+    }
+
     /// Begins work for gateways or timers, which gives way to what people ask for.
     pub(super) async fn begin_routine(&self) -> Result<Change<'_>> {
         let routine_permit = acquire_permit(&self.database.routine_permits).await?;
@@ -125,6 +133,14 @@ pub fn event<'a, D>(kind: &'a str, workspace_id: &'a str, data: D) -> Event<'a, 
     Event::new(kind, Utc::now().trunc_subsecs(6), workspace_id, data)
 }
 
+/// Adds to an event's data why a person made the change, if they said.
+pub fn with_reason(mut data: Value, reason: Option<&str>) -> Value {
+    if let Some(reason) = reason {
+        data["reason"] = reason.into();
+    }
+    data
+}
+
 impl Change<'_> {
     /// Appends an event to its audit chain. It is written at the commit.
     pub fn record<D: Serialize>(&mut self, event: &Event<D>) {
@@ -134,6 +150,7 @@ impl Change<'_> {
 
     /// Commits, and returns the versions that a gateway must reach to have seen this change.
     pub async fn commit(mut self) -> Result<Versions> {
+        write_receipt(&mut *self.sql).await?;
         self.write_chains().await?;
         let has_queued = self.queue_webhooks().await?;
         let has_new_version = !self.unpublished.is_empty() || self.reconfigures;

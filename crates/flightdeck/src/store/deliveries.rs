@@ -9,7 +9,7 @@ use arrestor_rules::settings::Overrides;
 use arrestor_rules::text::excerpt;
 use arrestor_rules::webhook::{Destination, Format};
 use schemars::JsonSchema;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use sqlx::PgExecutor;
 use uuid::Uuid;
 
@@ -18,6 +18,7 @@ use super::credentials::{Kind, Owner};
 use super::listing::{Direction, List, Listing, Paging};
 use super::settings::install_settings_from;
 use crate::error::{Error, Result};
+use crate::parameters::{Choice, optional};
 
 #[derive(Clone, PartialEq, Eq, Hash, sqlx::FromRow)]
 pub struct WebhookId {
@@ -25,22 +26,48 @@ pub struct WebhookId {
     pub id: String,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, sqlx::Type, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+#[sqlx(type_name = "text", rename_all = "lowercase")]
+#[schemars(rename = "DeliveryStatus")]
+pub enum Status {
+    Pending,
+    Delivered,
+    Failed,
+}
+
+impl Choice for Status {
+    fn choices() -> Vec<(&'static str, Self)> {
+        vec![
+            ("pending", Self::Pending),
+            ("delivered", Self::Delivered),
+            ("failed", Self::Failed),
+        ]
+    }
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub struct Filter {
+    #[serde(default, deserialize_with = "optional")]
+    pub status: Option<Status>,
+}
+
 /// A line of the delivery log.
 #[derive(Serialize, sqlx::FromRow, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Delivery {
-    id: Uuid,
-    r#type: String,
-    chain: Option<String>,
-    positions: Vec<i64>,
-    repeats: i64,
-    created_at: Time,
-    status: String,
-    attempts: i32,
-    next_attempt_at: Option<Time>,
-    last_attempt_at: Option<Time>,
-    last_status: Option<i32>,
-    last_error: Option<String>,
+    pub id: Uuid,
+    pub r#type: String,
+    pub chain: Option<String>,
+    pub positions: Vec<i64>,
+    pub repeats: i64,
+    pub created_at: Time,
+    pub status: Status,
+    pub attempts: i32,
+    pub next_attempt_at: Option<Time>,
+    pub last_attempt_at: Option<Time>,
+    pub last_status: Option<i32>,
+    pub last_error: Option<String>,
 }
 
 /// A delivery that this replica may send now.
@@ -111,7 +138,7 @@ impl Store {
     pub async fn deliveries(
         &self,
         webhook: &WebhookId,
-        status: Option<&str>,
+        status: Option<Status>,
         paging: &Paging,
     ) -> Result<List<Delivery>> {
         delivery_log(webhook)
@@ -142,13 +169,10 @@ impl Store {
         webhook: &WebhookId,
         event: &Event<'_, impl Serialize>,
     ) -> Result<Uuid> {
-        queue_event(
-            &self.database.urgent,
-            webhook,
-            event,
-            Duration::from_secs(30),
-        )
-        .await
+        let mut change = self.begin_unchained().await?;
+        let id = queue_event(&mut *change.sql, webhook, event, Duration::from_secs(30)).await?;
+        change.commit().await?;
+        Ok(id)
     }
 
     /// Gives a delivery a fresh day of attempts, the first of them at once.
@@ -162,10 +186,9 @@ impl Store {
                  last_attempt_at, last_status, last_error",
         );
         let delivery_id = self.delivery(webhook, id).await?.id;
-        let delivery = update
-            .bind(delivery_id)
-            .fetch_one(&self.database.urgent)
-            .await?;
+        let mut change = self.begin_unchained().await?;
+        let delivery = update.bind(delivery_id).fetch_one(&mut *change.sql).await?;
+        change.commit().await?;
         self.queued.notify_one();
         Ok(delivery)
     }

@@ -1,52 +1,145 @@
 //! Lists audit events for people to read. Evidence comes from the export instead.
 
+use std::borrow::Cow;
+
+use arrestor_rules::Time;
+use arrestor_rules::audit::kind;
 use arrestor_rules::digest::Digest;
-use schemars::JsonSchema;
-use serde::Serialize;
+use arrestor_rules::json::quoted;
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::Store;
 use super::listing::{Direction, List, Listing, Paging};
 use crate::error::Result;
+use crate::parameters::{Choice, check_period, end_time, optional, start_time};
 
 #[derive(Serialize, sqlx::FromRow, JsonSchema)]
 pub struct StoredEvent {
     #[serde(flatten)]
     #[sqlx(try_from = "Vec<u8>")]
-    event: Fields,
-    chain: String,
-    position: i64,
+    pub event: Fields,
+    pub chain: String,
+    pub position: i64,
     #[sqlx(try_from = "[u8; 32]")]
-    hash: Digest,
+    pub hash: Digest,
 }
 
-#[derive(Serialize, JsonSchema)]
-struct Fields(Map<String, Value>);
+/// The members of an event. Those of its `data` depend on its type.
+#[derive(Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Fields {
+    #[serde(rename = "type")]
+    pub kind: String,
+    pub timestamp: Time,
+    pub workspace_id: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub session_id: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub key_name: Option<String>,
+    /// Who made a change.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub actor: Option<String>,
+    pub data: Value,
+    #[serde(flatten)]
+    others: Map<String, Value>,
+}
 
 impl TryFrom<Vec<u8>> for Fields {
     type Error = serde_json::Error;
 
     fn try_from(bytes: Vec<u8>) -> serde_json::Result<Self> {
-        serde_json::from_slice(&bytes).map(Self)
+        serde_json::from_slice(&bytes)
     }
 }
 
+/// One of the types of event.
+#[derive(Clone, Copy)]
+pub struct EventType(&'static str);
+
+impl Choice for EventType {
+    fn choices() -> Vec<(&'static str, Self)> {
+        kind::ALL.iter().map(|name| (*name, Self(name))).collect()
+    }
+}
+
+impl JsonSchema for EventType {
+    fn schema_name() -> Cow<'static, str> {
+        "EventType".into()
+    }
+
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        json_schema!({ "type": "string", "enum": kind::ALL })
+    }
+}
+
+#[derive(Clone, Default, Deserialize, JsonSchema)]
+#[serde(default)]
 pub struct Filter {
     pub workspace_id: Option<String>,
     pub session_id: Option<String>,
-    pub kind: Option<&'static str>,
+    #[serde(rename = "type", deserialize_with = "optional")]
+    pub types: Option<Vec<EventType>>,
+    /// Groups of types.
+    #[serde(deserialize_with = "optional")]
+    pub kind: Option<Vec<kind::Group>>,
+    /// Who acted. The prefix `user:` or `token:` may be left out.
+    pub actor: Option<String>,
+    /// The first date or time to include.
+    #[serde(deserialize_with = "start_time")]
+    #[schemars(with = "Option<String>")]
+    pub from: Option<Time>,
+    /// The last date or time to include.
+    #[serde(deserialize_with = "end_time")]
+    #[schemars(with = "Option<String>")]
+    pub to: Option<Time>,
+}
+
+impl Filter {
+    /// The types that can match, or `None` if all can.
+    fn possible_types(&self) -> Option<Vec<&'static str>> {
+        let mut types = kind::ALL.to_vec();
+        if let Some(named) = &self.types {
+            types.retain(|kind| named.iter().any(|named| named.0 == *kind));
+        }
+        if let Some(groups) = &self.kind {
+            types.retain(|kind| groups.iter().any(|group| group.holds(kind)));
+        }
+        // Nearly all events are about calls and have no actor, so the index of types skips those.
+        if self.actor.is_some() {
+            types.retain(|kind| !kind::Group::Calls.holds(kind));
+        }
+        (types.len() < kind::ALL.len()).then_some(types)
+    }
+}
+
+/// The bytes by which an event may name this actor. No column holds the actor, but in every event
+/// it comes just before `data`.
+fn actor_spellings(actor: &str) -> [Vec<u8>; 3] {
+    ["", "user:", "token:"].map(|prefix| {
+        let name = quoted(&format!("{prefix}{}", actor.trim()));
+        format!(r#""actor":{name},"data":"#).into_bytes()
+    })
 }
 
 impl Store {
     pub async fn events(&self, filter: Filter, paging: &Paging) -> Result<List<StoredEvent>> {
+        check_period(filter.from, filter.to)?;
         Listing::new(
             "audit_records",
             &[("sequence", "bigint")],
             Direction::Descending,
         )
+        .filter("type = ANY (?)", filter.possible_types())
         .filter("workspace_id = ?", filter.workspace_id)
         .filter("session_id = ?", filter.session_id)
-        .filter("type = ?", filter.kind)
+        .filter("occurred_at >= ?", filter.from)
+        .filter("occurred_at <= ?", filter.to)
+        .filter(
+            "EXISTS (SELECT FROM unnest(?::bytea[]) spelling WHERE position(spelling IN event) > 0)",
+            filter.actor.as_deref().map(actor_spellings),
+        )
         .page(&self.database.searches, paging)
         .await
     }

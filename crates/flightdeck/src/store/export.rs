@@ -8,14 +8,22 @@ use uuid::Uuid;
 use super::Store;
 use super::chains::StoredHead;
 use crate::error::{Error, Result};
+use crate::parameters::{end_time, start_time};
 
 const PAGE_RECORDS: i64 = 2000;
 
 /// The workspace and the period that an export covers. What is `None` is not limited.
-#[derive(Default)]
+#[derive(Default, serde::Deserialize, schemars::JsonSchema)]
+#[serde(default)]
 pub struct Scope {
     pub workspace_id: Option<String>,
+    /// The first date or time to include.
+    #[serde(deserialize_with = "start_time")]
+    #[schemars(with = "Option<String>")]
     pub from: Option<Time>,
+    /// The last date or time to include.
+    #[serde(deserialize_with = "end_time")]
+    #[schemars(with = "Option<String>")]
     pub to: Option<Time>,
 }
 

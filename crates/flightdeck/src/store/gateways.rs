@@ -17,25 +17,28 @@ const FIRST_RELEASE_LACKS: &str = "it is of the first release, so a retry can ch
 #[derive(Serialize, sqlx::FromRow, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Gateway {
-    name: String,
+    pub name: String,
     #[serde(rename = "version")]
-    release: String,
-    live: bool,
+    pub release: String,
+    pub live: bool,
+    /// Whether it has said goodbye.
+    #[serde(skip)]
+    pub has_left: bool,
     #[serde(rename = "lastSeen")]
-    seen_at: Time,
-    list_version: i64,
-    configuration_version: i64,
-    list_lag: i64,
-    configuration_lag: i64,
-    spool_bytes: i64,
-    cluster_role: String,
+    pub seen_at: Time,
+    pub list_version: i64,
+    pub configuration_version: i64,
+    pub list_lag: i64,
+    pub configuration_lag: i64,
+    pub spool_bytes: i64,
+    pub cluster_role: String,
     #[serde(rename = "aheadOfDatabase")]
-    is_ahead: bool,
+    pub is_ahead: bool,
     /// How far its clock is ahead of the database's. Null if the gateway does not say.
-    clock_skew_ms: Option<i64>,
+    pub clock_skew_ms: Option<i64>,
     /// What it does not enforce as it was written, and what it does instead.
     #[sqlx(skip)]
-    lacks: Vec<String>,
+    pub lacks: Vec<String>,
     #[serde(skip)]
     abilities: Vec<String>,
     /// The gaps that the gateway has found by itself.

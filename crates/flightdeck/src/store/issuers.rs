@@ -22,6 +22,17 @@ fn issuers(workspace_id: &str) -> Listing {
         .filter("workspace_id = ?", Some(workspace_id))
 }
 
+pub(super) fn one_issuer(workspace_id: &str, id: &str) -> Listing {
+    issuers(workspace_id).filter("id = ?", Some(id))
+}
+
+impl Issuer {
+    pub fn read(&self) -> Result<IssuerSpec> {
+        serde_json::from_value(self.spec.clone())
+            .map_err(|why| Error::Internal(format!("this release cannot read an issuer: {why}")))
+    }
+}
+
 impl Store {
     pub async fn issuers(&self, workspace_id: &str, paging: &Paging) -> Result<List<Issuer>> {
         issuers(workspace_id)
@@ -35,7 +46,7 @@ impl Store {
     }
 
     pub(super) async fn find_issuer(&self, workspace_id: &str, id: &str) -> Result<Option<Issuer>> {
-        let issuer = issuers(workspace_id).filter("id = ?", Some(id));
+        let issuer = one_issuer(workspace_id, id);
         issuer.first(&self.database.urgent).await
     }
 }

@@ -32,32 +32,32 @@ const KEYS: &str = "(
 #[derive(Serialize, sqlx::FromRow, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Key {
-    name: String,
-    workspace_id: String,
+    pub name: String,
+    pub workspace_id: String,
     /// Null for a caller with tokens of which nothing is stored.
-    created_at: Option<Time>,
-    expires_at: Option<Time>,
-    revoked_at: Option<Time>,
-    agent: Option<String>,
+    pub created_at: Option<Time>,
+    pub expires_at: Option<Time>,
+    pub revoked_at: Option<Time>,
+    pub agent: Option<String>,
     /// The id of its issuer, if it is a caller with tokens.
     pub issuer: Option<String>,
     /// The caps that it has of its own.
     #[schemars(with = "KeyBudget")]
-    budget: Value,
+    pub budget: Value,
     #[sqlx(json(nullable))]
-    pause: Option<Pause>,
+    pub pause: Option<Pause>,
 }
 
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-struct Pause {
-    source: String,
-    reason: Option<String>,
+pub struct Pause {
+    pub source: String,
+    pub reason: Option<String>,
     /// What the caller is told.
-    message: Option<String>,
-    paused_by: String,
-    paused_at: Time,
-    expires_at: Option<Time>,
+    pub message: Option<String>,
+    pub paused_by: String,
+    pub paused_at: Time,
+    pub expires_at: Option<Time>,
 }
 
 fn keys(workspace_id: &str) -> Listing {
@@ -67,6 +67,10 @@ fn keys(workspace_id: &str) -> Listing {
         Direction::Descending,
     )
     .filter("workspace_id = ?", Some(workspace_id))
+}
+
+pub(super) fn one_key(workspace_id: &str, name: &str) -> Listing {
+    keys(workspace_id).filter("name = ?", Some(name))
 }
 
 impl Store {
@@ -83,7 +87,7 @@ impl Store {
         if !issuer::can_name_caller(name) {
             return Err(missing());
         }
-        let stored = keys(workspace_id).filter("name = ?", Some(name));
+        let stored = one_key(workspace_id, name);
         if let Some(key) = stored.first(&self.database.urgent).await? {
             return Ok(key);
         }
@@ -105,6 +109,11 @@ impl Store {
 }
 
 impl Key {
+    /// Its own caps. It has none that this release could show if a later one has added to them.
+    pub fn caps(&self) -> KeyBudget {
+        serde_json::from_value(self.budget.clone()).unwrap_or_default()
+    }
+
     /// A caller with tokens of which nothing is stored.
     pub fn of_token_caller(workspace_id: &str, name: &str) -> Self {
         Self {

@@ -2,16 +2,40 @@
 
 use base64::prelude::*;
 use schemars::JsonSchema;
-use serde::Serialize;
+use serde::{Deserialize, Deserializer, Serialize};
 use sqlx::postgres::PgRow;
 use sqlx::{Encode, FromRow, PgExecutor, Postgres, QueryBuilder, Row, Type};
 
 use crate::error::{Error, Result};
+use crate::parameters;
+
+const DEFAULT_LIMIT: usize = 100;
+const MAX_LIMIT: usize = 1000;
+const MAX_SEARCH_BYTES: usize = 512;
 
 /// Which page of a list to read: at most `limit` items, after those that `cursor` has covered.
+#[derive(Deserialize, JsonSchema)]
+#[serde(default)]
 pub struct Paging {
+    #[serde(deserialize_with = "limit")]
+    #[schemars(range(min = 1, max = MAX_LIMIT))]
     pub limit: usize,
+    /// The `nextCursor` of the page before.
     pub cursor: Option<String>,
+}
+
+fn limit<'de, D: Deserializer<'de>>(input: D) -> std::result::Result<usize, D::Error> {
+    let parse = |text: &str| {
+        let limit = text.parse().ok()?;
+        (1..=MAX_LIMIT).contains(&limit).then_some(limit)
+    };
+    parameters::read(input, &format!("a number from 1 to {MAX_LIMIT}"), parse)
+}
+
+impl Default for Paging {
+    fn default() -> Self {
+        Self::first(DEFAULT_LIMIT)
+    }
 }
 
 impl Paging {
@@ -19,6 +43,18 @@ impl Paging {
         limit: i32::MAX as usize,
         cursor: None,
     };
+
+    pub fn first(limit: usize) -> Self {
+        Self {
+            limit,
+            cursor: None,
+        }
+    }
+
+    /// An empty cursor asks for the first page.
+    pub fn cursor(&self) -> Option<&str> {
+        self.cursor.as_deref().filter(|cursor| !cursor.is_empty())
+    }
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -27,6 +63,15 @@ impl Paging {
 pub struct List<T> {
     pub items: Vec<T>,
     pub next_cursor: Option<String>,
+}
+
+impl<T> From<Vec<T>> for List<T> {
+    fn from(items: Vec<T>) -> Self {
+        Self {
+            items,
+            next_cursor: None,
+        }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -85,11 +130,7 @@ impl Listing {
         self,
         sql: impl PgExecutor<'_>,
     ) -> Result<Option<T>> {
-        let paging = Paging {
-            limit: 1,
-            cursor: None,
-        };
-        let mut list: List<T> = self.page(sql, &paging).await?;
+        let mut list: List<T> = self.page(sql, &Paging::first(1)).await?;
         Ok(list.items.pop())
     }
 
@@ -104,7 +145,7 @@ impl Listing {
         };
         let columns: Vec<_> = self.key.iter().map(|(column, _)| *column).collect();
 
-        if let Some(cursor) = &paging.cursor {
+        if let Some(cursor) = paging.cursor() {
             let last = match decode_cursor(cursor) {
                 Some(last) if last.len() == columns.len() => last,
                 _ => {
@@ -145,6 +186,33 @@ impl Listing {
             .collect::<sqlx::Result<_>>()?;
         Ok(List { items, next_cursor })
     }
+}
+
+/// Turns a search into a pattern for Postgres's `~` that finds it anywhere, in any letter case.
+///
+/// Each letter is spelt in both cases, because what Postgres knows of case depends on its locale.
+pub fn search_pattern(search: Option<&str>) -> Result<Option<String>> {
+    let search = search.unwrap_or_default().trim();
+    if search.len() > MAX_SEARCH_BYTES {
+        return Err(Error::Invalid(format!(
+            "`search` is longer than {MAX_SEARCH_BYTES} bytes"
+        )));
+    }
+
+    let mut pattern = String::new();
+    for character in search.chars() {
+        let lower = character.to_lowercase().to_string();
+        let upper = character.to_uppercase().to_string();
+        if lower != upper {
+            let lower_of_upper = upper.to_lowercase();
+            pattern += &format!("(?:{character}|{lower}|{upper}|{lower_of_upper})");
+        } else if character.is_ascii_punctuation() {
+            pattern.extend(['\\', character]);
+        } else {
+            pattern.push(character);
+        }
+    }
+    Ok((!pattern.is_empty()).then_some(pattern))
 }
 
 fn encode_cursor(key: &[String]) -> String {

@@ -7,7 +7,9 @@
 
 pub mod activity;
 pub mod approvals;
+pub mod budgets;
 mod call_batch;
+pub mod call_notes;
 pub mod calls;
 mod chains;
 pub mod change;
@@ -35,13 +37,17 @@ mod outbox;
 mod overruns;
 mod pauses;
 pub mod principals;
+pub mod receipts;
 mod replay;
 pub mod restore;
 mod revocations;
 pub mod sessions;
 mod settings;
 mod spend;
+pub mod tag;
 mod totals;
+mod trial;
+pub mod troubles;
 mod unfinished_calls;
 pub mod usage;
 mod warnings;

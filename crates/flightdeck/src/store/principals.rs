@@ -12,7 +12,7 @@ use serde_json::json;
 use uuid::Uuid;
 
 use super::Store;
-use super::change::{Change, event};
+use super::change::{Change, event, with_reason};
 use super::listing::{Direction, List, Listing, Paging};
 use crate::access::Actor;
 use crate::error::{Error, Result};
@@ -26,15 +26,15 @@ pub enum Kind {
 #[derive(Serialize, sqlx::FromRow, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Principal {
-    id: Uuid,
+    pub id: Uuid,
     #[serde(skip)]
-    is_user: bool,
-    name: String,
+    pub is_user: bool,
+    pub name: String,
     #[sqlx(try_from = "String")]
-    role: Role,
-    workspace_id: Option<String>,
-    created_at: Time,
-    expires_at: Option<Time>,
+    pub role: Role,
+    pub workspace_id: Option<String>,
+    pub created_at: Time,
+    pub expires_at: Option<Time>,
 }
 
 /// Builds the query for the actor that meets a condition. A token's name is marked as one, so that
@@ -76,6 +76,7 @@ impl Store {
         name: &str,
         grant: Grant,
         expires_at: Option<Time>,
+        reason: Option<&str>,
     ) -> Result<(Principal, String)> {
         let secret = new_token("art");
         let mut change = self.begin_in(&[PLATFORM]).await?;
@@ -102,15 +103,22 @@ impl Store {
             Kind::User => kind::USER_CREATED,
             Kind::Token => kind::TOKEN_CREATED,
         };
-        change.record(&event(event_kind, PLATFORM, &created).by(by));
+        let data = with_reason(json!(created), reason);
+        change.record(&event(event_kind, PLATFORM, data).by(by));
         change.commit().await?;
         Ok((created, secret))
     }
 
-    pub async fn delete_principal(&self, by: &str, kind: Kind, id: &str) -> Result<Principal> {
+    pub async fn delete_principal(
+        &self,
+        by: &str,
+        kind: Kind,
+        id: &str,
+        reason: Option<&str>,
+    ) -> Result<Principal> {
         let mut change = self.begin_in(&[PLATFORM]).await?;
         let deleted = change
-            .delete_principals(by, Selection::One(kind, id))
+            .delete_principals(by, Selection::One(kind, id), reason)
             .await?
             .pop();
         let deleted = deleted
@@ -201,6 +209,7 @@ impl Change<'_> {
         &mut self,
         by: &str,
         selection: Selection<'_>,
+        reason: Option<&str>,
     ) -> Result<Vec<Principal>> {
         let delete = match selection {
             Selection::One(kind, id) => sqlx::query_as(
@@ -222,7 +231,8 @@ impl Change<'_> {
             } else {
                 kind::TOKEN_DELETED
             };
-            self.record(&event(kind, PLATFORM, principal).by(by));
+            let data = with_reason(json!(principal), reason);
+            self.record(&event(kind, PLATFORM, data).by(by));
         }
         Ok(deleted)
     }

@@ -1,16 +1,40 @@
 //! Reads sessions, each with the totals of its calls and its kill, if it has one.
 
 use arrestor_rules::Time;
+use arrestor_rules::call::Plane;
 use schemars::JsonSchema;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::Store;
 use super::database::ConnectionPool;
-use super::listing::{Direction, List, Listing, Paging, SortKey};
+use super::listing::{Direction, List, Listing, Paging, SortKey, search_pattern};
 use crate::error::{Error, Result};
+use crate::parameters::{Choice, optional, start_time};
 
+/// The sessions, with what the API says of each. `State` explains the cases of `state`.
 const SESSIONS: &str = "(
     SELECT sessions.*, workspace_id AS tenant_id, ends_at IS NULL OR ends_at <= now() AS active,
+        CASE WHEN ends_at > now() THEN 'killed'
+            WHEN last_seen > now() - interval '5 minutes' AND EXISTS (
+                SELECT FROM (
+                    SELECT id, code FROM calls
+                    WHERE calls.session_id = sessions.session_id
+                        AND calls.workspace_id = sessions.workspace_id
+                        AND started_at > now() - interval '5 minutes'
+                    ORDER BY started_at DESC LIMIT 10) latest
+                WHERE lower(code) LIKE '%loop_detected' OR code = 'A2A_SESSION_RATE_LIMITED'
+                    OR EXISTS (SELECT FROM call_notes
+                        WHERE call_id = latest.id AND note ->> 'loopType' IS NOT NULL OFFSET 0)
+            ) THEN 'looping'
+            WHEN (session_id, workspace_id) IN (
+                SELECT session_id, workspace_id FROM approvals WHERE status = 'pending'
+            ) THEN 'waiting'
+            WHEN last_seen > now() - interval '1 minute' OR (session_id, workspace_id) IN (
+                SELECT session_id, workspace_id FROM calls WHERE outcome IS NULL AND plane <> 'local'
+            ) THEN 'running'
+            ELSE 'idle' END AS state,
+        ARRAY(SELECT name FROM pauses WHERE pauses.workspace_id = sessions.workspace_id
+            AND name = ANY (key_names) AND pauses.ends_at > now()) AS paused_key_names,
         (SELECT greatest(0, sum(count))::bigint FROM local_call_counts counts
          WHERE (counts.session_id, counts.workspace_id) = (sessions.session_id, sessions.workspace_id))
             AS local_tool_call_count,
@@ -24,55 +48,99 @@ const SESSIONS: &str = "(
                     AND subject = 'session ' || sessions.session_id)) END AS kill
     FROM sessions LEFT JOIN kills USING (session_id, workspace_id))";
 
+/// What a session is doing. The first of these that applies is its state.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, sqlx::Type, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+#[sqlx(type_name = "text", rename_all = "lowercase")]
+#[schemars(rename = "SessionState")]
+pub enum State {
+    Killed,
+    /// A loop rule has fired on one of its last ten calls, in the last five minutes.
+    Looping,
+    /// One of its calls waits for approval.
+    Waiting,
+    /// It has a call under way, or had one in the last minute.
+    Running,
+    Idle,
+}
+
+impl Choice for State {
+    fn choices() -> Vec<(&'static str, Self)> {
+        vec![
+            ("running", Self::Running),
+            ("idle", Self::Idle),
+            ("looping", Self::Looping),
+            ("waiting", Self::Waiting),
+            ("killed", Self::Killed),
+        ]
+    }
+}
+
 #[derive(Serialize, sqlx::FromRow, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Session {
     pub session_id: String,
     pub workspace_id: String,
-    tenant_id: String,
-    call_count: i64,
-    tool_call_count: i64,
-    model_call_count: i64,
-    hop_count: i64,
+    pub tenant_id: String,
+    pub call_count: i64,
+    pub tool_call_count: i64,
+    pub model_call_count: i64,
+    pub hop_count: i64,
     /// The other counts leave these out.
-    local_tool_call_count: i64,
-    input_tokens: i64,
-    output_tokens: i64,
+    pub local_tool_call_count: i64,
+    pub input_tokens: i64,
+    pub output_tokens: i64,
     /// Of the model calls that have a price. Null if there are some, and none has.
-    cost_usd: Option<f64>,
-    unpriced_count: i64,
-    error_count: i64,
-    refused_count: i64,
-    total_latency_ms: i64,
-    distinct_servers: Vec<String>,
-    distinct_tools: Vec<String>,
-    key_names: Vec<String>,
-    planes: Vec<String>,
-    first_seen: Time,
-    last_seen: Time,
-    active: bool,
+    pub cost_usd: Option<f64>,
+    pub unpriced_count: i64,
+    pub error_count: i64,
+    pub refused_count: i64,
+    pub total_latency_ms: i64,
+    pub distinct_servers: Vec<String>,
+    pub distinct_tools: Vec<String>,
+    pub key_names: Vec<String>,
+    /// Those of `keyNames` that are paused.
+    pub paused_key_names: Vec<String>,
+    pub planes: Vec<String>,
+    pub first_seen: Time,
+    pub last_seen: Time,
+    pub active: bool,
+    pub state: State,
     #[sqlx(json(nullable))]
-    kill: Option<Kill>,
+    pub kill: Option<Kill>,
 }
 
-#[derive(Serialize, serde::Deserialize, JsonSchema)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-struct Kill {
-    source: String,
-    reason: Option<String>,
+pub struct Kill {
+    pub source: String,
+    pub reason: Option<String>,
     /// What the session's callers are told.
-    message: Option<String>,
-    killed_by: String,
-    killed_at: Time,
-    expires_at: Option<Time>,
+    pub message: Option<String>,
+    pub killed_by: String,
+    pub killed_at: Time,
+    pub expires_at: Option<Time>,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default, JsonSchema)]
+#[schemars(rename = "SessionSort", rename_all = "camelCase")]
 pub enum Sort {
+    #[default]
     LastSeen,
     Calls,
     Errors,
     Cost,
+}
+
+impl Choice for Sort {
+    fn choices() -> Vec<(&'static str, Self)> {
+        vec![
+            ("lastSeen", Self::LastSeen),
+            ("calls", Self::Calls),
+            ("errors", Self::Errors),
+            ("cost", Self::Cost),
+        ]
+    }
 }
 
 impl Sort {
@@ -102,25 +170,40 @@ impl Sort {
     }
 }
 
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default)]
 pub struct Filter {
     pub workspace_id: Option<String>,
+    /// Any part of an id, in any letter case.
+    pub search: Option<String>,
+    pub key_name: Option<String>,
+    #[serde(deserialize_with = "optional")]
+    pub state: Option<State>,
+    /// Whether the session is not killed.
+    #[serde(deserialize_with = "optional")]
     pub active: Option<bool>,
-    pub plane: Option<&'static str>,
+    #[serde(deserialize_with = "optional")]
+    pub plane: Option<Plane>,
+    /// The date or time since which it has been seen.
+    #[serde(deserialize_with = "start_time")]
+    #[schemars(with = "Option<String>")]
     pub since: Option<Time>,
+    /// The highest or newest comes first.
+    #[serde(deserialize_with = "optional")]
+    pub sort: Option<Sort>,
 }
 
 impl Store {
-    pub async fn sessions(
-        &self,
-        filter: Filter,
-        sort: Sort,
-        paging: &Paging,
-    ) -> Result<List<Session>> {
+    pub async fn sessions(&self, filter: Filter, paging: &Paging) -> Result<List<Session>> {
+        let sort = filter.sort.unwrap_or_default();
         Listing::new(SESSIONS, sort.key(), Direction::Descending)
             .filter("workspace_id = ?", filter.workspace_id)
+            .filter("session_id ~ ?", search_pattern(filter.search.as_deref())?)
+            .filter("? = ANY (key_names)", filter.key_name)
             .filter("active = ?", filter.active)
-            .filter("? = ANY (planes)", filter.plane)
+            .filter("? = ANY (planes)", filter.plane.map(Plane::name))
             .filter("last_seen >= ?", filter.since)
+            .filter("state = ?", filter.state)
             .page(&self.database.searches, paging)
             .await
     }

@@ -1,15 +1,18 @@
 //! Sums up the tokens and the cost of model calls.
 
+use arrestor_rules::Time;
 use chrono::NaiveDate;
 use schemars::JsonSchema;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::Store;
 use super::listing::{List, Paging};
 use crate::error::{Error, Result};
+use crate::parameters::{Choice, optional, start_time};
 
 /// A column by which usage can be grouped.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, JsonSchema)]
+#[schemars(rename = "UsageGroup", rename_all = "lowercase")]
 pub enum Group {
     Workspace,
     Day,
@@ -18,47 +21,74 @@ pub enum Group {
     Model,
 }
 
+impl Choice for Group {
+    fn choices() -> Vec<(&'static str, Self)> {
+        vec![
+            ("workspace", Self::Workspace),
+            ("day", Self::Day),
+            ("session", Self::Session),
+            ("key", Self::Key),
+            ("model", Self::Model),
+        ]
+    }
+}
+
+#[derive(Clone, Default, Deserialize, JsonSchema)]
+#[serde(default)]
 pub struct Filter {
     pub workspace_id: Option<String>,
     pub session_id: Option<String>,
-    pub from: Option<NaiveDate>,
-    pub to: Option<NaiveDate>,
+    pub key_name: Option<String>,
+    /// The first day to include, in UTC.
+    #[serde(deserialize_with = "start_time")]
+    #[schemars(with = "Option<String>")]
+    pub from: Option<Time>,
+    /// The last day to include.
+    #[serde(deserialize_with = "start_time")]
+    #[schemars(with = "Option<String>")]
+    pub to: Option<Time>,
+    /// By default, `key` and `model`.
+    #[serde(deserialize_with = "optional")]
+    pub group_by: Option<Vec<Group>>,
+}
+
+impl Filter {
+    pub fn groups(&self) -> Vec<Group> {
+        let default = || vec![Group::Key, Group::Model];
+        self.group_by.clone().unwrap_or_else(default)
+    }
 }
 
 /// What it is not grouped by is null.
 #[derive(Serialize, sqlx::FromRow, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Sum {
-    workspace_id: String,
+    pub workspace_id: String,
     pub day: Option<NaiveDate>,
-    session_id: Option<String>,
-    key_name: Option<String>,
-    provider_id: Option<String>,
-    model: Option<String>,
-    calls: i64,
+    pub session_id: Option<String>,
+    pub key_name: Option<String>,
+    pub provider_id: Option<String>,
+    pub model: Option<String>,
+    pub calls: i64,
     pub unpriced_calls: i64,
-    estimated_calls: i64,
-    input_tokens: i64,
-    output_tokens: i64,
-    cache_read_tokens: i64,
-    cache_write_tokens: i64,
+    pub estimated_calls: i64,
+    pub input_tokens: i64,
+    pub output_tokens: i64,
+    pub cache_read_tokens: i64,
+    pub cache_write_tokens: i64,
     /// Of the calls that have a price. Null if none has.
     pub cost_usd: Option<f64>,
 }
 
 impl Store {
-    pub async fn usage(
-        &self,
-        filter: Filter,
-        groups: &[Group],
-        paging: &Paging,
-    ) -> Result<List<Sum>> {
-        let skipped: u32 = match &paging.cursor {
+    pub async fn usage(&self, filter: Filter, paging: &Paging) -> Result<List<Sum>> {
+        let skipped: u32 = match paging.cursor() {
             Some(cursor) => cursor
                 .parse()
                 .map_err(|_| Error::Invalid("`cursor` is not a nextCursor of this list".into()))?,
             None => 0,
         };
+        let groups = filter.groups();
         let is_grouped_by = [Group::Day, Group::Session, Group::Key, Group::Model]
             .map(|group| groups.contains(&group));
 
@@ -77,7 +107,7 @@ impl Store {
                  CASE WHEN sum(calls) > sum(unpriced_calls) THEN sum(cost)::float8 / 1e9 END \
                  AS cost_usd
              FROM usage WHERE ($1::text IS NULL OR workspace_id = $1) \
-                 AND ($2::text IS NULL OR session_id = $2)
+                 AND ($2::text IS NULL OR session_id = $2) AND ($8::text IS NULL OR key_name = $8)
                  AND day BETWEEN coalesce($3, '-infinity'::date) AND coalesce($4, 'infinity'::date)
              GROUP BY 1, 2, 3, 4, 5, 6 ORDER BY 1, 2, 3, 4, 5, 6 OFFSET $6 LIMIT $7",
         );
@@ -85,11 +115,12 @@ impl Store {
             .persistent(false)
             .bind(filter.workspace_id)
             .bind(filter.session_id)
-            .bind(filter.from)
-            .bind(filter.to)
+            .bind(filter.from.map(|time| time.date_naive()))
+            .bind(filter.to.map(|time| time.date_naive()))
             .bind(is_grouped_by)
             .bind(i64::from(skipped))
             .bind(paging.limit as i64 + 1)
+            .bind(filter.key_name)
             .fetch_all(&self.database.searches)
             .await?;
 

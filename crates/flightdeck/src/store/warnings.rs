@@ -60,6 +60,14 @@ impl Readings {
     }
 }
 
+/// The budget that a workspace's stored settings give it, if this release can read that.
+pub(super) fn budget_in(mut settings: Overrides) -> Option<Budget> {
+    settings.retain(|key, _| key.starts_with("budget."));
+    let resolved =
+        WorkspaceSettings::resolve(&InstallSettings::default(), &known_settings(&settings));
+    Some(resolved.ok()?.budget)
+}
+
 impl Change<'_> {
     /// Records a warning for each budget whose mark the batch has passed. Call it once the totals
     /// have grown. Only one batch can pass a mark, so each warning comes once.
@@ -77,11 +85,8 @@ impl Change<'_> {
             .bind(Meter::ALL.map(Meter::setting));
         let budgeted: Vec<(String, Json<Overrides>)> = query.fetch_all(&mut *self.sql).await?;
 
-        for (id, Json(mut settings)) in budgeted {
-            settings.retain(|key, _| key.starts_with("budget."));
-            let resolved =
-                WorkspaceSettings::resolve(&InstallSettings::default(), &known_settings(&settings));
-            let Ok(WorkspaceSettings { budget, .. }) = resolved else {
+        for (id, Json(settings)) in budgeted {
+            let Some(budget) = budget_in(settings) else {
                 continue;
             };
             let growth = &growth[id.as_str()];

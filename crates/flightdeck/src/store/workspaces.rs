@@ -17,25 +17,25 @@ use crate::error::{Error, Result};
 #[serde(rename_all = "camelCase")]
 pub struct Workspace {
     pub id: String,
-    disabled: bool,
+    pub disabled: bool,
     #[sqlx(json)]
     pub settings: Overrides,
     /// As they are stored, so that a rule of a later release spoils no list of workspaces.
     #[schemars(with = "Vec<PolicySpec>", description = "")]
     pub policies: serde_json::Value,
-    created_at: Time,
+    pub created_at: Time,
 }
 
 #[derive(Serialize, sqlx::FromRow, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Upstream {
-    id: String,
-    workspace_id: String,
-    url: String,
-    header_names: Vec<String>,
+    pub id: String,
+    pub workspace_id: String,
+    pub url: String,
+    pub header_names: Vec<String>,
     #[serde(flatten)]
     #[sqlx(json(nullable))]
-    offer: Option<Offer>,
+    pub offer: Option<Offer>,
 }
 
 #[derive(Serialize, sqlx::FromRow, JsonSchema)]
@@ -46,7 +46,7 @@ pub struct Webhook {
     #[sqlx(try_from = "String")]
     pub format: Format,
     pub events: Vec<String>,
-    host: String,
+    pub host: String,
 }
 
 fn webhooks(workspace_id: Option<&str>) -> Listing {
@@ -72,6 +72,30 @@ fn upstreams(workspace_id: &str, plane: Plane) -> Listing {
         .filter("plane = ?", Some(plane.name()))
 }
 
+pub(super) fn one_workspace(id: &str) -> Listing {
+    by_id("workspaces").filter("id = ?", Some(id))
+}
+
+pub(super) fn one_upstream(workspace_id: &str, plane: Plane, id: &str) -> Listing {
+    upstreams(workspace_id, plane).filter("id = ?", Some(id))
+}
+
+pub(super) fn one_webhook(workspace_id: &str, id: &str) -> Listing {
+    webhooks(Some(workspace_id)).filter("id = ?", Some(id))
+}
+
+impl Workspace {
+    /// Its policies, in order.
+    pub fn rules(&self) -> Result<Vec<PolicySpec>> {
+        serde_json::from_value(self.policies.clone()).map_err(|why| {
+            Error::Internal(format!(
+                "this release cannot read the policies of `{}`: {why}",
+                self.id
+            ))
+        })
+    }
+}
+
 impl Store {
     pub async fn workspaces(
         &self,
@@ -84,11 +108,16 @@ impl Store {
             .await
     }
 
+    /// Lists the ids of the workspaces, or only `only` if that exists.
+    pub async fn workspace_ids(&self, only: Option<&str>) -> Result<Vec<String>> {
+        let query = sqlx::query_scalar(
+            "SELECT id FROM workspaces WHERE $1::text IS NULL OR id = $1 ORDER BY id",
+        );
+        Ok(query.bind(only).fetch_all(&self.database.lookups).await?)
+    }
+
     pub async fn workspace(&self, id: &str) -> Result<Workspace> {
-        let workspace = by_id("workspaces")
-            .filter("id = ?", Some(id))
-            .first(&self.database.urgent)
-            .await?;
+        let workspace = one_workspace(id).first(&self.database.urgent).await?;
         workspace.ok_or_else(|| Error::no_workspace(id))
     }
 
@@ -119,8 +148,7 @@ impl Store {
     }
 
     pub async fn webhook(&self, workspace_id: &str, id: &str) -> Result<Webhook> {
-        let webhook = webhooks(Some(workspace_id))
-            .filter("id = ?", Some(id))
+        let webhook = one_webhook(workspace_id, id)
             .first(&self.database.urgent)
             .await?;
         webhook.ok_or_else(|| Error::not_in(workspace_id, "webhook", id))
@@ -138,8 +166,7 @@ impl Store {
     }
 
     pub async fn upstream(&self, workspace_id: &str, plane: Plane, id: &str) -> Result<Upstream> {
-        let upstream = upstreams(workspace_id, plane)
-            .filter("id = ?", Some(id))
+        let upstream = one_upstream(workspace_id, plane, id)
             .first(&self.database.urgent)
             .await?;
         upstream.ok_or_else(|| Error::not_in(workspace_id, plane.noun(), id))

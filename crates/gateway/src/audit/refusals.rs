@@ -1,6 +1,6 @@
 //! Records refusals. They are throttled, so that one runaway agent cannot fill the spool.
 
-use arrestor_rules::audit::{CallData, Event, RefusalThrottle, kind};
+use arrestor_rules::audit::{CallData, Counted, Event, RefusalThrottle, kind};
 use arrestor_rules::budget::Scope;
 use arrestor_rules::call::{Call, Plane, SessionId};
 use arrestor_rules::refusal::{Cause, Refusal};
@@ -107,7 +107,19 @@ impl Recorder {
     pub fn start_minute(&self) {
         *self.observation_throttle.lock() = RefusalThrottle::default();
         let throttle = std::mem::take(&mut *self.refusal_throttle.lock());
-        for counted in throttle.into_counts() {
+        self.record_counts(throttle.into_counts());
+    }
+
+    /// Records the refusals that were only counted so far, so that a live loop does not look idle.
+    pub fn record_early_counts(&self) {
+        if self.spool.has_room() {
+            let counts = self.refusal_throttle.lock().take_early_counts();
+            self.record_counts(counts);
+        }
+    }
+
+    fn record_counts(&self, counts: Vec<Counted>) {
+        for counted in counts {
             let data = CallData {
                 plane: Some(counted.plane),
                 code: Some(counted.cause.code_on(counted.plane).into()),

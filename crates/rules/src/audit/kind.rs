@@ -106,10 +106,85 @@ impl Step {
     }
 }
 
+/// Types of event that people look for together. A type may be in several groups.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, schemars::JsonSchema)]
+#[schemars(rename = "EventKind", rename_all = "lowercase")]
+pub enum Group {
+    Kills,
+    Approvals,
+    Changes,
+    Access,
+    Loops,
+    Refusals,
+    Budgets,
+    Content,
+    Calls,
+    Integrity,
+}
+
+impl Group {
+    pub const ALL: [(&str, Self); 10] = [
+        ("kills", Self::Kills),
+        ("approvals", Self::Approvals),
+        ("changes", Self::Changes),
+        ("access", Self::Access),
+        ("loops", Self::Loops),
+        ("refusals", Self::Refusals),
+        ("budgets", Self::Budgets),
+        ("content", Self::Content),
+        ("calls", Self::Calls),
+        ("integrity", Self::Integrity),
+    ];
+
+    pub fn holds(self, kind: &str) -> bool {
+        let ends_with_any = |endings: &[&str]| endings.iter().any(|ending| kind.ends_with(ending));
+        match self {
+            Self::Kills => ends_with_any(&["_KILLED", "_REVIVED", "_PAUSED", "_RESUMED"]),
+            Self::Approvals => kind.contains("_APPROVAL_"),
+            Self::Changes => ends_with_any(&[
+                "_CREATED",
+                "_UPDATED",
+                "_DELETED",
+                "_CHANGED",
+                "_REVOKED",
+                "_DISABLED",
+                "_ENABLED",
+            ]),
+            Self::Access => {
+                kind == SIGNED_IN || kind.starts_with("USER_") || kind.starts_with("TOKEN_")
+            }
+            Self::Loops => LOOP.is(kind),
+            Self::Refusals => {
+                let others = [REFUSALS_COUNTED, SESSION_KILL_ENFORCED, POLICY_OBSERVED];
+                DENIED.is(kind) || LOOP.is(kind) || others.contains(&kind)
+            }
+            Self::Budgets => kind.starts_with("BUDGET_"),
+            Self::Content => [PII_DETECTED, GUARDRAIL_TRIGGERED].contains(&kind),
+            Self::Calls => INTENT.is(kind) || RESULT.is(kind),
+            Self::Integrity => kind.starts_with("AUDIT_") || kind == REVOCATION_RECOVERED,
+        }
+    }
+}
+
 pub const MAIN: &str = "main";
 pub const A2A: &str = "a2a";
 
 /// The name of the audit chain that holds events of this type.
 pub fn chain(kind: &str) -> &'static str {
     if kind.starts_with("A2A_") { A2A } else { MAIN }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_type_is_in_a_group() {
+        for kind in ALL {
+            assert!(
+                Group::ALL.iter().any(|(_, group)| group.holds(kind)),
+                "{kind}"
+            );
+        }
+    }
 }

@@ -10,6 +10,9 @@ const RECORDS_PER_SESSION: u32 = 10;
 /// Stops a caller that invents a new session id for every call.
 const RECORDS_PER_KEY: u32 = 1000;
 
+/// How many counts of one key and cause may be written before their minute ends.
+const EARLY_COUNTS_PER_KEY: u32 = 300;
+
 /// Refusals that got no record of their own.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Counted {
@@ -32,6 +35,7 @@ struct SessionCounts {
 #[derive(Default)]
 struct KeyCounts {
     recorded: u32,
+    early_counts: u32,
     sessions: HashMap<Option<SessionId>, SessionCounts>,
 }
 
@@ -75,20 +79,34 @@ impl RefusalThrottle {
         gets_record
     }
 
-    pub fn into_counts(self) -> Vec<Counted> {
+    /// Takes the counts so far, so that people see them while the minute runs. A key with very
+    /// many keeps the rest until the minute ends.
+    pub fn take_early_counts(&mut self) -> Vec<Counted> {
+        self.take_counts(EARLY_COUNTS_PER_KEY)
+    }
+
+    pub fn into_counts(mut self) -> Vec<Counted> {
+        self.take_counts(u32::MAX)
+    }
+
+    fn take_counts(&mut self, max_per_key: u32) -> Vec<Counted> {
         let mut counts = Vec::new();
-        for ((workspace_id, key_name, (plane, cause)), key) in self.0 {
-            for (session, session_counts) in key.sessions {
+        for ((workspace_id, key_name, (plane, cause)), key) in &mut self.0 {
+            for (session, session_counts) in &mut key.sessions {
+                if key.early_counts >= max_per_key {
+                    break;
+                }
                 if session_counts.counted == 0 {
                     continue;
                 }
+                key.early_counts += 1;
                 counts.push(Counted {
                     workspace_id: workspace_id.clone(),
                     key_name: key_name.clone(),
-                    session,
-                    plane,
-                    cause,
-                    count: session_counts.counted,
+                    session: session.clone(),
+                    plane: *plane,
+                    cause: *cause,
+                    count: std::mem::take(&mut session_counts.counted),
                 });
             }
         }
@@ -139,6 +157,21 @@ mod tests {
             ),
             ("1", 15)
         );
+    }
+
+    #[test]
+    fn early_counts_are_bounded_and_give_no_new_records() {
+        let mut throttle = RefusalThrottle::default();
+        recorded(&mut throttle, Cause::Loop, [1; 10].into_iter());
+        let mut early = Vec::new();
+        for _ in 0..1000 {
+            assert_eq!(recorded(&mut throttle, Cause::Loop, [1].into_iter()), 0);
+            early.extend(throttle.take_early_counts());
+        }
+        assert_eq!(early.len(), EARLY_COUNTS_PER_KEY as usize);
+
+        early.extend(throttle.into_counts());
+        assert_eq!(early.iter().map(|it| it.count).sum::<u64>(), 1000);
     }
 
     #[test]

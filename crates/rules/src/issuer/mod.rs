@@ -25,7 +25,7 @@ const PUBLIC_ISSUERS: [&str; 3] = [
     "https://accounts.google.com",
 ];
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "kebab-case")]
 pub struct IssuerSpec {
     /// Its callers are named `ID:NAME`.

@@ -3,12 +3,14 @@
 //! Values stay as raw text: a 20-digit integer is never rounded, and unknown fields survive.
 
 mod canonical;
+mod outline;
 mod tokens;
 
 use std::borrow::Cow;
 use std::fmt;
 
 pub use canonical::{canonical_digest, check, digest_without, legible, value_digest};
+pub use outline::{Field, Form, Outline};
 use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;

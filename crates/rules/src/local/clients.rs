@@ -102,7 +102,7 @@ pub fn is_written_by_client(text: &str) -> bool {
         || (text.starts_with('<') && CLIENT_TAGS.iter().any(is_wrapped_in))
 }
 
-pub(super) fn known_tools() -> impl Iterator<Item = &'static str> {
+pub(crate) fn known_tools() -> impl Iterator<Item = &'static str> {
     SHELLS.into_iter().chain(READERS).chain(OTHER_TOOLS)
 }
 

@@ -36,6 +36,12 @@ static BACKSPACE_IN_PATTERN: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(source).expect("the pattern is valid")
 });
 
+/// A comparison by size with a number in quotes. That fails for an argument that is a number.
+static QUOTED_NUMBER: LazyLock<Regex> = LazyLock::new(|| {
+    let source = r#"[\w\])]\s*[<>]=?\s*['"]-?\d+(\.\d+)?['"]|['"]-?\d+(\.\d+)?['"]\s*[<>]"#;
+    Regex::new(source).expect("the pattern is valid")
+});
+
 /// One note for each rule that cannot match as it seems to be meant.
 pub fn idle_rules(
     settings: &WorkspaceSettings,
@@ -50,12 +56,18 @@ pub fn idle_rules(
 }
 
 /// What keeps a rule from doing what it seems to say, in any mode.
-fn mistake_in(policy: &PolicySpec) -> Option<&'static str> {
+pub(crate) fn mistake_in(policy: &PolicySpec) -> Option<&'static str> {
     let when = policy.when.as_deref()?;
     if BACKSPACE_IN_PATTERN.is_match(when) {
         return Some(
             "looks for a backspace, which is what `\\b` means in plain quotes. \
              For a word boundary, write the pattern as r'…'",
+        );
+    }
+    if QUOTED_NUMBER.is_match(when) {
+        return Some(
+            "compares with a number in quotes, which is text. It cannot judge a call that sends \
+             a number, and denies it. Leave the quotes out",
         );
     }
     if variables_in(when).ok()? != ["command"] || names_plane(policy, "local") {

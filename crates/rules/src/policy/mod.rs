@@ -4,6 +4,7 @@ mod condition;
 mod cost;
 #[cfg(test)]
 mod tests;
+pub mod trial;
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -221,6 +222,29 @@ impl Rule {
         operation
     }
 
+    /// Whether `planes` and `tools` cover the call, under any of its names.
+    fn covers_call(&self, call: &Call, operation: &str) -> bool {
+        let other_names = call.other_names().iter().map(String::as_str);
+        let mut names = std::iter::once(operation).chain(other_names);
+        names.any(|name| self.covers(call.plane, name))
+    }
+
+    /// Whether the rule matches a call, or why its `when` cannot be evaluated.
+    fn matches<'a>(
+        &self,
+        facts: Facts<'a>,
+        parsed: &ParsedArguments<'a>,
+        operation: &str,
+    ) -> Result<bool, String> {
+        if !self.covers_call(facts.call, operation) {
+            return Ok(false);
+        }
+        match &self.when {
+            Some(when) => when.holds(facts, parsed, self.name_in_condition(facts.call, operation)),
+            None => Ok(true),
+        }
+    }
+
     /// The action and its reason, if the rule matches. A rule that cannot be evaluated denies.
     fn apply<'a>(
         &self,
@@ -228,18 +252,8 @@ impl Rule {
         parsed: &ParsedArguments<'a>,
         operation: &str,
     ) -> Option<(Action, String)> {
-        let call = facts.call;
-        let other_names = call.other_names().iter().map(String::as_str);
-        let mut names = std::iter::once(operation).chain(other_names);
-        if !names.any(|name| self.covers(call.plane, name)) {
-            return None;
-        }
-
         let id = &self.spec.id;
-        let holds = match &self.when {
-            Some(when) => when.holds(facts, parsed, self.name_in_condition(call, operation)),
-            None => Ok(true),
-        };
+        let holds = self.matches(facts, parsed, operation);
         match holds {
             Ok(true) => {}
             Ok(false) => return None,

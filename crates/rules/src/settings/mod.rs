@@ -8,7 +8,9 @@ use std::collections::BTreeMap;
 
 pub use install::{InstallSettings, LoopSettings};
 use serde_json::{Map, Value};
-pub use workspace::{DEFAULT_UPSTREAM_IDLE_TIMEOUT, McpRefusals, WhenMissing, WorkspaceSettings};
+pub use workspace::{
+    DEFAULT_UPSTREAM_IDLE_TIMEOUT, McpRefusals, RECOMMENDED, WhenMissing, WorkspaceSettings,
+};
 
 use crate::text::{excerpt, visible};
 

@@ -70,6 +70,15 @@ pub struct WorkspaceSettings {
     pub fsync_intent: bool,
 }
 
+/// What a new workspace should set. These are no defaults, since those must not change what a
+/// workspace that exists refuses.
+pub const RECOMMENDED: [(&str, &str); 4] = [
+    ("agentic.loop-detection.match", "progress"),
+    ("local-tools.mode", "enforce"),
+    ("session.when-missing", "conversation"),
+    ("kill.interrupts-streams", "true"),
+];
+
 /// Every workspace setting.
 const CATALOGUE: &[Setting<WorkspaceSettings>] = &[
     ("agentic.loop-detection.enabled", |settings, value| {

@@ -3,22 +3,24 @@
 
 mod issuers;
 mod keys;
+mod parts;
 mod policies;
 mod token_callers;
 mod upstreams;
 mod webhooks;
 mod workspaces;
 
-use arrestor_rules::audit::PLATFORM;
 use arrestor_rules::call::Plane;
 use arrestor_rules::fleet::{KeySpec, WorkspaceSpec};
 use arrestor_rules::issuer;
 use arrestor_rules::upstream::upstream_uri;
+pub use parts::Part;
+pub use policies::marked_ids;
 use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::Value;
 
-use super::change::{Change, event};
+use super::change::{Change, event, with_reason};
 use super::listed_tools::find_idle_rules;
 use super::settings::install_settings_from;
 use super::{Store, Versions};
@@ -31,19 +33,23 @@ pub struct Edit<'a> {
     actor: &'a Actor,
     /// The workspaces whose configuration was given, whether or not that changes it.
     applied_to: Vec<String>,
+    /// Why the actor makes it, for the audit.
+    pub reason: Option<String>,
+    /// Whether it only compares, and so lets a URL pass that the actor could not set.
+    only_compares: bool,
     report: Report,
 }
 
 #[derive(Default, Serialize, JsonSchema)]
 pub struct Report {
-    changes: Vec<Difference>,
+    pub changes: Vec<Difference>,
     /// What was left as it is, or looks like a mistake.
     pub notes: Vec<String>,
 }
 
-#[derive(Serialize, JsonSchema)]
+#[derive(PartialEq, Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-struct Difference {
+pub struct Difference {
     /// The audit event that records it.
     #[serde(rename = "type")]
     kind: &'static str,
@@ -64,6 +70,8 @@ impl Store {
             change,
             actor,
             applied_to: Vec::new(),
+            reason: None,
+            only_compares: false,
             report: Report::default(),
         })
     }
@@ -75,6 +83,7 @@ impl Store {
         actor: &'a Actor,
         specs: &[WorkspaceSpec],
         prune: bool,
+        reason: Option<String>,
     ) -> Result<Edit<'a>> {
         let mut changed = Vec::new();
         let mut notes = Vec::new();
@@ -91,6 +100,7 @@ impl Store {
         let changed_ids: Vec<&String> = changed.iter().map(|spec| &spec.id).collect();
         let mut edit = self.edit(actor, &changed_ids).await?;
         edit.report.notes = notes;
+        edit.reason = reason;
         for spec in changed {
             edit.apply(spec, prune).await?;
         }
@@ -98,12 +108,17 @@ impl Store {
         Ok(edit)
     }
 
-    /// Deletes a workspace. It locks the platform's chain too, because the workspace's users and
-    /// tokens go with it, and those are on record there.
-    pub async fn delete_workspace<'a>(&'a self, actor: &'a Actor, id: &str) -> Result<Edit<'a>> {
-        let mut edit = self.edit(actor, &[PLATFORM, id]).await?;
-        edit.delete_workspace(id).await?;
-        Ok(edit)
+    /// Returns what applying `spec` would change, and changes nothing.
+    pub async fn compare(
+        &self,
+        actor: &Actor,
+        spec: &WorkspaceSpec,
+        prune: bool,
+    ) -> Result<Report> {
+        let mut edit = self.edit(actor, &[&spec.id]).await?;
+        edit.only_compares = true;
+        edit.apply(spec, prune).await?;
+        Ok(edit.abandon())
     }
 
     /// Begins an edit of a workspace that must exist.
@@ -238,7 +253,7 @@ impl Edit<'_> {
     /// private address. It refuses a URL that plainly does.
     async fn check_confinement(&mut self, workspace_id: &str, url: &str) -> Result<bool> {
         let install = install_settings_from(&self.change.install_settings().await?)?;
-        let is_confined = self.actor.workspace_id.is_some();
+        let is_confined = self.actor.workspace_id.is_some() && !self.only_compares;
         let uri = upstream_uri(url).map_err(|why| invalid(workspace_id, why))?;
         install
             .reach(is_confined)
@@ -255,8 +270,9 @@ impl Edit<'_> {
         data: Value,
         summary: String,
     ) {
+        let recorded = with_reason(data.clone(), self.reason.as_deref());
         self.change
-            .record(&event(kind, workspace_id, &data).by(&self.actor.name));
+            .record(&event(kind, workspace_id, recorded).by(&self.actor.name));
         self.report.changes.push(Difference {
             kind,
             workspace_id: workspace_id.into(),

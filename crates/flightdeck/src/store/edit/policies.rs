@@ -54,7 +54,7 @@ impl Edit<'_> {
 
 /// Lists the policies' ids, with `+` before a new one, `~` before a changed one and `-` before one
 /// that is gone.
-fn marked_ids(before: &[PolicySpec], after: &[PolicySpec]) -> Vec<String> {
+pub fn marked_ids(before: &[PolicySpec], after: &[PolicySpec]) -> Vec<String> {
     let mut ids = Vec::new();
     for policy in after {
         let marked = match before.iter().find(|old| old.id == policy.id) {

@@ -33,14 +33,20 @@ impl Edit<'_> {
 
     /// Deletes a workspace with its users and tokens, and revokes its keys. Its sessions and its
     /// audit chain stay.
-    pub(super) async fn delete_workspace(&mut self, id: &str) -> Result<()> {
+    ///
+    /// The edit must have locked the platform's chain too, where users and tokens are on record.
+    pub async fn delete_workspace(&mut self, id: &str) -> Result<()> {
         let exists = self.is_disabled(id).await?.is_some();
         if !exists {
             return Err(Error::no_workspace(id));
         }
 
         self.change
-            .delete_principals(&self.actor.name, Selection::AllOf { workspace_id: id })
+            .delete_principals(
+                &self.actor.name,
+                Selection::AllOf { workspace_id: id },
+                self.reason.as_deref(),
+            )
             .await?;
         self.prune(&WorkspaceSpec::named(id.into())).await?;
         self.change.resume_all(id, &self.actor.name).await?;

@@ -1,0 +1,184 @@
+//! The queue of approvals, their history, and one approval.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use arrestor_rules::json::Outline;
+use arrestor_rules::text::excerpt;
+use chrono::TimeDelta;
+
+use super::prelude::*;
+use crate::error::Result;
+use crate::service::Service;
+use crate::service::approvals::Outlines;
+use crate::store::approvals::{Approval, Filter, Sort, Status};
+use crate::store::calls::{self, Call};
+
+const QUEUE_PAGE_SIZE: usize = 20;
+const PRECEDING_CALLS: usize = 4;
+const PRECEDING_CALLS_WAIT: Duration = Duration::from_secs(1);
+
+struct Card {
+    approval: Approval,
+    outlines: Arc<Outlines>,
+    /// The session's calls before this one, newest first. `None` if they could not be read in time.
+    preceding: Option<Vec<Call>>,
+}
+
+impl Card {
+    /// Names the call for the notice about its decision.
+    fn subject(&self) -> String {
+        let call = &self.approval.subject;
+        let session = match &call.session_id {
+            Some(id) => format!("session {id}"),
+            None => "no session".into(),
+        };
+        let fields = self.outlines.arguments.fields.iter();
+        let arguments = Vec::from_iter(fields.map(|it| format!("{}: {}", it.path, it.text)));
+        let arguments = excerpt(&arguments.join(", ")).replace(['\r', '\n'], " ");
+        format!(
+            "{} ({arguments}) on {}, {session}",
+            call.tool, call.server_id
+        )
+        .shown()
+    }
+}
+
+async fn cards(service: &Service, approvals: Vec<Approval>) -> Result<Vec<Card>> {
+    let mut cards = Vec::new();
+    for approval in approvals {
+        cards.push(Card {
+            outlines: service.brief_outlines(&approval).await?,
+            approval,
+            preceding: None,
+        });
+    }
+
+    // Reviewers can decide without the preceding calls, so the page waits only briefly for them.
+    let add_preceding_calls = async {
+        for card in &mut cards {
+            card.preceding = preceding_calls(service, &card.approval).await.ok();
+        }
+    };
+    tokio::time::timeout(PRECEDING_CALLS_WAIT, add_preceding_calls)
+        .await
+        .ok();
+    Ok(cards)
+}
+
+async fn preceding_calls(service: &Service, approval: &Approval) -> Result<Vec<Call>> {
+    let subject = &approval.subject;
+    if subject.session_id.is_none() {
+        return Ok(Vec::new());
+    }
+    let filter = calls::Filter {
+        workspace_id: Some(subject.workspace_id.clone()),
+        session_id: subject.session_id.clone(),
+        to: Some(approval.requested_at - TimeDelta::microseconds(1)),
+        ..calls::Filter::default()
+    };
+    // The held call itself reached its gateway a moment before it was held.
+    let mut calls = service
+        .calls(filter, &Paging::first(PRECEDING_CALLS + 1))
+        .await?
+        .items;
+    calls.retain(|call| call.approval_id != Some(subject.id));
+    calls.truncate(PRECEDING_CALLS);
+    Ok(calls)
+}
+
+#[derive(Template)]
+#[template(path = "approvals.html")]
+struct Queue<'a> {
+    request: &'a PageRequest,
+    cards: Vec<Card>,
+    next_cursor: Option<String>,
+}
+
+pub async fn queue(request: PageRequest) -> Page {
+    let filter = Filter {
+        status: Some(Status::Pending),
+        sort: Some(Sort::ExpiresAt),
+        ..request.filter()?
+    };
+    let service = &request.service;
+    let page = service
+        .approvals(filter, &request.paging(QUEUE_PAGE_SIZE))
+        .await?;
+    Ok(render(&Queue {
+        request: &request,
+        cards: cards(service, page.items).await?,
+        next_cursor: page.next_cursor,
+    }))
+}
+
+async fn named_card(request: &PageRequest) -> Result<Card> {
+    let service = &request.service;
+    let approval = service.approval_in_brief(request.required("id")?).await?;
+    Ok(cards(service, vec![approval]).await?.remove(0))
+}
+
+/// Renders the queue with only one approval, decided or not. The script reads it when a card has
+/// left the queue's page.
+pub async fn card(request: PageRequest) -> Page {
+    Ok(render(&Queue {
+        request: &request,
+        cards: vec![named_card(&request).await?],
+        next_cursor: None,
+    }))
+}
+
+#[derive(Template)]
+#[template(path = "approval.html")]
+struct OneApproval<'a> {
+    request: &'a PageRequest,
+    card: Card,
+}
+
+pub async fn one(mut request: PageRequest) -> Page {
+    let card = named_card(&request).await?;
+    request.set_default("workspace_id", &card.approval.subject.workspace_id);
+    Ok(render(&OneApproval {
+        request: &request,
+        card,
+    }))
+}
+
+#[derive(Template)]
+#[template(path = "whole_arguments.html")]
+struct WholeArguments {
+    request: PageRequest,
+    approval: Approval,
+    outlines: Outlines,
+}
+
+pub async fn whole_arguments(request: PageRequest) -> Page {
+    let id = request.required("id")?;
+    let approval = request.service.approval(request.chosen_id(), id).await?;
+    let page = WholeArguments {
+        request,
+        outlines: Outlines::of(&approval, Outline::whole).await,
+        approval,
+    };
+    // Megabytes of arguments must not hold up the threads that answer gateways.
+    let rendered = tokio::task::spawn_blocking(move || render(&page)).await;
+    Ok(rendered.expect("rendering does not panic"))
+}
+
+#[derive(Template)]
+#[template(path = "history.html")]
+struct History<'a> {
+    request: &'a PageRequest,
+    approvals: List<Approval>,
+}
+
+pub async fn history(request: PageRequest) -> Page {
+    let paging = request.paging(PAGE_SIZE);
+    Ok(render(&History {
+        request: &request,
+        approvals: request
+            .service
+            .approvals(request.filter()?, &paging)
+            .await?,
+    }))
+}

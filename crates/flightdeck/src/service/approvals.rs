@@ -1,0 +1,132 @@
+//! Lets reviewers find, read and decide approvals.
+
+use std::sync::Arc;
+
+use arrestor_rules::json::Outline;
+use arrestor_rules::roles::Need;
+use futures_util::stream::BoxStream;
+use hashlink::LruCache;
+use parking_lot::Mutex;
+use uuid::Uuid;
+
+use super::{Service, remarks};
+use crate::error::Result;
+use crate::store::approvals::{Approval, Channel, Decision, Filter};
+use crate::store::listing::{List, Paging};
+
+const MAX_KEPT_OUTLINES: usize = 200;
+
+/// All that a held call would send, laid out for a person.
+pub struct Outlines {
+    pub arguments: Outline,
+    pub extras: Outline,
+}
+
+impl Outlines {
+    /// Lays out an approval that was read in full. It takes long for megabytes, so that happens off
+    /// the threads that answer gateways.
+    pub async fn of(approval: &Approval, lay_out: fn(&str) -> Outline) -> Self {
+        let arguments = approval.arguments.0.clone();
+        let extras = approval.extras.0.clone();
+        let work = move || Self {
+            arguments: lay_out(arguments.get()),
+            extras: lay_out(extras.get()),
+        };
+        let outlines = tokio::task::spawn_blocking(work).await;
+        outlines.expect("laying out does not panic")
+    }
+}
+
+/// The brief outlines that were shown last. A queue is read again every few seconds, and what its
+/// calls would send never changes.
+pub struct KeptOutlines(Mutex<LruCache<Uuid, Arc<Outlines>>>);
+
+impl Default for KeptOutlines {
+    fn default() -> Self {
+        Self(Mutex::new(LruCache::new(MAX_KEPT_OUTLINES)))
+    }
+}
+
+impl Service {
+    pub async fn approvals(&self, mut filter: Filter, paging: &Paging) -> Result<List<Approval>> {
+        filter.workspace_id = self.scope(filter.workspace_id).await?;
+        self.store().approvals(filter, paging).await
+    }
+
+    pub async fn approval(&self, workspace_id: Option<String>, id: &str) -> Result<Approval> {
+        let workspace_id = self.scope(workspace_id).await?;
+        self.store().approval(workspace_id.as_deref(), id).await
+    }
+
+    /// Reads an approval as a list has it, without long arguments.
+    pub async fn approval_in_brief(&self, id: &str) -> Result<Approval> {
+        let own = self.actor.workspace_id.as_deref();
+        self.store().approval_in_brief(own, id).await
+    }
+
+    pub async fn count_pending_approvals(&self, workspace_id: Option<String>) -> Result<i64> {
+        let workspace_id = self.scope(workspace_id).await?;
+        self.store()
+            .count_pending_approvals(workspace_id.as_deref())
+            .await
+    }
+
+    /// Lays out as much of a call as fits on its card.
+    pub async fn brief_outlines(&self, approval: &Approval) -> Result<Arc<Outlines>> {
+        let id = approval.subject.id;
+        let kept = self.app.kept_outlines.0.lock().get(&id).cloned();
+        if let Some(outlines) = kept {
+            return Ok(outlines);
+        }
+        let in_full = self.approval(None, &id.to_string()).await?;
+        let outlines = Arc::new(Outlines::of(&in_full, Outline::brief).await);
+        self.app.kept_outlines.0.lock().insert(id, outlines.clone());
+        Ok(outlines)
+    }
+
+    /// Streams every approval that matches, with its arguments in full.
+    pub async fn export_approvals(
+        self,
+        mut filter: Filter,
+    ) -> Result<BoxStream<'static, Result<Approval>>> {
+        filter.workspace_id = self.scope(filter.workspace_id).await?;
+        Ok(Box::pin(async_stream::try_stream! {
+            let mut paging = Paging::default();
+            loop {
+                let page = self.store().approvals(filter.clone(), &paging).await?;
+                for brief in page.items {
+                    yield self.store().approval(None, &brief.subject.id.to_string()).await?;
+                }
+                paging.cursor = page.next_cursor;
+                if paging.cursor.is_none() {
+                    break;
+                }
+            }
+        }))
+    }
+
+    pub async fn decide(
+        &self,
+        workspace_id: Option<String>,
+        id: &str,
+        approve: bool,
+        reason: Option<&str>,
+    ) -> Result<Approval> {
+        self.actor.require(Need::Decide)?;
+        let workspace_id = self.scope(workspace_id).await?;
+        let channel = if self.is_in_console() {
+            Channel::Console
+        } else {
+            Channel::Api
+        };
+        let decision = Decision {
+            approve,
+            actor: &self.actor.name,
+            channel,
+            reason: remarks::reason(reason)?,
+        };
+        self.store()
+            .decide(workspace_id.as_deref(), id, decision)
+            .await
+    }
+}

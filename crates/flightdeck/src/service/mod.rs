@@ -1,0 +1,90 @@
+//! What Flightdeck can do for one actor, as typed calls. The admin API and the console both use
+//! it, so one set of checks serves both.
+
+pub mod approvals;
+pub mod audit;
+pub mod calls;
+pub mod change;
+pub mod connections;
+pub mod fleet_files;
+pub mod gateways;
+pub mod keys;
+pub mod policies;
+pub mod principals;
+pub mod problems;
+pub mod remarks;
+pub mod sessions;
+pub mod spend;
+mod summaries;
+pub mod workspaces;
+
+use std::sync::Arc;
+
+use arrestor_rules::roles::Need;
+
+use crate::Shared;
+use crate::access::Actor;
+use crate::error::{Error, Result};
+use crate::store::Store;
+
+const MAX_CANDIDATES_SHOWN: usize = 20;
+
+#[derive(Clone)]
+pub struct Service {
+    app: Arc<Shared>,
+    pub actor: Actor,
+}
+
+impl Service {
+    pub fn new(app: Arc<Shared>, actor: Actor) -> Self {
+        Self { app, actor }
+    }
+
+    fn store(&self) -> &Store {
+        &self.app.store
+    }
+
+    /// Refuses an actor who may not do this in this workspace.
+    fn authorize(&self, need: Need, workspace_id: &str) -> Result<()> {
+        self.actor.require(need)?;
+        self.actor.enter(workspace_id)
+    }
+
+    /// Returns the workspace that a request is about: the one that it names, or else the one to
+    /// which the actor is limited. `None` stands for all of them.
+    async fn scope(&self, named: Option<String>) -> Result<Option<String>> {
+        let Some(id) = named.or(self.actor.workspace_id.clone()) else {
+            return Ok(None);
+        };
+        self.actor.enter(&id)?;
+        self.store().check_known(&id).await?;
+        Ok(Some(id))
+    }
+
+    /// Whether a person acts through the console. It refuses some slips that programs written
+    /// for the API may rely on.
+    fn is_in_console(&self) -> bool {
+        self.actor.csrf_token.is_some()
+    }
+}
+
+/// Returns the only candidate, if there is one. If there are several, the error asks for a choice.
+fn only_workspace(mut candidates: Vec<String>) -> Result<Option<String>> {
+    if candidates.len() <= 1 {
+        return Ok(candidates.pop());
+    }
+    let more = if candidates.len() > MAX_CANDIDATES_SHOWN {
+        ", …"
+    } else {
+        ""
+    };
+    candidates.truncate(MAX_CANDIDATES_SHOWN);
+    Err(Error::Invalid(format!(
+        "say which workspace with `workspace_id`: {}{more}",
+        candidates.join(", ")
+    )))
+}
+
+fn no_workspace_yet() -> Error {
+    Error::NotFound("there is no workspace yet".into())
+}
