@@ -96,6 +96,8 @@ services:
       ARRESTOR_LISTEN: 0.0.0.0:8090
       ARRESTOR_INTERNAL_LISTEN: 0.0.0.0:8443
       ARRESTOR_PUBLIC_URL: http://127.0.0.1:8090
+      # The balancer's published port.
+      ARRESTOR_GATEWAY_URL: http://127.0.0.1:8080
       ARRESTOR_CONFIG: /compose/config.yaml
     ports: ["127.0.0.1:8090:8090"]
     networks: [default, database]

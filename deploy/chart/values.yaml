@@ -104,8 +104,8 @@ flightdeck:
 gateway:
   # Three keep their shared history when one crashes.
   replicas: 3
-  # Where agents reach the gateways, for agent cards, MCP clients' sign-in and the Origin check.
-  # Empty means the Ingress's host, if there is one.
+  # Where agents reach the gateways, for agent cards, MCP clients' sign-in, the Origin check and the
+  # console's snippets. Empty means the Ingress's host. Without an Ingress, the snippets name the Service.
   publicUrl: ""
   # Disk for audit events that Flightdeck has not stored yet. Keep it below persistence.size.
   spoolSize: 1GiB

@@ -13,6 +13,7 @@ from .machine import ARRESTOR, run, variables
 
 GENERATED = ("arrestor-keys", "arrestor-flightdeck-tls", "arrestor-gateway-tls")
 BRIDGE = CHART / "ci/bridge-values.yaml"
+INGRESS = {"enabled": True, "host": "agents.example.com"}
 
 each_example = pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
 
@@ -125,6 +126,23 @@ def test_the_caps_reach_the_gateway_as_written(release: Release) -> None:
     [container] = gateway["spec"]["template"]["spec"]["containers"]
     assert {"name": "ARRESTOR_MAX_BUFFERED_SIZE", "value": "1GiB"} in container["env"]
     assert {"name": "ARRESTOR_MAX_CONNECTIONS", "value": "1000000"} in container["env"]
+
+
+@pytest.mark.parametrize(
+    ("gateway", "expected"),
+    [
+        ({"service": {"port": 80}}, "http://arrestor-gateway.{namespace}.svc:80"),
+        ({"ingress": INGRESS}, "http://agents.example.com"),
+        ({"ingress": {**INGRESS, "tlsSecret": "agents"}}, "https://agents.example.com"),
+        ({"ingress": INGRESS, "publicUrl": "https://example.com/agents"}, "https://example.com/agents"),
+    ],
+)
+def test_flightdeck_is_told_the_gateway_url(release: Release, gateway: object, expected: str) -> None:
+    rendered = release.helm("template", values={"gateway": gateway})
+    [flightdeck] = [one for one in yaml.safe_load_all(rendered) if one["kind"] == "Deployment"]
+    [container] = flightdeck["spec"]["template"]["spec"]["containers"]
+    url = expected.format(namespace=flightdeck["metadata"]["namespace"])
+    assert {"name": "ARRESTOR_GATEWAY_URL", "value": url} in container["env"]
 
 
 def test_the_longest_names_fit(release: Release) -> None:

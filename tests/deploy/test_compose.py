@@ -81,6 +81,13 @@ def test_secrets_are_generated_once_and_gateways_get_only_their_own(machine: Mac
     assert variables(file.read_text()).keys() == own
 
 
+def test_the_gateway_url_is_where_the_balancer_is_published() -> None:
+    resolved = services("")
+    [port] = resolved["balancer"]["ports"]
+    url = resolved["flightdeck"]["environment"]["ARRESTOR_GATEWAY_URL"]
+    assert url == f"http://{port['host_ip']}:{port['published']}"
+
+
 def test_ports_are_published_on_loopback_only() -> None:
     ports = [port for service in services("redis,monitoring").values() for port in service.get("ports", [])]
     assert {port["host_ip"] for port in ports} == {"127.0.0.1"}

@@ -14,6 +14,23 @@
 {{ include "arrestor.name" . }}.{{ (first .).Release.Namespace }}.svc
 {{- end }}
 
+{{/* Empty if the component has neither a public URL nor an Ingress. */}}
+{{- define "arrestor.publicUrl" -}}
+{{- $own := get (first .).Values (last .) -}}
+{{- if $own.publicUrl -}}
+{{ $own.publicUrl }}
+{{- else if $own.ingress.enabled -}}
+{{ empty $own.ingress.tlsSecret | ternary "http" "https" }}://{{ $own.ingress.host }}
+{{- end -}}
+{{- end }}
+
+{{/* Where agents call: the gateways' public URL, or else their Service. */}}
+{{- define "arrestor.gatewayUrl" -}}
+{{- $gateway := list . "gateway" -}}
+{{- $inCluster := printf "http://%s:%v" (include "arrestor.host" $gateway) .Values.gateway.service.port -}}
+{{ include "arrestor.publicUrl" $gateway | default $inCluster }}
+{{- end }}
+
 {{- define "arrestor.selector" -}}
 app.kubernetes.io/name: arrestor
 app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
@@ -126,10 +143,8 @@ lifecycle:
       name: {{ include "arrestor.keysSecret" $ }}
       key: ARRESTOR_METRICS_TOKEN
       optional: {{ not $.Values.monitoring.serviceMonitor.enabled }}
-{{- if $own.publicUrl }}
-- { name: ARRESTOR_PUBLIC_URL, value: {{ quote $own.publicUrl }} }
-{{- else if $own.ingress.enabled }}
-- { name: ARRESTOR_PUBLIC_URL, value: "{{ empty $own.ingress.tlsSecret | ternary "http" "https" }}://{{ $own.ingress.host }}" }
+{{- with include "arrestor.publicUrl" . }}
+- { name: ARRESTOR_PUBLIC_URL, value: {{ quote . }} }
 {{- end }}
 {{- if eq $.Values.tls.mode "mesh" }}
 - { name: ARRESTOR_INSECURE_PLAINTEXT, value: "true" }

@@ -41,6 +41,7 @@ spec:
             - { name: ARRESTOR_LISTEN, value: "0.0.0.0:8090" }
             - { name: ARRESTOR_INTERNAL_LISTEN, value: "0.0.0.0:8443" }
             - { name: ARRESTOR_CONFIG, value: /etc/arrestor/config/config.yaml }
+            - { name: ARRESTOR_GATEWAY_URL, value: {{ include "arrestor.gatewayUrl" . | quote }} }
             - name: ARRESTOR_DATABASE_URL
               valueFrom:
                 secretKeyRef:
