@@ -5,7 +5,7 @@ use reqwest::Method;
 use crate::harness::*;
 
 const MARKUP: &str = "<img src=x onerror=alert(1)>\"'";
-const PAGES: [&str; 10] = [
+const PAGES: [&str; 17] = [
     "",
     "sessions",
     "approvals",
@@ -16,6 +16,13 @@ const PAGES: [&str; 10] = [
     "audit",
     "settings",
     "connections",
+    "connect",
+    "callers",
+    "policies",
+    "policy",
+    "spend",
+    "webhook",
+    "workspaces",
 ];
 
 /// Fails on any script error or breach of the content security policy, and returns the page's text.
@@ -105,34 +112,16 @@ async fn a_person_signs_in_approves_a_call_and_kills_a_session_and_the_gateway_o
         &click(&mut browser, "Overview", "most errors").await,
         MARKUP,
     );
+    click(&mut browser, "Kill session", "Kill this session?").await;
     click(&mut browser, "Kill session", "Killed. Confirmed by g1.").await;
     agent
         .call("lookup")
         .await
         .refused(403, "mcp_session_killed");
-    click(&mut browser, MARKUP, "DENY 403").await;
-    click(&mut browser, "Revive", "Done.").await;
+    click(&mut browser, MARKUP, "has been killed").await;
+    click(&mut browser, "Revive", "Revive this session?").await;
+    click(&mut browser, "Revive", "Revived.").await;
     agent.call("lookup").await.ok();
-
-    click(&mut browser, "MCP Sessions", "Kill a session by id").await;
-    act(
-        &mut browser,
-        json!({ "fill": "Session id", "value": "never/seen?" }),
-    )
-    .await;
-    click(&mut browser, "Kill by id", "Killed.").await;
-    arrestor
-        .acme("never/seen?")
-        .call("lookup")
-        .await
-        .refused(403, "mcp_session_killed");
-    act(
-        &mut browser,
-        json!({ "fill": "Session id", "value": MARKUP }),
-    )
-    .await;
-    click(&mut browser, "Kill by id", "Killed.").await;
-    arrestor.admin.events("AGENT_SESSION_KILLED", 2).await;
     click(&mut browser, "Sign out", "Admin token").await;
 }
 
@@ -190,58 +179,6 @@ async fn a_link_that_needs_sign_in_takes_only_a_person_who_may_decide() {
     assert_eq!(
         arrestor.admin.event("MCP_APPROVAL_GRANTED").await["actor"],
         "user:Desk@example.com"
-    );
-}
-
-#[tokio::test]
-async fn every_page_fits_a_phone_and_settings_are_previewed_before_they_are_saved() {
-    let arrestor = Deployment::start().await;
-    let (url, mut phone) = (&arrestor.flightdeck.url, Driven::browser(&["--phone"]));
-    for _ in 0..3 {
-        arrestor.acme(&"long".repeat(60)).call(MARKUP).await.ok();
-    }
-    arrestor.admin.events("MCP_TOOL_RESULT", 3).await;
-    act(&mut phone, json!({ "goto": format!("{url}/users") })).await;
-    act(
-        &mut phone,
-        json!({ "fill": "Admin token", "value": arrestor.secrets["ARRESTOR_OWNER_TOKEN"] }),
-    )
-    .await;
-    click(&mut phone, "Sign in", "Users and Tokens").await;
-    for page in PAGES {
-        assert_says(
-            &act(&mut phone, json!({ "goto": format!("{url}/{page}") })).await,
-            "Sign out",
-        );
-    }
-    act(&mut phone, json!({ "fill": "Key name", "value": "second" })).await;
-    let shown = click(&mut phone, "Create key", "Copy the secret").await;
-    let secret = shown
-        .split_whitespace()
-        .find(|word| word.starts_with("ark_"))
-        .unwrap();
-
-    act(&mut phone, json!({ "goto": format!("{url}/settings") })).await;
-    act(
-        &mut phone,
-        json!({ "fill": "agentic.loop-detection.repetition-threshold", "value": "2" }),
-    )
-    .await;
-    click(
-        &mut phone,
-        "Preview on the last 7 days",
-        "1 would be refused",
-    )
-    .await;
-    assert_eq!(
-        arrestor.admin.get("workspaces/acme/settings").await.ok(),
-        json!({})
-    );
-    click(&mut phone, "Save settings", "Confirmed by g1").await;
-    let agent = arrestor.gateways[0].agent(secret, "run");
-    assert_eq!(
-        [agent.call("a").await.status, agent.call("a").await.status],
-        [200, 429]
     );
 }
 
@@ -318,69 +255,4 @@ async fn a_cookie_changes_nothing_from_another_site_and_shows_only_its_own_works
         .await
         .ok();
     assert_eq!(visit(Method::GET, "sessions").await.status, 303);
-}
-
-#[tokio::test]
-async fn saving_a_form_loses_neither_stored_prices_nor_a_draft_in_another() {
-    let arrestor = Deployment::with(Setup {
-        gateways: 0,
-        ..Setup::default()
-    })
-    .await;
-    let prices = json!({ "m-*": { "input": 2.5, "output": 10.0 } });
-    let provider = json!({ "url": arrestor.upstream.url, "api": "anthropic", "models": ["m-*"], "prices": prices });
-    arrestor
-        .admin
-        .put("workspaces/acme/providers/main", provider)
-        .await
-        .ok();
-    let (page, mut browser) = (
-        format!("{}/connections?workspace_id=acme", arrestor.flightdeck.url),
-        Driven::browser(&[]),
-    );
-    act(&mut browser, json!({ "goto": page })).await;
-    act(
-        &mut browser,
-        json!({ "fill": "Admin token", "value": arrestor.admin.token("owner").await }),
-    )
-    .await;
-    click(&mut browser, "Sign in", "Model providers").await;
-    for (label, value) in [
-        ("Key name", "drafted"),
-        ("Provider id", "main"),
-        ("API key", "rotated"),
-    ] {
-        act(&mut browser, json!({ "fill": label, "value": value })).await;
-    }
-    click(&mut browser, "Save provider", "Done.").await;
-    arrestor.admin.event("PROVIDER_UPDATED").await;
-    assert_has(
-        &arrestor
-            .admin
-            .get("workspaces/acme/providers/main")
-            .await
-            .ok(),
-        json!({ "api": "anthropic", "prices": prices }),
-    );
-    assert_says(
-        &click(&mut browser, "Create key", "Copy the secret").await,
-        "drafted",
-    );
-
-    let webhook = json!({ "format": "slack", "url": arrestor.upstream.url, "events": "*KILLED" });
-    arrestor
-        .admin
-        .put("workspaces/acme/webhooks/chat", webhook)
-        .await
-        .ok();
-    act(&mut browser, json!({ "goto": page })).await;
-    for (label, value) in [("Events", "*LOOP*"), ("Webhook id", "chat")] {
-        act(&mut browser, json!({ "fill": label, "value": value })).await;
-    }
-    click(
-        &mut browser,
-        "Save webhook",
-        "slack to 127.0.0.1 for *LOOP*",
-    )
-    .await;
 }

@@ -331,9 +331,6 @@ async fn the_command_line_and_the_console_show_the_extras() {
         .await
         .success();
     assert_says(&shown, r#""tenant": "ours""#);
-    assert_says(
-        &arrestor.console_page("approvals").await,
-        "tenant&#34;: &#34;ours",
-    );
+    assert_says(&arrestor.console_page("approvals").await, ".tenant</dt>");
     held.abort();
 }

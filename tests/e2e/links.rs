@@ -150,12 +150,7 @@ async fn a_person_reads_the_call_as_text_and_approves_it_on_a_phone() {
         &page,
         json!({ "status": 200, "overflows": false, "problems": [] }),
     );
-    for words in [
-        "Approve this call?",
-        "payment_refund",
-        r#""amount": 40"#,
-        markup,
-    ] {
+    for words in ["Approve this call?", "payment_refund", "amount\n40", markup] {
         assert_says(page["text"].as_str().unwrap(), words);
     }
     phone

@@ -439,7 +439,7 @@ async fn by_default_rules_only_tell_what_they_would_do_and_a_replay_agrees() {
         "policy `no-shell` names the tool `Bash`",
     );
     assert_says(
-        &arrestor.console_page("settings?workspace_id=acme").await,
+        &arrestor.console_page("policies?workspace_id=acme").await,
         "Check this rule",
     );
 

@@ -90,7 +90,7 @@ async fn a_pause_stops_one_caller_on_every_plane_and_tells_it_the_message_alone(
         .success();
     assert_eq!(listed.matches("by owner").count(), 1, "{listed}");
     assert_says(
-        &arrestor.console_page("connections?workspace_id=acme").await,
+        &arrestor.console_page("callers?workspace_id=acme").await,
         "suspected fraud",
     );
 

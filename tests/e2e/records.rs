@@ -258,8 +258,10 @@ async fn a_voided_grant_names_both_who_approved_it_and_who_voided_it() {
         }
     }
     let history = arrestor.console_page("approvals/history").await;
-    assert_says(&history, "token:admin<small>checked");
-    assert_says(&history, "Then voided by owner");
+    assert_says(
+        &history,
+        "Approved by token:admin: checked. Then voided by owner",
+    );
 }
 
 #[tokio::test]

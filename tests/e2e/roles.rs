@@ -133,7 +133,8 @@ async fn no_workspace_can_read_or_change_another() {
     foreign.call("lookup").await.ok();
     let _held = foreign.begin("held", json!({}));
     let approval = arrestor.admin.pending().await;
-    arrestor.admin.event("MCP_TOOL_RESULT").await;
+    let result = arrestor.admin.event("MCP_TOOL_RESULT").await;
+    let call = result["data"]["callId"].as_str().unwrap();
     let admin = Admin::new(
         &arrestor.flightdeck.url,
         &arrestor.admin.token("admin").await,
@@ -146,7 +147,8 @@ async fn no_workspace_can_read_or_change_another() {
     for (method, route) in operations(&arrestor).await {
         let id = match route.split('/').next() {
             Some("sessions") => "globex-run",
-            Some("approvals") => &approval,
+            Some("approvals" | "actions") => &approval,
+            Some("calls") => call,
             _ => "globex",
         };
         let (path, action) = (

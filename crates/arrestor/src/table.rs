@@ -86,8 +86,9 @@ fn describe_pause(json: Option<&RawValue>) -> String {
 pub fn member_lines(response: &Object, names: &[&str]) -> String {
     let mut lines = String::new();
     for name in names {
-        if let Some(value) = response.member(name) {
-            lines += &format!("{name}: {}\n", cell(Some(value)));
+        let value = cell(response.member(name));
+        if !value.is_empty() {
+            lines += &format!("{name}: {value}\n");
         }
     }
     lines

@@ -16,7 +16,7 @@
 import { confirmAction } from "./dialog.js";
 import { clearErrors, FieldError, keepChangesAcross, readFields, showError } from "./fields.js";
 import { markFinished, refreshAfterAction } from "./live.js";
-import { say, sayOnNextPage } from "./notice.js";
+import { dismiss, say, sayOnNextPage } from "./notice.js";
 import { markActedOn } from "./patch.js";
 import { newActionId, parseJson, Refusal, send, settleAction, withQuery } from "./requests.js";
 import { showSecret } from "./small_controls.js";
@@ -133,17 +133,15 @@ async function showFailure(form, subject, error) {
     const advice =
       "The form now has their version with your changes on top. Check it, and save again.";
     showError(form, `${asSentence(error.message)} ${theirs.join(" ")} ${advice}`, null);
-    say("Nothing was saved, because someone else saved first.", "bad", subject);
+    dismiss();
     return;
   }
 
   const isAboutInput = error instanceof FieldError || error instanceof Refusal;
-  const isShown = isAboutInput && showError(form, asSentence(error.message), error.field);
-  say(
-    isShown ? "Nothing was saved. The form says why." : asSentence(error.message),
-    "bad",
-    subject,
-  );
+  const message = asSentence(error.message);
+  // A notice about an earlier action would contradict the error, and could cover it.
+  if (isAboutInput && showError(form, message, error.field)) dismiss();
+  else say(message, "bad", subject);
 }
 
 // The API's messages begin in lower case, and have no full stop.

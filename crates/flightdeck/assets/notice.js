@@ -21,7 +21,7 @@ export function sayOnNextPage(text, tone, subject) {
   sessionStorage.setItem(NEXT_NOTICE, JSON.stringify([text, tone, subject]));
 }
 
-function dismiss() {
+export function dismiss() {
   const notice = document.querySelector("#notice");
   notice.className = "";
   notice.replaceChildren();

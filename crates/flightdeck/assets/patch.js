@@ -18,9 +18,13 @@ export function markActedOn(element) {
   actedAt.set(element, performance.now());
 }
 
-// Nodes with the same identity are matched in their order.
+// A fact in a list is known by its term. Nodes with the same identity are matched in their order.
 function identityOf(node) {
-  return `${node.nodeName} ${node.id ?? ""} ${node.dataset?.row ?? ""}`;
+  if (!(node instanceof Element)) return node.nodeName;
+  // A form's `id` property is its field of that name, if it has one.
+  const id = node.getAttribute("id") ?? node.getAttribute("data-row");
+  const term = node.firstElementChild?.matches("dt") ? node.firstElementChild.textContent : "";
+  return `${node.nodeName} ${id} ${term}`;
 }
 
 // Moves the focus out of an element that is about to go. From its new place, a second Enter does

@@ -1,7 +1,7 @@
 // One page of a headless Chromium, driven by JSON lines. Labels and names match in full.
 //   {"goto": URL}    {"fill": LABEL, "value": TEXT}    {"click": NAME}    {"waitFor": TEXT}
 // Each is answered with {"url", "status", "title", "text", "overflows", "problems"}.
-// It agrees when a page asks for confirmation. A command that fails ends the process with status 1.
+// While a dialog is open, clicks go to it. A command that fails ends the process with status 1.
 
 import { createInterface } from "node:readline";
 import { parseArgs } from "node:util";
@@ -13,10 +13,13 @@ const actions = {
   goto: (page, url) => page.goto(url),
   fill: (page, label, value) => page.getByLabel(label, { exact: true }).fill(value),
   // Playwright returns once a navigation that the click starts has committed.
-  click: (page, name) =>
-    named(page, "button", name)
-      .or(named(page, "link", name))
-      .click(),
+  click: async (page, name) => {
+    const dialog = page.getByRole("dialog");
+    const scope = (await dialog.count()) > 0 ? dialog : page;
+    await named(scope, "button", name)
+      .or(named(scope, "link", name))
+      .click();
+  },
   waitFor: (page, text) => page.getByText(text).filter({ visible: true }).first().waitFor(),
 };
 

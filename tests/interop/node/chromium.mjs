@@ -25,7 +25,7 @@ function isProblem(message) {
   return message.type() === "error" || text.includes("Content Security Policy");
 }
 
-// Returns a list that gathers the page's errors. It agrees when the page asks for confirmation.
+// Returns a list that gathers the page's errors.
 export function watchForProblems(page) {
   const problems = [];
   page.on("console", (message) => {
@@ -33,7 +33,6 @@ export function watchForProblems(page) {
   });
   page.on("pageerror", (error) => problems.push(`page error: ${error.message}`));
   page.on("dialog", (dialog) => {
-    if (dialog.type() === "confirm") return dialog.accept();
     problems.push(`${dialog.type()} dialog: ${dialog.message()}`);
     // Dismissing a beforeunload dialog would cancel the navigation.
     return dialog.type() === "beforeunload" ? dialog.accept() : dialog.dismiss();

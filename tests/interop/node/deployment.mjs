@@ -18,8 +18,8 @@ export async function eventually(what, probe) {
 }
 
 export class Deployment {
-  constructor({ flightdeck, token, gateway, key }) {
-    Object.assign(this, { flightdeck, token, gateway, key });
+  constructor({ flightdeck, token, gateway, key, upstream }) {
+    Object.assign(this, { flightdeck, token, gateway, key, upstream });
   }
 
   async admin(method, route, body) {
@@ -35,8 +35,12 @@ export class Deployment {
     return (await this.admin("GET", route)).items;
   }
 
-  send(session, tool, args) {
-    const headers = { authorization: `Bearer ${this.key}`, "x-session-id": session };
+  configure(settings) {
+    return this.admin("PUT", "workspaces/acme/settings", settings);
+  }
+
+  send(session, tool, args, key = this.key) {
+    const headers = { authorization: `Bearer ${key}`, "x-session-id": session };
     const body = JSON.stringify({ name: tool, arguments: args });
     return fetch(`${this.gateway}/mcp/crm/tools/call`, { method: "POST", headers, body });
   }
@@ -53,7 +57,8 @@ export class Deployment {
   hold(tool, { session = `run-${tool}`, args = {} } = {}) {
     // Most held calls are still waiting when the test ends.
     this.send(session, tool, args).catch(() => null);
-    const find = async () => (await this.list("approvals?limit=1000")).find((it) => it.tool === tool);
+    const route = `approvals?${new URLSearchParams({ search: tool })}`;
+    const find = async () => (await this.list(route)).find((it) => it.tool === tool);
     return eventually(`${tool} to be held`, find);
   }
 

@@ -158,7 +158,8 @@ fn describe_session(session: &Object) -> String {
 fn describe_change(session: &Object, verb: &str) -> String {
     let session_id = cell(session.member("sessionId"));
     let workspace_id = cell(session.member("workspaceId"));
-    let has_no_calls = cell(session.member("callCount")) == "0";
+    // Every call names its caller here, a held or a local one too.
+    let has_no_calls = cell(session.member("keyNames")).is_empty();
     let hint = if has_no_calls {
         " No call is on record for this id, so check its spelling."
     } else {

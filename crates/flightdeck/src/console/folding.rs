@@ -32,37 +32,54 @@ pub struct Loop {
 }
 
 /// Finds the loops among steps that are in the order in which they happened.
+///
+/// Exact repeats are found first, so that an earlier call with other arguments does not blur them.
 pub fn find_loops<T: PartialEq, A: PartialEq>(steps: &[Step<T, A>]) -> Vec<Loop> {
     let mut loops = Vec::new();
-    let mut start = 0;
+    let mut gap_start = 0;
+    for exact in loops_from(steps, 0, true) {
+        loops.extend(loops_from(&steps[..exact.steps.start], gap_start, false));
+        gap_start = exact.steps.end;
+        loops.push(exact);
+    }
+    loops.extend(loops_from(steps, gap_start, false));
+    loops
+}
+
+fn loops_from<T: PartialEq, A: PartialEq>(
+    steps: &[Step<T, A>],
+    mut start: usize,
+    needs_same_arguments: bool,
+) -> Vec<Loop> {
+    let mut loops = Vec::new();
     while start < steps.len() {
-        // Of two that are equally long, the last is taken, which has the shorter period.
-        let periods = (1..=MAX_PERIOD).rev();
-        let candidates = periods.filter_map(|period| loop_at(steps, start, period));
-        match candidates.max_by_key(|found| found.steps.len()) {
-            Some(found) => {
-                start = found.steps.end;
-                loops.push(found);
-            }
-            None => start += 1,
-        }
+        let lengths = (1..=MAX_PERIOD)
+            .filter_map(|period| loop_length(&steps[start..], period, needs_same_arguments));
+        let Some(length) = lengths.max() else {
+            start += 1;
+            continue;
+        };
+        loops.push(Loop {
+            steps: start..start + length,
+            has_same_arguments: needs_same_arguments,
+        });
+        start += length;
     }
     loops
 }
 
-/// Returns the loop with this period that begins at `start`, if there is one.
-fn loop_at<T: PartialEq, A: PartialEq>(
+/// If the steps begin with a loop of this period, returns how many of them it takes up.
+fn loop_length<T: PartialEq, A: PartialEq>(
     steps: &[Step<T, A>],
-    start: usize,
     period: usize,
-) -> Option<Loop> {
+    needs_same_arguments: bool,
+) -> Option<usize> {
     let mut calls: Vec<(&T, &Option<A>)> = Vec::new();
-    let mut end = start;
+    let mut length = 0;
     let mut is_flagged = false;
-    let mut has_same_arguments = true;
-    for step in &steps[start..] {
+    for step in steps {
         match step {
-            Step::Counted if calls.len() > period => is_flagged = true,
+            Step::Counted if calls.len() > period => {}
             Step::Counted | Step::Apart => break,
             Step::Call {
                 target,
@@ -71,25 +88,26 @@ fn loop_at<T: PartialEq, A: PartialEq>(
             } => {
                 if let Some(round_before) = calls.len().checked_sub(period) {
                     let (earlier_target, earlier_arguments) = calls[round_before];
-                    if earlier_target != target {
+                    let has_moved_on = needs_same_arguments && earlier_arguments != arguments;
+                    if earlier_target != target || has_moved_on {
                         break;
                     }
-                    has_same_arguments &= earlier_arguments == arguments;
                 }
                 is_flagged |= is_this_flagged;
                 calls.push((target, arguments));
             }
         }
-        end += 1;
+        length += 1;
     }
 
-    has_same_arguments &= calls.iter().any(|(_, arguments)| arguments.is_some());
     let rounds = calls.len() / period;
-    let is_loop = (is_flagged && rounds >= 2) || (has_same_arguments && rounds >= MIN_ROUNDS);
-    is_loop.then_some(Loop {
-        steps: start..end,
-        has_same_arguments,
-    })
+    let is_loop = if needs_same_arguments {
+        let has_arguments = calls.iter().any(|(_, arguments)| arguments.is_some());
+        has_arguments && rounds >= MIN_ROUNDS
+    } else {
+        is_flagged && rounds >= 2
+    };
+    is_loop.then_some(length)
 }
 
 #[cfg(test)]
@@ -119,6 +137,7 @@ mod tests {
     #[test]
     fn identical_calls_fold_with_their_counted_refusals() {
         assert_eq!(loops("b1 a1 a1 a1 a1! + + a1! c1"), [(1, 8, true)]);
+        assert_eq!(loops("a0 a1 a1 a1 a1!"), [(1, 5, true)]);
     }
 
     #[test]

@@ -1,46 +1,77 @@
 //! Splits a caller's text into what is shown as it is, and what must be marked as deceptive.
 
-use std::fmt::Write;
-
 use arrestor_rules::text::judged_characters;
 
 /// Later deceptive characters are still written as their codes, but get no element of their own.
 /// That bounds the size of a page.
-const MAX_PIECES: usize = 2000;
+const MAX_MARKED: usize = 2000;
+/// After this many characters a block ends at the next space, and after twice as many in any case.
+/// A browser takes minutes to lay out a paragraph of megabytes, but skips blocks that are off screen.
+const BLOCK_CHARS: usize = 4000;
 
-#[derive(Debug, PartialEq, Eq)]
 pub struct Piece {
     pub text: String,
     /// Whether `text` names invisible characters by their codes.
     pub is_mark: bool,
 }
 
-pub fn pieces(text: &str) -> Vec<Piece> {
-    let mut pieces: Vec<Piece> = Vec::new();
+#[derive(Default)]
+pub struct Block {
+    pub pieces: Vec<Piece>,
+    chars: usize,
+}
+
+impl Block {
+    /// Returns the text to which more of this kind is to be added.
+    fn text_for(&mut self, is_mark: bool) -> &mut String {
+        if self
+            .pieces
+            .last()
+            .is_none_or(|last| last.is_mark != is_mark)
+        {
+            let text = String::new();
+            self.pieces.push(Piece { text, is_mark });
+        }
+        &mut self.pieces.last_mut().expect("there is one now").text
+    }
+}
+
+pub fn blocks(text: &str) -> Vec<Block> {
+    let mut blocks = Vec::new();
+    let mut block = Block::default();
+    let mut marked = 0;
     let mut characters = judged_characters(text).peekable();
     while let Some((character, is_invisible)) = characters.next() {
         let next = characters.peek().map(|(next, _)| *next);
         let is_layout = matches!((character, next), ('\n' | '\t', _) | ('\r', Some('\n')));
-        let is_deceptive = is_invisible && !is_layout;
-
-        let is_mark = is_deceptive && pieces.len() < MAX_PIECES;
-        if pieces.last().is_none_or(|last| last.is_mark != is_mark) {
-            let text = String::new();
-            pieces.push(Piece { text, is_mark });
-        }
-        let piece = pieces.last_mut().expect("one was just added");
-        if is_deceptive {
-            write!(piece.text, "[U+{:04X}]", u32::from(character)).expect("it is in memory");
+        if is_invisible && !is_layout {
+            marked += 1;
+            let code = format!("[U+{:04X}]", u32::from(character));
+            block.text_for(marked <= MAX_MARKED).push_str(&code);
         } else {
-            piece.text.push(character);
+            block.text_for(false).push(character);
+        }
+
+        block.chars += 1;
+        let is_at_space = matches!(character, ' ' | '\n');
+        if block.chars >= 2 * BLOCK_CHARS || (block.chars >= BLOCK_CHARS && is_at_space) {
+            blocks.push(std::mem::take(&mut block));
         }
     }
-    pieces
+    blocks.push(block);
+    blocks
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    fn pieces(text: &str) -> Vec<Piece> {
+        blocks(text)
+            .into_iter()
+            .flat_map(|block| block.pieces)
+            .collect()
+    }
 
     fn drawn(text: &str) -> String {
         let draw = |piece: Piece| match piece.is_mark {
@@ -70,8 +101,19 @@ mod tests {
 
     #[test]
     fn endless_marks_are_still_spelt_out_but_make_no_more_elements() {
-        let text = "a\u{200b}".repeat(MAX_PIECES * 2);
-        assert!(pieces(&text).len() <= MAX_PIECES + 1);
-        assert_eq!(drawn(&text).matches("U+200B").count(), MAX_PIECES * 2);
+        let text = "a\u{200b}".repeat(MAX_MARKED * 3);
+        assert_eq!(
+            pieces(&text).iter().filter(|it| it.is_mark).count(),
+            MAX_MARKED
+        );
+        assert_eq!(drawn(&text).matches("U+200B").count(), MAX_MARKED * 3);
+    }
+
+    #[test]
+    fn a_long_text_is_split_into_blocks_and_loses_nothing() {
+        for text in ["word ".repeat(BLOCK_CHARS), "é".repeat(5 * BLOCK_CHARS)] {
+            assert!(blocks(&text).len() >= 3);
+            assert_eq!(drawn(&text), text);
+        }
     }
 }

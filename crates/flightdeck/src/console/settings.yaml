@@ -197,7 +197,7 @@
       control: number
       default: 4096
 
-- id: content
+- id: content-rules
   title: Content
   fields:
     - key: pii.action

@@ -2,11 +2,10 @@
 
 use std::slice;
 
-use arrestor_rules::call::Plane;
 use arrestor_rules::fleet::WorkspaceSpec;
 use arrestor_rules::json::Object;
 use arrestor_rules::policy::PolicySpec;
-use arrestor_rules::policy::trial::{Sample, Trial};
+use arrestor_rules::policy::trial::Trial;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -50,26 +49,13 @@ pub struct Example {
 }
 
 impl Example {
-    /// Makes up a call that the rule covers.
-    fn sample_for(self, rule: &PolicySpec) -> Result<Option<Sample>> {
-        let Some(arguments) = self.arguments else {
-            return Ok(None);
-        };
-        if let Err(why) = Object::parse(&arguments) {
+    fn checked_arguments(self) -> Result<Option<String>> {
+        if let Some(Err(why)) = self.arguments.as_deref().map(Object::parse) {
             return Err(Error::Invalid(format!(
                 "`arguments` must be a JSON object, such as {{\"amount\": 900}}: {why}"
             )));
         }
-        let plane = rule.planes.first().and_then(|name| Plane::named(name));
-        let tool = rule.tools.first().map_or("a tool", String::as_str);
-        Ok(Some(Sample {
-            plane: plane.unwrap_or(Plane::Mcp),
-            target: "your example".into(),
-            operation: tool.into(),
-            key_name: String::new(),
-            arguments: Some(arguments),
-            count: 1,
-        }))
+        Ok(self.arguments)
     }
 }
 
@@ -167,9 +153,7 @@ impl Service {
     ) -> Result<Trial> {
         let mut rules = self.policies(id).await?.items;
         let mut evidence = self.store().trial_evidence(id).await?;
-        if let Some(sample) = example.sample_for(&policy)? {
-            evidence.with_arguments.insert(0, sample);
-        }
+        evidence.example = example.checked_arguments()?;
         let index = placement.put(&mut rules, policy);
 
         let run = move || Trial::run(&rules[index], &rules[..index], &evidence);

@@ -50,6 +50,7 @@ impl Store {
         Ok(Evidence {
             calls: self.samples(calls, workspace_id).await?,
             with_arguments: self.samples(held, workspace_id).await?,
+            example: None,
             listed_tools: listed
                 .bind(workspace_id)
                 .fetch_all(&self.database.searches)

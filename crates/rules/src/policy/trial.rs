@@ -20,6 +20,7 @@ const NEVER_RECORDED: [&str; 3] = ["claims", "caller", "session"];
 const FROM_ARGUMENTS: [&str; 2] = ["args", "command"];
 
 /// One call, or several that differ only in what is not on record.
+#[derive(Clone)]
 pub struct Sample {
     pub plane: Plane,
     pub target: String,
@@ -33,8 +34,10 @@ pub struct Sample {
 pub struct Evidence {
     /// Recent calls, without their arguments.
     pub calls: Vec<Sample>,
-    /// Calls with their arguments: those that were held, and any example that a person gave.
+    /// Calls with their arguments, which are those that were held.
     pub with_arguments: Vec<Sample>,
+    /// The arguments of a call that a person has made up.
+    pub example: Option<String>,
     /// The tools that the workspace's servers list.
     pub listed_tools: Vec<String>,
     pub now: Time,
@@ -135,21 +138,22 @@ impl Trial {
             }
         }
 
-        let samples = if rule.reads_any(&FROM_ARGUMENTS) {
-            &evidence.with_arguments
+        let example = example_for(&rule, evidence);
+        let samples: Vec<_> = if rule.reads_any(&FROM_ARGUMENTS) {
+            example.iter().chain(&evidence.with_arguments).collect()
         } else {
-            &evidence.calls
+            evidence.calls.iter().collect()
         };
-        let matched = trial.judge(&rule, samples, evidence.now);
+        let matched = trial.judge(&rule, &samples, evidence.now);
         trial.warn_if_never_reached(&earlier, &matched, evidence.now);
         Ok(trial)
     }
 
     /// Counts what the rule does to each sample, and returns those that it matches.
-    fn judge<'a>(&mut self, rule: &Rule, samples: &'a [Sample], now: Time) -> Vec<&'a Sample> {
+    fn judge<'a>(&mut self, rule: &Rule, samples: &[&'a Sample], now: Time) -> Vec<&'a Sample> {
         let mut matched = Vec::new();
         let mut first_failure = None;
-        for sample in samples {
+        for &sample in samples {
             let Some(verdict) = rule.try_on(sample, now) else {
                 continue;
             };
@@ -195,6 +199,39 @@ impl Trial {
             ));
         }
     }
+}
+
+/// Makes a call of the example's arguments. It takes the tool, server and caller of a recent call
+/// if the rule then matches it, since a condition may ask for those too.
+fn example_for(rule: &Rule, evidence: &Evidence) -> Option<Sample> {
+    let arguments = evidence.example.as_ref()?;
+    let is_about_shells = rule.reads_any(&["command"]) && rule.planes.contains(&Plane::Local);
+    let (plane, any_tool) = if is_about_shells {
+        (Plane::Local, "Bash")
+    } else {
+        (*rule.planes.first()?, "a tool")
+    };
+    let made_up = Sample {
+        plane,
+        target: "your example".into(),
+        operation: rule
+            .spec
+            .tools
+            .first()
+            .map_or(any_tool, String::as_str)
+            .into(),
+        key_name: String::new(),
+        arguments: Some(arguments.clone()),
+        count: 1,
+    };
+
+    let mut like_recent_calls = evidence.calls.iter().map(|recent| Sample {
+        arguments: Some(arguments.clone()),
+        count: 1,
+        ..recent.clone()
+    });
+    let matching = like_recent_calls.find(|it| rule.try_on(it, evidence.now) == Some(Ok(true)));
+    Some(matching.unwrap_or(made_up))
 }
 
 /// The mistakes that show without judging a call.
@@ -294,8 +331,9 @@ mod tests {
         serde_json::from_value(fields).expect("it is a rule")
     }
 
-    fn run(fields: Value, earlier: &[PolicySpec]) -> Trial {
-        let evidence = Evidence {
+    fn evidence() -> Evidence {
+        Evidence {
+            example: None,
             calls: vec![refund(None, 40)],
             with_arguments: vec![
                 refund(Some(r#"{"amount": 3}"#), 1),
@@ -303,8 +341,27 @@ mod tests {
             ],
             listed_tools: vec!["lookup".into()],
             now: Time::default(),
-        };
-        Trial::run(&spec(fields), earlier, &evidence).expect("it compiles")
+        }
+    }
+
+    fn run(fields: Value, earlier: &[PolicySpec]) -> Trial {
+        Trial::run(&spec(fields), earlier, &evidence()).expect("it compiles")
+    }
+
+    #[test]
+    fn an_example_is_tried_as_the_call_that_the_rule_is_about() {
+        for (when, example) in [
+            ("command.contains('git push')", r#"{"command": "git push"}"#),
+            ("server == 'crm' && has(args.all)", r#"{"all": true}"#),
+            ("key == 'billing' && has(args.all)", r#"{"all": true}"#),
+        ] {
+            let evidence = Evidence {
+                example: Some(example.into()),
+                ..evidence()
+            };
+            let trial = Trial::run(&spec(json!({ "when": when })), &[], &evidence);
+            assert_eq!(trial.expect("it compiles").matched, 1, "{when}");
+        }
     }
 
     #[test]

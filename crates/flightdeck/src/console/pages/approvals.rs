@@ -36,11 +36,11 @@ impl Card {
         let fields = self.outlines.arguments.fields.iter();
         let arguments = Vec::from_iter(fields.map(|it| format!("{}: {}", it.path, it.text)));
         let arguments = excerpt(&arguments.join(", ")).replace(['\r', '\n'], " ");
-        format!(
-            "{} ({arguments}) on {}, {session}",
-            call.tool, call.server_id
-        )
-        .shown()
+        let tool = match arguments.as_str() {
+            "" => call.tool.clone(),
+            _ => format!("{} ({arguments})", call.tool),
+        };
+        format!("{tool} on {}, {session}", call.server_id).shown()
     }
 }
 

@@ -123,6 +123,10 @@ impl<'a> Block<'a> {
         self.rows.iter().find_map(|row| row.call.remark())
     }
 
+    pub fn has_tool_calls(&self) -> bool {
+        self.rows.iter().any(|row| row.call.plane != Plane::Llm)
+    }
+
     pub fn newest(&self) -> &Call {
         self.rows.last().expect("a loop has calls").call
     }

@@ -107,7 +107,7 @@ impl Problem {
     fn badge(&self) -> Badge {
         match self.kind {
             Kind::LoopingSession => Badge("bad", "looping session"),
-            Kind::WaitingApprovals => Badge("warn", "waiting"),
+            Kind::WaitingApprovals => Badge("warn", "waiting for approval"),
             Kind::TroubledGateway => Badge("bad", "gateway"),
             Kind::PausedCaller => Badge("warn", "paused caller"),
             Kind::UsedUpBudget => Badge("bad", "budget used up"),

@@ -51,9 +51,7 @@ struct Section {
 pub async fn users(request: PageRequest) -> Page {
     let list = async |kind| {
         let service = &request.service;
-        service
-            .principals(kind, request.chosen_id(), &Paging::ALL)
-            .await
+        service.principals(kind, None, &Paging::ALL).await
     };
     let users = Section {
         heading: "Users",

@@ -82,13 +82,6 @@ async fn table(
     Ok(Table { heading, sums })
 }
 
-impl Table {
-    fn highest_cost(&self) -> f64 {
-        let costs = self.sums.iter().filter_map(|sum| sum.cost_usd);
-        costs.fold(f64::MIN_POSITIVE, f64::max)
-    }
-}
-
 impl Spend<'_> {
     /// The caps that a row stands against: a caller's own, or for today the workspace's daily one.
     fn budgets_of(&self, sum: &Sum) -> Vec<&BudgetUse> {

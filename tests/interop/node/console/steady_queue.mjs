@@ -4,10 +4,10 @@ import assert from "node:assert/strict";
 
 const MARKUP = "<img src=x onerror=alert(1)>\"'{action}";
 
-// The queue lists the newest first, so these are held from the last to the first.
+// The queue lists the soonest to expire first, which is in this order.
 async function openQueue(person, arrestor, tools) {
   const approvals = [];
-  for (const tool of tools.toReversed()) approvals.unshift(await arrestor.hold(tool));
+  for (const tool of tools) approvals.push(await arrestor.hold(tool));
   await person.open("/approvals");
   return approvals;
 }
@@ -22,7 +22,7 @@ export async function newCall(person, arrestor) {
     await person.press(spot);
     await person.sees("Decided.");
     assert.deepEqual(await arrestor.approvedTools(), ["refund_small"]);
-    await person.readsNotice("approved", `refund_small on crm, session ${MARKUP}, in acme: { "amount": 3 }`);
+    await person.readsNotice("approved", `refund_small (amount: 3) on crm, session ${MARKUP} in acme`);
     await person.sees("Approved by owner", person.row("refund_small"));
   });
   await person.sees("1 new at the end · 1 finished");
@@ -53,7 +53,7 @@ export async function endedElsewhere(person, arrestor) {
   await arrestor.hold("refund_read");
   const denied = await arrestor.hold("refund_denied");
   await arrestor.hold("refund_voided");
-  await arrestor.admin("PUT", "workspaces/acme/settings?wait=true", { "approval.timeout-seconds": 8 });
+  await arrestor.configure({ "approval.timeout-seconds": 8 });
   await arrestor.hold("refund_expired");
   await person.open("/approvals");
   const spot = await person.aim(person.button("Approve", "refund_read"));
@@ -163,6 +163,7 @@ export async function fullPage(person, arrestor) {
   const spot = await person.aim(person.button("Approve", "refund_20"));
 
   // The new call pushes the card that is being read off the server's first page, but it is still open.
+  await arrestor.configure({ "approval.timeout-seconds": 100 });
   await person.seesNothingMove(async () => {
     await arrestor.hold("refund_new");
     await person.page.getByTitle("Pending").filter({ hasText: "22" }).waitFor();

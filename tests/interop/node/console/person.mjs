@@ -1,7 +1,8 @@
 // A person at the console, who aims at a spot on the screen and presses whatever is there by then.
 
 import assert from "node:assert/strict";
-import { eventually } from "./deployment.mjs";
+import { text } from "node:stream/consumers";
+import { eventually } from "../deployment.mjs";
 
 // The browser takes a second tap within this time, and near the first, for a double tap.
 const DOUBLE_TAP_MS = 500;
@@ -10,12 +11,15 @@ export class Person {
   pressedAt = 0;
   // Every change that the page has asked of the admin API.
   sent = [];
+  actionIds = [];
 
   constructor({ page, isPhone, flightdeck }) {
     Object.assign(this, { page, isPhone, flightdeck });
     page.on("request", (request) => {
       const isChange = request.method() !== "GET" && request.url().includes("/v1/admin/");
-      if (isChange) this.sent.push(request.url());
+      if (!isChange) return;
+      this.sent.push(request.url());
+      this.actionIds.push(request.headers()["x-action-id"]);
     });
   }
 
@@ -23,7 +27,7 @@ export class Person {
     await this.open("/sign-in");
     await this.page.getByLabel("Admin token").fill(token);
     await this.button("Sign in").click();
-    await this.sees("Overview");
+    await this.sees("Going wrong now");
   }
 
   open(path) {
@@ -32,7 +36,9 @@ export class Person {
 
   // The card, table row or list entry with this name.
   row(name) {
-    return this.page.locator("article, tr, li").filter({ has: this.page.getByText(name, { exact: true }) });
+    return this.page
+      .locator("main :is(article, tr, li, .line:not(.loop))")
+      .filter({ has: this.page.getByText(name, { exact: true }) });
   }
 
   button(label, rowName) {
@@ -40,8 +46,68 @@ export class Person {
     return scope.getByRole("button", { name: label, exact: true });
   }
 
-  sees(text, scope = this.page) {
-    return scope.getByText(text).filter({ visible: true }).first().waitFor();
+  sees(words, scope = this.page) {
+    return scope.getByText(words).filter({ visible: true }).first().waitFor();
+  }
+
+  field(label) {
+    return this.page.getByLabel(label, { exact: true });
+  }
+
+  async fills(values) {
+    for (const [label, value] of Object.entries(values)) await this.field(label).fill(value);
+  }
+
+  // Playwright's own click waits until the element takes presses and nothing covers it.
+  taps(element) {
+    return this.isPhone ? element.tap() : element.click();
+  }
+
+  follows(name, rowName) {
+    const scope = rowName ? this.row(rowName) : this.page;
+    return this.taps(scope.getByRole("link", { name, exact: true }));
+  }
+
+  dialog() {
+    return this.page.getByRole("dialog");
+  }
+
+  // Reads these words in the dialog, gives a reason, and confirms.
+  async confirms({ words = [], reason } = {}) {
+    for (const word of words) await this.sees(word, this.dialog());
+    if (reason) await this.dialog().getByLabel("Reason").fill(reason);
+    await this.taps(this.page.locator("#confirm"));
+    this.pressedAt = performance.now();
+  }
+
+  cancels() {
+    return this.taps(this.button("Cancel"));
+  }
+
+  // Presses a button and confirms it.
+  async does(label, rowName, answers) {
+    await this.taps(this.button(label, rowName));
+    await this.confirms(answers);
+  }
+
+  async switchesTo(workspace) {
+    await this.taps(this.page.locator("#switcher summary"));
+    await this.taps(this.page.locator("#switcher").getByRole("link", { name: workspace, exact: true }));
+    await this.page.waitForURL(new RegExp(`workspace_id=${workspace}`));
+  }
+
+  // Waits until a field is marked as wrong, with these words beside it.
+  async seesErrorAt(label, words) {
+    const field = this.field(label).and(this.page.locator("[aria-invalid]"));
+    const errorId = await field.getAttribute("aria-errormessage");
+    await this.sees(words, this.page.locator(`#${errorId}`).locator(".."));
+  }
+
+  // Presses a link that downloads a file, and returns the file's text.
+  async downloads(name) {
+    const download = this.page.waitForEvent("download");
+    await this.follows(name);
+    return text(await (await download).createReadStream());
   }
 
   notice() {
@@ -49,7 +115,8 @@ export class Person {
   }
 
   async readsNotice(...words) {
-    for (const word of words) await this.notice().filter({ hasText: word }).waitFor();
+    const hasAll = (shown) => words.every((word) => shown.includes(word));
+    await eventually(`a notice with ${words}`, async () => hasAll(await this.notice().textContent()));
   }
 
   waitsUntilReady(button) {
@@ -83,7 +150,7 @@ export class Person {
       elements.map((element) => {
         const { x, y } = element.getBoundingClientRect();
         const place = element.isConnected ? `${Math.round(x)},${Math.round(y)}` : "gone";
-        const mayGo = element.closest(".empty, .messages");
+        const mayGo = element.closest(".empty, .messages, dialog, details:not([open])");
         return mayGo ? null : `${element.tagName} ${element.firstChild?.textContent.trim()} at ${place}`;
       });
     const before = await this.page.evaluate(describe, controls);

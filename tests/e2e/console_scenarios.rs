@@ -1,13 +1,13 @@
-//! Nothing in the console moves under a pointer or a finger, and a button acts once, on what was read.
+//! People at the console, in a real browser and behind a real nginx.
 //!
-//! The scenarios are in `tests/interop/node/steady_*.mjs`.
+//! The scenarios are in `tests/interop/node/console/`.
 
 use crate::harness::*;
 
 async fn play(scenario: &str, flags: &[&str]) {
     let settings = json!({ "approval.required-tools": "refund*" });
     let arrestor = Deployment::with(Setup::settings(settings)).await;
-    let mut command = node("steady_console.mjs");
+    let mut command = node("console/play.mjs");
     command.arg("--scenario").arg(scenario).args(flags);
     command.arg("--chromium").arg(tool("chromium/bin/chromium"));
     command.arg("--flightdeck").arg(&arrestor.flightdeck.url);
@@ -17,6 +17,7 @@ async fn play(scenario: &str, flags: &[&str]) {
     ));
     command.arg("--gateway").arg(&arrestor.gateways[0].url);
     command.arg("--key").arg(ACME_KEY);
+    command.arg("--upstream").arg(&arrestor.upstream.url);
     let outcome = run(&mut command).await;
     assert_eq!(outcome.code, Some(0), "{}", outcome.stderr);
 }
@@ -38,6 +39,43 @@ macro_rules! scenarios {
     )*};
 }
 
+// An engineer on call.
+scenarios! {
+    a_page_stays_live_or_says_that_it_is_paused: "staysLive",
+    sessions_and_failed_calls_are_found_by_searching: "searches",
+    an_unknown_id_is_looked_up_and_confirmed_before_its_kill: "killsById",
+    a_loop_is_one_block_whose_rows_open_to_their_reason: "explainsLoop",
+    an_outage_is_shown_and_each_action_says_whether_it_happened: "survivesOutage",
+    an_action_without_an_answer_is_called_off: "givesUpOnSlowAction",
+    the_audit_is_filtered_and_exported_as_filtered: "searchesAudit",
+    the_keyboard_alone_finds_and_kills_a_session: "usesKeyboardAlone",
+}
+
+// A reviewer.
+scenarios! {
+    scroll_selection_focus_and_draft_outlast_a_refresh: "keepsPlace",
+    the_queue_and_the_history_say_what_became_of_each_call: "seesEndings",
+    arguments_are_readable_in_any_script_and_at_any_length: "readsArguments",
+}
+
+// An admin.
+scenarios! {
+    a_workspace_is_set_up_without_a_terminal: "setsUpWithoutTerminal",
+    a_change_lands_in_the_workspace_that_its_page_names: "staysInWorkspace",
+    a_stale_save_is_a_conflict_that_loses_nothing: "meetsAnotherAdmin",
+    adding_a_provider_overwrites_none_and_a_key_can_be_removed: "editsProviders",
+    settings_and_rules_are_tried_before_they_are_saved: "triesBeforeSaving",
+    what_has_failed_or_run_out_shows_as_such: "seesState",
+    slips_in_names_and_dates_are_refused_at_their_fields: "isKeptFromSlips",
+}
+
+// Every page fits its screen, keeps markup as text and passes axe-core.
+scenarios! {
+    every_empty_page_is_sound: "everyEmptyPage",
+    every_full_page_is_sound: "everyFullPage",
+}
+
+// Nothing moves under a pointer or a finger, and a button acts once, on what was read.
 scenarios! {
     a_new_call_appears_below_the_one_being_read: "newCall",
     pressing_approve_twice_approves_one_call: "approveTwice",
@@ -51,11 +89,5 @@ scenarios! {
     pressing_revive_twice_revives_one_session: "reviveTwice",
     pressing_kill_twice_does_not_revive: "killTwice",
     the_sessions_keep_their_order: "resortedSessions",
-    the_overview_keeps_its_order: "resortedOverview",
-    a_kill_by_id_leaves_the_list_in_place: "killById",
     a_kill_from_elsewhere_puts_no_revive_under_the_pointer: "killedElsewhere",
-    a_timeline_pauses_while_it_is_read: "timelineBeingRead",
-    pressing_delete_twice_deletes_one_entry: "deleteTwice",
-    a_button_that_has_just_appeared_ignores_a_press: "disableTwice",
-    a_caller_is_paused_and_resumed: "pauseAndResume",
 }

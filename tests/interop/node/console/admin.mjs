@@ -1,0 +1,252 @@
+// What an admin does: set a workspace up, change it, and see what state it is in.
+
+import assert from "node:assert/strict";
+import { eventually } from "../deployment.mjs";
+import { assertAccessible } from "./accessibility.mjs";
+import { startRecorder } from "./recorder.mjs";
+
+export async function setsUpWithoutTerminal(person, arrestor) {
+  await person.follows("Workspaces");
+  await person.fills({ Id: "payments" });
+  await person.does("Create workspace", null, { words: ["Workspace payments"], reason: "a new team" });
+  await person.sees("Connect a client to payments");
+  const settings = await arrestor.admin("GET", "workspaces/payments/settings");
+  assert.equal(settings["local-tools.mode"], "enforce");
+
+  await person.follows("Add server");
+  await person.fills({
+    Id: "crm",
+    URL: arrestor.upstream,
+    "Header name": "X-Token",
+    "Header value": "s3cret",
+  });
+  await person.does("Save server", null, { words: ["Server crm in payments"] });
+  await person.sees("1 MCP server");
+  await person.fills({ "Key name": "billing", "The gateway's URL": `${arrestor.gateway}/` });
+  await person.taps(person.page.getByText("Expiry and caps"));
+  await person.fills({ "Calls a day": "50" });
+  await person.does("Create key", null, { words: ["Key billing in payments"] });
+  await person.sees("Copy this secret now");
+
+  // The snippet works as it stands.
+  const snippet = await person.page.locator("pre", { hasText: "mcpServers" }).innerText();
+  const { url, headers } = JSON.parse(snippet).mcpServers.arrestor;
+  const body = JSON.stringify({ name: "lookup_invoice", arguments: {} });
+  assert((await fetch(`${url}/crm/tools/call`, { method: "POST", headers, body })).ok);
+  await person.sees("The latest call was to lookup_invoice, by billing");
+
+  await person.follows("Callers");
+  await person.sees("1 of 50 calls today", person.row("billing"));
+  await person.follows("Add issuer");
+  const issuer = { Id: "ci", Issuer: arrestor.upstream, Audience: "arrestor", Claim: "team", Value: "a" };
+  await person.fills(issuer);
+  await person.taps(person.button("Add a claim"));
+  await person.field("Claim").last().fill("team");
+  await person.field("Value").last().fill("b");
+  await person.does("Save issuer");
+  await person.sees("for arrestor", person.row("ci"));
+  const stored = await arrestor.admin("GET", "workspaces/payments/issuers/ci");
+  assert.deepEqual(stored.require, { team: ["a", "b"] });
+
+  await person.page.getByLabel("Open a caller").fill("ci:deploy");
+  await person.taps(person.button("Open"));
+  await person.fills({ "Dollars a day": "2.5" });
+  await person.does("Save caller");
+  await person.sees("$0.00 of $2.50 today");
+}
+
+export async function staysInWorkspace(person, arrestor) {
+  await person.open("/settings");
+  await person.taps(person.page.locator("main").getByRole("link", { name: "acme" }));
+  await person.sees("Settings of acme");
+  await person.switchesTo("globex");
+  await person.sees("Settings of globex");
+  await person.page.goBack();
+  await person.sees("Settings of acme");
+  await person.sees("acme", person.page.locator("#switcher summary"));
+
+  await person.fills({ "Seconds to decide": "60" });
+  await person.does("Try and save", null, { words: ["Settings in acme", "from 300 to 60"] });
+  await person.readsNotice("Saved.", "Settings in acme");
+  assert.equal((await arrestor.admin("GET", "workspaces/acme/settings"))["approval.timeout-seconds"], 60);
+  assert.deepEqual(await arrestor.admin("GET", "workspaces/globex/settings"), {});
+}
+
+export async function meetsAnotherAdmin(person, arrestor) {
+  const route = "workspaces/acme/policies";
+  const shared = { id: "shared", tools: ["delete"], action: "deny" };
+  await arrestor.admin("PUT", route, [shared]);
+  await person.open("/policies?workspace_id=acme");
+  await person.follows("Edit", "shared");
+  await person.fills({ Message: "Mine" });
+  const theirs = { id: "theirs", tools: ["drop"], action: "deny" };
+  await arrestor.admin("PUT", route, [{ ...shared, tools: ["delete", "purge"] }, theirs]);
+  await person.waitsForRefresh();
+
+  await person.does("Try and save");
+  await person.sees("Their “Tools” is “delete, purge”");
+  assert.equal((await arrestor.list(route))[0].message, undefined);
+  assert.equal(await person.field("Message").inputValue(), "Mine");
+  await person.does("Try and save");
+  await person.readsNotice("Saved.");
+  const rules = (await arrestor.list(route)).map(({ id, tools, message }) => [id, tools.join(), message]);
+  assert.deepEqual(rules, [
+    ["shared", "delete,purge", "Mine"],
+    ["theirs", "drop", undefined],
+  ]);
+
+  // A rule goes only when that is confirmed, and a double press removes one.
+  await person.taps(person.button("Delete", "shared"));
+  await person.cancels();
+  assert.equal((await arrestor.list(route)).length, 2);
+  await person.taps(person.button("Delete", "shared"));
+  await person.sees("Rule shared in acme", person.dialog());
+  await person.pressTwice(await person.aim(person.page.locator("#confirm")));
+  await person.row("shared").waitFor({ state: "detached" });
+  assert.equal(await person.dialog().count(), 0);
+  assert.deepEqual(
+    (await arrestor.list(route)).map(({ id }) => id),
+    ["theirs"],
+  );
+}
+
+export async function editsProviders(person, arrestor) {
+  const recorder = await startRecorder(200);
+  const route = "workspaces/acme/providers";
+  const prices = { "first-*": { input: 2.5, output: 10 } };
+  const first = { url: recorder.url, api: "openai", "api-key": "old-key", models: ["first-*"], prices };
+  await arrestor.admin("PUT", `${route}/first`, first);
+  const sentAuthorization = async () => {
+    const body = JSON.stringify({ model: "first-1", messages: [] });
+    const headers = { authorization: `Bearer ${arrestor.key}` };
+    await fetch(`${arrestor.gateway}/v1/chat/completions`, { method: "POST", headers, body });
+    return recorder.requests.pop().authorization;
+  };
+
+  // Adding never overwrites.
+  await person.open("/connections?workspace_id=acme");
+  await person.follows("Add provider");
+  await person.fills({ Id: "first", URL: `${recorder.url}/second`, Models: "second-*" });
+  await person.does("Save provider");
+  await person.sees("already has the provider `first`");
+  await person.fills({ Id: "second" });
+  await person.does("Save provider");
+  await person.sees("serves second-* · 0 prices", person.row("second"));
+
+  await person.follows("Edit", "first");
+  await person.fills({ "API key": '""' });
+  await person.does("Save provider");
+  await person.seesErrorAt("API key", "is in quotes");
+  assert.equal(await sentAuthorization(), "Bearer old-key");
+  await person.fills({ "API key": "" });
+  await person.field("Remove the stored key").check();
+  await person.does("Save provider");
+  await person.readsNotice("Saved.", "Provider first in acme");
+  assert.equal(await sentAuthorization(), undefined);
+  assert.deepEqual((await arrestor.admin("GET", `${route}/first`)).prices, prices);
+}
+
+export async function triesBeforeSaving(person, arrestor) {
+  for (let count = 0; count < 3; count++) await arrestor.call("run", "payment_refund");
+  await person.open("/settings?workspace_id=acme");
+  await person.sees("In force: 300, by default");
+  await person.fills({ "Seconds to decide": "0" });
+  await person.taps(person.button("Try and save"));
+  await person.seesErrorAt("Seconds to decide", "from 1 to 604800");
+
+  await person.fills({ "Seconds to decide": "", "Repetitions that make a loop": "3" });
+  await person.field("Kill a session that loops").selectOption("on");
+  await person.taps(person.button("Try and save"));
+  await person.sees("run: refused at call 3", person.dialog());
+  await assertAccessible(person.page);
+  assert.equal(person.sent.length, 0);
+  await person.confirms();
+  await person.sees("In force: 3. The default is 5.");
+
+  await person.follows("Policies");
+  await person.follows("Add rule");
+  const rule = { Id: "big", Tools: "payment_refnud", Condition: "args.amount >" };
+  await person.fills({ ...rule, "Example arguments": '{"amount": 900}' });
+  await person.taps(person.button("Try and save"));
+  await person.seesErrorAt("Condition", "`when`");
+
+  await person.fills({ Condition: "args.amount > '500'" });
+  await person.taps(person.button("Try and save"));
+  for (const words of ["payment_refund", "would deny them", "Save anyway"]) {
+    await person.sees(words, person.dialog());
+  }
+  await person.cancels();
+  await person.fills({ Tools: "payment_refund", Condition: "args.amount > 500" });
+  await person.does("Try and save", null, { words: ["would hold 1", /^Save$/] });
+  await person.sees("require approval", person.row("big"));
+  assert.equal((await arrestor.list("workspaces/acme/policies")).length, 1);
+}
+
+export async function seesState(person, arrestor) {
+  const recorder = await startRecorder(400);
+  const webhook = { format: "slack", url: recorder.url, events: "*KILLED" };
+  await arrestor.admin("PUT", "workspaces/acme/webhooks/chat", webhook);
+  await arrestor.kill("run");
+  const keys = "workspaces/acme/keys";
+  const { secret } = await arrestor.admin("POST", keys, { name: "capped", budget: { "daily-calls": 1 } });
+  await arrestor.send("spender", "lookup", {}, secret);
+  await arrestor.admin("POST", keys, { name: "lapsed", expiresAt: new Date().toISOString() });
+
+  await person.follows("Workspaces");
+  await person.does("Disable", "globex");
+  await person.sees("disabled", person.row("globex"));
+  await person.follows("Overview");
+  for (const words of ["failing webhook", "budget used up", "expired key", "disabled workspace"]) {
+    await person.sees(words, person.page.locator("#problems"));
+  }
+  await person.follows("budget.key-daily-calls of capped");
+  await person.sees("1 of 1 calls today, used up");
+  assert.match(await person.downloads("Export CSV"), /costUsd/);
+  await person.follows("Callers");
+  await person.sees(/^expired$/, person.row("lapsed"));
+
+  await person.follows("Connections");
+  await person.sees("failing", person.row("chat"));
+  await person.follows("Deliveries");
+  await person.taps(person.button("Send a test"));
+  await person.readsNotice("Not delivered", "400");
+  recorder.status = 200;
+  await person.taps(person.button("Redeliver", "AGENT_SESSION_KILLED"));
+  await person.sees("delivered", person.row("AGENT_SESSION_KILLED"));
+
+  for (const path of ["/no-such-page", "/approval?id=1", "/session?session_id=nobody"]) {
+    assert.equal((await person.open(path)).status(), 404);
+    await person.sees("Back to the overview");
+  }
+}
+
+export async function isKeptFromSlips(person, arrestor) {
+  await person.open("/connect?workspace_id=acme");
+  await person.fills({ "Key name": ".." });
+  await person.does("Create key");
+  await person.seesErrorAt("Key name", "needs a letter or a digit");
+  await person.fills({ "Key name": "   " });
+  await person.taps(person.button("Create key"));
+  await person.seesErrorAt("Key name", "more than spaces");
+  await person.taps(person.page.getByText("Expiry and caps"));
+  await person.fills({ "Key name": "late", "Expires, in UTC": "2020-01-01T09:00" });
+  await person.does("Create key");
+  await person.seesErrorAt("Expires, in UTC", "has passed");
+  assert.equal((await arrestor.list("workspaces/acme/keys")).length, 1);
+
+  await person.follows("Users and tokens");
+  await person.fills({ Email: "not an email" });
+  await person.does("Create user");
+  await person.seesErrorAt("Email", "must be the email address");
+  await person.fills({ Email: "desk@example.com" });
+  await person.does("Create user", null, { words: ["User desk@example.com as viewer in acme"] });
+  await person.does("Delete", "desk@example.com");
+  await eventually("the user to go", async () => (await arrestor.list("users")).length === 0);
+
+  // The API has always taken such a name, and the console can revoke it.
+  const { secret } = await arrestor.admin("POST", "workspaces/acme/keys", { name: ".." });
+  await person.follows("Callers");
+  await person.does("Revoke", "..", { words: ["Key .. in acme"] });
+  await person.readsNotice("Revoked.");
+  assert.equal((await arrestor.send("run", "lookup", {}, secret)).status, 401);
+}
