@@ -11,6 +11,9 @@ import { showTimes } from "./times.js";
 // Raise this, here and in `shell.html`, whenever an older script would misread the pages.
 const PAGE_FORMAT = "2";
 const REFRESH_MS = 2000;
+// A page that is costly to make waits this many times as long as it took, to spare the database.
+const REST_FACTOR = 3;
+const MAX_REST_MS = 10_000;
 // A page that takes this long is waited for, but the one shown is said to be out of date.
 const SLOW_MS = 5000;
 const READ_TIMEOUT_MS = 20_000;
@@ -144,13 +147,16 @@ export async function refreshAfterAction(row) {
 export function keepLive() {
   if (!document.querySelector("main[data-live]")) return;
   const refreshAgainAndAgain = async () => {
+    const startedAt = performance.now();
     try {
       if (!document.hidden) await refresh();
     } catch (error) {
       sayStale("It could not be brought up to date. Please reload.");
       throw error;
     } finally {
-      setTimeout(refreshAgainAndAgain, REFRESH_MS);
+      const isStale = document.body.hasAttribute("data-stale");
+      const rest = isStale ? 0 : REST_FACTOR * (performance.now() - startedAt);
+      setTimeout(refreshAgainAndAgain, Math.min(Math.max(rest, REFRESH_MS), MAX_REST_MS));
     }
   };
   setTimeout(refreshAgainAndAgain, REFRESH_MS);

@@ -57,7 +57,7 @@ pub async fn page(request: PageRequest) -> Page {
         problems: service.problems(request.chosen_id()).await?,
         charts,
         sessions: sessions.items.into(),
-        gateways: service.gateways(None, &Paging::ALL).await?.items,
+        gateways: service.gateways(request.chosen_id(), &Paging::ALL).await?.items,
     }))
 }
 
