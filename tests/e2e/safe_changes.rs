@@ -11,6 +11,8 @@ async fn a_save_over_a_version_that_its_author_has_not_read_is_refused() {
     let admin = &arrestor.admin;
     let rule = |id: &str| json!([{ "id": id, "tools": "delete", "action": "deny" }]);
     let server = |variant: &str| json!({ "url": arrestor.upstream.variant(variant) });
+    let secret =
+        |token: &str| json!({ "url": arrestor.upstream.url, "headers": { "X-Token": token } });
     let cap = |calls: u32| json!({ "budget": { "daily-calls": calls } });
     let timeout = |seconds: u32| json!({ "approval.timeout-seconds": seconds });
 
@@ -18,6 +20,8 @@ async fn a_save_over_a_version_that_its_author_has_not_read_is_refused() {
         ("policies", rule("first"), rule("second")),
         ("settings", timeout(10), timeout(20)),
         ("mcp-servers/crm", server("paged"), server("stateful")),
+        ("mcp-servers/crm", secret("one"), secret("two")),
+        ("mcp-servers/crm", secret("three"), secret("four")),
         ("keys/agent", cap(10), cap(20)),
     ] {
         let route = format!("workspaces/acme/{part}");

@@ -90,7 +90,7 @@ async fn a_call_is_found_by_its_outcome_and_says_why_it_ended_so() {
         ("outcome=refused,error", vec!["delete", "delete", "fail"]),
         ("outcome=blocked", vec!["reverse"]),
         ("outcome=held", vec!["refund"]),
-        ("code=POLICY_DENIED", vec!["delete", "delete"]),
+        ("code=MCP_POLICY_DENIED", vec!["delete", "delete"]),
         ("search=OOKU&key_name=agent&from=2020-01-01", vec!["lookup"]),
         ("to=2020-01-01", vec![]),
         ("plane=llm", vec![]),

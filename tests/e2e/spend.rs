@@ -6,7 +6,8 @@ const FORMULA: &str = r#"=HYPERLINK("x";"y"),z"#;
 
 #[tokio::test]
 async fn usage_is_summed_by_caller_and_its_csv_keeps_names_as_text() {
-    let settings = json!({ "budget.daily-usd": 100, "budget.key-daily-calls": 2 });
+    let settings =
+        json!({ "budget.daily-usd": 100, "budget.key-daily-calls": 2, "budget.session-calls": 9 });
     let arrestor = Deployment::with(Setup::settings(settings)).await;
     let admin = &arrestor.admin;
     let _provider = arrestor.add_provider().await;
@@ -18,7 +19,7 @@ async fn usage_is_summed_by_caller_and_its_csv_keeps_names_as_text() {
         .chat(json!({}))
         .await
         .ok();
-    for session in ["one", "two"] {
+    for session in ["007", "two"] {
         arrestor.acme(session).chat(json!({})).await.ok();
     }
     admin.items("usage?group_by=session", 3).await;
@@ -36,10 +37,16 @@ async fn usage_is_summed_by_caller_and_its_csv_keeps_names_as_text() {
     assert_eq!(csv.lines().count(), 4, "{csv}");
     assert_says(&csv, r#","'@run","'=HYPERLINK(""x"";""y""),z","#);
 
-    let budgets = admin.items("workspaces/acme/budgets", 3).await;
+    assert_says(&csv, r#","'007","agent","#);
+
+    let budgets = admin.items("workspaces/acme/budgets", 6).await;
     assert_has(
         &budgets[0],
         json!({ "budget": "budget.daily-usd", "limit": 100.0, "usedUp": false }),
+    );
+    assert_has(
+        &budgets[5],
+        json!({ "sessionId": "two", "used": 1.0, "limit": 9.0 }),
     );
     let of_agent = budgets.iter().find(|it| it["keyName"] == "agent").unwrap();
     assert_has(of_agent, json!({ "used": 2.0, "usedUp": true }));

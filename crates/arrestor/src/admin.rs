@@ -117,7 +117,11 @@ impl Admin {
         if error["type"] == "admin_error"
             && let Some(message) = error["message"].as_str()
         {
-            bail!("{message}");
+            // The commands have a flag where the API has this parameter.
+            bail!(
+                "{}",
+                message.replace("with `workspace_id`", "with --workspace")
+            );
         }
         bail!(
             "{} answered {status}, and does not look like Flightdeck's admin address",

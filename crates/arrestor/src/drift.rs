@@ -4,6 +4,7 @@ use std::fmt;
 use std::process::ExitCode;
 
 use anyhow::Context;
+use arrestor_rules::text::visible;
 use reqwest::Method;
 use serde::Deserialize;
 use serde_json::Value;
@@ -19,17 +20,8 @@ const DIFFERS: u8 = 3;
 struct Drift {
     changes: Vec<Change>,
     unlisted: Vec<Change>,
-    overrides: Vec<Override>,
-    obstacles: Vec<String>,
+    overrides: Vec<Change>,
     notes: Vec<String>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Override {
-    workspace_id: String,
-    setting: String,
-    value: Value,
 }
 
 /// With `prune`, what the deployment has beyond the file counts as a difference too.
@@ -44,7 +36,6 @@ pub async fn check(admin: &Admin, fleet: &Value, prune: bool) -> anyhow::Result<
 
     let differs = !drift.changes.is_empty()
         || !drift.overrides.is_empty()
-        || !drift.obstacles.is_empty()
         || (prune && !drift.unlisted.is_empty());
     if differs {
         print("The deployment differs from the file. Nothing was changed.\n")?;
@@ -56,30 +47,23 @@ pub async fn check(admin: &Admin, fleet: &Value, prune: bool) -> anyhow::Result<
 
 impl fmt::Display for Drift {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let change = |it: &Change| format!("{}: {}", it.workspace_id, it.summary);
-        let setting =
-            |it: &Override| format!("{}: {} is {}", it.workspace_id, it.setting, it.value);
-        let sections: [(&str, Vec<String>); 4] = [
-            (
-                "Applying the file would change",
-                self.changes.iter().map(change).collect(),
-            ),
-            (
-                "The file cannot be applied as it is",
-                self.obstacles.clone(),
-            ),
+        let sections = [
+            ("These differ from the file", &self.changes),
             (
                 "The file leaves these settings out, but the deployment overrides them",
-                self.overrides.iter().map(setting).collect(),
+                &self.overrides,
             ),
             (
-                "With --prune, it would also change",
-                self.unlisted.iter().map(change).collect(),
+                "The file does not list these, so --prune would remove them",
+                &self.unlisted,
             ),
         ];
-        for (heading, lines) in sections {
-            if !lines.is_empty() {
-                writeln!(f, "{heading}:\n  {}", lines.join("\n  "))?;
+        for (heading, changes) in sections {
+            if !changes.is_empty() {
+                writeln!(f, "{heading}:")?;
+            }
+            for change in changes {
+                writeln!(f, "  {}: {}", change.workspace_id, visible(&change.summary))?;
             }
         }
         for note in &self.notes {

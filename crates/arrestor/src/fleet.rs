@@ -1,14 +1,13 @@
 //! `arrestor fleet` and `arrestor restored`: the commands about the gateways as a whole.
 
 use anyhow::ensure;
-use arrestor_rules::text::visible;
 use reqwest::Method;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::admin;
 use crate::apply::Confirmation;
 use crate::process::print;
-use crate::table::table;
+use crate::table::{table, value_cell};
 
 /// A clock that is further off than this gets a line of its own.
 const TOLERATED_SKEW_SECONDS: f64 = 2.0;
@@ -50,7 +49,7 @@ pub async fn show(options: Options) -> anyhow::Result<()> {
 
     let rows = gateways
         .iter()
-        .map(|gateway| COLUMNS.map(|(_, field)| cell(&gateway[field])));
+        .map(|gateway| COLUMNS.map(|(_, field)| value_cell(&gateway[field])));
     print(table(COLUMNS.map(|(heading, _)| heading), rows))?;
 
     let live: Vec<_> = gateways
@@ -58,9 +57,9 @@ pub async fn show(options: Options) -> anyhow::Result<()> {
         .filter(|gateway| gateway["live"] == true)
         .collect();
     for gateway in &live {
-        let name = visible(&cell(&gateway["name"]));
+        let name = value_cell(&gateway["name"]);
         for gap in gateway["lacks"].as_array().into_iter().flatten() {
-            print(format_args!("On {name}: {}\n", visible(&cell(gap))))?;
+            print(format_args!("On {name}: {}\n", value_cell(gap)))?;
         }
         let skew = gateway["clockSkewMs"].as_f64().unwrap_or_default() / 1000.0;
         if skew.abs() > TOLERATED_SKEW_SECONDS {
@@ -90,15 +89,6 @@ pub async fn show(options: Options) -> anyhow::Result<()> {
         )?;
     }
     Ok(())
-}
-
-/// Turns a JSON value into the text of one cell.
-fn cell(value: &Value) -> String {
-    match value {
-        Value::Null => "-".to_owned(),
-        Value::String(text) => text.clone(),
-        other => other.to_string(),
-    }
 }
 
 /// Tells Flightdeck that its database was restored, so that it begins a new epoch.

@@ -3,6 +3,7 @@
 use arrestor_rules::json::Object;
 use arrestor_rules::text::{excerpt, visible};
 use comfy_table::Row;
+use serde_json::Value;
 use serde_json::value::RawValue;
 
 /// Lays out rows under their headings, with no borders.
@@ -26,6 +27,18 @@ pub fn cell(json: Option<&RawValue>) -> String {
         return visible(&texts.join(", "));
     }
     visible(json)
+}
+
+/// As `cell`, for a parsed value. Null is a dash, and dollars have six decimals.
+pub fn value_cell(value: &Value) -> String {
+    match value {
+        Value::Null => "-".into(),
+        Value::String(text) => visible(text),
+        Value::Number(number) if number.is_f64() => {
+            format!("{:.6}", number.as_f64().unwrap_or_default())
+        }
+        other => other.to_string(),
+    }
 }
 
 /// Lays out one array of a response as a table. Each column is a heading and the name of the

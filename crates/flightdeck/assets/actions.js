@@ -13,8 +13,10 @@
 //   data-outcome         on a button that finishes its row: what the row then says
 //   data-then            the page to open on success, in which `{name}` is the subject's name
 
+import { mergeWithLatest } from "./conflicts.js";
 import { confirmAction } from "./dialog.js";
-import { clearErrors, FieldError, keepChangesAcross, readFields, showError } from "./fields.js";
+import { dropDraft } from "./drafts.js";
+import { clearErrors, FieldError, fieldNamedIn, readFields, showError } from "./fields.js";
 import { markFinished, refreshAfterAction } from "./live.js";
 import { dismiss, say, sayOnNextPage } from "./notice.js";
 import { markActedOn } from "./patch.js";
@@ -112,6 +114,7 @@ function describeSuccess(form, done, answer) {
 function showSuccess(form, button, subject, answer) {
   const [text, tone] = describeSuccess(form, button.dataset.done ?? form.dataset.done, answer);
   if (form.dataset.then) {
+    dropDraft(form);
     sayOnNextPage(text, tone, subject);
     location.assign(form.dataset.then.replace("{name}", encodeURIComponent(typedName(form))));
     return true;
@@ -129,10 +132,8 @@ function showSuccess(form, button, subject, answer) {
 async function showFailure(form, subject, error) {
   const isEditor = form.querySelector("[data-error]") !== null;
   if (error.status === 412 && isEditor) {
-    const theirs = await keepChangesAcross(form, refreshAfterAction);
-    const advice =
-      "The form now has their version with your changes on top. Check it, and save again.";
-    showError(form, `${asSentence(error.message)} ${theirs.join(" ")} ${advice}`, null);
+    const advice = await mergeWithLatest(form);
+    showError(form, `${asSentence(error.message)} ${advice}`, null);
     dismiss();
     return;
   }
@@ -140,12 +141,14 @@ async function showFailure(form, subject, error) {
   const isAboutInput = error instanceof FieldError || error instanceof Refusal;
   const message = asSentence(error.message);
   // A notice about an earlier action would contradict the error, and could cover it.
-  if (isAboutInput && showError(form, message, error.field)) dismiss();
+  if (isAboutInput && showError(form, message, error.field ?? fieldNamedIn(form, error.message)))
+    dismiss();
   else say(message, "bad", subject);
 }
 
 // The API's messages begin in lower case, and have no full stop.
-function asSentence(message) {
+function asSentence(apiMessage) {
+  const message = apiMessage.replace(/^the JSON body is invalid: /, "");
   const sentence = message[0].toUpperCase() + message.slice(1);
   return /[.?!]$/.test(sentence) || sentence.includes("\n") ? sentence : `${sentence}.`;
 }

@@ -10,6 +10,10 @@ export function markDraft(form) {
   drafts.add(form);
 }
 
+export function dropDraft(form) {
+  drafts.delete(form);
+}
+
 // A field's value as the server gave it.
 export function givenValue(field) {
   if (field.type === "checkbox") return field.defaultChecked;
@@ -27,7 +31,13 @@ export function trackDrafts() {
   document.addEventListener("input", ({ target }) => {
     if (target.form) markDraft(target.form);
   });
-  document.addEventListener("reset", ({ target }) => drafts.delete(target));
+  document.addEventListener("reset", ({ target }) => dropDraft(target));
+
+  addEventListener("beforeunload", (event) => {
+    const editor = document.querySelector("#editor");
+    const fields = editor?.querySelectorAll("input, select, textarea") ?? [];
+    if (hasDraft(editor) && [...fields].some(isChanged)) event.preventDefault();
+  });
 
   // After Back, a browser restores what was typed last, which is not what the list is filtered by.
   addEventListener("pageshow", () => {

@@ -8,7 +8,7 @@
 //   data-member         on an entry's other fields, if its value is an object
 //   data-sends-changes  on a form: only changed fields are sent, and an emptied one as null
 
-import { givenValue, isChanged, markDraft } from "./drafts.js";
+import { isChanged, markDraft } from "./drafts.js";
 
 // A mistake that is found before anything is sent.
 export class FieldError extends Error {
@@ -18,13 +18,8 @@ export class FieldError extends Error {
   }
 }
 
-function fieldsOf(form) {
+export function fieldsOf(form) {
   return [...form.querySelectorAll("input, select, textarea")];
-}
-
-function labelOf(field) {
-  const label = field.labels?.[0];
-  return (label?.firstChild.textContent.trim() || label?.textContent.trim()) ?? field.name;
 }
 
 function sentValue(field) {
@@ -117,7 +112,7 @@ export function readFields(form, button) {
 }
 
 // Returns the field that an error of the API names first, as in "`expires-at` has passed".
-function fieldNamedIn(form, message) {
+export function fieldNamedIn(form, message) {
   const fields = fieldsOf(form).filter((field) => field.name && field.type !== "hidden");
   for (const [, quoted, path] of message.matchAll(/`([^`]+)`|invalid: ([\w.-]+):/g)) {
     const name = quoted ?? path.replaceAll(".", "/");
@@ -137,8 +132,8 @@ export function clearErrors(form) {
   if (general) general.hidden = true;
 }
 
-// Shows an error in a form. Returns false if the form has no place for one.
-export function showError(form, message, field = fieldNamedIn(form, message)) {
+// Shows an error at a field, or else at the end of its form. Returns false if the form has no place for one.
+export function showError(form, message, field) {
   const general = form.querySelector("[data-error]");
   if (!general) return false;
   // A refresh would otherwise take the error away again.
@@ -162,48 +157,4 @@ export function showError(form, message, field = fieldNamedIn(form, message)) {
   field.focus();
   error.scrollIntoView({ block: "nearest" });
   return true;
-}
-
-// Tells a field from the others of its form, also after entries were added or removed.
-function placeOf(field) {
-  const entry = field.closest("[data-entry]");
-  if (!entry) return field.type === "checkbox" ? `${field.name} ${field.value}` : field.name;
-  const [nameField] = fieldsOf(entry);
-  const emptyEntries = [...entry.parentElement.querySelectorAll("[data-entry]")].filter(
-    (each) => fieldsOf(each)[0].defaultValue === "",
-  );
-  const name = nameField.defaultValue || `new ${emptyEntries.indexOf(entry)}`;
-  return `${entry.parentElement.dataset.map} ${name} ${fieldsOf(entry).indexOf(field)}`;
-}
-
-// Lets `reload` bring in someone else's version of a form, and puts this person's changes on top.
-// Returns a sentence about each field that the other has changed, or that could not be kept.
-export async function keepChangesAcross(form, reload) {
-  const given = new Map(fieldsOf(form).map((field) => [placeOf(field), givenValue(field)]));
-  const changes = new Map();
-  for (const field of fieldsOf(form).filter(isChanged)) {
-    changes.set(placeOf(field), {
-      value: field.value,
-      checked: field.checked,
-      label: labelOf(field),
-    });
-  }
-  form.reset();
-  await reload();
-
-  const sentences = [];
-  for (const field of fieldsOf(form)) {
-    const place = placeOf(field);
-    const theirs = givenValue(field);
-    if (given.has(place) && given.get(place) !== theirs) {
-      sentences.push(`Their “${labelOf(field)}” is “${theirs}”.`);
-    }
-    const change = changes.get(place);
-    if (!change) continue;
-    changes.delete(place);
-    field.value = change.value;
-    field.checked = change.checked;
-  }
-  for (const { label } of changes.values()) sentences.push(`Please give one “${label}” again.`);
-  return sentences;
 }

@@ -33,7 +33,7 @@ export function isOwnFormat(page) {
 }
 
 // Returns the page at an address, or else the status and a sentence about why there is none.
-async function readPage(address) {
+export async function readPage(address) {
   let response;
   let page;
   try {
@@ -45,7 +45,10 @@ async function readPage(address) {
 
   const { status } = response;
   if (response.redirected)
-    return { status, why: "Your sign-in has ended. Reload to sign in again." };
+    return {
+      status,
+      why: "Your sign-in has ended. Sign in again in another tab, or reload this one.",
+    };
   if (!response.ok) {
     const error = page.querySelector("#error")?.textContent;
     return { status, why: error ? `Flightdeck says: ${error}.` : "Flightdeck does not answer." };

@@ -49,6 +49,7 @@ function patchAttributes(element, fresh) {
     if (!isOwn && !fresh.hasAttribute(name)) element.removeAttribute(name);
   }
   for (const { name, value } of fresh.attributes) {
+    if (OWN_ATTRIBUTES.has(name)) continue;
     if (element.getAttribute(name) !== value) element.setAttribute(name, value);
   }
 }

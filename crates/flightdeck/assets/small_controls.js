@@ -28,14 +28,22 @@ async function copy(button) {
   setTimeout(() => button.removeAttribute("data-copied"), COPIED_MS);
 }
 
-function addEntry(button) {
-  const entries = button.closest("[data-map]").querySelectorAll("[data-entry]");
+// Adds an empty row to a group of entries, and returns it.
+export function addEntry(group) {
+  const entries = group.querySelectorAll("[data-entry]");
   const last = entries[entries.length - 1];
   const entry = last.cloneNode(true);
   for (const field of entry.querySelectorAll("input")) field.value = "";
   last.after(entry);
-  entry.querySelector("input").focus();
-  markDraft(button.form);
+  markDraft(group.form);
+  return entry;
+}
+
+// Keeps a filter from being sent with a period that ends before it begins.
+function checkPeriod({ elements: { from, to } }) {
+  if (!from || !to) return;
+  const isBackwards = from.type === to.type && to.value !== "" && from.value > to.value;
+  to.setCustomValidity(isBackwards ? "This is earlier than the start." : "");
 }
 
 function generateSecret(button) {
@@ -61,11 +69,14 @@ export function showSecret(form, secret) {
 export function startSmallControls() {
   document.addEventListener("click", ({ target }) => {
     if (target.matches("[data-copy]")) copy(target);
-    if (target.matches("[data-add-entry]")) addEntry(target);
+    if (target.matches("[data-add-entry]")) {
+      addEntry(target.closest("[data-map]")).querySelector("input").focus();
+    }
     if (target.matches("[data-generate]")) generateSecret(target);
     if (!target.closest("#switcher")) document.querySelector("#switcher").open = false;
   });
   document.addEventListener("input", ({ target }) => {
+    if (target.form) checkPeriod(target.form);
     if (target.dataset.fills)
       fillSlots(target.dataset.fills, target.value.trim().replace(/\/+$/, ""));
   });

@@ -31,7 +31,7 @@ pub struct Filter {
     /// Any of success, error, refused, blocked, not_sent, unknown, held and running, with commas
     #[arg(long)]
     outcome: Option<String>,
-    /// The code of a refusal, such as policy_denied
+    /// The code of a refusal, such as mcp_policy_denied
     #[arg(long)]
     code: Option<String>,
     /// Only the calls of this caller

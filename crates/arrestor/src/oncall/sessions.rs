@@ -148,6 +148,7 @@ fn describe_session(session: &Object) -> String {
         ("CALL", "toolName"),
         ("OUTCOME", "outcome"),
         ("CODE", "code"),
+        ("ID", "id"),
         ("REASON", "reason"),
     ];
     let details = member_lines(session, &names);

@@ -1,12 +1,11 @@
 //! `arrestor usage`: sums up the tokens and the cost of model calls.
 
-use arrestor_rules::text::visible;
 use reqwest::{Method, RequestBuilder};
 use serde_json::{Value, json};
 
 use super::{Client, Common, Period};
 use crate::process::print;
-use crate::table::table;
+use crate::table::{table, value_cell};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -87,22 +86,12 @@ fn describe(sums: &[Value], groups: &[String]) -> String {
     columns.extend(SUM_COLUMNS);
 
     let headings = Vec::from_iter(columns.iter().map(|(heading, _)| *heading));
-    let row = |sum: &Value| Vec::from_iter(columns.iter().map(|(_, member)| cell(&sum[member])));
+    let row =
+        |sum: &Value| Vec::from_iter(columns.iter().map(|(_, member)| value_cell(&sum[member])));
     let costs = sums.iter().filter_map(|sum| sum["costUsd"].as_f64());
     let total = costs.fold(0.0, |total, cost| total + cost);
     format!(
         "{}Total: ${total:.6}\n",
         table(headings, sums.iter().map(row))
     )
-}
-
-fn cell(value: &Value) -> String {
-    match value {
-        Value::Null => "-".into(),
-        Value::String(text) => visible(text),
-        Value::Number(number) if number.is_f64() => {
-            format!("{:.6}", number.as_f64().unwrap_or_default())
-        }
-        other => other.to_string(),
-    }
 }

@@ -15,6 +15,7 @@ use crate::Shared;
 /// that starts the rest comes last.
 const MODULES: &[&str] = &[
     include_str!("../../assets/actions.js"),
+    include_str!("../../assets/conflicts.js"),
     include_str!("../../assets/dialog.js"),
     include_str!("../../assets/drafts.js"),
     include_str!("../../assets/fields.js"),

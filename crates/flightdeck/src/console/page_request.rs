@@ -147,6 +147,11 @@ impl PageRequest {
         }
     }
 
+    /// The token that the script repeats with every change.
+    pub fn csrf_token(&self) -> &str {
+        self.service.actor.csrf_token.as_deref().unwrap_or_default()
+    }
+
     pub fn is_about(&self, workspace: &Workspace) -> bool {
         self.workspace().is_some_and(|own| own.id == workspace.id)
     }
@@ -173,7 +178,12 @@ impl PageRequest {
     /// As `link`, and with those of this page's parameters that are in `names`.
     pub fn link_with(&self, path: &str, names: &[&str]) -> String {
         let names = ["workspace_id"].iter().chain(names);
-        url(path, names.map(|name| (*name, self.parameter(name))))
+        let pairs =
+            Vec::from_iter(names.map(|name| (*name, as_filter_value(name, self.parameter(name)))));
+        url(
+            path,
+            pairs.iter().map(|(name, value)| (*name, value.as_str())),
+        )
     }
 
     /// Returns the URL of this page with one parameter changed. The old cursor is left out.
@@ -219,7 +229,7 @@ fn as_filter_value(name: &str, value: &str) -> String {
 
 /// A request for a page that is about exactly one workspace, with that workspace's id. If it could
 /// be any of several, the person is asked to choose.
-pub struct InWorkspace(pub PageRequest, pub String);
+pub struct WorkspaceRequest(pub PageRequest, pub String);
 
 #[derive(Template)]
 #[template(path = "choose_workspace.html")]
@@ -227,7 +237,7 @@ struct ChooseWorkspace<'a> {
     request: &'a PageRequest,
 }
 
-impl FromRequestParts<Arc<Shared>> for InWorkspace {
+impl FromRequestParts<Arc<Shared>> for WorkspaceRequest {
     type Rejection = Response;
 
     async fn from_request_parts(

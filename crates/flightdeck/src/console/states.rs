@@ -2,6 +2,7 @@
 
 use arrestor_rules::budget::Meter;
 use arrestor_rules::call::Plane;
+use arrestor_rules::refusal::Cause;
 
 use super::text::{CostForPeople as _, TextForPeople as _, TimeForPeople as _, dollars};
 use crate::store::approvals::{Approval, Channel, Status};
@@ -31,9 +32,36 @@ impl Session {
 }
 
 impl Call {
+    /// Whether it waited for approval as long as one request may, and was told to ask again.
+    fn was_told_to_wait(&self) -> bool {
+        self.code.as_deref() == Some(Cause::ApprovalPending.code_on(self.plane))
+    }
+
+    /// Why it did not succeed, if that is known.
+    pub fn reason(&self) -> Option<String> {
+        if self.was_told_to_wait() {
+            let status = self.approval_status.map_or("unknown", |it| it.badge().1);
+            return Some(format!(
+                "Nobody had decided yet, so the agent was told to ask again. The approval is now {status}."
+            ));
+        }
+        let failure = match self.outcome {
+            Some(Outcome::NotSent) => {
+                Some("The gateway could not hand it to its upstream, so it did not run.")
+            }
+            Some(Outcome::Unknown) => {
+                Some("It was sent, but no whole answer came, so it may have run.")
+            }
+            _ => None,
+        };
+        let reason = self.explanation.reason.as_deref().or(failure);
+        reason.map(str::shown)
+    }
+
     pub fn badge(&self) -> Badge {
         match self.outcome {
             _ if self.blocked => Badge("bad", "answer blocked"),
+            _ if self.was_told_to_wait() => Badge("warn", "told to wait"),
             Some(Outcome::Success) => Badge("good", "success"),
             Some(Outcome::Error) => Badge("bad", "error"),
             Some(Outcome::Refused | Outcome::Blocked) => Badge("bad", "refused"),
@@ -61,13 +89,15 @@ impl Call {
         if self.outcome == Some(Outcome::Held) {
             return Some(format!("It waits for approval: {}", self.held_by.shown()));
         }
+        let by_code = self
+            .code
+            .as_ref()
+            .map(|code| format!("Refused with {}", code.shown()));
         if explanation.count.is_some() {
-            return Some(self.code.shown());
+            return by_code;
         }
-        let first = explanation.reason.as_ref().or(self.code.as_ref());
-        first
-            .or(explanation.observations.first())
-            .map(|text| text.shown())
+        let observation = explanation.observations.first().map(|text| text.shown());
+        self.reason().or(by_code).or(observation)
     }
 
     pub fn tokens_and_cost(&self) -> Option<String> {
@@ -81,6 +111,18 @@ impl Call {
     }
 }
 
+impl Status {
+    pub fn badge(self) -> Badge {
+        match self {
+            Self::Pending => Badge("warn", "pending"),
+            Self::Approved => Badge("good", "approved"),
+            Self::Denied => Badge("bad", "denied"),
+            Self::TimedOut => Badge("warn", "timed out"),
+            Self::Voided => Badge("quiet", "voided"),
+        }
+    }
+}
+
 impl Approval {
     pub fn is_pending(&self) -> bool {
         self.status == Status::Pending
@@ -88,16 +130,6 @@ impl Approval {
 
     pub fn runs_by_default(&self) -> bool {
         self.subject.default_action == "approve"
-    }
-
-    pub fn badge(&self) -> Badge {
-        match self.status {
-            Status::Pending => Badge("warn", "pending"),
-            Status::Approved => Badge("good", "approved"),
-            Status::Denied => Badge("bad", "denied"),
-            Status::TimedOut => Badge("warn", "timed out"),
-            Status::Voided => Badge("quiet", "voided"),
-        }
     }
 
     /// Who decided what, and why. It is empty while the approval is pending.

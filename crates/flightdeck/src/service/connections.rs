@@ -185,8 +185,7 @@ impl Service {
         let secret = secret.unwrap_or_default().trim();
         if self.is_in_console() && secret.starts_with(quotes) && secret.ends_with(quotes) {
             return Err(Error::Invalid(format!(
-                "`{field}` is in quotes, which would be sent too. Leave them out, or tick the box \
-                 that removes what is stored"
+                "`{field}` is in quotes, which would be sent too, so give it without them"
             )));
         }
         Ok(())

@@ -1,24 +1,22 @@
-//! Imports, compares and exports fleet files.
+//! Imports and exports fleet files.
 
 use std::collections::BTreeMap;
 
 use arrestor_rules::configuration::{Key, TokenCaller, Upstream, Workspace};
 use arrestor_rules::fleet::{Fleet, KeySpec, WorkspaceSpec, blank_rule_fields};
 use arrestor_rules::roles::Need;
-use arrestor_rules::settings::WorkspaceSettings;
 use arrestor_rules::upstream::UpstreamSpec;
 use arrestor_rules::webhook::WebhookSpec;
 use arrestor_rules::yaml;
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde::Deserialize;
 
 use super::change::{Awaited, Changed};
 use super::{Service, remarks};
 use crate::error::{Error, Result};
 use crate::parameters::required;
 use crate::store::credentials::shown_url;
-use crate::store::edit::{Difference, Report};
+use crate::store::edit::Report;
 use crate::store::listing::Paging;
 use crate::store::workspaces::Webhook;
 
@@ -51,28 +49,6 @@ impl Default for ImportMode {
     }
 }
 
-/// How a deployment differs from a fleet file.
-#[derive(Default, Serialize, JsonSchema)]
-pub struct Drift {
-    /// What applying the file would change.
-    changes: Vec<Difference>,
-    /// What pruning would change beyond that.
-    unlisted: Vec<Difference>,
-    /// The settings that the file leaves out, but the deployment overrides.
-    overrides: Vec<Override>,
-    /// Why the file cannot be applied to the deployment as that is now.
-    obstacles: Vec<String>,
-    notes: Vec<String>,
-}
-
-#[derive(Serialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-struct Override {
-    workspace_id: String,
-    setting: String,
-    value: Value,
-}
-
 impl Service {
     /// Checks the workspaces, and reports all of their mistakes in one error.
     pub(super) fn check_specs(&self, workspaces: &[WorkspaceSpec]) -> Result<()> {
@@ -83,10 +59,8 @@ impl Service {
         for WorkspaceSpec { id, keys, .. } in workspaces {
             for key in keys {
                 if key.secret.as_deref().is_some_and(is_token) {
-                    problems.push(format!(
-                    "workspace `{id}`: key `{}`: the secret is the owner token or the fleet token",
-                    key.name
-                ));
+                    let problem = "the secret is the owner token or the fleet token";
+                    problems.push(format!("workspace `{id}`: key `{}`: {problem}", key.name));
                 }
             }
         }
@@ -102,7 +76,7 @@ impl Service {
         }
     }
 
-    fn read_fleet_file(&self, file: &[u8]) -> Result<Vec<WorkspaceSpec>> {
+    pub(super) fn read_fleet_file(&self, file: &[u8]) -> Result<Vec<WorkspaceSpec>> {
         let Fleet { workspaces } = yaml::parse(file)
             .map_err(|why| Error::Invalid(format!("the fleet file is invalid: {why}")))?;
         for workspace in &workspaces {
@@ -132,47 +106,6 @@ impl Service {
             .await
     }
 
-    /// Compares the deployment with a fleet file. It changes nothing, so any role may.
-    pub async fn drift(&self, file: &[u8]) -> Result<Drift> {
-        let mut drift = Drift::default();
-        for spec in self.read_fleet_file(file)? {
-            match self.add_differences(&mut drift, &spec).await {
-                Err(Error::Invalid(why) | Error::Forbidden(why)) => drift.obstacles.push(why),
-                other => other?,
-            }
-            drift.overrides.extend(self.overrides_beside(&spec).await?);
-        }
-        Ok(drift)
-    }
-
-    async fn add_differences(&self, drift: &mut Drift, spec: &WorkspaceSpec) -> Result<()> {
-        let applied = self.store().compare(&self.actor, spec, false).await?;
-        drift.changes.extend(applied.changes);
-        drift.notes.extend(applied.notes);
-
-        let mut pruned = self.store().compare(&self.actor, spec, true).await?.changes;
-        pruned.retain(|difference| !drift.changes.contains(difference));
-        drift.unlisted.extend(pruned);
-        Ok(())
-    }
-
-    /// The workspace's own settings that `spec` does not name.
-    async fn overrides_beside(&self, spec: &WorkspaceSpec) -> Result<Vec<Override>> {
-        let mut stored = match self.workspace(&spec.id).await {
-            Err(Error::NotFound(_)) => return Ok(Vec::new()),
-            found => found?.settings,
-        };
-        let named = WorkspaceSettings::read(&spec.settings).unwrap_or_default();
-        stored.retain(|setting, _| !named.contains_key(setting));
-
-        let describe = |(setting, value)| Override {
-            workspace_id: spec.id.clone(),
-            setting,
-            value,
-        };
-        Ok(stored.into_iter().map(describe).collect())
-    }
-
     /// Describes one workspace, or all, as a fleet file without secrets.
     pub async fn export_fleet(&self, only: Option<String>) -> Result<Fleet> {
         let only = self.scope(only).await?;
@@ -189,7 +122,7 @@ impl Service {
 }
 
 /// Describes a workspace as a fleet file does, but leaves out its secrets.
-fn without_secrets(workspace: Workspace, webhooks: &[Webhook]) -> WorkspaceSpec {
+pub(super) fn without_secrets(workspace: Workspace, webhooks: &[Webhook]) -> WorkspaceSpec {
     let keys = workspace.keys.into_iter().map(key_spec);
     let token_callers = workspace.token_callers.into_iter().map(token_caller_spec);
     let mut spec = WorkspaceSpec {

@@ -3,10 +3,11 @@
 use std::slice;
 
 use arrestor_net::secret::new_token;
+use arrestor_rules::Time;
 use arrestor_rules::fleet::{KeySpec, WorkspaceSpec};
 use arrestor_rules::roles::Need;
 use arrestor_rules::text::{excerpt, visible};
-use chrono::Utc;
+use chrono::{SubsecRound, Utc};
 use schemars::JsonSchema;
 use serde::Serialize;
 
@@ -56,6 +57,7 @@ impl Service {
         let key = &spec.keys[0];
         let name = &key.name;
 
+        self.check_typed_expiry(key, None)?;
         let mut save = self.begin_key(&spec, options).await?;
         if save.edit.is_token_caller(id, name).await? {
             return Err(Error::Invalid(format!(
@@ -85,26 +87,31 @@ impl Service {
     ) -> Result<Changed<Key>> {
         let spec = spec_with_key(id, key);
         let key = &spec.keys[0];
-        self.key(id, &key.name).await?;
+        let stored = self.key(id, &key.name).await?;
+        self.check_typed_expiry(key, stored.expires_at)?;
 
         let mut save = self.begin_key(&spec, options).await?;
         save.edit.put_key(id, key).await?;
         save.commit(self.key(id, &key.name)).await
     }
 
-    /// Checks the one key in `spec`, and begins to save it.
-    async fn begin_key(&self, spec: &WorkspaceSpec, options: &Options) -> Result<Save<'_>> {
-        let key = &spec.keys[0];
-        self.check_specs(slice::from_ref(spec))?;
-        let has_expired = key.expires_at.is_some_and(|end| end <= Utc::now());
-        if has_expired && self.is_in_console() {
+    /// Refuses an expiry in the past that a person has just typed. A form shows whole seconds.
+    fn check_typed_expiry(&self, key: &KeySpec, stored: Option<Time>) -> Result<()> {
+        let is_new = key.expires_at != stored.map(|end| end.trunc_subsecs(0));
+        if self.is_in_console() && is_new && has_expired(key) {
             return Err(Error::Invalid(
                 "`expires-at` has passed; choose a later time, or none".into(),
             ));
         }
+        Ok(())
+    }
 
+    /// Checks the one key in `spec`, and begins to save it.
+    async fn begin_key(&self, spec: &WorkspaceSpec, options: &Options) -> Result<Save<'_>> {
+        let key = &spec.keys[0];
+        self.check_specs(slice::from_ref(spec))?;
         let mut save = self.begin(&spec.id, Part::Key(&key.name), options).await?;
-        if has_expired {
+        if has_expired(key) {
             let note = format!("key `{}` has expired, so its calls are refused", key.name);
             save.edit.add_notes(vec![note]);
         }
@@ -173,6 +180,10 @@ impl Service {
         };
         self.confirm(key, versions, Awaited::Pause, waits).await
     }
+}
+
+fn has_expired(key: &KeySpec) -> bool {
+    key.expires_at.is_some_and(|end| end <= Utc::now())
 }
 
 fn spec_with_key(workspace_id: &str, key: KeySpec) -> WorkspaceSpec {

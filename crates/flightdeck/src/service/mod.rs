@@ -6,6 +6,7 @@ pub mod audit;
 pub mod calls;
 pub mod change;
 pub mod connections;
+pub mod drift;
 pub mod fleet_files;
 pub mod gateways;
 pub mod keys;

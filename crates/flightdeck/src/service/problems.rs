@@ -15,16 +15,20 @@ use crate::store::sessions::{self, Session, State};
 use crate::store::troubles::Trouble;
 
 const MAX_LOOPING_SESSIONS: usize = 20;
+/// How long a session counts as looping. No older one need be looked at.
+const LOOP_SHOWN_FOR: TimeDelta = TimeDelta::minutes(5);
 /// How long a gateway that fell silent is taken to be missing, rather than gone for good.
 const SILENCE_SHOWN_FOR: TimeDelta = TimeDelta::hours(1);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, JsonSchema)]
+/// The most urgent comes first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[schemars(rename = "ProblemKind")]
 pub enum Kind {
     LoopingSession,
     WaitingApprovals,
     TroubledGateway,
+    FailingUpstream,
     PausedCaller,
     UsedUpBudget,
     FailingWebhook,
@@ -38,7 +42,7 @@ pub struct Problem {
     pub kind: Kind,
     /// Null for a gateway.
     pub workspace_id: Option<String>,
-    /// The session, caller, budget, webhook, workspace or gateway that it is about.
+    /// The session, upstream, caller, budget, webhook, workspace or gateway that it is about.
     pub subject: String,
     pub description: String,
     pub since: Option<Time>,
@@ -46,13 +50,14 @@ pub struct Problem {
 
 impl Problem {
     fn of_session(session: Session) -> Self {
-        let calls = session.call_count + session.local_tool_call_count;
+        let calls = match (session.call_count, session.local_tool_call_count) {
+            (calls, 0) => format!("{calls} calls"),
+            (calls, local) => format!("{calls} calls and {local} local calls"),
+        };
         let callers = excerpt(&session.key_names.join(", "));
         Self {
             kind: Kind::LoopingSession,
-            description: format!(
-                "It keeps repeating itself, with {calls} calls by {callers} so far."
-            ),
+            description: format!("It keeps repeating itself, with {calls} by {callers} so far."),
             workspace_id: Some(session.workspace_id),
             subject: session.session_id,
             since: None,
@@ -104,6 +109,11 @@ impl Problem {
         let description = match (kind, trouble.count) {
             (Kind::WaitingApprovals, 1) => "1 call waits for a decision.".into(),
             (Kind::WaitingApprovals, count) => format!("{count} calls wait for a decision."),
+            (Kind::FailingUpstream, count) => {
+                format!(
+                    "{count} calls in the last five minutes got no answer from it, which is most of them."
+                )
+            }
             (Kind::PausedCaller, _) => format!("Its calls are refused. Paused by {cause}"),
             (Kind::FailingWebhook, 1) => format!("1 delivery has not arrived: {cause}"),
             (Kind::FailingWebhook, count) => {
@@ -136,6 +146,7 @@ impl Service {
         let looping = sessions::Filter {
             workspace_id: scope.clone(),
             state: Some(State::Looping),
+            since: Some(Utc::now() - LOOP_SHOWN_FOR),
             ..sessions::Filter::default()
         };
         let paging = Paging::first(MAX_LOOPING_SESSIONS);
@@ -146,11 +157,12 @@ impl Service {
         problems.extend(gateways.into_iter().filter_map(Problem::of_gateway));
 
         let mut budgets = store.budget_uses(only).await?;
-        budgets.retain(|budget| budget.used_up);
+        budgets.retain(|budget| budget.used_up && !budget.is_of_idle_session);
         problems.extend(budgets.into_iter().map(Problem::of_budget));
 
         let troubles = [
             (Kind::WaitingApprovals, store.waiting_approvals(only).await?),
+            (Kind::FailingUpstream, store.failing_upstreams(only).await?),
             (Kind::PausedCaller, store.paused_callers(only).await?),
             (Kind::FailingWebhook, store.failing_webhooks(only).await?),
             (
@@ -162,7 +174,7 @@ impl Service {
         for (kind, found) in troubles {
             problems.extend(found.into_iter().map(|it| Problem::of_trouble(kind, it)));
         }
-        problems.sort_by_key(|problem| problem.kind as u8);
+        problems.sort_by_key(|problem| problem.kind);
         Ok(problems)
     }
 

@@ -2,6 +2,9 @@
 
 use std::borrow::Cow;
 
+use arrestor_rules::Time;
+use chrono::NaiveTime;
+
 use super::Service;
 use crate::error::Result;
 use crate::parameters::check_period;
@@ -29,12 +32,14 @@ const CSV_HEADINGS: [&str; 14] = [
 impl Service {
     pub async fn usage(&self, mut filter: Filter, paging: &Paging) -> Result<List<Sum>> {
         filter.workspace_id = self.scope(filter.workspace_id).await?;
+        // Only the days count.
+        let day_of = |time: Time| time.with_time(NaiveTime::MIN).earliest();
+        check_period(filter.from.and_then(day_of), filter.to.and_then(day_of))?;
         self.store().usage(filter, paging).await
     }
 
     /// Returns all the sums that match, as CSV.
     pub async fn usage_as_csv(&self, filter: Filter) -> Result<Vec<u8>> {
-        check_period(filter.from, filter.to)?;
         let sums = self.usage(filter, &Paging::ALL).await?.items;
         Ok(as_csv(&sums).expect("memory can always be written"))
     }
@@ -73,10 +78,12 @@ fn as_csv(sums: &[Sum]) -> anyhow::Result<Vec<u8>> {
     Ok(writer.into_inner()?)
 }
 
-/// Puts an apostrophe before text that a spreadsheet would run as a formula.
+/// Puts an apostrophe before text that a spreadsheet would run as a formula, or turn into a
+/// number.
 fn as_text_cell(text: &str) -> Cow<'_, str> {
     let formula_signs = ['=', '+', '-', '@', '＝', '＋', '－', '＠'];
-    if text.trim_start().starts_with(formula_signs) {
+    let is_number = text.trim().parse::<f64>().is_ok();
+    if is_number || text.trim_start().starts_with(formula_signs) {
         return format!("'{text}").into();
     }
     text.into()

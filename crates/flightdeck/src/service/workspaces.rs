@@ -4,6 +4,7 @@ use std::slice;
 
 use arrestor_rules::Time;
 use arrestor_rules::audit::PLATFORM;
+use arrestor_rules::call::Plane;
 use arrestor_rules::fleet::WorkspaceSpec;
 use arrestor_rules::replay;
 use arrestor_rules::roles::Need;
@@ -134,6 +135,33 @@ impl Service {
         let changes = read_settings(settings)?;
         self.store().proposed_settings(id, changes.clone()).await?;
         Ok(changes)
+    }
+
+    /// One sentence for each name in a change of the approval settings that matches nothing known.
+    pub async fn unknown_names(&self, id: &str, changes: &Overrides) -> Result<Vec<String>> {
+        self.actor.enter(id)?;
+        let names_in = |key: &str| -> Vec<String> {
+            let names = changes.get(key).cloned().unwrap_or_default();
+            serde_json::from_value(names).unwrap_or_default()
+        };
+
+        let mut sentences = Vec::new();
+        let tools = names_in("approval.required-tools");
+        if !tools.is_empty() {
+            sentences = self.store().trial_evidence(id).await?.unknown_tools(&tools);
+        }
+        for (plane, key) in [
+            (Plane::Mcp, "approval.required-servers"),
+            (Plane::A2a, "approval.required-agents"),
+        ] {
+            let known = self.upstreams(id, plane, &Paging::ALL).await?.items;
+            for name in names_in(key) {
+                if known.iter().all(|upstream| upstream.id != name) {
+                    sentences.push(format!("The workspace has no {} `{name}`.", plane.noun()));
+                }
+            }
+        }
+        Ok(sentences)
     }
 
     /// Reports what other settings would have done to the calls since some time.

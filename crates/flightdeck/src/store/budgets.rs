@@ -37,6 +37,9 @@ pub struct BudgetUse {
     pub used_up: bool,
     #[serde(skip)]
     pub meter: Meter,
+    /// Whether it is a session's, and that has made no call for five minutes.
+    #[serde(skip)]
+    pub is_of_idle_session: bool,
     /// Names the announcement of its first refusal.
     #[serde(skip)]
     topic: [u8; 32],
@@ -48,6 +51,7 @@ struct Spender<'a> {
     workspace_id: &'a str,
     key_name: Option<&'a str>,
     session_id: Option<&'a str>,
+    is_idle_session: bool,
 }
 
 impl<'a> Spender<'a> {
@@ -56,6 +60,7 @@ impl<'a> Spender<'a> {
             workspace_id,
             key_name: None,
             session_id: None,
+            is_idle_session: false,
         }
     }
 }
@@ -88,6 +93,7 @@ impl Uses {
             used: shown(amount).unwrap_or_default(),
             used_up: amount >= cap,
             meter,
+            is_of_idle_session: spender.is_idle_session,
             topic: topic.0,
         });
     }
@@ -121,9 +127,7 @@ impl Store {
         };
         let budgets = self.add_workspaces(&mut uses, workspace_id).await?;
         self.add_callers(&mut uses, &budgets).await?;
-        for (id, budget) in &budgets {
-            self.add_sessions(&mut uses, id, budget).await?;
-        }
+        self.add_sessions(&mut uses, &budgets).await?;
         self.mark_refusing(&mut uses.found).await?;
         Ok(uses.found)
     }
@@ -192,33 +196,40 @@ impl Store {
         Ok(())
     }
 
-    async fn add_sessions(
-        &self,
-        uses: &mut Uses,
-        workspace_id: &str,
-        budget: &Budget,
-    ) -> Result<()> {
-        for meter in [Meter::SessionUsd, Meter::SessionCalls] {
-            if budget.cap(meter).is_none() {
-                continue;
-            }
-            let query = sqlx::query_as(
-                "SELECT session_id, CASE WHEN $2 THEN cost ELSE sent_count END FROM sessions
-                 WHERE workspace_id = $1 AND last_seen > now() - interval '1 day'
-                 ORDER BY 2 DESC, 1 LIMIT $3",
-            );
-            let query = query
-                .bind(workspace_id)
-                .bind(meter.is_money())
-                .bind(FULLEST_SESSIONS);
-            let sessions: Vec<(String, i64)> = query.fetch_all(&self.database.searches).await?;
-            for (session_id, amount) in sessions {
-                let spender = Spender {
-                    session_id: Some(&session_id),
-                    ..Spender::workspace(workspace_id)
-                };
-                uses.add(spender, budget, meter, amount);
-            }
+    /// Adds the fullest sessions of the last day, and of those first the ones that are still calling.
+    /// One pass over the sessions serves all workspaces.
+    async fn add_sessions(&self, uses: &mut Uses, budgets: &HashMap<String, Budget>) -> Result<()> {
+        let meters = [Meter::SessionUsd, Meter::SessionCalls];
+        let caps_sessions = |id: &&String| meters.iter().any(|it| budgets[*id].cap(*it).is_some());
+        let workspace_ids = Vec::from_iter(budgets.keys().filter(caps_sessions));
+        if workspace_ids.is_empty() {
+            return Ok(());
+        }
+
+        let query = sqlx::query_as(
+            "SELECT workspace_id, session_id, is_money, amount, is_idle FROM (
+                 SELECT *, row_number() OVER (PARTITION BY workspace_id, is_money
+                     ORDER BY is_idle, amount DESC, session_id) AS place
+                 FROM sessions, LATERAL (VALUES (true, cost), (false, sent_count)) used (is_money, amount),
+                     LATERAL (SELECT last_seen < now() - interval '5 minutes' AS is_idle) recency
+                 WHERE workspace_id = ANY ($1) AND last_seen > now() - interval '1 day' AND amount > 0
+             ) ranked WHERE place <= $2 ORDER BY workspace_id, is_money DESC, place",
+        );
+        let query = query.bind(workspace_ids).bind(FULLEST_SESSIONS);
+        let rows: Vec<(String, String, bool, i64, bool)> =
+            query.fetch_all(&self.database.searches).await?;
+        for (workspace_id, session_id, is_money, amount, is_idle_session) in rows {
+            let spender = Spender {
+                session_id: Some(&session_id),
+                is_idle_session,
+                ..Spender::workspace(&workspace_id)
+            };
+            let meter = if is_money {
+                Meter::SessionUsd
+            } else {
+                Meter::SessionCalls
+            };
+            uses.add(spender, &budgets[&workspace_id], meter, amount);
         }
         Ok(())
     }

@@ -13,7 +13,7 @@ use uuid::Uuid;
 
 use super::call_notes::{Explanation, Note};
 use super::listing::{Direction, List, Listing, Paging, search_pattern};
-use super::{Store, indexable};
+use super::{Store, approvals, indexable};
 use crate::error::{Error, Result};
 use crate::parameters::{Choice, check_period, end_time, optional, start_time};
 
@@ -34,6 +34,7 @@ const CALLS: &str = "(
         CASE plane WHEN 'llm' THEN server_id END AS provider_id,
         CASE plane WHEN 'llm' THEN tool_name END AS model,
         (SELECT rule FROM approvals WHERE approvals.id = approval_id) AS held_by,
+        (SELECT approvals.status FROM approvals WHERE approvals.id = approval_id) AS approval_status,
         (SELECT coalesce(jsonb_agg(note), '[]') FROM call_notes WHERE call_id = known.id)
             AS explanation,
         plane = 'local' AND EXISTS (SELECT FROM carried_out_calls
@@ -83,6 +84,8 @@ pub struct Call {
     pub approval_id: Option<Uuid>,
     /// The rule that asked for that approval.
     pub held_by: Option<String>,
+    /// The status that the approval has now.
+    pub approval_status: Option<approvals::Status>,
     decision: String,
     pub code: Option<String>,
     /// Null while it runs.

@@ -244,7 +244,7 @@ impl Change<'_> {
             }
         }
         let webhooks: Vec<Webhook> = sqlx::query_as(
-            "SELECT id, workspace_id, format, events, host FROM webhooks \
+            "SELECT * FROM webhooks \
              WHERE workspace_id = ANY ($1)",
         )
         .bind(grown_workspaces)

@@ -5,6 +5,9 @@ use std::fmt;
 
 use arrestor_net::seal::Unsealable;
 use arrestor_rules::call::Plane;
+use arrestor_rules::digest::Digest;
+use arrestor_rules::webhook::Destination;
+use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -57,7 +60,40 @@ impl fmt::Display for Owner<'_> {
     }
 }
 
+/// Changes whenever the credentials do. It is made from their sealed form, so it tells nothing
+/// about them.
+#[derive(Serialize, JsonSchema)]
+#[schemars(inline)]
+pub struct CredentialsVersion(Digest);
+
+impl From<Vec<u8>> for CredentialsVersion {
+    fn from(sealed: Vec<u8>) -> Self {
+        Self(Digest::of(sealed))
+    }
+}
+
 impl Store {
+    /// Reads where each of a workspace's webhooks goes, by its id.
+    pub async fn webhook_destinations(
+        &self,
+        workspace_id: &str,
+    ) -> Result<Vec<(String, Destination)>> {
+        let query =
+            sqlx::query_as("SELECT id, sealed_credentials FROM webhooks WHERE workspace_id = $1");
+        let rows: Vec<(String, Vec<u8>)> = query
+            .bind(workspace_id)
+            .fetch_all(&self.database.lookups)
+            .await?;
+
+        let mut destinations = Vec::new();
+        for (id, sealed) in rows {
+            let destination =
+                self.open_credentials(Owner(Kind::Webhook, workspace_id, &id), &sealed)?;
+            destinations.push((id, destination));
+        }
+        Ok(destinations)
+    }
+
     pub(super) fn seal_credentials(&self, owner: Owner, credentials: &impl Serialize) -> Vec<u8> {
         let plain = serde_json::to_vec(credentials).expect("credentials are text");
         self.vault.seal(owner.to_string().as_bytes(), &plain)

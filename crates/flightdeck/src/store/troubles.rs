@@ -9,11 +9,11 @@ use crate::error::Result;
 #[derive(sqlx::FromRow)]
 pub struct Trouble {
     pub workspace_id: String,
-    /// The caller's name or the webhook's id. It is empty for a workspace as a whole.
+    /// The caller's name, or the upstream's or the webhook's id. It is empty for a workspace as a whole.
     pub name: String,
     /// Who or what has caused it, where that is known.
     pub cause: Option<String>,
-    /// How many approvals or deliveries it is about.
+    /// How many approvals, calls or deliveries it is about.
     pub count: i64,
     pub since: Option<Time>,
 }
@@ -40,6 +40,17 @@ impl Store {
                  1::bigint AS count, paused_at AS since
              FROM pauses WHERE ends_at > now() AND ($1::text IS NULL OR workspace_id = $1)
              ORDER BY paused_at DESC LIMIT 100";
+        self.troubles(query, workspace_id).await
+    }
+
+    /// The upstreams that have failed most of their calls in the last five minutes, and at least three.
+    pub async fn failing_upstreams(&self, workspace_id: Option<&str>) -> Result<Vec<Trouble>> {
+        let query = "SELECT workspace_id, server_id AS name, NULL AS cause,
+                 count(*) FILTER (WHERE status >= 500), NULL::timestamptz AS since
+             FROM calls WHERE started_at > now() - interval '5 minutes'
+                 AND code IS NULL AND status IS NOT NULL AND ($1::text IS NULL OR workspace_id = $1)
+             GROUP BY 1, 2
+             HAVING count(*) FILTER (WHERE status >= 500) > greatest(2, count(*) / 2) ORDER BY 1, 2";
         self.troubles(query, workspace_id).await
     }
 

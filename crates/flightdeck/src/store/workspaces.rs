@@ -10,6 +10,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::Store;
+use super::credentials::CredentialsVersion;
 use super::listing::{Direction, List, Listing, Paging};
 use crate::error::{Error, Result};
 
@@ -33,6 +34,8 @@ pub struct Upstream {
     pub workspace_id: String,
     pub url: String,
     pub header_names: Vec<String>,
+    #[sqlx(rename = "sealed_credentials", try_from = "Vec<u8>")]
+    credentials_version: CredentialsVersion,
     #[serde(flatten)]
     #[sqlx(json(nullable))]
     pub offer: Option<Offer>,
@@ -47,6 +50,8 @@ pub struct Webhook {
     pub format: Format,
     pub events: Vec<String>,
     pub host: String,
+    #[sqlx(rename = "sealed_credentials", try_from = "Vec<u8>")]
+    credentials_version: CredentialsVersion,
 }
 
 fn webhooks(workspace_id: Option<&str>) -> Listing {

@@ -60,10 +60,6 @@ impl Outline {
         Self::of(leaves(json, WHOLE_FIELDS), usize::MAX)
     }
 
-    pub fn is_cut(&self) -> bool {
-        self.fields.iter().any(|field| field.omitted_bytes > 0)
-    }
-
     fn of(leaves: Vec<Leaf>, max_chars: usize) -> Self {
         let fields = leaves.into_iter().map(|leaf| leaf.into_field(max_chars));
         Self {
@@ -195,6 +191,10 @@ fn member_path(parent: &str, key: &str) -> String {
 mod tests {
     use super::*;
 
+    fn is_cut(outline: &Outline) -> bool {
+        outline.fields.iter().any(|field| field.omitted_bytes > 0)
+    }
+
     fn lines(outline: &Outline) -> Vec<String> {
         let line = |field: &Field| format!("{} = {}", field.path, field.text);
         outline.fields.iter().map(line).collect()
@@ -215,7 +215,7 @@ mod tests {
             "a.b = 2",
         ];
         assert_eq!(lines(&Outline::brief(json)), expected);
-        assert!(!Outline::brief(json).is_cut());
+        assert!(!is_cut(&Outline::brief(json)));
     }
 
     #[test]
@@ -230,7 +230,7 @@ mod tests {
         assert_eq!(lines(&brief)[2], "amount = 9000");
 
         let whole = Outline::whole(&json);
-        assert!(!whole.is_cut());
+        assert!(!is_cut(&whole));
         assert_eq!(whole.fields[0].text, padding);
     }
 }

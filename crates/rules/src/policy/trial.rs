@@ -253,12 +253,7 @@ fn find_mistakes(rule: &Rule, evidence: &Evidence) -> Vec<String> {
         ));
     }
 
-    let names = known_names(rule, evidence);
-    for glob in &rule.operations {
-        if !names.iter().any(|name| glob.matches(name)) {
-            mistakes.push(describe_unknown(glob, &names));
-        }
-    }
+    mistakes.extend(evidence.unknown_names(&rule.operations, &rule.planes));
     mistakes
 }
 
@@ -278,21 +273,32 @@ fn failure_without_arguments(rule: &Rule, now: Time) -> Option<String> {
     rule.try_on(&sample, now)?.err()
 }
 
-/// The names that are known on the rule's planes.
-fn known_names(rule: &Rule, evidence: &Evidence) -> Vec<String> {
-    let mut names = Vec::new();
-    for sample in &evidence.calls {
-        if rule.planes.contains(&sample.plane) {
-            names.extend(sample.call().tool_names().map(str::to_owned));
+impl Evidence {
+    /// One sentence for each of these globs that matches no known tool.
+    pub fn unknown_tools(&self, globs: &[String]) -> Vec<String> {
+        let globs = Vec::from_iter(globs.iter().map(|glob| WildMatch::new(glob)));
+        self.unknown_names(&globs, &[Plane::Mcp, Plane::Local])
+    }
+
+    fn unknown_names(&self, globs: &[WildMatch], planes: &[Plane]) -> Vec<String> {
+        let mut names = Vec::new();
+        for sample in &self.calls {
+            if planes.contains(&sample.plane) {
+                names.extend(sample.call().tool_names().map(str::to_owned));
+            }
         }
+        if planes.contains(&Plane::Mcp) {
+            names.extend(self.listed_tools.iter().cloned());
+        }
+        if planes.contains(&Plane::Local) {
+            names.extend(local::known_tools().map(str::to_owned));
+        }
+
+        let unknown = globs
+            .iter()
+            .filter(|glob| !names.iter().any(|name| glob.matches(name)));
+        unknown.map(|glob| describe_unknown(glob, &names)).collect()
     }
-    if rule.planes.contains(&Plane::Mcp) {
-        names.extend(evidence.listed_tools.iter().cloned());
-    }
-    if rule.planes.contains(&Plane::Local) {
-        names.extend(local::known_tools().map(str::to_owned));
-    }
-    names
 }
 
 fn describe_unknown(glob: &WildMatch, names: &[String]) -> String {

@@ -48,6 +48,18 @@ export async function setsUpWithoutTerminal(person, arrestor) {
   const stored = await arrestor.admin("GET", "workspaces/payments/issuers/ci");
   assert.deepEqual(stored.require, { team: ["a", "b"] });
 
+  // After a conflict, the value that was removed is still the one that goes.
+  await person.follows("Edit", "ci");
+  await person.field("Claim").nth(1).fill("");
+  await person.field("Value").nth(1).fill("");
+  await arrestor.admin("PUT", "workspaces/payments/issuers/ci", { ...stored, audience: "other" });
+  await person.does("Save issuer");
+  await person.sees("Their “Audience” is “other”. The form now has");
+  await person.does("Save issuer");
+  await person.sees("for other", person.row("ci"));
+  const merged = await arrestor.admin("GET", "workspaces/payments/issuers/ci");
+  assert.deepEqual(merged.require, { team: "a" });
+
   await person.page.getByLabel("Open a caller").fill("ci:deploy");
   await person.taps(person.button("Open"));
   await person.fills({ "Dollars a day": "2.5" });
@@ -94,6 +106,20 @@ export async function meetsAnotherAdmin(person, arrestor) {
     ["shared", "delete,purge", "Mine"],
     ["theirs", "drop", undefined],
   ]);
+
+  // A chosen place still means the same rule after another has been put in front.
+  await person.follows("Add rule");
+  await person.fills({ Id: "between", Tools: "drop" });
+  await person.page.getByLabel("Place").selectOption("Before theirs");
+  await arrestor.admin("POST", `${route}?position=1`, { id: "first", tools: "x", action: "deny" });
+  await person.does("Try and save");
+  await person.sees("their version with your changes on top");
+  await person.does("Try and save");
+  await person.row("between").waitFor();
+  const order = (await arrestor.list(route)).map(({ id }) => id);
+  assert.deepEqual(order, ["first", "shared", "between", "theirs"]);
+  for (const id of ["first", "between"]) await arrestor.admin("DELETE", `${route}/${id}`);
+  await person.row("between").waitFor({ state: "detached" });
 
   // A rule goes only when that is confirmed, and a double press removes one.
   await person.taps(person.button("Delete", "shared"));
@@ -163,6 +189,20 @@ export async function triesBeforeSaving(person, arrestor) {
   await person.confirms();
   await person.sees("In force: 3. The default is 5.");
 
+  // A slip of the finger would turn the approval of refunds off.
+  await arrestor.configure({ "approval.required-tools": "payment_refund" });
+  await person.sees("In force: payment_refund");
+  await person.fills({ "Tools that need approval": "payment_refnud", "Dollars a day": "1,50" });
+  await person.taps(person.button("Try and save"));
+  await person.seesErrorAt("Dollars a day", "1,50");
+  await person.fills({ "Dollars a day": "" });
+  await person.taps(person.button("Try and save"));
+  for (const words of ["Did you mean `payment_refund`?", "would not have been held", "Save anyway"]) {
+    await person.sees(words, person.dialog());
+  }
+  await person.cancels();
+  await person.taps(person.button("Discard changes"));
+
   await person.follows("Policies");
   await person.follows("Add rule");
   const rule = { Id: "big", Tools: "payment_refnud", Condition: "args.amount >" };
@@ -192,11 +232,24 @@ export async function seesState(person, arrestor) {
   await arrestor.send("spender", "lookup", {}, secret);
   await arrestor.admin("POST", keys, { name: "lapsed", expiresAt: new Date().toISOString() });
 
+  const broken = await startRecorder(500);
+  await arrestor.admin("PUT", "workspaces/acme/mcp-servers/erp", { url: broken.url });
+  for (const name of ["a", "b", "c"]) {
+    const request = { method: "POST", headers: { authorization: `Bearer ${arrestor.key}` } };
+    await fetch(`${arrestor.gateway}/mcp/erp/tools/call`, { ...request, body: JSON.stringify({ name }) });
+  }
+
   await person.follows("Workspaces");
   await person.does("Disable", "globex");
   await person.sees("disabled", person.row("globex"));
   await person.follows("Overview");
-  for (const words of ["failing webhook", "budget used up", "expired key", "disabled workspace"]) {
+  for (const words of [
+    "failing webhook",
+    "failing upstream",
+    "budget used up",
+    "expired key",
+    "disabled workspace",
+  ]) {
     await person.sees(words, person.page.locator("#problems"));
   }
   await person.follows("budget.key-daily-calls of capped");

@@ -13,10 +13,14 @@ export async function keepsPlace(person, arrestor) {
   const value = card.locator(".value");
   const reason = card.getByLabel("Reason");
 
-  await value.evaluate((element) => element.scrollTo(0, 150));
+  // No line can be out of sight above the buttons, so the page itself scrolls.
+  assert(await value.evaluate((element) => element.scrollHeight <= element.clientHeight));
   await reason.fill("half a thou");
+  const scrolled = await person.page.evaluate(() => scrollY);
+  assert(scrolled > 0);
   await arrestor.decide(other, "deny");
   await person.sees("Denied by owner", person.row("refund_other"));
+  assert.equal(await person.page.evaluate(() => scrollY), scrolled);
   await person.page.keyboard.type("ght");
 
   await card.getByRole("link", { name: "run-refund_read" }).selectText();
@@ -26,7 +30,6 @@ export async function keepsPlace(person, arrestor) {
 
   await person.taps(person.button("Approve", "refund_third"));
   await person.sees("ran", person.row("refund_third").locator(".state"));
-  assert.equal(await value.evaluate((element) => element.scrollTop), 150);
   assert.equal(await reason.inputValue(), "half a thought");
 }
 
@@ -55,6 +58,14 @@ export async function seesEndings(person, arrestor) {
   await person.follows("refund_unattended");
   await person.follows("The call's page");
   await person.sees("success");
+
+  // A call that was told to ask again says how its approval has ended since.
+  await arrestor.configure({ "approval.timeout-seconds": 100, "approval.max-hold-seconds": 0 });
+  await arrestor.decide(await arrestor.hold("refund_late", { args: { amount: 7 } }), "deny");
+  await person.open("/session?session_id=run-refund_late");
+  await person.sees("The approval is now denied");
+  await person.open("/approvals/history");
+  await person.sees("amount: 7", person.row("refund_late"));
 }
 
 // Returns how far from the left of the screen a word begins.

@@ -8,7 +8,7 @@ use arrestor_rules::text::excerpt;
 use chrono::TimeDelta;
 
 use super::prelude::*;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::service::Service;
 use crate::service::approvals::Outlines;
 use crate::store::approvals::{Approval, Filter, Sort, Status};
@@ -25,6 +25,20 @@ struct Card {
     preceding: Option<Vec<Call>>,
 }
 
+/// The first arguments, as in `invoice: INV-1, amount: 40`.
+fn in_one_line(outline: &Outline) -> String {
+    let fields = outline.fields.iter();
+    let arguments = Vec::from_iter(fields.map(|it| format!("{}: {}", it.path, it.text)));
+    excerpt(&arguments.join(", ")).replace(['\r', '\n'], " ")
+}
+
+impl Approval {
+    /// It is empty if the arguments are so long that a list leaves them out.
+    fn arguments_in_one_line(&self) -> String {
+        in_one_line(&Outline::brief(self.arguments.0.get())).shown()
+    }
+}
+
 impl Card {
     /// Names the call for the notice about its decision.
     fn subject(&self) -> String {
@@ -33,9 +47,7 @@ impl Card {
             Some(id) => format!("session {id}"),
             None => "no session".into(),
         };
-        let fields = self.outlines.arguments.fields.iter();
-        let arguments = Vec::from_iter(fields.map(|it| format!("{}: {}", it.path, it.text)));
-        let arguments = excerpt(&arguments.join(", ")).replace(['\r', '\n'], " ");
+        let arguments = in_one_line(&self.outlines.arguments);
         let tool = match arguments.as_str() {
             "" => call.tool.clone(),
             _ => format!("{} ({arguments})", call.tool),
@@ -115,6 +127,11 @@ pub async fn queue(request: PageRequest) -> Page {
 async fn named_card(request: &PageRequest) -> Result<Card> {
     let service = &request.service;
     let approval = service.approval_in_brief(request.required("id")?).await?;
+    if let Some(chosen) = request.chosen_id()
+        && chosen != approval.subject.workspace_id
+    {
+        return Err(Error::not_in(&chosen, "approval", request.parameter("id")));
+    }
     Ok(cards(service, vec![approval]).await?.remove(0))
 }
 

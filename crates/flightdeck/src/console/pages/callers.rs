@@ -50,7 +50,7 @@ struct Callers<'a> {
     issuers: Vec<(IssuerSpec, Tag)>,
 }
 
-pub async fn list(InWorkspace(request, id): InWorkspace) -> Page {
+pub async fn list(WorkspaceRequest(request, id): WorkspaceRequest) -> Page {
     let service = &request.service;
     let mut issuers = Vec::new();
     for issuer in service.issuers(&id, &Paging::ALL).await?.items {
@@ -77,7 +77,7 @@ struct OneCaller<'a> {
     budgets: Vec<BudgetUse>,
 }
 
-pub async fn one(InWorkspace(request, id): InWorkspace) -> Page {
+pub async fn one(WorkspaceRequest(request, id): WorkspaceRequest) -> Page {
     let service = &request.service;
     let key = service.key(&id, request.required("key_name")?).await?;
     Ok(render(&OneCaller {
@@ -133,7 +133,7 @@ impl IssuerForm<'_> {
     }
 }
 
-pub async fn issuer(InWorkspace(request, id): InWorkspace) -> Page {
+pub async fn issuer(WorkspaceRequest(request, id): WorkspaceRequest) -> Page {
     let mut form = IssuerForm {
         request: &request,
         workspace_id: &id,
@@ -161,7 +161,7 @@ struct Connect<'a> {
     latest_call: Option<Call>,
 }
 
-pub async fn connect(InWorkspace(request, id): InWorkspace) -> Page {
+pub async fn connect(WorkspaceRequest(request, id): WorkspaceRequest) -> Page {
     let service = &request.service;
     Ok(render(&Connect {
         request: &request,

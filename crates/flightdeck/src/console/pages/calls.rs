@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use arrestor_rules::call::Plane;
 
 use super::prelude::*;
-use crate::console::folding::{Loop, Step, find_loops};
+use crate::console::folding::{Step, find_loops};
 use crate::parameters::Parameter as _;
 use crate::service::calls::CallDetail;
 use crate::store::calls::{Call, Filter, Outcome};
@@ -27,7 +27,8 @@ pub struct Block<'a> {
     pub titles: Vec<String>,
     pub calls: u64,
     pub refused: u64,
-    pub has_same_arguments: bool,
+    /// Whether a loop rule has fired. Otherwise the calls only look alike.
+    pub is_flagged: bool,
     /// Whether it may have begun on the next page.
     pub is_cut: bool,
 }
@@ -67,8 +68,8 @@ pub fn timeline(calls: &List<Call>) -> Vec<Entry<'_>> {
     let mut entries = Vec::new();
     let loops = find_loops(&steps);
     for (number, found) in loops.iter().enumerate().rev() {
-        entries.extend(rows.drain(found.steps.end..).rev().map(Entry::Single));
-        let mut block = Block::new(rows.split_off(found.steps.start), found, number);
+        entries.extend(rows.drain(found.end..).rev().map(Entry::Single));
+        let mut block = Block::new(rows.split_off(found.start), number);
         block.is_cut = rows.is_empty() && calls.next_cursor.is_some();
         entries.push(Entry::Folded(block));
     }
@@ -76,24 +77,30 @@ pub fn timeline(calls: &List<Call>) -> Vec<Entry<'_>> {
     entries
 }
 
+/// Whether a loop rule has fired on a call.
+fn is_flagged(call: &Call) -> bool {
+    // Counted refusals, and those that the first release has stored, have a code but no type.
+    let code = call.code.as_deref().unwrap_or_default().to_lowercase();
+    call.explanation.loop_type.is_some() || code.ends_with("loop_detected")
+}
+
 fn step(call: &Call) -> Step<(Plane, &str, &str), [u8; 32]> {
+    let is_flagged = is_flagged(call);
     if call.explanation.count.is_some() {
-        return Step::Counted;
+        return Step::Counted { is_flagged };
     }
     if call.outcome == Some(Outcome::Held) {
         return Step::Apart;
     }
-    // The first release has stored the code of a loop's refusal, but not its type.
-    let code = call.code.as_deref().unwrap_or_default().to_lowercase();
     Step::Call {
         target: target(call),
         arguments: (call.plane != Plane::Llm).then_some(call.arguments_digest.0),
-        is_flagged: call.explanation.loop_type.is_some() || code.ends_with("loop_detected"),
+        is_flagged,
     }
 }
 
 impl<'a> Block<'a> {
-    fn new(rows: Vec<Row<'a>>, found: &Loop, number: usize) -> Self {
+    fn new(rows: Vec<Row<'a>>, number: usize) -> Self {
         let mut titles = Vec::new();
         let mut calls = 0;
         let mut refused = 0;
@@ -109,11 +116,11 @@ impl<'a> Block<'a> {
         }
         Self {
             id: format!("loop {number} of {:?}", BTreeSet::from_iter(&titles)),
+            is_flagged: rows.iter().any(|row| is_flagged(row.call)),
             rows,
             titles,
             calls,
             refused,
-            has_same_arguments: found.has_same_arguments,
             is_cut: false,
         }
     }
@@ -123,8 +130,18 @@ impl<'a> Block<'a> {
         self.rows.iter().find_map(|row| row.call.remark())
     }
 
-    pub fn has_tool_calls(&self) -> bool {
-        self.rows.iter().any(|row| row.call.plane != Plane::Llm)
+    /// Says whether its arguments repeated. Model calls and counted refusals cannot tell.
+    pub fn repetition(&self) -> String {
+        let calls = self.rows.iter().map(|row| row.call);
+        let telling =
+            calls.filter(|call| call.plane != Plane::Llm && call.explanation.count.is_none());
+        let all = Vec::from_iter(telling.map(|call| (target(call), call.arguments_digest.0)));
+        match BTreeSet::from_iter(&all).len() {
+            _ if all.len() < 2 => String::new(),
+            1 => "The arguments were the same each time.".into(),
+            few if few * 2 <= all.len() => format!("The same {few} calls kept coming round."),
+            _ => "The arguments were not the same each time.".into(),
+        }
     }
 
     pub fn newest(&self) -> &Call {

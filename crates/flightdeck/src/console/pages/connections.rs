@@ -62,7 +62,7 @@ impl Connections<'_> {
     }
 }
 
-pub async fn list(InWorkspace(request, id): InWorkspace) -> Page {
+pub async fn list(WorkspaceRequest(request, id): WorkspaceRequest) -> Page {
     let service = &request.service;
     let mut upstreams = Vec::new();
     for kind in KINDS {
@@ -136,7 +136,7 @@ impl UpstreamForm<'_> {
     }
 }
 
-pub async fn upstream(InWorkspace(request, id): InWorkspace) -> Page {
+pub async fn upstream(WorkspaceRequest(request, id): WorkspaceRequest) -> Page {
     let plane = request.required("plane")?;
     let Some(kind) = KINDS.iter().find(|kind| kind.plane.name() == plane) else {
         return Err(Error::Invalid("`plane` must be one of llm, mcp, a2a".into()).into());
@@ -168,7 +168,7 @@ impl WebhookForm<'_> {
     }
 }
 
-pub async fn webhook(InWorkspace(request, id): InWorkspace) -> Page {
+pub async fn webhook(WorkspaceRequest(request, id): WorkspaceRequest) -> Page {
     let mut stored = None;
     if let Some(name) = request.optional("id") {
         stored = Some(request.service.webhook(&id, name).await?);
@@ -189,7 +189,7 @@ struct Deliveries<'a> {
     deliveries: List<Delivery>,
 }
 
-pub async fn deliveries(InWorkspace(request, id): InWorkspace) -> Page {
+pub async fn deliveries(WorkspaceRequest(request, id): WorkspaceRequest) -> Page {
     let service = &request.service;
     let name = request.required("id")?;
     let Filter { status } = request.filter()?;

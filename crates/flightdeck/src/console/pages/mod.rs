@@ -10,6 +10,7 @@ mod platform;
 mod policies;
 mod sessions;
 mod settings;
+mod settings_trial;
 mod spend;
 
 use std::sync::Arc;
@@ -34,7 +35,7 @@ mod prelude {
     pub use askama::Template;
 
     pub(super) use super::{PAGE_SIZE, Page};
-    pub use crate::console::page_request::{InWorkspace, PageRequest, render};
+    pub use crate::console::page_request::{PageRequest, WorkspaceRequest, render};
     pub use crate::console::text::{
         CostForPeople as _, CountForPeople as _, TextForPeople as _, TimeForPeople as _,
     };
@@ -70,7 +71,7 @@ pub fn router() -> Router<Arc<Shared>> {
         .route("/policy", get(policies::form))
         .route("/policy/trial", post(policies::trial))
         .route("/settings", get(settings::form))
-        .route("/settings/trial", post(settings::trial))
+        .route("/settings/trial", post(settings_trial::report))
         .route("/workspaces", get(platform::workspaces))
         .route("/users", get(platform::users))
         .merge(single_rows)

@@ -57,7 +57,10 @@ pub async fn page(request: PageRequest) -> Page {
         problems: service.problems(request.chosen_id()).await?,
         charts,
         sessions: sessions.items.into(),
-        gateways: service.gateways(request.chosen_id(), &Paging::ALL).await?.items,
+        gateways: service
+            .gateways(request.chosen_id(), &Paging::ALL)
+            .await?
+            .items,
     }))
 }
 
@@ -109,6 +112,7 @@ impl Problem {
             Kind::LoopingSession => Badge("bad", "looping session"),
             Kind::WaitingApprovals => Badge("warn", "waiting for approval"),
             Kind::TroubledGateway => Badge("bad", "gateway"),
+            Kind::FailingUpstream => Badge("bad", "failing upstream"),
             Kind::PausedCaller => Badge("warn", "paused caller"),
             Kind::UsedUpBudget => Badge("bad", "budget used up"),
             Kind::FailingWebhook => Badge("bad", "failing webhook"),
@@ -124,6 +128,7 @@ impl Problem {
             Kind::LoopingSession => ("/session", Some("session_id")),
             Kind::WaitingApprovals => ("/approvals", None),
             Kind::PausedCaller | Kind::ExpiredKey => ("/caller", Some("key_name")),
+            Kind::FailingUpstream => ("/calls", Some("server_id")),
             Kind::UsedUpBudget => ("/spend", None),
             Kind::FailingWebhook => ("/webhook/deliveries", Some("id")),
             Kind::DisabledWorkspace => ("/workspaces", None),

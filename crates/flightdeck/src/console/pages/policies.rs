@@ -28,7 +28,7 @@ fn badge(rule: &PolicySpec) -> Badge {
     }
 }
 
-pub async fn list(InWorkspace(request, id): InWorkspace) -> Page {
+pub async fn list(WorkspaceRequest(request, id): WorkspaceRequest) -> Page {
     Ok(render(&Policies {
         request: &request,
         workspace_id: &id,
@@ -58,7 +58,7 @@ impl Form<'_> {
     }
 }
 
-pub async fn form(InWorkspace(request, id): InWorkspace) -> Page {
+pub async fn form(WorkspaceRequest(request, id): WorkspaceRequest) -> Page {
     let rules = request.service.policies(&id).await?;
     let mut form = Form {
         request: &request,
@@ -100,7 +100,7 @@ struct TrialReport {
 
 /// Renders what the dialog shows before a rule is saved. An error is JSON, as the save's would be.
 pub async fn trial(
-    InWorkspace(request, id): InWorkspace,
+    WorkspaceRequest(request, id): WorkspaceRequest,
     Query(placement): Query<Placement>,
     Query(example): Query<Example>,
     body: Body<PolicySpec>,

@@ -6,7 +6,6 @@ use chrono::{Datelike, Utc};
 use super::prelude::*;
 use crate::console::text::dollars;
 use crate::error::Result;
-use crate::parameters::check_period;
 use crate::store::budgets::BudgetUse;
 use crate::store::usage::{Filter, Group, Sum};
 
@@ -38,7 +37,6 @@ pub async fn page(mut request: PageRequest) -> Page {
         request.set_default("from", &first_of_month.to_string());
     }
     let filter: Filter = request.filter()?;
-    check_period(filter.from, filter.to)?;
 
     let by_day = table(&request, &filter, "Day", Group::Day).await?;
     let total_of = |count: fn(&Sum) -> i64| by_day.sums.iter().map(count).sum();
@@ -101,9 +99,10 @@ impl Spend<'_> {
 impl Sum {
     /// Its caller, model or day, whichever it is grouped by.
     fn label(&self) -> String {
-        match self.day {
-            Some(day) => day.to_string(),
-            None => self.key_name.shown() + &self.model.shown(),
+        match (self.day, &self.key_name) {
+            (Some(day), _) => day.to_string(),
+            (None, Some(name)) => name.shown(),
+            (None, None) => self.model.shown(),
         }
     }
 }

@@ -35,8 +35,6 @@ pub struct Edit<'a> {
     applied_to: Vec<String>,
     /// Why the actor makes it, for the audit.
     pub reason: Option<String>,
-    /// Whether it only compares, and so lets a URL pass that the actor could not set.
-    only_compares: bool,
     report: Report,
 }
 
@@ -47,7 +45,7 @@ pub struct Report {
     pub notes: Vec<String>,
 }
 
-#[derive(PartialEq, Serialize, JsonSchema)]
+#[derive(Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Difference {
     /// The audit event that records it.
@@ -71,7 +69,6 @@ impl Store {
             actor,
             applied_to: Vec::new(),
             reason: None,
-            only_compares: false,
             report: Report::default(),
         })
     }
@@ -106,19 +103,6 @@ impl Store {
         }
         edit.applied_to = specs.iter().map(|spec| spec.id.clone()).collect();
         Ok(edit)
-    }
-
-    /// Returns what applying `spec` would change, and changes nothing.
-    pub async fn compare(
-        &self,
-        actor: &Actor,
-        spec: &WorkspaceSpec,
-        prune: bool,
-    ) -> Result<Report> {
-        let mut edit = self.edit(actor, &[&spec.id]).await?;
-        edit.only_compares = true;
-        edit.apply(spec, prune).await?;
-        Ok(edit.abandon())
     }
 
     /// Begins an edit of a workspace that must exist.
@@ -253,7 +237,7 @@ impl Edit<'_> {
     /// private address. It refuses a URL that plainly does.
     async fn check_confinement(&mut self, workspace_id: &str, url: &str) -> Result<bool> {
         let install = install_settings_from(&self.change.install_settings().await?)?;
-        let is_confined = self.actor.workspace_id.is_some() && !self.only_compares;
+        let is_confined = self.actor.workspace_id.is_some();
         let uri = upstream_uri(url).map_err(|why| invalid(workspace_id, why))?;
         install
             .reach(is_confined)
