@@ -149,10 +149,11 @@ async fn refusals_that_are_only_counted_are_rows_that_add_up_to_the_session() {
     };
     let export = eventually("all 40 calls in the timeline", async || {
         let export = arrestor.admin.get("sessions/stuck/export").await;
-        (export.status == 200 && calls_in(&export.body) == 40).then_some(export.body)
+        let is_whole = export.body["callCount"] == 40 && calls_in(&export.body) == 40;
+        is_whole.then_some(export.body)
     })
     .await;
-    assert_has(&export, json!({ "callCount": 40, "state": "looping" }));
+    assert_has(&export, json!({ "refusedCount": 36, "state": "looping" }));
     let shown = run(&mut arrestor.cli(&["sessions", "show", "stuck"]))
         .await
         .success();

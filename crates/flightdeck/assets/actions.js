@@ -25,6 +25,8 @@ import { showSecret } from "./small_controls.js";
 
 // The answer to a change that is known to have happened, although its own answer was lost.
 const LOST_ANSWER = { wasLost: true };
+// The statuses with which a change can be refused because it has just been made.
+const REFUSALS_OF_REPEATS = [404, 409, 412];
 
 function typedName(form) {
   return form.querySelector("[data-names-subject]")?.value.trim() ?? "";
@@ -73,8 +75,16 @@ async function prepare(form, button, subject) {
 
 // Returns the API's answer if the change was made. Otherwise it throws an error that says why not.
 async function carryOut(form, request, subject) {
-  const answer = parseJson(await send(request.url, request));
-  if (answer) return answer;
+  const actionId = request.headers["x-action-id"];
+  try {
+    const answer = parseJson(await send(request.url, request));
+    if (answer) return answer;
+  } catch (refusal) {
+    // A browser or a proxy may have sent it twice, and this may answer the second time.
+    const mayBeRepeat = REFUSALS_OF_REPEATS.includes(refusal.status);
+    if (mayBeRepeat && (await settleAction(actionId))) return LOST_ANSWER;
+    throw refusal;
+  }
   if ("isTest" in form.dataset) {
     throw new Error(
       "Flightdeck did not answer. The list of deliveries will show whether it was sent.",
@@ -83,7 +93,7 @@ async function carryOut(form, request, subject) {
 
   const waiting = "Flightdeck did not answer, so it is not known yet whether this happened.";
   say(`${waiting} This page keeps asking, and will tell you.`, "warn", subject);
-  const happened = await settleAction(request.headers["x-action-id"]);
+  const happened = await settleAction(actionId);
   if (happened) return LOST_ANSWER;
   if (happened === null) throw new Error(`${waiting} Reload the page to see.`);
   throw new Error("This did not happen, because it failed on its way. It is safe to try again.");
@@ -100,8 +110,9 @@ function describeSuccess(form, done, answer) {
   const hasLostSecret =
     answer.wasLost && form.parentElement.querySelector(":scope > [data-secret]");
   if (answer.wasLost) sentences.push("Its answer was lost on the way, but it did happen.");
-  if (hasLostSecret)
+  if (hasLostSecret) {
     sentences.push("The secret was in that answer, so remove this one and make another.");
+  }
   if (answer.confirmed?.length > 0) sentences.push(`Confirmed by ${answer.confirmed.join(", ")}.`);
   if (missing.length > 0) sentences.push(`Not confirmed by ${missing.join(", ")}.`);
   sentences.push(...notes.map((note) => `\nNote: ${note}.`));
@@ -140,9 +151,9 @@ async function showFailure(form, subject, error) {
 
   const isAboutInput = error instanceof FieldError || error instanceof Refusal;
   const message = asSentence(error.message);
+  const field = error.field ?? fieldNamedIn(form, error.message);
   // A notice about an earlier action would contradict the error, and could cover it.
-  if (isAboutInput && showError(form, message, error.field ?? fieldNamedIn(form, error.message)))
-    dismiss();
+  if (isAboutInput && showError(form, message, field)) dismiss();
   else say(message, "bad", subject);
 }
 

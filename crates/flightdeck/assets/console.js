@@ -24,6 +24,11 @@ function start() {
     act(event.target, event.submitter);
   });
 
+  // A form that led to another page stays busy, and Back may bring the page back as it was left.
+  addEventListener("pageshow", ({ persisted }) => {
+    if (persisted && document.querySelector("form[aria-busy]")) location.reload();
+  });
+
   trackDrafts();
   guardPresses();
   startLists();

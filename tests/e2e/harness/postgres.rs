@@ -1,10 +1,12 @@
 //! A private Postgres server.
 
 use std::fs::{self, Permissions};
+use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::Command;
+use std::process::{Command, Stdio};
+use std::sync::LazyLock;
 
 use rustix::process::{Signal, geteuid};
 use sqlx::{AssertSqlSafe, Connection, PgConnection};
@@ -44,19 +46,51 @@ fn server_program(name: &str, directory: &Path) -> Command {
     command
 }
 
+/// An archive of a new data directory. Unpacking it takes a tenth of the time that `initdb` does.
+static NEW_DATA_DIRECTORY: LazyLock<Vec<u8>> = LazyLock::new(|| {
+    let directory = TempDir::new().unwrap();
+    let flags = [
+        "--no-sync",
+        "--auth=trust",
+        "--username=arrestor",
+        "--encoding=UTF8",
+        "--locale=C",
+    ];
+    output_of(server_program("initdb", directory.path()).args(flags));
+    output_of(tar_in(directory.path()).args(["-cf", "-", "data"]))
+});
+
+fn tar_in(directory: &Path) -> Command {
+    let mut command = Command::new("tar");
+    command.current_dir(directory);
+    command
+}
+
+fn output_of(command: &mut Command) -> Vec<u8> {
+    let output = command.output().unwrap();
+    assert!(
+        output.status.success(),
+        "{}",
+        String::from_utf8_lossy(&output.stderr)
+    );
+    output.stdout
+}
+
 impl Postgres {
     pub async fn start() -> Self {
         let directory = TempDir::new().unwrap();
-        let flags = [
-            "--no-sync",
-            "--auth=trust",
-            "--username=arrestor",
-            "--encoding=UTF8",
-            "--locale=C",
-        ];
-        run(server_program("initdb", directory.path()).args(flags))
-            .await
-            .success();
+        let mut unpack = tar_in(directory.path());
+        let mut tar = unpack
+            .args(["-xpf", "-"])
+            .stdin(Stdio::piped())
+            .spawn()
+            .unwrap();
+        tar.stdin
+            .take()
+            .unwrap()
+            .write_all(&NEW_DATA_DIRECTORY)
+            .unwrap();
+        assert!(tar.wait().unwrap().success());
         Self::serve(directory).await
     }
 

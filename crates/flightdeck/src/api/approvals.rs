@@ -13,7 +13,8 @@ use crate::error::Result;
 use crate::parameters::{Choice, required};
 use crate::service::Service;
 use crate::service::remarks::Reasoned;
-use crate::store::approvals::{Approval, Filter};
+use crate::store::approval_lists::Filter;
+use crate::store::approvals::Approval;
 use crate::store::listing::{List, Paging};
 
 pub fn routes() -> Vec<Route> {

@@ -11,7 +11,8 @@ use uuid::Uuid;
 
 use super::{Service, remarks};
 use crate::error::Result;
-use crate::store::approvals::{Approval, Channel, Decision, Filter};
+use crate::store::approval_lists::Filter;
+use crate::store::approvals::{Approval, Channel, Decision};
 use crate::store::listing::{List, Paging};
 
 const MAX_KEPT_OUTLINES: usize = 200;

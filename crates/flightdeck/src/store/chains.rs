@@ -244,7 +244,7 @@ impl Change<'_> {
             }
         }
         let webhooks: Vec<Webhook> = sqlx::query_as(
-            "SELECT * FROM webhooks \
+            "SELECT id, workspace_id, format, events, host, sealed_credentials FROM webhooks \
              WHERE workspace_id = ANY ($1)",
         )
         .bind(grown_workspaces)

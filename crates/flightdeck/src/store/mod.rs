@@ -6,6 +6,7 @@
 //! so that a migration can add one.
 
 pub mod activity;
+pub mod approval_lists;
 pub mod approvals;
 pub mod budgets;
 mod call_batch;

@@ -141,6 +141,15 @@ export async function survivesOutage(person, arrestor, { proxy }) {
   await person.does("Kill session");
   await person.readsNotice("Killed.", "it did happen");
   assert.deepEqual(await arrestor.killedSessions(), ["run"]);
+
+  // A proxy sends the revival twice, and passes on only the second answer.
+  await person.page.route(/revive/, async (route) => {
+    await route.fetch();
+    await route.continue();
+  });
+  await person.does("Revive");
+  await person.readsNotice("Revived.");
+  assert.equal((await arrestor.list("audit/events?type=AGENT_SESSION_REVIVED")).length, 1);
 }
 
 export async function givesUpOnSlowAction(person, arrestor, { proxy }) {

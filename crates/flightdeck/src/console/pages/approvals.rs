@@ -11,7 +11,8 @@ use super::prelude::*;
 use crate::error::{Error, Result};
 use crate::service::Service;
 use crate::service::approvals::Outlines;
-use crate::store::approvals::{Approval, Filter, Sort, Status};
+use crate::store::approval_lists::{Filter, Sort};
+use crate::store::approvals::{Approval, Status};
 use crate::store::calls::{self, Call};
 
 const QUEUE_PAGE_SIZE: usize = 20;
