@@ -44,6 +44,12 @@ impl Service {
         Ok(as_csv(&sums).expect("memory can always be written"))
     }
 
+    /// Lists the caps of a workspace's callers, with what counts against each.
+    pub async fn caller_budgets(&self, workspace_id: &str) -> Result<Vec<BudgetUse>> {
+        self.actor.enter(workspace_id)?;
+        self.store().caller_budget_uses(workspace_id).await
+    }
+
     /// Lists the caps of one workspace, or of all, with what counts against each.
     pub async fn budgets(&self, workspace_id: Option<String>) -> Result<Vec<BudgetUse>> {
         let workspace_id = self.scope(workspace_id).await?;

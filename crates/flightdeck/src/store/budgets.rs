@@ -71,6 +71,13 @@ struct Uses {
 }
 
 impl Uses {
+    fn as_of_now() -> Self {
+        Self {
+            now: Utc::now(),
+            found: Vec::new(),
+        }
+    }
+
     /// Adds an amount, if the budget has a cap on its meter.
     fn add(&mut self, spender: Spender, budget: &Budget, meter: Meter, amount: i64) {
         let Some(cap) = budget.cap(meter) else {
@@ -121,13 +128,20 @@ impl Store {
     /// Lists the caps of one workspace, or of all: its own, those of each caller that has called
     /// this month or has caps of its own, and those of the fullest sessions of the last day.
     pub async fn budget_uses(&self, workspace_id: Option<&str>) -> Result<Vec<BudgetUse>> {
-        let mut uses = Uses {
-            now: Utc::now(),
-            found: Vec::new(),
-        };
+        let mut uses = Uses::as_of_now();
         let budgets = self.add_workspaces(&mut uses, workspace_id).await?;
         self.add_callers(&mut uses, &budgets).await?;
         self.add_sessions(&mut uses, &budgets).await?;
+        self.mark_refusing(&mut uses.found).await?;
+        Ok(uses.found)
+    }
+
+    /// Lists only the caps of a workspace's callers, which needs no pass over its sessions.
+    pub async fn caller_budget_uses(&self, workspace_id: &str) -> Result<Vec<BudgetUse>> {
+        let mut uses = Uses::as_of_now();
+        let budgets = self.add_workspaces(&mut uses, Some(workspace_id)).await?;
+        uses.found.clear();
+        self.add_callers(&mut uses, &budgets).await?;
         self.mark_refusing(&mut uses.found).await?;
         Ok(uses.found)
     }

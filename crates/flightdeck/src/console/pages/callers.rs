@@ -60,7 +60,7 @@ pub async fn list(WorkspaceRequest(request, id): WorkspaceRequest) -> Page {
         request: &request,
         workspace_id: &id,
         keys: service.keys(&id, &request.paging(PAGE_SIZE)).await?,
-        budgets: service.budgets(Some(id.clone())).await?,
+        budgets: service.caller_budgets(&id).await?,
         issuers,
     }))
 }
@@ -85,7 +85,7 @@ pub async fn one(WorkspaceRequest(request, id): WorkspaceRequest) -> Page {
         workspace_id: &id,
         tag: key.created_at.map(|_| Tag::of(&key)),
         fields: KeyFields::of(&key),
-        budgets: service.budgets(Some(id.clone())).await?,
+        budgets: service.caller_budgets(&id).await?,
         key,
     }))
 }
