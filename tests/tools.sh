@@ -4,6 +4,7 @@
 
 REPO=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 TOOLS=$REPO/target/tools
+RELEASED_COMMIT=19c473602f7f96d6e17f75b4b855ff15f6f88511
 
 say() { echo "tools: $*" >&2; }
 die() { say "$@"; exit 1; }
@@ -289,4 +290,26 @@ need_datefudge() {
     rm -rf "$prefix"
     unpack_debs "$prefix" datefudge
     ln -s "$prefix"/usr/lib/*/datefudge/datefudge.so "$DATEFUDGE_LIBRARY"
+}
+
+# need_release debug|optimised: exports ARRESTOR_RELEASED_BIN, a build of the released commit, unless it is set.
+need_release() {
+    local home=$REPO/target/released/$RELEASED_COMMIT name=arrestor profile=dev output=debug
+    export ARRESTOR_RELEASED_BIN
+    [[ -z ${ARRESTOR_RELEASED_BIN:-} ]] || return 0
+    [[ $1 == debug ]] || name=arrestor-optimised profile=release output=release
+    ARRESTOR_RELEASED_BIN=$home/$name
+    [[ -x $ARRESTOR_RELEASED_BIN ]] && return
+
+    local tree=$home/$1-tree
+    git -C "$REPO" cat-file -e "$RELEASED_COMMIT^{commit}" ||
+        die "this clone lacks the released commit; run \`git fetch --unshallow\`, or set ARRESTOR_RELEASED_BIN"
+    say "building the release in $tree"
+    mkdir -p "$tree"
+    git -C "$REPO" archive "$RELEASED_COMMIT" | tar -x -C "$tree"
+    # A target directory of its own keeps this build from replacing the present one.
+    (cd "$tree" && cargo build --profile "$profile" --locked --no-default-features --target-dir target)
+    # Moved last, so that an interrupted build is resumed.
+    mv "$tree/target/$output/arrestor" "$ARRESTOR_RELEASED_BIN"
+    rm -rf "$tree"
 }

@@ -13,15 +13,19 @@ from .builds import BASE_BINARY, builds
 from .cluster import cluster
 from .evidence import verify
 from .features import features, streams
+from .history import history
 from .measure import progress
 from .memory import memory
 from .models import models
 from .plan import FULL, QUICK, Bench
 from .processes import Failure
 from .report import Row, machine, table
+from .retention import retention
 from .rig import Rig
 from .speed import cost, scaling, sustained
+from .storage import storage
 from .tokens import tokens
+from .urgency import urgency
 
 SECTIONS = {
     section.__name__: section
@@ -37,11 +41,17 @@ SECTIONS = {
         memory,
         cluster,
         backends,
+        storage,
+        urgency,
+        retention,
+        history,
         builds,
     )
 }
-DEFAULT_SECTIONS = [name for name in SECTIONS if name != builds.__name__ or BASE_BINARY]
-TIME_LIMIT_SECONDS = 40 * 60
+ON_REQUEST = [history] if BASE_BINARY else [history, builds]
+DEFAULT_SECTIONS = [name for name, section in SECTIONS.items() if section not in ON_REQUEST]
+TIME_LIMIT_SECONDS = 70 * 60
+HISTORY_TIME_LIMIT_SECONDS = 5 * 3600
 
 
 def interrupt(number: int, _frame: object) -> None:
@@ -55,13 +65,14 @@ def show_logs(directory: Path) -> None:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="tests/bench", description=__doc__)
+    parser = argparse.ArgumentParser(prog="tests/bench", description=__doc__, allow_abbrev=False)
     parser.add_argument("--quick", action="store_true", help="small and short, to try the benchmark itself")
     parser.add_argument("--only", action="append", choices=SECTIONS, help="run this section; may be repeated")
     options = parser.parse_args()
+    chosen = options.only or DEFAULT_SECTIONS
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGALRM):
         signal.signal(number, interrupt)
-    signal.alarm(TIME_LIMIT_SECONDS)
+    signal.alarm(HISTORY_TIME_LIMIT_SECONDS if history.__name__ in chosen else TIME_LIMIT_SECONDS)
 
     rows: list[Row] = []
     started = time.monotonic()
@@ -71,7 +82,7 @@ def main() -> int:
                 bench = Bench(Rig(stack, Path(directory)), QUICK if options.quick else FULL)
                 about = machine(bench.rig)
                 for name, section in SECTIONS.items():
-                    if name in (options.only or DEFAULT_SECTIONS):
+                    if name in chosen:
                         progress(f"{name}, at {time.monotonic() - started:.0f} s")
                         rows.extend(section(bench))
         except (Failure, OSError) as failure:

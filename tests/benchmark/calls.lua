@@ -1,14 +1,15 @@
 -- Goes round the sessions, with the next tool on each round. For one wrk thread.
 -- Arguments: the first call's number, how many calls (0: until time is up), how many sessions,
 -- a connection's mean pause in ms, the request head with a format for the session's number,
--- then one body for each tool.
+-- then one body for each tool. A blank in a body is filled with random digits for each call.
 local ffi = require("ffi")
 ffi.cdef("int getpid(void); int kill(int pid, int signal);")
 local SIGINT = 2
+local BLANK = "############"
 
 -- Heads and bodies are built apart, because every pairing would take up to a gigabyte.
 local heads, bodies = {}, {}
-local number, last
+local number, last, has_blank
 
 function init(args)
     number = tonumber(args[1])
@@ -17,6 +18,7 @@ function init(args)
         heads[session] = args[5]:format(session)
     end
     bodies = { unpack(args, 6) }
+    has_blank = bodies[1]:find(BLANK, 1, true)
     math.randomseed(ffi.C.getpid())
     local pause = tonumber(args[4])
     -- wrk paces only if this exists. It is random, or the connections would send in bursts.
@@ -35,6 +37,9 @@ function request()
     end
     local head, body = heads[number % #heads + 1], bodies[math.floor(number / #heads) % #bodies + 1]
     number = number + 1
+    if has_blank then
+        body = body:gsub(BLANK, ("%012d"):format(math.random(0, 1e12 - 1)), 1)
+    end
     return head .. body
 end
 

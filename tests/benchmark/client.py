@@ -1,7 +1,10 @@
 """Single requests: calls, metrics and the admin API."""
 
 import json
-from contextlib import closing
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
 from http.client import HTTPConnection
 from typing import Any
 from uuid import uuid4
@@ -24,6 +27,39 @@ def ask(
         )
         response = connection.getresponse()
         return response.status, response.read().decode()
+
+
+@dataclass(frozen=True)
+class Answer:
+    status: int
+    text: str
+    ms: float
+
+
+@dataclass(frozen=True)
+class Caller:
+    """Times requests on a connection that stays open."""
+
+    connection: HTTPConnection
+    credential: str
+
+    def ask(self, path: str, body: str | None = None, session: str = "") -> Answer:
+        headers = {"Authorization": f"Bearer {self.credential}", "Content-Type": "application/json"}
+        if session:
+            headers["X-Session-Id"] = session
+        started = time.perf_counter()
+        self.connection.request("POST" if body else "GET", path, body, headers)
+        response = self.connection.getresponse()
+        content = response.read()
+        ms = (time.perf_counter() - started) * 1000
+        return Answer(response.status, content.decode(), ms)
+
+
+@contextmanager
+def keep_alive(server: Server, credential: str) -> Iterator[Caller]:
+    with closing(HTTPConnection("127.0.0.1", server.port, timeout=300)) as connection:
+        connection.connect()
+        yield Caller(connection, credential)
 
 
 def send_one(server: Server, traffic: Traffic, session: str = "", tool: str = TOOLS[0]) -> tuple[int, str]:

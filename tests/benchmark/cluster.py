@@ -1,6 +1,5 @@
 """What a cluster of three adds to a call, how fast kills cross it, and how fast it heals."""
 
-import math
 import os
 import signal
 import time
@@ -15,7 +14,7 @@ from statistics import median
 from .client import new_name
 from .deployment import Deployment, deploy
 from .fleet import WORKSPACE
-from .measure import Sample, admitted, drain, interleave, progress
+from .measure import Sample, admitted, drain, interleave, p99, progress
 from .plan import Bench
 from .pods import MOST_FALLBACKS_PERCENT, Pods, await_exact_verdicts, call, fallbacks, on_raft
 from .processes import Server, require, wait_for
@@ -125,10 +124,9 @@ def propagation(
         times.append(kill(pods, origin))
         time.sleep(SECONDS_BETWEEN_KILLS)
     times.sort()
-    p99 = times[math.ceil(0.99 * len(times)) - 1]
     fell_back = fallbacks(servers) - before
     spread = f"median: {median(times):.1f} ms, worst: {times[-1]:.1f} ms, fallbacks: {fell_back}"
-    return Row(f"{what}, p99 of {len(times)} ({spread})", "ms", p99, at_most=limit_ms)
+    return Row(f"{what}, p99 of {len(times)} ({spread})", "ms", p99(times), at_most=limit_ms)
 
 
 def recovery(bench: Bench, pods: Pods, what: str, crashes: Sequence[slice], limit_ms: int) -> Row:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from .client import administer, ask, metric, send_one
+from .database import Database, connect
 from .fleet import fleet
 from .processes import Server, free_port, require, run, serve, wait_for
 from .proofs import require_policies
@@ -15,8 +16,15 @@ from .rig import Rig
 from .traffic import Route, Traffic
 
 BINARY = os.environ["ARRESTOR_BIN"]
+RELEASED_BINARY = os.environ.get("ARRESTOR_RELEASED_BIN")
 KILLED_SESSION = "killed-session-"
 EVENTS_PER_CALL = 2
+
+
+def both_builds() -> dict[str, str]:
+    """The binaries of this build and of the release, by name."""
+    require(RELEASED_BINARY is not None, "set ARRESTOR_RELEASED_BIN to a build of the released commit")
+    return {"this": BINARY, "release": str(RELEASED_BINARY)}
 
 
 @contextmanager
@@ -53,6 +61,7 @@ class Deployment:
     flightdeck: Server
     internal_port: int
     gateway: Server
+    database: Database
     # By count of sessions. A run takes up the rotation of tools where the last one left it.
     sent: Counter[int] = field(default_factory=Counter)
 
@@ -90,25 +99,30 @@ def deploy(
     name: str,
     kills: int = 0,
     settings: Mapping[str, object] | None = None,
-    gateway_binary: str = BINARY,
+    gateway_binary: str | None = None,
     issuers: Sequence[object] = (),
+    binary: str = BINARY,
 ) -> Iterator[Deployment]:
+    """The gateway is of the same build as Flightdeck, unless `gateway_binary` names another."""
     home = rig.new_home(name)
-    keys = dict(line.split("=", 1) for line in run(BINARY, "keygen").splitlines())
+    keys = dict(line.split("=", 1) for line in run(binary, "keygen").splitlines())
     port, internal_port = free_port(), free_port()
 
     rig.sql(f"CREATE DATABASE {name}")
     with ExitStack() as stack:
         flags = (f"--internal-listen=127.0.0.1:{internal_port}", f"--database-url={rig.database_url(name)}")
-        flightdeck = stack.enter_context(start("flightdeck", home / "flightdeck.log", keys, port, *flags))
+        flightdeck = stack.enter_context(
+            start("flightdeck", home / "flightdeck.log", keys, port, *flags, binary=binary)
+        )
         administer(flightdeck, keys, "config/import", fleet(rig, settings or {}, issuers))
         if kills:
             administer(flightdeck, keys, f"sessions/{KILLED_SESSION}1/kill", {"reason": "benchmark"})
             rig.sql(copies_of_the_kill(kills), name)
         gateway = stack.enter_context(
-            start_gateway(home / "gateway", keys, internal_port, binary=gateway_binary)
+            start_gateway(home / "gateway", keys, internal_port, binary=gateway_binary or binary)
         )
-        yield Deployment(home, keys, flightdeck, internal_port, gateway)
+        database = stack.enter_context(connect(rig.postgres, name))
+        yield Deployment(home, keys, flightdeck, internal_port, gateway, database)
     # Its vacuums would disturb later sections.
     rig.sql(f"DROP DATABASE {name} WITH (FORCE)")
 

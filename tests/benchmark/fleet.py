@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from .rig import Rig
-from .traffic import HELD_TOOL, INSTANT, KEY, RECORDED, STREAMING, model_of
+from .traffic import HELD_TOOL, INSTANT, KEY, RECORDED, SLOW, STREAMING, VARYING, model_of
 
 WORKSPACE = "bench"
 DOLLARS_PER_MILLION_TOKENS = {"input": 2.5, "output": 10}
@@ -23,6 +23,12 @@ POLICIES = [
 
 def fleet(rig: Rig, settings: Mapping[str, object], issuers: Sequence[object]) -> object:
     urls = {INSTANT: rig.upstream.url, RECORDED: f"{rig.upstream.url}/recorded", STREAMING: rig.streamer.url}
+    servers = {
+        INSTANT: urls[INSTANT],
+        RECORDED: urls[RECORDED],
+        VARYING: f"{rig.upstream.url}/varying",
+        SLOW: rig.slow_upstream.url,
+    }
     workspace: dict[str, object] = {
         "id": WORKSPACE,
         "settings": {
@@ -34,7 +40,7 @@ def fleet(rig: Rig, settings: Mapping[str, object], issuers: Sequence[object]) -
         },
         "keys": [{"name": "load", "secret": KEY}],
         "policies": [{**rule, "action": "deny", "message": DENIAL} for rule in POLICIES],
-        "mcp-servers": [{"id": name, "url": f"{urls[name]}/mcp"} for name in (INSTANT, RECORDED)],
+        "mcp-servers": [{"id": name, "url": f"{url}/mcp"} for name, url in servers.items()],
         "providers": [provider(name, url) for name, url in urls.items()],
     }
     # Left out otherwise, so that a build which knows no issuers can still be measured.

@@ -18,7 +18,7 @@ GROUP = "agents"
 KEY_ID = "benchmark-signing-key"
 # What openssl gives every new RSA key.
 PUBLIC_EXPONENT = 65537
-# Longer than a whole benchmark may take.
+# Longer than its section may take.
 TOKEN_LIFETIME_SECONDS = 3600
 
 

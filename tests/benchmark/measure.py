@@ -1,13 +1,15 @@
 """Timed runs, and the proof that their calls were admitted and stored."""
 
+import math
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import astuple, dataclass
 from functools import partial
 from statistics import median
 from typing import TYPE_CHECKING, TypeVar
 
+from .client import metric
 from .deployment import Deployment
 from .processes import Server, require, wait_for
 from .rig import Rig
@@ -33,6 +35,10 @@ class Sample:
 
     def __str__(self) -> str:
         return f"{self.rate:,.0f} calls/s, {self.cpu_us:.1f} µs CPU, median {self.median_us:.0f} µs"
+
+
+def p99(times: Sequence[float]) -> float:
+    return sorted(times)[math.ceil(0.99 * len(times)) - 1]
 
 
 def progress(text: str) -> None:
@@ -65,7 +71,7 @@ def admitted(deployment: Deployment, traffic: Traffic, seconds: int, calls: int 
 
 
 def drain(deployment: Deployment, *others: Deployment) -> None:
-    """Waits until every event so far is in Postgres.
+    """Waits until every event so far is in Postgres, and in the lists.
 
     `others` are the other gateways that ship to the same Flightdeck.
     """
@@ -75,6 +81,17 @@ def drain(deployment: Deployment, *others: Deployment) -> None:
         wait_for("the spool to drain", lambda: deployment.events_stored() >= expected, seconds=180)
     stored = deployment.events_stored()
     require(stored == expected, f"{stored} events are stored, not {expected}")
+    deployment.database.await_lists()
+
+
+def unshipped_bytes(gateway: Server) -> int:
+    return metric(gateway, "arrestor_spool_bytes")
+
+
+def await_shipping(deployment: Deployment) -> None:
+    """As `drain`, for when the number of events is not known."""
+    wait_for("the spool to drain", lambda: unshipped_bytes(deployment.gateway) == 0, seconds=180, pause=0.1)
+    deployment.database.await_lists()
 
 
 def governed(rig: Rig, deployment: Deployment, traffic: Traffic, seconds: int, calls: int = 0) -> Sample:

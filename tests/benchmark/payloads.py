@@ -29,6 +29,11 @@ def tool_result() -> str:
     )
 
 
+def varying_tool_result(placeholder: str) -> str:
+    """As `tool_result`, once `placeholder` has been replaced with 32 characters."""
+    return tool_result().replace(PROSE[:32], placeholder, 1)
+
+
 def completion() -> str:
     def answer(text: str) -> object:
         choice = {"index": 0, "message": {"role": "assistant", "content": text}, "finish_reason": "stop"}

@@ -26,6 +26,13 @@ class Plan:
     timed_kills: int
     leader_crashes: int
     lost_majorities: int
+    stored_calls: int
+    light_load_seconds: int
+    # The least number of kills, and of approvals, that are timed under each load.
+    urgent_requests: int
+    retention_seconds: int
+    # The smaller of the two histories.
+    history_calls: int
 
 
 FULL = Plan(
@@ -42,6 +49,11 @@ FULL = Plan(
     timed_kills=200,
     leader_crashes=5,
     lost_majorities=3,
+    stored_calls=300_000,
+    light_load_seconds=25,
+    urgent_requests=400,
+    retention_seconds=240,
+    history_calls=1_000_000,
 )
 QUICK = Plan(
     rounds=1,
@@ -57,6 +69,11 @@ QUICK = Plan(
     timed_kills=30,
     leader_crashes=1,
     lost_majorities=2,
+    stored_calls=3_000,
+    light_load_seconds=2,
+    urgent_requests=10,
+    retention_seconds=24,
+    history_calls=2_000,
 )
 
 

@@ -48,14 +48,16 @@ def reserve_port(cleanup: ExitStack) -> int:
     return int(holder.getsockname()[1])
 
 
-def run(*command: object, user: int | None = None, check: bool = True) -> str:
+def run(
+    *command: object, user: int | None = None, check: bool = True, variables: Mapping[str, str] | None = None
+) -> str:
     ended = subprocess.run(
         [str(word) for word in command],
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
         cwd="/",
-        env=ENVIRONMENT,
+        env={**ENVIRONMENT, **(variables or {})},
         user=user,
         group=user,
     )

@@ -18,9 +18,14 @@ POSTGRES_SETTINGS = ["shared_buffers=512MB", "max_wal_size=4GB"]
 class Rig:
     def __init__(self, stack: ExitStack, directory: Path) -> None:
         self.stack, self.directory = stack, directory
-        answers = {"tool_result": payloads.tool_result(), "completion": payloads.completion()}
+        answers = {
+            "tool_result": payloads.tool_result(),
+            "varying_tool_result": payloads.varying_tool_result("${request_id}"),
+            "completion": payloads.completion(),
+        }
         self.upstream = stack.enter_context(self._start_nginx("upstream", "upstream", workers=1, **answers))
-        self.streamer = stack.enter_context(self._start_streamer())
+        self.streamer = stack.enter_context(self._start_module("streamer"))
+        self.slow_upstream = stack.enter_context(self._start_module("slow_upstream"))
         self.proxy = stack.enter_context(self.start_proxy("proxy", self.upstream, buffering="on"))
         self.postgres = stack.enter_context(start_postgres(self.new_home("postgres"), POSTGRES_SETTINGS))
 
@@ -39,9 +44,9 @@ class Rig:
     def start_redis(self, name: str) -> AbstractContextManager[Server]:
         return start_redis(self.new_home(name))
 
-    def _start_streamer(self) -> AbstractContextManager[Server]:
-        port, log = free_port(), self.new_home("streamer") / "log"
-        return serve(sys.executable, "-m", f"{__package__}.streamer", port, port=port, log=log)
+    def _start_module(self, name: str) -> AbstractContextManager[Server]:
+        port, log = free_port(), self.new_home(name) / "log"
+        return serve(sys.executable, "-m", f"{__package__}.{name}", port, port=port, log=log)
 
     def _start_nginx(self, name: str, role: str, **values: object) -> AbstractContextManager[Server]:
         home, port = self.new_home(name), free_port()

@@ -14,6 +14,10 @@ TOOLS = [f"lookup_{letter}" for letter in "abcdefg"]
 HELD_TOOL = "delete_a"
 # The ids of the upstreams.
 INSTANT, RECORDED, STREAMING = "instant", "recorded", "streaming"
+# No two results of these are alike. The first answers at once.
+VARYING, SLOW = "varying", "slow"
+# calls.lua fills it with random digits.
+BLANK = "#" * 12
 
 
 class Route(Enum):
@@ -41,6 +45,8 @@ class Traffic:
     limit: int = 200
     # A key or a JWT.
     credential: str = KEY
+    # Whether no two calls have the same arguments. Digests that repeat would be cheap to store.
+    varies: bool = False
 
     @property
     def path(self) -> str:
@@ -59,9 +65,10 @@ class Traffic:
         )
 
     def body(self, tool: str = TOOLS[0]) -> str:
+        blank = BLANK if self.varies else ""
         if self.route is Route.CHAT:
-            return sized(self.body_bytes, self._chat)
-        return sized(self.body_bytes, lambda text: self._tool_call(tool, text))
+            return sized(self.body_bytes, lambda text: self._chat(text + blank))
+        return sized(self.body_bytes, lambda text: self._tool_call(tool, text + blank))
 
     def _notes(self) -> range:
         """One long string would be the easiest case for a parser."""
