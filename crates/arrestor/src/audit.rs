@@ -102,12 +102,26 @@ pub fn verify(options: &VerifyOptions) -> ExitCode {
             records,
             chains,
             held_checkpoints,
+            expired_checkpoints,
+            cuts,
         }) => {
             print(format_args!(
                 "Verified. Records: {records}, chains: {chains}, \
                  held checkpoints: {held_checkpoints}\n"
             ))
             .ok();
+            for (id, position) in cuts {
+                print(format_args!(
+                    "Retention has removed {id} up to record {position}.\n"
+                ))
+                .ok();
+            }
+            if expired_checkpoints > 0 {
+                print(format_args!(
+                    "Held checkpoints from before that, which cannot be checked: {expired_checkpoints}\n"
+                ))
+                .ok();
+            }
             ExitCode::SUCCESS
         }
         Err(error) if error.is::<Broken>() => {
@@ -160,6 +174,10 @@ fn check(options: &VerifyOptions) -> anyhow::Result<Summary> {
         summary.records > 0,
         "{} holds no records",
         options.file.display()
+    );
+    ensure!(
+        summary.held_checkpoints > 0 || summary.expired_checkpoints == 0,
+        "retention has removed the records of all held checkpoints; hold newer ones"
     );
     ensure!(
         options.checkpoint.is_empty() || summary.held_checkpoints > 0,

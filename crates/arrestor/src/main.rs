@@ -68,6 +68,10 @@ enum Command {
     /// List audit events, and export and verify evidence
     #[command(subcommand)]
     Audit(audit::Command),
+    /// Erase the captured content and the approvals' arguments of a session or a workspace
+    Erase(oncall::evidence::EraseOptions),
+    /// Derive a workspace's calls, sessions and totals from its audit again
+    Rebuild(oncall::Common),
     /// Print the script with which a shell completes these commands
     Completions { shell: clap_complete::Shell },
 }
@@ -112,6 +116,8 @@ async fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Audit(audit::Command::Verify(options)) => return Ok(audit::verify(&options)),
         Command::Sessions(options) => return oncall::sessions::run(options).await,
         Command::Calls(options) => return oncall::calls::run(options).await,
+        Command::Erase(options) => return oncall::evidence::erase(options).await,
+        Command::Rebuild(options) => return oncall::evidence::rebuild(options).await,
         Command::Usage(options) => oncall::usage::run(options).await,
         Command::Approvals(options) => return oncall::approvals::run(options).await,
         Command::Keys(options) => return oncall::keys::run(options).await,

@@ -16,6 +16,7 @@ mod webhooks;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
@@ -38,6 +39,7 @@ use prometheus_client::registry::Registry;
 use service::approvals::KeptOutlines;
 use settings_file::SettingsFile;
 use store::Store;
+use tasks::storage;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
@@ -66,6 +68,11 @@ struct Shared {
     changes: watch::Sender<()>,
     sessions_killed: Counters<1>,
     events_stored: Counter,
+    projection_backlog: Gauge,
+    projection_lag: Gauge<f64, AtomicU64>,
+    first_format: Gauge,
+    /// Whether no replica of the first release is left, so that gateways may ship captured content.
+    stores_content: AtomicBool,
     database_up: Gauge,
     /// The time since which the database has worked without a break, or `None` while it is down.
     database_up_since: watch::Sender<Option<Instant>>,
@@ -82,6 +89,7 @@ pub struct Flightdeck {
     internal: TcpListener,
     internal_address: SocketAddr,
     rpc: Router,
+    keeps_first_format: bool,
 }
 
 /// Builds the router for the admin listener: the API, the console and the links.
@@ -151,6 +159,12 @@ impl Flightdeck {
         )
         .await?;
         settings_file.apply(&store).await?;
+        if options.keep_first_format {
+            store.return_to_first_format().await?;
+        } else if options.is_only_replica {
+            store.leave_first_format_at_once().await?;
+        }
+        let stores_content = AtomicBool::new(!store.keeps_first_format().await?);
 
         if options.public_url.is_none() && !admin.local_addr()?.ip().is_loopback() {
             tracing::warn!("without --public-url, links in webhooks name the listening address");
@@ -178,6 +192,22 @@ impl Flightdeck {
                 "arrestor_audit_events_stored",
                 "Gateway events stored",
             ),
+            projection_backlog: register(
+                &mut registry,
+                "arrestor_projection_backlog",
+                "Blocks of events that are not yet in the lists and totals",
+            ),
+            projection_lag: register(
+                &mut registry,
+                "arrestor_projection_lag_seconds",
+                "How long the oldest of those blocks has waited",
+            ),
+            first_format: register(
+                &mut registry,
+                "arrestor_storage_first_format",
+                "1 while events are stored as the first release can read them",
+            ),
+            stores_content,
             database_up: register(
                 &mut registry,
                 "arrestor_database_up",
@@ -216,6 +246,7 @@ impl Flightdeck {
             admin,
             internal,
             rpc,
+            keeps_first_format: options.keep_first_format,
         })
     }
 
@@ -254,7 +285,15 @@ impl Flightdeck {
         tasks.spawn(tasks::expire_approvals(shared.clone()));
         tasks.spawn(tasks::close_abandoned_calls(shared.clone()));
         tasks.spawn(tasks::queue_checkpoints(shared.clone()));
-        tasks.spawn(tasks::forget_old_rows(shared.clone()));
+        tasks.spawn(storage::project(shared.clone()));
+        tasks.spawn(storage::watch_storage(
+            shared.clone(),
+            self.keeps_first_format,
+        ));
+        tasks.spawn(storage::keep_lists_quick(shared.clone()));
+        tasks.spawn(storage::apply_retention(shared.clone()));
+        tasks.spawn(storage::forget_old_rows(shared.clone()));
+        tasks.spawn(storage::vacuum(shared.clone()));
         tasks.spawn(webhooks::run(shared.clone()));
         if self.settings_file.exists() {
             tasks.spawn(self.settings_file.follow(shared.clone()));

@@ -36,6 +36,12 @@ pub struct Options {
     /// The most connections that this replica opens to Postgres
     #[arg(long, env = "ARRESTOR_DATABASE_CONNECTIONS", value_name = "N", default_value_t = 10, value_parser = clap::value_parser!(u32).range(1..=1000))]
     pub database_connections: u32,
+    /// Store the audit as the first release does, and convert it back, so that a rollback stays possible
+    #[arg(long, env = "ARRESTOR_KEEP_FIRST_FORMAT")]
+    pub keep_first_format: bool,
+    /// No other process can reach the database, as with the embedded one.
+    #[arg(skip)]
+    pub is_only_replica: bool,
     /// Install-wide settings (YAML). Changes to the file take effect without a restart
     #[arg(long, env = "ARRESTOR_CONFIG", value_name = "FILE")]
     pub config: Option<PathBuf>,

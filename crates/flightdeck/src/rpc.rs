@@ -1,6 +1,7 @@
 //! The gRPC service that gateways call.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use arrestor_net::channel::RequireToken;
@@ -65,6 +66,7 @@ impl Flightdeck for Rpc {
         let (page, versions) = store
             .revocations(
                 gateway.list_version,
+                request.stamp.parse().ok(),
                 PAGE_ENTRIES,
                 request.nonce,
                 &abilities,
@@ -116,6 +118,7 @@ impl Flightdeck for Rpc {
             revocations: Some(self.0.signing_keys.sign(&page).into()),
             configuration_version: versions.configuration,
             knows_local_plane: true,
+            stores_content: self.0.stores_content.load(Ordering::Relaxed),
         }))
     }
 

@@ -148,6 +148,8 @@ async fn start(
         internal_listen: ([127, 0, 0, 1], 0).into(),
         database_url: database.url.clone(),
         database_connections: database.connections,
+        keep_first_format: false,
+        is_only_replica: database.connections == 1,
         config: options.config.clone(),
         signing_key: signing_key.clone(),
         master_key: home.secret("ARRESTOR_MASTER_KEY")?,

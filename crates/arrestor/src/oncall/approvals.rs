@@ -108,6 +108,9 @@ fn describe_approval(approval: &Object) -> String {
         "outcome",
     ];
     let mut text = member_lines(approval, &names);
+    if cell(approval.member("argumentsErased")) == "true" {
+        return text + "arguments: expired, or erased\n";
+    }
     let arguments = approval.member("arguments").map_or("null", RawValue::get);
     text += &format!("arguments: {}\n", legible(arguments));
     if let Some(extras) = approval.member("extras") {

@@ -2,12 +2,13 @@
 
 use std::process::ExitCode;
 
-use arrestor_rules::json::Object;
+use arrestor_rules::json::{self, Object};
+use arrestor_rules::text::visible;
 use reqwest::Method;
 use serde::Serialize;
 
 use super::{Client, Options, Period, encode_path};
-use crate::table::member_lines;
+use crate::table::{cell, member_lines};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -18,7 +19,7 @@ pub enum Command {
         #[command(flatten)]
         period: Period,
     },
-    /// Show why a call was refused or held, and by which rule
+    /// Show why a call was refused or held, by which rule, and any captured content
     Show { id: String },
 }
 
@@ -96,5 +97,17 @@ fn describe_call(call: &Object) -> String {
         "costUsd",
         "traceId",
     ];
-    member_lines(call, &names)
+    let mut text = member_lines(call, &names);
+    let content = call.object("content").unwrap_or_default();
+    for part in ["arguments", "result"] {
+        let captured = content.object(part).unwrap_or_default();
+        let Some(shown) = captured.member("text") else {
+            continue;
+        };
+        text += &format!("{part}: {}\n", visible(&json::unquoted(shown.get())));
+        if cell(captured.member("truncated")) == "true" {
+            text += &format!("(cut from {} bytes)\n", cell(captured.member("bytes")));
+        }
+    }
+    text
 }

@@ -3,6 +3,7 @@
 pub mod approvals;
 pub mod calls;
 pub mod events;
+pub mod evidence;
 pub mod keys;
 pub mod sessions;
 pub mod usage;

@@ -85,7 +85,11 @@ pub async fn run(options: Options<Command>) -> anyhow::Result<ExitCode> {
                 .await
         }
         Command::Show { id } => {
-            let request = session_request(&client, Method::GET, "export", &id);
+            let mut request = session_request(&client, Method::GET, "export", &id);
+            // A table shows no content, so no reading goes on record for it.
+            if !client.json {
+                request = request.query(&[("content", false)]);
+            }
             client.show(request, describe_session).await
         }
         Command::Kill {

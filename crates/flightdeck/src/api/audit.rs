@@ -1,17 +1,19 @@
 //! The routes of the audit.
 
 use arrestor_rules::audit::SignedCheckpoint;
-use arrestor_rules::roles::Need::Read;
+use arrestor_rules::roles::Need::{Configure, Platform, Read};
 use axum::Json;
+use axum::extract::Path;
 
-use super::input::{InWorkspace, Query};
+use super::input::{IdPath, InWorkspace, Query, Reason};
 use super::output::JsonLines;
 use super::route::{Route, route};
 use crate::error::Result;
 use crate::service::Service;
-use crate::service::audit::AuditEvent;
-use crate::store::events::Filter;
-use crate::store::export::Scope;
+use crate::service::audit::{AuditEvent, Rebuilt};
+use crate::store::content::Erased;
+use crate::store::ledger::events::Filter;
+use crate::store::ledger::export::Scope;
 use crate::store::listing::{List, Paging};
 
 pub fn routes() -> Vec<Route> {
@@ -46,6 +48,20 @@ pub fn routes() -> Vec<Route> {
             checkpoints,
         )
         .can_conflict(),
+        route(
+            "DELETE /workspaces/{id}/content",
+            Configure,
+            "eraseWorkspaceContent",
+            "Erase a workspace's captured content and its approvals' arguments",
+            erase,
+        ),
+        route(
+            "POST /workspaces/{id}/rebuild",
+            Platform,
+            "rebuildProjections",
+            "Derive a workspace's calls, sessions and totals from its audit again",
+            rebuild,
+        ),
     ]
 }
 
@@ -72,4 +88,19 @@ async fn checkpoints(
     let checkpoints = service.checkpoints(scope.workspace_id).await?;
     let signed = Vec::from_iter(checkpoints.iter().map(|head| service.sign(head)));
     Ok(Json(signed.into()))
+}
+
+async fn erase(
+    service: Service,
+    Path(path): Path<IdPath>,
+    Query(Reason { reason }): Query<Reason>,
+) -> Result<Json<Erased>> {
+    service
+        .erase_workspace_content(&path.id, reason.as_deref())
+        .await
+        .map(Json)
+}
+
+async fn rebuild(service: Service, Path(path): Path<IdPath>) -> Result<Json<Rebuilt>> {
+    service.rebuild_projections(&path.id).await.map(Json)
 }

@@ -7,15 +7,15 @@ use axum::{Extension, Json};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::input::{IdPath, InWorkspace, Query};
+use super::input::{IdPath, InWorkspace, Query, WithContent};
 use super::route::{Route, route};
 use crate::error::Result;
 use crate::parameters::optional;
 use crate::service::Service;
 use crate::service::calls::CallDetail;
-use crate::store::activity::Minute;
 use crate::store::calls::{Call, Filter};
 use crate::store::listing::{List, Paging};
+use crate::store::projections::activity::Minute;
 
 pub fn routes() -> Vec<Route> {
     let mut routes = vec![
@@ -79,8 +79,12 @@ async fn show(
     service: Service,
     Path(path): Path<IdPath>,
     Query(scope): Query<InWorkspace>,
+    Query(content): Query<WithContent>,
 ) -> Result<Json<CallDetail>> {
-    service.call(scope.workspace_id, &path.id).await.map(Json)
+    service
+        .call(scope.workspace_id, &path.id, content.is_wanted())
+        .await
+        .map(Json)
 }
 
 async fn activity(

@@ -125,6 +125,20 @@ impl OperationInput for Options {
     }
 }
 
+/// Whether to read captured content, which goes on record.
+#[derive(Deserialize, JsonSchema)]
+pub struct WithContent {
+    /// With `false`, captured content is left out.
+    #[serde(default, deserialize_with = "optional")]
+    content: Option<bool>,
+}
+
+impl WithContent {
+    pub fn is_wanted(&self) -> bool {
+        self.content.unwrap_or(true)
+    }
+}
+
 /// A body that should hold a `T`. With `IS_UPDATE`, it need not repeat the name that the path gives.
 pub struct Body<T, const IS_UPDATE: bool = false> {
     pub bytes: Bytes,

@@ -1,12 +1,12 @@
 //! The routes of sessions.
 
-use arrestor_rules::roles::Need::{Kill, Read};
+use arrestor_rules::roles::Need::{Configure, Kill, Read};
 use axum::Json;
 use axum::extract::Path;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::input::{Body, IdPath, Query, Wait};
+use super::input::{Body, IdPath, Query, Reason, Wait, WithContent};
 use super::route::{Route, route};
 use crate::error::Result;
 use crate::parameters::required;
@@ -14,6 +14,7 @@ use crate::service::Service;
 use crate::service::change::Changed;
 use crate::service::remarks::Reasoned;
 use crate::service::sessions::{KillRequest, SessionExport, SessionName};
+use crate::store::content::Erased;
 use crate::store::listing::{List, Paging};
 use crate::store::sessions::{Filter, Session};
 
@@ -47,6 +48,13 @@ pub fn routes() -> Vec<Route> {
             "reviveSession",
             "Lift a kill",
             revive,
+        ),
+        route(
+            "DELETE /sessions/{id}/content",
+            Configure,
+            "eraseSessionContent",
+            "Erase a session's captured content and its approvals' arguments",
+            erase,
         ),
     ]
 }
@@ -118,9 +126,10 @@ async fn export(
     Path(path): Path<IdPath>,
     Query(which): Query<Which>,
     Query(Cursor { cursor }): Query<Cursor>,
+    Query(content): Query<WithContent>,
 ) -> Result<Json<SessionExport>> {
     service
-        .export_session(&which.or(path), cursor)
+        .export_session(&which.or(path), cursor, content.is_wanted())
         .await
         .map(Json)
 }
@@ -153,6 +162,19 @@ async fn revive(
     let waits = wait.unwrap_or(false);
     service
         .revive(&which.or(path), reason.as_deref(), waits)
+        .await
+        .map(Json)
+}
+
+async fn erase(
+    service: Service,
+    Path(path): Path<IdPath>,
+    Query(which): Query<Which>,
+    Query(Reason { reason }): Query<Reason>,
+) -> Result<Json<Erased>> {
+    let name = which.or(path);
+    service
+        .erase_session_content(&name, reason.as_deref())
         .await
         .map(Json)
 }

@@ -41,6 +41,8 @@ pub enum Control {
     Choice,
     Number,
     Dollars,
+    /// A duration or a size, with its unit.
+    Amount,
     /// A list, with commas.
     Names,
     /// A list, with one entry to a line.

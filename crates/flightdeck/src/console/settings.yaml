@@ -263,3 +263,34 @@
       control: choice
       choices: [process, fsync]
       default: process
+
+- id: evidence
+  title: Evidence
+  fields:
+    - key: capture.content
+      label: Keep arguments and results of
+      help: Tool calls, local calls and hops, as the content rules left them. With errors, only those
+        that were refused or did not succeed.
+      control: choice
+      choices: ["off", errors, all]
+      default: "off"
+    - key: capture.max-bytes
+      label: Bytes to keep of each
+      help: Longer arguments and results are cut. A unit such as KiB is allowed.
+      control: amount
+      default: 65536
+    - key: retention.content
+      label: Keep content for
+      help: A duration such as 12h or 30d. When it is set, approvals' arguments expire too.
+      control: amount
+      unset: 7d
+    - key: retention.calls
+      label: Keep calls and sessions for
+      help: Ended approvals go with them. No budget's total is lowered, and no kill is lifted.
+      control: amount
+      unset: ever
+    - key: retention.audit
+      label: Keep the audit for
+      help: Older records are deleted for good, so export what you need first. The rest still verifies.
+      control: amount
+      unset: ever

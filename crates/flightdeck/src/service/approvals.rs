@@ -12,7 +12,7 @@ use uuid::Uuid;
 use super::{Service, remarks};
 use crate::error::Result;
 use crate::store::approval_lists::Filter;
-use crate::store::approvals::{Approval, Channel, Decision};
+use crate::store::approvals::{Approval, Channel, Decision, Status};
 use crate::store::listing::{List, Paging};
 
 const MAX_KEPT_OUTLINES: usize = 200;
@@ -21,6 +21,8 @@ const MAX_KEPT_OUTLINES: usize = 200;
 pub struct Outlines {
     pub arguments: Outline,
     pub extras: Outline,
+    /// Whether both have expired, or were erased.
+    pub are_erased: bool,
 }
 
 impl Outlines {
@@ -29,7 +31,9 @@ impl Outlines {
     pub async fn of(approval: &Approval, lay_out: fn(&str) -> Outline) -> Self {
         let arguments = approval.arguments.0.clone();
         let extras = approval.extras.0.clone();
+        let are_erased = approval.arguments_erased;
         let work = move || Self {
+            are_erased,
             arguments: lay_out(arguments.get()),
             extras: lay_out(extras.get()),
         };
@@ -51,12 +55,22 @@ impl Default for KeptOutlines {
 impl Service {
     pub async fn approvals(&self, mut filter: Filter, paging: &Paging) -> Result<List<Approval>> {
         filter.workspace_id = self.scope(filter.workspace_id).await?;
+        if filter.status != Some(Status::Pending) {
+            self.catch_up().await?;
+        }
         self.store().approvals(filter, paging).await
     }
 
     pub async fn approval(&self, workspace_id: Option<String>, id: &str) -> Result<Approval> {
         let workspace_id = self.scope(workspace_id).await?;
-        self.store().approval(workspace_id.as_deref(), id).await
+        let read = || self.store().approval(workspace_id.as_deref(), id);
+        let approval = read().await?;
+        // Only the outcome of a call that was sent comes from the projections.
+        if approval.claimed_at.is_none() {
+            return Ok(approval);
+        }
+        self.catch_up().await?;
+        read().await
     }
 
     /// Reads an approval as a list has it, without long arguments.
@@ -76,7 +90,9 @@ impl Service {
     pub async fn brief_outlines(&self, approval: &Approval) -> Result<Arc<Outlines>> {
         let id = approval.subject.id;
         let kept = self.app.kept_outlines.0.lock().get(&id).cloned();
-        if let Some(outlines) = kept {
+        if let Some(outlines) = kept
+            && !approval.arguments_erased
+        {
             return Ok(outlines);
         }
         let in_full = self.approval(None, &id.to_string()).await?;

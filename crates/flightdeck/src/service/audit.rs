@@ -1,17 +1,34 @@
 //! Audit events, and the signed evidence for them.
 
+use std::time::Duration;
+
 use arrestor_rules::audit::{Checkpoint, Record, SignedCheckpoint};
+use arrestor_rules::roles::Need;
 use futures_util::stream::BoxStream;
 use schemars::JsonSchema;
 use serde::Serialize;
+use tokio::time::{Instant, timeout};
+use uuid::Uuid;
 
 use super::Service;
 use super::summaries::summarise;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::parameters::check_period;
-use crate::store::events::{Filter, StoredEvent};
-use crate::store::export::Scope;
+use crate::store::ledger::events::{Filter, StoredEvent};
+use crate::store::ledger::export::{EXPORT_LEASE, Scope};
+use crate::store::ledger::records::pages;
 use crate::store::listing::{List, Paging};
+
+/// How long a request waits for its rebuild.
+const REBUILD_PATIENCE: Duration = Duration::from_secs(20);
+
+#[derive(Serialize, JsonSchema)]
+pub struct Rebuilt {
+    /// If it is not, it goes on, and ends with the event `PROJECTIONS_REBUILT`.
+    finished: bool,
+    /// How many events were read, once it is finished.
+    events: Option<u64>,
+}
 
 #[derive(Serialize, JsonSchema)]
 pub struct AuditEvent {
@@ -24,7 +41,7 @@ pub struct AuditEvent {
 impl Service {
     /// Lists events, newest first.
     pub async fn events(&self, mut filter: Filter, paging: &Paging) -> Result<List<AuditEvent>> {
-        filter.workspace_id = self.scope(filter.workspace_id).await?;
+        filter.workspace_id = self.scope_of_history(filter.workspace_id).await?;
         let page = self.store().events(filter, paging).await?;
         let with_summary = |stored: StoredEvent| AuditEvent {
             summary: summarise(&stored.event),
@@ -67,6 +84,32 @@ impl Service {
         self.store().checkpoints(&scope).await
     }
 
+    /// Derives a workspace's calls, sessions and totals from its audit again.
+    pub async fn rebuild_projections(&self, workspace_id: &str) -> Result<Rebuilt> {
+        self.authorize(Need::Platform, workspace_id)?;
+        self.store().check_known(workspace_id).await?;
+        self.store().prepare_rebuild().await?;
+
+        // It is a task of its own, so that it goes on when its request has ended.
+        let service = self.clone();
+        let id = workspace_id.to_owned();
+        let rebuild = tokio::spawn(async move {
+            let rebuilt = service
+                .store()
+                .rebuild_projections(&id, &service.actor.name)
+                .await;
+            rebuilt.inspect_err(|why| tracing::error!("cannot rebuild workspace `{id}`: {why}"))
+        });
+        let events = match timeout(REBUILD_PATIENCE, rebuild).await {
+            Ok(ended) => Some(ended.map_err(|why| Error::Internal(why.to_string()))??),
+            Err(_) => None,
+        };
+        Ok(Rebuilt {
+            finished: events.is_some(),
+            events,
+        })
+    }
+
     pub fn sign(&self, checkpoint: &Checkpoint) -> SignedCheckpoint {
         self.app.signing_keys.sign(checkpoint).into()
     }
@@ -78,23 +121,18 @@ impl Service {
     ) -> Result<BoxStream<'static, Result<Vec<u8>>>> {
         scope.workspace_id = self.scope(scope.workspace_id).await?;
         check_period(scope.from, scope.to)?;
+        let mut lease = ExportLease::take(&self, scope.workspace_id.clone()).await?;
         let checkpoints = self.store().checkpoints(&scope).await?;
 
         // Each page is a query of its own, so a slow reader holds no connection.
         Ok(Box::pin(async_stream::try_stream! {
             for Checkpoint { id, first, position: last, .. } in &checkpoints {
-                let mut next = *first;
-                loop {
-                    let page = self.store().records(id, next, *last).await?;
-                    let Some(end) = page.last() else {
-                        break;
-                    };
-                    next = end.link().position + 1;
-
+                for page in pages(*first..=*last) {
+                    lease.renew_if_due().await?;
                     let mut lines = Vec::new();
-                    for record in &page {
+                    for record in self.store().records(id, &page).await? {
                         let event = String::from_utf8_lossy(&record.event);
-                        write_line(&mut lines, &Record::new(id, &record.link(), &event));
+                        write_line(&mut lines, &Record::new(id, &record.link, &event));
                     }
                     yield lines;
                 }
@@ -106,6 +144,50 @@ impl Service {
             }
             yield lines;
         }))
+    }
+}
+
+/// Keeps retention from deleting records while an export runs.
+struct ExportLease {
+    service: Service,
+    id: Uuid,
+    workspace_id: Option<String>,
+    renewed_at: Instant,
+}
+
+impl ExportLease {
+    async fn take(service: &Service, workspace_id: Option<String>) -> Result<Self> {
+        let id = Uuid::new_v4();
+        service
+            .store()
+            .note_export(id, workspace_id.as_deref())
+            .await?;
+        Ok(Self {
+            service: service.clone(),
+            id,
+            workspace_id,
+            renewed_at: Instant::now(),
+        })
+    }
+
+    async fn renew_if_due(&mut self) -> Result<()> {
+        if self.renewed_at.elapsed() > EXPORT_LEASE / 4 {
+            self.renewed_at = Instant::now();
+            let store = self.service.store();
+            store
+                .note_export(self.id, self.workspace_id.as_deref())
+                .await?;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for ExportLease {
+    fn drop(&mut self) {
+        let service = self.service.clone();
+        let id = self.id;
+        // If this fails, the lease lapses by itself.
+        tokio::spawn(async move { service.store().end_export(id).await });
     }
 }
 

@@ -4,17 +4,18 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::Service;
+use super::content::CallWithContent;
 use crate::error::{Error, Result};
-use crate::store::activity::Minute;
 use crate::store::approvals::{Approval, Status};
 use crate::store::calls::{Call, Filter, Repetition};
 use crate::store::listing::{Direction, List, Paging};
+use crate::store::projections::activity::Minute;
 
 #[derive(Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct CallDetail {
     #[serde(flatten)]
-    pub call: Call,
+    pub captured: CallWithContent,
     /// Its approval, as a list has it.
     pub approval: Option<Approval>,
     pub repetition: Repetition,
@@ -23,14 +24,19 @@ pub struct CallDetail {
 impl Service {
     /// Lists calls, newest first.
     pub async fn calls(&self, mut filter: Filter, paging: &Paging) -> Result<List<Call>> {
-        filter.workspace_id = self.scope(filter.workspace_id).await?;
+        filter.workspace_id = self.scope_of_history(filter.workspace_id).await?;
         self.store()
             .calls(filter, Direction::Descending, paging)
             .await
     }
 
-    pub async fn call(&self, workspace_id: Option<String>, id: &str) -> Result<CallDetail> {
-        let workspace_id = self.scope(workspace_id).await?;
+    pub async fn call(
+        &self,
+        workspace_id: Option<String>,
+        id: &str,
+        wants_content: bool,
+    ) -> Result<CallDetail> {
+        let workspace_id = self.scope_of_history(workspace_id).await?;
         let mut call = self.store().call(workspace_id.as_deref(), id).await?;
         let approval = self.approval_of(&call).await?;
 
@@ -43,10 +49,12 @@ impl Service {
                 explanation.reason.get_or_insert_with(waiting);
             }
         }
+        let repetition = self.store().repetition(&call).await?;
+        let mut captured = self.with_content(vec![call], wants_content).await?;
         Ok(CallDetail {
-            repetition: self.store().repetition(&call).await?,
+            captured: captured.pop().expect("one call always fits"),
             approval,
-            call,
+            repetition,
         })
     }
 
@@ -68,7 +76,7 @@ impl Service {
 
     /// Counts the last hour's calls by the minute.
     pub async fn activity(&self, workspace_id: Option<String>) -> Result<Vec<Minute>> {
-        let workspace_id = self.scope(workspace_id).await?;
+        let workspace_id = self.scope_of_history(workspace_id).await?;
         self.store().activity(workspace_id.as_deref()).await
     }
 }

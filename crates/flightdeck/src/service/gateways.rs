@@ -40,7 +40,7 @@ impl Service {
         self.actor.require(Need::Platform)?;
         let read = self
             .store()
-            .revocations(0, i64::MAX, nonce, Abilities::own());
+            .revocations(0, None, i64::MAX, nonce, Abilities::own());
         let (whole_list, _) = read.await?;
         let signed = self.app.signing_keys.sign(&whole_list);
         Ok(SignedList {

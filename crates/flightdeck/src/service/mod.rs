@@ -6,6 +6,7 @@ pub mod audit;
 pub mod calls;
 pub mod change;
 pub mod connections;
+pub mod content;
 pub mod drift;
 pub mod fleet_files;
 pub mod gateways;
@@ -22,6 +23,7 @@ pub mod workspaces;
 use std::sync::Arc;
 
 use arrestor_rules::roles::Need;
+use tokio::sync::OnceCell;
 
 use crate::Shared;
 use crate::access::Actor;
@@ -34,11 +36,17 @@ const MAX_CANDIDATES_SHOWN: usize = 20;
 pub struct Service {
     app: Arc<Shared>,
     pub actor: Actor,
+    /// Set once this request has waited for the projections.
+    has_caught_up: Arc<OnceCell<()>>,
 }
 
 impl Service {
     pub fn new(app: Arc<Shared>, actor: Actor) -> Self {
-        Self { app, actor }
+        Self {
+            app,
+            actor,
+            has_caught_up: Arc::default(),
+        }
     }
 
     fn store(&self) -> &Store {
@@ -60,6 +68,19 @@ impl Service {
         self.actor.enter(&id)?;
         self.store().check_known(&id).await?;
         Ok(Some(id))
+    }
+
+    /// As `scope`, for a request that reads calls, sessions or totals.
+    async fn scope_of_history(&self, named: Option<String>) -> Result<Option<String>> {
+        let scope = self.scope(named).await?;
+        self.catch_up().await?;
+        Ok(scope)
+    }
+
+    /// Waits, once for each request, until the projections hold all that has been shipped.
+    async fn catch_up(&self) -> Result<()> {
+        let wait = || self.store().await_projections();
+        self.has_caught_up.get_or_try_init(wait).await.copied()
     }
 
     /// Whether a person acts through the console. It refuses some slips that programs written

@@ -28,6 +28,7 @@ pub enum Kind {
     LoopingSession,
     WaitingApprovals,
     TroubledGateway,
+    LaggingLists,
     FailingUpstream,
     PausedCaller,
     UsedUpBudget,
@@ -114,6 +115,9 @@ impl Problem {
                     "{count} calls in the last five minutes got no answer from it, which is most of them."
                 )
             }
+            (Kind::LaggingLists, count) => format!(
+                "{count} events are stored, but not yet in its lists and totals. Flightdeck's log says why."
+            ),
             (Kind::PausedCaller, _) => format!("Its calls are refused. Paused by {cause}"),
             (Kind::FailingWebhook, 1) => format!("1 delivery has not arrived: {cause}"),
             (Kind::FailingWebhook, count) => {
@@ -139,7 +143,7 @@ impl Problem {
 impl Service {
     /// Lists what is going wrong in one workspace or in all, the most urgent first.
     pub async fn problems(&self, workspace_id: Option<String>) -> Result<Vec<Problem>> {
-        let scope = self.scope(workspace_id).await?;
+        let scope = self.scope_of_history(workspace_id).await?;
         let store = self.store();
         let only = scope.as_deref();
 
@@ -162,6 +166,7 @@ impl Service {
 
         let troubles = [
             (Kind::WaitingApprovals, store.waiting_approvals(only).await?),
+            (Kind::LaggingLists, store.lagging_workspaces(only).await?),
             (Kind::FailingUpstream, store.failing_upstreams(only).await?),
             (Kind::PausedCaller, store.paused_callers(only).await?),
             (Kind::FailingWebhook, store.failing_webhooks(only).await?),

@@ -8,10 +8,11 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::change::{Awaited, Changed};
+use super::content::CallWithContent;
 use super::{Service, no_workspace_yet, only_workspace, remarks};
 use crate::error::{Error, Result};
 use crate::store::Versions;
-use crate::store::calls::{self, Call};
+use crate::store::calls;
 use crate::store::kills::KillOrder;
 use crate::store::listing::{Direction, List, Paging};
 use crate::store::sessions::{Filter, Session};
@@ -25,7 +26,7 @@ pub struct SessionName {
 }
 
 impl SessionName {
-    fn id(&self) -> Result<SessionId> {
+    pub(super) fn id(&self) -> Result<SessionId> {
         SessionId::parse(&self.session_id).map_err(|why| Error::Invalid(why.to_string()))
     }
 }
@@ -35,7 +36,7 @@ impl SessionName {
 pub struct SessionExport {
     #[serde(flatten)]
     session: Session,
-    timeline: Vec<Call>,
+    timeline: Vec<CallWithContent>,
     next_cursor: Option<String>,
 }
 
@@ -75,13 +76,13 @@ impl KillRequest {
 
 impl Service {
     pub async fn sessions(&self, mut filter: Filter, paging: &Paging) -> Result<List<Session>> {
-        filter.workspace_id = self.scope(filter.workspace_id).await?;
+        filter.workspace_id = self.scope_of_history(filter.workspace_id).await?;
         self.store().sessions(filter, paging).await
     }
 
     pub async fn session(&self, name: &SessionName) -> Result<Session> {
         let id = name.id()?;
-        let workspace_id = match self.scope(name.workspace_id.clone()).await? {
+        let workspace_id = match self.scope_of_history(name.workspace_id.clone()).await? {
             Some(named) => Some(named),
             None => only_workspace(self.workspaces_with_session(id.as_str()).await?)?,
         };
@@ -102,6 +103,7 @@ impl Service {
         &self,
         name: &SessionName,
         cursor: Option<String>,
+        wants_content: bool,
     ) -> Result<SessionExport> {
         let session = self.session(name).await?;
         let paging = Paging {
@@ -114,10 +116,19 @@ impl Service {
             ..calls::Filter::default()
         };
         let calls = self.store().calls(filter, Direction::Ascending, &paging);
-        let List { items, next_cursor } = calls.await?;
+        let List {
+            items,
+            mut next_cursor,
+        } = calls.await?;
+
+        let listed = items.len();
+        let timeline = self.with_content(items, wants_content).await?;
+        if timeline.len() < listed {
+            next_cursor = timeline.last().map(|last| last.call.cursor());
+        }
         Ok(SessionExport {
             session,
-            timeline: items,
+            timeline,
             next_cursor,
         })
     }
@@ -166,7 +177,11 @@ impl Service {
         if let Some(named) = name.workspace_id.as_ref().or(own) {
             return Ok(self.workspace(named).await?.id);
         }
-        let candidates = self.store().workspaces_to_act_in(id.as_str()).await?;
+        let mut candidates = self.store().workspaces_to_act_in(id.as_str()).await?;
+        // The session may be so new that only the ledger has it.
+        if candidates.len() > 1 && self.catch_up().await.is_ok() {
+            candidates = self.store().workspaces_to_act_in(id.as_str()).await?;
+        }
         only_workspace(candidates)?.ok_or_else(no_workspace_yet)
     }
 

@@ -31,7 +31,7 @@ const CSV_HEADINGS: [&str; 14] = [
 
 impl Service {
     pub async fn usage(&self, mut filter: Filter, paging: &Paging) -> Result<List<Sum>> {
-        filter.workspace_id = self.scope(filter.workspace_id).await?;
+        filter.workspace_id = self.scope_of_history(filter.workspace_id).await?;
         // Only the days count.
         let day_of = |time: Time| time.with_time(NaiveTime::MIN).earliest();
         check_period(filter.from.and_then(day_of), filter.to.and_then(day_of))?;
@@ -47,12 +47,13 @@ impl Service {
     /// Lists the caps of a workspace's callers, with what counts against each.
     pub async fn caller_budgets(&self, workspace_id: &str) -> Result<Vec<BudgetUse>> {
         self.actor.enter(workspace_id)?;
+        self.catch_up().await?;
         self.store().caller_budget_uses(workspace_id).await
     }
 
     /// Lists the caps of one workspace, or of all, with what counts against each.
     pub async fn budgets(&self, workspace_id: Option<String>) -> Result<Vec<BudgetUse>> {
-        let workspace_id = self.scope(workspace_id).await?;
+        let workspace_id = self.scope_of_history(workspace_id).await?;
         self.store().budget_uses(workspace_id.as_deref()).await
     }
 }

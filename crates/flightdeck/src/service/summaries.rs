@@ -6,13 +6,14 @@ use arrestor_rules::text::excerpt;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::store::call_notes::Note;
 use crate::store::edit::marked_ids;
-use crate::store::events::Fields;
+use crate::store::ledger::events::Fields;
+use crate::store::projections::call_notes::Note;
 
 pub fn summarise(event: &Fields) -> String {
     let what = about_call(event)
         .or_else(|| about_stop(event))
+        .or_else(|| about_evidence(event))
         .or_else(|| about_change(event))
         .unwrap_or_else(|| in_words(&event.kind));
     match event.data["reason"].as_str() {
@@ -99,6 +100,34 @@ fn about_stop(event: &Fields) -> Option<String> {
         kind::API_KEY_RESUMED => format!("Resumed caller {caller}"),
         kind::BUDGET_WARNING => "A budget is 80% used".into(),
         kind::BUDGET_EXCEEDED => "A budget began to refuse calls".into(),
+        _ => return None,
+    };
+    Some(sentence)
+}
+
+fn about_evidence(event: &Fields) -> Option<String> {
+    let whose = match &event.session_id {
+        Some(id) => format!("session {id}"),
+        None => format!("workspace {}", event.workspace_id),
+    };
+    let sentence = match event.kind.as_str() {
+        kind::CONTENT_READ if !event.data["callId"].is_null() => {
+            format!("Read the content of call {}", text(event, "callId"))
+        }
+        kind::CONTENT_READ => format!(
+            "Read the content of {} calls of {whose}",
+            text(event, "calls")
+        ),
+        kind::CONTENT_ERASED => format!("Erased the content of {whose}"),
+        kind::AUDIT_CUT | kind::A2A_AUDIT_CUT => format!(
+            "Removed records {} to {}, which had expired",
+            text(event, "first"),
+            text(event, "position")
+        ),
+        kind::PROJECTIONS_REBUILT => format!(
+            "Rebuilt the calls, sessions and totals from {} events",
+            text(event, "events")
+        ),
         _ => return None,
     };
     Some(sentence)

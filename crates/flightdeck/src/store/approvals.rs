@@ -107,6 +107,8 @@ pub struct Approval {
     #[sqlx(try_from = "String")]
     pub arguments: Arguments,
     pub arguments_bytes: i32,
+    /// Whether the arguments and the extras have expired, or were erased.
+    pub arguments_erased: bool,
     /// What the call sends beside its arguments, such as `params._meta`. Null if there is nothing.
     #[sqlx(try_from = "String")]
     pub extras: Arguments,

@@ -9,10 +9,12 @@ use chrono::Utc;
 use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::Value;
+use sqlx::AssertSqlSafe;
 use sqlx::types::Json;
 
 use super::Store;
-use super::warnings::budget_in;
+use super::projections::warnings::budget_in;
+use super::session_search::{sessions_named, sessions_of_last_day};
 use crate::error::Result;
 
 /// How many sessions of a workspace are listed against each of their caps.
@@ -220,16 +222,25 @@ impl Store {
             return Ok(());
         }
 
-        let query = sqlx::query_as(
+        let recent = if self.has_indexed_all_sessions().await? {
+            sessions_named(&sessions_of_last_day())
+        } else {
+            "sessions".into()
+        };
+        let query = sqlx::query_as(AssertSqlSafe(format!(
             "SELECT workspace_id, session_id, is_money, amount, is_idle FROM (
                  SELECT *, row_number() OVER (PARTITION BY workspace_id, is_money
                      ORDER BY is_idle, amount DESC, session_id) AS place
-                 FROM sessions, LATERAL (VALUES (true, cost), (false, sent_count)) used (is_money, amount),
+                 FROM {recent} sessions,
+                     LATERAL (VALUES (true, cost), (false, sent_count)) used (is_money, amount),
                      LATERAL (SELECT last_seen < now() - interval '5 minutes' AS is_idle) recency
                  WHERE workspace_id = ANY ($1) AND last_seen > now() - interval '1 day' AND amount > 0
-             ) ranked WHERE place <= $2 ORDER BY workspace_id, is_money DESC, place",
-        );
-        let query = query.bind(workspace_ids).bind(FULLEST_SESSIONS);
+             ) ranked WHERE place <= $2 ORDER BY workspace_id, is_money DESC, place"
+        )));
+        let query = query
+            .persistent(false)
+            .bind(workspace_ids)
+            .bind(FULLEST_SESSIONS);
         let rows: Vec<(String, String, bool, i64, bool)> =
             query.fetch_all(&self.database.searches).await?;
         for (workspace_id, session_id, is_money, amount, is_idle_session) in rows {

@@ -11,17 +11,29 @@ use serde::{Deserialize, Serialize};
 use sqlx::types::Json;
 use uuid::Uuid;
 
-use super::call_notes::{Explanation, Note};
-use super::listing::{Direction, List, Listing, Paging, search_pattern};
-use super::{Store, approvals, indexable};
+use super::listing::{Direction, Listing, encode_cursor};
+use super::projections::call_notes::{Explanation, Note};
+use super::{Store, approvals};
 use crate::error::{Error, Result};
-use crate::parameters::{Choice, check_period, end_time, optional, start_time};
+use crate::parameters::{Choice, end_time, optional, start_time};
 
-/// The calls on record, and those that wait for approval and so have no record yet.
+/// The columns of a stored call that a list needs, after its id and its time.
+pub(super) const DETAILS: &str = "workspace_id, session_id, key_name, trace_id, gateway, plane,
+    server_id, tool_name, arguments_digest, approval_id, code, outcome, status, latency_ms, usage";
+
+/// The calls that wait for approval, and so have no record yet.
+pub(super) const HELD_CALLS: &str = "
+    SELECT id, requested_at, workspace_id, session_id, key_name, trace_id, NULL, plane, server_id,
+        tool, arguments_digest, id, NULL, 'held', NULL, NULL, NULL
+    FROM approvals WHERE status = 'pending'
+        AND NOT EXISTS (SELECT FROM calls WHERE calls.id = approvals.id OFFSET 0)";
+
+/// Adds to a query for calls all that lists show and filter by.
 ///
 /// `outcomes` holds each outcome by which a filter finds the call. `OFFSET 0` makes Postgres look
 /// up each call, where it might otherwise read a whole table.
-const CALLS: &str = "(
+pub(super) fn described(calls: &str) -> String {
+    format!("(
     SELECT *,
         CASE WHEN outcome = 'held' THEN 'HOLD' WHEN code IS NULL THEN 'ALLOW' ELSE 'DENY' END
             AS decision,
@@ -39,17 +51,8 @@ const CALLS: &str = "(
             AS explanation,
         plane = 'local' AND EXISTS (SELECT FROM carried_out_calls
             WHERE carried_out_calls.id = known.id OFFSET 0) AS is_carried_out
-    FROM (
-        SELECT id, started_at, workspace_id, session_id, key_name, trace_id, gateway, plane,
-            server_id, tool_name, arguments_digest, approval_id, code, outcome, status,
-            latency_ms, usage
-        FROM calls
-        UNION ALL
-        SELECT id, requested_at, workspace_id, session_id, key_name, trace_id, NULL, plane,
-            server_id, tool, arguments_digest, id, NULL, 'held', NULL, NULL, NULL
-        FROM approvals WHERE status = 'pending'
-            AND NOT EXISTS (SELECT FROM calls WHERE calls.id = approvals.id OFFSET 0)
-    ) known)";
+    FROM ({calls}) known)")
+}
 
 /// How many of the calls before one are searched for its twins.
 const COMPARED_CALLS: i64 = 100;
@@ -100,6 +103,13 @@ pub struct Call {
     #[serde(flatten)]
     #[sqlx(json(nullable))]
     pub usage: Option<Usage>,
+}
+
+impl Call {
+    /// The cursor of a list whose page ends with this call.
+    pub fn cursor(&self) -> String {
+        encode_cursor(&[self.started_at.to_rfc3339(), self.id.to_string()])
+    }
 }
 
 /// How a call has ended. `running` and `blocked` are only for filters.
@@ -174,44 +184,16 @@ pub struct Repetition {
     pub same_arguments: i64,
 }
 
-fn listing(direction: Direction) -> Listing {
+pub(super) fn listing(direction: Direction) -> Listing {
+    let all = format!("SELECT id, started_at, {DETAILS} FROM calls UNION ALL {HELD_CALLS}");
     Listing::new(
-        CALLS,
+        described(&all),
         &[("started_at", "timestamptz"), ("id", "uuid")],
         direction,
     )
 }
 
 impl Store {
-    /// Lists calls. A local call that an MCP call has carried out is listed only as that MCP call.
-    pub async fn calls(
-        &self,
-        filter: Filter,
-        direction: Direction,
-        paging: &Paging,
-    ) -> Result<List<Call>> {
-        check_period(filter.from, filter.to)?;
-        listing(direction)
-            .filter("is_carried_out = ?", Some(false))
-            .filter("decision <> ?", filter.without_held.then_some("HOLD"))
-            .filter("workspace_id = ?", filter.workspace_id)
-            .filter("session_id = ?", filter.session_id)
-            .filter("key_name = ?", filter.key_name)
-            .filter("started_at >= ?", filter.from)
-            .filter("started_at <= ?", filter.to)
-            .filter("plane = ?", filter.plane.map(Plane::name))
-            .filter("server_id = ?", filter.server_id)
-            .filter("tool_name = ?", filter.tool_name.as_deref().map(indexable))
-            .filter("outcomes && ?", filter.outcome)
-            .filter("lower(code) = lower(?)", filter.code)
-            .filter(
-                "concat_ws(E'\\n', tool_name, server_id, session_id, key_name, code, id, trace) ~ ?",
-                search_pattern(filter.search.as_deref())?,
-            )
-            .page(&self.database.searches, paging)
-            .await
-    }
-
     pub async fn call(&self, workspace_id: Option<&str>, id: &str) -> Result<Call> {
         let missing = || Error::NotFound(format!("there is no call `{}`", excerpt(id)));
         let id: Uuid = id.parse().map_err(|_| missing())?;

@@ -10,7 +10,7 @@ use sqlx::{Postgres, SqlStr, Transaction};
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::timeout;
 
-use super::chains::Chains;
+use super::ledger::chains::Chains;
 use super::lock_queues::LockQueues;
 use super::receipts::write_receipt;
 use super::revocations::Unpublished;
@@ -23,12 +23,14 @@ const PERMIT_TIMEOUT: Duration = Duration::from_secs(30);
 const LOCK_TIMEOUT: Duration = Duration::from_secs(35);
 
 /// Builds the SQL that begins a transaction with two timeouts, so that a replica that freezes does
-/// not keep its locks, and nobody waits for a lock without end.
+/// not keep its locks, and nobody waits for a lock without end. It also tells the database that this
+/// is no replica of the first release.
 macro_rules! begin_with_lock_timeout {
     ($timeout:literal) => {
         concat!(
             "BEGIN ISOLATION LEVEL READ COMMITTED; \
                  SET LOCAL idle_in_transaction_session_timeout = '10s';
+             SET LOCAL arrestor.reads_blocks = 'on';
              SET LOCAL lock_timeout = ",
             $timeout
         )

@@ -13,8 +13,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::Store;
-use super::chains::wrong_master_key;
 use super::change::Change;
+use super::ledger::chains::wrong_master_key;
 use crate::error::{Error, Result};
 
 /// Stands for a URL's query wherever the URL is shown, because some servers take a token there.

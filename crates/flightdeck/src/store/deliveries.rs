@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use arrestor_rules::Time;
 use arrestor_rules::address::Reach;
-use arrestor_rules::audit::{Event, kind};
+use arrestor_rules::audit::{ChainId, Event, kind};
 use arrestor_rules::settings::Overrides;
 use arrestor_rules::text::excerpt;
 use arrestor_rules::webhook::{Destination, Format};
@@ -15,6 +15,7 @@ use uuid::Uuid;
 
 use super::Store;
 use super::credentials::{Kind, Owner};
+use super::ledger::records::{StoredRecord, records_at};
 use super::listing::{Direction, List, Listing, Paging};
 use super::settings::install_settings_from;
 use crate::error::{Error, Result};
@@ -87,7 +88,6 @@ pub struct Due {
 }
 
 /// An event to deliver. One that is in no chain has neither position nor hash.
-#[derive(sqlx::FromRow)]
 pub struct Cargo {
     pub event: Vec<u8>,
     pub position: Option<i64>,
@@ -249,16 +249,25 @@ impl Store {
             }]);
         }
         let _permit = self.database.routine_permits.acquire().await;
-        let query = sqlx::query_as(
-            "SELECT event, position, hash FROM audit_records
-             WHERE workspace_id = $1 AND chain = $2 AND position = ANY ($3) ORDER BY position",
-        );
-        let query = query
-            .persistent(false)
-            .bind(&webhook.workspace_id)
-            .bind(&due.chain)
-            .bind(&due.positions);
-        Ok(query.fetch_all(&self.database.urgent).await?)
+        let id = ChainId {
+            workspace_id: webhook.workspace_id.clone(),
+            chain: due.chain.clone().unwrap_or_default(),
+        };
+        let first = due.positions.iter().copied().min().unwrap_or(0);
+        let last = due.positions.iter().copied().max().unwrap_or(0);
+        let mut records = records_at(&self.database.urgent, &id, &(first..=last)).await?;
+        records.retain(|record| due.positions.contains(&record.link.position));
+        if records.is_empty() {
+            return Err(Error::NotFound(
+                "its events are no longer in the audit".into(),
+            ));
+        }
+        let as_cargo = |record: StoredRecord| Cargo {
+            position: Some(record.link.position),
+            hash: Some(record.link.hash.0),
+            event: record.event,
+        };
+        Ok(records.into_iter().map(as_cargo).collect())
     }
 
     pub async fn was_revived_since(
@@ -299,16 +308,6 @@ impl Store {
             .bind(attempt.retry_in)
             .execute(&self.database.urgent)
             .await?;
-        Ok(())
-    }
-
-    pub async fn forget_old_deliveries(&self) -> Result<()> {
-        sqlx::query(
-            "DELETE FROM webhook_deliveries \
-             WHERE status <> 'pending' AND last_attempt_at < now() - interval '7 days'",
-        )
-        .execute(&self.database.urgent)
-        .await?;
         Ok(())
     }
 }

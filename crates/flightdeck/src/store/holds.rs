@@ -207,14 +207,17 @@ impl Store {
         };
         // The session is listed from now on, so that it can be found and killed while its first
         // call waits.
+        if let Some(session_id) = &request.session_id {
+            sqlx::query("SELECT list_session($1, $2, ARRAY[$3], ARRAY[$4])")
+                .bind(&request.workspace_id)
+                .bind(session_id)
+                .bind(&request.key_name)
+                .bind(&request.plane)
+                .execute(&mut *change.sql)
+                .await?;
+        }
         let subject: Subject = sqlx::query_as(returning_subject!(
-            "WITH session AS (
-                 INSERT INTO sessions (workspace_id, session_id, key_names, planes, first_seen, \
-                 last_seen)
-                 SELECT $3, $6, ARRAY[$4], ARRAY[$7], now(), now() \
-                 WHERE $6::text IS NOT NULL ON CONFLICT DO NOTHING
-             )
-             INSERT INTO approvals (id, waiter, binding, workspace_id, key_name, key_digest, \
+            "INSERT INTO approvals (id, waiter, binding, workspace_id, key_name, key_digest, \
                  session_id, plane,
                  server_id, tool, arguments, arguments_digest, rule, trace_id, default_action, \
                  requested_at, expires_at,

@@ -231,12 +231,12 @@ impl Change<'_> {
         actor: &str,
         reason: Option<String>,
     ) -> Result<()> {
+        let list = sqlx::query("SELECT list_session($1, $2, '{}', '{}')");
+        let list = list.bind(workspace_id).bind(id.as_str());
+        list.execute(&mut *self.sql).await?;
+
         sqlx::query(
-            "WITH session AS (
-                 INSERT INTO sessions (workspace_id, session_id, first_seen, last_seen) \
-                 VALUES ($1, $2, now(), now())
-                 ON CONFLICT DO NOTHING
-             ), revival AS (DELETE FROM kills WHERE $3::text IS NULL AND workspace_id = $1 \
+            "WITH revival AS (DELETE FROM kills WHERE $3::text IS NULL AND workspace_id = $1 \
                  AND session_id = $2)
              INSERT INTO kills (workspace_id, session_id, source, ends_at, reason, killed_by, \
                  killed_at)

@@ -2,7 +2,7 @@
 
 use arrestor_rules::local::{ListedTools, idle_rules};
 use arrestor_rules::policy::PolicySpec;
-use arrestor_rules::settings::WorkspaceSettings;
+use arrestor_rules::settings::{CaptureMode, WorkspaceSettings};
 use arrestor_wire::ToolListing;
 use serde_json::Value;
 use sqlx::PgConnection;
@@ -30,12 +30,6 @@ impl Store {
         Ok(())
     }
 
-    pub async fn forget_unlisted_tools(&self) -> Result<()> {
-        let delete = sqlx::query("DELETE FROM listed_tools WHERE seen_on < current_date - 30");
-        delete.execute(&self.database.urgent).await?;
-        Ok(())
-    }
-
     /// One sentence for each of the workspace's rules that cannot match as things stand.
     pub async fn idle_rules(&self, workspace_id: &str) -> Result<Vec<String>> {
         let settings = self.workspace_settings(workspace_id).await?;
@@ -56,16 +50,25 @@ pub(super) async fn find_idle_rules(
              WHERE upstreams.workspace_id = $1 AND plane = 'mcp'
          )
          SELECT policies, ARRAY(SELECT name FROM listed WHERE name IS NOT NULL),
-             NOT EXISTS (SELECT FROM listed WHERE name IS NULL)
+             NOT EXISTS (SELECT FROM listed WHERE name IS NULL),
+             (SELECT first_release_seen_at IS NOT NULL FROM storage_state)
          FROM workspaces WHERE id = $1",
     );
-    let (policies, names, is_complete): (Value, _, _) =
+    let (policies, names, is_complete, keeps_first_format): (Value, _, _, bool) =
         query.bind(workspace_id).fetch_one(sql).await?;
     // A later release may have written rules that this one cannot read, or judge.
     let policies: Vec<PolicySpec> = serde_json::from_value(policies).unwrap_or_default();
-    Ok(idle_rules(
-        settings,
-        &policies,
-        &ListedTools { names, is_complete },
-    ))
+    let mut sentences = idle_rules(settings, &policies, &ListedTools { names, is_complete });
+
+    let retention = settings.retention;
+    let needs_new_format =
+        settings.capture.mode != CaptureMode::Off || retention.calls.or(retention.audit).is_some();
+    if needs_new_format && keeps_first_format {
+        sentences.push(
+            "nothing is captured, and no session or audit record expires, until a minute after the \
+             last Flightdeck of the first release, or with --keep-first-format, has stopped"
+                .into(),
+        );
+    }
+    Ok(sentences)
 }

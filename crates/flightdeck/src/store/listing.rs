@@ -3,8 +3,8 @@
 use base64::prelude::*;
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize};
-use sqlx::postgres::PgRow;
-use sqlx::{Encode, FromRow, PgExecutor, Postgres, QueryBuilder, Row, Type};
+use sqlx::postgres::{PgArguments, PgRow};
+use sqlx::{Arguments, AssertSqlSafe, Encode, FromRow, PgExecutor, Postgres, Row, Type};
 
 use crate::error::{Error, Result};
 use crate::parameters;
@@ -83,29 +83,74 @@ pub enum Direction {
 /// The columns to sort by, with their SQL types. Together they must tell any two rows apart.
 pub type SortKey = &'static [(&'static str, &'static str)];
 
-/// A query for a sorted list, to which filters can be added.
+/// A query for a sorted list, to which filters can be added. Its SQL is put together from constants
+/// alone, and every value is bound.
+#[derive(Clone)]
 pub struct Listing {
-    query: QueryBuilder<Postgres>,
+    source: String,
+    /// The filters so far, each after an `AND`.
+    conditions: String,
+    arguments: PgArguments,
+    routes: Vec<Route>,
     key: SortKey,
     direction: Direction,
 }
 
+/// One way to some of a list's items, along an index that has them in order.
+#[derive(Clone)]
+pub struct Route {
+    /// A table or a subquery with the columns of the list's sort key and filters.
+    pub source: String,
+    /// A query for the parts of the index, if it is in order only within each. `source` then names
+    /// the part that it reads as `part.value`.
+    pub parts: Option<String>,
+}
+
+impl Route {
+    pub fn whole(source: String) -> Self {
+        Self {
+            source,
+            parts: None,
+        }
+    }
+
+    /// A query for the sort keys of the first items on this route.
+    fn keys(&self, columns: &str, conditions: &str, order: &str, limit: usize) -> String {
+        let source = &self.source;
+        let sorted =
+            format!("SELECT {columns} FROM {source} listed WHERE true {conditions} {order}");
+        let Some(parts) = &self.parts else {
+            return format!("({sorted} LIMIT {limit})");
+        };
+        // Only the parts whose first items come first can add to the page.
+        format!(
+            "(SELECT {columns} FROM (
+                  SELECT part.value FROM ({parts}) part (value), LATERAL ({sorted} LIMIT 1) first_item
+                  {order} LIMIT {limit}
+              ) part, LATERAL ({sorted} LIMIT {limit}) items {order} LIMIT {limit})"
+        )
+    }
+}
+
 impl Listing {
     /// Starts a query of `source`, which is a table or a subquery.
-    pub fn new(source: &'static str, key: SortKey, direction: Direction) -> Self {
-        let key_text: Vec<_> = key
-            .iter()
-            .map(|(column, _)| format!("{column}::text"))
-            .collect();
-        let select = format!(
-            "SELECT *, ARRAY[{}] AS sort_key FROM {source} listed WHERE true",
-            key_text.join(", ")
-        );
+    pub fn new(source: impl Into<String>, key: SortKey, direction: Direction) -> Self {
         Self {
-            query: QueryBuilder::new(select),
+            source: source.into(),
+            conditions: String::new(),
+            arguments: PgArguments::default(),
+            routes: Vec::new(),
             key,
             direction,
         }
+    }
+
+    /// Binds a value, and returns the placeholder that stands for it.
+    pub fn bind<'t>(&mut self, value: impl Encode<'t, Postgres> + Type<Postgres>) -> String {
+        self.arguments
+            .add(value)
+            .expect("no request is too large for a parameter");
+        format!("${}", self.arguments.len())
     }
 
     /// Adds a condition with one `?` in it, if there is a value for that.
@@ -114,16 +159,20 @@ impl Listing {
         T: Encode<'t, Postgres> + Type<Postgres>,
     {
         if let Some(value) = value {
-            let (before, after) = condition
-                .split_once('?')
-                .expect("a condition has a place for its value");
-            self.query
-                .push(" AND ")
-                .push(before)
-                .push_bind(value)
-                .push(after);
+            let placeholder = self.bind(value);
+            self.conditions += &format!(" AND {}", condition.replace('?', &placeholder));
         }
         self
+    }
+
+    /// The filters so far, each after an `AND`.
+    pub fn conditions(&self) -> String {
+        self.conditions.clone()
+    }
+
+    /// Finds the items on these routes, which together must reach all that match.
+    pub fn along(self, routes: Vec<Route>) -> Self {
+        Self { routes, ..self }
     }
 
     pub async fn first<T: for<'r> FromRow<'r, PgRow>>(
@@ -134,46 +183,75 @@ impl Listing {
         Ok(list.items.pop())
     }
 
+    /// Leaves out the items that a cursor has covered.
+    fn skip_past(&mut self, cursor: &str, columns: &str) -> Result<()> {
+        let last = decode_cursor(cursor).filter(|last| last.len() == self.key.len());
+        let mut values = Vec::new();
+        for (value, (_, sql_type)) in last.ok_or_else(invalid_cursor)?.into_iter().zip(self.key) {
+            values.push(format!("{}::{sql_type}", self.bind(value)));
+        }
+        let comparison = match self.direction {
+            Direction::Ascending => ">",
+            Direction::Descending => "<",
+        };
+        self.conditions += &format!(" AND ({columns}) {comparison} ({})", values.join(", "));
+        Ok(())
+    }
+
+    /// Joins the key's columns with commas, each followed by `suffix`.
+    fn key_columns(&self, suffix: &str) -> String {
+        let columns = self
+            .key
+            .iter()
+            .map(|(column, _)| format!("{column}{suffix}"));
+        Vec::from_iter(columns).join(", ")
+    }
+
+    fn statement(&self, limit: usize) -> String {
+        let Self {
+            source, conditions, ..
+        } = self;
+        let columns = self.key_columns("");
+        let order = match self.direction {
+            Direction::Ascending => format!("ORDER BY {columns}"),
+            Direction::Descending => format!("ORDER BY {}", self.key_columns(" DESC")),
+        };
+        let select = format!(
+            "SELECT *, ARRAY[{}] AS sort_key",
+            self.key_columns("::text")
+        );
+        if self.routes.is_empty() {
+            return format!(
+                "{select} FROM {source} listed WHERE true {conditions} {order} LIMIT {limit}"
+            );
+        }
+
+        let keys = |route: &Route| route.keys(&columns, conditions, &order, limit);
+        let keys = Vec::from_iter(self.routes.iter().map(keys)).join(" UNION ");
+        let found = self.key.iter().map(|(column, _)| format!("found.{column}"));
+        let found = Vec::from_iter(found).join(", ");
+        // `OFFSET 0` makes Postgres look up each item, where it might otherwise read a whole table.
+        format!(
+            "{select} FROM (
+                 SELECT item.* FROM (SELECT * FROM ({keys}) keys {order} LIMIT {limit}) found,
+                     LATERAL (SELECT * FROM {source} listed WHERE ({columns}) = ({found}) OFFSET 0) item
+             ) listed {order}"
+        )
+    }
+
     pub async fn page<T: for<'r> FromRow<'r, PgRow>>(
         mut self,
         sql: impl PgExecutor<'_>,
         paging: &Paging,
     ) -> Result<List<T>> {
-        let (comparison, order) = match self.direction {
-            Direction::Ascending => (">", "ASC"),
-            Direction::Descending => ("<", "DESC"),
-        };
-        let columns: Vec<_> = self.key.iter().map(|(column, _)| *column).collect();
-
         if let Some(cursor) = paging.cursor() {
-            let last = match decode_cursor(cursor) {
-                Some(last) if last.len() == columns.len() => last,
-                _ => {
-                    return Err(Error::Invalid(
-                        "`cursor` is not a nextCursor of this list".into(),
-                    ));
-                }
-            };
-            self.query
-                .push(format_args!(" AND ({}) {comparison} (", columns.join(", ")));
-            let mut values = self.query.separated(", ");
-            for (value, (_, sql_type)) in last.into_iter().zip(self.key) {
-                values
-                    .push_bind(value)
-                    .push_unseparated(format_args!("::{sql_type}"));
-            }
-            self.query.push(")");
+            self.skip_past(cursor, &self.key_columns(""))?;
         }
-
-        let sort = columns.join(&format!(" {order}, "));
         // One row more than the limit shows whether another page follows.
-        self.query.push(format_args!(
-            " ORDER BY {sort} {order} LIMIT {}",
-            paging.limit + 1
-        ));
-
+        let statement = AssertSqlSafe(self.statement(paging.limit + 1));
         // The best plan depends on the values, so none is cached.
-        let rows = self.query.build().persistent(false).fetch_all(sql).await?;
+        let query = sqlx::query_with(statement, self.arguments).persistent(false);
+        let rows = query.fetch_all(sql).await?;
         let mut next_cursor = None;
         if rows.len() > paging.limit {
             let last_key: Vec<String> = rows[paging.limit - 1].try_get("sort_key")?;
@@ -215,11 +293,15 @@ pub fn search_pattern(search: Option<&str>) -> Result<Option<String>> {
     Ok((!pattern.is_empty()).then_some(pattern))
 }
 
-fn encode_cursor(key: &[String]) -> String {
+pub fn encode_cursor(key: &[String]) -> String {
     BASE64_URL_SAFE_NO_PAD.encode(serde_json::json!(key).to_string())
 }
 
-fn decode_cursor(cursor: &str) -> Option<Vec<String>> {
+pub fn invalid_cursor() -> Error {
+    Error::Invalid("`cursor` is not a nextCursor of this list".into())
+}
+
+pub fn decode_cursor(cursor: &str) -> Option<Vec<String>> {
     let json = BASE64_URL_SAFE_NO_PAD.decode(cursor).ok()?;
     serde_json::from_slice(&json).ok()
 }

@@ -1,57 +1,47 @@
 //! The store holds all of Flightdeck's SQL.
 //!
-//! Locks are taken in one order: chains by name, then rows of their workspaces, and last the
-//! `deployment` row. No method takes a second connection while it holds one, because the embedded
+//! Locks are taken in one order: a workspace's projections, chains by name, rows of their
+//! workspaces, and last the `deployment` row. No method takes a second connection while it holds one, because the embedded
 //! database has only one. A statement names the columns that it returns, or is not kept prepared,
 //! so that a migration can add one.
 
-pub mod activity;
 pub mod approval_lists;
 pub mod approvals;
 pub mod budgets;
-mod call_batch;
-pub mod call_notes;
+mod call_search;
 pub mod calls;
-mod chains;
 pub mod change;
-mod checkpoints;
 mod configuration;
+pub mod content;
 pub mod credentials;
 mod database;
 pub mod deliveries;
 pub mod edit;
-pub mod events;
-pub mod export;
 mod gaps;
 pub mod gateways;
 mod holds;
-mod ingest;
 pub mod issuers;
-mod key_spend;
 pub mod keys;
 pub mod kills;
+pub mod ledger;
 mod listed_tools;
 pub mod listing;
-mod local_calls;
 mod lock_queues;
-mod outbox;
-mod overruns;
 mod pauses;
 pub mod principals;
+pub mod projections;
 pub mod receipts;
-mod replay;
 pub mod restore;
+pub mod retention;
 mod revocations;
+mod session_search;
 pub mod sessions;
 mod settings;
 mod spend;
 pub mod tag;
-mod totals;
 mod trial;
 pub mod troubles;
-mod unfinished_calls;
 pub mod usage;
-mod warnings;
 pub mod workspaces;
 
 use std::borrow::Cow;
@@ -86,6 +76,10 @@ pub struct Store {
     pub changed: Notify,
     /// Signalled when this replica has committed a webhook delivery.
     pub queued: Notify,
+    /// Signalled when this replica has stored blocks that are yet to be projected.
+    pub shipped: Notify,
+    /// Signalled when a reader waits for the projections.
+    pub projections_wanted: Notify,
 }
 
 /// The version numbers of the revocation list and of the configuration.
@@ -109,6 +103,8 @@ impl Store {
             gateway_sealing: master_key.for_purpose("gateways"),
             changed: Notify::new(),
             queued: Notify::new(),
+            shipped: Notify::new(),
+            projections_wanted: Notify::new(),
         };
         store.adopt_master_key().await?;
         Ok(store)
@@ -119,6 +115,7 @@ impl Store {
         let mut change = self.begin_in(&self.chained_workspaces().await?).await?;
         change.reseal_credentials().await?;
         change.reseal_heads().await?;
+        change.reseal_cuts().await?;
         // Gateways get the new sealing keys with a new configuration.
         change.reconfigures = true;
         change.commit().await.map(drop)

@@ -40,11 +40,4 @@ impl Store {
         );
         Ok(upsert.bind(id).fetch_one(&self.database.urgent).await?)
     }
-
-    pub async fn forget_old_receipts(&self) -> Result<()> {
-        sqlx::query("DELETE FROM action_receipts WHERE written_at < now() - interval '1 day'")
-            .execute(&self.database.urgent)
-            .await?;
-        Ok(())
-    }
 }

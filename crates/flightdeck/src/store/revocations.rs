@@ -26,6 +26,8 @@ struct PageRow {
     version: i64,
     stamp: Option<Uuid>,
     since_stamp: Option<Uuid>,
+    /// Whether the reader's version is so old that its stamp is no longer kept.
+    is_stamp_forgotten: bool,
     issued_at: Time,
     entries: Json<Vec<Value>>,
 }
@@ -48,6 +50,7 @@ impl Store {
     pub async fn revocations(
         &self,
         since: i64,
+        held_stamp: Option<Uuid>,
         limit: i64,
         nonce: String,
         reader: &Abilities,
@@ -66,7 +69,8 @@ impl Store {
              )
              SELECT id AS deployment, epoch, list_version, configuration_version, \
                  now() AS issued_at, entries, version,
-                 stamp, (SELECT stamp FROM list_stamps WHERE version = $1) AS since_stamp
+                 stamp, (SELECT stamp FROM list_stamps WHERE version = $1) AS since_stamp,
+                 coalesce($1 < (SELECT min(version) FROM list_stamps), false) AS is_stamp_forgotten
              FROM deployment, page LEFT JOIN list_stamps USING (version)",
         )
         .bind(since)
@@ -81,10 +85,16 @@ impl Store {
             version: row.version,
             stamp: row.stamp,
         };
+        // So much has changed since that the reader cannot be ahead, and its word is taken.
+        let since_stamp = if row.is_stamp_forgotten {
+            held_stamp
+        } else {
+            row.since_stamp
+        };
         let page = Page {
             position,
             since,
-            since_stamp: row.since_stamp,
+            since_stamp,
             more: row.version < row.versions.list,
             issued_at: row.issued_at,
             nonce,

@@ -7,12 +7,14 @@ use serde::{Deserialize, Serialize};
 
 use super::Store;
 use super::database::ConnectionPool;
-use super::listing::{Direction, List, Listing, Paging, SortKey, search_pattern};
+use super::listing::{Direction, Listing, SortKey};
 use crate::error::{Error, Result};
 use crate::parameters::{Choice, optional, start_time};
 
-/// The sessions, with what the API says of each. `State` explains the cases of `state`.
-const SESSIONS: &str = "(
+/// Adds to a table or a subquery of sessions what the API says of each. `State` explains the cases
+/// of `state`.
+pub(super) fn described(sessions: &str) -> String {
+    format!("(
     SELECT sessions.*, workspace_id AS tenant_id, ends_at IS NULL OR ends_at <= now() AS active,
         CASE WHEN ends_at > now() THEN 'killed'
             WHEN last_seen > now() - interval '5 minutes' AND EXISTS (
@@ -43,10 +45,22 @@ const SESSIONS: &str = "(
         CASE WHEN ends_at > now() THEN jsonb_build_object(
             'source', source, 'reason', reason, 'killedBy', killed_by, 'killedAt', killed_at,
             'expiresAt', nullif(ends_at, 'infinity'),
-            'message', (SELECT entry #> '{kill,message}' FROM revocations listed
+            'message', (SELECT entry #> '{{kill,message}}' FROM revocations listed
                 WHERE listed.workspace_id = sessions.workspace_id
                     AND subject = 'session ' || sessions.session_id)) END AS kill
-    FROM sessions LEFT JOIN kills USING (session_id, workspace_id))";
+    FROM {sessions} sessions LEFT JOIN kills USING (session_id, workspace_id))")
+}
+
+/// The session `$2` of the workspace `$1` after a kill, which does not wait for someone else who is
+/// just then writing its first row.
+const STORED_OR_NEW: &str = "(
+    SELECT * FROM jsonb_populate_record(NULL::sessions, coalesce(
+        (SELECT to_jsonb(stored) FROM sessions stored WHERE workspace_id = $1 AND session_id = $2),
+        jsonb_build_object('workspace_id', $1, 'session_id', $2, 'first_seen', now(), 'last_seen', now())
+            || '{\"tool_call_count\": 0, \"model_call_count\": 0, \"hop_count\": 0, \"input_tokens\": 0,
+                \"output_tokens\": 0, \"cost\": 0, \"unpriced_count\": 0, \"error_count\": 0,
+                \"refused_count\": 0, \"total_latency_ms\": 0, \"distinct_servers\": [],
+                \"distinct_tools\": [], \"key_names\": [], \"planes\": []}')))";
 
 /// What a session is doing. The first of these that applies is its state.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, sqlx::Type, JsonSchema)]
@@ -144,7 +158,7 @@ impl Choice for Sort {
 }
 
 impl Sort {
-    fn key(self) -> SortKey {
+    pub(super) fn key(self) -> SortKey {
         match self {
             Self::LastSeen => &[
                 ("last_seen", "timestamptz"),
@@ -194,34 +208,29 @@ pub struct Filter {
 }
 
 impl Store {
-    pub async fn sessions(&self, filter: Filter, paging: &Paging) -> Result<List<Session>> {
-        let sort = filter.sort.unwrap_or_default();
-        Listing::new(SESSIONS, sort.key(), Direction::Descending)
-            .filter("workspace_id = ?", filter.workspace_id)
-            .filter("session_id ~ ?", search_pattern(filter.search.as_deref())?)
-            .filter("? = ANY (key_names)", filter.key_name)
-            .filter("active = ?", filter.active)
-            .filter("? = ANY (planes)", filter.plane.map(Plane::name))
-            .filter("last_seen >= ?", filter.since)
-            .filter("state = ?", filter.state)
-            .page(&self.database.searches, paging)
-            .await
-    }
-
     pub async fn session(&self, workspace_id: &str, id: &str) -> Result<Session> {
-        Self::read_session(&self.database.lookups, workspace_id, id).await
+        Self::read_session(&self.database.lookups, "sessions", workspace_id, id).await
     }
 
     /// Reads a session for the response to a kill or a revival, which must not wait behind other
     /// reads.
     pub async fn changed_session(&self, workspace_id: &str, id: &str) -> Result<Session> {
-        Self::read_session(&self.database.urgent, workspace_id, id).await
+        Self::read_session(&self.database.urgent, STORED_OR_NEW, workspace_id, id).await
     }
 
-    async fn read_session(pool: &ConnectionPool, workspace_id: &str, id: &str) -> Result<Session> {
-        let session = Listing::new(SESSIONS, Sort::LastSeen.key(), Direction::Descending)
-            .filter("workspace_id = ?", Some(workspace_id))
-            .filter("session_id = ?", Some(id));
+    async fn read_session(
+        pool: &ConnectionPool,
+        sessions: &str,
+        workspace_id: &str,
+        id: &str,
+    ) -> Result<Session> {
+        let session = Listing::new(
+            described(sessions),
+            Sort::LastSeen.key(),
+            Direction::Descending,
+        )
+        .filter("workspace_id = ?", Some(workspace_id))
+        .filter("session_id = ?", Some(id));
         session
             .first(pool)
             .await?

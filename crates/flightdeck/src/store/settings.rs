@@ -16,6 +16,14 @@ pub fn install_settings_from(stored: &Overrides) -> Result<InstallSettings> {
         .map_err(|why| Error::Internal(format!("the install-wide settings: {why}")))
 }
 
+/// A workspace's settings with only those applied whose keys have this prefix, if this release can
+/// read them.
+pub fn settings_under(prefix: &str, stored: &Overrides) -> Option<WorkspaceSettings> {
+    let mut chosen = known_settings(stored);
+    chosen.retain(|key, _| key.starts_with(prefix));
+    WorkspaceSettings::resolve(&InstallSettings::default(), &chosen).ok()
+}
+
 impl Store {
     pub async fn install_settings(&self) -> Result<InstallSettings> {
         let Json(stored) = sqlx::query_scalar("SELECT settings FROM deployment")

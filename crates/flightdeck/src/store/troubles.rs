@@ -54,6 +54,15 @@ impl Store {
         self.troubles(query, workspace_id).await
     }
 
+    /// The workspaces whose projections are more than a minute behind their ledger.
+    pub async fn lagging_workspaces(&self, workspace_id: Option<&str>) -> Result<Vec<Trouble>> {
+        let query = "SELECT workspace_id, '' AS name, NULL AS cause, sum(records) AS count,
+                 min(queued_at) AS since
+             FROM unprojected_blocks WHERE $1::text IS NULL OR workspace_id = $1
+             GROUP BY 1 HAVING min(queued_at) < now() - interval '1 minute' ORDER BY 1";
+        self.troubles(query, workspace_id).await
+    }
+
     /// The keys that have expired in the last week, and are not revoked.
     pub async fn expired_keys(&self, workspace_id: Option<&str>) -> Result<Vec<Trouble>> {
         let query = "SELECT workspace_id, name, NULL AS cause, 1::bigint AS count,

@@ -4,11 +4,42 @@ use arrestor_rules::Time;
 use chrono::NaiveDate;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use sqlx::AssertSqlSafe;
 
 use super::Store;
-use super::listing::{List, Paging};
-use crate::error::{Error, Result};
+use super::listing::{List, Paging, invalid_cursor};
+use crate::error::Result;
 use crate::parameters::{Choice, optional, start_time};
+
+/// Sums each amount of `usage`, in the order of its columns.
+macro_rules! usage_sums {
+    () => {
+        "sum(calls), sum(unpriced_calls), sum(estimated_calls), sum(input_tokens), sum(output_tokens),
+         sum(cache_read_tokens), sum(cache_write_tokens), sum(cost)"
+    };
+}
+pub(super) use usage_sums;
+
+/// Ends an `ON CONFLICT` clause, by adding each amount to that of the row `known`.
+macro_rules! add_to_known_usage {
+    () => {
+        "DO UPDATE SET calls = known.calls + excluded.calls,
+             unpriced_calls = known.unpriced_calls + excluded.unpriced_calls,
+             estimated_calls = known.estimated_calls + excluded.estimated_calls,
+             input_tokens = known.input_tokens + excluded.input_tokens,
+             output_tokens = known.output_tokens + excluded.output_tokens,
+             cache_read_tokens = known.cache_read_tokens + excluded.cache_read_tokens,
+             cache_write_tokens = known.cache_write_tokens + excluded.cache_write_tokens,
+             cost = known.cost + excluded.cost"
+    };
+}
+pub(super) use add_to_known_usage;
+
+/// The usage of the session `$2`. Each day with usage has a row in `spend`, and is looked up alone.
+const OF_ONE_SESSION: &str = "(SELECT own.* FROM spend, LATERAL (
+    SELECT * FROM usage WHERE (workspace_id, day, session_id) = (spend.workspace_id, spend.day, $2)
+    OFFSET 0) own)";
+const OF_ALL_SESSIONS: &str = "(SELECT *, '' AS session_id FROM usage_days)";
 
 /// A column by which usage can be grouped.
 #[derive(Clone, Copy, PartialEq, Eq, JsonSchema)]
@@ -81,18 +112,29 @@ pub struct Sum {
 }
 
 impl Store {
+    async fn has_summed_all_usage(&self) -> Result<bool> {
+        let query = sqlx::query_scalar("SELECT usage_unsummed_from IS NULL FROM storage_state");
+        Ok(query.fetch_one(&self.database.searches).await?)
+    }
+
     pub async fn usage(&self, filter: Filter, paging: &Paging) -> Result<List<Sum>> {
         let skipped: u32 = match paging.cursor() {
-            Some(cursor) => cursor
-                .parse()
-                .map_err(|_| Error::Invalid("`cursor` is not a nextCursor of this list".into()))?,
+            Some(cursor) => cursor.parse().map_err(|_| invalid_cursor())?,
             None => 0,
         };
         let groups = filter.groups();
         let is_grouped_by = [Group::Day, Group::Session, Group::Key, Group::Model]
             .map(|group| groups.contains(&group));
 
-        let query = sqlx::query_as(
+        let source = if filter.session_id.is_some() {
+            OF_ONE_SESSION
+        } else if !groups.contains(&Group::Session) && self.has_summed_all_usage().await? {
+            OF_ALL_SESSIONS
+        } else {
+            "usage"
+        };
+
+        let query = sqlx::query_as(AssertSqlSafe(format!(
             "SELECT workspace_id, CASE WHEN ($5::bool[])[1] THEN day END AS day, \
                  CASE WHEN ($5::bool[])[2] THEN nullif(session_id, '') END AS session_id,
                  CASE WHEN ($5::bool[])[3] THEN key_name END AS key_name, \
@@ -106,11 +148,11 @@ impl Store {
                  sum(cache_write_tokens)::bigint AS cache_write_tokens,
                  CASE WHEN sum(calls) > sum(unpriced_calls) THEN sum(cost)::float8 / 1e9 END \
                  AS cost_usd
-             FROM usage WHERE ($1::text IS NULL OR workspace_id = $1) \
+             FROM {source} used WHERE ($1::text IS NULL OR workspace_id = $1) \
                  AND ($2::text IS NULL OR session_id = $2) AND ($8::text IS NULL OR key_name = $8)
                  AND day BETWEEN coalesce($3, '-infinity'::date) AND coalesce($4, 'infinity'::date)
-             GROUP BY 1, 2, 3, 4, 5, 6 ORDER BY 1, 2, 3, 4, 5, 6 OFFSET $6 LIMIT $7",
-        );
+             GROUP BY 1, 2, 3, 4, 5, 6 ORDER BY 1, 2, 3, 4, 5, 6 OFFSET $6 LIMIT $7"
+        )));
         let mut items: Vec<Sum> = query
             .persistent(false)
             .bind(filter.workspace_id)

@@ -89,7 +89,14 @@ impl Notice {
         let Some(id) = self.text("approvalId") else {
             return Ok(());
         };
-        let approval = shared.store.approval(None, id).await?;
+        let approval = match shared.store.approval(None, id).await {
+            // Retention has deleted it, so it has ended.
+            Err(Error::NotFound(_)) => {
+                self.is_outdated = true;
+                return Ok(());
+            }
+            found => found?,
+        };
         self.is_outdated = approval.status != Status::Pending;
 
         let settings = shared.store.workspace_settings(&self.workspace_id).await?;

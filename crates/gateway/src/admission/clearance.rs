@@ -15,7 +15,8 @@ use super::callers::{CallerEntry, Ending};
 use super::extras::Extras;
 use super::loops::LoopEntry;
 use super::{Content, Inspector, Proposal, Round};
-use crate::audit::{CallResult, Intent};
+use crate::audit::capture::Capture;
+use crate::audit::{CallResult, Intent, Recorder};
 use crate::auth::Principal;
 use crate::limits::BufferLease;
 
@@ -36,6 +37,7 @@ pub struct Clearance {
     pub(super) loop_entry: Option<LoopEntry>,
     pub(super) caller_entry: Option<Box<CallerEntry>>,
     pub(super) reservation: Option<Box<Reservation>>,
+    capture: Option<Box<Capture>>,
 }
 
 /// What must be sent in place of the caller's own, because the content rules have changed it.
@@ -72,6 +74,7 @@ impl Clearance {
             loop_entry: None,
             caller_entry: None,
             reservation: None,
+            capture: None,
         };
         (Box::new(clearance), proposal.content)
     }
@@ -104,6 +107,24 @@ impl Clearance {
             let matching = &self.principal.workspace.settings.matching;
             self.call.compared_digest = matching.compared_digest(&self.call, arguments);
         }
+    }
+
+    /// Copies the final arguments, if the workspace captures them.
+    pub(super) fn capture_arguments(&mut self, content: &Content) {
+        self.capture = Capture::begin(&self.principal.workspace, self.call.plane);
+        if let Some(capture) = &mut self.capture {
+            capture.set_arguments(self.edits.arguments.as_deref().unwrap_or(content.arguments));
+        }
+    }
+
+    /// Call it once the intent is staged. It records the arguments now if they are kept in any case,
+    /// and returns the capture, for the result.
+    pub fn begin_capture(&mut self, recorder: &Recorder) -> Option<Box<Capture>> {
+        let mut capture = self.capture.take()?;
+        if capture.is_always_kept() {
+            recorder.captured(&self.principal, &self.call, &mut capture);
+        }
+        Some(capture)
     }
 
     /// The output limit that the call must be sent with, if the budgets have lowered its own.

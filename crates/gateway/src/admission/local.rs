@@ -29,6 +29,7 @@ impl Controls {
     ) -> Box<Clearance> {
         let (mut clearance, content) = Clearance::draft(principal, proposal);
         clearance.note_compared_digest(&content);
+        clearance.capture_arguments(&content);
         let principal = &clearance.principal;
         let call = &clearance.call;
 

@@ -63,14 +63,16 @@ impl Controls {
         let judged = self.judge(&mut clearance, &content, &mut claim_guard).await;
         let claimed = claim_guard.disarm();
         let Err(refusal) = judged else {
+            clearance.capture_arguments(&content);
             return Ok(clearance);
         };
 
-        let refusal = self.recorder.refused_after_claim(
+        let refusal = self.recorder.refused_with_arguments(
             &clearance.principal,
             &clearance.call,
             refusal,
             claimed,
+            content.arguments,
         );
         if let Some(entry) = clearance.caller_entry.take() {
             Box::pin(entry.withdraw()).await;

@@ -8,6 +8,7 @@ use arrestor_rules::revocations::KillSource;
 use chrono::SubsecRound;
 use uuid::Uuid;
 
+use super::capture::{Capture, screened};
 use super::recorder::{Recorder, describe_fully, encode, latency_ms};
 use crate::auth::Principal;
 
@@ -25,6 +26,27 @@ impl Recorder {
         self.refused_after_claim(principal, call, refusal, None)
     }
 
+    /// As `refused_after_claim`. If the refusal gets a record, the call's arguments may be captured.
+    pub fn refused_with_arguments(
+        &self,
+        principal: &Principal,
+        call: &Call,
+        mut refusal: Refusal,
+        claimed: Option<Uuid>,
+        arguments: &str,
+    ) -> Refusal {
+        let workspace = &principal.workspace;
+        // Most refusals come before the content rules have seen the arguments.
+        if self.record_refusal(principal, call, &mut refusal, claimed)
+            && let Some(mut capture) = Capture::begin(workspace, call.plane)
+            && let Some(arguments) = screened(workspace, arguments)
+        {
+            capture.set_arguments(&arguments);
+            self.captured(principal, call, &mut capture);
+        }
+        refusal
+    }
+
     /// As `refused`, for a call that may have `claimed` an approval, which the refusal then names.
     ///
     /// Such a refusal is never only counted, since it alone says what became of the grant.
@@ -35,16 +57,28 @@ impl Recorder {
         mut refusal: Refusal,
         claimed: Option<Uuid>,
     ) -> Refusal {
+        self.record_refusal(principal, call, &mut refusal, claimed);
+        refusal
+    }
+
+    /// Returns whether the refusal has a record of its own, or was only counted.
+    fn record_refusal(
+        &self,
+        principal: &Principal,
+        call: &Call,
+        refusal: &mut Refusal,
+        claimed: Option<Uuid>,
+    ) -> bool {
         refusal.approval_id = claimed.or(refusal.approval_id);
         let cause = refusal.cause;
-        let kill = self.enforced_kill(principal, call, &refusal);
+        let kill = self.enforced_kill(principal, call, refusal);
         let is_first_enforcement = kill.is_some_and(|kill| kill.is_first);
 
-        let is_first_overrun = self.is_first_overrun(principal, &refusal);
+        let is_first_overrun = self.is_first_overrun(principal, refusal);
         let must_be_recorded = claimed.is_some() || is_first_enforcement || is_first_overrun;
         if !must_be_recorded && !self.has_allowance(&self.refusal_throttle, principal, call, cause)
         {
-            return refusal;
+            return false;
         }
 
         let kind = match cause {
@@ -62,7 +96,7 @@ impl Recorder {
             code: Some(code.into()),
             source: kill.map(|kill| kill.source),
             overrun: refusal.overrun.as_deref().cloned(),
-            ..describe_verdict(call, &refusal)
+            ..describe_verdict(call, refusal)
         };
         self.append(kind, principal, call, data);
 
@@ -70,7 +104,7 @@ impl Recorder {
         let workspace = &*principal.workspace.id;
         let session_id = call.session.as_ref().map(SessionId::as_str);
         tracing::info!(%trace_id, workspace, session_id, code, "refused a call");
-        refusal
+        true
     }
 
     /// Records that a kill has ended something that was running.

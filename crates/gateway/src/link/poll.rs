@@ -108,6 +108,8 @@ async fn poll(member: &Arc<FleetMember>, known_position: Option<Position>) -> an
 
     let lacks_local_plane = &member.link.lacks_local_plane;
     lacks_local_plane.store(!response.knows_local_plane, Ordering::Relaxed);
+    let takes_content = &member.spool.takes_content;
+    takes_content.store(response.stores_content, Ordering::Relaxed);
     member.clock.set(page.issued_at, asked_at);
     let reported_skew_ms = request.gateway.and_then(|gateway| gateway.clock_skew_ms);
     let has_new_skew = check_skew(member, reported_skew_ms);

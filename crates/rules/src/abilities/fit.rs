@@ -222,7 +222,8 @@ impl Fitter<'_> {
             if self.abilities.reads(&field, value) {
                 return true;
             }
-            if !is_empty(value) {
+            // Flightdeck alone applies retention, so a gateway lacks nothing without it.
+            if !is_empty(value) && !field.starts_with("setting.retention.") {
                 // Only a choice among names is repeated. Any other value may be a secret.
                 let is_choice = self.abilities.0.contains(&field);
                 let what = if is_choice {

@@ -37,7 +37,7 @@ impl fmt::Display for ChainId {
 }
 
 /// The newest record of a chain. An empty chain is at position 0, with a hash of zeros.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Head {
     pub position: i64,
     pub hash: Digest,
@@ -50,6 +50,36 @@ pub struct Link {
     pub prev_hash: Digest,
     pub hmac: Digest,
     pub hash: Digest,
+}
+
+impl Link {
+    /// The link of the event that was put right after `head` with this HMAC.
+    pub fn after(id: &ChainId, head: Head, hmac: Digest, event: &[u8]) -> Self {
+        let position = head.position + 1;
+        let header = header(&id.workspace_id, &id.chain, position, &head.hash);
+        Self {
+            position,
+            prev_hash: head.hash,
+            hmac,
+            hash: hash(&header, &hmac, event),
+        }
+    }
+
+    /// The head of a chain that ends with this link.
+    pub fn as_head(&self) -> Head {
+        Head {
+            position: self.position,
+            hash: self.hash,
+        }
+    }
+
+    /// The head of the chain before this link.
+    pub fn head_before(&self) -> Head {
+        Head {
+            position: self.position - 1,
+            hash: self.prev_hash,
+        }
+    }
 }
 
 /// The text that says where a record stands. The hash and the HMAC both start with it.
@@ -102,10 +132,7 @@ impl ChainKeys {
     /// Links an event to the end of the chain, and moves `head` on to it.
     pub fn append(&self, id: &ChainId, head: &mut Head, event: &[u8]) -> Link {
         let link = Self::link(&self.0[0], id, *head, event);
-        *head = Head {
-            position: link.position,
-            hash: link.hash,
-        };
+        *head = link.as_head();
         link
     }
 
@@ -137,6 +164,9 @@ pub struct Checkpoint {
     pub scope: Option<String>,
     /// How many checkpoints were issued together, so that a whole missing chain shows.
     pub chains: usize,
+    /// The last record that retention has removed, if it has removed any.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cut: Option<Head>,
 }
 
 impl Document for Checkpoint {

@@ -34,6 +34,7 @@ kinds! {
     WEBHOOK_CREATED WEBHOOK_UPDATED WEBHOOK_DELETED
     TOKEN_CREATED TOKEN_DELETED USER_CREATED USER_DELETED SIGNED_IN
     INSTALL_SETTINGS_CHANGED AUDIT_RECORD_UNREADABLE AUDIT_GAP REVOCATION_RECOVERED
+    AUDIT_CUT A2A_AUDIT_CUT CONTENT_READ CONTENT_ERASED PROJECTIONS_REBUILT
 }
 
 /// Something that can happen to a call on any plane. It holds the type of event for each plane, in
@@ -151,7 +152,9 @@ impl Group {
                 "_ENABLED",
             ]),
             Self::Access => {
-                kind == SIGNED_IN || kind.starts_with("USER_") || kind.starts_with("TOKEN_")
+                [SIGNED_IN, CONTENT_READ].contains(&kind)
+                    || kind.starts_with("USER_")
+                    || kind.starts_with("TOKEN_")
             }
             Self::Loops => LOOP.is(kind),
             Self::Refusals => {
@@ -159,9 +162,14 @@ impl Group {
                 DENIED.is(kind) || LOOP.is(kind) || others.contains(&kind)
             }
             Self::Budgets => kind.starts_with("BUDGET_"),
-            Self::Content => [PII_DETECTED, GUARDRAIL_TRIGGERED].contains(&kind),
+            Self::Content => {
+                [PII_DETECTED, GUARDRAIL_TRIGGERED].contains(&kind) || kind.starts_with("CONTENT_")
+            }
             Self::Calls => INTENT.is(kind) || RESULT.is(kind),
-            Self::Integrity => kind.starts_with("AUDIT_") || kind == REVOCATION_RECOVERED,
+            Self::Integrity => {
+                let others = [REVOCATION_RECOVERED, CONTENT_ERASED, PROJECTIONS_REBUILT];
+                kind.contains("AUDIT_") || others.contains(&kind)
+            }
         }
     }
 }

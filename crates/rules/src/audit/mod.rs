@@ -1,5 +1,6 @@
 //! Audit evidence: events, the hash chain that holds them, and its offline verification.
 
+pub mod capture;
 mod chain;
 mod event;
 pub mod kind;

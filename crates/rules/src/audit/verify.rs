@@ -26,12 +26,18 @@ pub struct Summary {
     pub records: u64,
     pub chains: usize,
     pub held_checkpoints: usize,
+    /// The held checkpoints that could not be checked, because retention has removed their records.
+    pub expired_checkpoints: usize,
+    /// Each chain that retention has cut, with the last position that it has removed.
+    pub cuts: Vec<(ChainId, i64)>,
 }
 
 /// How far one chain has been read.
 struct Progress {
     /// The position of the chain's first record in the export.
     first: i64,
+    /// The hash that this record follows.
+    first_prev_hash: Digest,
     head: Head,
     /// The last position that a checkpoint covers, or 0 until one does.
     covered: i64,
@@ -137,6 +143,7 @@ impl Verifier {
             );
             let progress = Progress {
                 first: *position,
+                first_prev_hash: *prev_hash,
                 head,
                 covered: 0,
             };
@@ -194,6 +201,12 @@ impl Verifier {
             progress.head.hash == *hash,
             "record {end} of {id} disagrees with its checkpoint: the chain was rewritten"
         );
+        if let Some(cut) = checkpoint.cut {
+            ensure!(
+                start > cut.position + 1 || progress.first_prev_hash == cut.hash,
+                "record {start} of {id} does not continue from where retention cut the chain"
+            );
+        }
         ensure!(
             progress.covered == 0,
             "{id} has two checkpoints: the file is put together from several"
@@ -246,12 +259,25 @@ impl Verifier {
                 .as_ref()
                 .is_none_or(|scope| *scope == checkpoint.id.workspace_id)
         });
+
+        let cut_of = |issued: &Checkpoint| Some((issued.id.clone(), issued.cut?.position));
+        let cuts = Vec::from_iter(self.issued.iter().filter_map(cut_of));
+        let has_expired = |(checkpoint, reached): &mut (Checkpoint, bool)| {
+            let is_cut = |(id, position): &(ChainId, i64)| {
+                *id == checkpoint.id && checkpoint.position <= *position
+            };
+            !*reached && cuts.iter().any(is_cut)
+        };
+        let expired_checkpoints = held.extract_if(.., has_expired).count();
+
         match held.iter().find(|(_, reached)| !reached) {
             Some((checkpoint, _)) => Err(self.unreached(&checkpoint.id, checkpoint.position)),
             None => Ok(Summary {
                 records: self.records,
                 chains,
                 held_checkpoints: held.len(),
+                expired_checkpoints,
+                cuts,
             }),
         }
     }
@@ -311,6 +337,7 @@ mod tests {
             issued_at: Time::UNIX_EPOCH,
             scope: None,
             chains,
+            cut: None,
         };
         (lines, test_keys(1).sign(&checkpoint).into())
     }
@@ -349,6 +376,44 @@ mod tests {
                 assert!(verify(&changed, None).is_err(), "{}", changed[index]);
             }
         }
+    }
+
+    /// An export of four records without the first two, whose checkpoint says where it was cut.
+    fn export_after_cut(cut: Head) -> Vec<String> {
+        let (mut lines, whole) = chain("acme", &["a", "b", "c", "d"], 1);
+        let checkpoint = Checkpoint {
+            first: 3,
+            cut: Some(cut),
+            ..serde_json::from_str(&whole.checkpoint).unwrap()
+        };
+        let signed = SignedCheckpoint::from(test_keys(1).sign(&checkpoint));
+        lines.drain(..2);
+        lines.push(serde_json::to_string(&signed).unwrap());
+        lines
+    }
+
+    #[test]
+    fn a_signed_cut_excuses_only_the_checkpoints_before_it() {
+        let held = |events: &[&str]| chain("acme", events, 1).1;
+        let cut: Head = serde_json::from_str(&held(&["a", "b"]).checkpoint).unwrap();
+        let export = export_after_cut(cut);
+        assert_eq!(verify(&export, Some(held(&["a"]))), Ok(2));
+        assert_eq!(verify(&export, Some(held(&["a", "b"]))), Ok(2));
+        for other in [
+            &["a", "x"][..],
+            &["a", "b", "x"],
+            &["a", "b", "c", "d", "e"],
+        ] {
+            assert!(verify(&export, Some(held(other))).is_err(), "{other:?}");
+        }
+        assert!(verify(&export[1..], None).is_err());
+
+        let elsewhere = Head {
+            hash: Digest::default(),
+            ..cut
+        };
+        let error = verify(&export_after_cut(elsewhere), None).unwrap_err();
+        assert!(error.contains("where retention cut"), "{error}");
     }
 
     #[test]

@@ -1,11 +1,13 @@
 //! Settings as people write them, checked against a catalogue and stored in one canonical form.
 
+mod evidence;
 mod install;
 pub(crate) mod value;
 mod workspace;
 
 use std::collections::BTreeMap;
 
+pub use evidence::{Capture, CaptureMode, Retention};
 pub use install::{InstallSettings, LoopSettings};
 use serde_json::{Map, Value};
 pub use workspace::{

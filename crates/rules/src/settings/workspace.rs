@@ -5,6 +5,7 @@ use std::time::Duration;
 use serde_json::{Map, Value};
 use wildmatch::WildMatch;
 
+use super::evidence::{Capture, CaptureMode, Retention, capture_size, retention_period};
 use super::install::{MAX_CALLS_PER_MINUTE, MAX_HISTORY_SIZE};
 use super::value::{choice, names, number, patterns, switch};
 use super::{InstallSettings, LoopSettings, Overrides, Setting, SettingError};
@@ -68,6 +69,8 @@ pub struct WorkspaceSettings {
     pub kill_interrupts_streams: bool,
     pub refuse_when_stale: bool,
     pub fsync_intent: bool,
+    pub capture: Capture,
+    pub retention: Retention,
 }
 
 /// What a new workspace should set. These are no defaults, since those must not change what a
@@ -314,6 +317,31 @@ const CATALOGUE: &[Setting<WorkspaceSettings>] = &[
         settings.fsync_intent = choice(value, &[("process", false), ("fsync", true)])?;
         Ok(())
     }),
+    ("capture.content", |settings, value| {
+        let modes = [
+            ("off", CaptureMode::Off),
+            ("errors", CaptureMode::Errors),
+            ("all", CaptureMode::All),
+        ];
+        settings.capture.mode = choice(value, &modes)?;
+        Ok(())
+    }),
+    ("capture.max-bytes", |settings, value| {
+        settings.capture.max_bytes = capture_size(value)?;
+        Ok(())
+    }),
+    ("retention.content", |settings, value| {
+        settings.retention.content = Some(retention_period(value)?);
+        Ok(())
+    }),
+    ("retention.calls", |settings, value| {
+        settings.retention.calls = Some(retention_period(value)?);
+        Ok(())
+    }),
+    ("retention.audit", |settings, value| {
+        settings.retention.audit = Some(retention_period(value)?);
+        Ok(())
+    }),
 ];
 
 fn tool_globs(value: &mut Value) -> Result<Vec<WildMatch>, String> {
@@ -370,6 +398,8 @@ impl WorkspaceSettings {
             kill_interrupts_streams: false,
             refuse_when_stale: false,
             fsync_intent: false,
+            capture: Capture::default(),
+            retention: Retention::default(),
         }
     }
 

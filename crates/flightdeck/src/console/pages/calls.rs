@@ -2,7 +2,10 @@
 
 use std::collections::BTreeSet;
 
+use arrestor_rules::audit::capture::CapturedText;
 use arrestor_rules::call::Plane;
+use arrestor_rules::json::Outline;
+use serde::de::IgnoredAny;
 
 use super::prelude::*;
 use crate::console::folding::{Step, find_loops};
@@ -178,14 +181,52 @@ pub async fn list(request: PageRequest) -> Page {
 struct OneCall<'a> {
     request: &'a PageRequest,
     detail: CallDetail,
+    /// Whether the page follows the call. One with content does not, since each reading is recorded.
+    is_live: bool,
+    captured: Vec<CapturedPart>,
+}
+
+/// A call's arguments or its result, laid out for a person.
+struct CapturedPart {
+    title: &'static str,
+    text: String,
+    /// Its values one by one, if it is JSON that has any.
+    outline: Option<Outline>,
+    /// The size of the whole, if this is only its beginning.
+    cut_from_bytes: Option<u64>,
+}
+
+impl CapturedPart {
+    fn new(title: &'static str, captured: &CapturedText) -> Self {
+        let is_json = serde_json::from_str::<IgnoredAny>(&captured.text).is_ok();
+        let outline = is_json.then(|| Outline::whole(&captured.text));
+        Self {
+            title,
+            text: captured.text.clone(),
+            outline: outline.filter(|outline| !outline.fields.is_empty()),
+            cut_from_bytes: captured.truncated.then_some(captured.bytes),
+        }
+    }
 }
 
 pub async fn one(mut request: PageRequest) -> Page {
     let id = request.required("id")?;
-    let detail = request.service.call(request.chosen_id(), id).await?;
-    request.set_default("workspace_id", &detail.call.workspace_id);
+    let detail = request.service.call(request.chosen_id(), id, true).await?;
+    request.set_default("workspace_id", &detail.captured.call.workspace_id);
+
+    let mut captured = Vec::new();
+    if let Some(content) = &detail.captured.content {
+        for (title, text) in [
+            ("Arguments", &content.arguments),
+            ("Result", &content.result),
+        ] {
+            captured.extend(text.as_ref().map(|text| CapturedPart::new(title, text)));
+        }
+    }
     Ok(render(&OneCall {
         request: &request,
+        is_live: detail.captured.content.is_none(),
         detail,
+        captured,
     }))
 }

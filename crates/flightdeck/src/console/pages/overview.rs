@@ -9,8 +9,8 @@ use crate::console::states::Badge;
 use crate::console::text::dollars;
 use crate::error::Result;
 use crate::service::problems::{Kind, Problem};
-use crate::store::activity::Minute;
 use crate::store::gateways::Gateway;
+use crate::store::projections::activity::Minute;
 use crate::store::sessions::{self, Session, Sort};
 use crate::store::usage::{self, Group};
 
@@ -112,6 +112,7 @@ impl Problem {
             Kind::LoopingSession => Badge("bad", "looping session"),
             Kind::WaitingApprovals => Badge("warn", "waiting for approval"),
             Kind::TroubledGateway => Badge("bad", "gateway"),
+            Kind::LaggingLists => Badge("bad", "lists are behind"),
             Kind::FailingUpstream => Badge("bad", "failing upstream"),
             Kind::PausedCaller => Badge("warn", "paused caller"),
             Kind::UsedUpBudget => Badge("bad", "budget used up"),
@@ -129,6 +130,7 @@ impl Problem {
             Kind::WaitingApprovals => ("/approvals", None),
             Kind::PausedCaller | Kind::ExpiredKey => ("/caller", Some("key_name")),
             Kind::FailingUpstream => ("/calls", Some("server_id")),
+            Kind::LaggingLists => ("/audit", None),
             Kind::UsedUpBudget => ("/spend", None),
             Kind::FailingWebhook => ("/webhook/deliveries", Some("id")),
             Kind::DisabledWorkspace => ("/workspaces", None),

@@ -142,8 +142,9 @@ impl ConnectionPool {
     async fn run<'q>(&self, query: impl Execute<'q, Postgres> + 'q) -> sqlx::Result<Vec<Output>> {
         let mut connection = self.connection().await?;
         let begin = match self.read_limit {
+            // Postgres overrates the cost of a page of a list, and compiling takes longer than the page.
             Some(limit) => Some(format!(
-                "BEGIN READ ONLY; SET LOCAL statement_timeout = {}",
+                "BEGIN READ ONLY; SET LOCAL jit = off; SET LOCAL statement_timeout = {}",
                 limit.as_millis()
             )),
             // A statement that is not kept prepared is parsed and run in two steps. Outside a

@@ -128,6 +128,11 @@ impl Database {
         }
     }
 
+    /// Whether this is the embedded database, or is used as sparingly.
+    pub fn has_one_connection(&self) -> bool {
+        self.connections == 1
+    }
+
     /// Whether Postgres answers at all. One that is slow, full or read-only does, and is no outage.
     pub async fn is_reachable(&self) -> bool {
         self.probe.ask(self.probe_with_new_connection()).await

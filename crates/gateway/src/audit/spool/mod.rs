@@ -14,6 +14,7 @@ mod writer;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use files::Files;
 use parking_lot::{Condvar, Mutex};
@@ -42,6 +43,8 @@ pub struct Spool {
     flushed: Notify,
     /// Wakes the task that ships.
     pub has_new_lines: Notify,
+    /// Whether Flightdeck can store captured content, as far as the last poll has said.
+    pub takes_content: AtomicBool,
     /// The offset that the marker file of this run names, once there is one.
     marked_end: Mutex<Option<u64>>,
 }
@@ -99,6 +102,7 @@ impl Spool {
             flush_wanted: Condvar::new(),
             flushed: Notify::new(),
             has_new_lines: Notify::new(),
+            takes_content: true.into(),
             marked_end: Mutex::default(),
         };
         spool.flush().ok();
@@ -113,6 +117,10 @@ impl Spool {
     /// Whether a new call can be admitted.
     pub fn has_room(&self) -> bool {
         self.staging.lock().check_room(self.capacity).is_ok()
+    }
+
+    pub fn is_half_empty(&self) -> bool {
+        self.staging.lock().bytes() < self.capacity / 2
     }
 
     /// Whether the disk has refused the last write.

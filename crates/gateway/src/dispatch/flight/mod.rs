@@ -42,11 +42,13 @@ impl Flight {
     ) -> Result<Self, Refusal> {
         let staged = stage_intent(&dispatcher.controls, &clearance)?;
         clearance.record_findings();
+        let mut state = FlightState::default();
+        state.capture = clearance.begin_capture(&dispatcher.controls.recorder);
 
         Ok(Self {
             dispatcher: dispatcher.clone(),
             clearance,
-            state: FlightState::default(),
+            state,
             trace,
             intent: staged,
             has_result: false,
@@ -97,6 +99,15 @@ impl Flight {
     fn record(&mut self, result: &CallResult) -> StagedLine {
         self.has_result = true;
         let recorder = &self.dispatcher.controls.recorder;
+        if let Some(mut capture) = self.state.capture.take()
+            && capture.is_kept_after(result)
+        {
+            recorder.captured(
+                self.clearance.principal(),
+                self.clearance.call(),
+                &mut capture,
+            );
+        }
         let line = recorder.stage_result(self.clearance.principal(), self.clearance.call(), result);
         self.clearance.charge(result, line.end);
 

@@ -21,6 +21,7 @@ use arrestor_rules::refusal::Cause;
 use arrestor_rules::usage::Usage;
 
 use crate::audit::CallResult;
+use crate::audit::capture::Capture;
 use crate::dispatch::Conclusion;
 
 #[derive(Default)]
@@ -28,6 +29,8 @@ pub struct FlightState {
     stage: Stage,
     /// What a model call has used so far.
     pub usage: Option<Usage>,
+    /// Given if the workspace captures the call's content.
+    pub capture: Option<Box<Capture>>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]

@@ -19,6 +19,7 @@ use futures_util::future::join;
 use super::Dispatcher;
 use super::flight::{await_intent, stage_intent};
 use crate::admission::Clearance;
+use crate::audit::capture::Capture;
 use crate::audit::{CallResult, Intent, Recorder};
 use crate::auth::Principal;
 
@@ -64,9 +65,10 @@ impl Dispatcher {
         model_id: &str,
         arguments: &str,
     ) -> Result<(), Refusal> {
-        let clearance = cleared.clearance.take().expect("only this takes it");
+        let mut clearance = cleared.clearance.take().expect("only this takes it");
         let recorder = &self.controls.recorder;
         let intent = stage_intent(&self.controls, &clearance)?;
+        clearance.begin_capture(recorder);
         if let Err(refusal) = await_intent(recorder, &clearance, intent).await {
             let call = clearance.call();
             self.record_result(
@@ -82,8 +84,10 @@ impl Dispatcher {
     }
 
     /// Records a call that the client gets whatever the rules say. It does not wait for the disk.
-    pub async fn note_observed(&self, clearance: &Clearance, model_id: &str, arguments: &str) {
+    pub async fn note_observed(&self, clearance: &mut Clearance, model_id: &str, arguments: &str) {
         if self.record_intent(clearance.principal(), clearance.call()) {
+            clearance.begin_capture(&self.controls.recorder);
+            self.controls.recorder.spool.wake_writer();
             self.leave_notes(clearance, model_id, arguments).await;
         }
     }
@@ -101,10 +105,25 @@ impl Dispatcher {
     }
 
     /// Records a tool that the provider has run by itself.
-    pub fn record_provider_run(&self, principal: &Principal, call: &Call, outcome: Outcome) {
-        if self.record_intent(principal, call) {
-            self.record_result(principal, call, outcome, 200);
+    pub fn record_provider_run(
+        &self,
+        principal: &Principal,
+        call: &Call,
+        arguments: &str,
+        outcome: Outcome,
+    ) {
+        if !self.record_intent(principal, call) {
+            return;
         }
+        if let Some(mut capture) = Capture::begin(&principal.workspace, Plane::Local)
+            && (capture.is_always_kept() || outcome != Outcome::Success)
+        {
+            capture.set_arguments(arguments);
+            self.controls
+                .recorder
+                .captured(principal, call, &mut capture);
+        }
+        self.record_result(principal, call, outcome, 200);
     }
 
     /// Tells a history of local calls that a person has written a new message.

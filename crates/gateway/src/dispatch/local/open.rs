@@ -17,6 +17,7 @@ use uuid::Uuid;
 use super::{Dispatcher, asked};
 use crate::admission::Clearance;
 use crate::audit::CallResult;
+use crate::audit::capture::Capture;
 use crate::auth::Principal;
 use crate::notes::{Note, Notes};
 
@@ -27,6 +28,7 @@ const LIFETIME: Duration = Duration::from_hours(24);
 pub struct ReportedResult {
     call: OpenCall,
     result: ClientResult,
+    capture: Option<Box<Capture>>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -97,7 +99,7 @@ impl Dispatcher {
         principal: &Principal,
         session: Option<&SessionId>,
         model_id: &str,
-        read_result: impl FnOnce() -> ClientResult,
+        read_result: impl FnOnce() -> (ClientResult, Option<Box<Capture>>),
     ) -> Option<ReportedResult> {
         let note = note(&self.notes, principal, session, model_id);
         let text = note.recall().await?;
@@ -106,9 +108,14 @@ impl Dispatcher {
         // A cluster that has missed the note reads nothing, and nobody else can have taken it there.
         let found = note.swap(Some(&text), Some(&taker)).await;
         let is_taken = found.is_none_or(|found| *found == *taker);
-        is_taken.then(|| ReportedResult {
+        if !is_taken {
+            return None;
+        }
+        let (result, capture) = read_result();
+        Some(ReportedResult {
             call,
-            result: read_result(),
+            result,
+            capture,
         })
     }
 
@@ -140,6 +147,9 @@ impl Dispatcher {
             usage: None,
         };
         let controls = &self.controls;
+        if let Some(mut capture) = reported.capture {
+            controls.recorder.captured(principal, &call, &mut capture);
+        }
         controls
             .recorder
             .local_result(principal, &call, &result, open.approval_id);

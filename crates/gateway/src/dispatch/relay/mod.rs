@@ -224,6 +224,9 @@ impl<'a> Relay<'a> {
             heavy::step_aside_for(size).await;
             if let Some(head) = whole_head {
                 let mut body = self.filter.whole(reading)?;
+                if let Some(capture) = &mut state.capture {
+                    capture.add_message(&body);
+                }
                 if head.status.is_success()
                     && let Some(sieve) = self.codec.sieve()
                 {
@@ -242,6 +245,14 @@ impl<'a> Relay<'a> {
                 Err(_) if !is_last && self.conduct.when_blocked == WhenBlocked::ReadsOn => continue,
                 Err(refusal) => return Err(refusal),
             };
+            // A hop's result is its whole stream. A tool's is the last event, after any progress.
+            if let Some(capture) = &mut state.capture
+                && (is_last || self.call.plane == Plane::A2a)
+            {
+                for data in events.iter().filter_map(|event| event.data.as_ref()) {
+                    capture.add_message(data);
+                }
+            }
             if let Some(work) = self.codec.sieve().and_then(Sieve::work_before_sending) {
                 work.await;
             }

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use arrestor_rules::call::SessionId;
+use arrestor_rules::call::{Plane, SessionId};
 use arrestor_rules::json::{self, Object};
 use arrestor_rules::local::{self, ClientResult, Prompt};
 use futures_util::future::join_all;
@@ -10,8 +10,10 @@ use serde_json::value::RawValue;
 
 use super::dialect::MAX_CALLS;
 use super::{Entry, RawResult, Role, Stored, ToolDialect, texts_of};
+use crate::audit::capture::{Capture, screened};
 use crate::auth::Principal;
 use crate::dispatch::Dispatcher;
+use crate::workspace::Workspace;
 
 /// Every request repeats its whole conversation, so entries are read only as they are needed.
 pub struct Conversation<'a> {
@@ -126,7 +128,7 @@ impl<'a> Conversation<'a> {
         loop {
             let mut taking = Vec::new();
             for result in stretch.results() {
-                let read = || read_result(result);
+                let read = || self.read_result(result, &principal.workspace);
                 taking.push(dispatcher.take_open_call(principal, session, &result.call_id, read));
             }
             let count_before = newest_first.len();
@@ -149,18 +151,68 @@ impl<'a> Conversation<'a> {
         }
         join_all(recording).await;
     }
+
+    /// Reads how a call has ended, and what the workspace captures of it now.
+    fn read_result(
+        &self,
+        result: &RawResult,
+        workspace: &Workspace,
+    ) -> (ClientResult, Option<Box<Capture>>) {
+        let text = result_as_text(result);
+        let ending = ClientResult::read(&text, result.has_error_flag);
+        let capture = Capture::begin(workspace, Plane::Local);
+        let Some(mut capture) = capture.filter(|it| it.is_always_kept() || ending.is_error) else {
+            return (ending, None);
+        };
+
+        if let Some(text) = screened(workspace, &text) {
+            capture.add_to_result(&text);
+        }
+        // Only now is it known that the arguments are wanted, and the client has repeated them.
+        let mut newest_first = self.entries.iter().rev();
+        if !capture.is_always_kept()
+            && let Some(arguments) = newest_first.find_map(|it| arguments_in(it, &result.call_id))
+            && let Some(arguments) = screened(workspace, &arguments)
+        {
+            capture.set_arguments(&arguments);
+        }
+        (ending, Some(capture))
+    }
 }
 
-fn read_result(result: &RawResult) -> ClientResult {
+/// Finds the arguments of a call in an entry, which in each API is that call or has a list with it.
+fn arguments_in<'a>(entry: &'a RawValue, call_id: &str) -> Option<Cow<'a, str>> {
+    let lists = Object::parse(entry.get()).ok()?;
+    let listed = ["tool_calls", "content"].into_iter().flat_map(|name| {
+        let list = lists.member(name).map_or("", RawValue::get);
+        serde_json::from_str::<Vec<&RawValue>>(list).unwrap_or_default()
+    });
+    std::iter::once(entry).chain(listed).find_map(|call| {
+        let call = Object::parse(call.get()).ok()?;
+        let id = call.member("call_id").or(call.member("id"))?;
+        if json::unquoted(id.get()) != call_id {
+            return None;
+        }
+        let nested = call.member("function").or(call.member("custom"));
+        let holder = nested.map_or(Some(call), |nested| Object::parse(nested.get()).ok())?;
+        let names = ["arguments", "input", "action", "operation"];
+        let arguments = names.into_iter().find_map(|name| holder.member(name))?;
+        Some(match arguments.get() {
+            text if text.starts_with('"') => json::unquoted(text),
+            object => object.into(),
+        })
+    })
+}
+
+fn result_as_text<'a>(result: &RawResult<'a>) -> Cow<'a, str> {
     let json = result.content.map_or("", RawValue::get);
-    let text = match serde_json::from_str::<Vec<&RawValue>>(json) {
+    match serde_json::from_str::<Vec<&RawValue>>(json) {
         Ok(parts) => Vec::from_iter(parts.into_iter().map(part_as_text))
             .join("\n")
             .into(),
         Err(_) if json.starts_with('"') => json::unquoted(json),
         Err(_) => json.into(),
-    };
-    ClientResult::read(&text, result.has_error_flag)
+    }
 }
 
 /// A part that is no text, such as an image, counts by its JSON.

@@ -139,13 +139,13 @@ impl Judge {
                 .await;
             return;
         }
-        let clearance = self
+        let mut clearance = self
             .services
             .controls
             .observe(self.principal.clone(), proposal)
             .await;
         self.dispatcher
-            .note_observed(&clearance, &asked.id, arguments)
+            .note_observed(&mut clearance, &asked.id, arguments)
             .await;
     }
 
@@ -155,7 +155,7 @@ impl Judge {
             ..self.describe(&run.name, &run.arguments)
         };
         self.dispatcher
-            .record_provider_run(&self.principal, &call, run.outcome);
+            .record_provider_run(&self.principal, &call, &run.arguments, run.outcome);
     }
 
     /// The sieve has counted the memory of the arguments, so they take none here.

@@ -10,8 +10,8 @@ use sqlx::PgConnection;
 use sqlx::types::Json;
 use uuid::Uuid;
 
-use super::printable;
 use crate::error::Result;
+use crate::store::printable;
 
 /// What one event says about its call.
 #[derive(Default, Serialize, Deserialize)]
@@ -168,13 +168,13 @@ impl NewNotes {
         }
     }
 
-    pub async fn write(self, sql: &mut PgConnection) -> Result<()> {
+    pub async fn write(&self, sql: &mut PgConnection) -> Result<()> {
         if self.notes.is_empty() {
             return Ok(());
         }
         sqlx::query("INSERT INTO call_notes SELECT unnest($1::uuid[]), unnest($2::jsonb[])")
-            .bind(self.call_ids)
-            .bind(self.notes)
+            .bind(&self.call_ids)
+            .bind(&self.notes)
             .execute(sql)
             .await?;
         Ok(())

@@ -7,9 +7,9 @@ use sqlx::PgConnection;
 use uuid::Uuid;
 
 use super::chains::NewRecord;
-use super::workspaces::Webhook;
-use super::{bind_columns, indexable};
 use crate::error::Result;
+use crate::store::workspaces::Webhook;
+use crate::store::{bind_columns, indexable};
 
 /// The size of a batch for Splunk. With each event's envelope, a request stays under the 1 MB that
 /// every version of Splunk takes.
@@ -81,7 +81,7 @@ fn refusal(record: &NewRecord, format: Format) -> Option<(String, i64)> {
 
 /// Queues the records that the webhook takes, and returns whether there were any. The chain's lock
 /// keeps two transactions from both queueing one refusal.
-pub(super) async fn queue(
+pub async fn queue(
     sql: &mut PgConnection,
     webhook: &Webhook,
     chain: &ChainId,

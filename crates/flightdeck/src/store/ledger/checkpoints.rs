@@ -7,11 +7,11 @@ use arrestor_rules::audit::SignedCheckpoint;
 use arrestor_rules::signing::SigningKeys;
 use arrestor_rules::webhook::CHECKPOINT;
 
-use super::Store;
-use super::change::event;
-use super::deliveries::{WebhookId, queue_event};
 use super::export::Scope;
 use crate::error::Result;
+use crate::store::Store;
+use crate::store::change::event;
+use crate::store::deliveries::{WebhookId, queue_event};
 
 impl Store {
     /// Queues the checkpoints that are due. Each webhook that takes them gets them every five
@@ -24,8 +24,13 @@ impl Store {
                  WHERE checkpoint_due_at <= now() FOR NO KEY UPDATE SKIP LOCKED)
              RETURNING workspace_id, id",
         );
+        // Outside a change, this statement would be taken for that of the first release.
+        let mut change = self.begin_routine().await?;
+        let due: Vec<WebhookId> = due.fetch_all(&mut *change.sql).await?;
+        change.commit().await?;
+
         let mut outcome = Ok(());
-        for webhook in due.fetch_all(&self.database.urgent).await? {
+        for webhook in due {
             // Go on after an error, so that one workspace's altered chain does not hold back the
             // checkpoints of the others.
             let queued = self.queue_checkpoints_for(&webhook, keys).await;

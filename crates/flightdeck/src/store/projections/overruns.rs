@@ -6,15 +6,12 @@ use arrestor_rules::audit::{CallData, Event, kind};
 use arrestor_rules::budget::Scope;
 use serde_json::json;
 
-use super::change::{Change, event};
 use crate::error::Result;
+use crate::store::change::{Change, event};
 
 impl Change<'_> {
     /// Records `BUDGET_EXCEEDED` for each of these refusals that is the first of its cap and period.
-    pub(super) async fn announce_overruns(
-        &mut self,
-        refusals: &[&Event<'_, CallData<'_>>],
-    ) -> Result<()> {
+    pub async fn announce_overruns(&mut self, refusals: &[&Event<'_, CallData<'_>>]) -> Result<()> {
         let mut overruns = Vec::new();
         let mut workspace_ids = Vec::new();
         let mut topics = Vec::new();

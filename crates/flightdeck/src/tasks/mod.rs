@@ -1,6 +1,8 @@
 //! Background tasks. Each one re-reads its source on a timer, so any replica can do the work and
 //! no particular replica has to.
 
+pub mod storage;
+
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -69,6 +71,7 @@ pub async fn close_abandoned_calls(shared: Arc<Shared>) {
         let stayed_up = up_since.is_some() && up_since == *shared.database_up_since.borrow();
         if stayed_up && !was_frozen {
             let close = async {
+                shared.store.close_calls_of_ended_runs().await?;
                 shared.store.close_calls_of_silent_gateways().await?;
                 shared.store.close_unreported_local_calls().await
             };
@@ -82,23 +85,6 @@ pub async fn queue_checkpoints(shared: Arc<Shared>) {
     repeat("queue checkpoints", Duration::from_secs(2), || {
         shared.store.queue_checkpoints(&shared.signing_keys)
     })
-    .await;
-}
-
-pub async fn forget_old_rows(shared: Arc<Shared>) {
-    let store = &shared.store;
-    let forget = || async {
-        let deliveries = store.forget_old_deliveries().await;
-        let activity = store.forget_old_activity().await;
-        let tools = store.forget_unlisted_tools().await;
-        let receipts = store.forget_old_receipts().await;
-        deliveries.and(activity).and(tools).and(receipts)
-    };
-    repeat(
-        "forget old deliveries and activity",
-        Duration::from_mins(1),
-        forget,
-    )
     .await;
 }
 

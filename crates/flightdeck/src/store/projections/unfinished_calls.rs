@@ -6,11 +6,12 @@ use arrestor_rules::call::Plane;
 use arrestor_rules::refusal::Cause;
 use uuid::Uuid;
 
-use super::call_batch::CallBatch;
-use super::change::event;
+use super::Batch;
 use super::local_calls::local_boot;
-use super::{Store, indexable};
+use super::projector::lock_projections;
 use crate::error::Result;
+use crate::store::Store;
+use crate::store::change::event;
 
 /// A call that has no result yet.
 #[derive(sqlx::FromRow)]
@@ -32,8 +33,9 @@ impl Store {
     /// good, with its disk, never says that its run is over.
     pub async fn close_calls_of_silent_gateways(&self) -> Result<()> {
         let silent: Vec<Uuid> = sqlx::query_scalar(
-            "SELECT DISTINCT boot FROM calls JOIN shipments USING (boot)
-             WHERE outcome IS NULL AND shipped_at < now() - interval '15 minutes'
+            "SELECT DISTINCT boot FROM calls LEFT JOIN shipments USING (boot)
+             WHERE outcome IS NULL AND plane <> 'local'
+                 AND (shipped_at IS NULL OR shipped_at < now() - interval '15 minutes')
                  AND boot NOT IN (SELECT boot FROM gateways \
                  WHERE live_until > now() - interval '15 minutes')",
         )
@@ -59,18 +61,21 @@ impl Store {
         Ok(())
     }
 
-    /// A standalone gateway forgets its local calls when it stops. In a cluster they go on.
-    pub(super) async fn close_calls_of_ended_run(&self, gateway: &str, boot: Uuid) -> Result<()> {
-        self.close_calls(boot, None).await?;
-        let is_standalone = sqlx::query_scalar(
-            "SELECT EXISTS (SELECT FROM gateways WHERE name = $1 AND cluster_role = 'standalone')",
+    /// Closes the calls of the runs that have shipped their last, once all of that is projected.
+    pub async fn close_calls_of_ended_runs(&self) -> Result<()> {
+        let ended = sqlx::query_as(
+            "SELECT boot, is_standalone FROM ended_runs
+             WHERE boot NOT IN (SELECT boot FROM unprojected_blocks)",
         );
-        if is_standalone
-            .bind(indexable(gateway))
-            .fetch_one(&self.database.urgent)
-            .await?
-        {
-            self.close_calls(local_boot(boot), None).await?;
+        let ended: Vec<(Uuid, bool)> = ended.fetch_all(&self.database.urgent).await?;
+        for (boot, is_standalone) in ended {
+            self.close_calls(boot, None).await?;
+            // A standalone gateway forgets its local calls when it stops. In a cluster they go on.
+            if is_standalone {
+                self.close_calls(local_boot(boot), None).await?;
+            }
+            let delete = sqlx::query("DELETE FROM ended_runs WHERE boot = $1");
+            delete.bind(boot).execute(&self.database.urgent).await?;
         }
         Ok(())
     }
@@ -86,12 +91,22 @@ impl Store {
         .fetch_all(&self.database.urgent)
         .await?;
 
-        let mut change = self.begin_routine_in(&workspace_ids).await?;
+        if workspace_ids.is_empty() {
+            return Ok(());
+        }
+
+        let mut change = self.begin_routine().await?;
+        lock_projections(&mut change.sql, &workspace_ids).await?;
+        change.lock_chains(&workspace_ids).await?;
+        // While projections are behind, a call's result may be among the blocks that wait.
         let running: Vec<RunningCall> = sqlx::query_as(
             "SELECT id, workspace_id, session_id, key_name, trace_id, gateway, plane, server_id, \
                  tool_name FROM calls
              WHERE boot = $1 AND outcome IS NULL AND workspace_id = ANY ($2)
-                 AND started_at < coalesce($3, 'infinity'::timestamptz) ORDER BY started_at",
+                 AND started_at < coalesce($3, 'infinity'::timestamptz)
+                 AND workspace_id NOT IN (SELECT workspace_id FROM unprojected_blocks
+                     WHERE boot = $1 OR queued_at < now() - interval '1 minute')
+             ORDER BY started_at",
         )
         .bind(boot)
         .bind(&workspace_ids)
@@ -100,12 +115,12 @@ impl Store {
         .await?;
 
         let results: Vec<_> = running.iter().map(RunningCall::unknown_result).collect();
-        let mut batch = CallBatch::default();
+        let mut batch = Batch::default();
         for result in &results {
             change.record(result);
-            batch.add(result);
+            batch.add(result, boot);
         }
-        batch.write(&mut change, boot).await?;
+        batch.write_and_announce(&mut change).await?;
         change.commit().await.map(drop)
     }
 }

@@ -11,10 +11,12 @@ use arrestor_rules::refusal::Cause;
 use arrestor_rules::replay::Recorded;
 use uuid::Uuid;
 
-use super::Store;
+use super::ingest::parse;
+use super::records::{Period, pages};
 use crate::error::{Error, Result};
+use crate::store::Store;
+use crate::store::listing::Direction;
 
-const PAGE_RECORDS: i64 = 5000;
 const MAX_CALLS: usize = 500_000;
 
 /// Each session's calls, in order.
@@ -123,33 +125,25 @@ impl Reader {
 impl Store {
     pub async fn recorded_calls(&self, workspace_id: &str, since: Time) -> Result<Sessions> {
         let mut reader = Reader::default();
-        for chain in [kind::MAIN, kind::A2A] {
-            let query = sqlx::query_scalar(
-                "SELECT min(position) FROM audit_records WHERE workspace_id = $1 AND chain = $2 \
-                 AND occurred_at >= $3",
-            );
-            let mut next: Option<i64> = query
-                .persistent(false)
-                .bind(workspace_id)
-                .bind(chain)
-                .bind(since)
-                .fetch_one(&self.database.exports)
-                .await?;
-            while let Some(first) = next {
-                let query = sqlx::query_scalar(
-                    "SELECT event FROM audit_records WHERE workspace_id = $1 AND chain = $2 \
-                     AND position >= $3 AND position < $3 + $4 ORDER BY position",
-                );
-                let page: Vec<Vec<u8>> = query
-                    .persistent(false)
-                    .bind(workspace_id)
-                    .bind(chain)
-                    .bind(first)
-                    .bind(PAGE_RECORDS)
-                    .fetch_all(&self.database.exports)
-                    .await?;
-                for bytes in &page {
-                    if let Ok(event) = serde_json::from_slice(bytes) {
+        let period = Period {
+            from: Some(since),
+            to: None,
+        };
+        for (id, head) in self
+            .heads(&self.database.lookups, Some(workspace_id))
+            .await?
+        {
+            let whole_chain = 1..=head.position;
+            let first = self.first_in_period(&id, &whole_chain, period, Direction::Ascending);
+            let Some(first) = first.await? else {
+                continue;
+            };
+            for page in pages(first..=head.position) {
+                for record in self.records(&id, &page).await? {
+                    // A spool that was shipped late puts older events among the recent ones.
+                    if let Some(event) = parse(&record.event)
+                        && event.timestamp >= since
+                    {
                         reader.add(event);
                     }
                 }
@@ -158,10 +152,6 @@ impl Store {
                         "a replay takes up to {MAX_CALLS} calls; choose a later `since`"
                     )));
                 }
-                if page.is_empty() {
-                    break;
-                }
-                next = Some(first + PAGE_RECORDS);
             }
         }
 

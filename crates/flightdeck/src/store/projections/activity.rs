@@ -8,8 +8,8 @@ use schemars::JsonSchema;
 use serde::Serialize;
 use sqlx::PgConnection;
 
-use super::{Store, bind_columns};
 use crate::error::Result;
+use crate::store::{Store, bind_columns};
 
 #[derive(Default, Serialize, sqlx::FromRow, JsonSchema)]
 #[serde(rename_all = "camelCase")]
@@ -94,11 +94,5 @@ impl Store {
             .bind(workspace_id)
             .fetch_all(&self.database.searches)
             .await?)
-    }
-
-    pub async fn forget_old_activity(&self) -> Result<()> {
-        let delete = sqlx::query("DELETE FROM activity WHERE minute < now() - interval '1 day'");
-        delete.execute(&self.database.urgent).await?;
-        Ok(())
     }
 }

@@ -11,8 +11,9 @@ use arrestor_rules::call::Plane;
 use sqlx::PgConnection;
 use uuid::Uuid;
 
-use super::{activity, indexable};
+use super::activity;
 use crate::error::Result;
+use crate::store::indexable;
 
 /// The `boot` under which a gateway run's local calls are stored.
 ///
@@ -47,12 +48,12 @@ impl<'a> LocalCalls<'a> {
         }
     }
 
-    pub async fn write(self, sql: &mut PgConnection) -> Result<()> {
+    pub async fn write(&self, sql: &mut PgConnection) -> Result<()> {
         if self.counts.is_empty() && self.carried_out.is_empty() {
             return Ok(());
         }
-        let (sessions, counts): (Vec<_>, Vec<i64>) = self.counts.into_iter().unzip();
-        let (workspace_ids, session_ids): (Vec<_>, Vec<_>) = sessions.into_iter().unzip();
+        let (sessions, counts): (Vec<_>, Vec<&i64>) = self.counts.iter().unzip();
+        let (workspace_ids, session_ids): (Vec<_>, Vec<_>) = sessions.into_iter().cloned().unzip();
         let upsert = sqlx::query(
             "WITH carried_out AS (
                  INSERT INTO carried_out_calls SELECT unnest($4::uuid[]) ON CONFLICT DO NOTHING
@@ -65,7 +66,7 @@ impl<'a> LocalCalls<'a> {
             .bind(workspace_ids)
             .bind(session_ids)
             .bind(counts)
-            .bind(self.carried_out)
+            .bind(&self.carried_out)
             .execute(sql)
             .await?;
         Ok(())

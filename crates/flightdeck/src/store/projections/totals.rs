@@ -11,11 +11,12 @@ use chrono::NaiveDate;
 use sqlx::PgConnection;
 
 use super::activity::{self, Activity};
-use super::change::Change;
 use super::key_spend::KeySpend;
 use super::warnings::Growth;
-use super::{bind_columns, indexable};
 use crate::error::Result;
+use crate::store::change::Change;
+use crate::store::usage::{add_to_known_usage, usage_sums};
+use crate::store::{bind_columns, indexable};
 
 type Text<'a> = Cow<'a, str>;
 
@@ -148,7 +149,7 @@ fn as_lines(names: &BTreeSet<Text<'_>>) -> String {
 }
 
 /// The day that a call is charged to. That is the day on which it was reserved, which its id tells.
-pub(super) fn day_of(event: &Event<CallData>) -> NaiveDate {
+pub fn day_of(event: &Event<CallData>) -> NaiveDate {
     let began = event.data.call_id.and_then(|id| {
         let (seconds, _) = id.get_timestamp()?.to_unix();
         Time::from_timestamp(seconds as i64, 0)
@@ -188,17 +189,35 @@ impl<'a> Totals<'a> {
         self.usage.entry(usage_key).or_default().add(usage);
     }
 
-    pub async fn write(&self, change: &mut Change<'_>) -> Result<()> {
-        self.write_sessions(&mut change.sql).await?;
-        self.activity.write(&mut change.sql).await?;
-        self.key_spend.write(&mut change.sql).await?;
-        if !self.usage.is_empty() {
-            self.write_usage(&mut change.sql).await?;
+    /// Takes back what was counted for the unknown result that this one has replaced.
+    pub fn take_back_unknown_result(&mut self, result: &'a Event<CallData>) {
+        self.key_spend.take_back_call(result);
+        if let Some(session_id) = result.session_id.as_deref() {
+            let session = (&*result.workspace_id, indexable(session_id));
+            let session = self.sessions.entry(session).or_default();
+            session.sent -= 1;
+            session.errors -= 1;
         }
+    }
 
+    pub async fn write(&self, sql: &mut PgConnection) -> Result<()> {
+        if !self.sessions.is_empty() {
+            self.write_sessions(sql).await?;
+        }
+        self.activity.write(sql).await?;
+        self.key_spend.write(sql).await?;
+        if !self.usage.is_empty() {
+            self.write_usage(sql).await?;
+        }
+        Ok(())
+    }
+
+    /// Records the budgets whose marks the batch has passed, or that it was first to be refused by.
+    /// Call it once the totals are written.
+    pub async fn announce(&self, change: &mut Change<'_>) -> Result<()> {
         let mut growth: HashMap<&str, Growth> = HashMap::new();
         for ((workspace_id, session_id), session) in &self.sessions {
-            if session.sent > 0 {
+            if session.sent > 0 || session.tokens.cost > 0 {
                 let workspace = growth.entry(*workspace_id).or_default();
                 workspace
                     .sessions
@@ -219,29 +238,28 @@ impl<'a> Totals<'a> {
 
     async fn write_usage(&self, sql: &mut PgConnection) -> Result<()> {
         let (usage_keys, tokens): (Vec<_>, Vec<_>) = self.usage.iter().unzip();
-        let upsert = sqlx::query(
-            "WITH by_day AS (
-                 INSERT INTO spend AS known
-                 SELECT id, day, sum(cost) \
-                 FROM unnest($1::text[], $2::date[], $14::bigint[]) AS added (id, day, cost) \
-                 GROUP BY 1, 2
+        let upsert = sqlx::query(concat!(
+            "WITH added (workspace_id, day, session_id, key_name, provider_id, model, calls,
+                 unpriced_calls, estimated_calls, input_tokens, output_tokens, cache_read_tokens,
+                 cache_write_tokens, cost) AS (
+                 SELECT * FROM unnest($1::text[], $2::date[], $3::text[], $4::text[], $5::text[],
+                     $6::text[], $7::bigint[], $8::bigint[], $9::bigint[], $10::bigint[],
+                     $11::bigint[], $12::bigint[], $13::bigint[], $14::bigint[])
+             ), by_day AS (
+                 INSERT INTO spend AS known SELECT workspace_id, day, sum(cost) FROM added GROUP BY 1, 2
                  ON CONFLICT (workspace_id, day) DO UPDATE SET cost = known.cost + excluded.cost
-             )
-             INSERT INTO usage AS known
-             SELECT * FROM unnest($1::text[], $2::date[], $3::text[], $4::text[], $5::text[], \
-                 $6::text[], $7::bigint[],
-                 $8::bigint[], $9::bigint[], $10::bigint[], $11::bigint[], $12::bigint[], \
-                 $13::bigint[], $14::bigint[])
-             ON CONFLICT (workspace_id, day, session_id, key_name, provider_id, model) DO UPDATE SET
-                 calls = known.calls + excluded.calls,
-                 unpriced_calls = known.unpriced_calls + excluded.unpriced_calls,
-                 estimated_calls = known.estimated_calls + excluded.estimated_calls,
-                 input_tokens = known.input_tokens + excluded.input_tokens,
-                 output_tokens = known.output_tokens + excluded.output_tokens,
-                 cache_read_tokens = known.cache_read_tokens + excluded.cache_read_tokens,
-                 cache_write_tokens = known.cache_write_tokens + excluded.cache_write_tokens,
-                 cost = known.cost + excluded.cost",
-        );
+             ), over_sessions AS (
+                 INSERT INTO usage_days AS known
+                 SELECT workspace_id, day, key_name, provider_id, model, ",
+            usage_sums!(),
+            " FROM added GROUP BY 1, 2, 3, 4, 5
+                 ON CONFLICT (workspace_id, day, key_name, provider_id, model) ",
+            add_to_known_usage!(),
+            ")
+             INSERT INTO usage AS known SELECT * FROM added
+             ON CONFLICT (workspace_id, day, session_id, key_name, provider_id, model) ",
+            add_to_known_usage!()
+        ));
         let upsert = bind_columns!(
             upsert,
             usage_keys,

@@ -9,8 +9,8 @@ use chrono::NaiveDate;
 use sqlx::PgConnection;
 
 use super::totals::day_of;
-use super::{bind_columns, indexable};
 use crate::error::Result;
+use crate::store::{bind_columns, indexable};
 
 /// The primary key of a row of the `key_spend` table.
 #[derive(PartialEq, Eq, Hash)]
@@ -18,6 +18,16 @@ pub struct KeyDay<'a> {
     pub workspace_id: &'a str,
     pub name: Cow<'a, str>,
     pub day: NaiveDate,
+}
+
+impl<'a> KeyDay<'a> {
+    fn of(event: &'a Event<CallData>) -> Option<Self> {
+        Some(Self {
+            workspace_id: &event.workspace_id,
+            name: indexable(event.key_name.as_deref()?),
+            day: day_of(event),
+        })
+    }
 }
 
 #[derive(Clone, Copy, Default)]
@@ -39,18 +49,20 @@ impl<'a> KeySpend<'a> {
         if !was_sent || data.plane == Some(Plane::Local) {
             return;
         }
-        let Some(name) = event.key_name.as_deref() else {
+        let Some(key_day) = KeyDay::of(event) else {
             return;
-        };
-        let key_day = KeyDay {
-            workspace_id: &event.workspace_id,
-            name: indexable(name),
-            day: day_of(event),
         };
         let cost = data.usage.and_then(|usage| usage.cost_usd);
         let added = self.0.entry(key_day).or_default();
         added.calls += 1;
         added.cost += cost.unwrap_or_default().0 as i64;
+    }
+
+    /// Takes back the call of a result that has been added, because it was counted before.
+    pub fn take_back_call(&mut self, result: &'a Event<CallData>) {
+        if let Some(key_day) = KeyDay::of(result) {
+            self.0.entry(key_day).or_default().calls -= 1;
+        }
     }
 
     pub async fn write(&self, sql: &mut PgConnection) -> Result<()> {

@@ -10,10 +10,12 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::Store;
-use super::listing::{Direction, List, Listing, Paging};
 use crate::error::Result;
 use crate::parameters::{Choice, check_period, end_time, optional, start_time};
+use crate::store::Store;
+use crate::store::listing::{
+    Direction, List, Listing, Paging, decode_cursor, encode_cursor, invalid_cursor,
+};
 
 #[derive(Serialize, sqlx::FromRow, JsonSchema)]
 pub struct StoredEvent {
@@ -22,6 +24,9 @@ pub struct StoredEvent {
     pub event: Fields,
     pub chain: String,
     pub position: i64,
+    /// Orders events among those of other chains. The events of one block share it.
+    #[serde(skip)]
+    pub sequence: i64,
     #[sqlx(try_from = "[u8; 32]")]
     pub hash: Digest,
 }
@@ -98,7 +103,7 @@ pub struct Filter {
 
 impl Filter {
     /// The types that can match, or `None` if all can.
-    fn possible_types(&self) -> Option<Vec<&'static str>> {
+    pub(super) fn possible_types(&self) -> Option<Vec<&'static str>> {
         let mut types = kind::ALL.to_vec();
         if let Some(named) = &self.types {
             types.retain(|kind| named.iter().any(|named| named.0 == *kind));
@@ -123,24 +128,104 @@ fn actor_spellings(actor: &str) -> [Vec<u8>; 3] {
     })
 }
 
+/// Where an event stands in lists, which have the highest first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Place {
+    pub sequence: i64,
+    pub position: i64,
+}
+
+impl Place {
+    const ABOVE_ALL: Self = Self {
+        sequence: i64::MAX,
+        position: 0,
+    };
+
+    fn of(event: &StoredEvent) -> Self {
+        Self {
+            sequence: event.sequence,
+            position: event.position,
+        }
+    }
+
+    fn from_cursor(cursor: &str) -> Option<Self> {
+        let key = decode_cursor(cursor)?;
+        let (sequence, position) = match &key[..] {
+            [sequence] => (sequence, "0"),
+            [sequence, position] => (sequence, position.as_str()),
+            _ => return None,
+        };
+        Some(Self {
+            sequence: sequence.parse().ok()?,
+            position: position.parse().ok()?,
+        })
+    }
+
+    /// The cursor between this place and the next. It names a position only within a block, so
+    /// that a replica of the first release can read all others.
+    fn cursor_before(self, next: Self) -> String {
+        let mut key = vec![self.sequence.to_string()];
+        if next.sequence == self.sequence {
+            key.push(self.position.to_string());
+        }
+        encode_cursor(&key)
+    }
+}
+
 impl Store {
     pub async fn events(&self, filter: Filter, paging: &Paging) -> Result<List<StoredEvent>> {
         check_period(filter.from, filter.to)?;
-        Listing::new(
-            "audit_records",
-            &[("sequence", "bigint")],
-            Direction::Descending,
-        )
-        .filter("type = ANY (?)", filter.possible_types())
-        .filter("workspace_id = ?", filter.workspace_id)
-        .filter("session_id = ?", filter.session_id)
-        .filter("occurred_at >= ?", filter.from)
-        .filter("occurred_at <= ?", filter.to)
-        .filter(
-            "EXISTS (SELECT FROM unnest(?::bytea[]) spelling WHERE position(spelling IN event) > 0)",
-            filter.actor.as_deref().map(actor_spellings),
-        )
-        .page(&self.database.searches, paging)
-        .await
+        let below = match paging.cursor() {
+            Some(cursor) => Place::from_cursor(cursor).ok_or_else(invalid_cursor)?,
+            None => Place::ABOVE_ALL,
+        };
+
+        // One event more than the limit shows whether another page follows.
+        let wanted = paging.limit + 1;
+        let mut items = self.events_in_rows(&filter, below, wanted).await?;
+        // Blocks hold what gateways have shipped, and none of that has an actor.
+        if filter.actor.is_none() {
+            let lowest = items.get(wanted - 1).map_or(0, |last| last.sequence);
+            items.extend(
+                self.events_in_blocks(&filter, lowest, below, wanted)
+                    .await?,
+            );
+        }
+        items.sort_by_key(|event| std::cmp::Reverse(Place::of(event)));
+
+        let mut next_cursor = None;
+        if let Some([last, next]) = items.get(paging.limit - 1..wanted) {
+            next_cursor = Some(Place::of(last).cursor_before(Place::of(next)));
+        }
+        items.truncate(paging.limit);
+        Ok(List { items, next_cursor })
+    }
+
+    async fn events_in_rows(
+        &self,
+        filter: &Filter,
+        below: Place,
+        wanted: usize,
+    ) -> Result<Vec<StoredEvent>> {
+        let key = &[("sequence", "bigint"), ("position", "bigint")];
+        let paging = Paging {
+            limit: wanted,
+            cursor: Some(encode_cursor(&[
+                below.sequence.to_string(),
+                below.position.to_string(),
+            ])),
+        };
+        let page = Listing::new("audit_records", key, Direction::Descending)
+            .filter("type = ANY (?)", filter.possible_types())
+            .filter("workspace_id = ?", filter.workspace_id.as_ref())
+            .filter("session_id = ?", filter.session_id.as_ref())
+            .filter("occurred_at >= ?", filter.from)
+            .filter("occurred_at <= ?", filter.to)
+            .filter(
+                "EXISTS (SELECT FROM unnest(?::bytea[]) spelling WHERE position(spelling IN event) > 0)",
+                filter.actor.as_deref().map(actor_spellings),
+            )
+            .page(&self.database.searches, &paging);
+        Ok(page.await?.items)
     }
 }

@@ -2,17 +2,17 @@
 
 use std::collections::HashMap;
 
-use arrestor_rules::abilities::known_settings;
 use arrestor_rules::audit::kind;
 use arrestor_rules::budget::{Budget, KeyBudget, Meter, Scope, needs_warning};
-use arrestor_rules::settings::{InstallSettings, Overrides, WorkspaceSettings};
+use arrestor_rules::settings::Overrides;
 use chrono::{Datelike, NaiveDate};
 use serde_json::{Value, json};
 use sqlx::types::Json;
 
-use super::change::{Change, event};
 use super::key_spend::Added;
 use crate::error::Result;
+use crate::store::change::{Change, event};
+use crate::store::settings::settings_under;
 
 /// What one batch has added in one workspace.
 #[derive(Default)]
@@ -61,20 +61,14 @@ impl Readings {
 }
 
 /// The budget that a workspace's stored settings give it, if this release can read that.
-pub(super) fn budget_in(mut settings: Overrides) -> Option<Budget> {
-    settings.retain(|key, _| key.starts_with("budget."));
-    let resolved =
-        WorkspaceSettings::resolve(&InstallSettings::default(), &known_settings(&settings));
-    Some(resolved.ok()?.budget)
+pub fn budget_in(settings: Overrides) -> Option<Budget> {
+    Some(settings_under("budget.", &settings)?.budget)
 }
 
 impl Change<'_> {
     /// Records a warning for each budget whose mark the batch has passed. Call it once the totals
     /// have grown. Only one batch can pass a mark, so each warning comes once.
-    pub(super) async fn warn_of_budgets(
-        &mut self,
-        growth: &HashMap<&str, Growth<'_>>,
-    ) -> Result<()> {
+    pub async fn warn_of_budgets(&mut self, growth: &HashMap<&str, Growth<'_>>) -> Result<()> {
         let query = sqlx::query_as(
             "SELECT id, settings FROM workspaces WHERE id = ANY ($1) AND (settings ?| $2
                  OR EXISTS (SELECT FROM key_budgets WHERE workspace_id = id AND budget <> '{}')

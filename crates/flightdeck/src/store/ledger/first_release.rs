@@ -1,0 +1,94 @@
+//! Keeps the ledger readable for replicas of the first release, for as long as one may be running.
+//!
+//! A trigger notes in `storage_state` whenever it sees one. Shipments are stored as rows until none
+//! has been seen for a while, and as blocks from then on.
+
+use std::time::Duration;
+
+use arrestor_rules::audit::ChainId;
+
+use super::block::{StoredBlock, select_blocks};
+use super::chains::{NewRecord, insert_rows};
+use crate::error::Result;
+use crate::store::Store;
+
+/// A running replica of the first release is seen every two seconds.
+const QUIET_TIME: Duration = Duration::from_mins(1);
+const BLOCKS_PER_STEP: i64 = 8;
+
+impl Store {
+    /// Whether the database is still kept as the first release can read it.
+    pub async fn keeps_first_format(&self) -> Result<bool> {
+        let query =
+            sqlx::query_scalar("SELECT first_release_seen_at IS NOT NULL FROM storage_state");
+        Ok(query.fetch_one(&self.database.urgent).await?)
+    }
+
+    /// Switches to blocks if no replica of the first release is left.
+    ///
+    /// `watched_for` is how long the database has been up, since nobody is seen during an outage.
+    pub async fn leave_first_format(&self, watched_for: Duration) -> Result<()> {
+        if watched_for < QUIET_TIME {
+            return Ok(());
+        }
+        self.leave_first_format_after(QUIET_TIME).await
+    }
+
+    /// Switches to blocks in a database that no other process can be using.
+    pub async fn leave_first_format_at_once(&self) -> Result<()> {
+        self.leave_first_format_after(Duration::ZERO).await
+    }
+
+    async fn leave_first_format_after(&self, quiet_time: Duration) -> Result<()> {
+        let update = sqlx::query(
+            "UPDATE storage_state SET first_release_seen_at = NULL
+             WHERE first_release_seen_at <= now() - $1",
+        );
+        let updated = update.bind(quiet_time).execute(&self.database.urgent);
+        if updated.await?.rows_affected() > 0 {
+            tracing::info!(
+                "no replica of the first release is left, so the audit is stored in blocks"
+            );
+        }
+        Ok(())
+    }
+
+    /// Acts as a replica of the first release would, and turns some blocks into rows that one can
+    /// read. It returns whether there were any.
+    pub async fn return_to_first_format(&self) -> Result<bool> {
+        sqlx::query("UPDATE storage_state SET first_release_seen_at = now()")
+            .execute(&self.database.urgent)
+            .await?;
+
+        let mut change = self.begin_routine().await?;
+        let query = sqlx::query_as(select_blocks!(
+            "WHERE sequence NOT IN (SELECT sequence FROM unprojected_blocks)
+             ORDER BY sequence DESC LIMIT $1 FOR UPDATE SKIP LOCKED"
+        ));
+        let query = query.persistent(false).bind(BLOCKS_PER_STEP);
+        let blocks: Vec<StoredBlock> = query.fetch_all(&mut *change.sql).await?;
+
+        for block in &blocks {
+            let mut rows = Vec::new();
+            for record in block.records() {
+                if let Some(event) = record.summary() {
+                    rows.push(NewRecord::of(&event, record.event.clone()).linked(record.link));
+                }
+            }
+            let id = ChainId {
+                workspace_id: block.workspace_id.clone(),
+                chain: block.chain.clone(),
+            };
+            insert_rows(&mut change.sql, &id, &rows, Some(block.sequence)).await?;
+            sqlx::query(
+                "WITH unindexed AS (DELETE FROM block_index WHERE sequence = $1)
+                 DELETE FROM ledger_blocks WHERE sequence = $1",
+            )
+            .bind(block.sequence)
+            .execute(&mut *change.sql)
+            .await?;
+        }
+        change.commit().await?;
+        Ok(!blocks.is_empty())
+    }
+}
