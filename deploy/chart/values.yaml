@@ -15,6 +15,8 @@ database:
   secretKey: url
   # For each Flightdeck replica.
   connections: 10
+  # Stores the audit as the first release does, so that a rollback to it stays possible. See docs/upgrades.md.
+  keepFirstFormat: false
 
 keys:
   # A Secret of yours with the lines of `arrestor keygen`, and those listed in docs/deploy.md.

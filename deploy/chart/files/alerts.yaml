@@ -74,6 +74,15 @@ groups:
           summary: The spool of {{ $labels.instance }} is {{ $value | humanizePercentage }} full.
           description: At 90% it refuses every call.
 
+      # Every replica reports the same queue.
+      - alert: ArrestorListsBehind
+        expr: max by (namespace) (arrestor_projection_lag_seconds) > 60
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: Calls, sessions and totals are {{ $value | humanizeDuration }} behind the stored events.
+          description: No event is lost. The console's overview names the workspace, and Flightdeck's log has any failure.
+
       - alert: ArrestorClusterUnhealthy
         expr: arrestor_cluster_healthy == 0
         for: 2m

@@ -48,6 +48,9 @@ spec:
                   name: {{ quote .Values.database.secretName }}
                   key: {{ quote .Values.database.secretKey }}
             - { name: ARRESTOR_DATABASE_CONNECTIONS, value: {{ quote .Values.database.connections }} }
+            {{- if .Values.database.keepFirstFormat }}
+            - { name: ARRESTOR_KEEP_FIRST_FORMAT, value: "true" }
+            {{- end }}
             {{- include "arrestor.key" (list . "ARRESTOR_SIGNING_KEY") | nindent 12 }}
             {{- include "arrestor.key" (list . "ARRESTOR_MASTER_KEY") | nindent 12 }}
             {{- include "arrestor.key" (list . "ARRESTOR_OWNER_TOKEN") | nindent 12 }}
