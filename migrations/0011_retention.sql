@@ -17,6 +17,19 @@ CREATE TABLE running_exports (
     lapses_at    timestamptz NOT NULL
 );
 
+-- The sessions that have expired, and whose rows stay only because a budget counts their totals.
+CREATE TABLE unlisted_sessions (
+    workspace_id text COLLATE "C" NOT NULL,
+    session_id   text COLLATE "C" NOT NULL,
+    PRIMARY KEY (workspace_id, session_id)
+);
+
+-- What a deleted workspace has left behind expires as it would have. These are its `retention` settings.
+CREATE TABLE deleted_workspaces (
+    id       text COLLATE "C" PRIMARY KEY,
+    settings jsonb NOT NULL
+);
+
 -- The arguments and the results of calls, as gateways have sealed them.
 CREATE TABLE captured_content (
     call_id      uuid NOT NULL,
@@ -40,3 +53,4 @@ CREATE TABLE erasures (
     erased_at    timestamptz NOT NULL,
     PRIMARY KEY (workspace_id, session_id)
 );
+CREATE INDEX erasures_by_time ON erasures (erased_at);

@@ -88,6 +88,7 @@ FAST = 'arrestor_governance_duration_seconds_bucket{le="0.01"}'
 
 # Forty minutes of each series, in promtool's notation.
 HEALTHY = {
+    "arrestor_projection_lag_seconds": "0x40",
     GATEWAY_UP: "1x40",
     'up{job="arrestor-gateway",instance="b"}': "1x40",
     FLIGHTDECK_UP: "1x40",
@@ -108,6 +109,7 @@ HEALTHY = {
     WEBHOOKS_FAILED: "1x40",
 }
 TROUBLES: list[tuple[dict[str, str], list[str]]] = [
+    ({"arrestor_projection_lag_seconds": "0+60x40"}, ["ListsBehind"]),
     ({}, []),
     ({GATEWAY_UP: "0x40"}, ["GatewayDown"]),
     ({GATEWAY_UP: "_x40", 'up{job="arrestor-gateway",instance="b"}': "_x40"}, ["NoGateway"]),

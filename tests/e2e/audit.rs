@@ -145,11 +145,18 @@ async fn a_checkpoint_held_outside_shows_a_tail_that_was_cut_in_the_database() {
 #[tokio::test]
 async fn flightdeck_never_vouches_for_what_was_altered_in_the_database() {
     let arrestor = with_calls(1).await;
-    let alter = "UPDATE audit_records SET event = event || ' ' WHERE workspace_id = 'acme' AND position = 5";
-    arrestor.postgres.execute(alter).await;
+    let alter_block =
+        "UPDATE ledger_blocks SET hmacs = set_byte(hmacs, 0, 255 - get_byte(hmacs, 0))
+        WHERE last_position = 5";
+    arrestor.postgres.execute(alter_block).await;
     verify(&arrestor, &arrestor.export("altered.jsonl", &[]).await, &[])
         .await
         .fails(1, "record 5 of acme/main");
+    let alter_row = "UPDATE audit_records SET event = event || ' ' WHERE workspace_id = 'acme' AND position = 2";
+    arrestor.postgres.execute(alter_row).await;
+    verify(&arrestor, &arrestor.export("altered.jsonl", &[]).await, &[])
+        .await
+        .fails(1, "record 2 of acme/main");
     run(&mut arrestor.cli(&["audit", "export", "--to", "2999-01-01"]))
         .await
         .fails(1, "record 5 of acme/main");

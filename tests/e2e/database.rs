@@ -347,7 +347,7 @@ async fn a_running_replica_survives_a_new_column_in_every_table() {
     work(&arrestor, "before").await;
     let later_migration = "DO $$ DECLARE name text; BEGIN
         FOR name IN SELECT tablename FROM pg_tables WHERE schemaname = 'public' LOOP
-            EXECUTE format('ALTER TABLE %I ADD COLUMN from_the_future text', name);
+            EXECUTE format('ALTER TABLE %I ADD COLUMN IF NOT EXISTS from_the_future text', name);
             COMMIT;
         END LOOP; END $$";
     arrestor.postgres.execute(later_migration).await;

@@ -136,6 +136,41 @@ async fn the_tour_works_on_the_embedded_database_whose_data_lasts() {
     take_the_tour_and_come_back(&[]).await;
 }
 
+#[cfg(feature = "embedded-postgres")]
+#[tokio::test]
+async fn the_embedded_database_captures_erases_rebuilds_and_expires() {
+    let home = TempDir::new().unwrap();
+    let dev = Dev::start(&home, &[]).await;
+    let admin = &dev.admin;
+    let settings = "workspaces/demo/settings";
+    admin
+        .put(settings, json!({ "capture.content": "all" }))
+        .await
+        .ok();
+    dev.follow("Run into a loop").await;
+    dev.follow("Call the demo model").await;
+    admin.events("A2A_HOP_RESULT", 1).await;
+    admin.act("workspaces/demo/rebuild").await.ok();
+    admin.items("calls?plane=mcp&search=TRIAGE", 5).await;
+
+    let export = "sessions/triage-1/export";
+    assert_says(&admin.get(export).await.text, "120.00 USD");
+    assert_eq!(
+        admin.delete("workspaces/demo/content").await.ok()["calls"],
+        6
+    );
+    assert!(!admin.get(export).await.text.contains("120.00 USD"));
+
+    let usage = admin.get("usage").await.ok();
+    let retention = json!({ "retention.calls": "1s", "retention.audit": "1s" });
+    admin.put(settings, retention).await.ok();
+    admin.await_empty("calls?outcome=success,refused").await;
+    admin.await_empty("audit/events?kind=calls").await;
+    assert_eq!(admin.get("usage").await.ok(), usage);
+    assert_says(&admin.get("audit/export").await.text, "AUDIT_CUT");
+    dev.interrupt().await;
+}
+
 #[tokio::test]
 async fn the_tour_works_on_a_database_of_the_users_own() {
     let postgres = Postgres::start().await;

@@ -5,6 +5,7 @@ use axum::routing::post;
 use reqwest::RequestBuilder;
 use uuid::Uuid;
 
+use crate::capture::{only_call, text};
 use crate::harness::pods::{self, PATIENT};
 use crate::harness::*;
 
@@ -618,5 +619,39 @@ async fn an_error_that_the_gateway_gave_an_mcp_call_is_no_failure_of_its_local_c
         assert_eq!(refusal, None);
         let reply = Reply::to(run.mcp_call("crm", "busy", arguments)).await;
         reply.fails(502, "Call again in 1 s");
+    }
+}
+
+#[tokio::test]
+async fn local_calls_are_captured_with_the_results_that_their_client_reports() {
+    let failure = "Exit code: 1\nOutput: no mailbox ann@example.com";
+    for (local_mode, capture) in [
+        ("observe", "all"),
+        ("enforce", "all"),
+        ("enforce", "errors"),
+    ] {
+        let arrestor = deployment(json!({
+            "local-tools.mode": local_mode,
+            "session.when-missing": "conversation",
+            "capture.content": capture,
+            "pii.action": "redact",
+        }))
+        .await;
+        let mut run = Run::new(&arrestor);
+        run.turn("read", json!({ "path": "a.txt" }), "the text of a")
+            .await;
+        run.turn("mail", json!({ "order": 17 }), failure).await;
+        run.turn("finish", json!({}), "").await;
+
+        let failed = only_call(&arrestor.admin, "tool_name=mail").await;
+        assert_eq!(text(&failed, "arguments"), r#"{"order":17}"#);
+        assert_says(text(&failed, "result"), "no mailbox [REDACTED:email]");
+        let read = only_call(&arrestor.admin, "tool_name=read").await;
+        if capture == "all" {
+            assert_eq!(text(&read, "arguments"), r#"{"path":"a.txt"}"#);
+            assert_eq!(text(&read, "result"), "the text of a");
+        } else {
+            assert_eq!(read["hasContent"], false);
+        }
     }
 }

@@ -41,7 +41,7 @@ async fn operations(arrestor: &Deployment) -> Vec<(Method, String)> {
 fn allowed(method: &Method, route: &str) -> &'static [&'static str] {
     match (method.as_str(), route) {
         _ if route.starts_with("tokens") || route.starts_with("users") => &ROLES[..1],
-        (_, "revocations" | "restored" | "workspaces/{id}/enable")
+        (_, "revocations" | "restored" | "workspaces/{id}/enable" | "workspaces/{id}/rebuild")
         | ("POST", "workspaces")
         | ("DELETE", "workspaces/{id}") => &ROLES[..2],
         ("GET", _) => &ROLES,
@@ -49,6 +49,7 @@ fn allowed(method: &Method, route: &str) -> &'static [&'static str] {
             &ROLES
         }
         _ if route.ends_with("/pause") || route.ends_with("/resume") => &ROLES[..4],
+        _ if route.ends_with("/content") => &ROLES[..3],
         _ if route.starts_with("sessions") => &ROLES[..4],
         _ if route.starts_with("approvals") => &["owner", "policy-admin", "admin", "reviewer"],
         _ => &ROLES[..3],

@@ -50,7 +50,7 @@ async fn no_secret_and_no_argument_is_stored_logged_or_exported() {
             .map(|byte| format!("{byte:02X}"))
             .collect::<String>()
     };
-    assert_says(&everything, &hex("MCP_TOOL_INTENT"));
+    assert_says(&everything, &hex("WORKSPACE_CREATED"));
     everything += &all_files(&arrestor.path("g1"));
     everything += &(arrestor.flightdeck.process.log() + &arrestor.gateways[0].process.log());
     for route in [
@@ -61,6 +61,8 @@ async fn no_secret_and_no_argument_is_stored_logged_or_exported() {
     ] {
         everything += &arrestor.admin.get(route).await.text;
     }
+    // Calls' events are stored compressed, so it is the export that shows them.
+    assert_says(&everything, "MCP_TOOL_INTENT");
     for secret in
         arrestor
             .secrets

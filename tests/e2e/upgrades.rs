@@ -50,7 +50,7 @@ async fn unknown_settings_and_apis_are_named_and_spoil_nothing() {
     let provider =
         json!({ "id": "google", "api": "openai", "url": arrestor.upstream.url, "models": "*" });
     arrestor.import(json!({ "providers": [provider] })).await;
-    let later = r#"UPDATE workspaces SET settings = '{"capture.content": "all", "pii.action": "mask"}' WHERE id = 'acme';
+    let later = r#"UPDATE workspaces SET settings = '{"capture.prompts": "all", "pii.action": "mask"}' WHERE id = 'acme';
         UPDATE upstreams SET offer = jsonb_set(offer, '{api}', '"gemini"') WHERE id = 'google';
         UPDATE deployment SET settings = '{"gateway.later": true}'"#;
     store(&arrestor, later).await;
@@ -80,12 +80,12 @@ async fn unknown_settings_and_apis_are_named_and_spoil_nothing() {
         fleet(&arrestor).await,
         arrestor.console_page("").await,
     ] {
-        for name in ["g1", "capture.content", "mask", "gemini", "gateway.later"] {
+        for name in ["g1", "capture.prompts", "mask", "gemini", "gateway.later"] {
             assert_says(&output, name);
         }
     }
     assert_eq!(
-        arrestor.admin.get("workspaces/acme").await.ok()["settings"]["capture.content"],
+        arrestor.admin.get("workspaces/acme").await.ok()["settings"]["capture.prompts"],
         "all"
     );
     assert!(
@@ -94,7 +94,7 @@ async fn unknown_settings_and_apis_are_named_and_spoil_nothing() {
             .get("fleet?workspace_id=globex")
             .await
             .text
-            .contains("capture.content")
+            .contains("capture.prompts")
     );
 }
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from benchmark.client import administer, ask
 from benchmark.processes import require, reserve_port, run, wait_for
-from benchmark.stores import database_url, start_postgres, start_redis
+from benchmark.stores import database_url, psql, start_postgres, start_redis
 
 from .balancer import Balancer
 from .replicas import RELEASED, Replica
@@ -38,6 +38,7 @@ class Fleet:
 
     def _new_flightdecks(self, internal_addresses: list[str]) -> list[Replica]:
         postgres = self._cleanup.enter_context(start_postgres(self._new_directory("postgres")))
+        self._psql = psql(postgres)
         settings = self._home / "settings.json"
         settings.write_text(json.dumps(INSTALL_SETTINGS))
         flightdecks = []
@@ -85,6 +86,10 @@ class Fleet:
         self.administer("config/import", fleet_file(upstream_url))
         for gateway in self.gateways:
             gateway.start(RELEASED)
+
+    def count_blocks(self) -> int:
+        """How many blocks the ledger has. The release cannot read them."""
+        return int(run(*self._psql, "SELECT count(*) FROM ledger_blocks"))
 
     def running_flightdecks(self) -> list[Replica]:
         return [flightdeck for flightdeck in self.flightdecks if flightdeck.is_running]

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 class Scenario:
     uses_redis: bool
     gateways_first: bool
+    # Whether the fleet stays upgraded until its storage has switched to the new format.
+    awaits_new_format: bool = False
 
 
 SCENARIOS = {
@@ -15,6 +17,7 @@ SCENARIOS = {
     "raft-gateways-first": Scenario(uses_redis=False, gateways_first=True),
     "redis-flightdecks-first": Scenario(uses_redis=True, gateways_first=False),
     "redis-gateways-first": Scenario(uses_redis=True, gateways_first=True),
+    "back-from-the-new-format": Scenario(uses_redis=False, gateways_first=True, awaits_new_format=True),
 }
 
 

@@ -6,6 +6,8 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
+from benchmark.processes import wait_for
+
 from .agents import Agents
 from .approvals import Reviewers
 from .budgets import BudgetedSession
@@ -37,9 +39,14 @@ def roll(scenario: Scenario, home: Path, history: History) -> None:
             steps.kills.await_shared_history()
             for replica in order:
                 steps.replace(replica, PRESENT)
+            if scenario.awaits_new_format:
+                wait_for("the storage to switch by itself", lambda: fleet.count_blocks() > 50, seconds=120)
             history.exports.append(fleet.download("audit/export", fleet.flightdecks[0]))
             for replica in reversed(order):
                 steps.replace(replica, RELEASED)
+                # A replica of the present build converts them while one of the release runs beside it.
+                if replica in fleet.flightdecks:
+                    wait_for("the blocks to become rows", lambda: fleet.count_blocks() == 0)
         collect_evidence(fleet, history)
 
 

@@ -160,7 +160,7 @@ impl Flightdeck {
         .await?;
         settings_file.apply(&store).await?;
         if options.keep_first_format {
-            store.return_to_first_format().await?;
+            store.keep_first_format().await?;
         } else if options.is_only_replica {
             store.leave_first_format_at_once().await?;
         }

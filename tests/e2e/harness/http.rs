@@ -191,6 +191,11 @@ impl Admin {
         items
     }
 
+    pub async fn await_empty(&self, route: &str) {
+        let is_empty = async || self.get(route).await.ok()["items"] == json!([]);
+        super::until(&format!("no items at {route}"), is_empty).await;
+    }
+
     pub async fn events(&self, kind: &str, count: usize) -> Vec<Value> {
         self.items(&format!("audit/events?type={kind}&limit=1000"), count)
             .await

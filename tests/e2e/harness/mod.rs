@@ -17,6 +17,7 @@ mod receiver;
 mod redis;
 mod rpc;
 mod sdk_servers;
+mod shipped;
 mod upstream;
 
 use std::collections::BTreeMap;
@@ -42,6 +43,7 @@ pub use rpc::{Events, Rpc};
 pub use rustix::process::Signal;
 pub use sdk_servers::{executed, sdk_server, use_everything};
 pub use serde_json::{Value, json};
+pub use shipped::{PastCall, ago};
 use tempfile::TempDir;
 pub use upstream::Upstream;
 

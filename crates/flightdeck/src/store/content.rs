@@ -193,7 +193,8 @@ impl Store {
         let count = count.persistent(false).bind(workspace_id).bind(session_id);
         let erased: Erased = count.fetch_one(&self.database.exports).await?;
 
-        // From this commit on nothing of it is shown or stored, and retention finishes what is left.
+        // From this commit on, no captured content is shown or stored. Retention finishes what the
+        // loops below leave.
         let mut change = self.begin_in(&[workspace_id]).await?;
         let upsert = sqlx::query(
             "INSERT INTO erasures VALUES ($1, coalesce($2, ''), clock_timestamp())
@@ -224,7 +225,7 @@ impl Store {
                  SELECT own.ctid FROM erasures, LATERAL (
                      SELECT ctid FROM captured_content WHERE session_id = erasures.session_id
                          AND workspace_id = $1 AND captured_at <= erased_at OFFSET 0) own
-                 WHERE workspace_id = $1 AND session_id <> ''
+                 WHERE workspace_id = $1 AND session_id <> '' AND erased_at > now() - interval '30 days'
                  LIMIT $3))",
         );
         self.take_step(delete.bind(workspace_id).bind(before)).await

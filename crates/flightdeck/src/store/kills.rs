@@ -52,6 +52,10 @@ impl Store {
         by_id: bool,
     ) -> Result<Versions> {
         let KillOrder { actor, reason, .. } = order;
+        // The queue is read before the session, since calls pass from the one to the other.
+        let has_queued_calls = self
+            .has_queued_tool_calls(workspace_id, id.as_str())
+            .await?;
         let mut change = self.begin_in(&[workspace_id]).await?;
         let mut state = change.session_now(workspace_id, id).await?;
         let kill = order.kill_after(&state);
@@ -67,7 +71,7 @@ impl Store {
             .bind(id.as_str())
             .fetch_one(&mut *change.sql)
             .await?;
-        let kind = if has_calls && !by_id {
+        let kind = if (has_calls || has_queued_calls) && !by_id {
             kind::MCP_SESSION_KILLED
         } else {
             kind::AGENT_SESSION_KILLED

@@ -39,7 +39,15 @@ pub(super) use add_to_known_usage;
 const OF_ONE_SESSION: &str = "(SELECT own.* FROM spend, LATERAL (
     SELECT * FROM usage WHERE (workspace_id, day, session_id) = (spend.workspace_id, spend.day, $2)
     OFFSET 0) own)";
-const OF_ALL_SESSIONS: &str = "(SELECT *, '' AS session_id FROM usage_days)";
+/// Usage without its sessions, which is summed up already, except for a while after an upgrade.
+const OF_ALL_SESSIONS: &str = "(
+    SELECT workspace_id, day, '' AS session_id, key_name, provider_id, model, calls, unpriced_calls,
+        estimated_calls, input_tokens, output_tokens, cache_read_tokens, cache_write_tokens, cost
+    FROM usage WHERE (SELECT usage_unsummed_from IS NOT NULL FROM storage_state)
+    UNION ALL
+    SELECT workspace_id, day, '', key_name, provider_id, model, calls, unpriced_calls,
+        estimated_calls, input_tokens, output_tokens, cache_read_tokens, cache_write_tokens, cost
+    FROM usage_days WHERE (SELECT usage_unsummed_from IS NULL FROM storage_state))";
 
 /// A column by which usage can be grouped.
 #[derive(Clone, Copy, PartialEq, Eq, JsonSchema)]
@@ -112,11 +120,6 @@ pub struct Sum {
 }
 
 impl Store {
-    async fn has_summed_all_usage(&self) -> Result<bool> {
-        let query = sqlx::query_scalar("SELECT usage_unsummed_from IS NULL FROM storage_state");
-        Ok(query.fetch_one(&self.database.searches).await?)
-    }
-
     pub async fn usage(&self, filter: Filter, paging: &Paging) -> Result<List<Sum>> {
         let skipped: u32 = match paging.cursor() {
             Some(cursor) => cursor.parse().map_err(|_| invalid_cursor())?,
@@ -128,14 +131,15 @@ impl Store {
 
         let source = if filter.session_id.is_some() {
             OF_ONE_SESSION
-        } else if !groups.contains(&Group::Session) && self.has_summed_all_usage().await? {
-            OF_ALL_SESSIONS
+        } else if groups.contains(&Group::Session) {
+            "(SELECT * FROM usage)"
         } else {
-            "usage"
+            OF_ALL_SESSIONS
         };
 
         let query = sqlx::query_as(AssertSqlSafe(format!(
-            "SELECT workspace_id, CASE WHEN ($5::bool[])[1] THEN day END AS day, \
+            "WITH used AS {source}
+             SELECT workspace_id, CASE WHEN ($5::bool[])[1] THEN day END AS day, \
                  CASE WHEN ($5::bool[])[2] THEN nullif(session_id, '') END AS session_id,
                  CASE WHEN ($5::bool[])[3] THEN key_name END AS key_name, \
                  CASE WHEN ($5::bool[])[4] THEN provider_id END AS provider_id,
@@ -148,7 +152,7 @@ impl Store {
                  sum(cache_write_tokens)::bigint AS cache_write_tokens,
                  CASE WHEN sum(calls) > sum(unpriced_calls) THEN sum(cost)::float8 / 1e9 END \
                  AS cost_usd
-             FROM {source} used WHERE ($1::text IS NULL OR workspace_id = $1) \
+             FROM used WHERE ($1::text IS NULL OR workspace_id = $1) \
                  AND ($2::text IS NULL OR session_id = $2) AND ($8::text IS NULL OR key_name = $8)
                  AND day BETWEEN coalesce($3, '-infinity'::date) AND coalesce($4, 'infinity'::date)
              GROUP BY 1, 2, 3, 4, 5, 6 ORDER BY 1, 2, 3, 4, 5, 6 OFFSET $6 LIMIT $7"

@@ -67,14 +67,15 @@ async fn check_storage(shared: &Shared, keeps_first_format: bool) -> Result<bool
     }
 
     if keeps_first_format {
-        return store.return_to_first_format().await;
+        store.keep_first_format().await?;
     }
-    if is_first_format {
-        let up_since = *shared.database_up_since.borrow();
-        let watched_for = up_since.map(|since| since.elapsed()).unwrap_or_default();
-        store.leave_first_format(watched_for).await?;
+    if !is_first_format {
+        return Ok(false);
     }
-    Ok(false)
+    let up_since = *shared.database_up_since.borrow();
+    let watched_for = up_since.map(|since| since.elapsed()).unwrap_or_default();
+    store.leave_first_format(watched_for).await?;
+    store.convert_blocks_to_rows().await
 }
 
 pub async fn keep_lists_quick(shared: Arc<Shared>) {
@@ -111,7 +112,7 @@ pub async fn vacuum(shared: Arc<Shared>) {
     };
     let everything = async {
         sleep(Duration::from_mins(1)).await;
-        repeat("vacuum", Duration::from_mins(1), || {
+        repeat("vacuum", Duration::from_mins(5), || {
             store.vacuum_embedded_database()
         })
         .await;

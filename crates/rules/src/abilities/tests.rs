@@ -202,7 +202,7 @@ fn an_unknown_control_is_named_and_its_value_is_not() {
         })
     };
     let parts = json!({
-        "settings": { "pii.action": "mask", "capture.content": "all", "budget.daily-usd": 5 },
+        "settings": { "pii.action": "mask", "capture.prompts": "all", "budget.daily-usd": 5 },
         "keys": [{ "name": "agent", "digest": Digest::default(), "quota": { "daily-usd": 1 } }],
         "upstreams": [provider("gemini"), provider("openai")],
     });
@@ -224,7 +224,7 @@ fn an_unknown_control_is_named_and_its_value_is_not() {
     assert!(!fitted.denies_tool("lookup"));
     for named in [
         "mask",
-        "capture.content",
+        "capture.prompts",
         "`quota` of key",
         "`gemini` is not served",
         "cache-write-1h",

@@ -55,7 +55,13 @@ impl Edit<'_> {
             self.publish_disabled(id, false);
         }
 
-        sqlx::query("DELETE FROM workspaces WHERE id = $1")
+        sqlx::query(
+            "WITH deleted AS (DELETE FROM workspaces WHERE id = $1 RETURNING settings)
+             INSERT INTO deleted_workspaces
+             SELECT $1, coalesce(jsonb_object_agg(key, value), '{}') FROM deleted, jsonb_each(settings)
+             WHERE starts_with(key, 'retention.')
+             ON CONFLICT (id) DO UPDATE SET settings = excluded.settings",
+        )
             .bind(id)
             .execute(&mut *self.change.sql)
             .await?;

@@ -1,7 +1,8 @@
 //! Keeps the ledger readable for replicas of the first release, for as long as one may be running.
 //!
 //! A trigger notes in `storage_state` whenever it sees one. Shipments are stored as rows until none
-//! has been seen for a while, and as blocks from then on.
+//! has been seen for a while, and as blocks from then on. If one comes back, as in a rollback, the
+//! blocks are turned into rows.
 
 use std::time::Duration;
 
@@ -53,21 +54,27 @@ impl Store {
         Ok(())
     }
 
-    /// Acts as a replica of the first release would, and turns some blocks into rows that one can
-    /// read. It returns whether there were any.
-    pub async fn return_to_first_format(&self) -> Result<bool> {
+    /// Has the database kept for the first release, as if one of its replicas had just been seen.
+    pub async fn keep_first_format(&self) -> Result<()> {
         sqlx::query("UPDATE storage_state SET first_release_seen_at = now()")
             .execute(&self.database.urgent)
             .await?;
+        Ok(())
+    }
 
+    /// While a replica of the first release is back, turns some blocks into rows that it can read.
+    /// It returns whether there were any.
+    pub async fn convert_blocks_to_rows(&self) -> Result<bool> {
         let mut change = self.begin_routine().await?;
         let query = sqlx::query_as(select_blocks!(
             "WHERE sequence NOT IN (SELECT sequence FROM unprojected_blocks)
+                 AND (SELECT first_release_seen_at > now() - interval '10 seconds' FROM storage_state)
              ORDER BY sequence DESC LIMIT $1 FOR UPDATE SKIP LOCKED"
         ));
         let query = query.persistent(false).bind(BLOCKS_PER_STEP);
         let blocks: Vec<StoredBlock> = query.fetch_all(&mut *change.sql).await?;
 
+        let mut has_converted = false;
         for block in &blocks {
             let mut rows = Vec::new();
             for record in block.records() {
@@ -75,6 +82,11 @@ impl Store {
                     rows.push(NewRecord::of(&event, record.event.clone()).linked(record.link));
                 }
             }
+            // What is left of a damaged block is evidence too, so it stays as it is.
+            if rows.len() as i64 != block.last_position - block.first_position + 1 {
+                continue;
+            }
+            has_converted = true;
             let id = ChainId {
                 workspace_id: block.workspace_id.clone(),
                 chain: block.chain.clone(),
@@ -89,6 +101,6 @@ impl Store {
             .await?;
         }
         change.commit().await?;
-        Ok(!blocks.is_empty())
+        Ok(has_converted)
     }
 }

@@ -4,22 +4,25 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use arrestor_net::trouble::Trouble;
+use arrestor_rules::call::Plane;
+use arrestor_rules::json::quoted;
 use sqlx::PgConnection;
 use tokio::time::{Instant, sleep};
 
-use super::Batch;
 use super::block_index::BlockIndex;
+use super::{Batch, activity};
 use crate::error::Result;
 use crate::store::Store;
 use crate::store::change::Change;
 use crate::store::ledger::block::{StoredBlock, select_blocks, split_lines};
-use crate::store::ledger::ingest::parse;
+use crate::store::ledger::ingest::{CallEvent, parse};
 
 /// A batch ends with the shipment that passes either of these.
 const BATCH_RECORDS: i64 = 20_000;
 const BATCH_BLOCKS: i64 = 1000;
 /// Each takes a place in Postgres's table of locks.
 const BATCH_WORKSPACES: i64 = 100;
+const RECORDS_READ_FOR_A_KILL: i64 = 200;
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 /// How long a reader waits for the projections, and how often it looks.
 const READER_PATIENCE: Duration = Duration::from_secs(2);
@@ -92,10 +95,10 @@ impl Projector {
         }
 
         let mut recovered = Vec::new();
-        for (id, failure) in &mut self.failing {
-            if failure.retry_at > Instant::now() {
-                continue;
-            }
+        let mut due = Vec::from_iter(&mut self.failing);
+        due.retain(|(_, failure)| failure.retry_at <= Instant::now());
+        due.sort_by_key(|(_, failure)| failure.retry_at);
+        for (id, failure) in due {
             let projected = store.project(std::slice::from_ref(id)).await;
             let job = format!("update the calls and totals of workspace `{id}`");
             match failure.trouble.note(&job, projected) {
@@ -103,7 +106,11 @@ impl Projector {
                     has_more |= is_full;
                     recovered.push(id.clone());
                 }
-                None => failure.retry_at = Instant::now() + RETRY_PAUSE,
+                // A failure may take seconds, so the healthy workspaces get a turn after each.
+                None => {
+                    failure.retry_at = Instant::now() + RETRY_PAUSE;
+                    break;
+                }
             }
         }
         self.failing.retain(|id, _| !recovered.contains(id));
@@ -195,7 +202,7 @@ impl Store {
                      GROUP BY workspace_id HAVING min(queued_at) > now() - 2 * $2) keeping_up",
             );
             let query = query.bind(awaited).bind(READER_PATIENCE);
-            let Some(newest) = query.fetch_one(&self.database.searches).await? else {
+            let Some(newest) = query.fetch_one(&self.database.urgent).await? else {
                 break;
             };
             awaited = newest;
@@ -203,6 +210,37 @@ impl Store {
             sleep(READER_PAUSE).await;
         }
         Ok(())
+    }
+
+    /// Whether a session has tool calls among the newest events that are not projected yet. A kill
+    /// asks this, and cannot wait.
+    pub async fn has_queued_tool_calls(
+        &self,
+        workspace_id: &str,
+        session_id: &str,
+    ) -> Result<bool> {
+        let query = sqlx::query_as(select_blocks!(
+            "WHERE sequence = ANY (ARRAY(
+                 SELECT sequence FROM (
+                     SELECT sequence, sum(records) OVER (ORDER BY sequence DESC) - records AS newer_records
+                     FROM unprojected_blocks WHERE workspace_id = $1 ORDER BY sequence DESC LIMIT $2
+                 ) newest WHERE newer_records < $2))"
+        ));
+        let query = query.bind(workspace_id).bind(RECORDS_READ_FOR_A_KILL);
+        let blocks: Vec<StoredBlock> = query.fetch_all(&self.database.urgent).await?;
+
+        let spelling = quoted(session_id);
+        let finder = memchr::memmem::Finder::new(&spelling);
+        let is_tool_call = |event: CallEvent| {
+            event.session_id.as_deref() == Some(session_id)
+                && event.data.plane == Some(Plane::Mcp)
+                && activity::count(&event).0 > 0
+        };
+        Ok(blocks.iter().any(|block| {
+            let lines = block.lines();
+            let about_session = split_lines(&lines).filter(|line| finder.find(line).is_some());
+            about_session.filter_map(parse).any(is_tool_call)
+        }))
     }
 
     pub async fn projection_backlog(&self) -> Result<Backlog> {

@@ -90,7 +90,10 @@ impl Change<'_> {
             self.read_keys(&id, &budget, growth, &mut readings).await?;
             self.read_workspace(&id, &budget, growth, &mut readings)
                 .await?;
-            for (total, reading) in readings.0 {
+            // A batch may span several periods, whose warnings come in their order.
+            let mut readings = Vec::from_iter(readings.0);
+            readings.sort_by_key(|(total, _)| total.period);
+            for (total, reading) in readings {
                 self.warn_if_past_mark(&id, &total, &reading);
             }
         }

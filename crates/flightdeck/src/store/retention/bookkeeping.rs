@@ -63,6 +63,16 @@ impl Bookkeeper {
             steps.push(store.take_step(delete).await);
         }
         steps.push(self.delete_stray_notes(store).await.map(|()| false));
+
+        // A kill does not wait for retention, which may just then have been deleting its session.
+        let relist = sqlx::query(
+            "SELECT list_session(workspace_id, session_id, '{}', '{}') FROM kills
+             WHERE ends_at > now() AND killed_at > now() - interval '1 hour' AND NOT EXISTS (
+                 SELECT FROM sessions
+                 WHERE (session_id, workspace_id) = (kills.session_id, kills.workspace_id) OFFSET 0)
+             LIMIT $1",
+        );
+        steps.push(store.take_step(relist).await.map(|_| false));
         any_has_more(steps)
     }
 

@@ -33,7 +33,20 @@ type Statement<'a> = sqlx::query::Query<'a, Postgres, PgArguments>;
 
 /// One replica's round of the workspaces.
 #[derive(Default)]
-pub struct Sweeper(HashMap<String, Sweep>);
+pub struct Sweeper {
+    workspaces: Vec<Workspace>,
+    /// What `workspaces` was read for.
+    read_for: Option<Occasion>,
+    sweeps: HashMap<String, Sweep>,
+}
+
+/// All that makes the list of workspaces worth reading again.
+#[derive(PartialEq, sqlx::FromRow)]
+struct Occasion {
+    configuration_version: i64,
+    last_erased_at: Option<Time>,
+    minute: Time,
+}
 
 /// Where the sweep of one workspace stands.
 #[derive(Default)]
@@ -43,12 +56,11 @@ struct Sweep {
     trouble: Trouble,
 }
 
-/// A workspace that has left records, even if it has been deleted since.
+/// A workspace in which something may expire, even if it has been deleted.
 #[derive(sqlx::FromRow)]
 struct Workspace {
     id: String,
     settings: Json<Overrides>,
-    now: Time,
     /// Whether content was erased in it lately, some of which may have been in use.
     has_new_erasure: bool,
 }
@@ -80,17 +92,10 @@ impl Workspace {
 impl Sweeper {
     /// Takes a step in each workspace that is due, and returns whether any has more to delete.
     pub async fn run_once(&mut self, store: &Store) -> Result<bool> {
-        let query = sqlx::query_as(
-            "SELECT workspace_id AS id, coalesce(settings, '{}') AS settings, now(),
-                 workspace_id IN (SELECT workspace_id FROM erasures
-                     WHERE erased_at > now() - interval '10 minutes') AS has_new_erasure
-             FROM audit_chains LEFT JOIN workspaces ON id = workspace_id WHERE chain = 'main'",
-        );
-        let workspaces: Vec<Workspace> = query.fetch_all(&store.database.urgent).await?;
-
+        self.read_workspaces(store).await?;
         let mut has_more = false;
-        for workspace in workspaces {
-            let sweep = self.0.entry(workspace.id.clone()).or_default();
+        for workspace in &self.workspaces {
+            let sweep = self.sweeps.entry(workspace.id.clone()).or_default();
             if sweep
                 .finished_at
                 .is_some_and(|at| at.elapsed() < workspace.pause())
@@ -98,7 +103,7 @@ impl Sweeper {
                 continue;
             }
             let job = format!("apply the retention of workspace `{}`", workspace.id);
-            if sweep.trouble.note(&job, store.sweep(&workspace).await) == Some(true) {
+            if sweep.trouble.note(&job, store.sweep(workspace).await) == Some(true) {
                 sweep.finished_at = None;
                 has_more = true;
             } else {
@@ -107,13 +112,46 @@ impl Sweeper {
         }
         Ok(has_more)
     }
+
+    async fn read_workspaces(&mut self, store: &Store) -> Result<()> {
+        let query = sqlx::query_as(
+            "SELECT configuration_version, (SELECT max(erased_at) FROM erasures) AS last_erased_at,
+                 date_trunc('minute', now()) AS minute
+             FROM deployment",
+        );
+        let occasion = Some(query.fetch_one(&store.database.urgent).await?);
+        if occasion == self.read_for {
+            return Ok(());
+        }
+
+        let query = sqlx::query_as(
+            "SELECT id, settings, id IN (SELECT workspace_id FROM erasures
+                 WHERE erased_at > now() - interval '10 minutes') AS has_new_erasure
+             FROM (SELECT workspace_id AS id, coalesce(own.settings, deleted.settings, '{}') AS settings
+                   FROM audit_chains LEFT JOIN workspaces own ON own.id = workspace_id
+                       LEFT JOIN deleted_workspaces deleted ON deleted.id = workspace_id
+                   WHERE chain = 'main') known
+             WHERE settings ?| '{capture.content, retention.content, retention.calls, retention.audit}'
+                 OR EXISTS (SELECT FROM captured_content WHERE workspace_id = id OFFSET 0)
+                 OR id IN (SELECT workspace_id FROM erasures UNION SELECT workspace_id FROM ledger_cuts)",
+        );
+        self.workspaces = query.fetch_all(&store.database.urgent).await?;
+        self.read_for = occasion;
+        // A changed setting takes effect at once.
+        for sweep in self.sweeps.values_mut() {
+            sweep.finished_at = None;
+        }
+        Ok(())
+    }
 }
 
 impl Store {
     /// Takes one step of each kind, even if another fails. It returns whether more may be left.
     async fn sweep(&self, workspace: &Workspace) -> Result<bool> {
-        let Workspace { id, now, .. } = workspace;
-        let now = *now;
+        let id = &workspace.id;
+        let now: Time = sqlx::query_scalar("SELECT now()")
+            .fetch_one(&self.database.urgent)
+            .await?;
         let retention = workspace.retention()?;
 
         let content_before = now - retention.of_captured_content();
@@ -134,6 +172,9 @@ impl Store {
         if let Some(period) = retention.calls {
             let keeps_totals = workspace.caps_sessions();
             steps.push(self.delete_sessions(id, now - period, keeps_totals).await);
+            if !keeps_totals {
+                steps.push(self.relist_sessions(id).await);
+            }
         }
         if let Some(period) = retention.audit {
             steps.push(self.cut_chains(id, period, now).await);

@@ -22,6 +22,24 @@ macro_rules! is_at_rest {
 }
 
 impl Store {
+    /// Hands the sessions that were kept for a budget back to the index, from which they expire.
+    pub(super) async fn relist_sessions(&self, workspace_id: &str) -> Result<bool> {
+        let insert = sqlx::query(
+            "WITH taken AS (
+                 DELETE FROM unlisted_sessions WHERE workspace_id = $1 AND session_id = ANY (ARRAY(
+                     SELECT session_id FROM unlisted_sessions WHERE workspace_id = $1 LIMIT $2))
+                 RETURNING session_id
+             ), listed AS (
+                 INSERT INTO session_index (workspace_id, session_id)
+                 SELECT workspace_id, session_id FROM sessions
+                 WHERE workspace_id = $1 AND session_id = ANY (ARRAY(SELECT session_id FROM taken))
+                 ON CONFLICT DO NOTHING
+             )
+             SELECT FROM taken",
+        );
+        self.take_step(insert.bind(workspace_id)).await
+    }
+
     /// With `keeps_totals`, a session that a budget has counted only leaves the lists, since its id
     /// may come back.
     pub(super) async fn delete_sessions(
@@ -34,12 +52,20 @@ impl Store {
             return Ok(false);
         };
         // A kill or an approval locks its session, so those that come from here on find it gone.
+        // Under a very short retention, sessions expire while the index still has them as live.
         let lock = sqlx::query_scalar(concat!(
             "SELECT own.session_id FROM (
-                 SELECT session_id FROM session_index idle
-                 WHERE workspace_id = $1 AND last_seen < $2 AND ",
+                 SELECT session_id FROM (
+                     (SELECT session_id FROM session_index WHERE workspace_id = $1 AND last_seen < $2
+                      ORDER BY last_seen)
+                     UNION ALL
+                     SELECT session_id FROM session_index live
+                     WHERE workspace_id = $1 AND last_seen IS NULL AND $2 > now() - interval '2 minutes'
+                         AND (SELECT last_seen < $2 FROM sessions
+                             WHERE session_id = live.session_id AND workspace_id = $1)
+                 ) idle WHERE ",
             is_at_rest!(),
-            " ORDER BY last_seen LIMIT $3) oldest,
+            " LIMIT $3) oldest,
                  LATERAL (SELECT session_id FROM sessions
                      WHERE session_id = oldest.session_id AND workspace_id = $1 AND last_seen < $2
                      FOR UPDATE SKIP LOCKED) own"
@@ -63,6 +89,9 @@ impl Store {
                  DELETE FROM sessions WHERE workspace_id = $1 AND session_id = ANY (ARRAY(
                      SELECT session_id FROM expired WHERE NOT $3 OR (sent_count = 0 AND cost = 0)))
                  RETURNING session_id
+             ), kept AS (
+                 INSERT INTO unlisted_sessions SELECT $1, session_id FROM expired
+                 WHERE $3 AND (sent_count > 0 OR cost > 0) ON CONFLICT DO NOTHING
              ), local_calls AS (
                  DELETE FROM local_call_counts
                  WHERE workspace_id = $1 AND session_id = ANY (ARRAY(SELECT session_id FROM deleted))

@@ -223,3 +223,21 @@ fn part_as_text(part: &RawValue) -> Cow<'_, str> {
         None => members.edited(&[("cache_control", None)]).into(),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_calls_arguments_are_found_in_the_entry_of_each_api() {
+        for entry in [
+            r#"{"role":"assistant","tool_calls":[{"id":"a"},{"id":"b","function":{"arguments":"{\"n\":1}"}}]}"#,
+            r#"{"role":"assistant","content":["Hi",{"type":"tool_use","id":"b","input":{"n":1}}]}"#,
+            r#"{"type":"function_call","id":"fc_1","call_id":"b","arguments":"{\"n\":1}"}"#,
+        ] {
+            let entry: &RawValue = serde_json::from_str(entry).unwrap();
+            assert_eq!(arguments_in(entry, "b").as_deref(), Some(r#"{"n":1}"#));
+            assert_eq!(arguments_in(entry, "c"), None);
+        }
+    }
+}
