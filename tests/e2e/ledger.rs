@@ -54,6 +54,8 @@ async fn a_projection_that_fails_blocks_no_spool_and_budgets_stay_exact() {
         .await;
 
     // The totals say how far they reach, so the gateway counts the other two calls itself.
+    let just_queued = "UPDATE unprojected_blocks SET queued_at = now() + interval '1 minute'";
+    arrestor.postgres.execute(just_queued).await;
     let during = spend(&arrestor, "run").await.unwrap();
     assert_eq!(during.session_calls, 1);
     let stored = "SELECT stored_bytes FROM shipments";
@@ -86,21 +88,35 @@ async fn a_projection_that_fails_blocks_no_spool_and_budgets_stay_exact() {
 }
 
 #[tokio::test]
-async fn totals_that_lack_the_spend_of_a_gateway_that_has_gone_are_not_handed_out() {
+async fn totals_include_the_queue_once_the_projections_are_behind() {
     let arrestor = without_gateways().await;
+    let paid = |session: &str| PastCall {
+        dollars: Some(1.0),
+        ..PastCall::new(session, Utc::now())
+    };
+    arrestor.ship(&[paid("run")]).await;
+    arrestor.await_count(QUEUED_BLOCKS, 0).await;
     arrestor.postgres.execute(BREAK_ACME).await;
-    arrestor.ship(&[PastCall::new("run", Utc::now())]).await;
+
     let a_minute_passes =
         "UPDATE unprojected_blocks SET queued_at = queued_at - interval '1 minute'";
-    let refusal = eventually("a refusal", async || {
+    let mut spent = Spend::default();
+    for calls in [2, 3] {
+        // No gateway is left that could count these.
+        let boot = arrestor.ship(&[paid("run"), paid("other")]).await;
         arrestor.postgres.execute(a_minute_passes).await;
-        spend(&arrestor, "run").await.err()
-    });
-    assert_says(&refusal.await, "totals are behind");
+        spent = spend(&arrestor, "run").await.unwrap();
+        assert_eq!(
+            (spent.session_calls, spent.key_day_calls),
+            (calls, 2 * calls - 1)
+        );
+        assert!(spent.shipped[&boot.to_string()] > 0);
+    }
 
     arrestor.postgres.execute(MEND).await;
     arrestor.await_count(QUEUED_BLOCKS, 0).await;
-    assert_eq!(spend(&arrestor, "run").await.unwrap().session_calls, 1);
+    assert_eq!(spend(&arrestor, "run").await.unwrap(), spent);
+    assert_eq!(spent.month_cost, 5_000_000_000);
 }
 
 #[tokio::test]
@@ -285,6 +301,7 @@ async fn a_damaged_block_shows_in_the_export_and_holds_up_nothing() {
     for session in ["first", "second", "third"] {
         arrestor.ship(&[PastCall::new(session, Utc::now())]).await;
     }
+    arrestor.await_count(QUEUED_BLOCKS, 0).await;
     let damage = "UPDATE ledger_blocks SET events = substr(events, 1, 20)
         WHERE sequence = (SELECT sequence FROM ledger_blocks ORDER BY 1 OFFSET 1 LIMIT 1)";
     arrestor.postgres.execute(damage).await;
@@ -293,6 +310,11 @@ async fn a_damaged_block_shows_in_the_export_and_holds_up_nothing() {
     run(&mut arrestor.cli(&["audit", "verify", "damaged.jsonl"]))
         .await
         .fails(1, "records were removed");
+
+    // What is left of the chain would give lower totals than the true ones.
+    let rebuild = arrestor.admin.act("workspaces/acme/rebuild").await;
+    rebuild.fails(409, "acme/main is damaged after record 5");
+    assert_eq!(spend(&arrestor, "second").await.unwrap().session_calls, 1);
 }
 
 /// `tests/upgrade` has the release itself do this, and waits for the switch.

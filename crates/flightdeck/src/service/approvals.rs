@@ -56,7 +56,7 @@ impl Service {
     pub async fn approvals(&self, mut filter: Filter, paging: &Paging) -> Result<List<Approval>> {
         filter.workspace_id = self.scope(filter.workspace_id).await?;
         if filter.status != Some(Status::Pending) {
-            self.catch_up().await?;
+            self.catch_up(filter.workspace_id.as_deref()).await?;
         }
         self.store().approvals(filter, paging).await
     }
@@ -69,7 +69,7 @@ impl Service {
         if approval.claimed_at.is_none() {
             return Ok(approval);
         }
-        self.catch_up().await?;
+        self.catch_up(Some(&approval.subject.workspace_id)).await?;
         read().await
     }
 

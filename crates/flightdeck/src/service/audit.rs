@@ -129,8 +129,12 @@ impl Service {
             for Checkpoint { id, first, position: last, .. } in &checkpoints {
                 for page in pages(*first..=*last) {
                     lease.renew_if_due().await?;
+                    let records = self.store().records(id, &page).await?;
+                    if lease.has_lapsed && records.len() < page.count() {
+                        Err(Error::Conflict("records expired while the export stood still".into()))?;
+                    }
                     let mut lines = Vec::new();
-                    for record in self.store().records(id, &page).await? {
+                    for record in records {
                         let event = String::from_utf8_lossy(&record.event);
                         write_line(&mut lines, &Record::new(id, &record.link, &event));
                     }
@@ -153,6 +157,8 @@ struct ExportLease {
     id: Uuid,
     workspace_id: Option<String>,
     renewed_at: Instant,
+    /// Whether the reader has paused for so long that records may have been deleted.
+    has_lapsed: bool,
 }
 
 impl ExportLease {
@@ -167,10 +173,12 @@ impl ExportLease {
             id,
             workspace_id,
             renewed_at: Instant::now(),
+            has_lapsed: false,
         })
     }
 
     async fn renew_if_due(&mut self) -> Result<()> {
+        self.has_lapsed |= self.renewed_at.elapsed() > EXPORT_LEASE;
         if self.renewed_at.elapsed() > EXPORT_LEASE / 4 {
             self.renewed_at = Instant::now();
             let store = self.service.store();

@@ -73,13 +73,13 @@ impl Service {
     /// As `scope`, for a request that reads calls, sessions or totals.
     async fn scope_of_history(&self, named: Option<String>) -> Result<Option<String>> {
         let scope = self.scope(named).await?;
-        self.catch_up().await?;
+        self.catch_up(scope.as_deref()).await?;
         Ok(scope)
     }
 
     /// Waits, once for each request, until the projections hold all that has been shipped.
-    async fn catch_up(&self) -> Result<()> {
-        let wait = || self.store().await_projections();
+    async fn catch_up(&self, workspace_id: Option<&str>) -> Result<()> {
+        let wait = || self.store().await_projections(workspace_id);
         self.has_caught_up.get_or_try_init(wait).await.copied()
     }
 

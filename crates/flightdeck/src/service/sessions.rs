@@ -179,7 +179,7 @@ impl Service {
         }
         let mut candidates = self.store().workspaces_to_act_in(id.as_str()).await?;
         // The session may be so new that only the ledger has it.
-        if candidates.len() > 1 && self.catch_up().await.is_ok() {
+        if candidates.len() > 1 && self.catch_up(None).await.is_ok() {
             candidates = self.store().workspaces_to_act_in(id.as_str()).await?;
         }
         only_workspace(candidates)?.ok_or_else(no_workspace_yet)

@@ -47,7 +47,7 @@ impl Service {
     /// Lists the caps of a workspace's callers, with what counts against each.
     pub async fn caller_budgets(&self, workspace_id: &str) -> Result<Vec<BudgetUse>> {
         self.actor.enter(workspace_id)?;
-        self.catch_up().await?;
+        self.catch_up(Some(workspace_id)).await?;
         self.store().caller_budget_uses(workspace_id).await
     }
 

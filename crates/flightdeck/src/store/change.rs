@@ -30,7 +30,7 @@ macro_rules! begin_with_lock_timeout {
         concat!(
             "BEGIN ISOLATION LEVEL READ COMMITTED; \
                  SET LOCAL idle_in_transaction_session_timeout = '10s';
-             SET LOCAL arrestor.reads_blocks = 'on';
+             SET LOCAL arrestor.reads_blocks = 'on'; SET LOCAL jit = off;
              SET LOCAL lock_timeout = ",
             $timeout
         )

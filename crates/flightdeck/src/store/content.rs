@@ -208,7 +208,9 @@ impl Store {
         change.commit().await?;
 
         let deadline = Instant::now() + ERASURE_PATIENCE;
-        while self.erase_old_arguments(workspace_id, None).await? && Instant::now() < deadline {}
+        while self.erase_old_arguments(workspace_id, None, None).await? && Instant::now() < deadline
+        {
+        }
         while self.delete_content(workspace_id, Time::UNIX_EPOCH).await?
             && Instant::now() < deadline
         {}
@@ -232,10 +234,11 @@ impl Store {
     }
 
     /// Blanks the arguments of some ended approvals that were asked for before a time, or before an
-    /// erasure.
+    /// erasure. Those before `from` are known to be done.
     pub(super) async fn erase_old_arguments(
         &self,
         workspace_id: &str,
+        from: Option<Time>,
         before: Option<Time>,
     ) -> Result<bool> {
         let update = sqlx::query(AssertSqlSafe(format!(
@@ -246,13 +249,15 @@ impl Store {
                          AND requested_at <= (SELECT greatest($2, max(erased_at)) FROM erasures
                              WHERE workspace_id = $1)
                          AND requested_at <= greatest($2, {ERASED_UNTIL})
-                     LIMIT $3))
+                         AND requested_at >= coalesce($3, '-infinity'::timestamptz)
+                     LIMIT $4))
                  RETURNING id
              ), extras AS (
                  DELETE FROM approval_extras WHERE approval_id = ANY (ARRAY(SELECT id FROM blanked))
              )
              SELECT FROM blanked"
         )));
-        self.take_step(update.bind(workspace_id).bind(before)).await
+        self.take_step(update.bind(workspace_id).bind(before).bind(from))
+            .await
     }
 }

@@ -5,7 +5,10 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use arrestor_net::trouble::Trouble;
+use tokio::runtime::Handle;
+use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep, timeout};
+use tokio_util::sync::CancellationToken;
 
 use super::{JOB_TIMEOUT, repeat, with_timeout};
 use crate::Shared;
@@ -14,13 +17,27 @@ use crate::store::projections::projector::Projector;
 use crate::store::retention::{Bookkeeper, Sweeper};
 
 /// The projector rests for this many times as long as a batch took, so that batches grow with the load.
-const REST_FACTOR: u32 = 20;
-const LONGEST_REST: Duration = Duration::from_secs(1);
+const REST_FACTOR: u32 = 30;
+const LONGEST_REST: Duration = Duration::from_secs(2);
+/// How often it looks for blocks that another replica has left behind.
+const LOOK_INTERVAL: Duration = Duration::from_secs(1);
 /// How long a step may take, which may be a round of all workspaces.
 const STEP_TIMEOUT: Duration = Duration::from_mins(15);
 
-/// Projects what is shipped. A reader who waits for that ends any rest.
+/// Runs the projector on a thread of its own, for as long as this future lives. A batch takes much
+/// computing, which on a shared thread would hold up kills.
 pub async fn project(shared: Arc<Shared>) {
+    let stop = CancellationToken::new();
+    let _stop_on_drop = stop.clone().drop_guard();
+    let runtime = Handle::current();
+    let work = move || runtime.block_on(stop.run_until_cancelled(project_for_ever(&shared)));
+    spawn_blocking(work)
+        .await
+        .expect("the projector does not panic");
+}
+
+/// Projects what is shipped. A reader who waits for that ends any rest.
+async fn project_for_ever(shared: &Shared) {
     let store = &shared.store;
     let mut projector = Projector::default();
     let mut trouble = Trouble::default();
@@ -32,8 +49,7 @@ pub async fn project(shared: Arc<Shared>) {
         }
         let rest = async {
             sleep((started.elapsed() * REST_FACTOR).min(LONGEST_REST)).await;
-            // The timeout finds what another replica has left behind.
-            timeout(LONGEST_REST, store.shipped.notified()).await.ok();
+            timeout(LOOK_INTERVAL, store.shipped.notified()).await.ok();
         };
         tokio::select! {
             () = rest => {}

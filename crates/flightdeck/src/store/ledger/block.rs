@@ -11,6 +11,7 @@ use super::records::StoredRecord;
 /// Reading one record means opening its whole block, so a large shipment is split.
 pub const MAX_BLOCK_RECORDS: usize = 512;
 const COMPRESSION_LEVEL: i32 = 1;
+const LARGE_BLOCK_BYTES: usize = 32 << 10;
 /// No shipment is as large, so a block that claims to be was made by someone else.
 const MAX_BLOCK_BYTES: usize = 64 << 20;
 /// The words that events have in common, so that a block of a few events is small too. It is part
@@ -30,7 +31,13 @@ impl NewBlock {
     /// Compresses the records, of which there must be at least one.
     pub fn pack(id: ChainId, records: Vec<NewRecord>) -> Self {
         let lines = Vec::from_iter(records.iter().map(|record| &record.bytes[..])).join(&b'\n');
-        let events = zstd::bulk::Compressor::with_dictionary(COMPRESSION_LEVEL, DICTIONARY)
+        // A large block soon has these words itself, and is compressed faster without them.
+        let dictionary = if lines.len() < LARGE_BLOCK_BYTES {
+            DICTIONARY
+        } else {
+            &[]
+        };
+        let events = zstd::bulk::Compressor::with_dictionary(COMPRESSION_LEVEL, dictionary)
             .and_then(|mut compressor| compressor.compress(&lines))
             .expect("any bytes can be compressed");
         let times = || records.iter().map(|record| record.occurred_at);
@@ -168,8 +175,12 @@ mod tests {
 
     #[test]
     fn a_block_gives_back_the_very_records_that_went_in() {
-        let events = ["{\"a\": \"é\"}\r", " {}", "\0"];
-        let (block, links) = stored(&events);
+        assert_comes_back(&["{\"a\": \"é\"}\r", " {}", "\0"]);
+        assert_comes_back(&["short", &"long".repeat(LARGE_BLOCK_BYTES)]);
+    }
+
+    fn assert_comes_back(events: &[&str]) {
+        let (block, links) = stored(events);
         let records = block.records();
         assert_eq!(records.len(), events.len());
         for ((record, event), link) in records.iter().zip(events).zip(links) {

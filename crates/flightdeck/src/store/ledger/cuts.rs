@@ -12,6 +12,7 @@ use serde_json::json;
 use sqlx::PgExecutor;
 
 use super::chains::{decode_head, encode_head};
+use super::records::Positions;
 use crate::error::{Error, Result};
 use crate::store::Store;
 use crate::store::change::{Change, event};
@@ -82,7 +83,7 @@ impl Store {
             let overdue = self.last_expired(&id, first, head, older_than - slack);
             if overdue.await? >= first {
                 let last = self.last_expired(&id, first, head, older_than).await?;
-                has_cut |= self.cut(&id, first, last, older_than).await?;
+                has_cut |= self.cut(&id, first..=last, older_than, retention).await?;
             }
         }
         Ok(has_cut)
@@ -123,8 +124,15 @@ impl Store {
             .await?)
     }
 
-    /// Seals and announces the cut of the records from `first` to `last`.
-    async fn cut(&self, id: &ChainId, first: i64, last: i64, older_than: Time) -> Result<bool> {
+    /// Seals and announces the cut of the records at these positions.
+    async fn cut(
+        &self,
+        id: &ChainId,
+        positions: Positions,
+        older_than: Time,
+        retention: Duration,
+    ) -> Result<bool> {
+        let (first, last) = positions.into_inner();
         // The time is read from the very bytes whose hash is sealed. So whoever backdates records in
         // the database gets no cut, or one that the chain does not continue from.
         let altered = || Error::Conflict(format!("record {last} of {id} was altered or removed"));
@@ -164,6 +172,7 @@ impl Store {
             "position": last,
             "hash": link.hash,
             "olderThan": older_than,
+            "retentionSeconds": retention.as_secs(),
         });
         change.record(&event(kind, &id.workspace_id, data).by("retention"));
         change.commit().await?;

@@ -113,20 +113,18 @@ macro_rules! candidates {
 }
 
 impl Store {
-    /// Finds up to `wanted` events below a place, newest first, in the blocks from `lowest` up.
+    /// Finds up to `wanted` events below a place, newest first.
     pub(super) async fn events_in_blocks(
         &self,
         filter: &Filter,
-        lowest: i64,
         below: Place,
         wanted: usize,
     ) -> Result<Vec<StoredEvent>> {
         let search = Search::new(filter);
         let mut found = Vec::new();
-        let Some((first, last)) = self.blocks_of_period(filter).await? else {
+        let Some((lowest, last)) = self.blocks_of_period(filter).await? else {
             return Ok(found);
         };
-        let lowest = lowest.max(first);
         let mut highest = below.sequence.min(last);
         let lowest_of_newest = lowest.max(highest.saturating_sub(NEWEST_BLOCKS));
         let has_terms = !search.all_of.is_empty() || search.any_of.is_some();

@@ -182,15 +182,14 @@ impl Store {
 
         // One event more than the limit shows whether another page follows.
         let wanted = paging.limit + 1;
-        let mut items = self.events_in_rows(&filter, below, wanted).await?;
+        let mut items = Vec::new();
         // Blocks hold what gateways have shipped, and none of that has an actor.
         if filter.actor.is_none() {
-            let lowest = items.get(wanted - 1).map_or(0, |last| last.sequence);
-            items.extend(
-                self.events_in_blocks(&filter, lowest, below, wanted)
-                    .await?,
-            );
+            items = self.events_in_blocks(&filter, below, wanted).await?;
         }
+        // Rows have no index of times, and the first release may have left very many.
+        let lowest = items.get(wanted - 1).map(|last| last.sequence);
+        items.extend(self.events_in_rows(&filter, lowest, below, wanted).await?);
         items.sort_by_key(|event| std::cmp::Reverse(Place::of(event)));
 
         let mut next_cursor = None;
@@ -204,6 +203,7 @@ impl Store {
     async fn events_in_rows(
         &self,
         filter: &Filter,
+        lowest: Option<i64>,
         below: Place,
         wanted: usize,
     ) -> Result<Vec<StoredEvent>> {
@@ -216,6 +216,7 @@ impl Store {
             ])),
         };
         let page = Listing::new("audit_records", key, Direction::Descending)
+            .filter("sequence >= ?", lowest)
             .filter("type = ANY (?)", filter.possible_types())
             .filter("workspace_id = ?", filter.workspace_id.as_ref())
             .filter("session_id = ?", filter.session_id.as_ref())

@@ -12,7 +12,7 @@ use uuid::Uuid;
 
 use super::block::{MAX_BLOCK_RECORDS, NewBlock, split_lines};
 use super::chains::{NewRecord, ShippedBlocks};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::store::change::{Change, event};
 use crate::store::projections::Batch;
 use crate::store::{Store, indexable, parse_id};
@@ -80,6 +80,7 @@ struct Arrival {
     stored_bytes: i64,
     /// Whether a replica of the first release must be able to read what is stored.
     needs_first_format: bool,
+    has_queued_blocks: bool,
 }
 
 impl Store {
@@ -95,8 +96,16 @@ impl Store {
         // 1. All that needs no chain comes before the lock, which kills wait for.
         let mut change = self.begin_routine().await?;
         let arrival = change.note_arrival(shipment, boot, end).await?;
+        if arrival.needs_first_format && arrival.has_queued_blocks {
+            // Rows are projected at once, and must not overtake those. The gateway tries again.
+            self.projections_wanted.notify_one();
+            return Err(Error::Unavailable(
+                "it is going back to the first format".into(),
+            ));
+        }
         let first_new_byte = arrival.stored_bytes.clamp(start, end);
-        let lines = Lines::sort(&shipment.lines[(first_new_byte - start) as usize..]);
+        let new_bytes = &shipment.lines[(first_new_byte - start) as usize..];
+        let lines = Lines::sort(new_bytes);
         change.store_content(&lines.content).await?;
         let blocks = if arrival.needs_first_format {
             Vec::new()
@@ -149,7 +158,7 @@ impl Store {
 
         if shipment.last {
             // The run's successor must find its spend in the totals. A timer makes up for a failure.
-            self.await_projections().await.ok();
+            self.await_projections(None).await.ok();
             self.close_calls_of_ended_runs().await.ok();
         }
         Ok((lines.events.len() + lines.unreadable.len()) as u64)
@@ -159,13 +168,12 @@ impl Store {
 impl Change<'_> {
     /// Notes that a run is stored up to `end`. Its row stays locked, so a repeat of the shipment waits.
     async fn note_arrival(&mut self, shipment: &Shipment, boot: Uuid, end: i64) -> Result<Arrival> {
-        // Blocks that are still queued must be projected first, so rows cannot follow them yet.
         let arrival = sqlx::query_as(
             "INSERT INTO shipments (boot) VALUES ($1)
              ON CONFLICT (boot) DO UPDATE SET shipped_at = now()
              RETURNING stored_bytes,
-                 (SELECT first_release_seen_at IS NOT NULL FROM storage_state)
-                     AND NOT EXISTS (SELECT FROM unprojected_blocks WHERE boot = $1) AS needs_first_format",
+                 (SELECT first_release_seen_at IS NOT NULL FROM storage_state) AS needs_first_format,
+                 EXISTS (SELECT FROM unprojected_blocks WHERE boot = $1) AS has_queued_blocks",
         );
         let arrival = arrival.bind(boot).fetch_one(&mut *self.sql).await?;
 

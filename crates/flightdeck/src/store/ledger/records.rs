@@ -114,7 +114,7 @@ pub async fn records_at(
     records.extend(blocks.iter().flat_map(StoredBlock::records));
     records.retain(|record| positions.contains(&record.link.position));
     records.sort_by_key(|record| record.link.position);
-    records.dedup_by_key(|record| record.link.position);
+    records.dedup_by_key(|record| record.link.as_head());
     Ok(records)
 }
 

@@ -50,12 +50,12 @@ pub struct BlockIndex<'a> {
 impl<'a> BlockIndex<'a> {
     pub fn add(&mut self, block: &'a StoredBlock, events: &[CallEvent]) {
         let sequence = block.sequence;
-        let mut terms = BTreeSet::from([Term::Workspace(&block.workspace_id).checksum()]);
+        let mut terms = vec![Term::Workspace(&block.workspace_id).checksum()];
         let mut hours = BTreeSet::new();
         for event in events {
-            terms.insert(Term::Type(&event.kind).checksum());
+            terms.push(Term::Type(&event.kind).checksum());
             if let Some(session_id) = &event.session_id {
-                terms.insert(Term::Session(session_id).checksum());
+                terms.push(Term::Session(session_id).checksum());
             }
             hours.insert(event.timestamp.timestamp() / 3600);
         }
@@ -66,6 +66,8 @@ impl<'a> BlockIndex<'a> {
             *first = sequence.min(*first);
             *last = sequence.max(*last);
         }
+        terms.sort_unstable();
+        terms.dedup();
         let terms = Vec::from_iter(terms.iter().map(i32::to_string)).join(",");
         self.rows.push(IndexRow {
             sequence,

@@ -2,7 +2,7 @@
 //!
 //! A shipment is acknowledged once its blocks are in the ledger. The projector derives these tables
 //! from them afterwards, in large batches and without a chain's lock. If that fails, the blocks stay
-//! queued, and gateways go on counting their spend themselves.
+//! queued, and budgets count them from there.
 
 pub mod activity;
 pub mod block_index;
@@ -12,6 +12,7 @@ mod key_spend;
 mod local_calls;
 mod overruns;
 pub mod projector;
+pub mod queued_spend;
 pub mod rebuild;
 mod totals;
 mod unfinished_calls;

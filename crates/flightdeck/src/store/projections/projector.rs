@@ -18,7 +18,7 @@ use crate::store::ledger::block::{StoredBlock, select_blocks, split_lines};
 use crate::store::ledger::ingest::{CallEvent, parse};
 
 /// A batch ends with the shipment that passes either of these.
-const BATCH_RECORDS: i64 = 20_000;
+const BATCH_RECORDS: i64 = 50_000;
 const BATCH_BLOCKS: i64 = 1000;
 /// Each takes a place in Postgres's table of locks.
 const BATCH_WORKSPACES: i64 = 100;
@@ -65,6 +65,15 @@ pub struct Projector {
     failing: HashMap<String, Failure>,
 }
 
+/// How much a batch has taken from the queue.
+#[derive(PartialEq, Eq)]
+enum Taken {
+    Nothing,
+    Some,
+    /// As much as a batch can.
+    Full,
+}
+
 struct Failure {
     retry_at: Instant,
     trouble: Trouble,
@@ -86,7 +95,10 @@ impl Projector {
         let mut has_more = false;
         if !waiting.is_empty() {
             match store.project(&waiting).await {
-                Ok(is_full) => has_more = is_full,
+                Ok(Taken::Nothing) => {}
+                Ok(taken) => {
+                    has_more = taken == Taken::Full || waiting.len() as i64 == BATCH_WORKSPACES
+                }
                 // It is not known whose fault this was.
                 Err(_) => self
                     .failing
@@ -102,8 +114,8 @@ impl Projector {
             let projected = store.project(std::slice::from_ref(id)).await;
             let job = format!("update the calls and totals of workspace `{id}`");
             match failure.trouble.note(&job, projected) {
-                Some(is_full) => {
-                    has_more |= is_full;
+                Some(taken) => {
+                    has_more |= taken == Taken::Full;
                     recovered.push(id.clone());
                 }
                 // A failure may take seconds, so the healthy workspaces get a turn after each.
@@ -128,10 +140,19 @@ impl Failure {
 }
 
 impl Store {
-    /// Projects the oldest blocks of those workspaces that nobody else is working on. It returns
-    /// whether the batch was full.
-    async fn project(&self, workspace_ids: &[String]) -> Result<bool> {
+    /// Projects the oldest blocks of those workspaces that nobody else is working on.
+    async fn project(&self, workspace_ids: &[String]) -> Result<Taken> {
+        // With one connection, a kill waits for the whole of a batch.
+        let most_records = if self.database.has_one_connection() {
+            BATCH_RECORDS / 25
+        } else {
+            BATCH_RECORDS
+        };
         let mut change = self.begin_routine().await?;
+        // Postgres hears nothing while a batch is read, and this transaction has locked no chain.
+        sqlx::query("SET LOCAL idle_in_transaction_session_timeout = '30s'")
+            .execute(&mut *change.sql)
+            .await?;
         let lock = sqlx::query_scalar(concat!(
             "SELECT id FROM unnest($1::text[]) id WHERE pg_try_advisory_xact_lock",
             projection_lock!("id")
@@ -148,9 +169,9 @@ impl Store {
              RETURNING sequence",
         );
         let take = take.persistent(false).bind(locked).bind(BATCH_BLOCKS);
-        let sequences: Vec<i64> = take.bind(BATCH_RECORDS).fetch_all(&mut *change.sql).await?;
+        let sequences: Vec<i64> = take.bind(most_records).fetch_all(&mut *change.sql).await?;
         if sequences.is_empty() {
-            return Ok(false);
+            return Ok(Taken::Nothing);
         }
         let query = sqlx::query_as(select_blocks!(
             "WHERE sequence = ANY ($1) ORDER BY sequence"
@@ -174,7 +195,10 @@ impl Store {
         change.commit().await?;
 
         let records: usize = events.iter().map(Vec::len).sum();
-        Ok(records as i64 >= BATCH_RECORDS || sequences.len() as i64 >= BATCH_BLOCKS)
+        if records as i64 >= most_records || sequences.len() as i64 >= BATCH_BLOCKS {
+            return Ok(Taken::Full);
+        }
+        Ok(Taken::Some)
     }
 
     /// Begins routine work on a workspace's projections, after the batch that is being written.
@@ -190,18 +214,19 @@ impl Store {
         }
     }
 
-    /// Waits until the projections hold what is in the ledger now, so that a list shows all that has
+    /// Waits until the projections, of one workspace or of all, hold what is in the ledger now, so that a list shows all that has
     /// been shipped. It waits only briefly, and not for a workspace that is far behind.
-    pub async fn await_projections(&self) -> Result<()> {
+    pub async fn await_projections(&self, workspace_id: Option<&str>) -> Result<()> {
         let deadline = Instant::now() + READER_PATIENCE;
         let mut awaited = i64::MAX;
         while Instant::now() < deadline {
             let query = sqlx::query_scalar(
                 "SELECT max(newest) FROM (
-                     SELECT max(sequence) AS newest FROM unprojected_blocks WHERE sequence <= $1
-                     GROUP BY workspace_id HAVING min(queued_at) > now() - 2 * $2) keeping_up",
+                     SELECT max(sequence) AS newest FROM unprojected_blocks
+                     WHERE sequence <= $1 AND ($3::text IS NULL OR workspace_id = $3)
+                     GROUP BY workspace_id HAVING min(queued_at) > now() - 4 * $2) keeping_up",
             );
-            let query = query.bind(awaited).bind(READER_PATIENCE);
+            let query = query.bind(awaited).bind(READER_PATIENCE).bind(workspace_id);
             let Some(newest) = query.fetch_one(&self.database.urgent).await? else {
                 break;
             };

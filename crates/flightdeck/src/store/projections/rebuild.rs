@@ -4,7 +4,7 @@
 //! budgets see the old tables until the new ones are whole, and shipments queue up meanwhile.
 
 use arrestor_rules::Time;
-use arrestor_rules::audit::{ChainId, kind};
+use arrestor_rules::audit::{ChainId, Head, Link, kind};
 use serde_json::json;
 use sqlx::{AssertSqlSafe, Connection, PgConnection};
 use uuid::Uuid;
@@ -17,7 +17,7 @@ use crate::store::Store;
 use crate::store::change::event;
 use crate::store::ledger::block::{StoredBlock, split_lines};
 use crate::store::ledger::ingest::parse;
-use crate::store::ledger::records::{Positions, blocks_at, pages, rows_at};
+use crate::store::ledger::records::{Positions, StoredRecord, blocks_at, pages, rows_at};
 
 /// Each table of totals, the column that says what a row is the total of, and the condition under
 /// which retention may have cut some of that row's events. `$2` is the time of the cut.
@@ -58,7 +58,7 @@ impl Store {
 
     /// Returns how many events it has read.
     pub async fn rebuild_projections(&self, workspace_id: &str, actor: &str) -> Result<u64> {
-        // This may take minutes, so it leaves the urgent connections alone.
+        // This may take minutes, so it takes a connection for searches, where there is one.
         let mut connection = self.database.searches.connection().await?;
         let begin = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = '30s';
             SET LOCAL idle_in_transaction_session_timeout = '1min'; SET LOCAL jit = off";
@@ -75,9 +75,12 @@ impl Store {
         rebuild.set_aside_old_tables().await?;
         let mut events = 0;
         for (id, head) in heads {
-            let first = cuts.get(&id).map_or(0, |cut| cut.head.position) + 1;
-            for page in pages(first..=head.position) {
-                events += rebuild.project_page(&id, &page).await?;
+            let mut read = cuts.get(&id).map(|cut| cut.head).unwrap_or_default();
+            for page in pages(read.position + 1..=head.position) {
+                events += rebuild.project_page(&id, &page, &mut read).await?;
+            }
+            if read != head {
+                return Err(broken_after(&id, read));
             }
         }
         rebuild.restore_what_the_ledger_lacks().await?;
@@ -126,10 +129,19 @@ impl Rebuild<'_> {
         .await
     }
 
-    /// Projects the rows of a page, and the blocks that end in it. It returns the number of events.
-    async fn project_page(&mut self, id: &ChainId, page: &Positions) -> Result<u64> {
+    /// Projects the rows of a page, and the blocks that end in it, which must all follow on from
+    /// what has been `read`. It returns the number of events.
+    async fn project_page(
+        &mut self,
+        id: &ChainId,
+        page: &Positions,
+        read: &mut Head,
+    ) -> Result<u64> {
         let rows = rows_at(&mut *self.sql, id, page).await?;
         let mut blocks = blocks_at(&mut *self.sql, id, page).await?;
+        blocks.retain(|block| page.contains(&block.last_position));
+        follow_chain(id, &rows, &blocks, read)?;
+
         // The projector will come to the queued ones.
         let queued =
             sqlx::query_scalar("SELECT sequence FROM unprojected_blocks WHERE workspace_id = $1");
@@ -137,9 +149,7 @@ impl Rebuild<'_> {
             .bind(self.workspace_id)
             .fetch_all(&mut *self.sql)
             .await?;
-        blocks.retain(|block| {
-            page.contains(&block.last_position) && !queued.contains(&block.sequence)
-        });
+        blocks.retain(|block| !queued.contains(&block.sequence));
 
         let lines = Vec::from_iter(blocks.iter().map(StoredBlock::lines));
         let mut index = BlockIndex::default();
@@ -204,4 +214,33 @@ impl Rebuild<'_> {
         )
         .await
     }
+}
+
+/// Moves `read` on over these records. Totals from a chain that lacks some would be too low.
+fn follow_chain(
+    id: &ChainId,
+    rows: &[StoredRecord],
+    blocks: &[StoredBlock],
+    read: &mut Head,
+) -> Result<()> {
+    let in_blocks = Vec::from_iter(blocks.iter().flat_map(StoredBlock::records));
+    let mut records = Vec::from_iter(rows.iter().chain(&in_blocks));
+    // A cut may lie within the first block.
+    records.retain(|record| record.link.position > read.position);
+    records.sort_by_key(|record| record.link.position);
+    for record in records {
+        let link = Link::after(id, *read, record.link.hmac, &record.event);
+        if link.as_head() != record.link.as_head() {
+            return Err(broken_after(id, *read));
+        }
+        *read = link.as_head();
+    }
+    Ok(())
+}
+
+fn broken_after(id: &ChainId, read: Head) -> Error {
+    Error::Conflict(format!(
+        "{id} is damaged after record {}, so nothing was rebuilt; `arrestor audit verify` says more",
+        read.position
+    ))
 }

@@ -1,7 +1,7 @@
 //! Adds a batch of events to the totals of sessions, callers, usage and spend.
 
 use std::borrow::Cow;
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 
 use arrestor_rules::Time;
 use arrestor_rules::audit::{CallData, Event, Outcome};
@@ -42,10 +42,10 @@ struct SessionTotals<'a> {
     refused: i64,
     latency_ms: i64,
     tokens: TokenTotals,
-    servers: BTreeSet<Text<'a>>,
-    tools: BTreeSet<Text<'a>>,
-    keys: BTreeSet<Text<'a>>,
-    planes: BTreeSet<Text<'a>>,
+    servers: Names<'a>,
+    tools: Names<'a>,
+    keys: Names<'a>,
+    planes: Names<'a>,
     /// The times of the first and the last event.
     seen: Option<(Time, Time)>,
 }
@@ -90,10 +90,10 @@ impl TokenTotals {
 impl<'a> SessionTotals<'a> {
     fn add(&mut self, event: &'a Event<CallData>) {
         if let Some(key_name) = event.key_name.as_deref() {
-            insert_name(&mut self.keys, key_name);
+            self.keys.insert(key_name);
         }
         if let Some(plane) = event.data.plane {
-            insert_name(&mut self.planes, plane.name());
+            self.planes.insert(plane.name());
         }
         let at = event.timestamp;
         let (first, last) = self.seen.unwrap_or((at, at));
@@ -113,8 +113,8 @@ impl<'a> SessionTotals<'a> {
             Some(Plane::A2a) => self.a2a_calls += calls,
             _ => {
                 self.tool_calls += calls;
-                insert_name(&mut self.servers, &data.server_id);
-                insert_name(&mut self.tools, &data.tool_name);
+                self.servers.insert(&data.server_id);
+                self.tools.insert(&data.tool_name);
             }
         }
 
@@ -135,17 +135,25 @@ impl<'a> SessionTotals<'a> {
     }
 }
 
-/// Adds a name to the set, unless it is empty.
-fn insert_name<'a>(names: &mut BTreeSet<Text<'a>>, name: &'a str) {
-    if !name.is_empty() {
-        names.insert(indexable(name));
-    }
-}
+/// A sorted set of names. Most have one or two, for which a list is far cheaper than a tree.
+#[derive(Default)]
+struct Names<'a>(Vec<Text<'a>>);
 
-/// Joins the names with line breaks, which indexable text never contains.
-fn as_lines(names: &BTreeSet<Text<'_>>) -> String {
-    let names: Vec<&str> = names.iter().map(|name| &**name).collect();
-    names.join("\n")
+impl<'a> Names<'a> {
+    /// Adds a name, unless it is empty.
+    fn insert(&mut self, name: &'a str) {
+        let name = indexable(name);
+        if !name.is_empty()
+            && let Err(place) = self.0.binary_search(&name)
+        {
+            self.0.insert(place, name);
+        }
+    }
+
+    /// Joins the names with line breaks, which indexable text never contains.
+    fn as_lines(&self) -> String {
+        self.0.join("\n")
+    }
 }
 
 /// The day that a call is charged to. That is the day on which it was reserved, which its id tells.
@@ -295,10 +303,10 @@ impl<'a> Totals<'a> {
         let mut keys = Vec::new();
         let mut planes = Vec::new();
         for session in &sessions {
-            servers.push(as_lines(&session.servers));
-            tools.push(as_lines(&session.tools));
-            keys.push(as_lines(&session.keys));
-            planes.push(as_lines(&session.planes));
+            servers.push(session.servers.as_lines());
+            tools.push(session.tools.as_lines());
+            keys.push(session.keys.as_lines());
+            planes.push(session.planes.as_lines());
         }
         let (first_seen, last_seen): (Vec<_>, Vec<_>) =
             sessions.iter().map(|session| session.seen.unzip()).unzip();

@@ -56,15 +56,21 @@ impl Store {
     }
 
     /// An approval stays while it can be decided or claimed, and for as long as its call does.
-    pub(super) async fn delete_approvals(&self, workspace_id: &str, before: Time) -> Result<bool> {
+    pub(super) async fn delete_approvals(
+        &self,
+        workspace_id: &str,
+        from: Option<Time>,
+        before: Time,
+    ) -> Result<bool> {
         let delete = sqlx::query(AssertSqlSafe(format!(
             "WITH deleted AS (
                  DELETE FROM approvals WHERE id = ANY (ARRAY(
                      SELECT id FROM approvals
                      WHERE workspace_id = $1 AND requested_at < $2 AND {HAS_ENDED}
+                         AND requested_at >= coalesce($3, '-infinity'::timestamptz)
                          AND greatest(decided_at, claimed_at) < $2
                          AND NOT EXISTS (SELECT FROM calls WHERE calls.id = waiter OFFSET 0)
-                     ORDER BY requested_at LIMIT $3))
+                     ORDER BY requested_at LIMIT $4))
                  RETURNING id
              ), extras AS (
                  DELETE FROM approval_extras WHERE approval_id = ANY (ARRAY(SELECT id FROM deleted))
@@ -73,6 +79,7 @@ impl Store {
              )
              SELECT FROM deleted"
         )));
-        self.take_step(delete.bind(workspace_id).bind(before)).await
+        self.take_step(delete.bind(workspace_id).bind(before).bind(from))
+            .await
     }
 }

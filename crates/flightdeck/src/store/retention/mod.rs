@@ -28,6 +28,8 @@ const ROWS_PER_STEP: i64 = 2000;
 /// A workspace is looked at ten times within its shortest retention, but within these bounds.
 const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_mins(1);
+/// An approval may wait for a week, and its grant for another.
+const APPROVALS_LOOK_BACK: Duration = Duration::from_hours(15 * 24);
 
 type Statement<'a> = sqlx::query::Query<'a, Postgres, PgArguments>;
 
@@ -53,6 +55,8 @@ struct Occasion {
 struct Sweep {
     /// When it last had nothing more to delete.
     finished_at: Option<Instant>,
+    /// The retention under which it last had nothing more to delete.
+    caught_up_with: Option<Retention>,
     trouble: Trouble,
 }
 
@@ -103,7 +107,15 @@ impl Sweeper {
                 continue;
             }
             let job = format!("apply the retention of workspace `{}`", workspace.id);
-            if sweep.trouble.note(&job, store.sweep(workspace).await) == Some(true) {
+            let retention = workspace.retention().ok();
+            let has_caught_up = sweep.caught_up_with == retention;
+            let swept = sweep
+                .trouble
+                .note(&job, store.sweep(workspace, has_caught_up).await);
+            if swept == Some(false) {
+                sweep.caught_up_with = retention;
+            }
+            if swept == Some(true) {
                 sweep.finished_at = None;
                 has_more = true;
             } else {
@@ -147,22 +159,31 @@ impl Sweeper {
 
 impl Store {
     /// Takes one step of each kind, even if another fails. It returns whether more may be left.
-    async fn sweep(&self, workspace: &Workspace) -> Result<bool> {
+    async fn sweep(&self, workspace: &Workspace, has_caught_up: bool) -> Result<bool> {
         let id = &workspace.id;
         let now: Time = sqlx::query_scalar("SELECT now()")
             .fetch_one(&self.database.urgent)
             .await?;
         let retention = workspace.retention()?;
 
+        // Approvals have no index by workspace. Once the oldest are done, only those are looked at
+        // that may have ended or expired since.
+        let approvals_from = |period: Option<Duration>| {
+            has_caught_up.then(|| now - period.unwrap_or_default() - APPROVALS_LOOK_BACK)
+        };
         let content_before = now - retention.of_captured_content();
         let arguments_before = retention.content.map(|period| now - period);
         let mut steps = vec![
             self.delete_content(id, content_before).await,
-            self.erase_old_arguments(id, arguments_before).await,
+            self.erase_old_arguments(id, approvals_from(retention.content), arguments_before)
+                .await,
         ];
         if let Some(period) = retention.calls {
             steps.push(self.delete_calls(id, now - period).await);
-            steps.push(self.delete_approvals(id, now - period).await);
+            steps.push(
+                self.delete_approvals(id, approvals_from(Some(period)), now - period)
+                    .await,
+            );
         }
         // The first release would export a cut chain as a broken one, and takes no projection lock.
         let waits_for_upgrade = retention.calls.or(retention.audit).is_some();
