@@ -53,9 +53,12 @@ async fn a_projection_that_fails_blocks_no_spool_and_budgets_stay_exact() {
         .items("calls?workspace_id=globex&outcome=success", 1)
         .await;
 
-    // The totals say how far they reach, so the gateway counts the other two calls itself.
-    let just_queued = "UPDATE unprojected_blocks SET queued_at = now() + interval '1 minute'";
-    arrestor.postgres.execute(just_queued).await;
+    assert_eq!(spend(&arrestor, "run").await.unwrap().session_calls, 3);
+    // A long and young queue is not read. The totals then say how far they reach, and the gateway
+    // counts the other two calls itself.
+    let heavy_load =
+        "UPDATE unprojected_blocks SET records = 5000, queued_at = now() + interval '1 minute'";
+    arrestor.postgres.execute(heavy_load).await;
     let during = spend(&arrestor, "run").await.unwrap();
     assert_eq!(during.session_calls, 1);
     let stored = "SELECT stored_bytes FROM shipments";
@@ -88,7 +91,7 @@ async fn a_projection_that_fails_blocks_no_spool_and_budgets_stay_exact() {
 }
 
 #[tokio::test]
-async fn totals_include_the_queue_once_the_projections_are_behind() {
+async fn totals_include_the_queued_calls_of_a_gateway_that_has_gone() {
     let arrestor = without_gateways().await;
     let paid = |session: &str| PastCall {
         dollars: Some(1.0),
@@ -98,13 +101,10 @@ async fn totals_include_the_queue_once_the_projections_are_behind() {
     arrestor.await_count(QUEUED_BLOCKS, 0).await;
     arrestor.postgres.execute(BREAK_ACME).await;
 
-    let a_minute_passes =
-        "UPDATE unprojected_blocks SET queued_at = queued_at - interval '1 minute'";
     let mut spent = Spend::default();
     for calls in [2, 3] {
         // No gateway is left that could count these.
         let boot = arrestor.ship(&[paid("run"), paid("other")]).await;
-        arrestor.postgres.execute(a_minute_passes).await;
         spent = spend(&arrestor, "run").await.unwrap();
         assert_eq!(
             (spent.session_calls, spent.key_day_calls),

@@ -45,14 +45,13 @@ pub mod usage;
 pub mod workspaces;
 
 use std::borrow::Cow;
-use std::collections::HashMap;
 
 use arrestor_net::seal::KeyRing;
 use arrestor_rules::audit::ChainKeys;
 use database::Database;
 use lock_queues::LockQueues;
 use projections::queued_spend::QueuedSpend;
-use tokio::sync::{Mutex, Notify};
+use tokio::sync::Notify;
 use uuid::Uuid;
 
 use crate::error::{Error, Result};
@@ -63,8 +62,7 @@ const MAX_INDEXED_CHARS: usize = 512;
 pub struct Store {
     database: Database,
     known_gaps: gaps::KnownGaps,
-    /// By workspace, for those whose projections are behind.
-    queued_spend: Mutex<HashMap<String, QueuedSpend>>,
+    queued_spend: QueuedSpend,
     /// The queues for changes that people ask for. Routine work has queues of its own, so that a
     /// kill never waits behind much of it.
     people_queues: LockQueues,
@@ -100,7 +98,7 @@ impl Store {
         let store = Self {
             database: Database::open(url, connections).await?,
             known_gaps: gaps::KnownGaps::default(),
-            queued_spend: Mutex::default(),
+            queued_spend: QueuedSpend::default(),
             people_queues: LockQueues::default(),
             routine_queues: LockQueues::default(),
             chain_keys: ChainKeys::new(master_key.for_purpose("audit-chain").keys()),

@@ -7,6 +7,8 @@ use arrestor_wire::{Spend, SpendRequest};
 use super::Store;
 use crate::error::{Error, Result};
 
+const SHORT_QUEUE_RECORDS: i64 = 2000;
+
 #[derive(sqlx::FromRow)]
 struct SpendRow {
     session_calls: i64,
@@ -22,9 +24,12 @@ struct SpendRow {
     /// By run, how far the totals and the queue of blocks reach together.
     #[sqlx(json)]
     stored: HashMap<String, u64>,
-    /// The workspace's queue of blocks, if it has waited for longer than the projector rests.
-    overdue_queue: Vec<i64>,
-    /// Whether a gateway that is no longer running has shipped some of those.
+    /// The workspace's blocks that wait for the projector.
+    queue: Vec<i64>,
+    queued_records: i64,
+    /// Whether they have waited for longer than the projector rests.
+    is_overdue: bool,
+    /// Whether a gateway that is no longer running has shipped some of them.
     lacks_ended_run: bool,
 }
 
@@ -48,21 +53,13 @@ impl Store {
     /// spool that counts. Gateways add what lies beyond.
     pub async fn spend(&self, request: &SpendRequest) -> Result<Spend> {
         let row = self.read_spend(request).await?;
-        if row.overdue_queue.is_empty() {
-            if let Ok(mut queues) = self.queued_spend.try_lock() {
-                queues.remove(&request.workspace_id);
+        // Under heavy load the queue is long, and is about to be projected anyway.
+        let is_short = row.queued_records <= SHORT_QUEUE_RECORDS;
+        if !row.queue.is_empty() && (is_short || row.is_overdue || row.lacks_ended_run) {
+            let totals = row.totals(&row.stored);
+            if let Some(spend) = self.with_queued_spend(totals, request, &row.queue).await? {
+                return Ok(spend);
             }
-            return Ok(row.totals(&row.projected));
-        }
-
-        // It is read again under the lock, so that the sums never have blocks that the row lacks.
-        let mut queues = self.queued_spend.lock().await;
-        let row = self.read_spend(request).await?;
-        let queued = queues.entry(request.workspace_id.clone()).or_default();
-        if !row.overdue_queue.is_empty() && queued.follow(self, &row.overdue_queue).await? {
-            let mut spend = row.totals(&row.stored);
-            queued.add_to(&mut spend, request);
-            return Ok(spend);
         }
         // A running gateway counts what the totals lack of its own calls. Nobody may count these.
         if row.lacks_ended_run {
@@ -77,7 +74,7 @@ impl Store {
     async fn read_spend(&self, request: &SpendRequest) -> Result<SpendRow> {
         let query = sqlx::query_as(
             "SELECT coalesce(sent_count, 0) AS session_calls, \
-                 coalesce(sessions.cost, 0) AS session_cost, spent.*, key_spent.*, runs.*, queue.*
+                 coalesce(sessions.cost, 0) AS session_cost, spent.*, key_spent.*, runs.*, waiting.*
              FROM (SELECT coalesce(sum(cost) FILTER (WHERE day = $3::date), 0)::bigint AS day_cost,
                        coalesce(sum(cost), 0)::bigint AS month_cost
                    FROM spend WHERE workspace_id = $1 \
@@ -95,13 +92,13 @@ impl Store {
                      coalesce(jsonb_object_agg(boot, stored_bytes), '{}') AS stored
                  FROM shipments WHERE shipped_at > now() - interval '25 hours') runs
              CROSS JOIN (
-                 SELECT coalesce(array_agg(sequence ORDER BY sequence), '{}') AS overdue_queue,
+                 SELECT coalesce(array_agg(sequence ORDER BY sequence), '{}') AS queue,
+                     coalesce(sum(records), 0) AS queued_records,
+                     coalesce(min(queued_at) < now() - interval '5 seconds', false) AS is_overdue,
                      coalesce(bool_or(boot NOT IN (
                          SELECT boot FROM gateways WHERE NOT has_left AND live_until > now())), false)
                          AS lacks_ended_run
-                 FROM unprojected_blocks WHERE workspace_id = $1 AND now() - interval '5 seconds' > (
-                     SELECT queued_at FROM unprojected_blocks WHERE workspace_id = $1
-                     ORDER BY sequence LIMIT 1)) queue
+                 FROM unprojected_blocks WHERE workspace_id = $1) waiting
              LEFT JOIN sessions ON workspace_id = $1 AND session_id = $2",
         );
         Ok(query

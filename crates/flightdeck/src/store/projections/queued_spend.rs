@@ -1,14 +1,15 @@
 //! What the blocks that wait for the projector will add to the budgets' totals.
 //!
-//! It is worked out only while a workspace's projections are stuck or being rebuilt, so that its
-//! budgets stay exact for gateways that have not made those calls themselves.
+//! A gateway counts its own calls until the totals have them. These sums keep budgets exact for
+//! every other gateway too, such as its successor.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use arrestor_rules::audit::Outcome;
 use arrestor_rules::call::Plane;
 use arrestor_wire::{Spend, SpendRequest};
 use chrono::{Datelike, NaiveDate};
+use tokio::sync::Mutex;
 
 use super::key_spend::Added;
 use super::totals::day_of;
@@ -20,36 +21,64 @@ use crate::store::ledger::ingest::{CallEvent, parse};
 /// How many more blocks one request reads. The next one goes on from there.
 const BLOCKS_PER_REQUEST: usize = 100;
 
-/// The sums of one workspace's queue, from its first block on.
+/// The sums of the queued blocks that have been read, by workspace and sequence number.
 #[derive(Default)]
-pub struct QueuedSpend {
-    /// The blocks that are summed up, in order.
-    sequences: Vec<i64>,
+pub struct QueuedSpend(Mutex<HashMap<String, BTreeMap<i64, BlockSpend>>>);
+
+#[derive(Default)]
+struct BlockSpend {
     sessions: HashMap<String, Added>,
     /// By day, and then by caller.
     days: HashMap<NaiveDate, HashMap<String, Added>>,
 }
 
-impl QueuedSpend {
-    /// Brings the sums up to a queue of these blocks. It returns whether they then cover all of it.
-    pub async fn follow(&mut self, store: &Store, queue: &[i64]) -> Result<bool> {
-        if !queue.starts_with(&self.sequences) {
-            *self = Self::default();
-        }
-        let unread = &queue[self.sequences.len()..];
-        let next = &unread[..unread.len().min(BLOCKS_PER_REQUEST)];
-        if !next.is_empty() {
+impl Store {
+    /// Adds these blocks, which are in order, to `spend`. It returns `None` if too many are unread.
+    pub async fn with_queued_spend(
+        &self,
+        mut spend: Spend,
+        request: &SpendRequest,
+        queue: &[i64],
+    ) -> Result<Option<Spend>> {
+        // One request reads a block, and the others wait for its sums.
+        let mut workspaces = self.queued_spend.0.lock().await;
+        let known = workspaces.entry(request.workspace_id.clone()).or_default();
+        let oldest = queue.first().unwrap_or(&i64::MAX);
+        *known = known.split_off(oldest);
+
+        let unread = queue
+            .iter()
+            .filter(|sequence| !known.contains_key(sequence));
+        let unread = Vec::from_iter(unread.take(BLOCKS_PER_REQUEST));
+        if !unread.is_empty() {
             let query = sqlx::query_as(select_blocks!("WHERE sequence = ANY ($1)"));
-            let query = query.persistent(false).bind(next);
-            let blocks: Vec<StoredBlock> = query.fetch_all(&store.database.lookups).await?;
-            for block in blocks {
-                split_lines(&block.lines())
-                    .filter_map(parse)
-                    .for_each(|event| self.add(&event));
-            }
-            self.sequences.extend(next);
+            let query = query.persistent(false).bind(unread);
+            let blocks: Vec<StoredBlock> = query.fetch_all(&self.database.lookups).await?;
+            known.extend(
+                blocks
+                    .iter()
+                    .map(|block| (block.sequence, BlockSpend::of(block))),
+            );
         }
-        Ok(self.sequences.len() == queue.len())
+
+        let today = request.day.parse().unwrap_or_default();
+        for sequence in queue {
+            let Some(block) = known.get(sequence) else {
+                return Ok(None);
+            };
+            block.add_to(&mut spend, request, today);
+        }
+        Ok(Some(spend))
+    }
+}
+
+impl BlockSpend {
+    fn of(block: &StoredBlock) -> Self {
+        let mut sums = Self::default();
+        for event in split_lines(&block.lines()).filter_map(parse) {
+            sums.add(&event);
+        }
+        sums
     }
 
     fn add(&mut self, event: &CallEvent) {
@@ -77,7 +106,7 @@ impl QueuedSpend {
         }
     }
 
-    pub fn add_to(&self, spend: &mut Spend, request: &SpendRequest) {
+    fn add_to(&self, spend: &mut Spend, request: &SpendRequest, today: NaiveDate) {
         let session = request
             .session_id
             .as_ref()
@@ -86,7 +115,6 @@ impl QueuedSpend {
         spend.session_calls += session.calls as u64;
         spend.session_cost += session.cost as u64;
 
-        let today: NaiveDate = request.day.parse().unwrap_or_default();
         for (day, callers) in &self.days {
             let cost: i64 = callers.values().map(|caller| caller.cost).sum();
             let caller = request.key_name.as_ref().and_then(|name| callers.get(name));
