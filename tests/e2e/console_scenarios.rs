@@ -67,6 +67,7 @@ scenarios! {
     settings_and_rules_are_tried_before_they_are_saved: "triesBeforeSaving",
     what_has_failed_or_run_out_shows_as_such: "seesState",
     slips_in_names_and_dates_are_refused_at_their_fields: "isKeptFromSlips",
+    captured_content_is_read_on_record_and_erased: "readsAndErasesContent",
 }
 
 // Every page fits its screen, keeps markup as text and passes axe-core.

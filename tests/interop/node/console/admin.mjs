@@ -303,3 +303,35 @@ export async function isKeptFromSlips(person, arrestor) {
   await person.readsNotice("Revoked.");
   assert.equal((await arrestor.send("run", "lookup", {}, secret)).status, 401);
 }
+
+export async function readsAndErasesContent(person, arrestor) {
+  await arrestor.configure({ "capture.content": "all" });
+  const customer = "<img src=x onerror=alert(1)> Zoë";
+  const capture = async (session) => {
+    await arrestor.send(session, "lookup", { customer });
+    const find = async () => (await arrestor.list(`calls?session_id=${session}&outcome=success`))[0];
+    return eventually(`the call of ${session}`, find);
+  };
+  const erased = await capture("erased");
+  const kept = await capture("kept");
+
+  await person.open(`/call?workspace_id=acme&id=${erased.id}`);
+  await person.sees(customer, person.page.locator("#captured"));
+  await assertAccessible(person.page);
+  const readings = await arrestor.list("audit/events?type=CONTENT_READ");
+  assert.equal(readings.length, 1);
+
+  // A session's page shows no content, so only its export is a reading.
+  await person.open("/session?workspace_id=acme&session_id=erased");
+  await person.waitsForRefresh();
+  assert.equal((await arrestor.list("audit/events?type=CONTENT_READ")).length, 1);
+  assert.match(await person.downloads("Export JSON"), /Zoë/);
+  assert.equal((await arrestor.list("audit/events?type=CONTENT_READ")).length, 2);
+
+  await person.does("Erase content", null, { words: ["Session erased in acme", "for good"] });
+  await person.readsNotice("Erased.");
+  await person.open(`/call?workspace_id=acme&id=${erased.id}`);
+  await person.sees("No content of this call is stored.");
+  await person.open(`/call?workspace_id=acme&id=${kept.id}`);
+  await person.sees(customer, person.page.locator("#captured"));
+}
