@@ -64,6 +64,9 @@ CREATE TABLE ledger_hours (
     PRIMARY KEY (hour, workspace_id)
 ) WITH (fillfactor = 70);
 
+-- One batch may update every row of a page. With room for that, the table does not grow as it is updated.
+ALTER TABLE usage SET (fillfactor = 50);
+
 -- Model calls, summed as in `usage` but over all sessions.
 CREATE TABLE usage_days (LIKE usage) WITH (fillfactor = 70);
 ALTER TABLE usage_days DROP session_id, ADD PRIMARY KEY (workspace_id, day, key_name, provider_id, model);

@@ -275,11 +275,21 @@ async fn erasing_takes_content_and_approvals_arguments_and_the_audit_still_verif
     call(&arrestor, "other", "lookup", json!({})).await.ok();
     only_call(admin, "session_id=other").await;
 
+    for (session, workspace, advice) in [
+        ("Run", "acme", "check its spelling"),
+        ("run", "globex", "workspace `acme` has one"),
+    ] {
+        let slip = ["erase", "--session", session, "--workspace", workspace];
+        assert_says(&run(&mut arrestor.cli(&slip)).await.success(), advice);
+    }
+
     let erase = ["erase", "--session", "run", "--reason", "a customer asked"];
     let erased = run(&mut arrestor.cli(&erase)).await.success();
     assert_says(&erased, "Calls: 1, approvals: 1");
+    assert_says(&erased, "keep their arguments until they end: 1");
+    assert!(!erased.contains("no session"), "{erased}");
     assert_has(
-        &admin.event("CONTENT_ERASED").await,
+        &admin.events("CONTENT_ERASED", 3).await[0],
         json!({ "actor": "owner", "sessionId": "run", "data": { "openApprovals": 1, "reason": "a customer asked" } }),
     );
     assert_eq!(
@@ -293,8 +303,10 @@ async fn erasing_takes_content_and_approvals_arguments_and_the_audit_still_verif
     let ended = admin.get(&format!("approvals/{ended_id}")).await.ok();
     assert_has(
         &ended,
-        json!({ "arguments": null, "argumentsErased": true }),
+        json!({ "arguments": null, "argumentsErased": true, "argumentsBytes": 0 }),
     );
+    let list = ["approvals", "list", "--status", "all"];
+    assert_says(&run(&mut arrestor.cli(&list)).await.success(), "erased");
     assert_says(
         &arrestor
             .console_page(&format!("approval?id={ended_id}"))

@@ -212,6 +212,21 @@ async fn a_cut_chain_verifies_and_a_cut_that_was_not_announced_shows() {
     verify(&arrestor, &["--checkpoint", "early.json"])
         .await
         .fails(2, "retention has removed");
+    // An archive job that comes too late fails, and one for a later period does not.
+    let late = [
+        "audit",
+        "export",
+        "--workspace",
+        "acme",
+        "--from",
+        "2020-01-01",
+    ];
+    run(&mut arrestor.cli(&late))
+        .await
+        .fails(3, "Retention has removed records from before");
+    let now = Utc::now().to_rfc3339();
+    arrestor.export("now.jsonl", &["--from", &now]).await;
+
     let mut in_python = python("python", "verify_export.py");
     in_python
         .arg(arrestor.path("export.jsonl"))
@@ -260,6 +275,25 @@ async fn a_cut_chain_verifies_and_a_cut_that_was_not_announced_shows() {
         AND position = (SELECT min(position) FROM audit_records WHERE type = 'AUDIT_CUT')";
     arrestor.postgres.execute(cut_further).await;
     verify(&arrestor, &[]).await.fails(1, "acme/main");
+}
+
+#[tokio::test]
+async fn a_shorter_retention_says_what_it_will_delete() {
+    let arrestor = Deployment::with(Setup {
+        gateways: 0,
+        ..Setup::settings(json!({ "retention.calls": "30d" }))
+    })
+    .await;
+    let settings = json!({ "retention.calls": "90d", "retention.audit": "1y" });
+    let fleet = json!({ "workspaces": [{ "id": "acme", "settings": settings }] });
+    let report = arrestor
+        .admin
+        .post("config/import?dry_run=true", fleet)
+        .await;
+    assert_eq!(
+        report.ok()["notes"],
+        json!(["workspace `acme`: audit records older than 1y will be deleted for good"])
+    );
 }
 
 #[tokio::test]

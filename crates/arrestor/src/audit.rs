@@ -56,7 +56,7 @@ pub struct VerifyOptions {
     checkpoint: Vec<PathBuf>,
 }
 
-pub async fn export(options: ExportOptions) -> anyhow::Result<()> {
+pub async fn export(options: ExportOptions) -> anyhow::Result<ExitCode> {
     let admin = options.admin.connect()?;
     let scope = [
         ("workspace_id", options.workspace),
@@ -93,7 +93,15 @@ pub async fn export(options: ExportOptions) -> anyhow::Result<()> {
     } else if lines == 0 {
         print_stderr("No audit record matches, so the export is empty.\n");
     }
-    Ok(())
+    // A job that archives too late must not pass unnoticed.
+    if let Some(time) = response.headers().get("x-expired-before") {
+        print_stderr(format_args!(
+            "Retention has removed records from before {}, so some of this period may be missing.\n",
+            time.to_str()?
+        ));
+        return Ok(ExitCode::from(3));
+    }
+    Ok(ExitCode::SUCCESS)
 }
 
 pub fn verify(options: &VerifyOptions) -> ExitCode {

@@ -112,7 +112,7 @@ async fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Audit(audit::Command::Events(options)) => {
             return oncall::events::run(options).await;
         }
-        Command::Audit(audit::Command::Export(options)) => audit::export(options).await,
+        Command::Audit(audit::Command::Export(options)) => return audit::export(options).await,
         Command::Audit(audit::Command::Verify(options)) => return Ok(audit::verify(&options)),
         Command::Sessions(options) => return oncall::sessions::run(options).await,
         Command::Calls(options) => return oncall::calls::run(options).await,

@@ -63,6 +63,9 @@ pub fn tabulate<const N: usize>(
         rows.push(columns.map(|(_, name)| {
             let text = cell(item.member(name));
             match name {
+                "arguments" if cell(item.member("argumentsErased")) == "true" => {
+                    "(expired, or erased)".to_owned()
+                }
                 // A list leaves out large arguments, and they must not pass for none.
                 "arguments" if text.is_empty() => "(too large; see `approvals show`)".to_owned(),
                 "arguments" => excerpt(&text),

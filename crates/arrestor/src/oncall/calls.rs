@@ -26,7 +26,7 @@ pub enum Command {
 /// The fields are named as the API's parameters are.
 #[derive(clap::Args, Serialize)]
 pub struct Filter {
-    /// Any part of the tool, server, session, caller, code, id or trace id, in any letter case
+    /// Any part of the tool, server, session, caller, code, id or trace id, in any letter case. Captured content is not searched
     #[arg(long, value_name = "TEXT")]
     search: Option<String>,
     /// Any of success, error, refused, blocked, not_sent, unknown, held and running, with commas
@@ -98,6 +98,9 @@ fn describe_call(call: &Object) -> String {
         "traceId",
     ];
     let mut text = member_lines(call, &names);
+    if cell(call.member("hasContent")) == "true" && call.member("content").is_none() {
+        text += "Its content was captured. Only a role that may approve or kill can read it.\n";
+    }
     let content = call.object("content").unwrap_or_default();
     for part in ["arguments", "result"] {
         let captured = content.object(part).unwrap_or_default();

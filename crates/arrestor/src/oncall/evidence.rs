@@ -46,9 +46,9 @@ fn describe_erasure(erased: &Object) -> String {
     let calls = cell(erased.member("calls"));
     let approvals = cell(erased.member("approvals"));
     let mut text = format!("Erased. Calls: {calls}, approvals: {approvals}\n");
-    let open = cell(erased.member("openApprovals"));
-    if open != "0" {
-        text += &format!("Approvals that keep their arguments until they end: {open}\n");
+    let notes = cell(erased.member("notes"));
+    if !notes.is_empty() {
+        text += &format!("Note: {notes}\n");
     }
     text
 }

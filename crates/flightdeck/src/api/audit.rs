@@ -10,8 +10,8 @@ use super::output::JsonLines;
 use super::route::{Route, route};
 use crate::error::Result;
 use crate::service::Service;
-use crate::service::audit::{AuditEvent, Rebuilt};
-use crate::store::content::Erased;
+use crate::service::audit::{AuditEvent, Evidence, Rebuilt};
+use crate::service::content::Erasure;
 use crate::store::ledger::events::Filter;
 use crate::store::ledger::export::Scope;
 use crate::store::listing::{List, Paging};
@@ -77,8 +77,8 @@ async fn export_events(service: Service, Query(filter): Query<Filter>) -> Result
     service.export_events(filter).await.map(JsonLines::of)
 }
 
-async fn export_evidence(service: Service, Query(scope): Query<Scope>) -> Result<JsonLines> {
-    service.export_evidence(scope).await.map(JsonLines)
+async fn export_evidence(service: Service, Query(scope): Query<Scope>) -> Result<Evidence> {
+    service.export_evidence(scope).await
 }
 
 async fn checkpoints(
@@ -94,7 +94,7 @@ async fn erase(
     service: Service,
     Path(path): Path<IdPath>,
     Query(Reason { reason }): Query<Reason>,
-) -> Result<Json<Erased>> {
+) -> Result<Json<Erasure>> {
     service
         .erase_workspace_content(&path.id, reason.as_deref())
         .await

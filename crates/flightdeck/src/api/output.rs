@@ -8,6 +8,7 @@ use axum::body::Body;
 use axum::http::StatusCode;
 use axum::http::header::{CONTENT_TYPE, ETAG, X_CONTENT_TYPE_OPTIONS};
 use axum::response::{IntoResponse, Response};
+use chrono::SecondsFormat;
 use futures_util::TryStreamExt;
 use futures_util::stream::BoxStream;
 use schemars::JsonSchema;
@@ -15,6 +16,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use crate::error::{Error, Result};
+use crate::service::audit::Evidence;
 use crate::service::change::Changed;
 use crate::store::tag::Tag;
 
@@ -113,6 +115,35 @@ impl OperationOutput for JsonLines {
             200,
             json!({ "description": "JSON Lines", "content": { JSON_LINES: {} } }),
         )
+    }
+}
+
+const EXPIRED_BEFORE: &str = "X-Expired-Before";
+
+impl IntoResponse for Evidence {
+    fn into_response(self) -> Response {
+        let header = self.expired_before.map(|time| {
+            let time = time.to_rfc3339_opts(SecondsFormat::Millis, true);
+            [(EXPIRED_BEFORE, time)]
+        });
+        (header, JsonLines(self.lines)).into_response()
+    }
+}
+
+impl OperationOutput for Evidence {
+    type Inner = ();
+
+    fn inferred_responses(_: &mut GenContext, _: &mut Operation) -> Responses {
+        let header = json!({
+            "description": "Retention has removed records from before this time, and the period reaches that far back.",
+            "schema": { "type": "string", "format": "date-time" },
+        });
+        let response = json!({
+            "description": "JSON Lines",
+            "headers": { EXPIRED_BEFORE: header },
+            "content": { JSON_LINES: {} },
+        });
+        described(200, response)
     }
 }
 

@@ -12,9 +12,9 @@ use crate::error::Result;
 use crate::parameters::required;
 use crate::service::Service;
 use crate::service::change::Changed;
+use crate::service::content::Erasure;
 use crate::service::remarks::Reasoned;
 use crate::service::sessions::{KillRequest, SessionExport, SessionName};
-use crate::store::content::Erased;
 use crate::store::listing::{List, Paging};
 use crate::store::sessions::{Filter, Session};
 
@@ -171,7 +171,7 @@ async fn erase(
     Path(path): Path<IdPath>,
     Query(which): Query<Which>,
     Query(Reason { reason }): Query<Reason>,
-) -> Result<Json<Erased>> {
+) -> Result<Json<Erasure>> {
     let name = which.or(path);
     service
         .erase_session_content(&name, reason.as_deref())

@@ -288,9 +288,9 @@
       label: Keep calls and sessions for
       help: Ended approvals go with them. No budget's total is lowered, and no kill is lifted.
       control: amount
-      unset: ever
+      unset: no limit
     - key: retention.audit
       label: Keep the audit for
       help: Older records are deleted for good, so export what you need first. The rest still verifies.
       control: amount
-      unset: ever
+      unset: no limit

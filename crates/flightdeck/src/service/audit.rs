@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use arrestor_rules::Time;
 use arrestor_rules::audit::{Checkpoint, Record, SignedCheckpoint};
 use arrestor_rules::roles::Need;
 use futures_util::stream::BoxStream;
@@ -22,11 +23,17 @@ use crate::store::listing::{List, Paging};
 /// How long a request waits for its rebuild.
 const REBUILD_PATIENCE: Duration = Duration::from_secs(20);
 
+pub struct Evidence {
+    pub lines: BoxStream<'static, Result<Vec<u8>>>,
+    /// It is set if retention may have removed records of the period that was asked for.
+    pub expired_before: Option<Time>,
+}
+
 #[derive(Serialize, JsonSchema)]
 pub struct Rebuilt {
     /// If it is not, it goes on, and ends with the event `PROJECTIONS_REBUILT`.
     finished: bool,
-    /// How many events were read, once it is finished.
+    /// How many events about calls were read, once it is finished.
     events: Option<u64>,
 }
 
@@ -115,17 +122,15 @@ impl Service {
     }
 
     /// Streams the records of each chain as JSON Lines, followed by the chains' signed checkpoints.
-    pub async fn export_evidence(
-        self,
-        mut scope: Scope,
-    ) -> Result<BoxStream<'static, Result<Vec<u8>>>> {
+    pub async fn export_evidence(self, mut scope: Scope) -> Result<Evidence> {
         scope.workspace_id = self.scope(scope.workspace_id).await?;
         check_period(scope.from, scope.to)?;
         let mut lease = ExportLease::take(&self, scope.workspace_id.clone()).await?;
         let checkpoints = self.store().checkpoints(&scope).await?;
+        let expired_before = self.store().expired_before(&scope).await?;
 
         // Each page is a query of its own, so a slow reader holds no connection.
-        Ok(Box::pin(async_stream::try_stream! {
+        let lines = Box::pin(async_stream::try_stream! {
             for Checkpoint { id, first, position: last, .. } in &checkpoints {
                 for page in pages(*first..=*last) {
                     lease.renew_if_due().await?;
@@ -147,7 +152,11 @@ impl Service {
                 write_line(&mut lines, &self.sign(checkpoint));
             }
             yield lines;
-        }))
+        });
+        Ok(Evidence {
+            lines,
+            expired_before,
+        })
     }
 }
 

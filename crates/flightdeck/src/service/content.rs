@@ -28,6 +28,27 @@ pub struct CallWithContent {
     pub content: Option<Content>,
 }
 
+#[derive(Serialize, JsonSchema)]
+pub struct Erasure {
+    #[serde(flatten)]
+    erased: Erased,
+    /// Why the content that was meant may still be there.
+    notes: Vec<String>,
+}
+
+impl From<Erased> for Erasure {
+    fn from(erased: Erased) -> Self {
+        let mut notes = Vec::new();
+        if erased.open_approvals > 0 {
+            notes.push(format!(
+                "approvals that keep their arguments until they end: {}",
+                erased.open_approvals
+            ));
+        }
+        Self { erased, notes }
+    }
+}
+
 impl Service {
     pub fn may_read_content(&self) -> bool {
         self.actor.role.may(Need::Decide) || self.actor.role.may(Need::Kill)
@@ -67,7 +88,7 @@ impl Service {
         Ok(calls.into_iter().map(add_content).collect())
     }
 
-    pub async fn erase_workspace_content(&self, id: &str, reason: Option<&str>) -> Result<Erased> {
+    pub async fn erase_workspace_content(&self, id: &str, reason: Option<&str>) -> Result<Erasure> {
         self.authorize(Need::Configure, id)?;
         // What a deleted workspace has left behind can be erased too.
         self.store().check_known(id).await?;
@@ -75,6 +96,7 @@ impl Service {
         self.store()
             .erase_content(id, None, &self.actor.name, reason)
             .await
+            .map(Erasure::from)
     }
 
     /// The session need not be on record, since its content may still be in a gateway's spool.
@@ -82,14 +104,15 @@ impl Service {
         &self,
         name: &SessionName,
         reason: Option<&str>,
-    ) -> Result<Erased> {
+    ) -> Result<Erasure> {
         self.actor.require(Need::Configure)?;
         let id = name.id()?;
         let reason = remarks::reason(reason)?;
+        let known_in = self.workspaces_with_session(id.as_str()).await?;
         let workspace_id = match self.scope_of_history(name.workspace_id.clone()).await? {
             Some(named) => named,
             None => {
-                let mut candidates = self.workspaces_with_session(id.as_str()).await?;
+                let mut candidates = known_in.clone();
                 if candidates.is_empty() {
                     candidates = self.store().workspace_ids(None).await?;
                 }
@@ -97,9 +120,20 @@ impl Service {
             }
         };
         let store = self.store();
-        store
-            .erase_content(&workspace_id, Some(id.as_str()), &self.actor.name, reason)
-            .await
+        let erased =
+            store.erase_content(&workspace_id, Some(id.as_str()), &self.actor.name, reason);
+        let mut erasure = Erasure::from(erased.await?);
+
+        let has_found_nothing = erasure.erased.calls + erasure.erased.approvals == 0;
+        if has_found_nothing && !known_in.contains(&workspace_id) {
+            let advice = match known_in.first() {
+                Some(other) => format!("but workspace `{other}` has one"),
+                None => "so check its spelling".into(),
+            };
+            let note = format!("workspace `{workspace_id}` has no session of this id, {advice}");
+            erasure.notes.push(note);
+        }
+        Ok(erasure)
     }
 }
 

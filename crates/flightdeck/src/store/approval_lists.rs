@@ -53,7 +53,8 @@ macro_rules! approvals_with {
                  reason,
                  coalesce((SELECT cause FROM approval_voidings WHERE approval_id = id), voided_by) \
                  AS voided_by,
-                 channel, waited_ms, claimed_at, octet_length(arguments) AS arguments_bytes,
+                 channel, waited_ms, claimed_at,
+                 CASE WHEN arguments = 'null' THEN 0 ELSE octet_length(arguments) END AS arguments_bytes,
                  arguments = 'null' AS arguments_erased, ",
             $arguments,
             " AS arguments, coalesce((SELECT ",

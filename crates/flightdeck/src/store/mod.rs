@@ -36,7 +36,7 @@ pub mod retention;
 mod revocations;
 mod session_search;
 pub mod sessions;
-mod settings;
+pub mod settings;
 mod spend;
 pub mod tag;
 mod trial;

@@ -2,7 +2,7 @@
 
 use arrestor_rules::abilities::known_settings;
 use arrestor_rules::audit::{PLATFORM, kind};
-use arrestor_rules::settings::{InstallSettings, Overrides, WorkspaceSettings};
+use arrestor_rules::settings::{InstallSettings, Overrides, Retention, WorkspaceSettings};
 use serde_json::json;
 use sqlx::types::Json;
 
@@ -22,6 +22,12 @@ pub fn settings_under(prefix: &str, stored: &Overrides) -> Option<WorkspaceSetti
     let mut chosen = known_settings(stored);
     chosen.retain(|key, _| key.starts_with(prefix));
     WorkspaceSettings::resolve(&InstallSettings::default(), &chosen).ok()
+}
+
+/// The retention that a workspace's settings give. What cannot be read counts as not set.
+pub fn retention_in(stored: &Overrides) -> Retention {
+    let settings = settings_under("retention.", stored);
+    settings.map(|it| it.retention).unwrap_or_default()
 }
 
 impl Store {

@@ -68,6 +68,42 @@ impl Retention {
         let audit = self.audit.unwrap_or(Duration::MAX);
         self.of_captured_content().min(audit)
     }
+
+    /// Says what this retention deletes that an earlier one has kept.
+    pub fn losses_since(&self, earlier: &Self) -> Vec<String> {
+        let content = match self.content {
+            Some(_) => "captured content and approvals' arguments",
+            None => "captured content",
+        };
+        // Approvals' arguments have no default, so any period is a loss if none was set.
+        let content_period = self
+            .content
+            .or(earlier.content.and(Some(DEFAULT_CONTENT_RETENTION)));
+
+        let mut losses = Vec::new();
+        for (what, period, earlier_period) in [
+            (content, content_period, earlier.content),
+            ("calls, sessions and approvals", self.calls, earlier.calls),
+            ("audit records", self.audit, earlier.audit),
+        ] {
+            if let Some(period) = period
+                && period < earlier_period.unwrap_or(Duration::MAX)
+            {
+                let period = in_largest_unit(period);
+                losses.push(format!(
+                    "{what} older than {period} will be deleted for good"
+                ));
+            }
+        }
+        losses
+    }
+}
+
+fn in_largest_unit(period: Duration) -> String {
+    let seconds = period.as_secs();
+    let fits = |(_, length): &&(&str, u64)| seconds.is_multiple_of(*length);
+    let (unit, length) = UNITS.iter().find(fits).expect("seconds always fit");
+    format!("{}{unit}", seconds / length)
 }
 
 /// Reads a time of retention, and rewrites it in the largest unit that fits it exactly.
@@ -75,7 +111,7 @@ pub fn retention_period(value: &mut Value) -> Result<Duration, String> {
     let written = text(value);
     // Mistaking six months for six minutes would delete what was meant to be kept.
     let mut units = written.split(|c: char| !c.is_alphabetic());
-    if units.any(|unit| unit == "M") {
+    if units.any(|unit| unit.eq_ignore_ascii_case("m")) {
         return Err(format!(
             "could mean minutes or months in {value}: write `min` or `months`"
         ));
@@ -88,10 +124,7 @@ pub fn retention_period(value: &mut Value) -> Result<Duration, String> {
              Leave it out to keep the default"
         ));
     }
-    let seconds = period.as_secs();
-    let fits = |(_, length): &&(&str, u64)| seconds.is_multiple_of(*length);
-    let (unit, length) = UNITS.iter().find(fits).expect("seconds always fit");
-    *value = format!("{}{unit}", seconds / length).into();
+    *value = in_largest_unit(period).into();
     Ok(period)
 }
 
@@ -123,7 +156,7 @@ mod tests {
             ("2w", "14d"),
             ("7y", "7y"),
             ("6 months", "6months"),
-            ("1h 30m", "90min"),
+            ("1h 30min", "90min"),
             ("2S", "2s"),
         ] {
             let mut value = json!(written);
@@ -145,8 +178,30 @@ mod tests {
             let error = retention_period(&mut written.clone()).unwrap_err();
             assert!(error.contains("with its unit"), "{written}: {error}");
         }
-        let error = retention_period(&mut json!("6M")).unwrap_err();
-        assert!(error.contains("minutes or months"), "{error}");
+        for written in ["6M", "3m", "3 m", "1y 6m"] {
+            let error = retention_period(&mut json!(written)).unwrap_err();
+            assert!(error.contains("minutes or months"), "{written}: {error}");
+        }
+    }
+
+    #[test]
+    fn only_a_shorter_retention_is_warned_of() {
+        let content = |days: Option<u64>| Retention {
+            content: days.map(|days| Duration::from_hours(24 * days)),
+            ..Retention::default()
+        };
+        for (before, after, warned_of) in [
+            (None, None, None),
+            (Some(3), Some(30), None),
+            (Some(3), None, None),
+            (Some(30), Some(3), Some("arguments older than 3d")),
+            (None, Some(30), Some("arguments older than 30d")),
+            (Some(30), None, Some("captured content older than 7d")),
+        ] {
+            let warnings = content(after).losses_since(&content(before));
+            assert_eq!(warnings.len(), warned_of.iter().len(), "{warnings:?}");
+            assert!(warnings.concat().contains(warned_of.unwrap_or_default()));
+        }
     }
 
     #[test]

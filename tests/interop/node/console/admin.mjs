@@ -203,6 +203,17 @@ export async function triesBeforeSaving(person, arrestor) {
   await person.cancels();
   await person.taps(person.button("Discard changes"));
 
+  await person.fills({ "Keep the audit for": "3m" });
+  await person.taps(person.button("Try and save"));
+  await person.seesErrorAt("Keep the audit for", "minutes or months");
+  await person.fills({ "Keep the audit for": "3 months" });
+  await person.taps(person.button("Try and save"));
+  for (const words of ["audit records older than 3months will be deleted", "Save anyway"]) {
+    await person.sees(words, person.dialog());
+  }
+  await person.cancels();
+  await person.taps(person.button("Discard changes"));
+
   await person.follows("Policies");
   await person.follows("Add rule");
   const rule = { Id: "big", Tools: "payment_refnud", Condition: "args.amount >" };

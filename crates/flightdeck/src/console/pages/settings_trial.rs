@@ -13,6 +13,7 @@ use crate::api::input::Body;
 use crate::console::setting_fields;
 use crate::error::{Error, Result};
 use crate::service::Service;
+use crate::store::settings::retention_in;
 
 /// The periods on which settings are tried. One with too many calls gives way to the next.
 const PERIODS: [(&str, TimeDelta); 3] = [
@@ -26,6 +27,8 @@ const PERIODS: [(&str, TimeDelta); 3] = [
 struct TrialReport {
     changes: Vec<Change>,
     unknown_names: Vec<String>,
+    /// What a shorter retention would delete.
+    losses: Vec<String>,
     /// `None` if no change can be tried.
     effect: Option<Result<Effect>>,
 }
@@ -126,8 +129,11 @@ pub async fn report(
     if !tried.is_empty() {
         effect = Some(effect_in_longest_period(service, &id, &tried).await);
     }
+    let mut merged = own.clone();
+    merged.extend(proposed.clone());
     Ok(render(&TrialReport {
         changes,
+        losses: retention_in(&merged).losses_since(&retention_in(&own)),
         unknown_names: service.unknown_names(&id, &proposed).await?,
         effect,
     }))

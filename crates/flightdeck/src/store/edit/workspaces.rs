@@ -13,7 +13,7 @@ use super::{Edit, invalid};
 use crate::error::{Error, Result};
 use crate::store::approvals::Void;
 use crate::store::principals::Selection;
-use crate::store::settings::install_settings_from;
+use crate::store::settings::{install_settings_from, retention_in};
 
 impl Edit<'_> {
     /// Returns whether the workspace is disabled, or `None` if there is no such workspace.
@@ -114,6 +114,7 @@ impl Edit<'_> {
                 .fetch_one(&mut *self.change.sql)
                 .await?;
 
+        let retention_before = retention_in(&settings);
         let changes = WorkspaceSettings::read(document).map_err(|why| invalid(id, why))?;
         for (key, to) in changes {
             let from = if to.is_null() {
@@ -133,6 +134,10 @@ impl Edit<'_> {
                 json!({ "setting": key, "from": from, "to": to }),
                 summary,
             );
+        }
+
+        for loss in retention_in(&settings).losses_since(&retention_before) {
+            self.add_note(id, &loss);
         }
 
         sqlx::query("UPDATE workspaces SET settings = $2 WHERE id = $1 AND settings <> $2")

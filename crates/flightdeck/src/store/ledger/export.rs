@@ -69,6 +69,17 @@ impl Store {
         Ok(checkpoints)
     }
 
+    /// If retention may have cut records of a stated period, returns the time that they precede.
+    pub async fn expired_before(&self, scope: &Scope) -> Result<Option<Time>> {
+        let Some(earliest_named) = scope.from.or(scope.to) else {
+            return Ok(None);
+        };
+        let workspace_id = scope.workspace_id.as_deref();
+        let cuts = self.cuts(&self.database.lookups, workspace_id).await?;
+        let times = cuts.values().map(|cut| cut.older_than);
+        Ok(times.filter(|time| *time > earliest_named).max())
+    }
+
     /// Finds the unbroken run of records that holds every event in scope, and returns its first
     /// position and its end. `oldest` is the first position that retention has left.
     async fn range_in_scope(
