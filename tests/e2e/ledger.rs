@@ -79,6 +79,8 @@ async fn a_projection_that_fails_blocks_no_spool_and_budgets_stay_exact() {
 
     let an_hour_passes = "UPDATE unprojected_blocks SET queued_at = queued_at - interval '1 hour'";
     arrestor.postgres.execute(an_hour_passes).await;
+    // Once it is overdue, even a long queue is read.
+    assert_eq!(spend(&arrestor, "run").await.unwrap().session_calls, 3);
     assert_has(
         &arrestor.admin.get("problems").await.ok()["items"][0],
         json!({ "kind": "lagging_lists", "workspaceId": "acme" }),
