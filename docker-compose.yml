@@ -28,6 +28,12 @@ x-server-environment: &server-environment
   ARRESTOR_LOG:
   ARRESTOR_LOG_FORMAT:
   OTEL_EXPORTER_OTLP_ENDPOINT:
+  HTTP_PROXY:
+  HTTPS_PROXY:
+  http_proxy:
+  https_proxy:
+  # No proxy can reach the demo.
+  NO_PROXY: demo,${NO_PROXY:-${no_proxy:-}}
 
 x-gateway-environment: &gateway-environment
   <<: *server-environment
@@ -142,6 +148,8 @@ services:
     restart: "no"
     environment:
       ARRESTOR_URL: http://flightdeck:8090
+      # Docker gives every container the proxy in its own settings.
+      NO_PROXY: flightdeck
     volumes: [*scripts, "flightdeck-secrets:/secrets:ro"]
     depends_on:
       demo: { condition: service_healthy }

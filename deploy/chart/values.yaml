@@ -40,6 +40,20 @@ tls:
 # mounted as /etc/arrestor/trust/ca.crt, which the database URL may name as its sslrootcert.
 trustConfigMap: ""
 
+# The proxy through which Flightdeck and the gateways reach upstreams, issuers, webhooks and the collector.
+proxy:
+  # For http:// and for https:// targets, such as http://proxy.example.com:3128. Neither may hold a password.
+  http: ""
+  https: ""
+  # Instead of those two, a Secret of yours that holds http://USER:PASSWORD@HOST:PORT, percent-encoded.
+  secretName: ""
+  # Its entry for each kind of target. Empty means no proxy for that kind.
+  httpKey: url
+  httpsKey: url
+  # Names, .suffixes, addresses and ranges to reach directly. The chart adds .svc, .cluster.local,
+  # kubernetes.default and its own Services.
+  noProxy: []
+
 # Install-wide settings, as in docs/configuration.md. They become Flightdeck's --config file.
 config: {}
 #  gateway:
@@ -67,12 +81,16 @@ flightdeck:
   oidc:
     issuer: ""
     clientId: ""
+    # The claims that hold a person's groups, separated by commas. Empty means `groups`.
+    groupsClaim: ""
     # A Secret of yours that holds the client secret.
     secretName: ""
     secretKey: client-secret
   service:
     type: ClusterIP
     port: 8090
+    # PreferDualStack gives it an address in both families. Empty means the cluster's first family.
+    ipFamilyPolicy: ""
     annotations: {}
   # Set the controller to take bodies of 32 MiB, for price lists.
   ingress:
@@ -128,6 +146,7 @@ gateway:
   service:
     type: ClusterIP
     port: 8080
+    ipFamilyPolicy: ""
     annotations: {}
   # Set the controller to pass streams unbuffered, to take bodies of 32 MiB, and to wait longer than
   # approval.timeout-seconds. ci/production-values.yaml does that for ingress-nginx.
@@ -180,6 +199,8 @@ bridges: {}
 #    image: node:22-bookworm-slim
 #    command: [npx, --yes, "@modelcontextprotocol/server-filesystem", /tmp]
 #    maxSessions: 16
+#    # Gives the server the `proxy` variables, and with them the proxy's password.
+#    useProxy: false
 #    env: []
 #    resources: {}
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Mapping
 from graphlib import TopologicalSorter
 from pathlib import Path
 from typing import Any
@@ -12,20 +13,21 @@ from .machine import INSTALLED, REPO, TOOLS, Container, Machine, attempt, listen
 PORTS = (5432, 6379, 7946, 8080, 8090, 8443, 9000, 9090)
 
 
-def services(profiles: str) -> dict[str, Any]:
+def services(profiles: str, shell: Mapping[str, str] | None = None) -> dict[str, Any]:
+    """`shell` holds the variables of whoever runs Compose."""
     command = [
         TOOLS / "compose/bin/docker-compose",
         "--env-file=/dev/null",
         "-f",
         REPO / "docker-compose.yml",
     ]
-    config = run(*command, "config", "--format=json", env={"COMPOSE_PROFILES": profiles})
+    config = run(*command, "config", "--format=json", env={"COMPOSE_PROFILES": profiles, **(shell or {})})
     return dict(json.loads(config)["services"])
 
 
 class Project:
-    def __init__(self, machine: Machine, profiles: str = "") -> None:
-        self.machine, self.services = machine, services(profiles)
+    def __init__(self, machine: Machine, profiles: str = "", shell: Mapping[str, str] | None = None) -> None:
+        self.machine, self.services = machine, services(profiles, shell)
         self.addresses = {name: machine.address(*PORTS) for name in self.services}
         for name, address in self.addresses.items():
             machine.name(address, name)

@@ -63,7 +63,7 @@ class Cluster:
             f"--service-account-key-file={key}",
             f"--service-account-signing-key-file={key}",
             f"--service-account-issuer={url}",
-            "--service-cluster-ip-range=10.96.0.0/16",
+            "--service-cluster-ip-range=10.96.0.0/16,fd00:96::/112",
         )
         machine.wait_for("the API server", lambda: listens(address, 6443))
         self.url, self.authority = url, authority

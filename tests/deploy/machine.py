@@ -12,7 +12,7 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -23,8 +23,14 @@ REPO = Path(__file__).resolve().parents[2]
 TOOLS = REPO / "target/tools"
 ARRESTOR = Path(os.environ.get("ARRESTOR_BIN", REPO / "target/debug/arrestor")).resolve()
 PROMTOOL = TOOLS / "prometheus/bin/promtool"
+NSS_WRAPPER = TOOLS / "nss-wrapper/lib/libnss_wrapper.so"
+REDIS = TOOLS / "redis/bin/redis-server"
+# What the containers of the chart and of Compose need beside `arrestor`.
+IMAGE_FILES = (TOOLS / "compose/sbin/nginx", TOOLS / "prometheus/bin/prometheus", REDIS, NSS_WRAPPER)
 # Where every container finds the files of `Machine.install`.
 INSTALLED = "/usr/local/bin"
+# Containers have no IPv6 address, so one that no machine has stands for Redis's `::*`.
+ABSENT_IPV6_ADDRESS = "2001:db8::1"
 # Postgres refuses to run as root.
 POSTGRES_USER = 65534 if os.geteuid() == 0 else None
 
@@ -82,7 +88,8 @@ class Container:
 
     def translate(self, text: str) -> str:
         """Puts this machine's paths for the container's, and its own address for every interface."""
-        stand_ins = {"0.0.0.0": self.address, **{path: str(real) for path, real in self.mounts.items()}}
+        stand_ins = {path: str(real) for path, real in self.mounts.items()}
+        stand_ins |= {"0.0.0.0": self.address, "[::]": self.address, "::*": ABSENT_IPV6_ADDRESS}
         pattern = "|".join(map(re.escape, sorted(stand_ins, key=len, reverse=True)))
         return re.sub(rf"(?<![\w./])({pattern})(?![\w-])", lambda found: stand_ins[found[0]], text)
 
@@ -97,13 +104,6 @@ class Machine:
         self._hosts.touch()
         self.programs = self.directory("bin")
         self.install(ARRESTOR, "arrestor")
-        for file in (
-            TOOLS / "compose/sbin/nginx",
-            TOOLS / "prometheus/bin/prometheus",
-            TOOLS / "redis/bin/redis-server",
-            TOOLS / "nss-wrapper/lib/libnss_wrapper.so",
-        ):
-            self.install(file, file.name)
 
     def install(self, file: Path, name: str) -> str:
         """Adds a file to every container, as an image would. Returns its path in a container."""
@@ -185,7 +185,7 @@ class Machine:
                 raise TimeoutError(f"waited in vain for {what}{logs}")
             time.sleep(0.1)
 
-    def start_postgres(self, address: str, user: str, password: str) -> str:
+    def start_postgres(self, address: str, user: str, password: str, port: int = 5432) -> str:
         """Does what the postgres image does at its first start, and returns the database's URL."""
         programs = Path(os.environ["PG_BIN"])
         # Root's own temporary folder may be closed to the user that runs Postgres.
@@ -200,11 +200,11 @@ class Machine:
         run(programs / "initdb", *data, *flags, "--pwfile", directory / "password", user=POSTGRES_USER)
         create = f"CREATE DATABASE {user}"
         run(programs / "postgres", "--single", "-F", *data, "postgres", stdin=create, user=POSTGRES_USER)
-        self.spawn(
-            "postgres", programs / "postgres", *data, "-F", "-h", address, "-k", "", user=POSTGRES_USER
-        )
-        self.wait_for("Postgres", lambda: attempt(programs / "pg_isready", "-h", address).returncode == 0)
-        return f"postgres://{user}:{password}@{address}/{user}"
+        where = ["-h", address, "-p", port]
+        self.spawn("postgres", programs / "postgres", *data, "-F", *where, "-k", "", user=POSTGRES_USER)
+        self.wait_for("Postgres", lambda: attempt(programs / "pg_isready", *where).returncode == 0)
+        host = f"[{address}]" if ":" in address else address
+        return f"postgres://{user}:{password}@{host}:{port}/{user}"
 
 
 def plain_temporary_folder() -> str:
@@ -214,7 +214,10 @@ def plain_temporary_folder() -> str:
 
 
 @contextmanager
-def new_machine() -> Iterator[Machine]:
+def new_machine(files: Iterable[Path] = IMAGE_FILES) -> Iterator[Machine]:
     with ExitStack() as cleanup:
         directory = cleanup.enter_context(tempfile.TemporaryDirectory(dir=plain_temporary_folder()))
-        yield Machine(Path(directory), cleanup)
+        machine = Machine(Path(directory), cleanup)
+        for file in files:
+            machine.install(file, file.name)
+        yield machine

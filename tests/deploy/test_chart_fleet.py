@@ -2,12 +2,13 @@
 
 import secrets
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from .fleet import PATIENT_SETTINGS, Fleet, bearer
 from .kubernetes import CHART, Node, Release
-from .machine import ARRESTOR, Machine, http, run, variables
+from .machine import ARRESTOR, Machine, http, listens, run, variables
 
 
 def deploy(machine: Machine, release: Release, values: dict[str, Any]) -> tuple[Node, Fleet]:
@@ -77,10 +78,25 @@ def test_keys_and_certificates_of_your_own(machine: Machine, release: Release) -
     fleet.assert_kill_is_enforced()
 
 
-def test_plain_text_for_a_mesh(machine: Machine, release: Release) -> None:
-    _, fleet = deploy(machine, release, {"tls": {"mode": "mesh"}})
+def test_plain_text_for_a_mesh_and_a_proxy_for_what_is_outside(machine: Machine, release: Release) -> None:
+    # Nothing listens there, so whatever is sent to the proxy fails.
+    proxy = f"{machine.address(3128)}:3128"
+    release.create_secret("my-proxy", {"url": f"http://arrestor:p%40ss@{proxy}"})
+    _, fleet = deploy(machine, release, {"tls": {"mode": "mesh"}, "proxy": {"secretName": "my-proxy"}})
     fleet.wait_for_raft()
     fleet.assert_kill_is_enforced()
+
+    demo = machine.address(9000)
+    hosts = {"inside": "crm.sales.svc", "outside": "crm.example.test"}
+    machine.name(demo, *hosts.values())
+    machine.spawn("demo", ARRESTOR, "demo", f"--listen={demo}:9000")
+    machine.wait_for("the demo", lambda: listens(demo, 9000))
+    servers = [{"id": name, "url": f"http://{host}:9000/mcp"} for name, host in hosts.items()]
+    fleet.apply({"id": "acme", "mcp-servers": servers})
+    inside, outside = (replace(fleet, server=name).call(fleet.gateways[0], name) for name in hosts)
+    assert inside.status_code == 200, inside.text
+    assert outside.status_code == 502
+    assert "proxy" in outside.text
 
 
 def test_the_charts_own_redis(machine: Machine, release: Release) -> None:

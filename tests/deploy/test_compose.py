@@ -1,6 +1,6 @@
 """Processes with the arguments, variables and files of docker-compose.yml."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import pytest
@@ -13,8 +13,10 @@ from .machine import Machine, answers, http, new_machine, variables
 
 @pytest.fixture(scope="module")
 def project() -> Iterator[Project]:
+    """The shell names a proxy that is down, which nothing in the project may need."""
     with new_machine() as machine:
-        yield Project(machine, "monitoring")
+        proxy = f"http://{machine.address(3128)}:3128"
+        yield Project(machine, "monitoring", {"HTTP_PROXY": proxy, "HTTPS_PROXY": proxy})
 
 
 @pytest.fixture(scope="module")
@@ -86,6 +88,16 @@ def test_the_gateway_url_is_where_the_balancer_is_published() -> None:
     [port] = resolved["balancer"]["ports"]
     url = resolved["flightdeck"]["environment"]["ARRESTOR_GATEWAY_URL"]
     assert url == f"http://{port['host_ip']}:{port['published']}"
+
+
+@pytest.mark.parametrize("spell", [str.upper, str.lower], ids=["upper case", "lower case"])
+def test_the_servers_get_the_shells_proxy(spell: Callable[[str], str]) -> None:
+    proxies = {spell("http_proxy"): "http://plain:3128", spell("https_proxy"): "http://me:p%40ss@secure:3128"}
+    resolved = services("", {**proxies, spell("no_proxy"): ".corp.example.com"})
+    for name in "flightdeck", "gateway-1", "gateway-2", "gateway-3":
+        environment = resolved[name]["environment"]
+        assert proxies.items() <= environment.items()
+        assert environment["NO_PROXY"] == "demo,.corp.example.com"
 
 
 def test_ports_are_published_on_loopback_only() -> None:

@@ -163,6 +163,7 @@ lifecycle:
 {{- with $.Values.tracing.endpoint }}
 - { name: OTEL_EXPORTER_OTLP_ENDPOINT, value: {{ quote . }} }
 {{- end }}
+{{- include "arrestor.proxyEnv" $ }}
 {{- with $own.extraEnv }}
 {{ toYaml . }}
 {{- end }}

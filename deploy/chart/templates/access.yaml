@@ -9,6 +9,9 @@ metadata:
   annotations: {{- toYaml $own.service.annotations | nindent 4 }}
 spec:
   type: {{ $own.service.type }}
+  {{- with $own.service.ipFamilyPolicy }}
+  ipFamilyPolicy: {{ . }}
+  {{- end }}
   selector: {{- include "arrestor.selector" $this | nindent 4 }}
   ports:
     - { name: http, port: {{ $own.service.port }}, targetPort: http }

@@ -29,7 +29,7 @@ spec:
           command: [/opt/arrestor/arrestor, bridge, "--"]
           args: {{- toYaml $bridge.command | nindent 12 }}
           env:
-            - { name: ARRESTOR_LISTEN, value: "0.0.0.0:8070" }
+            - { name: ARRESTOR_LISTEN, value: "[::]:8070" }
             - { name: ARRESTOR_MAX_SESSIONS, value: {{ $bridge.maxSessions | default 16 | quote }} }
             - { name: ARRESTOR_LOG_FORMAT, value: {{ $.Values.log.format }} }
             - name: ARRESTOR_TOKEN
@@ -39,6 +39,9 @@ spec:
                   key: {{ include "arrestor.bridgeTokenKey" $name }}
             # The only directory that the server can write to.
             - { name: HOME, value: /tmp }
+            {{- if $bridge.useProxy }}
+            {{- include "arrestor.proxyEnv" $ | indent 12 }}
+            {{- end }}
             {{- with $bridge.env }}
             {{- toYaml . | nindent 12 }}
             {{- end }}

@@ -38,8 +38,8 @@ spec:
             - { name: http, containerPort: 8090 }
             - { name: internal, containerPort: 8443 }
           env:
-            - { name: ARRESTOR_LISTEN, value: "0.0.0.0:8090" }
-            - { name: ARRESTOR_INTERNAL_LISTEN, value: "0.0.0.0:8443" }
+            - { name: ARRESTOR_LISTEN, value: "[::]:8090" }
+            - { name: ARRESTOR_INTERNAL_LISTEN, value: "[::]:8443" }
             - { name: ARRESTOR_CONFIG, value: /etc/arrestor/config/config.yaml }
             - { name: ARRESTOR_GATEWAY_URL, value: {{ include "arrestor.gatewayUrl" . | quote }} }
             - name: ARRESTOR_DATABASE_URL
@@ -57,6 +57,9 @@ spec:
             {{- if $own.oidc.issuer }}
             - { name: ARRESTOR_OIDC_ISSUER, value: {{ quote $own.oidc.issuer }} }
             - { name: ARRESTOR_OIDC_CLIENT_ID, value: {{ quote $own.oidc.clientId }} }
+            {{- with $own.oidc.groupsClaim }}
+            - { name: ARRESTOR_OIDC_GROUPS_CLAIM, value: {{ quote . }} }
+            {{- end }}
             {{- if $own.oidc.secretName }}
             - name: ARRESTOR_OIDC_CLIENT_SECRET
               valueFrom:

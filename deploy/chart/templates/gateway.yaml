@@ -34,7 +34,7 @@ spec:
             - name: ARRESTOR_NAME
               valueFrom:
                 fieldRef: { fieldPath: metadata.name }
-            - { name: ARRESTOR_LISTEN, value: "0.0.0.0:8080" }
+            - { name: ARRESTOR_LISTEN, value: "[::]:8080" }
             - name: ARRESTOR_FLIGHTDECK
               value: {{ eq .Values.tls.mode "mesh" | ternary "http" "https" }}://{{ include "arrestor.host" (list . "flightdeck-internal") }}:8443
             - { name: ARRESTOR_DATA_DIR, value: /var/lib/arrestor/gateway }
@@ -49,7 +49,7 @@ spec:
             {{- end }}
             {{- include "arrestor.key" (list . "ARRESTOR_VERIFY_KEY") | nindent 12 }}
             {{- if not .Values.redis.enabled }}
-            - { name: ARRESTOR_CLUSTER_LISTEN, value: "0.0.0.0:7946" }
+            - { name: ARRESTOR_CLUSTER_LISTEN, value: "[::]:7946" }
             - { name: ARRESTOR_CLUSTER_PEERS, value: "{{ include "arrestor.host" $peers }}:7946" }
             {{- else if .Values.redis.secretName }}
             - name: ARRESTOR_REDIS_URL

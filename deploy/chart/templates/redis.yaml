@@ -19,8 +19,9 @@ spec:
         - name: redis
           image: {{ quote .Values.redis.image }}
           command: [redis-server]
+          # The dash makes the IPv6 address optional.
           args: [
-            --bind, 0.0.0.0,
+            --bind, 0.0.0.0, "-::*",
             --requirepass, $(REDIS_PASSWORD),
             --save, "",
             --maxmemory, {{ .Values.redis.maxMemory }},
