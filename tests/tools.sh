@@ -261,6 +261,17 @@ need_redis() { install_package "$TOOLS/redis" redis-server redis-server 'usr/bin
 # A library that gives a process a hosts file of its own.
 need_nss_wrapper() { need_conda nss-wrapper nss_wrapper; }
 
+# $TOOLS/squid/bin/squid, a company's proxy, from Debian: conda-forge has none.
+need_squid() {
+    local prefix=$TOOLS/squid
+    "$prefix/bin/squid" --version &>/dev/null && return
+    have apt-get || die "link squid to $prefix/bin/squid and rerun"
+    say "installing $prefix"
+    rm -rf "$prefix"
+    unpack_debs "$prefix" squid
+    wrap_programs "$prefix" "$prefix/usr/sbin/squid"
+}
+
 # Transaction mode needs PgBouncer 1.21, the first that tracks prepared statements.
 is_pgbouncer_21() { [[ $("$1" --version 2>/dev/null) =~ ^PgBouncer\ 1\.(2[1-9]|[3-9][0-9]) ]]; }
 

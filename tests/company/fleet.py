@@ -14,6 +14,7 @@ No server inherits the caller's ARRESTOR_, OTEL_ or proxy variables.
 
 import json
 import secrets
+import signal
 import ssl
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -59,6 +60,8 @@ class Server:
         self.port = self._process.port
         self.url = self._process.url
         self.flags: list[str] = []
+        # A crash, which leaves a gateway's spool unshipped. Set SIGTERM before a start for an orderly end.
+        self.stop_signal = signal.SIGKILL
         # The fleet's own options are given here, so that a flag can override any of them.
         self.variables = {"ARRESTOR_LISTEN": str(self.port), **variables}
 
@@ -69,10 +72,11 @@ class Server:
 
     def launch(self) -> None:
         """Returns once it listens."""
-        self._process.start(ARRESTOR, self._command, *self.flags, variables=self.variables)
+        self._process.start(
+            ARRESTOR, self._command, *self.flags, variables=self.variables, stop=self.stop_signal
+        )
 
     def stop(self) -> None:
-        """A crash, which leaves a gateway's spool unshipped."""
         self._process.stop()
 
     def restart(self) -> None:
