@@ -1,6 +1,6 @@
 // Carries out what a form stands for. Every change in the console takes this one way.
 //
-//   data-action          the method and the route in the admin API
+//   data-action          the method and the route in the admin API. A field fills in each `{name}`
 //   data-tag             the version that the form shows. A save over any other is refused
 //   data-subject         what it acts on. A field with `data-names-subject` adds its value
 //   data-workspace       where it acts, unless a field says that
@@ -11,6 +11,7 @@
 //   data-is-test         it tests a webhook, so only its answer or the log tells how that went
 //   data-done            what the notice says on success, on the form or on a button
 //   data-outcome         on a button that finishes its row: what the row then says
+//   data-needs-votes     it decides an approval that one vote may not end
 //   data-then            the page to open on success, in which `{name}` is the subject's name
 
 import { mergeWithLatest } from "./conflicts.js";
@@ -50,8 +51,13 @@ function subjectOf(form) {
 
 // Returns the request that the person has agreed to, or null if they cancel.
 async function prepare(form, button, subject) {
-  const [method, route] = form.dataset.action.split(" ");
+  const [method, template] = form.dataset.action.split(" ");
   const { body, query, trialQuery } = readFields(form, button);
+  const route = template.replace(/\{(\w+)\}/g, (_, name) => {
+    const value = body[name];
+    delete body[name];
+    return encodeURIComponent(value);
+  });
   if ("sendsChanges" in form.dataset && Object.keys(body).length === 0) {
     throw new FieldError("Nothing has been changed, so there is nothing to save.");
   }
@@ -123,7 +129,16 @@ function describeSuccess(form, done, answer) {
 
 // Returns whether another page is being opened.
 function showSuccess(form, button, subject, answer) {
-  const [text, tone] = describeSuccess(form, button.dataset.done ?? form.dataset.done, answer);
+  if (answer.authorizationUrl) {
+    location.assign(answer.authorizationUrl);
+    return false;
+  }
+
+  // An approval that needs several people stays in the queue after one has agreed. If the answer
+  // was lost, only the page that is read next can tell.
+  const mayStillWait = "needsVotes" in form.dataset && (answer.status ?? "pending") === "pending";
+  const done = mayStillWait ? "Your vote is counted." : (button.dataset.done ?? form.dataset.done);
+  const [text, tone] = describeSuccess(form, done, answer);
   if (form.dataset.then) {
     dropDraft(form);
     sayOnNextPage(text, tone, subject);
@@ -132,7 +147,7 @@ function showSuccess(form, button, subject, answer) {
   }
 
   const row = form.closest("[data-row]");
-  if (button.dataset.outcome) markFinished(row, button.dataset.outcome);
+  if (button.dataset.outcome && !mayStillWait) markFinished(row, button.dataset.outcome);
   markActedOn(row ?? form);
   say(text, tone, subject);
   const secret = answer.secret ?? answer.token;

@@ -2,76 +2,15 @@
 
 use arrestor_net::secret::bearer;
 use arrestor_rules::digest::Digest;
-use arrestor_rules::roles::{Need, Role};
 use axum::http::HeaderMap;
 use axum::http::header::COOKIE;
 use uuid::Uuid;
 
 use crate::Shared;
-use crate::error::{Error, Result};
+use crate::actor::Actor;
+use crate::error::Result;
 
 pub const SESSION_COOKIE: &str = "arrestor_session";
-
-/// An authenticated caller. Every change is recorded under its name.
-#[derive(Clone, sqlx::FromRow)]
-pub struct Actor {
-    pub name: String,
-    #[sqlx(try_from = "String")]
-    pub role: Role,
-    /// The workspace to which the role is limited, or `None` for a platform role.
-    pub workspace_id: Option<String>,
-    pub principal_id: Option<Uuid>,
-    /// The digest of the owner token, if the caller authenticated with that token.
-    #[sqlx(default)]
-    pub owner_token: Option<[u8; 32]>,
-    /// The token that a browser must repeat with every change. Other callers have none.
-    #[sqlx(skip)]
-    pub csrf_token: Option<String>,
-}
-
-impl Actor {
-    pub fn owner() -> Self {
-        Self {
-            name: "owner".into(),
-            role: Role::Owner,
-            workspace_id: None,
-            principal_id: None,
-            owner_token: None,
-            csrf_token: None,
-        }
-    }
-
-    /// Refuses an actor whose role does not cover `need`.
-    pub fn require(&self, need: Need) -> Result<()> {
-        if self.role.may(need) {
-            return Ok(());
-        }
-
-        let allowed_roles: Vec<_> = Role::ALL
-            .into_iter()
-            .filter(|role| role.may(need))
-            .map(Role::name)
-            .collect();
-        Err(Error::Forbidden(format!(
-            "this needs one of the roles {}, and yours is {}",
-            allowed_roles.join(", "),
-            self.role.name()
-        )))
-    }
-
-    /// Refuses an actor whose role is limited to another workspace. The refusal is the same whether
-    /// or not `workspace_id` exists.
-    pub fn enter(&self, workspace_id: &str) -> Result<()> {
-        if let Some(own) = &self.workspace_id
-            && own != workspace_id
-        {
-            return Err(Error::Forbidden(format!(
-                "your role holds only in workspace `{own}`"
-            )));
-        }
-        Ok(())
-    }
-}
 
 /// Returns whether a browser's change fails to repeat its CSRF token. Digests are compared, so that
 /// the timing reveals nothing.
@@ -100,10 +39,9 @@ impl Shared {
     pub async fn token_holder(&self, token: &[u8]) -> Result<Option<Actor>> {
         let digest = Digest::of(token);
         if self.is_owner_token(digest.0) {
-            return Ok(Some(Actor {
-                owner_token: Some(digest.0),
-                ..Actor::owner()
-            }));
+            let mut owner = Actor::owner();
+            owner.owner_token = Some(digest.0);
+            return Ok(Some(owner));
         }
         self.store.token_holder(digest).await
     }
@@ -121,7 +59,7 @@ impl Shared {
         let Some(secret) = cookie(headers, SESSION_COOKIE) else {
             return Ok(None);
         };
-        let Some(actor) = self.store.signed_in(Digest::of(secret)).await? else {
+        let Some(mut actor) = self.store.signed_in(Digest::of(secret)).await? else {
             return Ok(None);
         };
 
@@ -132,11 +70,24 @@ impl Shared {
             return Ok(None);
         }
 
-        let csrf_token = Some(Digest::of_parts(&[b"csrf", secret.as_bytes()]).to_string());
-        Ok(Some(Actor {
-            csrf_token,
-            ..actor
-        }))
+        actor.csrf_token = Some(Digest::of_parts(&[b"csrf", secret.as_bytes()]).to_string());
+        Ok(Some(actor))
+    }
+
+    /// Lets someone with roles in several workspaces name an approval or a call by its id alone.
+    pub async fn act_in_workspace_of(&self, actor: &mut Actor, id: &str) -> Result<()> {
+        if !actor.spans_workspaces() {
+            return Ok(());
+        }
+        if let Ok(id) = id.parse::<Uuid>()
+            && let Some(workspace_id) = self.store.workspace_with_id(id).await?
+            && actor.act_in(&workspace_id).is_ok()
+        {
+            return Ok(());
+        }
+        // In any of their workspaces, such an id is not found.
+        actor.act_in_first_workspace();
+        Ok(())
     }
 
     fn is_owner_token(&self, digest: [u8; 32]) -> bool {

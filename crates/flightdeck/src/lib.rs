@@ -1,10 +1,12 @@
 //! The control plane: it keeps workspaces, kills, approvals and audit chains in Postgres.
 
 mod access;
+mod actor;
 mod api;
 mod console;
 mod error;
 mod links;
+mod oauth;
 mod options;
 mod parameters;
 mod rpc;
@@ -22,7 +24,7 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use arrestor_net::channel::RequireToken;
 use arrestor_net::metrics::{Counters, Scrape, register, start_at_zero};
-use arrestor_net::outbound::Outbound;
+use arrestor_net::outbound::{Egress, Outbound};
 use arrestor_net::seal::KeyRing;
 use arrestor_net::secret::Tokens;
 use arrestor_net::server::{Acceptor, serve_router};
@@ -123,7 +125,7 @@ impl Maintenance {
         from: SocketAddr,
         to: SocketAddr,
     ) -> anyhow::Result<()> {
-        let owner = access::Actor::owner();
+        let owner = actor::Actor::owner();
         let mut edit = self.0.store.edit_workspace(&owner, workspace_id).await?;
         let old_url = format!("http://{from}/");
         let new_url = format!("http://{to}/");
@@ -147,7 +149,7 @@ impl Flightdeck {
             "the owner token must differ from the fleet token, which every gateway holds"
         );
         let settings_file = SettingsFile::open(options.config)?;
-        let trust = options.trust.load()?;
+        let egress = Egress::load(&options.trust)?;
         let mut server = options.tls.server(options.internal_listen)?;
         let admin = arrestor_net::listen(options.listen, "--listen")?;
         let internal = arrestor_net::listen(options.internal_listen, "--internal-listen")?;
@@ -179,7 +181,7 @@ impl Flightdeck {
             gateway_url: options.gateway_url,
             oidc: options.oidc,
             kept_outlines: KeptOutlines::default(),
-            outbound: Outbound::new(&trust),
+            outbound: Outbound::new(egress),
             changes: watch::Sender::new(()),
             database_up_since: watch::Sender::new(Some(Instant::now())),
             sessions_killed: register(
@@ -266,7 +268,7 @@ impl Flightdeck {
 
     /// Creates a link that signs one browser in as the owner.
     pub async fn sign_in_link(&self) -> anyhow::Result<String> {
-        let owner = access::Actor::owner();
+        let owner = actor::Actor::owner();
         let secret = self.shared.store.sign_in(&owner, true).await?;
         Ok(format!("{}/sign-in/link/{secret}", self.shared.public_url))
     }
@@ -299,6 +301,7 @@ impl Flightdeck {
         tasks.spawn(storage::forget_old_rows(shared.clone()));
         tasks.spawn(storage::vacuum(shared.clone()));
         tasks.spawn(webhooks::run(shared.clone()));
+        let renewals = tokio::spawn(oauth::renew_tokens(shared.clone()));
         if self.settings_file.exists() {
             tasks.spawn(self.settings_file.follow(shared.clone()));
         }
@@ -329,6 +332,8 @@ impl Flightdeck {
             failure = first_failure(&mut tasks) => return Err(failure),
         }
 
+        // A renewal that was cut short would lose a refresh token that its server has rotated.
+        renewals.await.context("renewing tokens has failed")?;
         tasks.shutdown().await;
         projector_ended.cancelled().await;
         shared.store.close().await;

@@ -93,4 +93,13 @@ pub struct OidcOptions {
         value_name = "SECRET"
     )]
     pub oidc_client_secret: Option<String>,
+    /// The claim that lists a person's groups, or several with commas
+    #[arg(
+        long,
+        env = "ARRESTOR_OIDC_GROUPS_CLAIM",
+        value_name = "CLAIM",
+        value_delimiter = ',',
+        default_value = "groups"
+    )]
+    pub oidc_groups_claim: Vec<String>,
 }

@@ -11,7 +11,7 @@ use arrestor_wire::flightdeck_server::{Flightdeck, FlightdeckServer};
 use arrestor_wire::{
     self as wire, CancelRequest, ContinueRequest, ContinueResponse, DatabaseState, Empty,
     HandBackRequest, Hold, Holds, JoinRequest, JoinResponse, MAX_MESSAGE_BYTES, OpenRequest,
-    PollRequest, PollResponse, Shipment, Signed, Spend, SpendRequest,
+    PollRequest, PollResponse, RefusedToken, Shipment, Signed, Spend, SpendRequest,
 };
 use futures_util::stream::BoxStream;
 use tokio::time::timeout;
@@ -172,6 +172,11 @@ impl Flightdeck for Rpc {
         Ok(Response::new(self.0.store.spend(request.get_ref()).await?))
     }
 
+    async fn report_refused_token(&self, request: Request<RefusedToken>) -> RpcResult<Empty> {
+        self.0.store.note_refused_token(request.get_ref()).await?;
+        Ok(Response::new(Empty {}))
+    }
+
     async fn join_approval(&self, request: Request<JoinRequest>) -> RpcResult<JoinResponse> {
         let store = &self.0.store;
         match timeout(JOIN_TIMEOUT, store.join_approval(request.get_ref())).await {
@@ -207,6 +212,10 @@ impl Flightdeck for Rpc {
         Ok(Response::new(hold))
     }
 
+    async fn open_approval_for_votes(&self, request: Request<OpenRequest>) -> RpcResult<Hold> {
+        self.open_approval(request).await
+    }
+
     async fn check_holds(&self, request: Request<Holds>) -> RpcResult<Holds> {
         let holds = self.0.store.ended_holds(&request.get_ref().holds).await?;
         Ok(Response::new(Holds { holds }))
@@ -223,7 +232,10 @@ impl Flightdeck for Rpc {
         request: Request<ContinueRequest>,
     ) -> RpcResult<ContinueResponse> {
         let continued = self.0.store.continue_claim(request.get_ref()).await?;
-        Ok(Response::new(ContinueResponse { continued }))
+        Ok(Response::new(ContinueResponse {
+            continued,
+            knows_requirements: true,
+        }))
     }
 
     async fn claim(&self, request: Request<Hold>) -> RpcResult<Hold> {

@@ -41,7 +41,7 @@ use anyhow::{Context, ensure};
 pub use arrestor_cluster::Options as ClusterOptions;
 use arrestor_cluster::{Cluster, News, Role};
 use arrestor_net::metrics::Scrape;
-use arrestor_net::outbound::Trust;
+use arrestor_net::outbound::Egress;
 use arrestor_net::server::Acceptor;
 use arrestor_net::site::Site;
 use arrestor_net::tasks::first_failure;
@@ -89,14 +89,14 @@ impl Gateway {
             (2 * MAX_REQUEST_BYTES) >> 20
         );
         let link = Link::new(&options)?;
-        let trust = options.trust.load()?;
+        let egress = Egress::load(&options.trust)?;
         let listener = arrestor_net::listen(options.listen, "--listen")?;
         let address = listener.local_addr()?;
 
         let mut tasks = JoinSet::new();
         let mut registry = Registry::default();
         let metrics = Arc::new(Metrics::register(&mut registry));
-        let member = join_fleet(&options, address, link, &trust, metrics, &mut tasks)?;
+        let member = join_fleet(&options, address, link, &egress, metrics, &mut tasks)?;
         let controls = Arc::new(controls(
             &member,
             options.max_held_size.as_u64() as usize,
@@ -107,7 +107,7 @@ impl Gateway {
         let services = Arc::new(Services {
             controls,
             site: Site::new(address, options.public_url),
-            tracer: Arc::new(Tracer::from_environment(&trust, &member.name)?),
+            tracer: Arc::new(Tracer::from_environment(&egress, &member.name)?),
             notes: notes(&member),
             metrics: member.metrics.clone(),
             buffers: Arc::new(Buffers::new(max_buffered_bytes)),
@@ -115,7 +115,7 @@ impl Gateway {
             busy: TaskTracker::new(),
         });
         let dispatcher_parts = DispatcherParts {
-            trust,
+            egress,
             controls: services.controls.clone(),
             buffers: services.buffers.clone(),
             listening_streams: Pool::new(
@@ -200,7 +200,7 @@ fn join_fleet(
     options: &Options,
     address: SocketAddr,
     link: Link,
-    trust: &Trust,
+    egress: &Egress,
     metrics: Arc<Metrics>,
     tasks: &mut JoinSet<()>,
 ) -> anyhow::Result<Arc<FleetMember>> {
@@ -229,7 +229,7 @@ fn join_fleet(
         name: options.name.clone().unwrap_or_else(default_name),
         link: Arc::new(link),
         snapshot: Arc::new(CurrentSnapshot::from_pointee(snapshot)),
-        issuer_keys: Arc::new(IssuerKeys::restore(&data_dir, trust)),
+        issuer_keys: Arc::new(IssuerKeys::restore(&data_dir, egress)),
         clock: containment.clock.clone(),
         containment,
         cluster: Arc::new(cluster),

@@ -77,6 +77,13 @@ impl Snapshot {
         Ok(snapshot)
     }
 
+    /// Call this once it is certain that the snapshot is put in force.
+    pub fn hand_out_tokens(&self) {
+        for workspace in self.workspaces.values() {
+            workspace.hand_out_tokens();
+        }
+    }
+
     fn add_workspace(
         &mut self,
         json: &Value,

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
-use arrestor_net::outbound::Trust;
+use arrestor_net::outbound::{Egress, Trust};
 use arrestor_net::secret::{new_key, new_token};
 use arrestor_rules::Time;
 use arrestor_rules::call::{Call, Plane, SessionId};
@@ -64,14 +64,14 @@ impl Rig {
             &options,
             options.listen,
             link,
-            &Trust::system(),
+            &Egress::from(&Trust::system()),
             metrics,
             &mut JoinSet::new(),
         )
         .unwrap();
         let controls = Arc::new(crate::controls(&member, 1 << 20, &CancellationToken::new()));
         let dispatcher = Dispatcher::new(DispatcherParts {
-            trust: Trust::system(),
+            egress: Egress::from(&Trust::system()),
             controls: controls.clone(),
             buffers: Arc::new(Buffers::new(1 << 20)),
             listening_streams: Pool::new(10, Share::HalfOfTheRest),

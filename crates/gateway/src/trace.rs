@@ -1,12 +1,15 @@
 //! One span for each request, between the caller's and the upstream's, exported over OTLP.
 
+use std::collections::HashMap;
 use std::env;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
+use std::time::SystemTime;
 
 use anyhow::{Context as _, ensure};
-use arrestor_net::outbound::Trust;
+use arrestor_net::outbound::Egress;
 use arrestor_rules::audit::Outcome;
 use arrestor_rules::call::{Call, Plane};
+use arrestor_rules::json::{self, Object};
 use arrestor_rules::usage::Usage;
 use http::{HeaderMap, HeaderValue};
 use opentelemetry::propagation::{Extractor, Injector, TextMapPropagator};
@@ -22,11 +25,13 @@ use uuid::Uuid;
 
 use crate::auth::Principal;
 
+const TRACEPARENT: &str = "traceparent";
+
 /// The exporter of spans. It is empty unless the `OTEL_*` variables name an endpoint.
 pub struct Tracer(Option<(SdkTracerProvider, SdkTracer)>);
 
 impl Tracer {
-    pub fn from_environment(trust: &Trust, gateway: &str) -> anyhow::Result<Self> {
+    pub fn from_environment(egress: &Egress, gateway: &str) -> anyhow::Result<Self> {
         let is_off = otel_variable("SDK_DISABLED").as_deref() == Some("true")
             || otel_variable("TRACES_EXPORTER").as_deref() == Some("none");
         if is_off || exporter_option("ENDPOINT").is_none() {
@@ -47,8 +52,17 @@ impl Tracer {
         }
 
         // The exporter blocks on a thread of its own, and its client cannot be made inside a runtime.
-        let client =
-            reqwest::blocking::Client::builder().tls_backend_preconfigured(trust.0.clone());
+        let mut client = reqwest::blocking::Client::builder()
+            .tls_backend_preconfigured(egress.trust.0.clone())
+            .no_proxy();
+        let endpoint = exporter_option("ENDPOINT").and_then(|url| url.parse().ok());
+        if let Some(proxy) = endpoint.and_then(|uri| egress.proxies.for_target(&uri)) {
+            let mut through = reqwest::Proxy::all(proxy.uri.to_string())?;
+            if let Some(authorization) = &proxy.authorization {
+                through = through.custom_http_auth(authorization.clone());
+            }
+            client = client.proxy(through);
+        }
         let client = std::thread::spawn(|| client.build())
             .join()
             .expect("building a client does not panic")?;
@@ -65,30 +79,21 @@ impl Tracer {
         Ok(Self(Some((provider, tracer))))
     }
 
-    /// Starts a request's span. Without `is_traced`, it only continues the caller's trace.
+    /// Begins a request's trace. Without `is_traced`, it only continues the caller's.
     pub fn begin(&self, headers: &HeaderMap, is_traced: bool) -> Trace {
-        let tracer = match &self.0 {
-            Some((_, tracer)) if is_traced => Some(tracer),
+        let recording = match &self.0 {
+            Some((_, tracer)) if is_traced => Some((tracer.clone(), SystemTime::now())),
             _ => None,
         };
-        if tracer.is_none() && !headers.contains_key("traceparent") {
-            return Trace(None);
+        let mut parent_in_headers = None;
+        if headers.contains_key(TRACEPARENT) {
+            parent_in_headers = parent_in(&Headers(headers));
         }
-
-        let mut context = TraceContextPropagator::new().extract(&Headers(headers));
-        if let Some(tracer) = tracer {
-            let span = tracer
-                .span_builder("request")
-                .with_kind(SpanKind::Server)
-                .start_with_context(tracer, &context);
-            context = context.with_span(span);
-        }
-
-        let is_valid = context.span().span_context().is_valid();
-        if !is_valid {
-            return Trace(None);
-        }
-        Trace(Some(Arc::new(context)))
+        Trace(Arc::new(RequestTrace {
+            recording,
+            parent_in_headers,
+            settled: OnceLock::new(),
+        }))
     }
 
     /// Sends the spans that are still queued.
@@ -115,30 +120,90 @@ fn exporter_option(name: &str) -> Option<String> {
     for_traces.or(general)
 }
 
-/// One request's trace context. Its span ends with its last clone, so that it covers a stream too.
+/// Reads the caller's span, if it has named a valid one.
+fn parent_in(carrier: &dyn Extractor) -> Option<Context> {
+    let context = TraceContextPropagator::new().extract(carrier);
+    let is_valid = context.span().span_context().is_valid();
+    is_valid.then_some(context)
+}
+
+/// One request's trace. Its span ends with its last clone, so that it covers a stream too.
 #[derive(Clone, Default)]
-pub struct Trace(Option<Arc<Context>>);
+pub struct Trace(Arc<RequestTrace>);
+
+#[derive(Default)]
+struct RequestTrace {
+    /// If the request's span is exported: the tracer, and when the request came.
+    recording: Option<(SdkTracer, SystemTime)>,
+    parent_in_headers: Option<Context>,
+    /// It is set at the first use, because an MCP request may name its parent in its body.
+    settled: OnceLock<Settled>,
+}
+
+struct Settled {
+    id: Uuid,
+    /// The gateway's span, or else the caller's.
+    context: Option<Context>,
+}
+
+impl RequestTrace {
+    fn settle_under(&self, parent: Option<Context>) -> Settled {
+        let mut context = parent;
+        if let Some((tracer, began_at)) = &self.recording {
+            let parent = context.unwrap_or_default();
+            let span = tracer
+                .span_builder("request")
+                .with_kind(SpanKind::Server)
+                .with_start_time(*began_at)
+                .start_with_context(tracer, &parent);
+            context = Some(parent.with_span(span));
+        }
+        let id = match &context {
+            Some(context) => Uuid::from_bytes(context.span().span_context().trace_id().to_bytes()),
+            None => Uuid::new_v4(),
+        };
+        Settled { id, context }
+    }
+}
 
 impl Trace {
-    pub fn id(&self) -> Option<Uuid> {
-        let context = self.0.as_ref()?;
-        let trace_id = context.span().span_context().trace_id();
-        Some(Uuid::from_bytes(trace_id.to_bytes()))
+    /// Continues the trace that an MCP request names in its `_meta`, in place of its headers'.
+    pub fn continue_from(&self, meta: &Object) {
+        if meta.member(TRACEPARENT).is_none() {
+            return;
+        }
+        let mut carrier = HashMap::new();
+        for name in [TRACEPARENT, "tracestate"] {
+            if let Some(value) = meta.member(name) {
+                carrier.insert(name.to_owned(), json::unquoted(value.get()).into_owned());
+            }
+        }
+        if let Some(parent) = parent_in(&carrier) {
+            let settle = || self.0.settle_under(Some(parent));
+            self.0.settled.get_or_init(settle);
+        }
+    }
+
+    fn settled(&self) -> &Settled {
+        let settle = || self.0.settle_under(self.0.parent_in_headers.clone());
+        self.0.settled.get_or_init(settle)
+    }
+
+    pub fn id(&self) -> Uuid {
+        self.settled().id
     }
 
     /// Adds the headers that continue this trace in the upstream.
     pub fn pass_on(&self, headers: &mut HeaderMap) {
-        if let Some(context) = &self.0 {
+        if let Some(context) = &self.settled().context {
             TraceContextPropagator::new().inject_context(context, &mut Headers(headers));
         }
     }
 
     /// The request's span, if it is being recorded.
     fn recording_span(&self) -> Option<SpanRef<'_>> {
-        self.0
-            .as_ref()
-            .map(|context| context.span())
-            .filter(SpanRef::is_recording)
+        let span = self.settled().context.as_ref()?.span();
+        span.is_recording().then_some(span)
     }
 
     /// Names the span and describes the call, in the terms of the GenAI and MCP conventions.

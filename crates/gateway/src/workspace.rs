@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Context, Error, bail};
 use arrestor_net::seal::KeyRing;
 use arrestor_rules::call::Plane;
-use arrestor_rules::configuration::{self, TokenCaller};
+use arrestor_rules::configuration::{self, AccessToken, TokenCaller};
 use arrestor_rules::content::Scanner;
 use arrestor_rules::digest::Digest;
 use arrestor_rules::policy::Policy;
@@ -19,7 +19,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::issuers::Issuer;
-use crate::upstream::{Agent, Provider, Server, Upstream};
+use crate::upstream::{Agent, Provider, RenewedToken, Server, Upstream};
 
 pub struct Workspace {
     pub id: Arc<str>,
@@ -35,6 +35,9 @@ pub struct Workspace {
     /// The content rules. `None` if there are none.
     pub scanner: Option<Arc<Scanner>>,
     pub sealing: KeyRing,
+    /// The renewed tokens by their upstream's plane, id and URL, each with the value that this
+    /// configuration has for it.
+    tokens: HashMap<(Plane, String, String), (RenewedToken, AccessToken)>,
     /// A digest of the policies, the issuers, and the settings that say which calls may go unreviewed.
     guards: Digest,
 }
@@ -54,11 +57,22 @@ impl Workspace {
         let mut servers = BTreeMap::new();
         let mut providers = Vec::new();
         let mut agents = BTreeMap::new();
+        let mut tokens = HashMap::new();
+        let workspace_id = &spec.id;
         for spec in &spec.upstreams {
             let id = spec.id.clone();
-            let upstream = Upstream::new(spec, install.reach(spec.confined), &settings)
+            let mut upstream = Upstream::new(spec, install.reach(spec.confined), &settings)
                 .map_err(Error::msg)
                 .with_context(|| id.clone())?;
+            if let Some(sent) = &spec.access_token {
+                let key = (spec.plane, id.clone(), spec.url.clone());
+                let token = match previous.and_then(|workspace| workspace.tokens.get(&key)) {
+                    Some((token, _)) => token.clone(),
+                    None => RenewedToken::new(workspace_id, sent.clone()),
+                };
+                upstream.token = Some(token.clone());
+                tokens.insert(key, (token, sent.clone()));
+            }
             match spec.plane {
                 Plane::Mcp => {
                     let previous = previous.and_then(|workspace| workspace.servers.get(&id));
@@ -98,8 +112,16 @@ impl Workspace {
             token_callers: token_callers.collect(),
             scanner: scanner.map(Arc::new),
             sealing: sealing.clone(),
+            tokens,
             guards: guards_of(json),
         })
+    }
+
+    /// Puts this configuration's tokens to use, also for the calls that began under an earlier one.
+    pub fn hand_out_tokens(&self) {
+        for (token, sent) in self.tokens.values() {
+            token.set(sent.clone());
+        }
     }
 
     /// Whether this denies and holds the same calls as the configuration in `json`.

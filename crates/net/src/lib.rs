@@ -13,10 +13,12 @@ pub mod trouble;
 pub mod unread_body;
 
 use std::error::Error;
-use std::net::{IpAddr, SocketAddr};
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use anyhow::Context;
+use socket2::SockRef;
 use tokio::net::{TcpListener, TcpSocket};
 
 /// After this much silence TCP probes a connection, and again at each such interval. That keeps it
@@ -36,18 +38,32 @@ pub fn listen_address(text: &str) -> Result<SocketAddr, String> {
 }
 
 /// Opens a TCP listener. An error names `flag`, the option that gave the address.
+///
+/// `[::]` stands for every address that the machine has, whether those are IPv4, IPv6 or both.
 pub fn listen(address: SocketAddr, flag: &str) -> anyhow::Result<TcpListener> {
     let bind = || {
-        let socket = if address.is_ipv4() {
-            TcpSocket::new_v4()?
-        } else {
-            TcpSocket::new_v6()?
-        };
+        let (socket, address) = open_socket(address)?;
         socket.set_reuseaddr(true)?;
         socket.bind(address)?;
         socket.listen(4096)
     };
     bind().with_context(|| format!("cannot listen on {address} ({flag})"))
+}
+
+/// Returns a socket for this address, and the address to which to bind it.
+fn open_socket(address: SocketAddr) -> io::Result<(TcpSocket, SocketAddr)> {
+    if address.is_ipv4() {
+        return Ok((TcpSocket::new_v4()?, address));
+    }
+    if !address.ip().is_unspecified() {
+        return Ok((TcpSocket::new_v6()?, address));
+    }
+    let Ok(socket) = TcpSocket::new_v6() else {
+        // The kernel has no IPv6.
+        return open_socket((Ipv4Addr::UNSPECIFIED, address.port()).into());
+    };
+    SockRef::from(&socket).set_only_v6(false)?;
+    Ok((socket, address))
 }
 
 /// Whether a URL's host is `localhost` or a loopback address.

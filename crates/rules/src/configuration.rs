@@ -17,6 +17,7 @@ use crate::prices::Price;
 use crate::settings::Overrides;
 use crate::signing::Document;
 use crate::upstream::Offer;
+use crate::upstream_auth::AuthSpec;
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -104,7 +105,21 @@ pub struct Upstream {
     pub url: String,
     pub headers: BTreeMap<String, String>,
     pub api_key: Option<String>,
+    /// It is set if Flightdeck renews the upstream's token.
+    #[serde(default)]
+    pub access_token: Option<AccessToken>,
+    /// How it does that. This is read for exports, and never sent.
+    #[serde(skip)]
+    pub auth: Option<AuthSpec>,
     pub offer: Option<Offer>,
     /// Whether a workspace role set the URL. If so, it may not lead to a private address.
     pub confined: bool,
+}
+
+/// An upstream's current token. With neither member, the first one is on its way.
+#[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct AccessToken {
+    pub value: Option<String>,
+    /// Why no new one will come soon, in words for the caller.
+    pub problem: Option<String>,
 }

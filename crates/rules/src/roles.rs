@@ -32,6 +32,17 @@ pub enum Need {
     ManageAccess,
 }
 
+impl Need {
+    pub const ALL: [Self; 6] = [
+        Self::Read,
+        Self::Kill,
+        Self::Decide,
+        Self::Configure,
+        Self::Platform,
+        Self::ManageAccess,
+    ];
+}
+
 impl Role {
     pub const ALL: [Self; 6] = [
         Self::Owner,
@@ -76,7 +87,8 @@ impl TryFrom<String> for Role {
 }
 
 /// A role, with the workspace that it holds in unless it is a platform role.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
 pub struct Grant {
     pub role: Role,
     pub workspace_id: Option<String>,

@@ -13,6 +13,7 @@ use crate::fleet::{check_id, or_empty, repeated};
 use crate::prices::Price;
 use crate::settings::value::{choice, list};
 use crate::text::{check_expanded, check_pasted};
+use crate::upstream_auth::AuthSpec;
 
 /// Headers that frame a request, or that the gateway sets itself.
 const RESERVED_HEADERS: &[&str] = &[
@@ -43,6 +44,9 @@ pub struct UpstreamSpec {
     pub headers: Option<BTreeMap<String, String>>,
     #[serde(default, alias = "apiKey", skip_serializing_if = "Option::is_none")]
     pub api_key: Option<String>,
+    /// How Flightdeck gets and renews its access token. Left out, it stays as it is.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub auth: Option<AuthSpec>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub api: Option<Api>,
     #[serde(
@@ -125,6 +129,9 @@ impl UpstreamSpec {
             _ => {}
         }
 
+        if let Some(auth) = &self.auth {
+            auth.check(plane)?;
+        }
         if let Some(key) = &self.api_key {
             upstream_header("api-key", key)?;
             check_expanded("`api-key`", key)?;
@@ -172,6 +179,17 @@ pub fn upstream_uri(url: &str) -> Result<http::Uri, String> {
     url.as_str()
         .parse()
         .map_err(|error| format!("the url is invalid: {error}"))
+}
+
+/// Whether two URLs have the same scheme, host and port.
+///
+/// No stored secret follows a URL to another origin. Otherwise whoever may edit the URL could have
+/// the secret sent to themselves.
+pub fn is_same_origin(one: &str, other: &str) -> bool {
+    match (url::Url::parse(one), url::Url::parse(other)) {
+        (Ok(one), Ok(other)) => one.origin() == other.origin(),
+        _ => false,
+    }
 }
 
 /// Checks a header that will be sent to an upstream, and marks its value as sensitive.

@@ -8,15 +8,18 @@ use wildmatch::WildMatch;
 
 use crate::audit::kind;
 use crate::fleet::check_id;
-use crate::settings::value::{choice, names};
-use crate::text::check_expanded;
-use crate::upstream::{upstream_header, upstream_uri};
+use crate::settings::value::{choice, list, names};
+use crate::text::{check_expanded, excerpt};
+use crate::upstream::{is_same_origin, upstream_header, upstream_uri};
 
 /// The type of event that carries a checkpoint. It is sent by webhook, but is in no chain.
 pub const CHECKPOINT: &str = "AUDIT_CHECKPOINT";
 pub const TEST: &str = "WEBHOOK_TEST";
 
 const PAGERDUTY_URL: &str = "https://events.pagerduty.com/v2/enqueue";
+const OPSGENIE_URL: &str = "https://api.opsgenie.com/v2/alerts";
+const MAX_SHOWN_ARGUMENTS: usize = 10;
+const MAX_ARGUMENT_NAME_BYTES: usize = 100;
 const MIN_KEY_BYTES: usize = 16;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, JsonSchema)]
@@ -27,10 +30,19 @@ pub enum Format {
     Slack,
     PagerDuty,
     Splunk,
+    Teams,
+    OpsGenie,
 }
 
 impl Format {
-    pub const ALL: [Self; 4] = [Self::Json, Self::Slack, Self::PagerDuty, Self::Splunk];
+    pub const ALL: [Self; 6] = [
+        Self::Json,
+        Self::Slack,
+        Self::PagerDuty,
+        Self::Splunk,
+        Self::Teams,
+        Self::OpsGenie,
+    ];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -38,7 +50,14 @@ impl Format {
             Self::Slack => "slack",
             Self::PagerDuty => "pagerduty",
             Self::Splunk => "splunk",
+            Self::Teams => "teams",
+            Self::OpsGenie => "opsgenie",
         }
+    }
+
+    /// Whether a Flightdeck of the first release can read a webhook of this format.
+    pub fn is_in_first_release(self) -> bool {
+        !matches!(self, Self::Teams | Self::OpsGenie)
     }
 
     /// Whether this format is sent checkpoints. They are for machines, and would only wake a
@@ -72,7 +91,7 @@ impl<'de> Deserialize<'de> for Format {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Destination {
     pub url: String,
-    /// A `json` webhook's secret, or the vendor's token. Slack has none but its URL.
+    /// A `json` webhook's secret, or the vendor's token. Slack and Teams have none but their URL.
     pub credential: String,
 }
 
@@ -91,6 +110,15 @@ pub struct WebhookSpec {
     pub token: Option<String>,
     #[serde(deserialize_with = "event_globs")]
     pub events: Vec<String>,
+    /// The arguments that a request for approval shows, by name or by a path such as `invoice.id`.
+    #[serde(
+        default,
+        rename = "show-arguments",
+        alias = "showArguments",
+        deserialize_with = "list",
+        skip_serializing_if = "Vec::is_empty"
+    )]
+    pub show_arguments: Vec<String>,
 }
 
 fn event_globs<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<String>, D::Error> {
@@ -142,6 +170,8 @@ impl WebhookSpec {
             }
         }
 
+        self.check_shown_arguments()?;
+
         for secret in [&self.url, &self.secret, &self.token].into_iter().flatten() {
             check_expanded("it", secret)?;
         }
@@ -159,7 +189,9 @@ impl WebhookSpec {
                 )),
             },
             (Format::Json, ..) => Err("a json webhook takes a `secret`, and no `token`".into()),
-            (Format::Slack, ..) => Err("a slack webhook takes only its `url`".into()),
+            (Format::Slack | Format::Teams, ..) => {
+                Err(format!("a {format} webhook takes only its `url`"))
+            }
             (_, None, Some(token)) if token.trim().is_empty() => Err("the `token` is empty".into()),
             (_, None, Some(token)) => upstream_header("token", token).map(drop),
             _ => Err(format!(
@@ -168,33 +200,48 @@ impl WebhookSpec {
         }
     }
 
+    fn check_shown_arguments(&self) -> Result<(), String> {
+        if self.show_arguments.len() > MAX_SHOWN_ARGUMENTS {
+            return Err(format!(
+                "`show-arguments` takes up to {MAX_SHOWN_ARGUMENTS} names"
+            ));
+        }
+        for name in &self.show_arguments {
+            let is_path = name.split('.').all(|step| !step.is_empty());
+            if !is_path || name.len() > MAX_ARGUMENT_NAME_BYTES || name.contains('*') {
+                return Err(format!(
+                    "`show-arguments` has {:?}: give a name or a path such as `invoice.id`, \
+                     of up to {MAX_ARGUMENT_NAME_BYTES} bytes and without `*`",
+                    excerpt(name)
+                ));
+            }
+        }
+        Ok(())
+    }
+
     /// Fills in what the spec leaves out from what is `stored` for the same format.
     pub fn destination(&self, stored: Option<&Destination>) -> Result<Destination, &'static str> {
         let url = match (&self.url, stored) {
             (Some(url), _) => url.trim(),
             (None, Some(stored)) => stored.url.trim(),
             (None, None) if self.format == Format::PagerDuty => PAGERDUTY_URL,
+            (None, None) if self.format == Format::OpsGenie => OPSGENIE_URL,
             (None, None) => return Err("needs a `url`"),
         };
 
-        let host = |url| {
-            upstream_uri(url)
-                .ok()
-                .and_then(|uri| uri.host().map(str::to_owned))
-        };
-        // A stored credential is kept only for the same host. Otherwise whoever may edit a webhook
-        // could have its token sent to themselves.
         let kept = stored
-            .filter(|stored| host(&stored.url) == host(url))
+            .filter(|stored| is_same_origin(&stored.url, url))
             .map(|stored| &stored.credential);
         let given = self.secret.as_ref().or(self.token.as_ref());
         let credential = match (given.or(kept), self.format) {
             (Some(credential), _) => credential.trim(),
-            (None, Format::Slack) => "",
+            (None, Format::Slack | Format::Teams) => "",
             (None, Format::Json) => {
-                return Err("needs a `secret`, also when it moves to another host");
+                return Err("needs a `secret`, also when it moves to another scheme, host or port");
             }
-            (None, _) => return Err("needs a `token`, also when it moves to another host"),
+            (None, _) => {
+                return Err("needs a `token`, also when it moves to another scheme, host or port");
+            }
         };
         Ok(Destination {
             url: url.into(),

@@ -3,6 +3,8 @@
 use std::process::ExitCode;
 
 use arrestor_rules::json::{Object, legible};
+use arrestor_rules::quorum::Progress;
+use arrestor_rules::text::visible;
 use reqwest::Method;
 use serde_json::json;
 use serde_json::value::RawValue;
@@ -84,9 +86,32 @@ async fn decide(client: &Client, action: &str, decision: Decision) -> anyhow::Re
         .show(request, |approval| {
             let tool = cell(approval.member("tool"));
             let status = cell(approval.member("status"));
+            if status == "pending" {
+                let votes = describe_votes(approval);
+                return format!("Your vote is counted. The call to {tool} still waits.\n{votes}");
+            }
             format!("The call to {tool} is {status}.\n")
         })
         .await
+}
+
+/// Says who has agreed to an approval that needs votes, and who still can.
+fn describe_votes(approval: &Object) -> String {
+    let json_of = |name| approval.member(name).map_or("[]", RawValue::get);
+    let votes: Vec<&RawValue> = serde_json::from_str(json_of("votes")).unwrap_or_default();
+    let mut text = String::new();
+    for vote in votes {
+        let vote = Object::parse(vote.get()).unwrap_or_default();
+        text += &format!("agreed: {}\n", cell(vote.member("by")));
+    }
+    if cell(approval.member("status")) == "pending" {
+        let requirements: Vec<Progress> =
+            serde_json::from_str(json_of("requirements")).unwrap_or_default();
+        for progress in requirements.iter().filter(|it| it.missing > 0) {
+            text += &format!("waits for: {}\n", visible(&progress.in_words()));
+        }
+    }
+    text
 }
 
 fn describe_approval(approval: &Object) -> String {
@@ -107,7 +132,7 @@ fn describe_approval(approval: &Object) -> String {
         "callId",
         "outcome",
     ];
-    let mut text = member_lines(approval, &names);
+    let mut text = member_lines(approval, &names) + &describe_votes(approval);
     if cell(approval.member("argumentsErased")) == "true" {
         return text + "arguments: expired, or erased\n";
     }

@@ -17,7 +17,8 @@ use uuid::Uuid;
 use super::output::error_response;
 use super::route::PREFIX;
 use crate::Shared;
-use crate::access::{Actor, is_forged};
+use crate::access::is_forged;
+use crate::actor::Actor;
 use crate::error::{Error, Result};
 use crate::parameters::Parameters;
 use crate::service::Service;
@@ -99,7 +100,7 @@ pub async fn guard(
         &Method::HEAD => Method::GET,
         other => other.clone(),
     };
-    let Some(actor) = authenticate(&app, &method, request.headers()).await? else {
+    let Some(mut actor) = authenticate(&app, &method, request.headers()).await? else {
         let message = "the admin token is missing or wrong";
         let refusal = error_response(StatusCode::UNAUTHORIZED, message);
         return Ok(([(WWW_AUTHENTICATE, "Bearer")], refusal).into_response());
@@ -110,12 +111,22 @@ pub async fn guard(
 
     // The service checks these too. Here they come before any complaint about the input.
     let parameters = Parameters::parse(request.uri().query());
-    actor.require(route.need)?;
-    for id in parameters.0.get("workspace_id").into_iter().flatten() {
-        actor.enter(id)?;
+    let in_query = parameters.0.get("workspace_id").into_iter().flatten();
+    let mut workspace_ids = Vec::from_iter(in_query.map(String::as_str));
+    let collection = matched.as_str()[PREFIX.len()..].split('/').nth(1);
+    match (collection, path.iter().next()) {
+        (Some("workspaces"), Some((_, id))) => workspace_ids.insert(0, id),
+        (Some("approvals" | "calls"), Some((_, id))) if workspace_ids.is_empty() => {
+            app.act_in_workspace_of(&mut actor, id).await?;
+        }
+        _ => {}
     }
-    let is_in_workspace = matched.as_str()[PREFIX.len()..].starts_with("/workspaces/");
-    if is_in_workspace && let Some((_, id)) = path.iter().next() {
+    if let Some(id) = workspace_ids.first() {
+        // A workspace in which the actor has no role is refused below.
+        actor.act_in(id).ok();
+    }
+    actor.require(route.need)?;
+    for id in workspace_ids {
         actor.enter(id)?;
     }
 

@@ -1,8 +1,11 @@
-//! The routes of admin tokens and users.
+//! The routes of admin tokens, users and sign-ins.
 
 use arrestor_rules::roles::Need::ManageAccess;
+use arrestor_rules::roles::Role;
 use axum::extract::Path;
 use axum::{Extension, Json};
+use schemars::JsonSchema;
+use serde::Deserialize;
 
 use super::input::{Body, IdPath, InWorkspace, Query, Reason, Wait};
 use super::output::Created;
@@ -12,6 +15,7 @@ use crate::service::Service;
 use crate::service::principals::{NewPrincipal, PrincipalSpec};
 use crate::store::listing::{List, Paging};
 use crate::store::principals::{Kind, Principal};
+use crate::store::sign_ins::{Ending, SignIn};
 
 pub fn routes() -> Vec<Route> {
     vec![
@@ -56,7 +60,62 @@ pub fn routes() -> Vec<Route> {
             delete,
         )
         .about(Kind::User),
+        route(
+            "PUT /users/{id}/roles/{workspace}",
+            ManageAccess,
+            "setUserRole",
+            "Give a user a role in a workspace",
+            set_role,
+        ),
+        route(
+            "DELETE /users/{id}/roles/{workspace}",
+            ManageAccess,
+            "deleteUserRole",
+            "Take a user's role in a workspace",
+            delete_role,
+        ),
+        route(
+            "GET /sign-ins",
+            ManageAccess,
+            "listSignIns",
+            "List who is signed in",
+            list_sign_ins,
+        ),
+        route(
+            "DELETE /sign-ins",
+            ManageAccess,
+            "endSignIns",
+            "End all sign-ins of one person",
+            end_sign_ins,
+        ),
+        route(
+            "DELETE /sign-ins/{id}",
+            ManageAccess,
+            "endSignIn",
+            "End a sign-in",
+            end_sign_in,
+        ),
     ]
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[schemars(inline)]
+struct RolePath {
+    /// The user's id.
+    id: String,
+    workspace: String,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct UserRole {
+    role: Role,
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct Whose {
+    /// As the list of sign-ins has it. The prefix `user:` may be left out.
+    name: String,
 }
 
 async fn list(
@@ -93,6 +152,61 @@ async fn delete(
 ) -> Result<Json<Principal>> {
     service
         .delete_principal(kind, &path.id, reason.as_deref())
+        .await
+        .map(Json)
+}
+
+async fn set_role(
+    service: Service,
+    Path(path): Path<RolePath>,
+    Query(Reason { reason }): Query<Reason>,
+    body: Body<UserRole>,
+) -> Result<Json<Principal>> {
+    let UserRole { role } = body.read()?;
+    service
+        .set_user_role(&path.id, &path.workspace, Some(role), reason.as_deref())
+        .await
+        .map(Json)
+}
+
+async fn delete_role(
+    service: Service,
+    Path(path): Path<RolePath>,
+    Query(Reason { reason }): Query<Reason>,
+) -> Result<Json<Principal>> {
+    service
+        .set_user_role(&path.id, &path.workspace, None, reason.as_deref())
+        .await
+        .map(Json)
+}
+
+async fn list_sign_ins(
+    service: Service,
+    Query(paging): Query<Paging>,
+) -> Result<Json<List<SignIn>>> {
+    service.sign_ins(&paging).await.map(Json)
+}
+
+async fn end_sign_ins(
+    service: Service,
+    Query(Whose { name }): Query<Whose>,
+    Query(Reason { reason }): Query<Reason>,
+) -> Result<Json<List<SignIn>>> {
+    let ending = Ending::AllOf { name: &name };
+    service
+        .end_sign_ins(ending, reason.as_deref())
+        .await
+        .map(Json)
+}
+
+async fn end_sign_in(
+    service: Service,
+    Path(path): Path<IdPath>,
+    Query(Reason { reason }): Query<Reason>,
+) -> Result<Json<List<SignIn>>> {
+    let ending = Ending::One { id: &path.id };
+    service
+        .end_sign_ins(ending, reason.as_deref())
         .await
         .map(Json)
 }

@@ -6,12 +6,14 @@ use arrestor_rules::upstream::UpstreamSpec;
 use axum::extract::Path;
 use axum::{Extension, Json};
 
-use super::input::{Body, IdPath, NamePath, Query, Update};
+use super::input::{Body, IdPath, NamePath, Query, Reason, Update, Wait};
 use super::output::{Created, Tagged};
 use super::route::{Route, route};
 use crate::error::Result;
 use crate::service::Service;
 use crate::service::change::{Changed, Options, Saving};
+use crate::service::upstream_auth::Authorization;
+use crate::store::connections::Connection;
 use crate::store::edit::Report;
 use crate::store::listing::{List, Paging};
 use crate::store::workspaces::Upstream;
@@ -62,9 +64,32 @@ pub fn routes() -> Vec<Route> {
                 "Delete an upstream",
                 delete,
             ),
+            route(
+                &format!("GET {one}/connection"),
+                Read,
+                &format!("get{noun}Connection"),
+                "Show whether an upstream has a token",
+                show_connection,
+            ),
         ];
         routes.extend(of_plane.map(|route| route.about(plane)));
     }
+    routes.extend([
+        route(
+            "POST /workspaces/{id}/mcp-servers/{name}/connect",
+            Configure,
+            "connectMcpServer",
+            "Begin to connect a server in a browser",
+            connect,
+        ),
+        route(
+            "DELETE /workspaces/{id}/mcp-servers/{name}/connection",
+            Configure,
+            "disconnectMcpServer",
+            "Forget a server's tokens",
+            disconnect,
+        ),
+    ]);
     routes
 }
 
@@ -123,6 +148,41 @@ async fn delete(
 ) -> Result<Json<Changed<Report>>> {
     service
         .delete_upstream(&path.id, plane, &path.name, &options)
+        .await
+        .map(Json)
+}
+
+async fn show_connection(
+    service: Service,
+    Extension(plane): Extension<Plane>,
+    Path(path): Path<NamePath>,
+) -> Result<Json<Connection>> {
+    service
+        .connection(&path.id, plane, &path.name)
+        .await
+        .map(Json)
+}
+
+async fn connect(service: Service, Path(path): Path<NamePath>) -> Result<Json<Authorization>> {
+    service
+        .begin_connecting(&path.id, &path.name)
+        .await
+        .map(Json)
+}
+
+async fn disconnect(
+    service: Service,
+    Path(path): Path<NamePath>,
+    Query(Reason { reason }): Query<Reason>,
+    Query(Wait { wait }): Query<Wait>,
+) -> Result<Json<Changed<Connection>>> {
+    service
+        .disconnect(
+            &path.id,
+            &path.name,
+            reason.as_deref(),
+            wait.unwrap_or(true),
+        )
         .await
         .map(Json)
 }

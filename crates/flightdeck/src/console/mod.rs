@@ -4,6 +4,7 @@ mod assets;
 mod charts;
 mod error_page;
 mod folding;
+mod identity;
 pub mod marks;
 mod navigation;
 mod oidc;

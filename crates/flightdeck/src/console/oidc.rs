@@ -1,36 +1,37 @@
 //! Signing in by OpenID Connect, with the code flow and PKCE. The state of a sign-in travels in a
 //! sealed cookie.
 
-use std::io;
 use std::sync::Arc;
-use std::time::Duration;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, anyhow, bail, ensure};
 use arrestor_rules::address::Reach;
-use arrestor_rules::roles::Grant;
-use arrestor_rules::text::excerpt;
-use axum::body::{Body, to_bytes};
+use arrestor_rules::text::visible;
 use axum::extract::{Query, State};
 use axum::http::HeaderMap;
 use axum::response::{IntoResponse, Redirect, Response};
 use base64::prelude::*;
-use openidconnect::core::{CoreAuthenticationFlow, CoreClient, CoreProviderMetadata};
+use openidconnect::core::{
+    CoreAuthenticationFlow, CoreClient, CoreGenderClaim, CoreIdToken, CoreProviderMetadata,
+};
 use openidconnect::{
-    AuthorizationCode, ClientId, ClientSecret, CsrfToken, EndpointMaybeSet, EndpointNotSet,
-    EndpointSet, HttpRequest, HttpResponse, IssuerUrl, Nonce, PkceCodeChallenge, PkceCodeVerifier,
-    RedirectUrl, Scope, TokenResponse,
+    AccessToken, AdditionalClaims, AuthorizationCode, ClientId, ClientSecret, CsrfToken,
+    DiscoveryError, EndpointMaybeSet, EndpointNotSet, EndpointSet, IssuerUrl, Nonce,
+    OAuth2TokenResponse, PkceCodeChallenge, PkceCodeVerifier, RedirectUrl, Scope, TokenResponse,
+    UserInfoClaims,
 };
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
 use super::error_page::ErrorPage;
+use super::identity::{Claims, Identity};
 use super::sign_in::{Fields, complete_sign_in, next, refuse_sign_in, set_cookie};
 use crate::Shared;
-use crate::access::{Actor, cookie};
+use crate::access::cookie;
+use crate::actor::Actor;
 use crate::api::App;
+use crate::oauth::OAuthHttp;
 
 const COOKIE: &str = "arrestor_sign_in";
-const TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_CAUSE_CHARS: usize = 800;
 
 type Client = CoreClient<
     EndpointSet,
@@ -50,21 +51,32 @@ struct PendingSignIn {
     next: String,
 }
 
-/// Sends an HTTP request to the provider.
-async fn fetch(app: Arc<Shared>, request: HttpRequest) -> io::Result<HttpResponse> {
-    let exchange = async {
-        let response = app
-            .outbound
-            .send(request.map(Into::into), &Reach::Platform)
-            .await
-            .map_err(io::Error::other)?;
-        let (head, body) = response.into_parts();
-        let body = to_bytes(Body::new(body), 1 << 20)
-            .await
-            .map_err(io::Error::other)?;
-        Ok(HttpResponse::from_parts(head, body.into()))
+/// The claims of userinfo that are not standard, such as the groups.
+#[derive(Debug, Serialize, Deserialize)]
+struct OtherClaims(Claims);
+
+impl AdditionalClaims for OtherClaims {}
+
+fn http_client(app: &Arc<Shared>) -> OAuthHttp {
+    OAuthHttp {
+        shared: app.clone(),
+        reach: Reach::Platform,
+    }
+}
+
+/// Reads the provider's metadata. Auth0's issuer ends with a slash, which people tend to leave out.
+async fn read_metadata(http: &OAuthHttp, issuer: &str) -> anyhow::Result<CoreProviderMetadata> {
+    let as_typed = IssuerUrl::new(issuer.into())?;
+    let discovered = CoreProviderMetadata::discover_async(as_typed, http).await;
+    if !matches!(discovered, Err(DiscoveryError::Validation(_))) {
+        return Ok(discovered?);
+    }
+    let respelt = match issuer.strip_suffix('/') {
+        Some(without_slash) => without_slash.to_owned(),
+        None => format!("{issuer}/"),
     };
-    tokio::time::timeout(TIMEOUT, exchange).await?
+    let again = CoreProviderMetadata::discover_async(IssuerUrl::new(respelt)?, http).await;
+    Ok(again.or(discovered)?)
 }
 
 /// Returns a client for the provider, and whether the provider has the scope `groups`.
@@ -75,10 +87,7 @@ async fn discover(app: &Arc<Shared>) -> anyhow::Result<(Client, bool)> {
     let not_set = "no --oidc-issuer is set";
     let issuer = app.oidc.oidc_issuer.clone().context(not_set)?;
     let client_id = app.oidc.oidc_client_id.clone().context(not_set)?;
-    let provider = CoreProviderMetadata::discover_async(IssuerUrl::new(issuer)?, &|request| {
-        fetch(app.clone(), request)
-    })
-    .await?;
+    let provider = read_metadata(&http_client(app), &issuer).await?;
 
     // Some providers refuse a scope that they do not know.
     let has_groups = provider
@@ -96,7 +105,8 @@ async fn discover(app: &Arc<Shared>) -> anyhow::Result<(Client, bool)> {
 /// Logs why a sign-in failed, and shows the form again with that reason.
 fn report_failure(app: &Shared, error: &anyhow::Error) -> Response {
     tracing::warn!("a sign-in failed: {error:#}");
-    let cause = excerpt(&format!("{error:#}"));
+    let whole = visible(&format!("{error:#}"));
+    let cause = String::from_iter(whole.trim_end_matches('.').chars().take(MAX_CAUSE_CHARS));
     refuse_sign_in(app, "/", &format!("Single sign-on failed: {cause}."))
 }
 
@@ -164,60 +174,71 @@ async fn identify(
         "it was not begun in this browser"
     );
     let Some(code) = fields.get("code") else {
-        bail!(
-            "the provider answered {}",
-            fields.get("error").map_or("nothing", String::as_str)
-        )
+        let error = fields.get("error").map_or("nothing", String::as_str);
+        match fields.get("error_description") {
+            Some(description) => bail!("the provider answered {error}: {description}"),
+            None => bail!("the provider answered {error}"),
+        }
     };
 
     let (client, _) = discover(app).await?;
     let request = client
         .exchange_code(AuthorizationCode::new(code.clone()))?
         .set_pkce_verifier(pending.verifier);
-    let tokens = request
-        .request_async(&|request| fetch(app.clone(), request))
-        .await?;
+    let http = http_client(app);
+    let tokens = request.request_async(&http).await?;
     let token = tokens.id_token().context("the provider sent no ID token")?;
-    let claims = token.claims(&client.id_token_verifier(), &pending.nonce)?;
-
-    let email = match claims.email() {
-        Some(email) if claims.email_verified() == Some(true) => Some(email.as_str()),
-        _ => None,
+    let mut identity = Identity {
+        id_token: verify(&client, token, &pending.nonce)?,
+        userinfo: Claims::new(),
+        groups_claims: &app.oidc.oidc_groups_claim,
     };
-    if let Some(user) = app.store.user(email.unwrap_or_default()).await? {
-        return Ok((user, pending.next));
-    }
 
-    // `groups` is not a standard claim, so it is read from the token, which has been verified.
+    if identity.is_incomplete() {
+        match ask_userinfo(&client, &http, tokens.access_token()).await {
+            Ok(claims) if claims.get("sub") == identity.id_token.get("sub") => {
+                identity.userinfo = claims;
+            }
+            Ok(_) => tracing::debug!("userinfo has said nothing about the person who signs in"),
+            // Without their address, a user with a narrow role would get their groups' wider ones.
+            Err(error) if identity.trusted_address().is_none() => return Err(error),
+            Err(error) => tracing::warn!("a sign-in goes on without its groups: {error:#}"),
+        }
+    }
+    Ok((identity.actor(app).await?, pending.next))
+}
+
+/// Verifies an ID token, and returns all its claims.
+fn verify(client: &Client, token: &CoreIdToken, nonce: &Nonce) -> anyhow::Result<Claims> {
+    // Flightdeck must be one of its audiences. Auth0 and others add more.
+    let verifier = client
+        .id_token_verifier()
+        .set_other_audience_verifier_fn(|_| true);
+    let standard_claims = token.claims(&verifier, nonce)?;
+    let party = standard_claims.authorized_party();
+    ensure!(
+        party.is_none_or(|party| party == client.client_id()),
+        "the ID token was issued to another client (`azp`)"
+    );
+
     let jwt = token.to_string();
     let encoded_payload = jwt.split('.').nth(1).unwrap_or_default();
     let payload = BASE64_URL_SAFE_NO_PAD.decode(encoded_payload)?;
-    let groups = serde_json::from_slice::<Value>(&payload)?["groups"].take();
-    let is_member = |group: &str| match groups.as_array() {
-        Some(names) => names.iter().any(|name| name == group),
-        None => groups == group,
-    };
+    Ok(serde_json::from_slice(&payload)?)
+}
 
-    let name = email.unwrap_or(claims.subject().as_str());
-    let roles = app.store.install_settings().await?.oidc_roles;
-    let strongest = roles
-        .iter()
-        .filter(|(group, _)| is_member(group))
-        .map(|(_, grant)| grant.clone())
-        .min();
-    let Grant { role, workspace_id } = strongest
-        .with_context(|| format!("{name} is no user here, and in no group of `oidc.roles`"))?;
-    if let Some(id) = &workspace_id {
-        app.store.workspace(id).await?;
-    }
-
-    // The prefixes differ because a holder may choose a subject that looks like someone's email.
-    let prefix = if email.is_some() { "user" } else { "subject" };
-    let actor = Actor {
-        name: format!("{prefix}:{name}"),
-        role,
-        workspace_id,
-        ..Actor::owner()
+/// Returns the claims of the provider's userinfo, or none if it has no such endpoint.
+async fn ask_userinfo(
+    client: &Client,
+    http: &OAuthHttp,
+    access_token: &AccessToken,
+) -> anyhow::Result<Claims> {
+    let Ok(request) = client.user_info(access_token.clone(), None) else {
+        return Ok(Claims::new());
     };
-    Ok((actor, pending.next))
+    let answer: UserInfoClaims<OtherClaims, CoreGenderClaim> = request
+        .request_async(http)
+        .await
+        .map_err(|error| anyhow!(error).context("the provider's userinfo did not answer"))?;
+    Ok(serde_json::from_value(serde_json::to_value(answer)?)?)
 }

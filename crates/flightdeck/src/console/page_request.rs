@@ -1,5 +1,6 @@
 //! A signed-in request for a page, with what every page shows.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use arrestor_rules::roles::Need;
@@ -20,13 +21,16 @@ use crate::service::Service;
 use crate::store::listing::Paging;
 use crate::store::workspaces::Workspace;
 
+/// The pages that show someone with roles in several workspaces all of those at once.
+const SPANNING_PAGES: [&str; 2] = ["/approvals", "/approvals/history"];
+
 pub struct PageRequest {
     pub service: Service,
     pub path: String,
     /// The workspaces that the actor may see.
     pub workspaces: Vec<Workspace>,
-    /// The number of pending approvals in the chosen workspace, or in all.
-    pub pending: i64,
+    /// The number of pending approvals in each of those that has any.
+    pending: HashMap<String, i64>,
     /// Whether the page can only be about one workspace.
     pub needs_workspace: bool,
     parameters: Parameters,
@@ -72,7 +76,7 @@ impl FromRequestParts<Arc<Shared>> for PageRequest {
 impl PageRequest {
     /// Reads what every page needs. Returns `None` if nobody is signed in.
     async fn read(parts: &Parts, app: &Arc<Shared>) -> Result<Option<Self>> {
-        let Some(actor) = app.signed_in(&parts.headers).await? else {
+        let Some(mut actor) = app.signed_in(&parts.headers).await? else {
             return Ok(None);
         };
         // A form sends its empty fields too.
@@ -82,12 +86,22 @@ impl PageRequest {
         }
         parameters.0.retain(|_, values| !values.is_empty());
 
+        let path = parts.uri.path();
+        match (parameters.get("workspace_id"), parameters.get("id")) {
+            (Some(workspace_id), _) => {
+                actor.act_in(workspace_id)?;
+                app.store.check_known(workspace_id).await?;
+            }
+            (None, Some(id)) => app.act_in_workspace_of(&mut actor, id).await?,
+            (None, None) if SPANNING_PAGES.contains(&path) => {}
+            (None, None) => actor.act_in_first_workspace(),
+        }
+
         let service = Service::new(app.clone(), actor);
-        let chosen = parameters.get("workspace_id").map(Into::into);
         Ok(Some(Self {
-            path: parts.uri.path().into(),
+            path: path.into(),
             workspaces: service.workspaces(None, &Paging::ALL).await?.items,
-            pending: service.count_pending_approvals(chosen).await?,
+            pending: service.count_pending_approvals().await?,
             needs_workspace: false,
             service,
             parameters,
@@ -134,8 +148,26 @@ impl PageRequest {
 
     /// The workspace that the page is limited to, if it is.
     pub fn chosen_id(&self) -> Option<String> {
-        let own = self.service.actor.workspace_id.as_deref();
+        let own = self.service.actor.own_workspace().unwrap_or_default();
         self.optional("workspace_id").or(own).map(Into::into)
+    }
+
+    /// Whether the menu of workspaces offers all of them at once.
+    pub fn offers_all_workspaces(&self) -> bool {
+        let spans = self.workspaces.len() > 1 && SPANNING_PAGES.contains(&self.path.as_str());
+        !self.needs_workspace && (spans || self.may(Need::Platform))
+    }
+
+    /// The number of pending approvals that the menu's link leads to.
+    pub fn pending(&self) -> i64 {
+        match self.optional("workspace_id") {
+            Some(id) => self.pending_in(id),
+            None => self.pending.values().sum(),
+        }
+    }
+
+    pub fn pending_in(&self, workspace_id: &str) -> i64 {
+        self.pending.get(workspace_id).copied().unwrap_or(0)
     }
 
     /// The chosen workspace, or else the only one.
@@ -157,7 +189,7 @@ impl PageRequest {
     }
 
     pub fn may(&self, need: Need) -> bool {
-        self.service.actor.role.may(need)
+        self.service.actor.may(need)
     }
 
     /// The headings of the menu, each with the entries that the actor may open.

@@ -12,7 +12,8 @@ use axum::response::{IntoResponse, Redirect, Response};
 use super::error_page::ErrorPage;
 use super::page_request::render;
 use crate::Shared;
-use crate::access::{Actor, SESSION_COOKIE, cookie};
+use crate::access::{SESSION_COOKIE, cookie};
+use crate::actor::Actor;
 use crate::api::App;
 use crate::error::Error;
 

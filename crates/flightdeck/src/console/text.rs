@@ -107,3 +107,10 @@ impl CountForPeople for usize {
         *self as u64
     }
 }
+
+/// Makes a sentence of an error's message, which begins in lower case and has no full stop.
+pub fn as_sentence(message: &str) -> String {
+    let mut letters = message.trim_end_matches('.').chars();
+    let initial = letters.next().map(|letter| letter.to_ascii_uppercase());
+    initial.into_iter().chain(letters).chain(['.']).collect()
+}

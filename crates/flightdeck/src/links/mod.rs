@@ -1,10 +1,11 @@
 //! Approve and deny links. The token in a link is its credential.
 
+mod handlers;
 mod page;
 
 use arrestor_rules::Time;
 use base64::prelude::*;
-pub use page::{decide, show};
+pub use handlers::{decide, show};
 use uuid::Uuid;
 
 use crate::Shared;

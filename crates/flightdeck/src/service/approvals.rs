@@ -1,8 +1,10 @@
 //! Lets reviewers find, read and decide approvals.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use arrestor_rules::json::Outline;
+use arrestor_rules::quorum::Voter;
 use arrestor_rules::roles::Need;
 use futures_util::stream::BoxStream;
 use hashlink::LruCache;
@@ -10,10 +12,12 @@ use parking_lot::Mutex;
 use uuid::Uuid;
 
 use super::{Service, remarks};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::store::approval_lists::Filter;
-use crate::store::approvals::{Approval, Channel, Decision, Status};
+use crate::store::approvals::{Approval, Channel, Status};
+use crate::store::decisions::Decision;
 use crate::store::listing::{List, Paging};
+use crate::store::votes::Ballot;
 
 const MAX_KEPT_OUTLINES: usize = 200;
 
@@ -42,6 +46,28 @@ impl Outlines {
     }
 }
 
+/// What one reviewer may do about one approval.
+#[derive(Default)]
+pub struct Choices {
+    pub may_approve: bool,
+    pub may_deny: bool,
+    /// Why they may not do both, although their role decides approvals.
+    pub limit: Option<String>,
+}
+
+impl Choices {
+    pub fn of(ballot: Option<&Ballot>, voter: &Voter) -> Self {
+        let not_admitted = ballot.and_then(|ballot| ballot.admit(voter).err());
+        let may_deny = not_admitted.is_none();
+        let limit = not_admitted.or_else(|| ballot?.check_agreement(voter).err());
+        Self {
+            may_approve: limit.is_none(),
+            may_deny,
+            limit: limit.map(|error| error.to_string()),
+        }
+    }
+}
+
 /// The brief outlines that were shown last. A queue is read again every few seconds, and what its
 /// calls would send never changes.
 pub struct KeptOutlines(Mutex<LruCache<Uuid, Arc<Outlines>>>);
@@ -53,8 +79,26 @@ impl Default for KeptOutlines {
 }
 
 impl Service {
+    /// Limits a filter to what the actor may see, which may be in several workspaces.
+    async fn limit_to_own(&self, filter: &mut Filter) -> Result<()> {
+        if filter.workspace_id.is_some() || !self.actor.spans_workspaces() {
+            filter.workspace_id = self.scope(filter.workspace_id.take()).await?;
+        }
+        filter.within = self.actor.workspace_ids();
+        Ok(())
+    }
+
+    /// A workspace role does not see the approvals of a deleted workspace that had the same id.
+    fn unless_of_predecessor(&self, approval: Approval) -> Result<Approval> {
+        if approval.is_of_predecessor && !self.actor.may(Need::Platform) {
+            let id = approval.subject.id;
+            return Err(Error::NotFound(format!("there is no approval `{id}`")));
+        }
+        Ok(approval)
+    }
+
     pub async fn approvals(&self, mut filter: Filter, paging: &Paging) -> Result<List<Approval>> {
-        filter.workspace_id = self.scope(filter.workspace_id).await?;
+        self.limit_to_own(&mut filter).await?;
         if filter.status != Some(Status::Pending) {
             self.catch_up(filter.workspace_id.as_deref()).await?;
         }
@@ -64,7 +108,7 @@ impl Service {
     pub async fn approval(&self, workspace_id: Option<String>, id: &str) -> Result<Approval> {
         let workspace_id = self.scope(workspace_id).await?;
         let read = || self.store().approval(workspace_id.as_deref(), id);
-        let approval = read().await?;
+        let approval = self.unless_of_predecessor(read().await?)?;
         // Only the outcome of a call that was sent comes from the projections.
         if approval.claimed_at.is_none() {
             return Ok(approval);
@@ -75,15 +119,23 @@ impl Service {
 
     /// Reads an approval as a list has it, without long arguments.
     pub async fn approval_in_brief(&self, id: &str) -> Result<Approval> {
-        let own = self.actor.workspace_id.as_deref();
-        self.store().approval_in_brief(own, id).await
+        let own = self.actor.own_workspace()?;
+        self.unless_of_predecessor(self.store().approval_in_brief(own, id).await?)
     }
 
-    pub async fn count_pending_approvals(&self, workspace_id: Option<String>) -> Result<i64> {
-        let workspace_id = self.scope(workspace_id).await?;
-        self.store()
-            .count_pending_approvals(workspace_id.as_deref())
-            .await
+    /// Counts the pending approvals in each of the actor's workspaces that has any.
+    pub async fn count_pending_approvals(&self) -> Result<HashMap<String, i64>> {
+        let within = self.actor.workspace_ids();
+        self.store().count_pending_approvals(within).await
+    }
+
+    /// Says which decisions on an approval are open to the actor.
+    pub async fn choices(&self, approval: &Approval) -> Result<Choices> {
+        if !self.actor.may(Need::Decide) {
+            return Ok(Choices::default());
+        }
+        let ballot = self.store().ballot(approval).await?;
+        Ok(Choices::of(ballot.as_ref(), &self.actor.as_voter()))
     }
 
     /// Lays out as much of a call as fits on its card.
@@ -106,7 +158,7 @@ impl Service {
         self,
         mut filter: Filter,
     ) -> Result<BoxStream<'static, Result<Approval>>> {
-        filter.workspace_id = self.scope(filter.workspace_id).await?;
+        self.limit_to_own(&mut filter).await?;
         Ok(Box::pin(async_stream::try_stream! {
             let mut paging = Paging::default();
             loop {
@@ -139,6 +191,7 @@ impl Service {
         let decision = Decision {
             approve,
             actor: &self.actor.name,
+            voter: Some(self.actor.as_voter()),
             channel,
             reason: remarks::reason(reason)?,
         };

@@ -19,6 +19,7 @@ use crate::store::ledger::events::{Filter, StoredEvent};
 use crate::store::ledger::export::{EXPORT_LEASE, Scope};
 use crate::store::ledger::records::pages;
 use crate::store::listing::{List, Paging};
+use crate::store::predecessors::Start;
 
 /// How long a request waits for its rebuild.
 const REBUILD_PATIENCE: Duration = Duration::from_secs(20);
@@ -46,10 +47,29 @@ pub struct AuditEvent {
 }
 
 impl Service {
+    /// Where the audit begins for the actor. Only a platform role sees that of a deleted workspace
+    /// whose id a later one has.
+    async fn start_of_history(&self, workspace_id: Option<&str>) -> Result<Start> {
+        match workspace_id {
+            Some(id) if !self.actor.may(Need::Platform) => self.store().workspace_start(id).await,
+            _ => Ok(Start::default()),
+        }
+    }
+
     /// Lists events, newest first.
     pub async fn events(&self, mut filter: Filter, paging: &Paging) -> Result<List<AuditEvent>> {
         filter.workspace_id = self.scope_of_history(filter.workspace_id).await?;
-        let page = self.store().events(filter, paging).await?;
+        let start = self
+            .start_of_history(filter.workspace_id.as_deref())
+            .await?;
+        let mut page = self.store().events(filter, paging).await?;
+        let precedes_start = |it: &StoredEvent| it.position < start.first_position(&it.chain);
+        if page.items.iter().any(precedes_start) {
+            page.next_cursor = None;
+        }
+        page.items
+            .retain(|it| start.owns(&it.chain, it.position, it.event.timestamp));
+
         let with_summary = |stored: StoredEvent| AuditEvent {
             summary: summarise(&stored.event),
             stored,
@@ -84,8 +104,10 @@ impl Service {
 
     /// Returns the head of each chain. It fails if one was altered.
     pub async fn checkpoints(&self, workspace_id: Option<String>) -> Result<Vec<Checkpoint>> {
+        let workspace_id = self.scope(workspace_id).await?;
         let scope = Scope {
-            workspace_id: self.scope(workspace_id).await?,
+            start: self.start_of_history(workspace_id.as_deref()).await?,
+            workspace_id,
             ..Scope::default()
         };
         self.store().checkpoints(&scope).await
@@ -124,6 +146,7 @@ impl Service {
     /// Streams the records of each chain as JSON Lines, followed by the chains' signed checkpoints.
     pub async fn export_evidence(self, mut scope: Scope) -> Result<Evidence> {
         scope.workspace_id = self.scope(scope.workspace_id).await?;
+        scope.start = self.start_of_history(scope.workspace_id.as_deref()).await?;
         check_period(scope.from, scope.to)?;
         let mut lease = ExportLease::take(&self, scope.workspace_id.clone()).await?;
         let checkpoints = self.store().checkpoints(&scope).await?;

@@ -44,6 +44,9 @@ impl Service {
         for value in upstream.headers.iter().flat_map(|headers| headers.values()) {
             self.check_typed_secret("headers", Some(value))?;
         }
+        if let Some(auth) = &upstream.auth {
+            self.check_typed_secret("client-secret", auth.client_secret.as_deref())?;
+        }
         let name = upstream.id.clone();
         let mut spec = WorkspaceSpec::named(id.into());
         spec.upstreams_mut(plane).push(upstream);

@@ -51,7 +51,7 @@ impl From<Erased> for Erasure {
 
 impl Service {
     pub fn may_read_content(&self) -> bool {
-        self.actor.role.may(Need::Decide) || self.actor.role.may(Need::Kill)
+        self.actor.may(Need::Decide) || self.actor.may(Need::Kill)
     }
 
     /// Adds their content to calls of one session, if it is `wanted` and the actor may read it.

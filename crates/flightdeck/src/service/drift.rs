@@ -13,6 +13,7 @@ use arrestor_rules::issuer;
 use arrestor_rules::roles::Need;
 use arrestor_rules::settings::WorkspaceSettings;
 use arrestor_rules::upstream::UpstreamSpec;
+use arrestor_rules::upstream_auth::AuthType;
 use arrestor_rules::webhook::Destination;
 use chrono::SubsecRound;
 use schemars::JsonSchema;
@@ -86,8 +87,12 @@ fn items_in(spec: &WorkspaceSpec) -> Items {
     for plane in Plane::WITH_UPSTREAMS {
         for it in spec.upstreams(plane) {
             let url = shown_url(it.url.trim());
-            let members =
+            let mut members =
                 json!({ "url": url, "api": it.api, "models": it.models, "prices": it.prices });
+            if let Some(auth) = &it.auth {
+                let is_removed = auth.kind == AuthType::None;
+                members["auth"] = json!((!is_removed).then(|| auth.without_secret()));
+            }
             add(label(plane.noun(), &it.id), members, secrets_of(it));
         }
     }
@@ -98,7 +103,7 @@ fn items_in(spec: &WorkspaceSpec) -> Items {
             ("url", it.url.as_ref().map(trimmed)),
             ("credential", credential.map(trimmed)),
         ];
-        let members = json!({ "format": it.format, "events": it.events });
+        let members = json!({ "format": it.format, "events": it.events, "show-arguments": it.show_arguments });
         add(label("webhook", &it.id), members, secrets);
     }
     if let Some(policies) = &spec.policies {
@@ -108,6 +113,7 @@ fn items_in(spec: &WorkspaceSpec) -> Items {
             let members = json!({
                 "planes": it.planes, "tools": it.tools, "when": it.when,
                 "action": it.action, "message": it.message, "mode": it.mode,
+                "approvers": it.approvers, "quorum": it.quorum,
             });
             add(label("policy", &it.id), members, Vec::new());
         }
@@ -119,8 +125,13 @@ fn secrets_of(upstream: &UpstreamSpec) -> Vec<(&'static str, Option<Value>)> {
     let url = upstream.url.trim();
     // A URL that is the same when it is shown has no query, or has `***` in its place.
     let query = (shown_url(url) != url).then(|| json!(url));
+    let client_secret = upstream
+        .auth
+        .as_ref()
+        .and_then(|it| it.trimmed().client_secret);
     vec![
         ("URL's query", query),
+        ("client-secret", client_secret.map(Value::String)),
         ("headers", upstream.headers.as_ref().map(|it| json!(it))),
         (
             "api-key",
@@ -143,6 +154,8 @@ fn add_secrets(items: &mut Items, workspace: &Workspace, webhooks: Vec<(String, 
         let api_key = upstream.api_key.as_deref().unwrap_or_default();
         add(label.clone(), "URL's query", json!(upstream.url));
         add(label.clone(), "headers", json!(upstream.headers));
+        let client_secret = upstream.auth.as_ref().map(|auth| &auth.client_secret);
+        add(label.clone(), "client-secret", json!(client_secret));
         add(label, "api-key", json!(api_key));
     }
     for (id, destination) in webhooks {
@@ -238,12 +251,14 @@ impl Service {
     pub async fn drift(&self, file: &[u8]) -> Result<Drift> {
         let specs = self.read_fleet_file(file)?;
         let store = self.store();
-        let own = self.actor.workspace_id.clone();
+        // The file names only workspaces that the actor may enter, and no other is compared.
+        let own = self.actor.workspace_ids().filter(|ids| ids.len() == 1);
+        let own = own.and_then(|mut ids| ids.pop());
         let webhooks = store.webhooks(own.as_deref(), &Paging::ALL).await?.items;
         let workspaces = store.whole_configuration(own).await?.workspaces;
 
         // Whoever could have secrets compared could also test guesses at them.
-        let compares_secrets = self.actor.role.may(Need::Configure);
+        let compares_secrets = self.actor.may(Need::Configure);
         let mut drift = Drift::default();
         if !compares_secrets {
             drift

@@ -153,6 +153,7 @@ fn webhook_spec(webhook: &Webhook) -> WebhookSpec {
         id: webhook.id.clone(),
         format: webhook.format,
         events: webhook.events.clone(),
+        show_arguments: webhook.show_arguments.clone(),
         ..WebhookSpec::default()
     }
 }
@@ -182,6 +183,7 @@ fn upstream_spec(upstream: Upstream) -> UpstreamSpec {
         url: shown_url(&upstream.url),
         headers: None,
         api_key: None,
+        auth: upstream.auth.map(|auth| auth.without_secret()),
         api: None,
         models: Vec::new(),
         prices: BTreeMap::new(),

@@ -19,6 +19,7 @@ pub mod remarks;
 pub mod sessions;
 pub mod spend;
 mod summaries;
+pub mod upstream_auth;
 pub mod workspaces;
 
 use std::sync::Arc;
@@ -27,7 +28,7 @@ use arrestor_rules::roles::Need;
 use tokio::sync::OnceCell;
 
 use crate::Shared;
-use crate::access::Actor;
+use crate::actor::Actor;
 use crate::error::{Error, Result};
 use crate::store::Store;
 
@@ -50,6 +51,13 @@ impl Service {
         }
     }
 
+    /// The same service, with the roles that the actor has in this workspace.
+    pub fn in_workspace(&self, workspace_id: &str) -> Result<Self> {
+        let mut service = self.clone();
+        service.actor.act_in(workspace_id)?;
+        Ok(service)
+    }
+
     fn store(&self) -> &Store {
         &self.app.store
     }
@@ -63,8 +71,12 @@ impl Service {
     /// Returns the workspace that a request is about: the one that it names, or else the one to
     /// which the actor is limited. `None` stands for all of them.
     async fn scope(&self, named: Option<String>) -> Result<Option<String>> {
-        let Some(id) = named.or(self.actor.workspace_id.clone()) else {
-            return Ok(None);
+        let id = match named {
+            Some(id) => id,
+            None => match self.actor.own_workspace()? {
+                Some(id) => id.to_owned(),
+                None => return Ok(None),
+            },
         };
         self.actor.enter(&id)?;
         self.store().check_known(&id).await?;

@@ -1,6 +1,7 @@
-//! Admin tokens and users.
+//! Admin tokens, users and their sign-ins.
 
 use arrestor_rules::Time;
+use arrestor_rules::person::is_email_address;
 use arrestor_rules::roles::{Grant, Need, Role};
 use chrono::Utc;
 use schemars::JsonSchema;
@@ -11,6 +12,7 @@ use super::{Service, remarks};
 use crate::error::{Error, Result};
 use crate::store::listing::{List, Paging};
 use crate::store::principals::{Kind, Principal};
+use crate::store::sign_ins::{Ending, SignIn};
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
@@ -98,12 +100,36 @@ impl Service {
             .delete_principal(&self.actor.name, kind, id, reason)
             .await
     }
-}
 
-fn is_email_address(text: &str) -> bool {
-    let Some((mailbox, domain)) = text.split_once('@') else {
-        return false;
-    };
-    let is_stray = |c: char| c.is_whitespace() || "<>,;".contains(c);
-    !mailbox.is_empty() && !domain.is_empty() && !domain.contains('@') && !text.contains(is_stray)
+    /// Sets a user's role in one workspace, or with `None` takes it away.
+    pub async fn set_user_role(
+        &self,
+        user_id: &str,
+        workspace_id: &str,
+        role: Option<Role>,
+        reason: Option<&str>,
+    ) -> Result<Principal> {
+        self.actor.require(Need::ManageAccess)?;
+        self.workspace(workspace_id).await?;
+        let reason = remarks::reason(reason)?;
+        self.store()
+            .set_user_role(&self.actor.name, user_id, workspace_id, role, reason)
+            .await
+    }
+
+    pub async fn sign_ins(&self, paging: &Paging) -> Result<List<SignIn>> {
+        self.actor.require(Need::ManageAccess)?;
+        self.store().sign_ins(paging).await
+    }
+
+    pub async fn end_sign_ins(
+        &self,
+        ending: Ending<'_>,
+        reason: Option<&str>,
+    ) -> Result<List<SignIn>> {
+        self.actor.require(Need::ManageAccess)?;
+        let reason = remarks::reason(reason)?;
+        let ended = self.store().end_sign_ins(&self.actor.name, ending, reason);
+        Ok(ended.await?.into())
+    }
 }

@@ -29,6 +29,7 @@ pub enum Kind {
     WaitingApprovals,
     TroubledGateway,
     LaggingLists,
+    UnconnectedUpstream,
     FailingUpstream,
     PausedCaller,
     UsedUpBudget,
@@ -115,6 +116,10 @@ impl Problem {
                     "{count} calls in the last five minutes got no answer from it, which is most of them."
                 )
             }
+            (Kind::UnconnectedUpstream, _) if cause.is_empty() => {
+                "It serves no calls until an admin connects it.".into()
+            }
+            (Kind::UnconnectedUpstream, _) => format!("Its token cannot be renewed: {cause}"),
             (Kind::LaggingLists, count) => format!(
                 "{count} events are stored, but not yet in its lists and totals. Flightdeck's log says why."
             ),
@@ -168,6 +173,10 @@ impl Service {
             (Kind::WaitingApprovals, store.waiting_approvals(only).await?),
             (Kind::LaggingLists, store.lagging_workspaces(only).await?),
             (Kind::FailingUpstream, store.failing_upstreams(only).await?),
+            (
+                Kind::UnconnectedUpstream,
+                store.unconnected_upstreams(only).await?,
+            ),
             (Kind::PausedCaller, store.paused_callers(only).await?),
             (Kind::FailingWebhook, store.failing_webhooks(only).await?),
             (

@@ -177,8 +177,8 @@ impl Service {
     /// only one with the session, or else the only one that exists.
     async fn workspace_to_act_in(&self, name: &SessionName, id: &SessionId) -> Result<String> {
         self.actor.require(Need::Kill)?;
-        let own = self.actor.workspace_id.as_ref();
-        if let Some(named) = name.workspace_id.as_ref().or(own) {
+        let own = self.actor.own_workspace()?;
+        if let Some(named) = name.workspace_id.as_deref().or(own) {
             return Ok(self.workspace(named).await?.id);
         }
         let mut candidates = self.store().workspaces_to_act_in(id.as_str()).await?;

@@ -60,6 +60,12 @@ fn about_call(event: &Fields) -> Option<String> {
         _ if is_observed => format!("Observed {call}"),
         it if kind::DENIED.is(it) || kind::LOOP.is(it) => format!("Refused {call}"),
         it if kind::APPROVAL_REQUESTED.is(it) => format!("Held {call}, by {}", text(event, "rule")),
+        it if kind::APPROVAL_VOTED.is(it) => {
+            format!(
+                "Agreed to {call}, with {} more to go",
+                text(event, "missing")
+            )
+        }
         it if kind::APPROVAL_GRANTED.is(it) => format!("Approved {call}"),
         it if kind::APPROVAL_DENIED.is(it) && is_voided => format!("Voided the approval of {call}"),
         it if kind::APPROVAL_DENIED.is(it) => format!("Denied {call}"),
@@ -143,6 +149,13 @@ fn about_change(event: &Fields) -> Option<String> {
             return Some(format!("Changed the policies ({})", excerpt(&ids)));
         }
         kind::SIGNED_IN => return Some(format!("Signed in as {}", text(event, "role"))),
+        kind::SIGN_IN_ENDED => return Some(format!("Ended a sign-in of {}", text(event, "name"))),
+        kind::UPSTREAM_NEEDS_ATTENTION => {
+            return Some(format!(
+                "Lost the connection to {}",
+                text(event, "serverId")
+            ));
+        }
         _ => {}
     }
 
@@ -156,6 +169,7 @@ fn about_change(event: &Fields) -> Option<String> {
         "MCP_SERVER" => ("MCP server", text(event, "id")),
         "PROVIDER" => ("provider", text(event, "id") + &text(event, "order")),
         "AGENT" => ("agent", text(event, "id")),
+        "UPSTREAM" => ("upstream", text(event, "serverId")),
         "ISSUER" => ("issuer", text(event, "id")),
         "WEBHOOK" => ("webhook", text(event, "id")),
         _ => return None,

@@ -27,13 +27,16 @@ impl Service {
         only: Option<String>,
         paging: &Paging,
     ) -> Result<List<Workspace>> {
-        let only = self.scope(only).await?;
-        self.store().workspaces(only, paging).await
+        let within = match only {
+            Some(id) => self.scope(Some(id)).await?.map(|id| vec![id]),
+            None => self.actor.workspace_ids(),
+        };
+        self.store().workspaces(within, paging).await
     }
 
     /// The ids of the workspaces that the actor may see.
     pub async fn workspace_ids(&self) -> Result<Vec<String>> {
-        let own = self.actor.workspace_id.as_deref();
+        let own = self.actor.own_workspace()?;
         self.store().workspace_ids(own).await
     }
 

@@ -1,5 +1,7 @@
 //! Finds and reads approvals.
 
+use std::collections::HashMap;
+
 use arrestor_rules::text::excerpt;
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -24,6 +26,9 @@ pub struct Filter {
     pub search: Option<String>,
     #[serde(deserialize_with = "optional")]
     pub sort: Option<Sort>,
+    /// The workspaces of a reader without a platform role, who sees none of their predecessors'.
+    #[serde(skip)]
+    pub within: Option<Vec<String>>,
 }
 
 /// The newest first, which is the default, or the soonest to expire.
@@ -54,6 +59,9 @@ macro_rules! approvals_with {
                  coalesce((SELECT cause FROM approval_voidings WHERE approval_id = id), voided_by) \
                  AS voided_by,
                  channel, waited_ms, claimed_at,
+                 EXISTS (SELECT FROM workspace_starts start
+                     WHERE start.workspace_id = approvals.workspace_id
+                         AND started_at > requested_at) AS is_of_predecessor,
                  CASE WHEN arguments = 'null' THEN 0 ELSE octet_length(arguments) END AS arguments_bytes,
                  arguments = 'null' AS arguments_erased, ",
             $arguments,
@@ -62,6 +70,11 @@ macro_rules! approvals_with {
             " FROM approval_extras WHERE approval_id = id), 'null') AS extras,
                  (SELECT jsonb_build_object('by', v.actor, 'reason', v.reason, 'at', v.voided_at)
                   FROM approval_voidings v WHERE approval_id = id) AS voiding,
+                 coalesce((SELECT progress FROM approval_quorums WHERE approval_id = id), '[]')
+                     AS requirements,
+                 (SELECT coalesce(jsonb_agg(jsonb_build_object('by', v.name, 'at', v.voted_at,
+                      'channel', v.channel, 'reason', v.reason) ORDER BY v.voted_at), '[]')
+                  FROM approval_votes v WHERE approval_id = id) AS votes,
                  CASE WHEN claimable_until > now() THEN claimable_until END AS claimable_until,
                  (SELECT id FROM calls WHERE id = waiter AND claimed_at IS NOT NULL) AS call_id,
                  (SELECT coalesce(outcome, 'running') FROM calls
@@ -111,6 +124,10 @@ impl Store {
             )
             .filter("key_name = ?", filter.key_name)
             .filter("workspace_id = ?", filter.workspace_id)
+            .filter(
+                "workspace_id = ANY (?) AND NOT is_of_predecessor",
+                filter.within,
+            )
             .filter("session_id = ?", filter.session_id)
             .filter("status = ?", filter.status)
             .page(pool, paging)
@@ -144,14 +161,25 @@ impl Store {
         approval.first(pool).await?.ok_or_else(missing)
     }
 
-    pub async fn count_pending_approvals(&self, workspace_id: Option<&str>) -> Result<i64> {
-        let query = sqlx::query_scalar(
-            "SELECT count(*) FROM approvals \
-             WHERE status = 'pending' AND ($1::text IS NULL OR workspace_id = $1)",
+    /// Counts the pending approvals of each workspace that has any: of these, or of all.
+    pub async fn count_pending_approvals(
+        &self,
+        within: Option<Vec<String>>,
+    ) -> Result<HashMap<String, i64>> {
+        let query = sqlx::query_as(
+            "SELECT workspace_id, count(*) FROM approvals \
+             WHERE status = 'pending' AND ($1::text[] IS NULL OR workspace_id = ANY ($1)) GROUP BY 1",
         );
-        Ok(query
-            .bind(workspace_id)
-            .fetch_one(&self.database.lookups)
-            .await?)
+        let counts = query.bind(within).fetch_all(&self.database.lookups).await?;
+        Ok(HashMap::from_iter(counts))
+    }
+
+    /// Finds the workspace of the approval or the call with this id.
+    pub async fn workspace_with_id(&self, id: Uuid) -> Result<Option<String>> {
+        let query = sqlx::query_scalar(
+            "SELECT workspace_id FROM approvals WHERE id = $1
+             UNION ALL SELECT workspace_id FROM calls WHERE id = $1 LIMIT 1",
+        );
+        Ok(query.bind(id).fetch_optional(&self.database.urgent).await?)
     }
 }

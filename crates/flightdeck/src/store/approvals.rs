@@ -1,4 +1,4 @@
-//! Approvals as reviewers see them, and the three ways in which one is decided.
+//! Approvals as reviewers see them, and how a timeout or a stop ends one.
 
 use arrestor_rules::Time;
 use arrestor_rules::approval::MIN_DECISION_LIFETIME;
@@ -7,6 +7,7 @@ use arrestor_rules::audit::{Event, kind};
 use arrestor_rules::call::Plane;
 use arrestor_rules::call::SessionId;
 use arrestor_rules::digest::Digest;
+use arrestor_rules::quorum::Progress;
 use futures_util::{StreamExt, stream};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -14,11 +15,11 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use uuid::Uuid;
 
-use super::approval_lists::{IN_BRIEF, IN_FULL, listing};
 use super::calls::Outcome;
 use super::change::{Change, event};
+use super::votes::Vote;
 use super::{Store, bind_columns};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::parameters::Choice;
 
 /// How many workspaces store their timeouts at once. The number is low, so that timeouts in many
@@ -60,7 +61,7 @@ pub enum VoidedBy {
 }
 
 /// How an outcome came about.
-#[derive(Clone, Copy, Serialize, sqlx::Type, JsonSchema)]
+#[derive(Clone, Copy, Serialize, Deserialize, sqlx::Type, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[sqlx(type_name = "text", rename_all = "snake_case")]
 pub enum Channel {
@@ -113,6 +114,12 @@ pub struct Approval {
     #[sqlx(try_from = "String")]
     pub extras: Arguments,
     pub requested_at: Time,
+    /// Who must agree, and who still has to. It is empty if any one reviewer decides.
+    #[sqlx(json)]
+    pub requirements: Vec<Progress>,
+    /// Who has agreed toward those requirements.
+    #[sqlx(json)]
+    pub votes: Vec<Vote>,
     pub decided_at: Option<Time>,
     pub decided_by: Option<String>,
     pub channel: Option<Channel>,
@@ -128,11 +135,14 @@ pub struct Approval {
     pub call_id: Option<Uuid>,
     /// How that call has ended.
     pub outcome: Option<Outcome>,
+    /// Whether it is of a deleted workspace whose id a later one has.
+    #[serde(skip)]
+    pub is_of_predecessor: bool,
 }
 
 impl Approval {
     /// Says how it has ended, to someone who came too late to decide it.
-    fn describe_ending(&self) -> String {
+    pub(super) fn describe_ending(&self) -> String {
         let by = self.decided_by.as_deref().unwrap_or_default();
         let ending = match (&self.voiding, self.status) {
             (Some(voiding), _) => format!("is void, because {}", voiding.reason),
@@ -209,7 +219,7 @@ pub(super) use returning_subject;
 
 impl Subject {
     /// Builds the audit event that says how the approval ended.
-    fn outcome_event<'a>(
+    pub(super) fn outcome_event<'a>(
         &'a self,
         kind: Step,
         actor: &'a str,
@@ -240,67 +250,7 @@ impl Subject {
     }
 }
 
-/// A reviewer's grant or denial.
-pub struct Decision<'a> {
-    pub approve: bool,
-    pub actor: &'a str,
-    pub channel: Channel,
-    pub reason: Option<&'a str>,
-}
-
 impl Store {
-    /// Stores a reviewer's decision. One conditional UPDATE decides, so of two reviewers, or a
-    /// reviewer and the clock, only one wins.
-    pub async fn decide(
-        &self,
-        workspace_id: Option<&str>,
-        id: &str,
-        decision: Decision<'_>,
-    ) -> Result<Approval> {
-        let subject = Self::read_approval(&self.database.urgent, IN_BRIEF, workspace_id, id)
-            .await?
-            .subject;
-        let (status, kind) = if decision.approve {
-            (Status::Approved, kind::APPROVAL_GRANTED)
-        } else {
-            (Status::Denied, kind::APPROVAL_DENIED)
-        };
-
-        let mut change = self.begin_in(&[&subject.workspace_id]).await?;
-        let decided: Option<Subject> = sqlx::query_as(returning_subject!(
-            "UPDATE approvals SET status = $2, decided_at = clock_timestamp(), decided_by = $3, \
-                 reason = $4, channel = $5,
-                 claimable_until = CASE WHEN $2 = 'approved'
-                     THEN clock_timestamp() + greatest(expires_at - requested_at, $6) END,
-                 unheard_until = CASE WHEN $2 = 'denied'
-                     THEN clock_timestamp() + greatest(expires_at - requested_at, $6) END
-             WHERE id = $1 AND status = 'pending' AND expires_at > clock_timestamp()"
-        ))
-        .bind(subject.id)
-        .bind(status)
-        .bind(decision.actor)
-        .bind(decision.reason)
-        .bind(decision.channel)
-        .bind(MIN_DECISION_LIFETIME)
-        .fetch_optional(&mut *change.sql)
-        .await?;
-        let Some(decided) = decided else {
-            drop(change);
-            let current =
-                Self::read_approval(&self.database.urgent, IN_BRIEF, workspace_id, id).await?;
-            return Err(Error::Conflict(current.describe_ending()));
-        };
-
-        let data = json!({ "reason": decision.reason });
-        change.record(&decided.outcome_event(kind, decision.actor, decision.channel, data));
-        let approval = listing(IN_FULL)
-            .filter("id = ?", Some(decided.id))
-            .first(&mut *change.sql)
-            .await?;
-        change.commit().await?;
-        approval.ok_or_else(|| Error::Internal(format!("approval {id} has vanished")))
-    }
-
     pub async fn expire_approvals(&self) -> Result<()> {
         self.expire_due(None).await
     }

@@ -8,11 +8,13 @@ use arrestor_rules::abilities::{self, Abilities, Gap, Stop};
 use arrestor_rules::call::Plane;
 use arrestor_rules::configuration::{Configuration, RawConfiguration};
 use arrestor_rules::digest::Digest;
+use arrestor_rules::upstream_auth::AuthSpec;
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 use sqlx::{Connection, PgConnection};
 use uuid::Uuid;
 
+use super::connections::{State, UpstreamId};
 use super::credentials::{Credentials, Kind, Owner};
 use super::database::ConnectionPool;
 use super::{Store, pauses};
@@ -52,6 +54,8 @@ struct StoredUpstream {
     sealed_credentials: Vec<u8>,
     offer: Option<Value>,
     confined: bool,
+    connection_state: Option<State>,
+    sealed_tokens: Option<Vec<u8>>,
 }
 
 /// The configuration as it is stored, before it is fitted to any gateway.
@@ -61,7 +65,12 @@ pub struct StoredConfiguration {
     newer_stops: Vec<Stop>,
     /// The upstreams that are left out, because they cannot be read.
     damage: Vec<Gap>,
+    /// Each upstream's `auth`. They are apart from `fields`, since no gateway needs their secrets.
+    auths: Vec<(UpstreamId, AuthSpec)>,
 }
+
+/// An upstream as gateways get it, and its `auth` if it has one.
+type OpenedUpstream = (Value, Option<(UpstreamId, AuthSpec)>);
 
 impl StoredConfiguration {
     /// Returns what a gateway with these abilities is sent.
@@ -101,9 +110,21 @@ impl Store {
         if let Some(damage) = stored.damage.first() {
             return Err(Error::Internal(damage.to_string()));
         }
-        serde_json::from_value(stored.fields.into()).map_err(|why| {
-            Error::Internal(format!("this release cannot read the configuration: {why}"))
-        })
+        let mut configuration: Configuration = serde_json::from_value(stored.fields.into())
+            .map_err(|why| {
+                Error::Internal(format!("this release cannot read the configuration: {why}"))
+            })?;
+        for (owner, auth) in stored.auths {
+            let workspaces = configuration.workspaces.iter_mut();
+            let own = workspaces.filter(|it| it.id == owner.workspace_id);
+            let mut upstreams = own.flat_map(|it| &mut it.upstreams);
+            if let Some(upstream) =
+                upstreams.find(|it| it.plane == owner.plane && it.id == owner.id)
+            {
+                upstream.auth = Some(auth);
+            }
+        }
+        Ok(configuration)
     }
 
     /// Reads the configuration from one snapshot, so that it never holds half of a change.
@@ -167,17 +188,23 @@ impl Store {
         }
 
         let query = sqlx::query_as(
-            "SELECT workspace_id, plane, id, sealed_credentials, offer, confined FROM upstreams
+            "SELECT workspace_id, plane, id, upstreams.sealed_credentials, offer, upstreams.confined,
+                 state AS connection_state, upstream_connections.sealed_credentials AS sealed_tokens
+             FROM upstreams LEFT JOIN upstream_connections USING (workspace_id, plane, id)
              WHERE $1::text[] IS NULL OR workspace_id = ANY ($1) ORDER BY position",
         );
         let upstreams: Vec<StoredUpstream> = query.bind(only).fetch_all(&mut *sql).await?;
         let mut damage = Vec::new();
+        let mut auths = Vec::new();
         for upstream in upstreams {
             let Some(workspace) = workspaces.get_mut(&upstream.workspace_id) else {
                 continue;
             };
             match self.open_upstream(&upstream)? {
-                Ok(opened) => workspace.upstreams.push(opened),
+                Ok((opened, auth)) => {
+                    workspace.upstreams.push(opened);
+                    auths.extend(auth);
+                }
                 Err(why) => damage.push(Gap {
                     text: format!("upstream `{}` is not served: {why}", upstream.id),
                     workspace_id: Some(upstream.workspace_id),
@@ -207,6 +234,7 @@ impl Store {
             fields,
             newer_stops: newer_stops(sql).await?,
             damage,
+            auths,
         })
     }
 
@@ -216,7 +244,7 @@ impl Store {
     fn open_upstream(
         &self,
         upstream: &StoredUpstream,
-    ) -> Result<std::result::Result<Value, String>> {
+    ) -> Result<std::result::Result<OpenedUpstream, String>> {
         let StoredUpstream {
             workspace_id,
             id,
@@ -244,7 +272,7 @@ impl Store {
                 return Ok(Err(error.to_string()));
             }
         };
-        Ok(Ok(json!({
+        let mut opened = json!({
             "plane": plane,
             "id": id,
             "url": credentials.url,
@@ -252,7 +280,23 @@ impl Store {
             "apiKey": credentials.api_key,
             "offer": offer,
             "confined": confined,
-        })))
+        });
+        let Some(auth) = credentials.auth else {
+            return Ok(Ok((opened, None)));
+        };
+
+        let upstream_id = UpstreamId {
+            workspace_id: workspace_id.clone(),
+            plane,
+            id: id.clone(),
+        };
+        opened["accessToken"] = json!(self.access_token(
+            &upstream_id,
+            &credentials.url,
+            upstream.connection_state,
+            upstream.sealed_tokens.as_deref()
+        ));
+        Ok(Ok((opened, Some((upstream_id, auth)))))
     }
 }
 

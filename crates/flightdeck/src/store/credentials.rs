@@ -6,6 +6,7 @@ use std::fmt;
 use arrestor_net::seal::Unsealable;
 use arrestor_rules::call::Plane;
 use arrestor_rules::digest::Digest;
+use arrestor_rules::upstream_auth::AuthSpec;
 use arrestor_rules::webhook::Destination;
 use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
@@ -35,12 +36,16 @@ pub struct Credentials {
     pub url: String,
     pub headers: BTreeMap<String, String>,
     pub api_key: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub auth: Option<AuthSpec>,
 }
 
 /// A kind of thing that has `sealed_credentials`.
 #[derive(Clone, Copy)]
 pub enum Kind {
     Upstream(Plane),
+    /// The tokens of an upstream.
+    Connection(Plane),
     Webhook,
 }
 
@@ -54,6 +59,7 @@ impl fmt::Display for Owner<'_> {
         let Self(kind, workspace_id, id) = self;
         let noun = match kind {
             Kind::Upstream(plane) => plane.noun(),
+            Kind::Connection(plane) => &format!("connection to the {}", plane.noun()),
             Kind::Webhook => "webhook",
         };
         write!(f, "{noun} `{id}` of workspace `{workspace_id}`")
@@ -124,7 +130,9 @@ impl Change<'_> {
         let mut sources = Vec::new();
         for plane in Plane::WITH_UPSTREAMS {
             let of_plane = format!("plane = '{}'", plane.name());
+            let with_tokens = format!("{of_plane} AND sealed_credentials IS NOT NULL");
             sources.push((Kind::Upstream(plane), "upstreams", of_plane));
+            sources.push((Kind::Connection(plane), "upstream_connections", with_tokens));
         }
         sources.push((Kind::Webhook, "webhooks", "true".into()));
 

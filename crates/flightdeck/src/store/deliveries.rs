@@ -79,6 +79,7 @@ pub struct Due {
     #[sqlx(try_from = "String")]
     pub format: Format,
     pub chain: Option<String>,
+    pub show_arguments: Vec<String>,
     positions: Vec<i64>,
     event: Option<Vec<u8>>,
     sealed_credentials: Vec<u8>,
@@ -221,6 +222,8 @@ impl Store {
                  ORDER BY next_attempt_at, sequence LIMIT 1 FOR UPDATE SKIP LOCKED))
              RETURNING d.id, attempts, format, chain, positions, event, sealed_credentials, \
                  confined,
+                 coalesce((SELECT names FROM webhook_arguments
+                     WHERE workspace_id = $1 AND id = $2), '{}') AS show_arguments,
                  (SELECT settings FROM deployment) AS install_settings",
         );
         Ok(update

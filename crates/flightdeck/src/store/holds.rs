@@ -10,6 +10,7 @@ use tokio::time::timeout;
 use uuid::Uuid;
 
 use super::approvals::{Status, Subject, VoidedBy, returning_subject};
+use super::votes::has_asked_for;
 use super::{Store, indexable, parse_id};
 use crate::error::{Error, Result};
 
@@ -253,7 +254,11 @@ impl Store {
                 .execute(&mut *change.sql)
                 .await?;
         }
-        change.record(&subject.event(kind::APPROVAL_REQUESTED, json!({})));
+        let mut data = json!({});
+        if !request.requirements.is_empty() {
+            data["requirements"] = json!(change.open_ballot(call_id, request).await?);
+        }
+        change.record(&subject.event(kind::APPROVAL_REQUESTED, data));
         change.commit().await?;
 
         hold.set_state(HoldState::Pending);
@@ -293,11 +298,15 @@ impl Store {
     /// Passes a claim on to the call's next round. Only the round that has the claim can pass it
     /// on, so each round is continued once.
     pub async fn continue_claim(&self, request: &ContinueRequest) -> Result<bool> {
+        let approval_id = parse_id(&request.approval_id)?;
+        if !has_asked_for(&self.database.urgent, approval_id, &request.requirements).await? {
+            return Ok(false);
+        }
         let update = sqlx::query(
             "UPDATE approvals SET waiter = $3 WHERE id = $1 AND claimed_at IS NOT NULL \
              AND waiter IN ($2, $3)",
         )
-        .bind(parse_id(&request.approval_id)?)
+        .bind(approval_id)
         .bind(parse_id(&request.previous_call_id)?)
         .bind(parse_id(&request.call_id)?);
         Ok(update.execute(&self.database.urgent).await?.rows_affected() == 1)

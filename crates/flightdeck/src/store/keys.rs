@@ -19,6 +19,8 @@ const KEYS: &str = "(
         SELECT workspace_id, name, created_at, expires_at, revoked_at, agent, NULL AS issuer,
             coalesce(CASE WHEN revoked_at IS NULL THEN budget END, '{}') AS budget
         FROM api_keys LEFT JOIN key_budgets USING (workspace_id, name)
+        WHERE revoked_at IS NULL OR NOT EXISTS (SELECT FROM workspace_starts start
+            WHERE start.workspace_id = api_keys.workspace_id AND started_at > created_at)
         UNION ALL
         SELECT workspace_id, name, created_at, NULL, NULL, agent, split_part(name, ':', 1), budget
         FROM token_callers

@@ -12,9 +12,11 @@ mod call_search;
 pub mod calls;
 pub mod change;
 mod configuration;
+pub mod connections;
 pub mod content;
 pub mod credentials;
 mod database;
+pub mod decisions;
 pub mod deliveries;
 pub mod edit;
 mod gaps;
@@ -28,21 +30,26 @@ mod listed_tools;
 pub mod listing;
 mod lock_queues;
 mod pauses;
+pub mod predecessors;
 pub mod prices;
 pub mod principals;
 pub mod projections;
 pub mod receipts;
+pub mod renewals;
 pub mod restore;
 pub mod retention;
 mod revocations;
 mod session_search;
 pub mod sessions;
 pub mod settings;
+pub mod sign_ins;
 mod spend;
 pub mod tag;
 mod trial;
 pub mod troubles;
 pub mod usage;
+mod user_roles;
+pub mod votes;
 pub mod workspaces;
 
 use std::borrow::Cow;
@@ -81,6 +88,8 @@ pub struct Store {
     pub queued: Notify,
     /// Signalled when this replica has stored blocks that are yet to be projected.
     pub shipped: Notify,
+    /// Signalled when this replica has heard that an upstream needs a new token.
+    pub token_refused: Notify,
     /// Signalled when a reader waits for the projections.
     pub projections_wanted: Notify,
 }
@@ -108,6 +117,7 @@ impl Store {
             changed: Notify::new(),
             queued: Notify::new(),
             shipped: Notify::new(),
+            token_refused: Notify::new(),
             projections_wanted: Notify::new(),
         };
         store.adopt_master_key().await?;

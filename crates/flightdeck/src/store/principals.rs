@@ -1,4 +1,4 @@
-//! Users, admin tokens and signed-in browsers. Only digests of their secrets are stored.
+//! Users and admin tokens. Only digests of their secrets are stored.
 
 use arrestor_net::secret::new_token;
 use arrestor_rules::Time;
@@ -14,7 +14,8 @@ use uuid::Uuid;
 use super::Store;
 use super::change::{Change, event, with_reason};
 use super::listing::{Direction, List, Listing, Paging};
-use crate::access::Actor;
+use super::sign_ins::StoredActor;
+use crate::actor::Actor;
 use crate::error::{Error, Result};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -33,18 +34,48 @@ pub struct Principal {
     #[sqlx(try_from = "String")]
     pub role: Role,
     pub workspace_id: Option<String>,
+    /// All its roles. The first is the one above, and only a user can have more.
+    #[sqlx(json)]
+    pub roles: Vec<Grant>,
     pub created_at: Time,
     pub expires_at: Option<Time>,
 }
+
+/// The SQL for all the roles of a row of `principals`, as a JSON array.
+macro_rules! roles_of_principal {
+    () => {
+        "jsonb_build_array(jsonb_build_object('role', principals.role, \
+             'workspaceId', principals.workspace_id))
+         || (SELECT coalesce(jsonb_agg(jsonb_build_object('role', other.role, \
+                 'workspaceId', other.workspace_id) ORDER BY other.workspace_id), '[]')
+             FROM user_roles other WHERE other.principal_id = principals.id)"
+    };
+}
+pub(super) use roles_of_principal;
+
+/// Puts the columns of a `Principal` between two halves of a statement.
+macro_rules! with_principal_columns {
+    ($before:literal, $after:literal) => {
+        concat!(
+            $before,
+            " id, is_user, name, role, workspace_id, created_at, expires_at, ",
+            $crate::store::principals::roles_of_principal!(),
+            " AS roles ",
+            $after
+        )
+    };
+}
+pub(super) use with_principal_columns;
 
 /// Builds the query for the actor that meets a condition. A token's name is marked as one, so that
 /// it cannot pass for a person or for the owner.
 macro_rules! actor_where {
     ($condition:literal) => {
         concat!(
-            "SELECT CASE WHEN is_user THEN 'user:' ELSE 'token:' END || name AS name, role, \
-                 workspace_id, id AS principal_id
-             FROM principals WHERE (expires_at IS NULL OR expires_at > now()) AND ",
+            "SELECT CASE WHEN is_user THEN 'user:' ELSE 'token:' END || name AS name, \
+                 id AS principal_id, ",
+            roles_of_principal!(),
+            " AS roles FROM principals WHERE (expires_at IS NULL OR expires_at > now()) AND ",
             $condition
         )
     };
@@ -58,12 +89,15 @@ impl Store {
         paging: &Paging,
     ) -> Result<List<Principal>> {
         Listing::new(
-            "principals",
+            with_principal_columns!("(SELECT", "FROM principals)"),
             &[("created_at", "timestamptz"), ("id", "uuid")],
             Direction::Descending,
         )
         .filter("is_user = ?", Some(kind == Kind::User))
-        .filter("workspace_id = ?", workspace_id)
+        .filter(
+            "roles @> jsonb_build_array(jsonb_build_object('workspaceId', ?::text))",
+            workspace_id,
+        )
         .page(&self.database.lookups, paging)
         .await
     }
@@ -80,12 +114,12 @@ impl Store {
     ) -> Result<(Principal, String)> {
         let secret = new_token("art");
         let mut change = self.begin_in(&[PLATFORM]).await?;
-        let insert = sqlx::query_as(
+        let insert = sqlx::query_as(with_principal_columns!(
             "INSERT INTO principals (is_user, name, digest, role, workspace_id, expires_at) \
                  VALUES ($1, $2, $3, $4, $5, $6)
-             ON CONFLICT DO NOTHING RETURNING id, is_user, name, role, workspace_id, created_at, \
-                 expires_at",
-        );
+             ON CONFLICT DO NOTHING RETURNING",
+            ""
+        ));
         let created: Option<Principal> = insert
             .bind(kind == Kind::User)
             .bind(name)
@@ -96,7 +130,9 @@ impl Store {
             .fetch_optional(&mut *change.sql)
             .await?;
         let Some(created) = created else {
-            return Err(Error::Conflict(format!("there is a user `{name}` already")));
+            return Err(Error::Conflict(format!(
+                "there is a user `{name}` already; give that one a role in another workspace instead"
+            )));
         };
 
         let event_kind = match kind {
@@ -128,73 +164,18 @@ impl Store {
     }
 
     pub async fn token_holder(&self, digest: Digest) -> Result<Option<Actor>> {
-        Ok(sqlx::query_as(actor_where!("digest = $1"))
-            .bind(digest.0)
-            .fetch_optional(&self.database.urgent)
-            .await?)
+        let query = sqlx::query_as(actor_where!("digest = $1")).bind(digest.0);
+        StoredActor::read(query.fetch_optional(&self.database.urgent).await?)
     }
 
     /// Finds a user by email address. Only ASCII letters are matched without case, or the Kelvin
     /// sign would pass for a `k`.
     pub async fn user(&self, email: &str) -> Result<Option<Actor>> {
-        Ok(sqlx::query_as(actor_where!(
+        let query = sqlx::query_as(actor_where!(
             r#"is_user AND lower(name COLLATE "C") = lower($1 COLLATE "C")"#
-        ))
-        .bind(email)
-        .fetch_optional(&self.database.urgent)
-        .await?)
-    }
-
-    /// Returns the secret of a cookie or a link, which lasts 12 hours at most.
-    pub async fn sign_in(&self, actor: &Actor, is_link: bool) -> Result<String> {
-        let secret = new_token("ars");
-        let mut change = self.begin_in(&[PLATFORM]).await?;
-        let insert = sqlx::query(
-            "WITH lapsed AS (DELETE FROM sign_ins WHERE expires_at < now())
-             INSERT INTO sign_ins VALUES ($1, $2, $3, $4, $5, $6, $7,
-                 least(now() + interval '12 hours', (SELECT expires_at FROM principals \
-                 WHERE id = $6)))",
-        );
-        insert
-            .bind(Digest::of(&secret).0)
-            .bind(is_link)
-            .bind(&actor.name)
-            .bind(actor.role.name())
-            .bind(&actor.workspace_id)
-            .bind(actor.principal_id)
-            .bind(actor.owner_token)
-            .execute(&mut *change.sql)
-            .await?;
-        if !is_link {
-            let data = json!({ "role": actor.role, "workspaceId": actor.workspace_id });
-            change.record(&event(kind::SIGNED_IN, PLATFORM, data).by(&actor.name));
-        }
-        change.commit().await?;
-        Ok(secret)
-    }
-
-    pub async fn signed_in(&self, digest: Digest) -> Result<Option<Actor>> {
-        let query = sqlx::query_as(
-            "SELECT name, role, workspace_id, principal_id, owner_token FROM sign_ins
-             WHERE digest = $1 AND NOT is_link AND expires_at > now()",
-        );
-        Ok(query
-            .bind(digest.0)
-            .fetch_optional(&self.database.urgent)
-            .await?)
-    }
-
-    /// Signs out, or uses up a link.
-    pub async fn take_sign_in(&self, secret: &str, is_link: bool) -> Result<Option<Actor>> {
-        let delete = sqlx::query_as(
-            "DELETE FROM sign_ins WHERE digest = $1 AND is_link = $2 AND expires_at > now()
-             RETURNING name, role, workspace_id, principal_id, owner_token",
-        );
-        Ok(delete
-            .bind(Digest::of(secret).0)
-            .bind(is_link)
-            .fetch_optional(&self.database.urgent)
-            .await?)
+        ));
+        let found = query.bind(email).fetch_optional(&self.database.urgent);
+        StoredActor::read(found.await?)
     }
 }
 
@@ -212,16 +193,16 @@ impl Change<'_> {
         reason: Option<&str>,
     ) -> Result<Vec<Principal>> {
         let delete = match selection {
-            Selection::One(kind, id) => sqlx::query_as(
-                "DELETE FROM principals WHERE id::text = $1 AND is_user = $2
-                    RETURNING id, is_user, name, role, workspace_id, created_at, expires_at",
-            )
+            Selection::One(kind, id) => sqlx::query_as(with_principal_columns!(
+                "DELETE FROM principals WHERE id::text = $1 AND is_user = $2 RETURNING",
+                ""
+            ))
             .bind(id)
             .bind(kind == Kind::User),
-            Selection::AllOf { workspace_id } => sqlx::query_as(
-                "DELETE FROM principals WHERE workspace_id = $1
-                    RETURNING id, is_user, name, role, workspace_id, created_at, expires_at",
-            )
+            Selection::AllOf { workspace_id } => sqlx::query_as(with_principal_columns!(
+                "DELETE FROM principals WHERE workspace_id = $1 RETURNING",
+                ""
+            ))
             .bind(workspace_id),
         };
         let deleted: Vec<Principal> = delete.fetch_all(&mut *self.sql).await?;

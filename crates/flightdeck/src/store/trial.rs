@@ -41,6 +41,8 @@ impl Store {
         let held = "SELECT plane, server_id, tool AS tool_name, key_name, arguments,
                  1::bigint AS count
              FROM approvals WHERE workspace_id = $1 AND requested_at > now() - interval '7 days'
+                 AND NOT EXISTS (SELECT FROM workspace_starts start
+                     WHERE start.workspace_id = approvals.workspace_id AND started_at > requested_at)
                  AND octet_length(arguments) <= 65536 AND arguments <> 'null'
              ORDER BY requested_at DESC LIMIT 200";
         let listed = sqlx::query_scalar("SELECT name FROM listed_tools WHERE workspace_id = $1");

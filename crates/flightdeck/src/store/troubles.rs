@@ -54,6 +54,15 @@ impl Store {
         self.troubles(query, workspace_id).await
     }
 
+    /// The upstreams that have no token that can be renewed.
+    pub async fn unconnected_upstreams(&self, workspace_id: Option<&str>) -> Result<Vec<Trouble>> {
+        let query = "SELECT workspace_id, id AS name, problem AS cause, 1::bigint AS count,
+                 NULL::timestamptz AS since
+             FROM upstream_connections WHERE state NOT IN ('connecting', 'connected')
+                 AND ($1::text IS NULL OR workspace_id = $1) ORDER BY 1, 2";
+        self.troubles(query, workspace_id).await
+    }
+
     /// The workspaces whose projections are more than a minute behind their ledger.
     pub async fn lagging_workspaces(&self, workspace_id: Option<&str>) -> Result<Vec<Trouble>> {
         let query = "SELECT workspace_id, '' AS name, NULL AS cause, sum(records) AS count,

@@ -5,6 +5,7 @@ use arrestor_rules::call::Plane;
 use arrestor_rules::policy::PolicySpec;
 use arrestor_rules::settings::Overrides;
 use arrestor_rules::upstream::Offer;
+use arrestor_rules::upstream_auth::AuthSpec;
 use arrestor_rules::webhook::Format;
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -34,6 +35,10 @@ pub struct Upstream {
     pub workspace_id: String,
     pub url: String,
     pub header_names: Vec<String>,
+    /// How its access token is got, without the secret.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[sqlx(json(nullable))]
+    pub auth: Option<AuthSpec>,
     #[sqlx(rename = "sealed_credentials", try_from = "Vec<u8>")]
     credentials_version: CredentialsVersion,
     #[serde(flatten)]
@@ -49,14 +54,22 @@ pub struct Webhook {
     #[sqlx(try_from = "String")]
     pub format: Format,
     pub events: Vec<String>,
+    /// The arguments that its requests for approval show.
+    #[sqlx(default)]
+    pub show_arguments: Vec<String>,
     pub host: String,
     #[sqlx(rename = "sealed_credentials", try_from = "Vec<u8>")]
     credentials_version: CredentialsVersion,
 }
 
+const UPSTREAMS: &str = "(SELECT upstreams.*, auth
+    FROM upstreams LEFT JOIN upstream_connections USING (workspace_id, plane, id))";
+const WEBHOOKS: &str = "(SELECT webhooks.*, coalesce(names, '{}') AS show_arguments
+    FROM webhooks LEFT JOIN webhook_arguments USING (workspace_id, id))";
+
 fn webhooks(workspace_id: Option<&str>) -> Listing {
     Listing::new(
-        "webhooks",
+        WEBHOOKS,
         &[("workspace_id", "text"), ("id", "text")],
         Direction::Ascending,
     )
@@ -69,8 +82,8 @@ fn by_id(table: &'static str) -> Listing {
 
 fn upstreams(workspace_id: &str, plane: Plane) -> Listing {
     let listing = match plane {
-        Plane::Llm => Listing::new("upstreams", &[("position", "bigint")], Direction::Ascending),
-        _ => by_id("upstreams"),
+        Plane::Llm => Listing::new(UPSTREAMS, &[("position", "bigint")], Direction::Ascending),
+        _ => by_id(UPSTREAMS),
     };
     listing
         .filter("workspace_id = ?", Some(workspace_id))
@@ -104,11 +117,11 @@ impl Workspace {
 impl Store {
     pub async fn workspaces(
         &self,
-        only: Option<String>,
+        within: Option<Vec<String>>,
         paging: &Paging,
     ) -> Result<List<Workspace>> {
         by_id("workspaces")
-            .filter("id = ?", only)
+            .filter("id = ANY (?)", within)
             .page(&self.database.lookups, paging)
             .await
     }

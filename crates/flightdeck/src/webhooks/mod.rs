@@ -1,9 +1,14 @@
 //! Works through the outbox. Each webhook has a worker of its own, so a slow one delays no other.
 
+mod arguments;
+mod incident;
 mod notice;
+mod opsgenie;
 mod pagerduty;
 mod send;
 mod slack;
+mod splunk;
+mod teams;
 
 use std::collections::HashSet;
 use std::sync::Arc;

@@ -3,11 +3,14 @@
 use arrestor_rules::Time;
 use arrestor_rules::approval::Links;
 use arrestor_rules::audit::kind;
+use arrestor_rules::quorum::Progress;
 use arrestor_rules::text::{excerpt, visible};
+use arrestor_rules::webhook::Format;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use uuid::Uuid;
 
+use super::arguments;
 use crate::Shared;
 use crate::error::{Error, Result};
 use crate::links::Link;
@@ -36,10 +39,13 @@ pub struct Notice {
     /// Whether the event's approval has since been decided, its session revived or its caller resumed.
     #[serde(skip)]
     pub is_outdated: bool,
+    /// The name and the text of each argument that the webhook shows.
+    #[serde(skip)]
+    arguments: Vec<(String, String)>,
 }
 
 /// The members of `data` that people are shown, as pairs of a label and the member's name.
-const FACTS: [(&str, &str); 8] = [
+const FACTS: [(&str, &str); 9] = [
     ("Target", "serverId"),
     ("Call", "toolName"),
     ("Rule", "rule"),
@@ -47,6 +53,7 @@ const FACTS: [(&str, &str); 8] = [
     ("Code", "code"),
     ("Count", "count"),
     ("By", "actor"),
+    ("Votes missing", "missing"),
     ("Expires", "expiresAt"),
 ];
 
@@ -81,9 +88,16 @@ impl Notice {
         self.data.get(member)?.as_str()
     }
 
-    /// Gives an approval request its links. They are made for each attempt, and never stored.
-    pub async fn add_links(&mut self, shared: &Shared, webhook_id: &str) -> Result<()> {
-        if !kind::APPROVAL_REQUESTED.is(&self.kind) {
+    /// Gives a request for approval its links and arguments. They are added for each attempt, and
+    /// never stored.
+    pub async fn add_approval(
+        &mut self,
+        shared: &Shared,
+        webhook_id: &str,
+        due: &Due,
+    ) -> Result<()> {
+        let is_vote = kind::APPROVAL_VOTED.is(&self.kind);
+        if !kind::APPROVAL_REQUESTED.is(&self.kind) && !is_vote {
             return Ok(());
         }
         let Some(id) = self.text("approvalId") else {
@@ -98,9 +112,25 @@ impl Notice {
             found => found?,
         };
         self.is_outdated = approval.status != Status::Pending;
+        if is_vote {
+            return Ok(());
+        }
 
         let settings = shared.store.workspace_settings(&self.workspace_id).await?;
-        if settings.approval.links == Links::Off {
+        if !due.show_arguments.is_empty() {
+            let names = due.show_arguments.clone();
+            let sent = approval.arguments.0;
+            // Megabytes of arguments must not hold up the threads that answer gateways.
+            let pick = move || arguments::shown(&sent, &names, &settings.content);
+            let shown = tokio::task::spawn_blocking(pick).await;
+            self.arguments = shown
+                .expect("picking does not panic")
+                .map_err(Error::Internal)?;
+            let by_name = Value::from_iter(self.arguments.clone());
+            self.data.insert("arguments".into(), by_name);
+        }
+        // Splunk gets no links, because a SIEM keeps what it gets and shows it to many people.
+        if settings.approval.links == Links::Off || due.format == Format::Splunk {
             return Ok(());
         }
         for (member, approve) in [("approveUrl", true), ("denyUrl", false)] {
@@ -122,12 +152,15 @@ impl Notice {
                 "A call waited for approval".into()
             }
             name if kind::APPROVAL_REQUESTED.is(name) => "A call waits for approval".into(),
+            name if kind::APPROVAL_VOTED.is(name) => "Someone has agreed to a call".into(),
             name if kind::APPROVAL_GRANTED.is(name) => "A call was approved".into(),
             name if kind::APPROVAL_DENIED.is(name) => "A call was denied".into(),
             name if kind::APPROVAL_TIMEOUT.is(name) => "Nobody decided on a call in time".into(),
             name if kind::LOOP.is(name) => "An agent is looping".into(),
             kind::BUDGET_WARNING => "A budget is 80% used".into(),
             kind::BUDGET_EXCEEDED => "A budget is refusing calls".into(),
+            kind::UPSTREAM_NEEDS_ATTENTION => "An upstream's connection needs an admin".into(),
+            kind::UPSTREAM_CONNECTED => "An upstream was connected".into(),
             kind::API_KEY_PAUSED => "A caller was paused".into(),
             kind::API_KEY_RESUMED => "A caller was resumed".into(),
             kind::MCP_SESSION_KILLED | kind::AGENT_SESSION_KILLED => "A session was killed".into(),
@@ -138,10 +171,10 @@ impl Notice {
 
     /// Returns the labelled facts that a person wants to know, each on one short line. An agent may
     /// have written any of them.
-    pub fn facts(&self) -> Vec<(&'static str, String)> {
+    pub fn facts(&self) -> Vec<(String, String)> {
         let mut facts = Vec::new();
         let mut add =
-            |label: &'static str, text: &str| facts.push((label, excerpt(&visible(text))));
+            |label: &str, text: &str| facts.push((label.to_owned(), excerpt(&visible(text))));
 
         if let Some(session_id) = &self.session_id {
             add("Session", session_id);
@@ -156,6 +189,32 @@ impl Notice {
                 Some(other) => add(label, &other.to_string()),
             }
         }
+        if let Some(requirements) = self.data.get("requirements")
+            && let Ok(requirements) = Vec::<Progress>::deserialize(requirements)
+        {
+            let needs = Vec::from_iter(requirements.iter().map(Progress::in_words));
+            add("Needs", &needs.join("; "));
+        }
+        for (name, text) in &self.arguments {
+            add(&format!("Argument {name}"), text);
+        }
         facts
     }
+
+    /// Returns the text and the URL of each link with which a person decides.
+    pub fn links(&self) -> Vec<(&'static str, &str)> {
+        let mut links = Vec::new();
+        for (member, text) in [
+            ("approveUrl", "Review and approve"),
+            ("denyUrl", "Review and deny"),
+        ] {
+            links.extend(self.text(member).map(|url| (text, url)));
+        }
+        links
+    }
+}
+
+/// Breaks up the URLs in a text, of which a vendor would make links.
+pub fn without_links(text: &str) -> String {
+    text.replace("://", "[:]//")
 }

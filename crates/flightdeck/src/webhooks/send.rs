@@ -16,9 +16,10 @@ use serde_json::json;
 use tokio::time::timeout;
 
 use super::notice::Notice;
-use super::{pagerduty, slack};
+use super::{opsgenie, pagerduty, slack, splunk, teams};
 use crate::Shared;
 use crate::error::{Error, Result};
+use crate::store::connections::{Connection, State};
 use crate::store::deliveries::{Attempt, Due, WebhookId};
 
 const TIMEOUT: Duration = Duration::from_secs(15);
@@ -52,31 +53,17 @@ async fn send(
         .iter()
         .map(|cargo| Notice::read(shared, due, cargo))
         .collect::<Result<Vec<_>>>()?;
-    // Splunk gets no links, because a SIEM keeps what it gets and shows it to many people.
-    if due.format != Format::Splunk {
-        for notice in &mut notices {
-            notice.add_links(shared, &webhook.id).await?;
-            // A retry must not reopen an incident that a revival has resolved since.
-            let is_retry = due.attempts > 1;
-            if is_retry
-                && notice.text("approvalId").is_none()
-                && let Some(session_id) = notice.session_id.as_deref()
-            {
-                notice.is_outdated |= shared
-                    .store
-                    .was_revived_since(&webhook.workspace_id, session_id, notice.timestamp)
-                    .await?;
-            }
-            if is_retry
-                && notice.kind == kind::API_KEY_PAUSED
-                && let Some(name) = notice.key_name.as_deref()
-            {
-                notice.is_outdated = !shared.store.is_paused(&webhook.workspace_id, name).await?;
-            }
+    for notice in &mut notices {
+        if due.format != Format::Splunk || !due.show_arguments.is_empty() {
+            notice.add_approval(shared, &webhook.id, due).await?;
+        }
+        if due.format != Format::Splunk && due.attempts > 1 {
+            notice.is_outdated |= is_remedied(shared, notice).await?;
         }
     }
 
-    let request = build_request(due.format, &destination, &notices).map_err(Error::Internal)?;
+    let request =
+        build_request(due.format, webhook, &destination, &notices).map_err(Error::Internal)?;
     let response = shared
         .outbound
         .send(request, &reach)
@@ -101,7 +88,7 @@ async fn send(
     let explanation = without_secrets(&String::from_utf8_lossy(&body), shared, &destination);
     let error = format!("HTTP {} {explanation}", head.status);
     let wait = retry_after(&head.headers).unwrap_or(backoff);
-    let retry_in = if is_final(due.format, status) {
+    let retry_in = if is_final(due.format, status, &body) {
         None
     } else {
         Some(wait)
@@ -111,6 +98,32 @@ async fn send(
         error: Some(error.trim().into()),
         retry_in,
     })
+}
+
+/// Whether what an event reports has been put right since, so that a retry must not reopen its incident.
+async fn is_remedied(shared: &Shared, notice: &Notice) -> Result<bool> {
+    let store = &shared.store;
+    let workspace_id = &notice.workspace_id;
+    if notice.kind == kind::UPSTREAM_NEEDS_ATTENTION {
+        let connections = store.connections(workspace_id).await?;
+        let still_needs_it = |it: &Connection| {
+            it.state == State::NeedsAttention && notice.text("serverId") == Some(&it.upstream.id)
+        };
+        return Ok(!connections.iter().any(still_needs_it));
+    }
+    if notice.kind == kind::API_KEY_PAUSED
+        && let Some(name) = &notice.key_name
+    {
+        return Ok(!store.is_paused(workspace_id, name).await?);
+    }
+    match &notice.session_id {
+        Some(id) if notice.text("approvalId").is_none() => {
+            store
+                .was_revived_since(workspace_id, id, notice.timestamp)
+                .await
+        }
+        _ => Ok(false),
+    }
 }
 
 /// Cuts a response's body off at the first secret. A response may repeat the request, with its
@@ -148,19 +161,24 @@ fn retry_after(headers: &HeaderMap) -> Option<Duration> {
 }
 
 /// Returns whether the status means that the same request will never succeed.
-fn is_final(format: Format, status: u16) -> bool {
+fn is_final(format: Format, status: u16, body: &[u8]) -> bool {
     match format {
         Format::Json => status == 410,
         Format::Slack | Format::PagerDuty => {
             matches!(status, 400..500) && !matches!(status, 408 | 429)
         }
-        // A wrong or disabled token can be put right, and a SIEM should then get what it missed.
-        Format::Splunk => matches!(status, 400 | 413),
+        // A token, an index or a size limit can be put right, and a SIEM should then get what it missed.
+        Format::Splunk => status == 400 && splunk::refuses_data(body),
+        // Teams answers before it reads the card, and with 400 while its workflow is switched off.
+        Format::Teams => status == 413,
+        // Opsgenie answers a mistyped key with 422.
+        Format::OpsGenie => matches!(status, 400 | 413),
     }
 }
 
 fn build_request(
     format: Format,
+    webhook: &WebhookId,
     destination: &Destination,
     notices: &[Notice],
 ) -> std::result::Result<Request<Bytes>, String> {
@@ -173,7 +191,20 @@ fn build_request(
         Format::PagerDuty => pagerduty::event(first, &destination.credential).to_string(),
         Format::Splunk => {
             request = request.header(AUTHORIZATION, format!("Splunk {}", destination.credential));
-            notices.iter().map(splunk_event).collect()
+            request = request.header(
+                "x-splunk-request-channel",
+                splunk::channel(webhook).to_string(),
+            );
+            notices.iter().map(splunk::line).collect()
+        }
+        Format::Teams => teams::message(first).to_string(),
+        Format::OpsGenie => {
+            let (url, body) = opsgenie::request(first, &destination.url);
+            request = request.uri(upstream_uri(&url)?).header(
+                AUTHORIZATION,
+                format!("GenieKey {}", destination.credential),
+            );
+            body.to_string()
         }
         Format::Json => {
             let id = first.id.to_string();
@@ -199,15 +230,4 @@ fn signatures(secret: &str, content: &str) -> String {
         signatures.push(format!("v1,{}", BASE64_STANDARD.encode(tag)));
     }
     signatures.join(" ")
-}
-
-fn splunk_event(notice: &Notice) -> String {
-    let time = notice.timestamp.timestamp_millis() as f64 / 1000.0;
-    let event = json!({
-        "time": time,
-        "source": "arrestor",
-        "sourcetype": "_json",
-        "event": notice,
-    });
-    format!("{event}\n")
 }

@@ -4,6 +4,8 @@ use serde_json::{Value, json};
 
 use super::notice::Notice;
 
+const MAX_FIELDS_IN_SECTION: usize = 10;
+
 /// Wraps text as `plain_text`, in which Slack reads no mention, link or markup. Everything that an
 /// agent may have written goes through here.
 fn plain(text: String) -> Value {
@@ -17,7 +19,7 @@ pub fn message(notice: &Notice) -> Value {
         .into_iter()
         .map(|(label, text)| plain(format!("{label}: {text}")))
         .collect();
-    if !fields.is_empty() {
+    for fields in fields.chunks(MAX_FIELDS_IN_SECTION) {
         blocks.push(json!({ "type": "section", "fields": fields }));
     }
     if let Some(approve) = notice.text("approveUrl")

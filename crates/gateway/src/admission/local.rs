@@ -10,6 +10,7 @@ use uuid::Uuid;
 use super::approval::{Approvals, ClaimGuard};
 use super::clearance::Approval;
 use super::extras::Extras;
+use super::policy::ApprovalNeed;
 use super::{Clearance, Content, Controls, Proposal, policy, round};
 use crate::auth::Principal;
 
@@ -82,14 +83,14 @@ pub(super) async fn claim(
     approvals: &Approvals,
     clearance: &mut Clearance,
     content: &Content<'_>,
-    needs_approval: bool,
+    need: Option<&ApprovalNeed>,
     claim_guard: &mut ClaimGuard<'_>,
 ) -> bool {
     let Some(local) = content.local_approval else {
         return false;
     };
     // The reviewer saw the tool and its arguments, so the call may send nothing beside those.
-    if needs_approval && clearance.extras_to_review(content).changes_binding() {
+    if need.is_some() && clearance.extras_to_review(content).changes_binding() {
         return false;
     }
     let is_claimed = round::claim_in_database(
@@ -97,6 +98,7 @@ pub(super) async fn claim(
         clearance,
         local.approval_id,
         local.local_call_id,
+        need,
         claim_guard,
     );
     if !is_claimed.await {
@@ -105,7 +107,7 @@ pub(super) async fn claim(
     clearance.approval = Some(Approval {
         released_by: Release::Continuation,
         id: Some(local.approval_id),
-        extras: needs_approval.then(Extras::default),
+        extras: need.is_some().then(Extras::default),
     });
     true
 }

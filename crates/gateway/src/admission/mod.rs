@@ -30,6 +30,7 @@ pub use gate::Gate;
 pub use local::LocalApproval;
 use loops::LoopEntry;
 pub use loops::Loops;
+use policy::ApprovalNeed;
 pub use proposal::{Content, OutputRange, Proposal};
 pub use round::Round;
 
@@ -95,7 +96,7 @@ impl Controls {
             .screen_call(&clearance.principal, &clearance.call)?;
 
         // 2. Policy, which sees the arguments as they were sent.
-        let policy_hold = policy::apply(
+        let ruling = policy::apply(
             &self.recorder,
             &clearance.principal,
             &clearance.call,
@@ -123,14 +124,13 @@ impl Controls {
 
         // 5. Loops and approval. A further round of an admitted call has passed both already. An
         //    MCP call may have been approved as the local call that asked for it.
-        let approval_rules = &clearance.principal.workspace.settings.approval;
-        let approval_rule = approval_rules.matching(&clearance.call).or(policy_hold);
+        let need = ApprovalNeed::of(&clearance.principal, &clearance.call, ruling);
         let is_further_round = content.continues.is_some()
             && Box::pin(round::claim(
                 &self.approvals,
                 clearance,
                 content,
-                approval_rule.is_some(),
+                need.as_ref(),
                 claim_guard,
             ))
             .await;
@@ -140,14 +140,14 @@ impl Controls {
                 &self.approvals,
                 clearance,
                 content,
-                approval_rule.is_some(),
+                need.as_ref(),
                 claim_guard,
             ))
             .await;
         if is_further_round {
             clearance.loop_entry = self.loops.entry(&clearance.principal, &clearance.call);
-        } else if !has_local_approval && let Some(rule) = approval_rule {
-            Box::pin(self.hold(clearance, content, rule, generation, claim_guard)).await?;
+        } else if !has_local_approval && let Some(need) = need {
+            Box::pin(self.hold(clearance, content, need, generation, claim_guard)).await?;
         } else {
             clearance.loop_entry = self.count_for_loops(clearance, generation).await?;
         }
@@ -196,7 +196,7 @@ impl Controls {
         &self,
         clearance: &mut Clearance,
         content: &Content<'_>,
-        rule: String,
+        need: ApprovalNeed,
         generation: u32,
         claim_guard: &mut ClaimGuard<'_>,
     ) -> Result<(), Refusal> {
@@ -205,7 +205,7 @@ impl Controls {
             .approvals
             .make_room(&clearance.principal, content.size)?
             .into();
-        let held = HeldCall::new(&self.approvals, &self.gate, clearance, content, rule);
+        let held = HeldCall::new(&self.approvals, &self.gate, clearance, content, need);
 
         // A retry that joins its approval is no loop.
         let joined = Box::pin(held.join()).await;

@@ -15,6 +15,7 @@ use uuid::Uuid;
 use super::approval::{Approvals, ClaimGuard};
 use super::clearance::Approval;
 use super::extras::Extras;
+use super::policy::ApprovalNeed;
 use super::{Clearance, Content};
 
 const MAX_ROUNDS: u32 = 32;
@@ -74,7 +75,7 @@ pub(super) async fn claim(
     approvals: &Approvals,
     clearance: &mut Clearance,
     content: &Content<'_>,
-    needs_approval: bool,
+    need: Option<&ApprovalNeed>,
     claim_guard: &mut ClaimGuard<'_>,
 ) -> bool {
     let Some(round) = &content.continues else {
@@ -84,12 +85,20 @@ pub(super) async fn claim(
         return false;
     }
 
-    if needs_approval {
+    if need.is_some() {
         let Some(approval_id) = round.approval_id else {
             return false;
         };
         let is_claimed = round.allows(clearance.extras_to_review(content))
-            && claim_in_database(approvals, clearance, approval_id, round.after, claim_guard).await;
+            && claim_in_database(
+                approvals,
+                clearance,
+                approval_id,
+                round.after,
+                need,
+                claim_guard,
+            )
+            .await;
         if !is_claimed {
             return false;
         }
@@ -116,18 +125,22 @@ async fn claim_in_cluster(approvals: &Approvals, clearance: &Clearance, round: &
 }
 
 /// Takes an approval over from the call that has it. The cluster may forget, and what a person
-/// approved must not run twice.
+/// approved must not run twice. It fails if the approval asked for less than this call needs.
 pub(super) async fn claim_in_database(
     approvals: &Approvals,
     clearance: &Clearance,
     approval_id: Uuid,
     previous_call_id: Uuid,
+    need: Option<&ApprovalNeed>,
     claim_guard: &mut ClaimGuard<'_>,
 ) -> bool {
     let request = ContinueRequest {
         approval_id: approval_id.to_string(),
         previous_call_id: previous_call_id.to_string(),
         call_id: clearance.call.id.to_string(),
+        requirements: need
+            .map(ApprovalNeed::requirements_to_send)
+            .unwrap_or_default(),
     };
     claim_guard.arm(&clearance.principal, &clearance.call, approval_id);
     let is_continued = approvals

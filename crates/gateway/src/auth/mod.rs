@@ -12,6 +12,7 @@ use arrestor_rules::budget::{Budget, KeyBudget};
 use arrestor_rules::call::SessionId;
 use arrestor_rules::digest::Digest;
 use arrestor_rules::issuer::Claims;
+use arrestor_rules::person::Aliases;
 pub use directory::Directory;
 use http::header::AUTHORIZATION;
 use http::{HeaderMap, HeaderName, HeaderValue};
@@ -69,6 +70,18 @@ impl Principal {
             token: None,
             heavy_turns: Arc::default(),
         }
+    }
+
+    /// The names under which this caller might also be a reviewer.
+    pub fn aliases(&self) -> Aliases {
+        let mut aliases = Aliases::of(&self.name);
+        if let Some((_, without_prefix)) = self.name.split_once(':') {
+            aliases.add(without_prefix);
+        }
+        if let Some(token) = &self.token {
+            aliases.add_claims(&token.claims);
+        }
+        aliases
     }
 
     /// This caller in this session, as an upstream may be told of it.

@@ -19,7 +19,7 @@ mod relay;
 
 use std::sync::Arc;
 
-use arrestor_net::outbound::Trust;
+use arrestor_net::outbound::Egress;
 pub use client::McpCaller;
 use client::{HttpClient, Keepers};
 pub use codec::{
@@ -54,7 +54,7 @@ pub struct Dispatcher {
 /// What the dispatchers of all workers share.
 #[derive(Clone)]
 pub struct DispatcherParts {
-    pub trust: Trust,
+    pub egress: Egress,
     pub controls: Arc<Controls>,
     pub buffers: Arc<Buffers>,
     /// Counts the streams on which the gateway listens to MCP servers.
@@ -67,7 +67,11 @@ pub struct DispatcherParts {
 impl Dispatcher {
     pub fn new(parts: DispatcherParts) -> Arc<Self> {
         Arc::new(Self {
-            http: Arc::new(HttpClient::new(&parts.trust, parts.buffers)),
+            http: Arc::new(HttpClient::new(
+                &parts.egress,
+                parts.buffers,
+                parts.controls.link.clone(),
+            )),
             keepers: Keepers::new(parts.listening_streams),
             controls: parts.controls,
             notes: parts.notes,

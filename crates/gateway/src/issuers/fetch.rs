@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Error, anyhow, bail, ensure};
-use arrestor_net::outbound::Trust;
+use arrestor_net::outbound::Egress;
 use arrestor_rules::issuer::{is_same, secure_uri};
 use arrestor_rules::text::excerpt;
 use bytes::Bytes;
@@ -52,8 +52,8 @@ struct KeyList {
 pub struct Fetcher(Outbound);
 
 impl Fetcher {
-    pub fn new(trust: &Trust) -> Self {
-        Self(Outbound::new(trust))
+    pub fn new(egress: &Egress) -> Self {
+        Self(Outbound::new(egress.clone()))
     }
 
     pub async fn fetch(&self, issuer: &Issuer) -> anyhow::Result<Published> {

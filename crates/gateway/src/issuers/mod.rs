@@ -13,7 +13,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Context;
-use arrestor_net::outbound::Trust;
+use arrestor_net::outbound::Egress;
 use arrestor_net::seal::KeyRing;
 use arrestor_rules::address::Reach;
 use arrestor_rules::configuration;
@@ -72,7 +72,7 @@ pub struct IssuerKeys {
 
 impl IssuerKeys {
     /// Loads the keys that the last run saved.
-    pub fn restore(data_dir: &DataDir, trust: &Trust) -> Self {
+    pub fn restore(data_dir: &DataDir, egress: &Egress) -> Self {
         let saved = read(data_dir).unwrap_or_else(|why| {
             tracing::warn!(
                 "the saved keys of issuers are unusable, so they must be fetched: {why:#}"
@@ -81,7 +81,7 @@ impl IssuerKeys {
         });
         Self {
             sources: Mutex::default(),
-            fetcher: Arc::new(Fetcher::new(trust)),
+            fetcher: Arc::new(Fetcher::new(egress)),
             changed: Arc::default(),
             path: data_dir.issuer_keys(),
             sealing: data_dir.keys.clone(),

@@ -30,7 +30,7 @@ const SAVE_RETRY_PAUSE: Duration = Duration::from_secs(5);
 pub fn restore(data_dir: &DataDir, link: &Link) -> Option<Snapshot> {
     let last_good = read(&data_dir.last_good_configuration(), data_dir, link, None);
     let path = data_dir.configuration();
-    read(&path, data_dir, link, last_good.as_ref())
+    read(&path, data_dir, link, last_good.as_ref()).inspect(Snapshot::hand_out_tokens)
 }
 
 /// Reads one saved configuration. Returns `None` if it is missing or unusable.
@@ -94,6 +94,7 @@ pub async fn run(member: Arc<FleetMember>) {
         }
 
         if let Some(snapshot) = snapshot {
+            snapshot.hand_out_tokens();
             let position = snapshot.position;
             let replaced = member.snapshot.swap(Some(Arc::new(snapshot)));
             if replaced.is_none_or(|replaced| replaced.position != position) {

@@ -29,8 +29,7 @@ pub struct Exchange {
     pub head: Parts,
     pub(super) outlet: Outlet,
     pub(super) received_at: Time,
-    pub trace_id: Uuid,
-    pub(super) trace: Trace,
+    pub trace: Trace,
     /// Set if the request came on a connection for which the gateway has no room.
     pub is_over_connection_limit: bool,
     /// The credential in the URL, on a route whose own API takes one there.
@@ -58,7 +57,6 @@ impl Exchange {
             head,
             outlet,
             received_at: services.controls.gate.now(),
-            trace_id: trace.id().unwrap_or_else(Uuid::new_v4),
             trace,
             is_over_connection_limit: false,
             key_in_query: None,
@@ -130,7 +128,7 @@ impl Exchange {
     ) -> Call {
         Call {
             id: new_call_id(self.received_at),
-            trace_id: self.trace_id,
+            trace_id: self.trace.id(),
             received_at: self.received_at,
             session: session.map(|session| session.id.clone()),
             session_source: session.map(|session| session.source),

@@ -33,7 +33,7 @@ pub fn fields(refusal: &Refusal, plane: Plane, trace_id: Uuid) -> Value {
 impl Exchange {
     /// The refusal in the form that the REST routes use.
     pub fn refuse(&self, refusal: &Refusal) -> Response {
-        let mut error = fields(refusal, self.plane, self.trace_id);
+        let mut error = fields(refusal, self.plane, self.trace.id());
         error["message"] = refusal.message.as_str().into();
         error["type"] = "mcp_error".into();
         self.refusal_response(

@@ -51,9 +51,10 @@ impl Router {
         let mut exchange = Exchange::new(&self.services, &self.dispatcher, plane, head, outlet);
         exchange.is_over_connection_limit = is_over_limit;
 
-        let trace_id = trace_id_header(exchange.trace_id);
+        let trace = exchange.trace.clone();
         let handler = heavy::movable(self.handler(route, exchange, body));
         let mut response = responder.respond(handler).await;
+        let trace_id = trace_id_header(trace.id());
         response.headers_mut().insert(X_TRACE_ID, trace_id);
         response
     }

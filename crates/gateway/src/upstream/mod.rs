@@ -7,6 +7,7 @@ mod failures;
 pub mod jsonrpc;
 pub mod mcp;
 mod provider;
+mod token;
 
 use std::fmt;
 use std::sync::Arc;
@@ -26,6 +27,7 @@ use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, StatusCode, Uri}
 pub use mcp::Server;
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 pub use provider::{Endpoint, PathStyle, Provider};
+pub use token::RenewedToken;
 
 pub const X_SESSION_ID: HeaderName = HeaderName::from_static("x-session-id");
 const X_CALLER: HeaderName = HeaderName::from_static("x-arrestor-caller");
@@ -40,6 +42,8 @@ pub struct Upstream {
     pub uri: Uri,
     pub reach: Reach,
     credentials: Vec<(HeaderName, HeaderValue)>,
+    /// It is set if the upstream takes a token that Flightdeck renews.
+    pub token: Option<RenewedToken>,
     /// How long it may say nothing before a call's outcome counts as unknown.
     pub timeout: Duration,
     /// How long an unused connection to it is kept for the next request.
@@ -94,6 +98,7 @@ impl Upstream {
             uri: upstream_uri(&spec.url)?,
             reach,
             credentials,
+            token: None,
             timeout: settings.upstream_timeout,
             idle_timeout: settings.upstream_idle_timeout,
             is_told_caller: settings

@@ -11,7 +11,7 @@ use http::Uri;
 use hyper_util::client::legacy::connect::dns::Name;
 use tower_service::Service;
 
-type AnyError = Box<dyn Error + Send + Sync>;
+pub type AnyError = Box<dyn Error + Send + Sync>;
 
 /// A DNS resolver that refuses a name if any of its addresses is forbidden.
 #[derive(Clone)]

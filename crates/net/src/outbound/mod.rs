@@ -2,36 +2,36 @@
 
 mod guard;
 mod idle;
+mod pool;
+mod proxies;
+mod proxy_connector;
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use arrestor_rules::address::Reach;
 use arrestor_rules::settings::DEFAULT_UPSTREAM_IDLE_TIMEOUT;
 use bytes::Bytes;
-use guard::{GuardedConnector, GuardedResolver};
-use http::{Request, Response};
-use http_body_util::Full;
+use http::header::PROXY_AUTHORIZATION;
+use http::uri::Scheme;
+use http::{Request, Response, StatusCode};
 use hyper::body::Incoming;
-use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::client::legacy::ResponseFuture;
-use hyper_util::client::legacy::connect::HttpConnector;
-use hyper_util::client::legacy::connect::dns::GaiResolver;
-use hyper_util::rt::{TokioExecutor, TokioTimer};
 use idle::IdleLimits;
 use parking_lot::Mutex;
+use pool::ConnectionPool;
+pub use proxies::{Proxies, Proxy};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use rustls::{ClientConfig, RootCertStore};
 
-use crate::{KEEPALIVE_TIME, root_cause};
+use crate::root_cause;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Past this many pools the oldest is dropped. Most often a change of settings has left it unused.
 const MAX_POOLS: usize = 64;
-/// The most that one connection reads ahead. It limits a response's head too.
-const MAX_BUFFER_BYTES: usize = 128 << 10;
 
 /// Why a request got no response, and whether the server may have received it.
 #[derive(Debug, thiserror::Error)]
@@ -89,55 +89,44 @@ impl Trust {
     }
 }
 
-type Connector = HttpsConnector<GuardedConnector<HttpConnector<GuardedResolver<GaiResolver>>>>;
-type Client = hyper_util::client::legacy::Client<Connector, Full<Bytes>>;
+/// The way out of this process: whom it trusts, and through which proxies it goes.
+#[derive(Clone)]
+pub struct Egress {
+    pub trust: Trust,
+    pub proxies: Arc<Proxies>,
+}
+
+impl Egress {
+    /// Reads the certificate roots and the proxy variables, and logs the proxies.
+    pub fn load(options: &TrustOptions) -> anyhow::Result<Self> {
+        let trust = options.load()?;
+        let proxies = Arc::new(Proxies::from_environment()?);
+        proxies.log();
+        Ok(Self { trust, proxies })
+    }
+}
+
+/// A way out without any proxy.
+impl From<&Trust> for Egress {
+    fn from(trust: &Trust) -> Self {
+        Self {
+            trust: trust.clone(),
+            proxies: Arc::default(),
+        }
+    }
+}
 
 /// The HTTP client for upstreams.
 pub struct Outbound {
-    trust: Trust,
+    egress: Egress,
     pools: Mutex<Vec<ConnectionPool>>,
     idle_limits: IdleLimits,
 }
 
-/// Each reach has pools of its own, so that a workspace's URL never finds a connection that it may
-/// not open. Each idle time has one too, since that belongs to a whole pool.
-struct ConnectionPool {
-    reach: Reach,
-    idle_timeout: Duration,
-    client: Client,
-}
-
-/// Builds a client that connects only to addresses within `reach`.
-fn new_client(trust: &Trust, reach: &Reach, idle_timeout: Duration) -> Client {
-    let mut tcp =
-        HttpConnector::new_with_resolver(GuardedResolver(GaiResolver::new(), reach.clone()));
-    tcp.enforce_http(false);
-    tcp.set_nodelay(true);
-    tcp.set_connect_timeout(Some(CONNECT_TIMEOUT));
-    tcp.set_keepalive(Some(KEEPALIVE_TIME));
-    tcp.set_keepalive_interval(Some(KEEPALIVE_TIME));
-
-    let tls = HttpsConnectorBuilder::new()
-        .with_tls_config(trust.0.clone())
-        .https_or_http()
-        .enable_http1();
-    let max_idle_connections = if idle_timeout.is_zero() {
-        0
-    } else {
-        usize::MAX
-    };
-    hyper_util::client::legacy::Client::builder(TokioExecutor::new())
-        .http1_max_buf_size(MAX_BUFFER_BYTES)
-        .pool_timer(TokioTimer::new())
-        .pool_idle_timeout(idle_timeout)
-        .pool_max_idle_per_host(max_idle_connections)
-        .build(tls.wrap_connector(GuardedConnector(tcp, reach.clone())))
-}
-
 impl Outbound {
-    pub fn new(trust: &Trust) -> Self {
+    pub fn new(egress: impl Into<Egress>) -> Self {
         Self {
-            trust: trust.clone(),
+            egress: egress.into(),
             pools: Mutex::default(),
             idle_limits: IdleLimits::default(),
         }
@@ -155,7 +144,7 @@ impl Outbound {
     /// As `send`, on a connection that has been idle for less than `idle_timeout`.
     pub async fn send_with_idle_timeout(
         &self,
-        request: Request<Bytes>,
+        mut request: Request<Bytes>,
         reach: &Reach,
         mut idle_timeout: Duration,
     ) -> Result<Response<Incoming>, SendError> {
@@ -163,16 +152,35 @@ impl Outbound {
         if let Some(host) = &host {
             idle_timeout = self.idle_limits.limit(host, idle_timeout);
         }
-        match self.start(request, reach, idle_timeout).await {
-            Ok(response) => {
-                if let Some(host) = host {
-                    self.idle_limits.learn(host, response.headers());
-                }
-                Ok(response)
-            }
-            Err(error) if error.is_connect() => Err(SendError::NotSent(root_cause(&error))),
-            Err(error) => Err(SendError::MayHaveBeenSent(root_cause(&error))),
+
+        // A proxy reads only plain requests. In a tunnel, its password would reach the target.
+        let proxy = self.egress.proxies.for_target(request.uri());
+        let forwarding_proxy = match request.uri().scheme() {
+            Some(scheme) if *scheme == Scheme::HTTP => proxy,
+            _ => None,
+        };
+        if let Some(authorization) = forwarding_proxy.and_then(|it| it.authorization.clone()) {
+            let headers = request.headers_mut();
+            headers.insert(PROXY_AUTHORIZATION, authorization);
         }
+
+        let response = match self.start(request, reach, idle_timeout, proxy).await {
+            Ok(response) => response,
+            Err(error) if error.is_connect() => return Err(SendError::NotSent(root_cause(&error))),
+            Err(error) => return Err(SendError::MayHaveBeenSent(root_cause(&error))),
+        };
+        if let Some(proxy) = forwarding_proxy
+            && response.status() == StatusCode::PROXY_AUTHENTICATION_REQUIRED
+        {
+            return Err(SendError::NotSent(format!(
+                "the proxy {} wants another user or password",
+                proxy.uri
+            )));
+        }
+        if let Some(host) = host {
+            self.idle_limits.learn(host, response.headers());
+        }
+        Ok(response)
     }
 
     fn start(
@@ -180,25 +188,20 @@ impl Outbound {
         request: Request<Bytes>,
         reach: &Reach,
         idle_timeout: Duration,
+        proxy: Option<&Proxy>,
     ) -> ResponseFuture {
-        let request = request.map(Full::new);
         let mut pools = self.pools.lock();
-        let suits =
-            |pool: &&ConnectionPool| pool.idle_timeout == idle_timeout && pool.reach == *reach;
+        let suits = |pool: &&ConnectionPool| pool.suits(reach, idle_timeout, proxy);
         if let Some(pool) = pools.iter().find(suits) {
-            return pool.client.request(request);
+            return pool.request(request);
         }
 
         if pools.len() >= MAX_POOLS {
             pools.remove(0);
         }
-        let client = new_client(&self.trust, reach, idle_timeout);
-        let response = client.request(request);
-        pools.push(ConnectionPool {
-            reach: reach.clone(),
-            idle_timeout,
-            client,
-        });
+        let pool = ConnectionPool::new(&self.egress.trust, reach, idle_timeout, proxy);
+        let response = pool.request(request);
+        pools.push(pool);
         response
     }
 }

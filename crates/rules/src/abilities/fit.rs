@@ -57,6 +57,10 @@ pub fn fit(configuration: &mut Object, abilities: &Abilities, stops: &[Stop]) ->
         gaps: Vec::new(),
     };
     fitter.strip_fields(configuration, "configuration", "the configuration");
+    // Only Flightdeck signs people in, and an older gateway would refuse a list of roles.
+    if let Some(Value::Object(settings)) = configuration.get_mut("settings") {
+        settings.remove("oidc.roles");
+    }
     fitter.strip_settings(configuration);
     fitter.fit_price_list(configuration);
     for workspace in objects_in(configuration, "workspaces") {
@@ -182,6 +186,14 @@ impl Fitter<'_> {
     /// Fits an upstream, and returns whether it can be served at all.
     fn fit_upstream(&mut self, upstream: &mut Object) -> bool {
         let owner = format!("upstream `{}`", text_of(upstream, "id"));
+        // To a gateway that knows of no renewals, a token is a header that changes now and then.
+        if !self.abilities.0.contains("upstream.accessToken")
+            && let Some(token) = upstream.remove("accessToken")
+            && let Some(value) = token["value"].as_str()
+            && let Some(Value::Object(headers)) = upstream.get_mut("headers")
+        {
+            headers.insert("authorization".into(), format!("Bearer {value}").into());
+        }
         self.strip_fields(upstream, "upstream", &owner);
         let mut is_served = upstream.contains_key("plane");
         if let Some(Value::Object(offer)) = upstream.get_mut("offer") {

@@ -2,6 +2,7 @@
 
 mod condition;
 mod cost;
+mod spec;
 #[cfg(test)]
 mod tests;
 pub mod trial;
@@ -11,91 +12,19 @@ use std::collections::BTreeMap;
 use std::sync::{Mutex, PoisonError};
 
 use condition::{Condition, ParsedArguments};
-use schemars::JsonSchema;
-use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value};
+pub use spec::{Action, Mode, PolicySpec};
 use wildmatch::WildMatch;
 
 use crate::call::{Call, Plane};
 use crate::fleet::check_id;
 use crate::json::Object;
 use crate::local;
+use crate::quorum::{Requirement, Requirements};
 use crate::refusal::{Cause, Refusal};
-use crate::settings::value::{choice, list};
 use crate::text::excerpt;
 
 const MAX_MESSAGE_CHARS: usize = 1000;
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct PolicySpec {
-    pub id: String,
-    #[serde(
-        default,
-        deserialize_with = "list",
-        skip_serializing_if = "Vec::is_empty"
-    )]
-    pub planes: Vec<String>,
-    #[serde(
-        default,
-        deserialize_with = "list",
-        skip_serializing_if = "Vec::is_empty"
-    )]
-    pub tools: Vec<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub when: Option<String>,
-    pub action: Action,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub message: Option<String>,
-    #[serde(default)]
-    pub mode: Mode,
-}
-
-impl PolicySpec {
-    /// Whether `when` has this text as a whole string.
-    pub(crate) fn quotes(&self, text: &str) -> bool {
-        let when = self.when.as_deref().unwrap_or_default();
-        when.contains(&format!("'{text}'")) || when.contains(&format!("\"{text}\""))
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, JsonSchema)]
-#[serde(rename_all = "kebab-case")]
-pub enum Action {
-    Allow,
-    Deny,
-    RequireApproval,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum Mode {
-    #[default]
-    Enforce,
-    Observe,
-}
-
-impl<'de> Deserialize<'de> for Action {
-    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-        let actions = [
-            ("allow", Self::Allow),
-            ("deny", Self::Deny),
-            ("require-approval", Self::RequireApproval),
-        ];
-        choice(&mut Value::deserialize(input)?, &actions)
-            .map_err(|why| serde::de::Error::custom(format!("`action` {why}")))
-    }
-}
-
-impl<'de> Deserialize<'de> for Mode {
-    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-        choice(
-            &mut Value::deserialize(input)?,
-            &[("enforce", Self::Enforce), ("observe", Self::Observe)],
-        )
-        .map_err(|why| serde::de::Error::custom(format!("`mode` {why}")))
-    }
-}
 
 type Variables = Result<Vec<&'static str>, String>;
 
@@ -123,6 +52,7 @@ struct Rule {
     planes: Vec<Plane>,
     operations: Vec<WildMatch>,
     when: Option<Condition>,
+    requirement: Option<Requirement>,
 }
 
 /// A workspace's compiled rules, in the order in which they are tried.
@@ -148,6 +78,8 @@ pub struct Ruling {
     pub denial: Option<Refusal>,
     /// The rule that holds the call, in the words that a reviewer sees.
     pub hold: Option<String>,
+    /// Who must agree to the held call.
+    pub requirements: Requirements,
     /// What rules that only observe would have done.
     pub observed: Vec<String>,
 }
@@ -186,10 +118,15 @@ impl Rule {
             }
             None => None,
         };
+        let requirement = Requirement::of(&spec.approvers, spec.quorum)?;
+        if requirement.is_some() && spec.action != Action::RequireApproval {
+            return Err("only `action: require-approval` takes `approvers` and `quorum`".into());
+        }
         Ok(Self {
             planes,
             operations,
             when,
+            requirement,
             spec: spec.clone(),
         })
     }
@@ -273,6 +210,12 @@ impl Rule {
             }
         }
 
+        Some((self.spec.action, self.reason(facts, operation)))
+    }
+
+    /// Says what the rule does to a call that it matches.
+    fn reason(&self, facts: Facts, operation: &str) -> String {
+        let id = &self.spec.id;
         let mut reason = match self.spec.action {
             Action::Allow => format!("Policy '{id}' allows the call"),
             Action::Deny => format!("Policy '{id}' denies the call to {}", facts.call.label()),
@@ -284,7 +227,38 @@ impl Rule {
         if let Some(message) = &self.spec.message {
             reason = format!("{reason}: {message}");
         }
-        Some((self.spec.action, reason))
+        reason
+    }
+
+    /// Whether it adds its requirement to a call that an earlier rule holds. If it cannot be
+    /// evaluated, it does.
+    fn tightens<'a>(
+        &self,
+        facts: Facts<'a>,
+        parsed: &ParsedArguments<'a>,
+        operation: &str,
+    ) -> bool {
+        self.requirement.is_some()
+            && self.spec.mode == Mode::Enforce
+            && self.matches(facts, parsed, operation).unwrap_or(true)
+    }
+}
+
+impl Ruling {
+    /// Holds the call under this rule too. A reviewer is shown the rules that ask for the most.
+    fn hold_under(&mut self, rule: &Rule, reason: String) {
+        let own = Requirements::from_iter(rule.requirement.clone());
+        if own.cover(&self.requirements) {
+            self.hold = Some(reason);
+        } else if !self.requirements.cover(&own) {
+            self.hold = self
+                .hold
+                .take()
+                .map(|earlier| format!("{earlier}; {reason}"));
+        }
+        if let Some(requirement) = &rule.requirement {
+            self.requirements.add(requirement.clone());
+        }
     }
 }
 
@@ -335,7 +309,8 @@ impl Policy {
     }
 
     /// Judges a call. For each operation that the call may be, the first enforced match decides,
-    /// and the strictest of those decisions stands.
+    /// and the strictest of those decisions stands. A held call must also satisfy every later rule
+    /// that matches it and has `approvers` or a `quorum`.
     pub fn judge(&self, facts: Facts) -> Ruling {
         self.judge_parsed(facts, None)
     }
@@ -357,8 +332,15 @@ impl Policy {
             // A local tool may only have taken the name of an MCP tool that a rule allows. So the
             // rules that name the local plane are still tried.
             let mut is_allowed_as_mcp_tool = false;
+            let mut is_held = false;
             for rule in &self.0 {
                 if is_allowed_as_mcp_tool && !rule.names_local_plane() {
+                    continue;
+                }
+                if is_held {
+                    if rule.tightens(facts, &parsed, operation) {
+                        ruling.hold_under(rule, rule.reason(facts, operation));
+                    }
                     continue;
                 }
                 let Some((action, reason)) = rule.apply(facts, &parsed, operation) else {
@@ -372,7 +354,11 @@ impl Policy {
                 }
                 match action {
                     Action::Deny => ruling.denial = Some(Cause::PolicyDenied.saying(reason)),
-                    Action::RequireApproval => ruling.hold = Some(reason),
+                    Action::RequireApproval => {
+                        ruling.hold_under(rule, reason);
+                        is_held = true;
+                        continue;
+                    }
                     Action::Allow if has_mcp_name && !rule.names_local_plane() => {
                         is_allowed_as_mcp_tool = true;
                         continue;

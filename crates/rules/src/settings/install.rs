@@ -6,7 +6,7 @@ use std::time::Duration;
 use ipnet::IpNet;
 use serde_json::{Map, Value};
 
-use super::value::{duration, names, number, switch};
+use super::value::{as_list, duration, names, number, switch};
 use super::{Overrides, Setting, SettingError};
 use crate::address::Reach;
 use crate::loops::Thresholds;
@@ -162,13 +162,15 @@ fn grants(value: &mut Value) -> Result<Arc<[(String, Grant)]>, String> {
     const FORM: &str = "maps each group to ROLE or ROLE:WORKSPACE, as in `payments: admin:acme`";
 
     let mut grants = Vec::new();
-    for (group, role) in value.as_object().ok_or(FORM)? {
-        let grant = match role.as_str() {
-            Some(role) => Grant::parse(role),
-            None => Err("it is no text".into()),
-        };
-        let grant = grant.map_err(|why| format!("{FORM}, and for `{group}` {why}"))?;
-        grants.push((group.clone(), grant));
+    for (group, roles) in value.as_object().ok_or(FORM)? {
+        let invalid = |why: &str| format!("{FORM}, and for `{group}` {why}");
+        for item in as_list(roles) {
+            let text = item.as_str().ok_or_else(|| invalid("it is no text"))?;
+            for role in text.split(',') {
+                let grant = Grant::parse(role.trim()).map_err(|why| invalid(&why))?;
+                grants.push((group.clone(), grant));
+            }
+        }
     }
     Ok(grants.into())
 }

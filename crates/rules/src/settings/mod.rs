@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 pub use evidence::{Capture, CaptureMode, Retention};
 pub use install::{InstallSettings, LoopSettings};
 use serde_json::{Map, Value};
-pub use value::{number_flag, optional_number, size_in_bytes};
+pub use value::{as_list, number, number_flag, optional_number, size_in_bytes};
 pub use workspace::{
     DEFAULT_UPSTREAM_IDLE_TIMEOUT, McpRefusals, RECOMMENDED, WhenMissing, WorkspaceSettings,
 };

@@ -202,7 +202,7 @@ pub fn dollars(value: &mut Value) -> Result<u64, String> {
 }
 
 /// The items of an array, or any other value as a list of one.
-pub(crate) fn as_list(value: &Value) -> &[Value] {
+pub fn as_list(value: &Value) -> &[Value] {
     match value {
         Value::Array(items) => items.as_slice(),
         single => std::slice::from_ref(single),

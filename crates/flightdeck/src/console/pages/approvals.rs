@@ -8,9 +8,10 @@ use arrestor_rules::text::excerpt;
 use chrono::TimeDelta;
 
 use super::prelude::*;
+use crate::console::text::as_sentence;
 use crate::error::{Error, Result};
 use crate::service::Service;
-use crate::service::approvals::Outlines;
+use crate::service::approvals::{Choices, Outlines};
 use crate::store::approval_lists::{Filter, Sort};
 use crate::store::approvals::{Approval, Status};
 use crate::store::calls::{self, Call};
@@ -22,6 +23,7 @@ const PRECEDING_CALLS_WAIT: Duration = Duration::from_secs(1);
 struct Card {
     approval: Approval,
     outlines: Arc<Outlines>,
+    choices: Choices,
     /// The session's calls before this one, newest first. `None` if they could not be read in time.
     preceding: Option<Vec<Call>>,
 }
@@ -60,7 +62,9 @@ impl Card {
 async fn cards(service: &Service, approvals: Vec<Approval>) -> Result<Vec<Card>> {
     let mut cards = Vec::new();
     for approval in approvals {
+        let service = service.in_workspace(&approval.subject.workspace_id)?;
         cards.push(Card {
+            choices: service.choices(&approval).await?,
             outlines: service.brief_outlines(&approval).await?,
             approval,
             preceding: None,
@@ -92,6 +96,7 @@ async fn preceding_calls(service: &Service, approval: &Approval) -> Result<Vec<C
     };
     // The held call itself reached its gateway a moment before it was held.
     let mut calls = service
+        .in_workspace(&subject.workspace_id)?
         .calls(filter, &Paging::first(PRECEDING_CALLS + 1))
         .await?
         .items;

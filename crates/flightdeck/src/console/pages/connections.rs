@@ -1,13 +1,21 @@
 //! A workspace's upstreams and webhooks.
 
 use arrestor_rules::call::Plane;
+use arrestor_rules::settings::as_list;
 use arrestor_rules::upstream::{Api, Offer};
+use arrestor_rules::upstream_auth::AuthType;
 use arrestor_rules::usage::Usd;
 use arrestor_rules::webhook::Format;
+use axum::response::Redirect;
 
 use super::prelude::*;
+use crate::console::error_page::ErrorPage;
+use crate::console::page_request::url;
+use crate::console::states::Badge;
 use crate::error::Error;
+use crate::oauth::Callback;
 use crate::service::problems::Problem;
+use crate::store::connections::{Connection, State};
 use crate::store::deliveries::{Delivery, Filter};
 use crate::store::tag::Tag;
 use crate::store::workspaces::{Upstream, Webhook};
@@ -54,9 +62,33 @@ struct Connections<'a> {
     upstreams: Vec<(&'static UpstreamKind, Vec<Upstream>)>,
     webhooks: Vec<Webhook>,
     failing: Vec<Problem>,
+    connections: Vec<Connection>,
+}
+
+impl Connection {
+    fn badge(&self) -> Badge {
+        match self.state {
+            State::NotConnected => Badge("warn", "not connected"),
+            State::Connecting => Badge("info", "connecting"),
+            State::Connected => Badge("good", "connected"),
+            State::Retrying => Badge("warn", "retrying"),
+            State::NeedsAttention => Badge("bad", "needs attention"),
+        }
+    }
+}
+
+impl Upstream {
+    fn auth_type(&self) -> AuthType {
+        self.auth.as_ref().map_or(AuthType::None, |auth| auth.kind)
+    }
 }
 
 impl Connections<'_> {
+    fn connection_of(&self, kind: &UpstreamKind, upstream: &Upstream) -> Option<&Connection> {
+        let mut all = self.connections.iter();
+        all.find(|it| it.upstream.plane == kind.plane && it.upstream.id == upstream.id)
+    }
+
     fn failure_of(&self, webhook: &Webhook) -> Option<&Problem> {
         self.failing.iter().find(|it| it.subject == webhook.id)
     }
@@ -75,7 +107,16 @@ pub async fn list(WorkspaceRequest(request, id): WorkspaceRequest) -> Page {
         upstreams,
         webhooks: service.webhooks(&id, &Paging::ALL).await?.items,
         failing: service.failing_webhooks(&id).await?,
+        connections: service.connections(&id).await?,
     }))
+}
+
+/// Ends an admin's visit to an MCP server's authorization server.
+pub async fn callback(request: PageRequest) -> Result<Redirect, ErrorPage> {
+    let callback: Callback = request.filter()?;
+    let workspace_id = request.service.finish_connecting(&callback).await?;
+    let connections = url("/connections", [("workspace_id", workspace_id.as_str())]);
+    Ok(Redirect::to(&connections))
 }
 
 #[derive(Template)]
@@ -101,6 +142,20 @@ struct PriceFields {
 impl UpstreamForm<'_> {
     fn offer(&self) -> Option<&Offer> {
         self.stored.as_ref()?.offer.as_ref()
+    }
+
+    fn has_auth_type(&self, kind: AuthType) -> bool {
+        kind == self
+            .stored
+            .as_ref()
+            .map_or(AuthType::None, Upstream::auth_type)
+    }
+
+    /// The stored `auth`, as a fleet file has it.
+    fn auth_field(&self, name: &str) -> String {
+        let auth = serde_json::json!(self.stored.as_ref().map(|stored| &stored.auth));
+        let texts = as_list(&auth[name]).iter().filter_map(|it| it.as_str());
+        Vec::from_iter(texts).join(", ")
     }
 
     fn speaks(&self, api: &Api) -> bool {

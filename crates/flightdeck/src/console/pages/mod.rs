@@ -68,6 +68,7 @@ pub fn router() -> Router<Arc<Shared>> {
         .route("/issuer", get(callers::issuer))
         .route("/connections", get(connections::list))
         .route("/upstream", get(connections::upstream))
+        .route("/oauth/callback", get(connections::callback))
         .route("/webhook", get(connections::webhook))
         .route("/webhook/deliveries", get(connections::deliveries))
         .route("/policies", get(policies::list))

@@ -30,8 +30,12 @@ struct Overview<'a> {
 pub async fn page(request: PageRequest) -> Page {
     let service = &request.service;
     let minutes = service.activity(request.chosen_id()).await?;
+    let pending_count = match request.chosen_id() {
+        Some(id) => request.pending_in(&id),
+        None => request.pending(),
+    };
     let pending = Chart {
-        figure: request.pending.to_string(),
+        figure: pending_count.to_string(),
         period: "now, with the last hour",
         ..last_hour("Pending approvals", &minutes, |it| it.pending_approvals)
     };
@@ -113,6 +117,7 @@ impl Problem {
             Kind::WaitingApprovals => Badge("warn", "waiting for approval"),
             Kind::TroubledGateway => Badge("bad", "gateway"),
             Kind::LaggingLists => Badge("bad", "lists are behind"),
+            Kind::UnconnectedUpstream => Badge("bad", "unconnected upstream"),
             Kind::FailingUpstream => Badge("bad", "failing upstream"),
             Kind::PausedCaller => Badge("warn", "paused caller"),
             Kind::UsedUpBudget => Badge("bad", "budget used up"),
@@ -129,6 +134,7 @@ impl Problem {
             Kind::LoopingSession => ("/session", Some("session_id")),
             Kind::WaitingApprovals => ("/approvals", None),
             Kind::PausedCaller | Kind::ExpiredKey => ("/caller", Some("key_name")),
+            Kind::UnconnectedUpstream => ("/connections", None),
             Kind::FailingUpstream => ("/calls", Some("server_id")),
             Kind::LaggingLists => ("/audit", None),
             Kind::UsedUpBudget => ("/spend", None),

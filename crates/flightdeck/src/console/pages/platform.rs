@@ -1,12 +1,13 @@
-//! Workspaces, users and admin tokens.
+//! Workspaces, users, admin tokens and sign-ins.
 
-use arrestor_rules::roles::Role;
+use arrestor_rules::roles::{Grant, Role};
 use arrestor_rules::settings::RECOMMENDED;
 use serde_json::Value;
 
 use super::prelude::*;
 use crate::console::setting_fields;
 use crate::store::principals::{Kind, Principal};
+use crate::store::sign_ins::SignIn;
 
 #[derive(Template)]
 #[template(path = "workspaces.html")]
@@ -39,6 +40,16 @@ pub async fn workspaces(request: PageRequest) -> Page {
 struct Users<'a> {
     request: &'a PageRequest,
     sections: [Section; 2],
+    sign_ins: List<SignIn>,
+}
+
+/// Lists roles, as in `admin in acme, reviewer in globex`.
+fn in_words(roles: &[Grant]) -> String {
+    let describe = |grant: &Grant| {
+        let workspace = grant.workspace_id.as_deref().unwrap_or("all workspaces");
+        format!("{} in {workspace}", grant.role.name())
+    };
+    Vec::from_iter(roles.iter().map(describe)).join(", ")
 }
 
 struct Section {
@@ -68,5 +79,6 @@ pub async fn users(request: PageRequest) -> Page {
     Ok(render(&Users {
         request: &request,
         sections: [users, tokens],
+        sign_ins: request.service.sign_ins(&Paging::ALL).await?,
     }))
 }

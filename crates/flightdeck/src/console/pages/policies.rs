@@ -81,6 +81,8 @@ pub async fn form(WorkspaceRequest(request, id): WorkspaceRequest) -> Page {
 
 fn blank_rule() -> PolicySpec {
     PolicySpec {
+        approvers: Vec::new(),
+        quorum: None,
         id: String::new(),
         planes: Vec::new(),
         tools: Vec::new(),

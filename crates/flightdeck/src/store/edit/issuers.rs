@@ -2,6 +2,7 @@
 
 use arrestor_rules::audit::kind;
 use arrestor_rules::issuer::IssuerSpec;
+use arrestor_rules::roles::Need;
 use serde_json::{Value, json};
 use sqlx::types::Json;
 
@@ -129,7 +130,7 @@ impl Edit<'_> {
             query.fetch_all(&mut *self.change.sql).await?;
 
         let id = &spec.id;
-        if self.actor.workspace_id.is_some() && !others.is_empty() {
+        if !self.actor.may(Need::Platform) && !others.is_empty() {
             return Err(Error::Forbidden(format!(
                 "another workspace has the issuer of `{id}`, so only a platform role may set it"
             )));

@@ -6,6 +6,7 @@ mod keys;
 mod parts;
 mod policies;
 mod token_callers;
+mod upstream_auth;
 mod upstreams;
 mod webhooks;
 mod workspaces;
@@ -13,6 +14,7 @@ mod workspaces;
 use arrestor_rules::call::Plane;
 use arrestor_rules::fleet::{KeySpec, WorkspaceSpec};
 use arrestor_rules::issuer;
+use arrestor_rules::roles::Need;
 use arrestor_rules::upstream::upstream_uri;
 pub use parts::Part;
 pub use policies::marked_ids;
@@ -24,7 +26,7 @@ use super::change::{Change, event, with_reason};
 use super::listed_tools::find_idle_rules;
 use super::settings::install_settings_from;
 use super::{Store, Versions};
-use crate::access::Actor;
+use crate::actor::Actor;
 use crate::error::{Error, Result};
 
 /// A change to the configuration that is not committed yet. Dropping it changes nothing.
@@ -33,6 +35,8 @@ pub struct Edit<'a> {
     actor: &'a Actor,
     /// The workspaces whose configuration was given, whether or not that changes it.
     applied_to: Vec<String>,
+    /// The workspaces that it creates under the id of a deleted one.
+    successors: Vec<String>,
     /// Why the actor makes it, for the audit.
     pub reason: Option<String>,
     report: Report,
@@ -68,6 +72,7 @@ impl Store {
             change,
             actor,
             applied_to: Vec::new(),
+            successors: Vec::new(),
             reason: None,
             report: Report::default(),
         })
@@ -237,7 +242,7 @@ impl Edit<'_> {
     /// private address. It refuses a URL that plainly does.
     async fn check_confinement(&mut self, workspace_id: &str, url: &str) -> Result<bool> {
         let install = install_settings_from(&self.change.install_settings().await?)?;
-        let is_confined = self.actor.workspace_id.is_some();
+        let is_confined = !self.actor.may(Need::Platform);
         let uri = upstream_uri(url).map_err(|why| invalid(workspace_id, why))?;
         install
             .reach(is_confined)
@@ -292,6 +297,9 @@ impl Edit<'_> {
     /// Commits, and returns the report and the versions as they then are, whether or not anything
     /// changed.
     pub async fn commit(mut self) -> Result<(Report, Versions)> {
+        for id in &self.successors {
+            self.change.start_afresh(id, &self.actor.name).await?;
+        }
         self.change.reconfigures = !self.report.changes.is_empty();
         let store = self.change.store;
         self.change.commit().await?;

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use arrestor_rules::audit::kind;
 use arrestor_rules::call::Plane;
-use arrestor_rules::upstream::{Offer, UpstreamSpec, upstream_uri};
+use arrestor_rules::upstream::{Offer, UpstreamSpec, is_same_origin};
+use arrestor_rules::upstream_auth::AuthSpec;
 use serde_json::json;
 use sqlx::types::Json;
 
@@ -59,16 +60,8 @@ fn complete_credentials(
         _ => url,
     };
 
-    let origin = |url| {
-        upstream_uri(url)
-            .ok()
-            .map(|uri| (uri.scheme().cloned(), uri.authority().cloned()))
-    };
-    // Stored secrets do not follow an upstream to another origin. Otherwise whoever may edit an
-    // upstream could have its credentials sent to themselves.
-    if let Some(stored) = stored
-        && origin(&stored.url) != origin(url)
-    {
+    let has_moved = stored.is_some_and(|stored| !is_same_origin(&stored.url, url));
+    if has_moved && let Some(stored) = stored {
         if spec.headers.is_none() && !stored.headers.is_empty() {
             return Err(
                 "moves to another scheme, host or port, so give its `headers` again, or `{}`",
@@ -90,11 +83,25 @@ fn complete_credentials(
         .as_deref()
         .or(stored.and_then(|stored| stored.api_key.as_deref()))
         .map(str::trim);
-    Ok(Credentials {
+    let stored_auth = stored.and_then(|stored| stored.auth.as_ref());
+    let credentials = Credentials {
+        auth: AuthSpec::complete(spec.auth.as_ref(), stored_auth, has_moved)?,
         url: url.into(),
         headers: headers.cloned().unwrap_or_default(),
         api_key: api_key.filter(|key| !key.is_empty()).map(Into::into),
-    })
+    };
+
+    if credentials.auth.is_some() {
+        let mut names = credentials.headers.keys();
+        if names.any(|name| name.eq_ignore_ascii_case("authorization")) {
+            return Err("has both `auth` and an `authorization` header; \
+                give its `headers` without that, or `{}`");
+        }
+        if credentials.api_key.is_some() {
+            return Err("has both `auth` and an `api-key`; remove the key with `api-key: \"\"`");
+        }
+    }
+    Ok(credentials)
 }
 
 /// Whether one of the headers still holds a `${…}` placeholder.
@@ -222,9 +229,9 @@ impl Edit<'_> {
         } else {
             None
         };
-        let (kind, sign) = match stored {
+        let (kind, sign) = match &stored {
             None => (created, '+'),
-            Some(stored) if stored == wanted && stored_offer.flatten() == offer => return Ok(()),
+            Some(stored) if *stored == wanted && stored_offer.flatten() == offer => return Ok(()),
             Some(_) => (updated, '~'),
         };
 
@@ -249,6 +256,9 @@ impl Edit<'_> {
         .execute(&mut *self.change.sql)
         .await?;
 
+        self.put_connection(workspace_id, plane, id, stored.as_ref(), &wanted)
+            .await?;
+
         let listed = |word, names: &[String]| {
             if names.is_empty() {
                 String::new()
@@ -256,7 +266,7 @@ impl Edit<'_> {
                 format!(" {word} {}", names.join(", "))
             }
         };
-        let summary = format!(
+        let mut summary = format!(
             "{sign} {name} {id}: {url}{}{}",
             listed("for", &spec.models),
             listed("with", &header_names)
@@ -265,6 +275,10 @@ impl Edit<'_> {
         data["id"] = json!(id);
         data["url"] = json!(url);
         data["headerNames"] = json!(header_names);
+        if let Some(auth) = &wanted.auth {
+            data["auth"] = json!(auth.without_secret());
+            summary += &format!(" by {}", auth.kind.name());
+        }
         self.record_difference(kind, workspace_id, data, summary);
         Ok(())
     }
@@ -292,6 +306,7 @@ impl Edit<'_> {
                     url,
                     headers: Some(stored.headers),
                     api_key: stored.api_key,
+                    auth: stored.auth,
                     api,
                     models,
                     prices,

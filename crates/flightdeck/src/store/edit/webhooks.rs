@@ -9,6 +9,14 @@ use super::{Edit, invalid};
 use crate::error::{Error, Result};
 use crate::store::credentials::{Kind, Owner};
 
+#[derive(sqlx::FromRow)]
+struct StoredWebhook {
+    format: String,
+    events: Vec<String>,
+    show_arguments: Vec<String>,
+    sealed_credentials: Vec<u8>,
+}
+
 impl Edit<'_> {
     pub async fn webhook_ids(&mut self, workspace_id: &str) -> Result<Vec<String>> {
         let query =
@@ -25,11 +33,17 @@ impl Edit<'_> {
         spec: &WebhookSpec,
     ) -> Result<()> {
         let store = self.change.store;
-        let WebhookSpec { id, events, .. } = spec;
+        let WebhookSpec {
+            id,
+            events,
+            show_arguments,
+            ..
+        } = spec;
         let format = spec.format.name();
         let owner = Owner(Kind::Webhook, workspace_id, id);
-        let stored: Option<(String, Vec<String>, Vec<u8>)> = sqlx::query_as(
-            "SELECT format, events, sealed_credentials FROM webhooks \
+        let stored: Option<StoredWebhook> = sqlx::query_as(
+            "SELECT format, events, coalesce(names, '{}') AS show_arguments, sealed_credentials
+             FROM webhooks LEFT JOIN webhook_arguments USING (workspace_id, id)
              WHERE workspace_id = $1 AND id = $2",
         )
         .bind(workspace_id)
@@ -39,8 +53,8 @@ impl Edit<'_> {
 
         // The stored destination counts only while the format stays the same.
         let kept: Option<Destination> = match &stored {
-            Some((stored_format, _, sealed)) if stored_format == format => {
-                Some(store.open_credentials(owner, sealed)?)
+            Some(stored) if stored.format == format => {
+                Some(store.open_credentials(owner, &stored.sealed_credentials)?)
             }
             _ => None,
         };
@@ -52,13 +66,23 @@ impl Edit<'_> {
         })?;
         let (kind, sign) = match stored {
             None => (kind::WEBHOOK_CREATED, '+'),
-            Some((_, stored_events, _))
-                if stored_events == *events && kept.as_ref() == Some(&wanted) =>
+            Some(stored)
+                if stored.events == *events
+                    && stored.show_arguments == *show_arguments
+                    && kept.as_ref() == Some(&wanted) =>
             {
                 return Ok(());
             }
             Some(_) => (kind::WEBHOOK_UPDATED, '~'),
         };
+
+        // With such a webhook, a replica of the first release could not even store a kill.
+        if !spec.format.is_in_first_release() && self.change.may_have_first_release().await? {
+            return Err(Error::Conflict(format!(
+                "the {format} webhook `{id}` must wait until a minute after the last Flightdeck \
+                 of the first release, or with --keep-first-format, has stopped"
+            )));
+        }
 
         let has_moved = kept.is_none_or(|kept| kept.url != wanted.url);
         let confined = if has_moved {
@@ -88,11 +112,25 @@ impl Edit<'_> {
         .execute(&mut *self.change.sql)
         .await?;
 
-        let data = json!({ "id": id, "format": format, "host": host, "events": events });
-        let summary = format!(
+        sqlx::query(
+            "INSERT INTO webhook_arguments VALUES ($1, $2, $3)
+             ON CONFLICT (workspace_id, id) DO UPDATE SET names = $3",
+        )
+        .bind(workspace_id)
+        .bind(id)
+        .bind(show_arguments)
+        .execute(&mut *self.change.sql)
+        .await?;
+
+        let mut data = json!({ "id": id, "format": format, "host": host, "events": events });
+        let mut summary = format!(
             "{sign} webhook {id}: {format} to {host} for {}",
             events.join(", ")
         );
+        if !show_arguments.is_empty() {
+            data["showArguments"] = json!(show_arguments);
+            summary += &format!(", showing {}", show_arguments.join(", "));
+        }
         self.record_difference(kind, workspace_id, data, summary);
         Ok(())
     }

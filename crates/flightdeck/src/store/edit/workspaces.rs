@@ -27,7 +27,17 @@ impl Edit<'_> {
             .bind(id)
             .execute(&mut *self.change.sql)
             .await?;
-        self.record_difference(kind::WORKSPACE_CREATED, id, json!({}), "+ workspace".into());
+        let mut data = json!({});
+        if self.change.has_predecessor(id).await? {
+            data["hasPredecessor"] = true.into();
+            self.successors.push(id.into());
+            self.add_note(
+                id,
+                "a deleted workspace had this id; its calls, sessions, spend and kills are \
+                 cleared, and only platform roles can read its audit and approvals",
+            );
+        }
+        self.record_difference(kind::WORKSPACE_CREATED, id, data, "+ workspace".into());
         Ok(())
     }
 
@@ -41,6 +51,9 @@ impl Edit<'_> {
             return Err(Error::no_workspace(id));
         }
 
+        self.change
+            .take_shared_roles(id, &self.actor.name, self.reason.as_deref())
+            .await?;
         self.change
             .delete_principals(
                 &self.actor.name,

@@ -11,6 +11,7 @@ use crate::error::{Error, Result};
 use crate::parameters::{end_time, start_time};
 use crate::store::Store;
 use crate::store::listing::Direction;
+use crate::store::predecessors::Start;
 
 /// How long an export keeps retention from deleting, unless it says again that it is running.
 pub const EXPORT_LEASE: Duration = Duration::from_mins(2);
@@ -28,6 +29,9 @@ pub struct Scope {
     #[serde(deserialize_with = "end_time")]
     #[schemars(with = "Option<String>")]
     pub to: Option<Time>,
+    /// What comes before this is left out.
+    #[serde(skip)]
+    pub start: Start,
 }
 
 impl Store {
@@ -45,7 +49,11 @@ impl Store {
         let mut ranges = Vec::new();
         for (id, head) in heads {
             let cut = cuts.get(&id).map(|cut| cut.head);
-            let oldest = cut.unwrap_or_default().position + 1;
+            let first_own = scope.start.first_position(&id.chain);
+            if head.position < first_own {
+                continue;
+            }
+            let oldest = first_own.max(cut.unwrap_or_default().position + 1);
             if let Some((first, last)) = self.range_in_scope(&id, oldest, head, scope).await? {
                 ranges.push((id, first, last, cut));
             }

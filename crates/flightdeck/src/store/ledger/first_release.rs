@@ -12,6 +12,7 @@ use super::block::{StoredBlock, select_blocks};
 use super::chains::{NewRecord, insert_rows};
 use crate::error::Result;
 use crate::store::Store;
+use crate::store::change::Change;
 
 /// A running replica of the first release is seen every two seconds.
 const QUIET_TIME: Duration = Duration::from_mins(1);
@@ -102,5 +103,14 @@ impl Store {
         }
         change.commit().await?;
         Ok(has_converted)
+    }
+}
+
+impl Change<'_> {
+    /// Whether a replica of the first release may be running, or may come back.
+    pub async fn may_have_first_release(&mut self) -> Result<bool> {
+        let query =
+            sqlx::query_scalar("SELECT first_release_seen_at IS NOT NULL FROM storage_state");
+        Ok(query.fetch_one(&mut *self.sql).await?)
     }
 }

@@ -125,6 +125,7 @@ impl Reader {
 impl Store {
     pub async fn recorded_calls(&self, workspace_id: &str, since: Time) -> Result<Sessions> {
         let mut reader = Reader::default();
+        let start = self.workspace_start(workspace_id).await?;
         let period = Period {
             from: Some(since),
             to: None,
@@ -133,7 +134,7 @@ impl Store {
             .heads(&self.database.lookups, Some(workspace_id))
             .await?
         {
-            let whole_chain = 1..=head.position;
+            let whole_chain = start.first_position(&id.chain)..=head.position;
             let first = self.first_in_period(&id, &whole_chain, period, Direction::Ascending);
             let Some(first) = first.await? else {
                 continue;
@@ -143,6 +144,7 @@ impl Store {
                     // A spool that was shipped late puts older events among the recent ones.
                     if let Some(event) = parse(&record.event)
                         && event.timestamp >= since
+                        && start.owns(&id.chain, record.link.position, event.timestamp)
                     {
                         reader.add(event);
                     }

@@ -78,7 +78,9 @@ impl Store {
             "WITH recent AS MATERIALIZED (SELECT requested_at, \
                  coalesce(decided_at, 'infinity') AS ended_at FROM approvals
                  WHERE (status = 'pending' OR requested_at > now() - interval '2 hours') \
-                 AND ($1::text IS NULL OR workspace_id = $1))
+                 AND ($1::text IS NULL OR workspace_id = $1)
+                 AND NOT EXISTS (SELECT FROM workspace_starts start
+                     WHERE start.workspace_id = approvals.workspace_id AND started_at > requested_at))
              SELECT series AS minute, coalesce(sum(calls), 0)::bigint AS calls, \
                  coalesce(sum(refused), 0)::bigint AS refused,
                  coalesce(sum(untracked), 0)::bigint AS untracked,

@@ -16,6 +16,7 @@ use crate::store::Store;
 use crate::store::change::Change;
 use crate::store::ledger::block::{StoredBlock, select_blocks, split_lines};
 use crate::store::ledger::ingest::{CallEvent, parse};
+use crate::store::predecessors::Start;
 
 /// A batch ends with the shipment that passes either of these.
 const BATCH_RECORDS: i64 = 50_000;
@@ -48,6 +49,18 @@ pub async fn lock_projections(sql: &mut PgConnection, workspace_ids: &[String]) 
     ));
     lock.bind(workspace_ids).execute(sql).await?;
     Ok(())
+}
+
+/// Takes those of the projection locks that are free, and returns their workspaces.
+pub async fn try_lock_projections(
+    sql: &mut PgConnection,
+    workspace_ids: &[String],
+) -> Result<Vec<String>> {
+    let lock = sqlx::query_scalar(concat!(
+        "SELECT id FROM unnest($1::text[]) id WHERE pg_try_advisory_xact_lock",
+        projection_lock!("id")
+    ));
+    Ok(lock.bind(workspace_ids).fetch_all(sql).await?)
 }
 
 /// How far the projections are behind the ledger.
@@ -153,11 +166,7 @@ impl Store {
         sqlx::query("SET LOCAL idle_in_transaction_session_timeout = '30s'")
             .execute(&mut *change.sql)
             .await?;
-        let lock = sqlx::query_scalar(concat!(
-            "SELECT id FROM unnest($1::text[]) id WHERE pg_try_advisory_xact_lock",
-            projection_lock!("id")
-        ));
-        let locked: Vec<String> = lock.bind(workspace_ids).fetch_all(&mut *change.sql).await?;
+        let locked = try_lock_projections(&mut change.sql, workspace_ids).await?;
 
         // Shipments are taken whole and in order, so that a run's totals reach up to one offset.
         let take = sqlx::query_scalar(
@@ -168,7 +177,7 @@ impl Store {
                  ) oldest WHERE records_before < $3)
              RETURNING sequence",
         );
-        let take = take.persistent(false).bind(locked).bind(BATCH_BLOCKS);
+        let take = take.persistent(false).bind(&locked).bind(BATCH_BLOCKS);
         let sequences: Vec<i64> = take.bind(most_records).fetch_all(&mut *change.sql).await?;
         if sequences.is_empty() {
             return Ok(Taken::Nothing);
@@ -178,6 +187,7 @@ impl Store {
         ));
         let query = query.persistent(false).bind(&sequences);
         let blocks: Vec<StoredBlock> = query.fetch_all(&mut *change.sql).await?;
+        let starts = Start::read_all(&mut *change.sql, &locked).await?;
 
         let lines = Vec::from_iter(blocks.iter().map(StoredBlock::lines));
         let parse_all = |lines| Vec::from_iter(split_lines(lines).filter_map(parse));
@@ -186,8 +196,13 @@ impl Store {
         let mut batch = Batch::default();
         for (block, events) in blocks.iter().zip(&events) {
             index.add(block, events);
+            let start = starts.get(&block.workspace_id);
             for event in events {
-                batch.add(event, block.boot);
+                let is_own =
+                    |start: &Start| start.owns(&block.chain, block.first_position, event.timestamp);
+                if start.is_none_or(is_own) {
+                    batch.add(event, block.boot);
+                }
             }
         }
         index.write(&mut change.sql).await?;

@@ -18,6 +18,7 @@ use crate::store::change::event;
 use crate::store::ledger::block::{StoredBlock, split_lines};
 use crate::store::ledger::ingest::parse;
 use crate::store::ledger::records::{Positions, StoredRecord, blocks_at, pages, rows_at};
+use crate::store::predecessors::Start;
 
 /// Each table of totals, the column that says what a row is the total of, and the condition under
 /// which retention may have cut some of that row's events. `$2` is the time of the cut.
@@ -41,6 +42,7 @@ struct Rebuild<'a> {
     workspace_id: &'a str,
     /// The ledger may lack events that are older than this.
     cut_at: Option<Time>,
+    start: Start,
 }
 
 impl Store {
@@ -67,7 +69,9 @@ impl Store {
 
         let cuts = self.cuts(&mut *sql, Some(workspace_id)).await?;
         let heads = self.heads(&mut *sql, Some(workspace_id)).await?;
+        let start = Start::read(&mut *sql, workspace_id).await?;
         let mut rebuild = Rebuild {
+            start,
             sql: &mut sql,
             workspace_id,
             cut_at: cuts.values().map(|cut| cut.older_than).max(),
@@ -168,6 +172,8 @@ impl Rebuild<'_> {
                 events.push((row.link.position, Uuid::nil(), event));
             }
         }
+        events
+            .retain(|(position, _, event)| self.start.owns(&id.chain, *position, event.timestamp));
         events.sort_by_key(|(position, ..)| *position);
 
         let mut batch = Batch::default();

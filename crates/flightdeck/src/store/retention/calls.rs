@@ -76,6 +76,10 @@ impl Store {
                  DELETE FROM approval_extras WHERE approval_id = ANY (ARRAY(SELECT id FROM deleted))
              ), voidings AS (
                  DELETE FROM approval_voidings WHERE approval_id = ANY (ARRAY(SELECT id FROM deleted))
+             ), quorums AS (
+                 DELETE FROM approval_quorums WHERE approval_id = ANY (ARRAY(SELECT id FROM deleted))
+             ), votes AS (
+                 DELETE FROM approval_votes WHERE approval_id = ANY (ARRAY(SELECT id FROM deleted))
              )
              SELECT FROM deleted"
         )));

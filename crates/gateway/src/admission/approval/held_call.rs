@@ -9,6 +9,7 @@ use arrestor_rules::call::SessionId;
 use arrestor_rules::digest::Digest;
 use arrestor_rules::refusal::{Cause, Refusal};
 use arrestor_wire::{Hold, HoldState, JoinRequest, OpenRequest};
+use serde_json::json;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until, timeout};
 use uuid::Uuid;
@@ -20,6 +21,7 @@ use super::waiters::Ticket;
 use super::{Approvals, ClaimGuard, HoldNotice};
 use crate::admission::clearance::Approval;
 use crate::admission::extras::Extras;
+use crate::admission::policy::ApprovalNeed;
 use crate::admission::{Clearance, Content, Gate, policy};
 use crate::auth::Principal;
 use crate::workspace::Workspace;
@@ -32,8 +34,7 @@ pub struct HeldCall<'a> {
     gate: &'a Gate,
     clearance: &'a Clearance,
     content: &'a Content<'a>,
-    /// The rule that holds the call, in the words that a reviewer sees.
-    rule: String,
+    need: ApprovalNeed,
     extras: Extras,
     /// Stands for all that an approval is granted for.
     binding: Digest,
@@ -50,17 +51,18 @@ impl<'a> HeldCall<'a> {
         gate: &'a Gate,
         clearance: &'a Clearance,
         content: &'a Content<'a>,
-        rule: String,
+        need: ApprovalNeed,
     ) -> Self {
         let extras = clearance.extras_to_review(content);
         let call = &clearance.call;
+        let binding = extras.bind(call.binding(clearance.principal.id.digest()));
         Self {
             approvals,
             gate,
             clearance,
             content,
-            rule,
-            binding: extras.bind(call.binding(clearance.principal.id.digest())),
+            binding: need.requirements.bind(binding),
+            need,
             extras,
             // Each wait begins with a check of its own, so no kill falls before this subscription.
             stops: gate.containment.subscribe(),
@@ -198,10 +200,16 @@ impl<'a> HeldCall<'a> {
             self.content,
             self.gate.now(),
         );
-        match ruling.denial {
-            Some(denial) => Err(denial),
-            None => Ok(()),
+        if let Some(denial) = ruling.denial {
+            return Err(denial);
         }
+        if !self.need.requirements.cover(&ruling.requirements) {
+            return Err(Cause::ApprovalPending.saying(
+                "A rule now asks for other approvers than this approval had. \
+                 Call again with the same arguments to ask them",
+            ));
+        }
+        Ok(())
     }
 
     fn claimed(&mut self, claim: &Hold, approval_id: Uuid, release: Release) -> Approval {
@@ -226,6 +234,9 @@ impl<'a> HeldCall<'a> {
 
     /// In an outage, releases the call if the workspace wants that and no approval of it may exist.
     async fn take_default_action(self) -> Result<Released, Refusal> {
+        if !self.releases_by_default() {
+            return Err(unavailable());
+        }
         // A gateway of the first release notes a call without its extras.
         let plain_binding = self
             .clearance
@@ -282,9 +293,9 @@ impl<'a> HeldCall<'a> {
             operation: call.operation.clone(),
             arguments: redacted.unwrap_or(self.content.arguments).to_owned(),
             arguments_digest: call.arguments_digest.0.to_vec(),
-            rule: self.rule.clone(),
+            rule: self.need.rule.clone(),
             timeout_seconds: rules.timeout_seconds,
-            approve_on_timeout: rules.default_action == DefaultAction::Approve,
+            approve_on_timeout: self.releases_by_default(),
             trace_id: call.trace_id.to_string(),
             cancel_handle: self.cancel_handle(),
             max_open_per_key: rules.max_open_per_key,
@@ -293,7 +304,15 @@ impl<'a> HeldCall<'a> {
                 .token
                 .as_ref()
                 .map(|token| token.issuer.spec.id.clone()),
+            requirements: self.need.requirements_to_send(),
+            caller_aliases: json!(principal.aliases()).to_string(),
         }
+    }
+
+    /// Whether the call goes if nobody decides. One that needs votes never does.
+    fn releases_by_default(&self) -> bool {
+        let default_action = self.workspace().settings.approval.default_action;
+        default_action == DefaultAction::Approve && self.need.requirements.is_empty()
     }
 
     async fn refusal(&mut self, reason: Reason, hold: &Hold) -> Refusal {

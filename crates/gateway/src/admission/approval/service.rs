@@ -95,7 +95,14 @@ impl ApprovalService {
         workspace: &Workspace,
         request: &(dyn Fn() -> OpenRequest + Sync),
     ) -> Option<Hold> {
-        let rpc = |mut client: Client| async move { client.open_approval(request()).await };
+        let rpc = |mut client: Client| async move {
+            let request = request();
+            if request.requirements.is_empty() {
+                client.open_approval(request).await
+            } else {
+                client.open_approval_for_votes(request).await
+            }
+        };
         self.ask(&self.change_queue(workspace), rpc).await
     }
 
@@ -108,7 +115,10 @@ impl ApprovalService {
     pub async fn continue_claim(&self, workspace: &Workspace, request: &ContinueRequest) -> bool {
         let rpc = |mut client: Client| async move { client.continue_claim(request.clone()).await };
         let response = self.ask(&self.change_queue(workspace), rpc).await;
-        response.is_some_and(|response| response.continued)
+        let Some(response) = response else {
+            return false;
+        };
+        response.continued && (response.knows_requirements || request.requirements.is_empty())
     }
 
     pub async fn cancel(&self, workspace: &Workspace, cancel_handle: Digest) {

@@ -4,15 +4,17 @@ mod mcp;
 mod message;
 mod reply;
 mod second_try;
+mod with_token;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use arrestor_net::outbound::{SendError, Trust};
+use arrestor_net::outbound::{Egress, SendError};
 use arrestor_rules::call::Plane;
 use arrestor_rules::refusal::Refusal;
 use bytes::Bytes;
-use http::{Request, StatusCode};
+use http::{Request, Response, StatusCode};
+use hyper::body::Incoming;
 pub use mcp::{CancelNotice, Keepers, McpCaller, McpClient, ToolCallSource};
 pub use message::MessageSource;
 use reply::Reply;
@@ -22,6 +24,7 @@ use tokio::time::timeout;
 use crate::auth::PrincipalId;
 use crate::background;
 use crate::limits::Buffers;
+use crate::link::Link;
 use crate::upstream::Upstream;
 
 /// How long a request may take whose reply nobody needs.
@@ -33,31 +36,28 @@ type Outbound = arrestor_net::outbound::Outbound;
 pub struct HttpClient {
     outbound: Outbound,
     buffers: Arc<Buffers>,
+    link: Arc<Link>,
 }
 
 impl HttpClient {
-    pub fn new(trust: &Trust, buffers: Arc<Buffers>) -> Self {
+    pub fn new(egress: &Egress, buffers: Arc<Buffers>, link: Arc<Link>) -> Self {
         Self {
-            outbound: Outbound::new(trust),
+            outbound: Outbound::new(egress.clone()),
             buffers,
+            link,
         }
     }
 
-    /// Sends a request once. The memory for its reply counts against `principal`.
+    /// Sends a request so that it runs once at most. The memory for its reply counts against `principal`.
     pub async fn send<'a>(
         &'a self,
         upstream: &'a Upstream,
         principal: PrincipalId,
         request: Request<Bytes>,
     ) -> Result<Reply<'a>, Refusal> {
-        let sending =
-            self.outbound
-                .send_with_idle_timeout(request, &upstream.reach, upstream.idle_timeout);
-        let response = match timeout(upstream.timeout, sending).await {
-            Ok(Ok(response)) => response,
-            Ok(Err(SendError::NotSent(why))) => return Err(upstream.unreachable(why)),
-            Ok(Err(SendError::MayHaveBeenSent(why))) => return Err(upstream.gave_no_answer(why)),
-            Err(_) => return Err(upstream.stayed_silent()),
+        let response = match &upstream.token {
+            Some(token) => Box::pin(self.send_with_token(upstream, token, request)).await?,
+            None => self.send_once(upstream, request).await?,
         };
 
         // Relayed, these would send the caller to another address, or make it doubt its own key.
@@ -65,8 +65,13 @@ impl HttpClient {
         let status = response.status();
         let refuses_gateway = matches!(status, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN);
         if refuses_gateway && upstream.plane != Plane::Llm {
+            let field = if upstream.token.is_some() {
+                "auth"
+            } else {
+                "headers"
+            };
             return Err(upstream.failed(format_args!(
-                "refused the gateway with HTTP {status}; check its `headers`"
+                "refused the gateway with HTTP {status}; check its `{field}`"
             )));
         }
         if status.is_redirection() {
@@ -77,6 +82,22 @@ impl HttpClient {
         Ok(Reply::new(upstream, &self.buffers, principal, response))
     }
 
+    async fn send_once(
+        &self,
+        upstream: &Upstream,
+        request: Request<Bytes>,
+    ) -> Result<Response<Incoming>, Refusal> {
+        let sending =
+            self.outbound
+                .send_with_idle_timeout(request, &upstream.reach, upstream.idle_timeout);
+        match timeout(upstream.timeout, sending).await {
+            Ok(Ok(response)) => Ok(response),
+            Ok(Err(SendError::NotSent(why))) => Err(upstream.unreachable(why)),
+            Ok(Err(SendError::MayHaveBeenSent(why))) => Err(upstream.gave_no_answer(why)),
+            Err(_) => Err(upstream.stayed_silent()),
+        }
+    }
+
     /// Sends a request whose reply changes nothing, such as a cancellation.
     pub fn send_and_forget(self: &Arc<Self>, upstream: &Upstream, request: Request<Bytes>) {
         background::spawn(self.send_unread(upstream, request));
@@ -85,8 +106,11 @@ impl HttpClient {
     fn send_unread(
         self: &Arc<Self>,
         upstream: &Upstream,
-        request: Request<Bytes>,
+        mut request: Request<Bytes>,
     ) -> impl Future<Output = ()> + use<> {
+        if let Some(value) = upstream.token.as_ref().and_then(|token| token.now().value) {
+            with_token::authorize(&mut request, &value);
+        }
         let client = self.clone();
         let reach = upstream.reach.clone();
         let idle_timeout = upstream.idle_timeout;

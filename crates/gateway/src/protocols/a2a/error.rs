@@ -17,7 +17,7 @@ use crate::response::Response;
 const MAX_REASON_CHARS: usize = 1200;
 
 pub fn refuse(exchange: &Exchange, refusal: &Refusal, id: Option<&RawValue>) -> Response {
-    let metadata = refusal::fields(refusal, Plane::A2a, exchange.trace_id);
+    let metadata = refusal::fields(refusal, Plane::A2a, exchange.trace.id());
     let body = error_response(refusal, metadata, id);
     let mut response = exchange.refusal_response(refusal, refusal.cause.status(), body);
     let reason = reason_phrase(response.status(), refusal);

@@ -159,7 +159,7 @@ impl AgentRequest<'_> {
         let is_card = self.kind == MethodKind::Card;
         let card_rewriter =
             is_card.then(|| CardRewriter::new(self.exchange, self.principal, self.agent));
-        AgentCodec::new(self.id, self.exchange.trace_id, self.kind, card_rewriter)
+        AgentCodec::new(self.id, self.exchange.trace.id(), self.kind, card_rewriter)
     }
 
     /// Notifications go from the agent straight to a URL of the caller's choice, past the content rules.

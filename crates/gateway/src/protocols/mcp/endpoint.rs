@@ -86,6 +86,7 @@ async fn read_and_admit(
 ) -> Result<Next, Refusal> {
     let text = json_text(&body.bytes)?;
     let message = Message::parse(text)?;
+    exchange.trace.continue_from(&message.meta);
     request.id = message.request_id().map(ToOwned::to_owned);
     let tool = message.tool_call()?;
     request.wants_result =

@@ -24,7 +24,7 @@ pub fn refuse(exchange: &Exchange, refusal: &Refusal, request: &RefusedRequest) 
     let request_headers = &exchange.head.headers;
     let is_stateless = headers::is_stateless(request_headers);
 
-    let mut details = refusal::fields(refusal, Plane::Mcp, exchange.trace_id);
+    let mut details = refusal::fields(refusal, Plane::Mcp, exchange.trace.id());
     details["http_status"] = cause.status().into();
     if cause == Cause::UnsupportedRevision {
         let requested = request_headers

@@ -71,7 +71,9 @@ async fn admit(
         }
     }
     let tool = ToolCall::read(&request)?;
-    let caller = Caller::identify(exchange, principal, &request.object("_meta")?).await?;
+    let meta = request.object("_meta")?;
+    exchange.trace.continue_from(&meta);
+    let caller = Caller::identify(exchange, principal, &meta).await?;
     client_call::admit(
         &caller,
         caller.named_server()?,

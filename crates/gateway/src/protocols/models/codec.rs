@@ -77,7 +77,7 @@ impl ModelCodec {
             meter,
             asks_for_stream,
             hides_usage,
-            trace_id: exchange.trace_id,
+            trace_id: exchange.trace.id(),
             is_for_googles_javascript: client.contains("gl-node"),
             is_rejected: false,
             outcome_so_far: None,

@@ -10,7 +10,7 @@ use crate::protocols::{Exchange, refusal};
 use crate::response::Response;
 
 pub fn refuse(exchange: &Exchange, api: Api, refusal: &Refusal) -> Response {
-    let mut body = json!({ "error": error_object(refusal, api, exchange.trace_id) });
+    let mut body = json!({ "error": error_object(refusal, api, exchange.trace.id()) });
     if api == Api::Anthropic {
         body["type"] = "error".into();
     }

@@ -43,7 +43,7 @@ impl Judge {
             principal,
             session,
             sub_agent: sub_agent_in(&exchange.head.headers),
-            trace_id: exchange.trace_id,
+            trace_id: exchange.trace.id(),
         }
     }
 
