@@ -3,7 +3,7 @@
 - a type;
 - a regular expression, which must match the whole of a string;
 - a list of alternatives;
-- a pair of the rule for a list's items and their greatest number;
+- a pair of the rule for a list's items and their greatest number, or a range for their number;
 - a dict with a rule for each member. A name that ends in "?" is optional.
 """
 
@@ -40,10 +40,11 @@ def _fault_in_alternatives(value: Any, alternatives: list[Any], path: str) -> st
     return "; or ".join(problems)
 
 
-def _fault_in_items(value: Any, rule: tuple[Any, int], path: str) -> str | None:
-    item_rule, most = rule
-    if not isinstance(value, list) or not 1 <= len(value) <= most:
-        return f"{path} must list 1 to {most} items"
+def _fault_in_items(value: Any, rule: tuple[Any, int | range], path: str) -> str | None:
+    item_rule, limit = rule
+    lengths = limit if isinstance(limit, range) else range(1, limit + 1)
+    if not isinstance(value, list) or len(value) not in lengths:
+        return f"{path} must list {lengths[0]} to {lengths[-1]} items"
     for index, item in enumerate(value):
         if problem := fault(item, item_rule, f"{path}[{index}]"):
             return problem

@@ -36,7 +36,7 @@ CARD = {
     # A RichTextBlock needs 1.2, and workflows are reported not to show 1.5.
     "version": r"1\.[234]",
     "body": (ELEMENTS, ANY_NUMBER),
-    "actions?": (BUTTON, 6),
+    "actions?": (BUTTON, range(7)),
     # Without `entities` here, nothing in the card is a mention.
     "msteams?": {"width": "(?i)full"},
 }
