@@ -58,6 +58,10 @@ workspaces:
           Authorization: "Bearer ${CRM_TOKEN}"
       - id: files # a stdio server behind `arrestor bridge`
         url: http://127.0.0.1:8070/mcp
+      # Flightdeck renews this one's token once an admin has connected it. See docs/upstream-auth.md.
+      # - id: billing
+      #   url: https://mcp.example.com/mcp
+      #   auth: { type: oauth }
 
     # Served under /v1. The first provider whose `models` match gets the call.
     providers:
@@ -81,6 +85,8 @@ workspaces:
         when: args.amount > 500 # a refund without an amount is denied: rules fail closed
         action: require-approval
         message: Refunds over 500 need a second pair of eyes
+        # approvers: ["user:alice@example.com", "group:finance"] # only they may decide
+        # quorum: 2 # and two of them must agree
       - id: no-recursive-delete
         planes: [local] # the tools that an agent runs itself
         when: command.matches(r'\brm\s+(-\S+\s+)*(-[a-zA-Z]*[rR]|--recursive)')
@@ -93,3 +99,4 @@ workspaces:
         url: https://hooks.example.com/arrestor
         secret: "${HOOK_SECRET}"
         events: ["*_APPROVAL_REQUESTED", "*_LOOP_DETECTED", "BUDGET_*", API_KEY_PAUSED]
+        # show-arguments: [amount] # what a request for approval shows of the call
