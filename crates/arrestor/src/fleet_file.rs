@@ -36,6 +36,9 @@ pub fn read_to_compare(path: &Path) -> anyhow::Result<Value> {
             let entries = workspace.get_mut(list).and_then(Value::as_array_mut);
             for entry in entries.into_iter().flatten() {
                 left_out += remove_unknown_secrets(entry, secrets);
+                if let Some(auth) = entry.get_mut("auth") {
+                    left_out += remove_unknown_secrets(auth, &["client-secret"]);
+                }
             }
         }
     }

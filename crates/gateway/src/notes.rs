@@ -172,7 +172,7 @@ impl Note<'_> {
     fn swap_command(&self, expected: Option<&str>, new: Option<&str>) -> Swap {
         let (now_ms, lifetime_ms) = self.notes.clock.span_ms(self.lifetime);
         Swap {
-            workspace_id: self.workspace.id.clone(),
+            workspace_id: self.workspace.state_id.clone(),
             subject: self.subject,
             expected: expected.map(Into::into),
             new: new.map(Into::into),

@@ -23,6 +23,11 @@ use crate::upstream::{Agent, Provider, RenewedToken, Server, Upstream};
 
 pub struct Workspace {
     pub id: Arc<str>,
+    /// The id under which its budgets and notes are kept. It differs from that of any deleted
+    /// workspace that had the same `id`.
+    pub state_id: Arc<str>,
+    /// Does the same for its loop histories, whose own ids must be those that kills have.
+    pub loop_salt: u64,
     pub settings: WorkspaceSettings,
     pub servers: BTreeMap<String, Arc<Server>>,
     pub providers: Vec<Provider>,
@@ -101,8 +106,14 @@ impl Workspace {
             .token_callers
             .into_iter()
             .map(|caller| (caller.name.clone(), caller));
+        let start = spec.started_at.map(|time| time.timestamp_micros());
         Ok(Self {
             id: spec.id.as_str().into(),
+            state_id: match start {
+                Some(start) => format!("{}@{start}", spec.id).into(),
+                None => spec.id.as_str().into(),
+            },
+            loop_salt: start.unwrap_or(0) as u64,
             settings,
             servers,
             providers,

@@ -58,6 +58,9 @@ impl Document for RawConfiguration {
 #[serde(rename_all = "camelCase")]
 pub struct Workspace {
     pub id: String,
+    /// When it was created, if a deleted workspace had its id before.
+    #[serde(default)]
+    pub started_at: Option<Time>,
     pub settings: Overrides,
     pub keys: Vec<Key>,
     /// The servers, agents and providers. Providers are in the order in which they are tried.

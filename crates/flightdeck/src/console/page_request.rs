@@ -192,6 +192,12 @@ impl PageRequest {
         self.service.actor.may(need)
     }
 
+    /// As `may`, for any of the actor's workspaces.
+    pub fn may_in(&self, workspace_id: &str, need: Need) -> bool {
+        let there = self.service.in_workspace(workspace_id);
+        there.is_ok_and(|service| service.actor.may(need))
+    }
+
     /// The headings of the menu, each with the entries that the actor may open.
     pub fn menu(&self) -> Vec<(&'static str, Vec<&'static Entry>)> {
         let mut menu = Vec::new();

@@ -134,14 +134,16 @@ struct Rejection {
 impl Rejection {
     /// Whether the server may only want the client's secret in the other place.
     fn may_be_about_the_method(&self) -> bool {
-        let is_about_the_grant = matches!(
-            &self.error,
-            RequestTokenError::ServerResponse(answer) if matches!(
+        let is_about_the_client = match &self.error {
+            RequestTokenError::ServerResponse(answer) => matches!(
                 answer.error(),
-                BasicErrorResponseType::InvalidGrant | BasicErrorResponseType::InvalidScope
-            )
-        );
-        matches!(self.status, 400 | 401) && !is_about_the_grant
+                BasicErrorResponseType::InvalidClient
+                    | BasicErrorResponseType::UnauthorizedClient
+                    | BasicErrorResponseType::InvalidRequest
+            ),
+            _ => true,
+        };
+        self.status == 401 || (self.status == 400 && is_about_the_client)
     }
 
     /// Explains it without any of the `secrets`, which a server may repeat.
@@ -190,7 +192,11 @@ impl Client {
                 .is_err_and(Rejection::may_be_about_the_method)
         {
             self.posts_secret = !self.posts_secret;
-            outcome = self.send(http, &grant).await;
+            outcome = match self.send(http, &grant).await {
+                // The first answer is about the place that is known to work, or is the standard's.
+                Err(second) if second.may_be_about_the_method() => outcome,
+                second => second,
+            };
         }
 
         let shown_token = match grant {

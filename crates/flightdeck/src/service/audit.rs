@@ -19,7 +19,7 @@ use crate::store::ledger::events::{Filter, StoredEvent};
 use crate::store::ledger::export::{EXPORT_LEASE, Scope};
 use crate::store::ledger::records::pages;
 use crate::store::listing::{List, Paging};
-use crate::store::predecessors::Start;
+use crate::store::predecessors::{Start, began_at};
 
 /// How long a request waits for its rebuild.
 const REBUILD_PATIENCE: Duration = Duration::from_secs(20);
@@ -67,8 +67,16 @@ impl Service {
         if page.items.iter().any(precedes_start) {
             page.next_cursor = None;
         }
-        page.items
-            .retain(|it| start.owns(&it.chain, it.position, it.event.timestamp));
+        page.items.retain(|it| {
+            let call_id = it.event.data["callId"]
+                .as_str()
+                .and_then(|id| id.parse().ok());
+            start.owns(
+                &it.chain,
+                it.position,
+                began_at(it.event.timestamp, call_id),
+            )
+        });
 
         let with_summary = |stored: StoredEvent| AuditEvent {
             summary: summarise(&stored.event),

@@ -249,7 +249,7 @@ impl Drift {
 
 impl Service {
     pub async fn drift(&self, file: &[u8]) -> Result<Drift> {
-        let specs = self.read_fleet_file(file)?;
+        let specs = self.read_fleet_file(file, Need::Read)?;
         let store = self.store();
         // The file names only workspaces that the actor may enter, and no other is compared.
         let own = self.actor.workspace_ids().filter(|ids| ids.len() == 1);
@@ -257,15 +257,7 @@ impl Service {
         let webhooks = store.webhooks(own.as_deref(), &Paging::ALL).await?.items;
         let workspaces = store.whole_configuration(own).await?.workspaces;
 
-        // Whoever could have secrets compared could also test guesses at them.
-        let compares_secrets = self.actor.may(Need::Configure);
         let mut drift = Drift::default();
-        if !compares_secrets {
-            drift
-                .notes
-                .push("secrets are compared only for a role that may change them".into());
-        }
-
         for spec in &specs {
             let Some(workspace) = workspaces.iter().find(|it| it.id == spec.id) else {
                 drift.changes.push(Deviation {
@@ -276,9 +268,13 @@ impl Service {
             };
             let deployed = without_secrets(workspace.clone(), &webhooks);
             let mut items = items_in(&deployed);
-            if compares_secrets {
+            // Whoever could have secrets compared could also test guesses at them.
+            if self.in_workspace(&spec.id)?.actor.may(Need::Configure) {
                 let destinations = store.webhook_destinations(&spec.id).await?;
                 add_secrets(&mut items, workspace, destinations);
+            } else if drift.notes.is_empty() {
+                let note = "secrets are compared only for a role that may change them";
+                drift.notes.push(note.into());
             }
             drift.add_workspace(spec, &deployed, items);
         }

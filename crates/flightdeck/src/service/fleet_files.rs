@@ -76,11 +76,12 @@ impl Service {
         }
     }
 
-    pub(super) fn read_fleet_file(&self, file: &[u8]) -> Result<Vec<WorkspaceSpec>> {
+    /// Reads a fleet file, in each of whose workspaces the actor must have this permission.
+    pub(super) fn read_fleet_file(&self, file: &[u8], need: Need) -> Result<Vec<WorkspaceSpec>> {
         let Fleet { workspaces } = yaml::parse(file)
             .map_err(|why| Error::Invalid(format!("the fleet file is invalid: {why}")))?;
         for workspace in &workspaces {
-            self.actor.enter(&workspace.id)?;
+            self.in_workspace(&workspace.id)?.actor.require(need)?;
         }
         self.check_specs(&workspaces)?;
         Ok(workspaces)
@@ -88,7 +89,7 @@ impl Service {
 
     pub async fn import(&self, file: &[u8], mode: ImportMode) -> Result<Changed<Report>> {
         self.actor.require(Need::Configure)?;
-        let workspaces = self.read_fleet_file(file)?;
+        let workspaces = self.read_fleet_file(file, Need::Configure)?;
         let reason = remarks::reason(mode.reason.as_deref())?.map(Into::into);
         let blanks = blank_rule_fields(file);
 

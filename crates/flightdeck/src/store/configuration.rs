@@ -26,6 +26,8 @@ use crate::error::{Error, Result};
 #[serde(rename_all = "camelCase")]
 struct StoredWorkspace {
     id: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    started_at: Option<Time>,
     settings: Value,
     policies: Value,
     issuers: Value,
@@ -155,6 +157,7 @@ impl Store {
 
         let query = sqlx::query_as(
             "SELECT id, settings, policies,
+                 (SELECT started_at FROM workspace_starts WHERE workspace_id = workspaces.id),
                  (SELECT coalesce(jsonb_agg(jsonb_build_object('spec', spec, 'confined', confined) \
                   ORDER BY id), '[]') FROM issuers WHERE workspace_id = workspaces.id) AS issuers,
                  (SELECT coalesce(jsonb_agg(jsonb_build_object('name', name, 'agent', agent, \

@@ -199,11 +199,7 @@ impl Store {
              WHERE attempt_digest = $1 AND attempt_ends_at > now()",
         );
         let update = update.bind(Digest::of(state).0);
-        Ok(update
-            .execute(&self.database.lookups)
-            .await?
-            .rows_affected()
-            == 1)
+        Ok(update.execute(&self.database.urgent).await?.rows_affected() == 1)
     }
 
     /// Stores the tokens that an attempt has led to, unless its upstream has changed meanwhile.

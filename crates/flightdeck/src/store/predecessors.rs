@@ -10,6 +10,7 @@ use arrestor_rules::Time;
 use arrestor_rules::call::SessionId;
 use chrono::TimeDelta;
 use sqlx::{AssertSqlSafe, PgExecutor};
+use uuid::Uuid;
 
 use super::Store;
 use super::change::Change;
@@ -32,8 +33,6 @@ const DERIVED_TABLES: [&str; 13] = [
     "usage",
     "usage_days",
 ];
-/// How far a gateway's clock may be behind, before its events pass for a predecessor's.
-const CLOCK_TOLERANCE: TimeDelta = TimeDelta::minutes(1);
 const LOCK_ATTEMPTS: u32 = 50;
 const LOCK_PAUSE: Duration = Duration::from_millis(100);
 
@@ -71,10 +70,24 @@ impl Start {
         self.positions.get(chain).unwrap_or(&0) + 1
     }
 
-    /// Whether an event is the workspace's own. A gateway may ship a predecessor's late.
-    pub fn owns(&self, chain: &str, position: i64, timestamp: Time) -> bool {
-        let is_late_enough = |start: Time| timestamp >= start - CLOCK_TOLERANCE;
-        position >= self.first_position(chain) && self.started_at.is_none_or(is_late_enough)
+    /// Whether an event is the workspace's own. A gateway may ship a predecessor's late, so this
+    /// also goes by `began_at`, which gateways take from the database's clock too.
+    pub fn owns(&self, chain: &str, position: i64, began_at: Time) -> bool {
+        let is_late_enough = self.started_at.is_none_or(|start| began_at >= start);
+        position >= self.first_position(chain) && is_late_enough
+    }
+}
+
+/// When what an event is about began. A call's result comes later than the call, whose id tells
+/// its time to the millisecond.
+pub fn began_at(timestamp: Time, call_id: Option<Uuid>) -> Time {
+    let Some((seconds, nanoseconds)) = call_id.and_then(|id| Some(id.get_timestamp()?.to_unix()))
+    else {
+        return timestamp;
+    };
+    match Time::from_timestamp(seconds as i64, nanoseconds) {
+        Some(millisecond) => timestamp.min(millisecond + TimeDelta::milliseconds(1)),
+        None => timestamp,
     }
 }
 

@@ -52,8 +52,8 @@ fn member<'a>(json: &'a str, step: &str) -> Option<&'a str> {
 /// A number keeps its digits as the agent wrote them.
 fn as_text(value: &str) -> String {
     if value.starts_with('"') {
-        excerpt(&visible(&excerpt(&json::unquoted(value))))
+        excerpt(&visible(&excerpt(json::unquoted(value).trim())))
     } else {
-        excerpt(&visible(&excerpt(value)))
+        excerpt(&visible(&excerpt(&json::compact(value))))
     }
 }

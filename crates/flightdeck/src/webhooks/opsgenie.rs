@@ -10,9 +10,10 @@ const MAX_MESSAGE_CHARS: usize = 130;
 const SOURCE: &str = "Arrestor";
 
 /// Opsgenie reads HTML in an alert, but its text messages show entities as they are written. So the
-/// brackets are swapped for ones that only look alike.
+/// characters of markup are swapped for ones that only look alike.
 fn plain(text: &str) -> String {
-    without_links(text).replace('<', "‹").replace('>', "›")
+    let without_tags = without_links(text).replace('<', "‹").replace('>', "›");
+    without_tags.replace('&', "＆")
 }
 
 /// Returns the URL and the body that open or close the notice's alert. `url` is that of `/v2/alerts`.

@@ -86,7 +86,7 @@ impl Budgets {
 
         let spend = self.totals.read(subject(principal, call)).await?;
         let mut command = cluster::Reservation {
-            workspace_id: workspace.id.clone(),
+            workspace_id: workspace.state_id.clone(),
             call_id: call.id,
             claims: claims(
                 principal,
@@ -100,7 +100,7 @@ impl Budgets {
             lease_ms: 0,
         };
         let settlement = Settlement {
-            workspace_id: workspace.id.clone(),
+            workspace_id: workspace.state_id.clone(),
             call_id: call.id,
             amounts: command.claims[..caps.len()]
                 .iter()
@@ -199,6 +199,7 @@ fn cluster_wait(principal: &Principal, caps: &[(Meter, u64)]) -> Wait {
 fn subject(principal: &Principal, call: &Call) -> Subject {
     let mut subject = Subject {
         workspace_id: principal.workspace.id.clone(),
+        state_id: principal.workspace.state_id.clone(),
         session: None,
         key_name: None,
         day: call.received_at.date_naive(),

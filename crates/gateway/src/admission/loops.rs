@@ -52,13 +52,15 @@ impl Loops {
             return None;
         }
         let history_id = call.history_id()?;
+        let mut step = settings.matching.step(call);
+        step.key ^= principal.workspace.loop_salt;
         Some(LoopEntry {
             cluster: self.cluster.clone(),
             cluster_timeout: settings.loops.cluster_timeout,
             workspace_id: principal.workspace.id.clone(),
             history_id,
             plane: call.plane,
-            step: settings.matching.step(call),
+            step,
             is_finished: false,
         })
     }

@@ -27,6 +27,8 @@ const MAX_SUBJECTS: usize = 100_000;
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Subject {
     pub workspace_id: Arc<str>,
+    /// Keeps the totals of a deleted workspace with the same id from being used.
+    pub state_id: Arc<str>,
     /// These two are given only if a cap needs them.
     pub session: Option<SessionId>,
     pub key_name: Option<Arc<str>>,

@@ -16,7 +16,7 @@ use arrestor_rules::settings::DEFAULT_UPSTREAM_IDLE_TIMEOUT;
 use bytes::Bytes;
 use http::header::PROXY_AUTHORIZATION;
 use http::uri::Scheme;
-use http::{Request, Response, StatusCode};
+use http::{Request, Response};
 use hyper::body::Incoming;
 use hyper_util::client::legacy::ResponseFuture;
 use idle::IdleLimits;
@@ -170,12 +170,9 @@ impl Outbound {
             Err(error) => return Err(SendError::MayHaveBeenSent(root_cause(&error))),
         };
         if let Some(proxy) = forwarding_proxy
-            && response.status() == StatusCode::PROXY_AUTHENTICATION_REQUIRED
+            && let Some(refusal) = proxy.refusal_in(&response)
         {
-            return Err(SendError::NotSent(format!(
-                "the proxy {} wants another user or password",
-                proxy.uri
-            )));
+            return Err(SendError::NotSent(refusal));
         }
         if let Some(host) = host {
             self.idle_limits.learn(host, response.headers());

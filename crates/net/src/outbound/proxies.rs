@@ -2,7 +2,7 @@
 
 use anyhow::{Context, ensure};
 use http::uri::{Authority, Scheme};
-use http::{HeaderValue, Uri};
+use http::{HeaderValue, Response, StatusCode, Uri};
 use hyper_util::client::proxy::matcher::Matcher;
 
 use crate::is_loopback;
@@ -100,6 +100,22 @@ impl Proxies {
 }
 
 impl Proxy {
+    /// Says why this proxy has not forwarded a plain request, if the response is its own.
+    ///
+    /// Only a 407 is certain to be. Squid also marks its other pages.
+    pub(super) fn refusal_in<B>(&self, response: &Response<B>) -> Option<String> {
+        let uri = &self.uri;
+        if response.status() == StatusCode::PROXY_AUTHENTICATION_REQUIRED {
+            return Some(format!("the proxy {uri} wants another user or password"));
+        }
+        let mark = response.headers().get("x-squid-error")?.to_str().ok()?;
+        match mark.split(' ').next()? {
+            "ERR_ACCESS_DENIED" => Some(format!("the proxy {uri} denies the request")),
+            "ERR_DNS_FAIL" => Some(format!("the proxy {uri} cannot resolve its name")),
+            _ => None,
+        }
+    }
+
     /// No error repeats the URL, since it may hold a password.
     fn parse(url: &str) -> anyhow::Result<Self> {
         const FORM: &str = "it must be http://HOST:PORT or https://HOST:PORT, \

@@ -48,7 +48,11 @@ impl ProxyConnector {
             Ok(Err(error)) => root_cause(&*error),
             Err(_) => format!("no answer within {CONNECT_TIMEOUT:?}"),
         };
-        Err(format!("the proxy {} made no connection ({why})", self.proxy.uri).into())
+        Err(format!(
+            "the proxy {} made no connection ({why}), and its own log may say more",
+            self.proxy.uri
+        )
+        .into())
     }
 
     /// Judges the target as far as this machine can. A name that it cannot resolve is left to the

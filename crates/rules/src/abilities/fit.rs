@@ -107,6 +107,10 @@ impl Fitter<'_> {
 
     fn fit_workspace(&mut self, workspace: &mut Object, stops: &[Stop]) {
         let stops_local_calls = stops_local_calls(workspace);
+        // Without this, a gateway keeps a deleted workspace's counts until they expire. That is no gap.
+        if !self.abilities.0.contains("workspace.startedAt") {
+            workspace.remove("startedAt");
+        }
         self.strip_fields(workspace, "workspace", "the workspace");
         for key in objects_in(workspace, "keys") {
             let owner = format!("key `{}`", text_of(key, "name"));

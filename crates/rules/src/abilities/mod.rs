@@ -75,6 +75,7 @@ const ADDED: &[&str] = &[
     "variable=claims",
     "variable=command",
     "workspace.issuers",
+    "workspace.startedAt",
     "workspace.tokenCallers",
 ];
 

@@ -247,11 +247,18 @@ fn a_rule_that_would_be_misread_denies_what_it_might_match() {
         rule.as_object_mut()
             .unwrap()
             .extend(changes.as_object().unwrap().clone());
-        let lacking = ["variable=skill", "variable=command", "policy.planes=local"];
+        let lacking = [
+            "variable=skill",
+            "variable=command",
+            "policy.planes=local",
+            "policy.approvers",
+            "policy.quorum",
+        ];
         Fitted::new(&lacking, json!({ "policies": [rule] }), &[])
     };
     for changes in [
         json!({ "quorum": 2 }),
+        json!({ "approvers": ["group:finance"] }),
         json!({ "action": "escalate" }),
         json!({ "mode": "sample" }),
         json!({ "when": "command == 'rm'" }),

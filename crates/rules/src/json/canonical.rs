@@ -55,6 +55,11 @@ pub fn check(json: &str) -> Result<(), JsonError> {
     }
 }
 
+/// Writes a value on one line, without the spaces with which a part could be pushed out of sight.
+pub fn compact(json: &str) -> String {
+    tokens(json).collect()
+}
+
 /// Lays the canonical form out for a reviewer. Every number still reads as it will be sent.
 pub fn legible(json: &str) -> String {
     if json.len() > MAX_INDENTED_BYTES {

@@ -9,7 +9,7 @@ mod tokens;
 use std::borrow::Cow;
 use std::fmt;
 
-pub use canonical::{canonical_digest, check, digest_without, legible, value_digest};
+pub use canonical::{canonical_digest, check, compact, digest_without, legible, value_digest};
 pub use outline::{Field, Form, Outline};
 use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};

@@ -73,20 +73,27 @@ impl Requirement {
         self.approvers.is_empty()
     }
 
-    fn names(&self, voter: &Voter) -> bool {
+    /// A token counts only where it is named.
+    fn counts(&self, voter: &Voter) -> bool {
+        if self.is_open_to_anyone() {
+            return voter.is_person;
+        }
         self.approvers.iter().any(|it| voter.counts_as.contains(it))
     }
 
     /// Whether any votes that meet this one meet `other` too.
     fn implies(&self, other: &Self) -> bool {
-        let has_no_other_approvers = !self.is_open_to_anyone()
-            && self.approvers.iter().all(|it| other.approvers.contains(it));
-        self.quorum >= other.quorum && (other.is_open_to_anyone() || has_no_other_approvers)
+        let mut own = self.approvers.iter();
+        let has_no_other_voters = if other.is_open_to_anyone() {
+            !own.any(|approver| approver.starts_with("token:"))
+        } else {
+            !self.is_open_to_anyone() && own.all(|approver| other.approvers.contains(approver))
+        };
+        self.quorum >= other.quorum && has_no_other_voters
     }
 
     fn progress(&self, votes: &[Voter], caller: &Aliases) -> Progress {
-        let counts = |voter: &&Voter| self.is_open_to_anyone() || self.names(voter);
-        let agreed = votes.iter().filter(counts).count();
+        let agreed = votes.iter().filter(|voter| self.counts(voter)).count();
         let missing = self.quorum.saturating_sub(agreed as u32);
 
         let may_still_vote = |approver: &String| {
@@ -142,11 +149,9 @@ impl Requirements {
         serde_json::to_string(self).expect("they are text and numbers")
     }
 
-    /// Whether this voter may approve or deny. A token may only where it is named.
+    /// Whether this voter may approve or deny.
     pub fn admit(&self, voter: &Voter) -> bool {
-        let admits =
-            |it: &Requirement| it.names(voter) || (it.is_open_to_anyone() && voter.is_person);
-        self.0.iter().any(admits)
+        self.0.iter().any(|requirement| requirement.counts(voter))
     }
 
     /// Everyone who is named in any of them.

@@ -93,11 +93,11 @@ fn a_later_stricter_rule_applies_even_if_it_cannot_be_evaluated() {
 
 #[test]
 fn only_the_strictest_requirements_are_kept_in_any_order() {
-    let strict = requirement(&["token:a", "token:b"], 2);
+    let strict = requirement(&["user:a@x.test", "user:b@x.test"], 2);
     let unrelated = requirement(&["group:security"], 1);
     let mut all = [
         requirement(&[], 2),
-        requirement(&["token:a", "token:b", "token:c"], 1),
+        requirement(&["user:a@x.test", "user:b@x.test", "token:c"], 1),
         strict.clone(),
         unrelated.clone(),
     ];

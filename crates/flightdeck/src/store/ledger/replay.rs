@@ -16,6 +16,7 @@ use super::records::{Period, pages};
 use crate::error::{Error, Result};
 use crate::store::Store;
 use crate::store::listing::Direction;
+use crate::store::predecessors::began_at;
 
 const MAX_CALLS: usize = 500_000;
 
@@ -144,7 +145,11 @@ impl Store {
                     // A spool that was shipped late puts older events among the recent ones.
                     if let Some(event) = parse(&record.event)
                         && event.timestamp >= since
-                        && start.owns(&id.chain, record.link.position, event.timestamp)
+                        && start.owns(
+                            &id.chain,
+                            record.link.position,
+                            began_at(event.timestamp, event.data.call_id),
+                        )
                     {
                         reader.add(event);
                     }

@@ -16,7 +16,7 @@ use crate::store::Store;
 use crate::store::change::Change;
 use crate::store::ledger::block::{StoredBlock, select_blocks, split_lines};
 use crate::store::ledger::ingest::{CallEvent, parse};
-use crate::store::predecessors::Start;
+use crate::store::predecessors::{Start, began_at};
 
 /// A batch ends with the shipment that passes either of these.
 const BATCH_RECORDS: i64 = 50_000;
@@ -198,8 +198,13 @@ impl Store {
             index.add(block, events);
             let start = starts.get(&block.workspace_id);
             for event in events {
-                let is_own =
-                    |start: &Start| start.owns(&block.chain, block.first_position, event.timestamp);
+                let is_own = |start: &Start| {
+                    start.owns(
+                        &block.chain,
+                        block.first_position,
+                        began_at(event.timestamp, event.data.call_id),
+                    )
+                };
                 if start.is_none_or(is_own) {
                     batch.add(event, block.boot);
                 }

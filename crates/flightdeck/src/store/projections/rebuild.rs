@@ -18,7 +18,7 @@ use crate::store::change::event;
 use crate::store::ledger::block::{StoredBlock, split_lines};
 use crate::store::ledger::ingest::parse;
 use crate::store::ledger::records::{Positions, StoredRecord, blocks_at, pages, rows_at};
-use crate::store::predecessors::Start;
+use crate::store::predecessors::{Start, began_at};
 
 /// Each table of totals, the column that says what a row is the total of, and the condition under
 /// which retention may have cut some of that row's events. `$2` is the time of the cut.
@@ -172,8 +172,13 @@ impl Rebuild<'_> {
                 events.push((row.link.position, Uuid::nil(), event));
             }
         }
-        events
-            .retain(|(position, _, event)| self.start.owns(&id.chain, *position, event.timestamp));
+        events.retain(|(position, _, event)| {
+            self.start.owns(
+                &id.chain,
+                *position,
+                began_at(event.timestamp, event.data.call_id),
+            )
+        });
         events.sort_by_key(|(position, ..)| *position);
 
         let mut batch = Batch::default();

@@ -23,7 +23,7 @@ impl Caller<'_> {
         let cluster = &self.exchange.services.notes.cluster;
         follows_models
             && !workspace.providers.is_empty()
-            && cluster.may_have_notes(&workspace.id, NoteKind::ToolUse)
+            && cluster.may_have_notes(&workspace.state_id, NoteKind::ToolUse)
     }
 
     /// Makes the call one action with its local call, if it has one. Returns that call's approval.
