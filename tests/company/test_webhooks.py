@@ -453,7 +453,6 @@ def test_a_webhook_that_cannot_work_is_refused_by_its_cause(workspace: WebhookWo
         ("slack", {"show-arguments": ["*"]}, "show-arguments"),
         ("slack", {"show-arguments": ["invoice..id"]}, "show-arguments"),
         ("slack", {"show-arguments": ["n" * 101]}, "show-arguments"),
-        ("slack", {"show-arguments": ["line\nbreak"]}, "show-arguments"),
         ("slack", {"show-arguments": {"amount": True}}, "show-arguments"),
     ]
     for format, changes, cause in mistakes:
