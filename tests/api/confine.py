@@ -6,8 +6,8 @@ from typing import Any
 URL_FIELD = re.compile(r"(.*[-_])?ur[il]|issuer", re.IGNORECASE)
 # URL parsers ignore tabs and line breaks, and accept `http:host` without the slashes.
 URL_TEXT = re.compile(r"://|https?:", re.IGNORECASE)
-# A webhook of this format goes to the vendor unless it is given a URL.
-HAS_DEFAULT_URL = "pagerduty"
+# A webhook of these formats goes to the vendor unless it is given a URL.
+HAS_DEFAULT_URL = re.compile("pagerduty|opsgenie", re.IGNORECASE)
 
 
 def confine(value: Any, mock_url: str) -> Any:
@@ -22,11 +22,11 @@ def confine(value: Any, mock_url: str) -> Any:
                 name: mock_url if URL_FIELD.fullmatch(str(name)) else confine(member, mock_url)
                 for name, member in value.items()
             }
-            if HAS_DEFAULT_URL in str(value.get("format")).lower():
-                confined |= {"format": HAS_DEFAULT_URL, "url": mock_url}
+            if vendor := HAS_DEFAULT_URL.search(str(value.get("format"))):
+                confined |= {"format": vendor[0].lower(), "url": mock_url}
             return confined
         case list() | tuple():
-            if any(isinstance(item, dict) and HAS_DEFAULT_URL in item for item in value):
+            if any(isinstance(item, dict) and HAS_DEFAULT_URL.search(str(list(item))) for item in value):
                 return [mock_url]
             return [confine(item, mock_url) for item in value]
         case str():
@@ -40,4 +40,4 @@ def confine(value: Any, mock_url: str) -> Any:
 
 
 def may_name_a_host(text: str) -> bool:
-    return bool(URL_TEXT.search(re.sub(r"\s", "", text))) or HAS_DEFAULT_URL in text.lower()
+    return bool(URL_TEXT.search(re.sub(r"\s", "", text)) or HAS_DEFAULT_URL.search(text))

@@ -26,6 +26,10 @@ RESOURCES: dict[str, dict[str, Any]] = {
     "issuers": {"id": "staff", "issuer": URL, "jwks-url": URL, "audience": "arrestor"},
     "webhooks": {"id": "ops", "url": URL, "secret": fleet.WEBHOOK_SECRET, "events": ["*_APPROVAL_REQUESTED"]},
 }
+# The upstreams that have a connection, by the name of their list.
+PROTECTED = "protected"
+CLIENT_CREDENTIALS = {"type": "client-credentials", "token-url": URL, "client-id": "a", "client-secret": "b"}
+AUTHS = {"mcp-servers": {"type": "oauth"}, "providers": CLIENT_CREDENTIALS, "agents": CLIENT_CREDENTIALS}
 WHOLE_WORKSPACE = {
     "id": WORKSPACE,
     "settings": SETTINGS,
@@ -37,6 +41,7 @@ PERSON = {"name": "reviewer@example.com", "role": "reviewer", "workspaceId": WOR
 # Path parameters, by the segment before them. Any other is the first item of the list at that path.
 PATH_VALUES = {
     "workspaces": WORKSPACE,
+    "roles": WORKSPACE,
     "sessions": SESSION,
     "settings": "pii.action",
     "actions": "7b0c6f0e-5d0a-4c56-9d3b-2f6f4a1e8c90",
@@ -49,6 +54,7 @@ QUERY_VALUES = {
     "server_id": "crm",
     "tool_name": "lookup_invoice",
     "action": "approve",
+    "name": "owner",
     "limit": 1,
     "nonce": "0123456789abcdef0123456789abcdef",
 }
@@ -62,6 +68,7 @@ def renamed(resource: dict[str, Any]) -> dict[str, Any]:
 BODIES: dict[str, Any] = {
     r"POST .*/config/\w+": {"workspaces": [WHOLE_WORKSPACE | {"settings": {"pii.action": "block"}}]},
     r"POST .*/(tokens|users)": PERSON | {"name": "another@example.com"},
+    r"PUT .*/roles/{\w+}": {"role": "viewer"},
     r"POST .*/prices/import": {"some-model": {"litellm_provider": "openai", "input_cost_per_token": 2e-6}},
     r"POST .*/replay": {"settings": {"agentic.loop-detection.repetition-threshold": 2}},
     r"POST .*/(kill|revive|pause|resume|resolve)": {"reason": "Checked the invoice"},

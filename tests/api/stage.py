@@ -11,11 +11,22 @@ from benchmark.processes import require, wait_for
 from compatibility.agent import ALLOWED, Agent, approval_id, expect
 from compatibility.deployment import GATEWAY, Deployment, new_site, wait_until_ready, wait_until_shipped
 from compatibility.postgres import DATABASE
-from compatibility.upstream import Upstream, handler_for
-from deploy.machine import ARRESTOR, run
+from compatibility.upstream import Reply, Request, Upstream, handler_for
+from deploy.fleet import bearer
+from deploy.machine import ARRESTOR, http, run
 
 from .confine import confine
-from .samples import KEY, PATH_VALUES, PERSON, RESOURCES, SESSION, WHOLE_WORKSPACE, WORKSPACE
+from .samples import (
+    AUTHS,
+    KEY,
+    PATH_VALUES,
+    PERSON,
+    PROTECTED,
+    RESOURCES,
+    SESSION,
+    WHOLE_WORKSPACE,
+    WORKSPACE,
+)
 
 SNAPSHOT = "filled"
 
@@ -29,7 +40,8 @@ class Stage:
 
         deployment.start_flightdeck()
         self._configure(mock)
-        self.admin.post("users", PERSON)
+        self._add_user_with_two_roles()
+        http.post(f"{self.admin.url}/sign-in", data={"token": self.admin.token})
         self.reviewer_token: str = self.admin.post("tokens", PERSON | {"name": "reviewer"})["token"]
         self._make_calls()
         self._copy_database(DATABASE, SNAPSHOT)
@@ -39,7 +51,17 @@ class Stage:
         workspace["keys"][0]["secret"] = KEY
         for kind, path in ("mcp-servers", "mcp"), ("providers", "openai/v1"), ("agents", "agents/pricing"):
             workspace[kind][0]["url"] = f"{mock}/{path}"
+        for kind, auth in AUTHS.items():
+            protected = RESOURCES[kind] | {"id": PROTECTED, "auth": auth, "headers": {}}
+            protected.pop("api-key", None)
+            workspace[kind].append(confine(protected, self.mock_url))
         self.admin.post("config/import", {"workspaces": [workspace]})
+
+    def _add_user_with_two_roles(self) -> None:
+        self.admin.post("workspaces", {"id": "second"})
+        user = self.admin.post("users", PERSON)
+        route = f"{self.admin.url}/v1/admin/users/{user['id']}/roles/second"
+        http.put(route, json={"role": "viewer"}, headers=bearer(self.admin.token)).raise_for_status()
 
     def _make_calls(self) -> None:
         """The gateway runs only for these, so that it never acts on a generated setting."""
@@ -83,6 +105,8 @@ class Stage:
                     "/".join(segments)
                 )
             segments.append(segment)
+        if segments[-1] in ("connect", "connection"):
+            ids["name"] = PROTECTED
         return ids
 
     def _first_id(self, path: str) -> str:
@@ -95,9 +119,26 @@ class Stage:
         return self._deployment.flightdeck.log()
 
 
+class WithOAuth(Upstream):
+    """Also has as much of an authorization server as it takes to begin connecting."""
+
+    def reply(self, request: Request) -> Reply:
+        origin = f"http://{request.headers['host']}"
+        if request.path == "/.well-known/oauth-authorization-server":
+            endpoints = {
+                f"{it}_endpoint": f"{origin}/{it}" for it in ("authorization", "token", "registration")
+            }
+            return Reply(200, {"issuer": origin, "code_challenge_methods_supported": ["S256"], **endpoints})
+        if request.path.startswith("/.well-known/oauth-"):
+            return Reply(404, None)
+        if request.path == "/registration":
+            return Reply(201, {"client_id": "registered"})
+        return super().reply(request)
+
+
 def serve_mock(cleanup: ExitStack) -> str:
     """On a port of its own, so that the compatibility tests can run at the same time."""
-    server = cleanup.enter_context(ThreadingHTTPServer(("127.0.0.1", 0), handler_for(Upstream())))
+    server = cleanup.enter_context(ThreadingHTTPServer(("127.0.0.1", 0), handler_for(WithOAuth())))
     threading.Thread(target=server.serve_forever, args=[0.05]).start()
     cleanup.callback(server.shutdown)
     return f"http://127.0.0.1:{server.server_port}"

@@ -17,6 +17,8 @@ OTHER = "https://other.invalid/"
         ({"format": "pagerduty"}, {"format": "pagerduty", "url": MOCK}),
         ({"format": "pagerduty", "url": None}, {"format": "pagerduty", "url": MOCK}),
         ({"format": {"pagerduty": None}}, {"format": "pagerduty", "url": MOCK}),
+        ({"format": "OpsGenie"}, {"format": "opsgenie", "url": MOCK}),
+        ({"auth": {"token-url": "a"}}, {"auth": {"token-url": MOCK}}),
         ({"new-field": OTHER}, {"new-field": MOCK}),
         (["a", "ht\ttp:other.invalid", "pagerduty"], ["a", MOCK, MOCK]),
         (["a", {"pagerduty": None}], [MOCK]),

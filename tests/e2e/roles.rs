@@ -41,6 +41,7 @@ async fn operations(arrestor: &Deployment) -> Vec<(Method, String)> {
 fn allowed(method: &Method, route: &str) -> &'static [&'static str] {
     match (method.as_str(), route) {
         _ if route.starts_with("tokens") || route.starts_with("users") => &ROLES[..1],
+        _ if route.starts_with("sign-ins") => &ROLES[..1],
         (_, "revocations" | "restored" | "workspaces/{id}/enable" | "workspaces/{id}/rebuild")
         | ("POST", "workspaces" | "prices/import")
         | ("DELETE", "workspaces/{id}") => &ROLES[..2],
@@ -60,6 +61,7 @@ fn filled(route: &str, id: &str) -> String {
     route
         .replace("{id}", id)
         .replace("{name}", "crm")
+        .replace("{workspace}", id)
         .replace("{delivery}", "1")
 }
 

@@ -290,7 +290,7 @@ async fn a_webhook_that_cannot_work_is_refused_by_its_cause() {
     for (member, value, words) in [
         ("events", "MCP_APROVAL_*", "matches no event"),
         ("secret", "hunter2", "whsec_"),
-        ("format", "teams", "slack"),
+        ("format", "discord", "slack"),
         ("url", "ftp://127.0.0.1/", "http"),
         ("token", "abc", "no `token`"),
     ] {

@@ -141,6 +141,13 @@ pub struct Decision {
     pub was_accepted: bool,
 }
 
+/// An agreement that a Flightdeck has accepted.
+#[derive(Clone, Debug)]
+pub struct Vote {
+    pub approval_id: String,
+    pub by: &'static str,
+}
+
 /// One reading of the published revocation list.
 #[derive(Clone, Debug)]
 pub struct Listing {
@@ -159,6 +166,7 @@ pub struct History {
     pub arrivals: Vec<Arrival>,
     pub stops: Vec<Stop>,
     pub decisions: Vec<Decision>,
+    pub votes: Vec<Vote>,
     pub listings: Vec<Listing>,
     pub held_checkpoints: Vec<SignedCheckpoint>,
     /// Before this, Flightdeck and Postgres could be reached all the time.
@@ -239,6 +247,7 @@ impl fmt::Display for History {
             (self.arrivals.len(), "forwarded"),
             (self.stops.len(), "stops"),
             (self.stored.approvals.len(), "approvals"),
+            (self.votes.len(), "votes"),
             (self.stored.events.len(), "audit events"),
         ];
         counts

@@ -11,6 +11,7 @@ mod history;
 mod operators;
 mod reviewers;
 mod site;
+mod voters;
 mod witness;
 mod world;
 
@@ -38,6 +39,7 @@ async fn start_work(world: &Arc<World>, crews: usize, random: &mut Rng) -> JoinS
     for approves in [true, false] {
         reviewers::rehearse(world, Crew::target(crews), approves).await;
     }
+    voters::rehearse(world, Crew::target(crews)).await;
     for fate in Fate::ALL {
         until(&format!("{fate:?}"), async || {
             world.history().stops.iter().any(|stop| stop.fate() == fate)

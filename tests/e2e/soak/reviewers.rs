@@ -14,6 +14,7 @@ use super::crew::Crew;
 use super::history::{Answer, Decision, Errand, Phase, Route};
 use super::operators::accepted;
 use super::site::APPROVAL_SECONDS;
+use super::voters::vote_on;
 use super::world::World;
 use crate::harness::{PATIENCE, client, eventually, until};
 
@@ -75,14 +76,15 @@ pub async fn review(world: Arc<World>, mut random: Rng) {
         for approval in pending["items"].as_array().unwrap() {
             let id = approval["id"].as_str().unwrap().to_owned();
             if approval["workspaceId"] != "initech" && seen.insert(id.clone()) {
-                reviews.spawn(review_one(world.clone(), id, random.fork()));
+                let needs_votes = approval["requirements"][0].is_object();
+                reviews.spawn(review_one(world.clone(), id, needs_votes, random.fork()));
             }
         }
     }
     reviews.join_all().await;
 }
 
-async fn review_one(world: Arc<World>, id: String, mut random: Rng) {
+async fn review_one(world: Arc<World>, id: String, needs_votes: bool, mut random: Rng) {
     // Some answer at once, and some around the expiry.
     let slowest_ms = random
         .choice([300, 1500, 1500, 1200 * APPROVAL_SECONDS])
@@ -112,6 +114,10 @@ async fn review_one(world: Arc<World>, id: String, mut random: Rng) {
             decide(&world, &id, (true, true), client().post(approve)).await
         }
         _ => _ = tokio::join!(by_api(0, true), by_api(1, true)),
+    }
+    // The owner's token and the anonymous link have just been tried on it, and must have failed.
+    if needs_votes {
+        vote_on(&world, &id, &mut random).await;
     }
 }
 

@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 
 use super::crew::{Crew, Fate};
 use super::history::History;
+use super::voters::{self, APPROVERS, QUORUM};
 use super::witness;
 use super::world::World;
 use crate::harness::*;
@@ -84,7 +85,13 @@ fn fleet(upstream: &str, crews: usize) -> Value {
             "mcp-servers": [{ "id": "crm", "url": format!("{upstream}/mcp") }],
             "agents": (["pricing", "bank"].map(|id| json!({ "id": id, "url": format!("{upstream}/a2a") }))),
             "providers": [{ "id": "openai", "api": "openai", "url": upstream, "api-key": PROVIDER_KEY, "models": ["*"], "prices": prices }],
-            "policies": [{ "id": "costly", "when": "model == 'costly'", "action": "require-approval" }],
+            "policies": [
+                { "id": "costly", "when": "model == 'costly'", "action": "require-approval" },
+                {
+                    "id": "two-people", "when": "agent == 'bank'", "action": "require-approval",
+                    "approvers": APPROVERS, "quorum": QUORUM,
+                },
+            ],
             "webhooks": [{ "id": "ops", "url": format!("{upstream}/hook"), "secret": Receiver::SECRET, "events": "*APPROVAL*" }],
         })
     };
@@ -148,6 +155,7 @@ impl Site {
             )
             .await
             .ok();
+        let voter_tokens = voters::enrol(&deployment.admin).await;
         let (replica, replica_url) = spawn_flightdeck(
             &deployment.postgres,
             &deployment.secrets,
@@ -184,6 +192,8 @@ impl Site {
             admins: [flightdeck, replica]
                 .map(|it| Admin::new(&it.url, &secrets["ARRESTOR_OWNER_TOKEN"]))
                 .into(),
+            flightdeck_urls: vec![flightdeck.url.clone(), replica.url.clone()],
+            voter_tokens,
             verify_key: secrets["ARRESTOR_VERIFY_KEY"].clone(),
             recorded,
             current_crew: 0.into(),

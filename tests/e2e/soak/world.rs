@@ -15,6 +15,9 @@ pub struct World {
     pub gateway_urls: Vec<String>,
     /// One for each Flightdeck.
     pub admins: Vec<Admin>,
+    pub flightdeck_urls: Vec<String>,
+    /// One for each approver.
+    pub voter_tokens: Vec<String>,
     pub verify_key: String,
     pub recorded: Arc<Mutex<History>>,
     /// The crew that is stopped next. Traffic comes from it and its neighbours.

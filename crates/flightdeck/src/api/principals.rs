@@ -114,7 +114,7 @@ struct UserRole {
 
 #[derive(Deserialize, JsonSchema)]
 struct Whose {
-    /// As the list of sign-ins has it. The prefix `user:` may be left out.
+    /// The person's address, or their name as the list of sign-ins has it.
     name: String,
 }
 

@@ -169,7 +169,9 @@ fn error_statuses(operation: &Value, can_conflict: bool) -> Vec<StatusCode> {
         parameters.any(|parameter| parameter[member] == value)
     };
     let has_body = operation.get("requestBody").is_some();
-    let names_something = has_parameter("in", "path") || has_parameter("name", "workspace_id");
+    let names_something = has_parameter("in", "path")
+        || has_parameter("name", "workspace_id")
+        || has_parameter("name", "name");
 
     let statuses = [
         (StatusCode::BAD_REQUEST, true),

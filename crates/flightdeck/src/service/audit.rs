@@ -19,7 +19,7 @@ use crate::store::ledger::events::{Filter, StoredEvent};
 use crate::store::ledger::export::{EXPORT_LEASE, Scope};
 use crate::store::ledger::records::pages;
 use crate::store::listing::{List, Paging};
-use crate::store::predecessors::{Start, began_at};
+use crate::store::predecessors::Start;
 
 /// How long a request waits for its rebuild.
 const REBUILD_PATIENCE: Duration = Duration::from_secs(20);
@@ -68,14 +68,11 @@ impl Service {
             page.next_cursor = None;
         }
         page.items.retain(|it| {
-            let call_id = it.event.data["callId"]
-                .as_str()
-                .and_then(|id| id.parse().ok());
-            start.owns(
-                &it.chain,
-                it.position,
-                began_at(it.event.timestamp, call_id),
-            )
+            let is_late_enough = it
+                .event
+                .shipped_call_time()
+                .is_none_or(|time| start.precedes(time));
+            is_late_enough && !precedes_start(it)
         });
 
         let with_summary = |stored: StoredEvent| AuditEvent {

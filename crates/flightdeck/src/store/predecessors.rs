@@ -73,8 +73,11 @@ impl Start {
     /// Whether an event is the workspace's own. A gateway may ship a predecessor's late, so this
     /// also goes by `began_at`, which gateways take from the database's clock too.
     pub fn owns(&self, chain: &str, position: i64, began_at: Time) -> bool {
-        let is_late_enough = self.started_at.is_none_or(|start| began_at >= start);
-        position >= self.first_position(chain) && is_late_enough
+        position >= self.first_position(chain) && self.precedes(began_at)
+    }
+
+    pub fn precedes(&self, time: Time) -> bool {
+        self.started_at.is_none_or(|start| start <= time)
     }
 }
 

@@ -183,7 +183,8 @@ impl Store {
         let delete = sqlx::query_as(with_sign_ins!(
             "DELETE FROM sign_ins ended USING",
             "live WHERE ended.digest = live.digest AND NOT live.is_link
-                 AND (live.id = $1 OR lower(live.name) IN (lower($2), 'user:' || lower($2)))
+                 AND (live.id = $1 OR lower(live.name) IN (lower($2), 'user:' || lower($2))
+                     OR starts_with(lower(live.name), 'person:' || lower($2) || ' ('))
              RETURNING live.*"
         ));
         let delete = delete.bind(id).bind(name);

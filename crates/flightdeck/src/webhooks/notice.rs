@@ -16,6 +16,7 @@ use crate::error::{Error, Result};
 use crate::links::Link;
 use crate::store::approvals::Status;
 use crate::store::deliveries::{Cargo, Due};
+use crate::store::predecessors::began_at;
 
 /// The body of a `json` webhook.
 #[derive(Serialize, Deserialize)]
@@ -86,6 +87,13 @@ impl Notice {
     /// Returns a member of `data`, if it is a string.
     pub fn text(&self, member: &str) -> Option<&str> {
         self.data.get(member)?.as_str()
+    }
+
+    /// When its call began, if a gateway has shipped it.
+    pub fn shipped_call_time(&self) -> Option<Time> {
+        self.text("gateway")?;
+        let call_id = self.text("callId").and_then(|id| id.parse().ok());
+        Some(began_at(self.timestamp, call_id))
     }
 
     /// Gives a request for approval its links and arguments. They are added for each attempt, and

@@ -53,6 +53,16 @@ async fn send(
         .iter()
         .map(|cargo| Notice::read(shared, due, cargo))
         .collect::<Result<Vec<_>>>()?;
+    // A gateway may ship the events of a deleted workspace after another has taken its id.
+    let start = shared.store.workspace_start(&webhook.workspace_id).await?;
+    notices.retain(|notice| {
+        notice
+            .shipped_call_time()
+            .is_none_or(|time| start.precedes(time))
+    });
+    if notices.is_empty() {
+        return Ok(Attempt::default());
+    }
     for notice in &mut notices {
         if due.format != Format::Splunk || !due.show_arguments.is_empty() {
             notice.add_approval(shared, &webhook.id, due).await?;

@@ -160,10 +160,11 @@ impl Group {
                 "_REVOKED",
                 "_DISABLED",
                 "_ENABLED",
+                "CONNECTED",
+                "_NEEDS_ATTENTION",
             ]),
             Self::Access => {
                 [SIGNED_IN, SIGN_IN_ENDED, CONTENT_READ].contains(&kind)
-                    || kind.starts_with("UPSTREAM_")
                     || kind.starts_with("USER_")
                     || kind.starts_with("TOKEN_")
             }

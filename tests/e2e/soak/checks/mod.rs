@@ -3,6 +3,7 @@
 mod approvals;
 mod audit;
 mod kills;
+mod votes;
 
 use std::fmt::Debug;
 
@@ -19,6 +20,7 @@ fn all() -> impl Iterator<Item = &'static Check> {
     kills::CHECKS
         .iter()
         .chain(approvals::CHECKS)
+        .chain(votes::CHECKS)
         .chain(audit::CHECKS)
 }
 

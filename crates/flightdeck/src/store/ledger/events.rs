@@ -16,6 +16,7 @@ use crate::store::Store;
 use crate::store::listing::{
     Direction, List, Listing, Paging, decode_cursor, encode_cursor, invalid_cursor,
 };
+use crate::store::predecessors::began_at;
 
 #[derive(Serialize, sqlx::FromRow, JsonSchema)]
 pub struct StoredEvent {
@@ -49,6 +50,15 @@ pub struct Fields {
     pub data: Value,
     #[serde(flatten)]
     others: Map<String, Value>,
+}
+
+impl Fields {
+    /// When its call began, if a gateway has shipped it.
+    pub fn shipped_call_time(&self) -> Option<Time> {
+        self.others.get("gateway")?;
+        let call_id = self.data["callId"].as_str().and_then(|id| id.parse().ok());
+        Some(began_at(self.timestamp, call_id))
+    }
 }
 
 impl TryFrom<Vec<u8>> for Fields {
