@@ -129,6 +129,7 @@ class Workspace:
         # Postgres dumps bytes as hex.
         spellings = [spelling.encode() for secret in hidden for spelling in (secret, secret.encode().hex())]
         places = self.everything_kept_or_shown()
+        assert b"billing" in places["database"]
         return [place for place, content in places.items() if any(it in content for it in spellings)]
 
 
