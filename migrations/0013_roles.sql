@@ -6,6 +6,13 @@ CREATE TABLE user_roles (
     PRIMARY KEY (principal_id, workspace_id)
 );
 
+-- Digests of the names by which single sign-on has known a user, so that their token is known by those too.
+CREATE TABLE user_aliases (
+    principal_id uuid NOT NULL REFERENCES principals ON DELETE CASCADE,
+    alias        jsonb NOT NULL,
+    PRIMARY KEY (principal_id, alias)
+);
+
 -- The roles that a person's groups have given a sign-in, beside the one in `sign_ins`.
 CREATE TABLE sign_in_roles (
     digest       bytea NOT NULL REFERENCES sign_ins ON DELETE CASCADE,

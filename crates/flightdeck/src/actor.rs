@@ -142,8 +142,10 @@ impl Actor {
         )))
     }
 
-    /// Refuses a workspace in which the actor may do less than `may` says. The refusal is the same
-    /// whether or not `workspace_id` exists.
+    /// Refuses a workspace in which the actor may do less than `may` says. So a check by `require`
+    /// holds in every workspace that is entered, whichever one's roles it went by.
+    ///
+    /// The refusal is the same whether or not `workspace_id` exists.
     pub fn enter(&self, workspace_id: &str) -> Result<()> {
         let roles = Vec::from_iter(self.roles_in(Some(workspace_id)));
         if roles.is_empty() {

@@ -41,7 +41,6 @@ use prometheus_client::registry::Registry;
 use service::approvals::KeptOutlines;
 use settings_file::SettingsFile;
 use store::Store;
-use store::listing::Paging;
 use tasks::storage;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
@@ -104,20 +103,6 @@ fn router(shared: &Arc<Shared>) -> axum::Router {
         .with_state(shared.clone())
 }
 
-/// With such a webhook, the first release can store no change of its workspace, and so no kill.
-async fn warn_of_newer_webhooks(store: &Store) -> anyhow::Result<()> {
-    for webhook in store.webhooks(None, &Paging::ALL).await?.items {
-        if !webhook.format.is_in_first_release() {
-            tracing::warn!(
-                workspace = webhook.workspace_id,
-                webhook = webhook.id,
-                "delete this webhook before a rollback, since the first release cannot read its format"
-            );
-        }
-    }
-    Ok(())
-}
-
 impl Shared {
     /// Asks whether Postgres answers. The probe runs to its end even if this caller leaves, since
     /// the next caller would otherwise have to start it again.
@@ -178,7 +163,7 @@ impl Flightdeck {
         settings_file.apply(&store).await?;
         if options.keep_first_format {
             store.keep_first_format().await?;
-            warn_of_newer_webhooks(&store).await?;
+            store.warn_of_obstacles_to_rollback().await?;
         } else if options.is_only_replica {
             store.leave_first_format_at_once().await?;
         }

@@ -181,6 +181,17 @@ pub fn upstream_uri(url: &str) -> Result<http::Uri, String> {
         .map_err(|error| format!("the url is invalid: {error}"))
 }
 
+/// Stands for a URL's query wherever the URL is shown, because some servers take a token there.
+pub const HIDDEN_QUERY: &str = "***";
+
+/// Returns the URL with its query hidden.
+pub fn shown_url(url: &str) -> String {
+    match url.split_once('?') {
+        Some((base, _)) => format!("{base}?{HIDDEN_QUERY}"),
+        None => url.into(),
+    }
+}
+
 /// Whether two URLs have the same scheme, host and port.
 ///
 /// No stored secret follows a URL to another origin. Otherwise whoever may edit the URL could have

@@ -7,7 +7,7 @@ use serde_json::Value;
 use crate::call::Plane;
 use crate::settings::value::{as_list, choice, names, text};
 use crate::text::check_expanded;
-use crate::upstream::{is_same_origin, upstream_uri};
+use crate::upstream::{HIDDEN_QUERY, is_same_origin, shown_url, upstream_uri};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
@@ -41,16 +41,20 @@ impl<'de> Deserialize<'de> for AuthType {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields, rename_all = "kebab-case")]
+#[serde(
+    deny_unknown_fields,
+    rename_all = "kebab-case",
+    expecting = "a mapping such as `{type: oauth}`"
+)]
 pub struct AuthSpec {
     #[serde(rename = "type")]
     pub kind: AuthType,
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(alias = "tokenUrl", skip_serializing_if = "Option::is_none")]
     pub token_url: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(alias = "clientId", skip_serializing_if = "Option::is_none")]
     pub client_id: Option<String>,
     /// Left out, it stays as it is. It is never shown.
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(alias = "clientSecret", skip_serializing_if = "Option::is_none")]
     pub client_secret: Option<String>,
     #[serde(
         default,
@@ -148,9 +152,11 @@ impl AuthSpec {
         }
     }
 
+    /// As it may be shown. The query of its URL may be a secret too.
     pub fn without_secret(&self) -> Self {
         Self {
             client_secret: None,
+            token_url: self.token_url.as_deref().map(|url| shown_url(url.trim())),
             ..self.trimmed()
         }
     }
@@ -168,6 +174,16 @@ impl AuthSpec {
             (None, Some(stored)) => stored.without_secret(),
             (None, None) => return Ok(None),
         };
+        if let Some(url) = &mut auth.token_url
+            && url
+                .split_once('?')
+                .is_some_and(|(_, query)| query == HIDDEN_QUERY)
+        {
+            match stored.and_then(|stored| stored.token_url.as_ref()) {
+                Some(whole) if shown_url(whole) == *url => url.clone_from(whole),
+                _ => return Err("has a new `token-url`, so give its query in place of `***`"),
+            }
+        }
         let same_client =
             stored.filter(|it| it.kind == auth.kind && it.client_id == auth.client_id);
         if auth.client_secret.is_none()

@@ -13,9 +13,9 @@ use crate::error::Result;
 use crate::service::Service;
 use crate::service::change::{Changed, Options, Saving};
 use crate::service::upstream_auth::Authorization;
-use crate::store::connections::Connection;
 use crate::store::edit::Report;
 use crate::store::listing::{List, Paging};
+use crate::store::upstream_auth::Connection;
 use crate::store::workspaces::Upstream;
 
 pub fn routes() -> Vec<Route> {

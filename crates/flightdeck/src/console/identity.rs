@@ -1,7 +1,6 @@
 //! Reads what a provider says of a person, and finds their roles.
 
 use anyhow::bail;
-use arrestor_rules::person::Aliases;
 use arrestor_rules::roles::Grant;
 use arrestor_rules::text::{excerpt, visible};
 use serde_json::{Map, Value};
@@ -121,7 +120,6 @@ impl Identity<'_> {
         }
 
         actor.groups = groups;
-        actor.aliases = Aliases::default();
         for claims in self.documents() {
             actor.aliases.add_claims(claims);
         }

@@ -114,7 +114,7 @@ async fn page_for_reader(
         let may_press = choices.may_approve || (choices.may_deny && !checked.link.approve);
         if !may_press {
             page.title = "This call waits for others";
-            page.text = as_sentence(&choices.limit.unwrap_or_default());
+            page.text = as_sentence(&choices.refusal.unwrap_or_default());
             page.action = None;
         }
     }

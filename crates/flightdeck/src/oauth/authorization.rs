@@ -11,9 +11,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::discovery::{AuthorizationServer, discover};
-use super::token_endpoint::{Client, Grant};
+use super::token_endpoint::{Client, TokenGrant};
 use super::{OAuthHttp, Tokens};
-use crate::store::connections::{Connectable, UpstreamId, without_query};
+use crate::store::upstream_auth::{Connectable, UpstreamId, without_query};
 
 /// Many servers give a refresh token only for this scope.
 const OFFLINE_ACCESS: &str = "offline_access";
@@ -22,7 +22,7 @@ const AUTH_METHODS: [&str; 3] = ["client_secret_basic", "client_secret_post", "n
 
 /// An authorization that has begun. It is stored sealed, until the browser comes back.
 #[derive(Serialize, Deserialize)]
-pub struct Attempt {
+pub struct ConnectAttempt {
     pub upstream: UpstreamId,
     /// Who began it. Nobody else may end it.
     pub actor: String,
@@ -40,7 +40,7 @@ pub struct Begun {
     pub authorization_url: String,
     /// What the browser brings back to name the attempt.
     pub state: String,
-    pub attempt: Attempt,
+    pub attempt: ConnectAttempt,
 }
 
 /// The query with which the browser comes back.
@@ -113,7 +113,7 @@ pub async fn begin_authorization(
     Ok(Begun {
         authorization_url: url.into(),
         state: state.into_secret(),
-        attempt: Attempt {
+        attempt: ConnectAttempt {
             upstream,
             actor: actor.into(),
             issuer: server.issuer.clone(),
@@ -191,7 +191,7 @@ async fn register(
     })
 }
 
-impl Attempt {
+impl ConnectAttempt {
     /// Exchanges the callback's code for tokens.
     pub async fn finish(&self, http: &OAuthHttp, callback: &Callback) -> anyhow::Result<Tokens> {
         // Nothing else of a callback is used or shown, unless it comes from the right server.
@@ -213,7 +213,7 @@ impl Attempt {
             );
         };
 
-        let grant = Grant::Code {
+        let grant = TokenGrant::Code {
             code,
             verifier: &self.verifier,
             redirect_url: &self.redirect_url,

@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use url::Url;
 
 use super::OAuthHttp;
-use crate::store::connections::without_query;
+use crate::store::upstream_auth::without_query;
 
 /// A request that does nothing, to which a protected server answers with its challenge.
 const PING: &str = r#"{"jsonrpc":"2.0","id":1,"method":"ping"}"#;

@@ -7,7 +7,7 @@ mod http;
 mod renewal;
 mod token_endpoint;
 
-pub use authorization::{Attempt, Callback, begin_authorization};
+pub use authorization::{Callback, ConnectAttempt, begin_authorization};
 pub use http::OAuthHttp;
 pub use renewal::renew_tokens;
 pub use token_endpoint::{Failure, Tokens};

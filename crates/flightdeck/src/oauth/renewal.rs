@@ -10,16 +10,19 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 use uuid::Uuid;
 
-use super::token_endpoint::{Client, Grant};
+use super::token_endpoint::{Client, TokenGrant};
 use super::{Failure, OAuthHttp, Tokens};
 use crate::Shared;
-use crate::store::connections::without_query;
 use crate::store::renewals::Renewal;
+use crate::store::upstream_auth::without_query;
 use crate::tasks::with_timeout;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 const MAX_RUNNING: usize = 16;
 const DATABASE_TIMEOUT: Duration = Duration::from_secs(10);
+/// After an outage, a replica that holds new tokens has this long to store them, before another
+/// takes its lapsed lease and shows the old refresh token again.
+const TIME_TO_STORE: Duration = Duration::from_secs(20);
 
 /// Runs until Flightdeck is stopping, and then until the renewals that are under way are stored.
 pub async fn renew_tokens(shared: Arc<Shared>) {
@@ -32,9 +35,11 @@ pub async fn renew_tokens(shared: Arc<Shared>) {
             let ended: Uuid = ended.expect("a renewal does not panic");
             leases.retain(|lease| *lease != ended);
         }
+        let up_since = *shared.database_up_since.borrow();
+        let takes_over = up_since.is_some_and(|since| since.elapsed() > TIME_TO_STORE);
         let leasing = shared
             .store
-            .lease_renewals(&leases, MAX_RUNNING - leases.len());
+            .lease_renewals(&leases, MAX_RUNNING - leases.len(), takes_over);
         let due = with_timeout(DATABASE_TIMEOUT, leasing).await;
         for renewal in trouble.note("renew access tokens", due).unwrap_or_default() {
             leases.push(renewal.lease);
@@ -86,7 +91,7 @@ async fn renew(shared: &Arc<Shared>, renewal: &Renewal) -> Result<Tokens, Failur
                 None => client_of(&auth)?,
             };
             client
-                .request(&http, url, Grant::ClientCredentials(&auth))
+                .request(&http, url, TokenGrant::ClientCredentials(&auth))
                 .await
         }
         (
@@ -96,9 +101,14 @@ async fn renew(shared: &Arc<Shared>, renewal: &Renewal) -> Result<Tokens, Failur
                 refresh_token: Some(token),
                 ..
             }),
-        ) => client.request(&http, url, Grant::Refresh(&token)).await,
+        ) => {
+            client
+                .request(&http, url, TokenGrant::Refresh(&token))
+                .await
+        }
         _ => Err(Failure::Refused(
-            "its access token has ended, and its server gave no refresh token".into(),
+            "its access token has expired or was refused, and its server gave no refresh token"
+                .into(),
         )),
     }
 }

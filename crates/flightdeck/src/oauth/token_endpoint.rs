@@ -39,7 +39,7 @@ pub struct Client {
 }
 
 /// What a client shows to get tokens.
-pub enum Grant<'a> {
+pub enum TokenGrant<'a> {
     ClientCredentials(&'a AuthSpec),
     Code {
         code: &'a str,
@@ -183,7 +183,7 @@ impl Client {
         mut self,
         http: &OAuthHttp,
         upstream_url: &str,
-        grant: Grant<'_>,
+        grant: TokenGrant<'_>,
     ) -> Result<Tokens, Failure> {
         let mut outcome = self.send(http, &grant).await;
         if self.secret.is_some()
@@ -200,8 +200,8 @@ impl Client {
         }
 
         let shown_token = match grant {
-            Grant::Refresh(token) => Some(token),
-            Grant::ClientCredentials(_) | Grant::Code { .. } => None,
+            TokenGrant::Refresh(token) => Some(token),
+            TokenGrant::ClientCredentials(_) | TokenGrant::Code { .. } => None,
         };
         let secrets = Vec::from_iter(self.secret.as_deref().into_iter().chain(shown_token));
         let answer = outcome.map_err(|rejection| rejection.explain(&secrets))?;
@@ -217,7 +217,8 @@ impl Client {
         let refresh_token = new_token.filter(|token| !token.is_empty()).or(shown_token);
         Ok(Tokens {
             upstream_url: upstream_url.into(),
-            is_renewable: refresh_token.is_some() || matches!(grant, Grant::ClientCredentials(_)),
+            is_renewable: refresh_token.is_some()
+                || matches!(grant, TokenGrant::ClientCredentials(_)),
             refresh_token: refresh_token.map(Into::into),
             lifetime: answer.expires_in(),
             access_token,
@@ -225,7 +226,7 @@ impl Client {
         })
     }
 
-    async fn send(&self, http: &OAuthHttp, grant: &Grant<'_>) -> Result<Answer, Rejection> {
+    async fn send(&self, http: &OAuthHttp, grant: &TokenGrant<'_>) -> Result<Answer, Rejection> {
         let mut client = LibraryClient::new(ClientId::new(self.id.clone()))
             .set_token_uri(self.token_url.clone());
         if let Some(secret) = &self.secret {
@@ -250,7 +251,7 @@ impl Client {
             };
         }
         let answer = match *grant {
-            Grant::ClientCredentials(auth) => {
+            TokenGrant::ClientCredentials(auth) => {
                 let scopes = auth.scopes.iter().cloned().map(Scope::new);
                 let mut request = client.exchange_client_credentials().add_scopes(scopes);
                 if let Some(audience) = &auth.audience {
@@ -258,7 +259,7 @@ impl Client {
                 }
                 send!(request)
             }
-            Grant::Code {
+            TokenGrant::Code {
                 code,
                 verifier,
                 redirect_url,
@@ -269,7 +270,7 @@ impl Client {
                     .set_redirect_uri(std::borrow::Cow::Borrowed(redirect_url));
                 send!(request)
             }
-            Grant::Refresh(token) => {
+            TokenGrant::Refresh(token) => {
                 let token = RefreshToken::new(token.into());
                 let request = client.exchange_refresh_token(&token);
                 send!(request)

@@ -52,18 +52,18 @@ pub struct Choices {
     pub may_approve: bool,
     pub may_deny: bool,
     /// Why they may not do both, although their role decides approvals.
-    pub limit: Option<String>,
+    pub refusal: Option<String>,
 }
 
 impl Choices {
     pub fn of(ballot: Option<&Ballot>, voter: &Voter) -> Self {
         let not_admitted = ballot.and_then(|ballot| ballot.admit(voter).err());
         let may_deny = not_admitted.is_none();
-        let limit = not_admitted.or_else(|| ballot?.check_agreement(voter).err());
+        let refusal = not_admitted.or_else(|| ballot?.check_agreement(voter).err());
         Self {
-            may_approve: limit.is_none(),
+            may_approve: refusal.is_none(),
             may_deny,
-            limit: limit.map(|error| error.to_string()),
+            refusal: refusal.map(|error| error.to_string()),
         }
     }
 }

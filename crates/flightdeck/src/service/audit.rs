@@ -19,7 +19,6 @@ use crate::store::ledger::events::{Filter, StoredEvent};
 use crate::store::ledger::export::{EXPORT_LEASE, Scope};
 use crate::store::ledger::records::pages;
 use crate::store::listing::{List, Paging};
-use crate::store::predecessors::Start;
 
 /// How long a request waits for its rebuild.
 const REBUILD_PATIENCE: Duration = Duration::from_secs(20);
@@ -47,15 +46,6 @@ pub struct AuditEvent {
 }
 
 impl Service {
-    /// Where the audit begins for the actor. Only a platform role sees that of a deleted workspace
-    /// whose id a later one has.
-    async fn start_of_history(&self, workspace_id: Option<&str>) -> Result<Start> {
-        match workspace_id {
-            Some(id) if !self.actor.may(Need::Platform) => self.store().workspace_start(id).await,
-            _ => Ok(Start::default()),
-        }
-    }
-
     /// Lists events, newest first.
     pub async fn events(&self, mut filter: Filter, paging: &Paging) -> Result<List<AuditEvent>> {
         filter.workspace_id = self.scope_of_history(filter.workspace_id).await?;

@@ -93,8 +93,9 @@ impl Service {
         // What a deleted workspace has left behind can be erased too.
         self.store().check_known(id).await?;
         let reason = remarks::reason(reason)?;
+        let from = self.start_of_history(Some(id)).await?.started_at;
         self.store()
-            .erase_content(id, None, &self.actor.name, reason)
+            .erase_content(id, None, from, &self.actor.name, reason)
             .await
             .map(Erasure::from)
     }
@@ -119,9 +120,15 @@ impl Service {
                 only_workspace(candidates)?.ok_or_else(no_workspace_yet)?
             }
         };
+        let from = self.start_of_history(Some(&workspace_id)).await?.started_at;
         let store = self.store();
-        let erased =
-            store.erase_content(&workspace_id, Some(id.as_str()), &self.actor.name, reason);
+        let erased = store.erase_content(
+            &workspace_id,
+            Some(id.as_str()),
+            from,
+            &self.actor.name,
+            reason,
+        );
         let mut erasure = Erasure::from(erased.await?);
 
         let has_found_nothing = erasure.erased.calls + erasure.erased.approvals == 0;

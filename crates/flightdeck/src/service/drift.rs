@@ -12,7 +12,7 @@ use arrestor_rules::fleet::WorkspaceSpec;
 use arrestor_rules::issuer;
 use arrestor_rules::roles::Need;
 use arrestor_rules::settings::WorkspaceSettings;
-use arrestor_rules::upstream::UpstreamSpec;
+use arrestor_rules::upstream::{UpstreamSpec, shown_url};
 use arrestor_rules::upstream_auth::AuthType;
 use arrestor_rules::webhook::Destination;
 use chrono::SubsecRound;
@@ -23,7 +23,6 @@ use serde_json::{Value, json};
 use super::Service;
 use super::fleet_files::without_secrets;
 use crate::error::Result;
-use crate::store::credentials::shown_url;
 use crate::store::listing::Paging;
 
 /// How a deployment differs from a fleet file.

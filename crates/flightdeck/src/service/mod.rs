@@ -31,6 +31,7 @@ use crate::Shared;
 use crate::actor::Actor;
 use crate::error::{Error, Result};
 use crate::store::Store;
+use crate::store::predecessors::Start;
 
 const MAX_CANDIDATES_SHOWN: usize = 20;
 
@@ -88,6 +89,15 @@ impl Service {
         let scope = self.scope(named).await?;
         self.catch_up(scope.as_deref()).await?;
         Ok(scope)
+    }
+
+    /// Where a workspace's history begins for the actor. Only a platform role reaches that of a
+    /// deleted workspace whose id a later one has.
+    async fn start_of_history(&self, workspace_id: Option<&str>) -> Result<Start> {
+        match workspace_id {
+            Some(id) if !self.actor.may(Need::Platform) => self.store().workspace_start(id).await,
+            _ => Ok(Start::default()),
+        }
     }
 
     /// Waits, once for each request, until the projections hold all that has been shipped.

@@ -9,7 +9,7 @@ use super::change::{Awaited, Changed};
 use super::{Service, remarks};
 use crate::error::{Error, Result};
 use crate::oauth::{Callback, OAuthHttp, begin_authorization};
-use crate::store::connections::{Connection, UpstreamId};
+use crate::store::upstream_auth::{Connection, UpstreamId};
 
 #[derive(Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]

@@ -14,9 +14,9 @@ use serde_json::{Map, Value, json};
 use sqlx::{Connection, PgConnection};
 use uuid::Uuid;
 
-use super::connections::{State, UpstreamId};
 use super::credentials::{Credentials, Kind, Owner};
 use super::database::ConnectionPool;
+use super::upstream_auth::{State, UpstreamId};
 use super::{Store, pauses};
 use crate::error::{Error, Result};
 

@@ -174,23 +174,30 @@ impl Store {
         Ok(contents)
     }
 
-    /// Erases the content of a session, or of a whole workspace.
+    /// Erases the content of a session, or of a whole workspace. Approvals before `from` keep theirs.
     pub async fn erase_content(
         &self,
         workspace_id: &str,
         session_id: Option<&str>,
+        from: Option<Time>,
         actor: &str,
         reason: Option<&str>,
     ) -> Result<Erased> {
         let count = sqlx::query_as(AssertSqlSafe(format!(
             "SELECT (SELECT count(DISTINCT call_id) FROM captured_content
-                     WHERE workspace_id = $1 AND ($2::text IS NULL OR session_id = $2)) AS calls,
+                     WHERE workspace_id = $1 AND ($2::text IS NULL OR session_id = $2)
+                         AND captured_at >= coalesce($3, '-infinity'::timestamptz)) AS calls,
                  count(*) FILTER (WHERE {HAS_ENDED}) AS approvals,
                  count(*) FILTER (WHERE NOT ({HAS_ENDED})) AS open_approvals
              FROM approvals
-             WHERE workspace_id = $1 AND ($2::text IS NULL OR session_id = $2) AND arguments <> 'null'"
+             WHERE workspace_id = $1 AND ($2::text IS NULL OR session_id = $2) AND arguments <> 'null'
+                 AND requested_at >= coalesce($3, '-infinity'::timestamptz)"
         )));
-        let count = count.persistent(false).bind(workspace_id).bind(session_id);
+        let count = count
+            .persistent(false)
+            .bind(workspace_id)
+            .bind(session_id)
+            .bind(from);
         let erased: Erased = count.fetch_one(&self.database.exports).await?;
 
         // From this commit on, no captured content is shown or stored. Retention finishes what the
@@ -208,7 +215,7 @@ impl Store {
         change.commit().await?;
 
         let deadline = Instant::now() + ERASURE_PATIENCE;
-        while self.erase_old_arguments(workspace_id, None, None).await? && Instant::now() < deadline
+        while self.erase_old_arguments(workspace_id, from, None).await? && Instant::now() < deadline
         {
         }
         while self.delete_content(workspace_id, Time::UNIX_EPOCH).await?
@@ -231,6 +238,22 @@ impl Store {
                  LIMIT $3))",
         );
         self.take_step(delete.bind(workspace_id).bind(before)).await
+    }
+
+    /// As `erase_old_arguments`, by their time alone.
+    pub(super) async fn expire_arguments(&self, workspace_id: &str, before: Time) -> Result<bool> {
+        let update = sqlx::query(AssertSqlSafe(format!(
+            "WITH blanked AS (
+                 UPDATE approvals SET arguments = 'null' WHERE id = ANY (ARRAY(
+                     SELECT id FROM approvals WHERE workspace_id = $1 AND requested_at < $2
+                         AND arguments <> 'null' AND {HAS_ENDED} LIMIT $3))
+                 RETURNING id
+             ), extras AS (
+                 DELETE FROM approval_extras WHERE approval_id = ANY (ARRAY(SELECT id FROM blanked))
+             )
+             SELECT FROM blanked"
+        )));
+        self.take_step(update.bind(workspace_id).bind(before)).await
     }
 
     /// Blanks the arguments of some ended approvals that were asked for before a time, or before an

@@ -18,17 +18,6 @@ use super::change::Change;
 use super::ledger::chains::wrong_master_key;
 use crate::error::{Error, Result};
 
-/// Stands for a URL's query wherever the URL is shown, because some servers take a token there.
-pub const HIDDEN_QUERY: &str = "***";
-
-/// Returns the URL with its query hidden.
-pub fn shown_url(url: &str) -> String {
-    match url.split_once('?') {
-        Some((base, _)) => format!("{base}?{HIDDEN_QUERY}"),
-        None => url.into(),
-    }
-}
-
 /// The secrets with which a gateway reaches an upstream.
 #[derive(PartialEq, Eq, Serialize, Deserialize)]
 pub struct Credentials {
@@ -148,14 +137,16 @@ impl Change<'_> {
                 let Ok(credentials) = self.store.open_credentials::<Value>(owner, sealed) else {
                     continue;
                 };
+                // A renewal may have stored newer tokens since these were read.
                 let update = format!(
                     "UPDATE {table} SET sealed_credentials = $3 \
-                     WHERE workspace_id = $1 AND id = $2 AND {of_kind}"
+                     WHERE workspace_id = $1 AND id = $2 AND {of_kind} AND sealed_credentials = $4"
                 );
                 sqlx::query(sqlx::AssertSqlSafe(update))
                     .bind(workspace_id)
                     .bind(id)
                     .bind(self.store.seal_credentials(owner, &credentials))
+                    .bind(sealed)
                     .execute(&mut *self.sql)
                     .await?;
             }

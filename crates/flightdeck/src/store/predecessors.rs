@@ -40,7 +40,7 @@ const LOCK_PAUSE: Duration = Duration::from_millis(100);
 #[derive(Clone, Default, sqlx::FromRow)]
 pub struct Start {
     workspace_id: String,
-    started_at: Option<Time>,
+    pub started_at: Option<Time>,
     #[sqlx(json)]
     positions: HashMap<String, i64>,
 }
@@ -106,6 +106,15 @@ impl Change<'_> {
         let query = sqlx::query_scalar(
             "SELECT EXISTS (SELECT FROM audit_chains
                  WHERE workspace_id = $1 AND sealed_head IS NOT NULL)",
+        );
+        Ok(query.bind(workspace_id).fetch_one(&mut *self.sql).await?)
+    }
+
+    /// Whether a deleted workspace with this id had no `retention.audit`.
+    pub async fn predecessor_keeps_audit(&mut self, workspace_id: &str) -> Result<bool> {
+        let query = sqlx::query_scalar(
+            "SELECT EXISTS (SELECT FROM deleted_workspaces
+                 WHERE id = $1 AND NOT settings ? 'retention.audit')",
         );
         Ok(query.bind(workspace_id).fetch_one(&mut *self.sql).await?)
     }

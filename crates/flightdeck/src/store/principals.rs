@@ -73,7 +73,8 @@ macro_rules! actor_where {
     ($condition:literal) => {
         concat!(
             "SELECT CASE WHEN is_user THEN 'user:' ELSE 'token:' END || name AS name, \
-                 id AS principal_id, ",
+                 id AS principal_id, \
+                 (SELECT jsonb_agg(alias) FROM user_aliases WHERE principal_id = id) AS aliases, ",
             roles_of_principal!(),
             " AS roles FROM principals WHERE (expires_at IS NULL OR expires_at > now()) AND ",
             $condition

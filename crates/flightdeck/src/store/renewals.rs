@@ -14,9 +14,9 @@ use sqlx::types::Json;
 use uuid::Uuid;
 
 use super::change::Change;
-use super::connections::{State, UpstreamId, bind_upstream};
 use super::credentials::{Credentials, Kind};
 use super::settings::install_settings_from;
+use super::upstream_auth::{State, UpstreamId, bind_upstream};
 use super::{Store, indexable};
 use crate::error::Result;
 use crate::oauth::{Failure, Tokens};
@@ -60,8 +60,14 @@ struct Leased {
 }
 
 impl Store {
-    /// Leases up to `limit` renewals that are due. `running` are this replica's own leases.
-    pub async fn lease_renewals(&self, running: &[Uuid], limit: usize) -> Result<Vec<Renewal>> {
+    /// Leases up to `limit` renewals that are due. `running` are this replica's own leases. With
+    /// `takes_over`, it also takes those whose lease has lapsed.
+    pub async fn lease_renewals(
+        &self,
+        running: &[Uuid],
+        limit: usize,
+        takes_over: bool,
+    ) -> Result<Vec<Renewal>> {
         let _permit = self.database.routine_permits.acquire().await;
         let update = sqlx::query_as(
             "UPDATE upstream_connections own SET lease = gen_random_uuid(), leased_until = now() + $3
@@ -71,7 +77,8 @@ impl Store {
                  AND (own.workspace_id, own.plane, own.id) IN (
                      SELECT workspace_id, plane, id FROM upstream_connections
                      WHERE renew_at <= now()
-                         AND (lease IS NULL OR (leased_until < now() AND lease <> ALL ($1)))
+                         AND (lease IS NULL OR ($4 AND leased_until < now() AND lease <> ALL ($1)))
+                         AND workspace_id NOT IN (SELECT id FROM workspaces WHERE disabled)
                      ORDER BY renew_at LIMIT $2 FOR UPDATE SKIP LOCKED)
              RETURNING own.workspace_id, own.plane, own.id, lease,
                  upstreams.sealed_credentials AS sealed_upstream, own.sealed_credentials AS sealed_tokens,
@@ -79,7 +86,11 @@ impl Store {
                      AS confined,
                  (SELECT settings FROM deployment) AS install_settings",
         );
-        let update = update.bind(running).bind(limit as i64).bind(LEASE);
+        let update = update
+            .bind(running)
+            .bind(limit as i64)
+            .bind(LEASE)
+            .bind(takes_over);
         Ok(update.fetch_all(&self.database.urgent).await?)
     }
 
@@ -106,7 +117,11 @@ impl Store {
         outcome: &std::result::Result<Tokens, Failure>,
     ) -> Result<()> {
         let upstream = &renewal.upstream;
-        let mut change = self.begin_routine_in(&[&upstream.workspace_id]).await?;
+        // New tokens wait for no chain's lock. If their lease lapsed meanwhile, they would be lost.
+        let mut change = match outcome {
+            Ok(_) => self.begin_unchained().await?,
+            Err(_) => self.begin_routine_in(&[&upstream.workspace_id]).await?,
+        };
         // A token that has served for a while shows that the upstream does not refuse them all.
         let update = sqlx::query_as(
             "UPDATE upstream_connections
@@ -118,15 +133,17 @@ impl Store {
             return Ok(());
         };
         match outcome {
-            Ok(tokens) => {
-                change.write_tokens(upstream, tokens).await?;
-                if leased.state == State::NeedsAttention {
-                    change.record(&upstream.event(kind::UPSTREAM_CONNECTED, None));
-                }
-            }
+            Ok(tokens) => change.write_tokens(upstream, tokens).await?,
             Err(failure) => change.write_failure(upstream, &leased, failure).await?,
         }
-        change.commit().await.map(drop)
+        change.commit().await?;
+
+        if outcome.is_ok() && leased.state == State::NeedsAttention {
+            let mut change = self.begin_in(&[&upstream.workspace_id]).await?;
+            change.record(&upstream.event(kind::UPSTREAM_CONNECTED, None));
+            change.commit().await?;
+        }
+        Ok(())
     }
 
     /// Brings a renewal forward. Each token in a row that is refused doubles the least time between

@@ -70,7 +70,10 @@ macro_rules! with_sign_ins {
         concat!(
             $before,
             " (SELECT left(encode(sha256(digest), 'hex'), 32) AS id, digest, is_link, name,
-                   principal_id, owner_token, expires_at, signed_in_at, groups, aliases, coalesce(
+                   principal_id, owner_token, expires_at, signed_in_at, groups,
+                   coalesce((SELECT jsonb_agg(alias) FROM user_aliases own
+                       WHERE own.principal_id = sign_ins.principal_id), aliases) AS aliases,
+                   coalesce(
                        (SELECT ",
             roles_of_principal!(),
             " FROM principals WHERE principals.id = sign_ins.principal_id),
@@ -117,7 +120,15 @@ impl Store {
             .bind(Json(&actor.aliases))
             .execute(&mut *change.sql)
             .await?;
-        if actor.principal_id.is_none() {
+        if let Some(id) = actor.principal_id {
+            sqlx::query(
+                "INSERT INTO user_aliases SELECT $1, jsonb_array_elements($2) ON CONFLICT DO NOTHING",
+            )
+            .bind(id)
+            .bind(Json(&actor.aliases))
+            .execute(&mut *change.sql)
+            .await?;
+        } else {
             for grant in &actor.grants()[1..] {
                 sqlx::query("INSERT INTO sign_in_roles VALUES ($1, $2, $3)")
                     .bind(digest)

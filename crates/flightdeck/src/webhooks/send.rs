@@ -19,8 +19,8 @@ use super::notice::Notice;
 use super::{opsgenie, pagerduty, slack, splunk, teams};
 use crate::Shared;
 use crate::error::{Error, Result};
-use crate::store::connections::{Connection, State};
 use crate::store::deliveries::{Attempt, Due, WebhookId};
+use crate::store::upstream_auth::{Connection, State};
 
 const TIMEOUT: Duration = Duration::from_secs(15);
 const MAX_BACKOFF_SECONDS: u64 = 3600;
@@ -82,7 +82,7 @@ async fn send(
 
     let (head, body) = response.into_parts();
     let status = head.status.as_u16();
-    // The status alone decides the outcome. Reading the body lets the connection be used again.
+    // The status alone says whether it has arrived. Reading the body lets the connection be used again.
     let body_read = timeout(Duration::from_secs(1), to_bytes(Body::new(body), 4096)).await;
     if head.status.is_success() {
         return Ok(Attempt {
@@ -117,7 +117,9 @@ async fn is_remedied(shared: &Shared, notice: &Notice) -> Result<bool> {
     if notice.kind == kind::UPSTREAM_NEEDS_ATTENTION {
         let connections = store.connections(workspace_id).await?;
         let still_needs_it = |it: &Connection| {
-            it.state == State::NeedsAttention && notice.text("serverId") == Some(&it.upstream.id)
+            it.state == State::NeedsAttention
+                && notice.text("serverId") == Some(&it.upstream.id)
+                && notice.text("plane") == Some(it.upstream.plane.name())
         };
         return Ok(!connections.iter().any(still_needs_it));
     }

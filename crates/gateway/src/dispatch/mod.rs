@@ -70,7 +70,7 @@ impl Dispatcher {
             http: Arc::new(HttpClient::new(
                 &parts.egress,
                 parts.buffers,
-                parts.controls.link.clone(),
+                parts.controls.clone(),
             )),
             keepers: Keepers::new(parts.listening_streams),
             controls: parts.controls,

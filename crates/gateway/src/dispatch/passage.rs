@@ -10,7 +10,7 @@ use arrestor_rules::refusal::Refusal;
 use bytes::Bytes;
 use http::{HeaderMap, Method, Uri};
 
-use super::client::MessageSource;
+use super::client::{MessageSource, Requester};
 use super::flight::FlightState;
 use super::relay::{self, Relay};
 use super::{Codec, Dispatcher, Outlet};
@@ -63,7 +63,11 @@ impl Dispatcher {
         if let Some(uri) = passage.uri {
             *request.uri_mut() = uri;
         }
-        let mut source = MessageSource::new(&self.http, passage.upstream, principal.id, request);
+        let requester = Requester {
+            principal,
+            session: call.session.as_ref(),
+        };
+        let mut source = MessageSource::new(&self.http, passage.upstream, requester, request);
         source.may_stay_silent = passage.is_listening;
 
         let relay = Relay::for_passage(

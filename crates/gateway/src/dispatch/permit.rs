@@ -5,7 +5,7 @@ use std::sync::Arc;
 use arrestor_rules::refusal::{Cause, Refusal};
 use http::Method;
 
-use super::client::{CancelNotice, McpClient, MessageSource, SecondTry, ToolCallSource};
+use super::client::{CancelNotice, McpClient, MessageSource, Requester, SecondTry, ToolCallSource};
 use super::flight::Flight;
 use super::relay::{self, Relay};
 use super::{Codec, Destination, Dispatcher, Draft, MessageDraft, Outlet, ToolCallDraft};
@@ -166,7 +166,7 @@ async fn send_and_relay(
 
 fn message_source<'a>(
     dispatcher: &'a Dispatcher,
-    clearance: &Clearance,
+    clearance: &'a Clearance,
     workspace: &'a Workspace,
     message: MessageDraft,
 ) -> Result<MessageSource<'a>, Refusal> {
@@ -204,12 +204,11 @@ fn message_source<'a>(
     if let Some(uri) = uri {
         *request.uri_mut() = uri;
     }
-    let mut source = MessageSource::new(
-        &dispatcher.http,
-        upstream,
-        clearance.principal().id,
-        request,
-    );
+    let requester = Requester {
+        principal: clearance.principal(),
+        session: call.session.as_ref(),
+    };
+    let mut source = MessageSource::new(&dispatcher.http, upstream, requester, request);
     source.cancel_notice = cancel_notice;
     source.second_try = second_try;
     Ok(source)

@@ -10,6 +10,7 @@ use serde_json::Value;
 use tokio::time::timeout;
 
 use super::client::McpClient;
+use super::client::Requester;
 use super::{Dispatcher, McpCaller};
 use crate::auth::Principal;
 use crate::heavy;
@@ -31,7 +32,11 @@ impl Dispatcher {
             upstream.request(Method::GET, headers, principal.sender(None), Bytes::new());
         *request.uri_mut() = uri;
         let read = async {
-            let mut reply = self.http.send(upstream, principal.id, request).await?;
+            let requester = Requester {
+                principal,
+                session: None,
+            };
+            let mut reply = self.http.send(upstream, requester, request).await?;
             let body = reply.read_whole().await?;
             let status = reply.head.status;
             heavy::step_aside_for(body.len()).await;

@@ -170,9 +170,9 @@ impl Outbound {
             Err(error) => return Err(SendError::MayHaveBeenSent(root_cause(&error))),
         };
         if let Some(proxy) = forwarding_proxy
-            && let Some(refusal) = proxy.refusal_in(&response)
+            && let Some(failure) = proxy.failure_in(&response)
         {
-            return Err(SendError::NotSent(refusal));
+            return Err(failure);
         }
         if let Some(host) = host {
             self.idle_limits.learn(host, response.headers());

@@ -5,6 +5,7 @@ use http::uri::{Authority, Scheme};
 use http::{HeaderValue, Response, StatusCode, Uri};
 use hyper_util::client::proxy::matcher::Matcher;
 
+use super::SendError;
 use crate::is_loopback;
 
 /// One proxy, which speaks HTTP or HTTPS.
@@ -100,20 +101,22 @@ impl Proxies {
 }
 
 impl Proxy {
-    /// Says why this proxy has not forwarded a plain request, if the response is its own.
+    /// Says what went wrong with a plain request, if the response is this proxy's own.
     ///
-    /// Only a 407 is certain to be. Squid also marks its other pages.
-    pub(super) fn refusal_in<B>(&self, response: &Response<B>) -> Option<String> {
-        let uri = &self.uri;
+    /// A 407 is certain to be, and Squid marks its other pages. Those must reach no caller, since
+    /// they may repeat the request's headers.
+    pub(super) fn failure_in<B>(&self, response: &Response<B>) -> Option<SendError> {
+        let not_sent = |why| SendError::NotSent(format!("the proxy {} {why}", self.uri));
         if response.status() == StatusCode::PROXY_AUTHENTICATION_REQUIRED {
-            return Some(format!("the proxy {uri} wants another user or password"));
+            return Some(not_sent("wants another user or password"));
         }
         let mark = response.headers().get("x-squid-error")?.to_str().ok()?;
-        match mark.split(' ').next()? {
-            "ERR_ACCESS_DENIED" => Some(format!("the proxy {uri} denies the request")),
-            "ERR_DNS_FAIL" => Some(format!("the proxy {uri} cannot resolve its name")),
-            _ => None,
-        }
+        Some(match mark.split(' ').next()? {
+            "ERR_ACCESS_DENIED" => not_sent("denies the request"),
+            "ERR_DNS_FAIL" => not_sent("cannot resolve its name"),
+            "ERR_CONNECT_FAIL" => not_sent("cannot connect to it"),
+            other => SendError::MayHaveBeenSent(format!("the proxy {} answered {other}", self.uri)),
+        })
     }
 
     /// No error repeats the URL, since it may hold a password.

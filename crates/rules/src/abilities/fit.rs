@@ -107,10 +107,6 @@ impl Fitter<'_> {
 
     fn fit_workspace(&mut self, workspace: &mut Object, stops: &[Stop]) {
         let stops_local_calls = stops_local_calls(workspace);
-        // Without this, a gateway keeps a deleted workspace's counts until they expire. That is no gap.
-        if !self.abilities.0.contains("workspace.startedAt") {
-            workspace.remove("startedAt");
-        }
         self.strip_fields(workspace, "workspace", "the workspace");
         for key in objects_in(workspace, "keys") {
             let owner = format!("key `{}`", text_of(key, "name"));
@@ -119,7 +115,7 @@ impl Fitter<'_> {
         retain_objects(workspace, "upstreams", |upstream| {
             self.fit_upstream(upstream)
         });
-        retain_objects(workspace, "policies", |rule| self.fit_rule(rule));
+        self.fit_rules(workspace);
 
         self.redact_unless_it_can_mask(workspace);
         let mut denials = Vec::new();
@@ -213,6 +209,34 @@ impl Fitter<'_> {
             self.report(format!("{owner} is not served"));
         }
         is_served
+    }
+
+    /// A rule with approvers also applies to a call that an earlier rule holds, which a denial does
+    /// not. So a denial that takes its place moves ahead of every rule that holds.
+    fn fit_rules(&mut self, workspace: &mut Object) {
+        let Some(Value::Array(rules)) = workspace.get_mut("policies") else {
+            return;
+        };
+        let mut fitted: Vec<Value> = Vec::new();
+        for mut rule in std::mem::take(rules) {
+            let needs_votes = !is_empty(&rule["approvers"]) || !is_empty(&rule["quorum"]);
+            if rule
+                .as_object_mut()
+                .is_some_and(|rule| !self.fit_rule(rule))
+            {
+                continue;
+            }
+            let first_hold = fitted
+                .iter()
+                .position(|it| it["action"] == "require-approval");
+            match first_hold {
+                Some(place) if needs_votes && rule["action"] == "deny" => {
+                    fitted.insert(place, rule)
+                }
+                _ => fitted.push(rule),
+            }
+        }
+        *rules = fitted;
     }
 
     /// Fits a policy rule, and returns whether it stays.

@@ -331,3 +331,26 @@ fn a_gateway_without_the_local_plane_denies_model_calls_if_a_rule_would_stop_a_l
     assert!(!denies_model_calls("enforce", json!({}), json!([])));
     assert!(!denies_model_calls("observe", held, denied));
 }
+
+#[test]
+fn an_earlier_hold_does_not_hide_the_denial_that_stands_for_a_quorum() {
+    let policies = json!([
+        { "id": "any", "action": "require-approval" },
+        { "id": "two", "tools": ["refund"], "action": "require-approval", "quorum": 2 },
+    ]);
+    let fitted = Fitted::new(&["policy.quorum"], json!({ "policies": policies }), &[]);
+    assert!(fitted.denies_tool("refund") && !fitted.denies_tool("lookup"));
+}
+
+#[test]
+fn a_gateway_that_knows_of_no_renewals_gets_the_token_as_a_header() {
+    let upstream = json!({
+        "plane": "mcp", "id": "crm", "url": "", "headers": {}, "confined": false,
+        "accessToken": { "value": "abc" },
+    });
+    let lacking = ["upstream.accessToken"];
+    let fitted = Fitted::new(&lacking, json!({ "upstreams": [upstream] }), &[]);
+    let headers = &fitted.workspace.upstreams[0].headers;
+    assert_eq!(headers["authorization"], "Bearer abc");
+    assert_eq!(fitted.gaps, "");
+}

@@ -55,6 +55,10 @@ fn read_quorum<'de, D: Deserializer<'de>>(input: D) -> Result<Option<u32>, D::Er
 }
 
 impl PolicySpec {
+    pub fn needs_votes(&self) -> bool {
+        self.quorum.is_some() || !self.approvers.is_empty()
+    }
+
     /// Whether `when` has this text as a whole string.
     pub(crate) fn quotes(&self, text: &str) -> bool {
         let when = self.when.as_deref().unwrap_or_default();

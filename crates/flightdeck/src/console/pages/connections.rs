@@ -15,9 +15,9 @@ use crate::console::states::Badge;
 use crate::error::Error;
 use crate::oauth::Callback;
 use crate::service::problems::Problem;
-use crate::store::connections::{Connection, State};
 use crate::store::deliveries::{Delivery, Filter};
 use crate::store::tag::Tag;
+use crate::store::upstream_auth::{Connection, State};
 use crate::store::workspaces::{Upstream, Webhook};
 
 /// The words for the upstreams of one plane.

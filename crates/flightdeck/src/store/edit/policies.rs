@@ -28,6 +28,14 @@ impl Edit<'_> {
             return Ok(());
         }
 
+        if let Some(rule) = policies
+            .iter()
+            .find(|it| it.needs_votes() && !before.contains(it))
+        {
+            let what = format!("policy `{}`, with its `approvers` or `quorum`,", rule.id);
+            self.change.refuse_beside_first_release(&what).await?;
+        }
+
         let update = sqlx::query("UPDATE workspaces SET policies = $2 WHERE id = $1");
         update
             .bind(workspace_id)

@@ -6,8 +6,8 @@ use sqlx::types::Json;
 
 use super::Edit;
 use crate::error::Result;
-use crate::store::connections::{State, without_query};
 use crate::store::credentials::Credentials;
+use crate::store::upstream_auth::{State, without_query};
 
 impl Edit<'_> {
     /// Tokens are for one address and one client, so a change of either drops them.

@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 
 use arrestor_rules::audit::kind;
 use arrestor_rules::call::Plane;
-use arrestor_rules::upstream::{Offer, UpstreamSpec, is_same_origin};
+use arrestor_rules::upstream::{HIDDEN_QUERY, Offer, UpstreamSpec, is_same_origin, shown_url};
 use arrestor_rules::upstream_auth::AuthSpec;
 use serde_json::json;
 use sqlx::types::Json;
 
 use super::{Edit, invalid};
 use crate::error::{Error, Result};
-use crate::store::credentials::{Credentials, HIDDEN_QUERY, Kind, Owner, shown_url};
+use crate::store::credentials::{Credentials, Kind, Owner};
 
 /// The words for the upstreams of one plane: their name in a fleet file, and the types of their
 /// audit events.

@@ -76,12 +76,9 @@ impl Edit<'_> {
             Some(_) => (kind::WEBHOOK_UPDATED, '~'),
         };
 
-        // With such a webhook, a replica of the first release could not even store a kill.
-        if !spec.format.is_in_first_release() && self.change.may_have_first_release().await? {
-            return Err(Error::Conflict(format!(
-                "the {format} webhook `{id}` must wait until a minute after the last Flightdeck \
-                 of the first release, or with --keep-first-format, has stopped"
-            )));
+        if !spec.format.is_in_first_release() {
+            let what = format!("the {format} webhook `{id}`");
+            self.change.refuse_beside_first_release(&what).await?;
         }
 
         let has_moved = kept.is_none_or(|kept| kept.url != wanted.url);

@@ -152,6 +152,12 @@ impl Edit<'_> {
         for loss in retention_in(&settings).losses_since(&retention_before) {
             self.add_note(id, &loss);
         }
+        let sets_audit_period = retention_in(&settings).audit != retention_before.audit;
+        if sets_audit_period && self.change.predecessor_keeps_audit(id).await? {
+            let note = "`retention.audit` will cut nothing, since the chains begin with the \
+                records of a deleted workspace that kept them for good";
+            self.add_note(id, note);
+        }
 
         sqlx::query("UPDATE workspaces SET settings = $2 WHERE id = $1 AND settings <> $2")
             .bind(id)

@@ -10,9 +10,10 @@ use arrestor_rules::audit::ChainId;
 
 use super::block::{StoredBlock, select_blocks};
 use super::chains::{NewRecord, insert_rows};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::store::Store;
 use crate::store::change::Change;
+use crate::store::listing::Paging;
 
 /// A running replica of the first release is seen every two seconds.
 const QUIET_TIME: Duration = Duration::from_mins(1);
@@ -34,6 +35,30 @@ impl Store {
             return Ok(());
         }
         self.leave_first_format_after(QUIET_TIME).await
+    }
+
+    /// Names each thing that would keep the first release from storing its workspace's kills.
+    pub async fn warn_of_obstacles_to_rollback(&self) -> Result<()> {
+        let mut obstacles = Vec::new();
+        for webhook in self.webhooks(None, &Paging::ALL).await?.items {
+            if !webhook.format.is_in_first_release() {
+                obstacles.push((webhook.workspace_id, format!("webhook `{}`", webhook.id)));
+            }
+        }
+        for workspace in self.workspaces(None, &Paging::ALL).await?.items {
+            for rule in workspace.rules().unwrap_or_default() {
+                if rule.needs_votes() {
+                    obstacles.push((workspace.id.clone(), format!("policy `{}`", rule.id)));
+                }
+            }
+        }
+        for (workspace, what) in obstacles {
+            tracing::warn!(
+                workspace,
+                "the first release cannot read {what}, so remove it before a rollback"
+            );
+        }
+        Ok(())
     }
 
     /// Switches to blocks in a database that no other process can be using.
@@ -107,10 +132,21 @@ impl Store {
 }
 
 impl Change<'_> {
-    /// Whether a replica of the first release may be running, or may come back.
-    pub async fn may_have_first_release(&mut self) -> Result<bool> {
-        let query =
-            sqlx::query_scalar("SELECT first_release_seen_at IS NOT NULL FROM storage_state");
-        Ok(query.fetch_one(&mut *self.sql).await?)
+    /// Refuses to store `what` while a replica of the first release runs, or may come back. That
+    /// could not read it, and would then fail to store its workspace's kills.
+    pub async fn refuse_beside_first_release(&mut self, what: &str) -> Result<()> {
+        // Such a replica shows itself every two seconds.
+        let query = sqlx::query_scalar(
+            "SELECT coalesce(first_release_seen_at > now() - interval '10 seconds', false)
+             FROM storage_state",
+        );
+        let is_running: bool = query.fetch_one(&mut *self.sql).await?;
+        if is_running {
+            return Err(Error::Conflict(format!(
+                "{what} must wait until 10 s after the last Flightdeck of the first release, \
+                 or with --keep-first-format, has stopped"
+            )));
+        }
+        Ok(())
     }
 }

@@ -21,7 +21,7 @@ use sqlx::types::Json;
 use tokio::time::Instant;
 
 use super::Store;
-use super::settings::settings_under;
+use super::settings::{retention_in, settings_under};
 use crate::error::{Error, Result};
 
 const ROWS_PER_STEP: i64 = 2000;
@@ -67,6 +67,9 @@ struct Workspace {
     settings: Json<Overrides>,
     /// Whether content was erased in it lately, some of which may have been in use.
     has_new_erasure: bool,
+    /// If a deleted workspace had its id: when this one started, and the other's settings.
+    started_at: Option<Time>,
+    deleted_settings: Option<Json<Overrides>>,
 }
 
 impl Workspace {
@@ -75,6 +78,25 @@ impl Workspace {
         let settings = settings_under("retention.", &self.settings);
         let unreadable = || Error::Internal("this release cannot read its retention".into());
         Ok(settings.ok_or_else(unreadable)?.retention)
+    }
+
+    /// What a deleted workspace with the same id has left expires as it would have.
+    fn retention_of_predecessor(&self) -> Retention {
+        let settings = self.deleted_settings.as_ref();
+        settings.map(|it| retention_in(it)).unwrap_or_default()
+    }
+
+    /// A chain is cut from its start, so no record expires before the predecessor's have.
+    fn audit_period(&self, own: Option<Duration>, now: Time) -> Option<Duration> {
+        let Some(started_at) = self.started_at else {
+            return own;
+        };
+        let inherited = self.retention_of_predecessor().audit?;
+        let since_start = (now - started_at).to_std().unwrap_or_default();
+        if inherited >= since_start {
+            return Some(inherited);
+        }
+        Some(own.map_or(since_start, |own| own.min(since_start)))
     }
 
     fn caps_sessions(&self) -> bool {
@@ -138,12 +160,15 @@ impl Sweeper {
 
         let query = sqlx::query_as(
             "SELECT id, settings, id IN (SELECT workspace_id FROM erasures
-                 WHERE erased_at > now() - interval '10 minutes') AS has_new_erasure
-             FROM (SELECT workspace_id AS id, coalesce(own.settings, deleted.settings, '{}') AS settings
+                 WHERE erased_at > now() - interval '10 minutes') AS has_new_erasure,
+                 (SELECT started_at FROM workspace_starts WHERE workspace_id = id), deleted_settings
+             FROM (SELECT workspace_id AS id, coalesce(own.settings, deleted.settings, '{}') AS settings,
+                       deleted.settings AS deleted_settings
                    FROM audit_chains LEFT JOIN workspaces own ON own.id = workspace_id
                        LEFT JOIN deleted_workspaces deleted ON deleted.id = workspace_id
                    WHERE chain = 'main') known
              WHERE settings ?| '{capture.content, retention.content, retention.calls, retention.audit}'
+                 OR deleted_settings <> '{}'
                  OR EXISTS (SELECT FROM captured_content WHERE workspace_id = id OFFSET 0)
                  OR id IN (SELECT workspace_id FROM erasures UNION SELECT workspace_id FROM ledger_cuts)",
         );
@@ -169,7 +194,9 @@ impl Store {
         // Approvals have no index by workspace. Once the oldest are done, only those are looked at
         // that may have ended or expired since.
         let approvals_from = |period: Option<Duration>| {
-            has_caught_up.then(|| now - period.unwrap_or_default() - APPROVALS_LOOK_BACK)
+            let done_until =
+                has_caught_up.then(|| now - period.unwrap_or_default() - APPROVALS_LOOK_BACK);
+            done_until.max(workspace.started_at)
         };
         let content_before = now - retention.of_captured_content();
         let arguments_before = retention.content.map(|period| now - period);
@@ -185,8 +212,24 @@ impl Store {
                     .await,
             );
         }
+        if let Some(started_at) = workspace.started_at {
+            let inherited = workspace.retention_of_predecessor();
+            if let Some(period) = inherited.content {
+                steps.push(
+                    self.expire_arguments(id, started_at.min(now - period))
+                        .await,
+                );
+            }
+            if let Some(period) = inherited.calls {
+                steps.push(
+                    self.delete_approvals(id, None, started_at.min(now - period))
+                        .await,
+                );
+            }
+        }
+        let audit_period = workspace.audit_period(retention.audit, now);
         // The first release would export a cut chain as a broken one, and takes no projection lock.
-        let waits_for_upgrade = retention.calls.or(retention.audit).is_some();
+        let waits_for_upgrade = retention.calls.or(audit_period).is_some();
         if waits_for_upgrade && self.keeps_first_format().await? {
             return any_has_more(steps);
         }
@@ -197,7 +240,7 @@ impl Store {
                 steps.push(self.relist_sessions(id).await);
             }
         }
-        if let Some(period) = retention.audit {
+        if let Some(period) = audit_period {
             steps.push(self.cut_chains(id, period, now).await);
         }
         steps.push(self.delete_cut_records(id).await);

@@ -5,8 +5,8 @@ use arrestor_rules::refusal::Refusal;
 use bytes::Bytes;
 use http::Request;
 
+use super::Requester;
 use super::{CancelNotice, HttpClient, Reply, SecondTry};
-use crate::auth::PrincipalId;
 use crate::dispatch::flight::{FlightEvent, FlightState};
 use crate::dispatch::relay::{Piece, Source};
 use crate::limits::BufferLease;
@@ -15,7 +15,7 @@ use crate::upstream::Upstream;
 pub struct MessageSource<'a> {
     http: &'a HttpClient,
     upstream: &'a Upstream,
-    principal: PrincipalId,
+    requester: Requester<'a>,
     /// `None` once it is sent.
     request: Option<Request<Bytes>>,
     /// The reply, if it is a stream.
@@ -29,13 +29,13 @@ impl<'a> MessageSource<'a> {
     pub fn new(
         http: &'a HttpClient,
         upstream: &'a Upstream,
-        principal: PrincipalId,
+        requester: Requester<'a>,
         request: Request<Bytes>,
     ) -> Self {
         Self {
             http,
             upstream,
-            principal,
+            requester,
             request: Some(request),
             stream: None,
             cancel_notice: None,
@@ -72,7 +72,7 @@ impl<'a> MessageSource<'a> {
     ) -> Result<Piece, Refusal> {
         let mut reply = self
             .http
-            .send(self.upstream, self.principal, request)
+            .send(self.upstream, self.requester, request)
             .await?;
         if !takes_streams || !reply.is_stream() {
             let body = reply.read_whole().await?;

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use arrestor_net::outbound::{Egress, SendError};
-use arrestor_rules::call::Plane;
+use arrestor_rules::call::{Plane, SessionId};
 use arrestor_rules::refusal::Refusal;
 use bytes::Bytes;
 use http::{Request, Response, StatusCode};
@@ -21,10 +21,10 @@ use reply::Reply;
 pub use second_try::SecondTry;
 use tokio::time::timeout;
 
-use crate::auth::PrincipalId;
+use crate::admission::Controls;
+use crate::auth::Principal;
 use crate::background;
 use crate::limits::Buffers;
-use crate::link::Link;
 use crate::upstream::Upstream;
 
 /// How long a request may take whose reply nobody needs.
@@ -36,27 +36,37 @@ type Outbound = arrestor_net::outbound::Outbound;
 pub struct HttpClient {
     outbound: Outbound,
     buffers: Arc<Buffers>,
-    link: Arc<Link>,
+    controls: Arc<Controls>,
+}
+
+/// On whose behalf a request is sent.
+#[derive(Clone, Copy)]
+pub struct Requester<'a> {
+    pub principal: &'a Principal,
+    pub session: Option<&'a SessionId>,
 }
 
 impl HttpClient {
-    pub fn new(egress: &Egress, buffers: Arc<Buffers>, link: Arc<Link>) -> Self {
+    pub fn new(egress: &Egress, buffers: Arc<Buffers>, controls: Arc<Controls>) -> Self {
         Self {
             outbound: Outbound::new(egress.clone()),
             buffers,
-            link,
+            controls,
         }
     }
 
-    /// Sends a request so that it runs once at most. The memory for its reply counts against `principal`.
+    /// Sends a request so that it runs once at most. The memory for its reply counts against
+    /// the requester.
     pub async fn send<'a>(
         &'a self,
         upstream: &'a Upstream,
-        principal: PrincipalId,
+        requester: Requester<'_>,
         request: Request<Bytes>,
     ) -> Result<Reply<'a>, Refusal> {
         let response = match &upstream.token {
-            Some(token) => Box::pin(self.send_with_token(upstream, token, request)).await?,
+            Some(token) => {
+                Box::pin(self.send_with_token(upstream, token, requester, request)).await?
+            }
             None => self.send_once(upstream, request).await?,
         };
 
@@ -65,13 +75,12 @@ impl HttpClient {
         let status = response.status();
         let refuses_gateway = matches!(status, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN);
         if refuses_gateway && upstream.plane != Plane::Llm {
-            let field = if upstream.token.is_some() {
-                "auth"
-            } else {
-                "headers"
+            let advice = match upstream.token {
+                Some(_) => "check its `auth`",
+                None => "check its `headers`, or give it an `auth` if it takes OAuth tokens",
             };
             return Err(upstream.failed(format_args!(
-                "refused the gateway with HTTP {status}; check its `{field}`"
+                "refused the gateway with HTTP {status}; {advice}"
             )));
         }
         if status.is_redirection() {
@@ -79,7 +88,12 @@ impl HttpClient {
                 "answered HTTP {status}; redirects are not followed, so check its `url`"
             )));
         }
-        Ok(Reply::new(upstream, &self.buffers, principal, response))
+        Ok(Reply::new(
+            upstream,
+            &self.buffers,
+            requester.principal.id,
+            response,
+        ))
     }
 
     async fn send_once(

@@ -2,14 +2,14 @@
 
 use arrestor_rules::configuration::AccessToken;
 use arrestor_rules::digest::Digest;
-use arrestor_rules::refusal::Refusal;
+use arrestor_rules::refusal::{Cause, Refusal};
 use arrestor_rules::upstream::upstream_header;
 use arrestor_wire::RefusedToken;
 use bytes::Bytes;
 use http::{Request, Response, StatusCode};
 use hyper::body::Incoming;
 
-use super::HttpClient;
+use super::{HttpClient, Requester};
 use crate::link::{self, Client};
 use crate::upstream::{RenewedToken, Upstream};
 
@@ -27,15 +27,17 @@ impl HttpClient {
         &self,
         upstream: &Upstream,
         token: &RenewedToken,
-        mut request: Request<Bytes>,
+        requester: Requester<'_>,
+        request: Request<Bytes>,
     ) -> Result<Response<Incoming>, Refusal> {
         let AccessToken { value, problem } = token.first().await;
         let Some(sent) = value else {
             let why = problem.unwrap_or_else(|| "its first access token has not come yet".into());
             return Err(upstream.unreachable(why));
         };
-        authorize(&mut request, &sent);
-        let response = self.send_once(upstream, request.clone()).await?;
+        let response = self
+            .send_unless_stopped(upstream, &sent, requester, request.clone())
+            .await?;
         if response.status() != StatusCode::UNAUTHORIZED {
             return Ok(response);
         }
@@ -45,12 +47,32 @@ impl HttpClient {
         match (next.value, next.problem) {
             (Some(value), _) if value != sent => {
                 drop(response);
-                authorize(&mut request, &value);
-                self.send_once(upstream, request).await
+                self.send_unless_stopped(upstream, &value, requester, request)
+                    .await
             }
             (_, Some(problem)) => Err(upstream.unreachable(problem)),
             (_, None) => Ok(response),
         }
+    }
+
+    /// A kill may have come while the request waited for its token.
+    async fn send_unless_stopped(
+        &self,
+        upstream: &Upstream,
+        token: &str,
+        requester: Requester<'_>,
+        mut request: Request<Bytes>,
+    ) -> Result<Response<Incoming>, Refusal> {
+        let containment = &self.controls.gate.containment;
+        if let Err(stop) = containment.unless_stopped(requester.principal, requester.session, drop)
+        {
+            return Err(Cause::UpstreamUnreachable.saying(format_args!(
+                "The call was stopped while it waited for an access token: {}",
+                stop.message
+            )));
+        }
+        authorize(&mut request, token);
+        self.send_once(upstream, request).await
     }
 
     async fn report_refusal(&self, upstream: &Upstream, token: &RenewedToken, refused: &str) {
@@ -62,7 +84,7 @@ impl HttpClient {
         };
         let rpc =
             |mut client: Client| async move { client.report_refused_token(report.clone()).await };
-        if let Err(error) = self.link.ask(link::TIMEOUT, rpc).await {
+        if let Err(error) = self.controls.link.ask(link::TIMEOUT, rpc).await {
             tracing::debug!("cannot ask for a new access token: {error:#}");
         }
     }

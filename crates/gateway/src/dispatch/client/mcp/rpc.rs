@@ -13,6 +13,7 @@ use uuid::Uuid;
 
 use super::McpClient;
 use crate::dispatch::client::Reply;
+use crate::dispatch::client::Requester;
 use crate::heavy;
 use crate::limits::BufferLease;
 use crate::upstream::jsonrpc::{RpcError, RpcResponse, UpstreamMessage};
@@ -165,9 +166,13 @@ impl McpClient {
     }
 
     pub(super) async fn send(&self, request: Request<Bytes>) -> Result<Reply<'_>, Refusal> {
+        let requester = Requester {
+            principal: &self.principal,
+            session: self.caller.session.as_ref(),
+        };
         self.dispatcher
             .http
-            .send(self.upstream(), self.principal.id, request)
+            .send(self.upstream(), requester, request)
             .await
     }
 

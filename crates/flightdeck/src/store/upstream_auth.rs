@@ -17,7 +17,7 @@ use super::change::{Change, event, with_reason};
 use super::credentials::{Credentials, Kind, Owner};
 use super::{Store, Versions};
 use crate::error::{Error, Result};
-use crate::oauth::{Attempt, Tokens};
+use crate::oauth::{ConnectAttempt, Tokens};
 
 const ATTEMPT_LIFETIME: Duration = Duration::from_mins(10);
 const ATTEMPT_CONTEXT: &[u8] = b"attempt to connect";
@@ -163,7 +163,7 @@ impl Store {
     }
 
     /// Keeps an attempt to connect until its browser comes back. It replaces any earlier one.
-    pub async fn keep_attempt(&self, state: &str, attempt: &Attempt) -> Result<()> {
+    pub async fn keep_attempt(&self, state: &str, attempt: &ConnectAttempt) -> Result<()> {
         let plain = serde_json::to_vec(attempt).expect("it is text");
         let update = sqlx::query(
             "UPDATE upstream_connections
@@ -181,7 +181,7 @@ impl Store {
     }
 
     /// Finds the attempt that a callback belongs to, if it is still open.
-    pub async fn attempt(&self, state: &str) -> Result<Option<Attempt>> {
+    pub async fn attempt(&self, state: &str) -> Result<Option<ConnectAttempt>> {
         let query = sqlx::query_scalar(
             "SELECT sealed_attempt FROM upstream_connections
              WHERE attempt_digest = $1 AND attempt_ends_at > now()",
@@ -206,7 +206,7 @@ impl Store {
     pub async fn connect(
         &self,
         state: &str,
-        attempt: &Attempt,
+        attempt: &ConnectAttempt,
         tokens: &Tokens,
     ) -> Result<Versions> {
         let upstream = &attempt.upstream;
