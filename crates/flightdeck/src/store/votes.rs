@@ -42,6 +42,13 @@ pub struct Ballot {
     votes: Vec<(String, Voter)>,
 }
 
+/// The refusal of a second vote by someone who has voted under this name.
+pub fn has_agreed(name: &str) -> Error {
+    Error::Conflict(format!(
+        "you have agreed already, as {name}, and each person counts once"
+    ))
+}
+
 fn read_sent<T: DeserializeOwned>(json: &str) -> Result<T> {
     serde_json::from_str(json).map_err(|why| Error::Invalid(why.to_string()))
 }
@@ -113,9 +120,7 @@ impl Ballot {
         }
         for (name, earlier) in &self.votes {
             if earlier.aliases.is_same_person(&voter.aliases) {
-                return Err(Error::Conflict(format!(
-                    "you have agreed already, as {name}, and each person counts once"
-                )));
+                return Err(has_agreed(name));
             }
         }
         Ok(())

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use arrestor_rules::json::Outline;
+use arrestor_rules::quorum::Progress;
 use arrestor_rules::text::excerpt;
 use chrono::TimeDelta;
 
@@ -15,6 +16,7 @@ use crate::service::approvals::{Choices, Outlines};
 use crate::store::approval_lists::{Filter, Sort};
 use crate::store::approvals::{Approval, Status};
 use crate::store::calls::{self, Call};
+use crate::store::votes::has_agreed;
 
 const QUEUE_PAGE_SIZE: usize = 20;
 const PRECEDING_CALLS: usize = 4;
@@ -43,6 +45,29 @@ impl Approval {
 }
 
 impl Card {
+    /// How many votes it may take to meet every requirement.
+    fn most_votes(&self) -> usize {
+        let requirements = self.approval.requirements.iter();
+        requirements.map(|it| it.requirement.quorum as usize).sum()
+    }
+
+    /// What a requirement waits for before anyone has voted.
+    fn longest_wait(progress: &Progress) -> String {
+        let requirement = progress.requirement.clone();
+        let untouched = Progress {
+            missing: requirement.quorum,
+            waiting_for: requirement.approvers.clone(),
+            requirement,
+        };
+        untouched.in_words()
+    }
+
+    /// Why the reader cannot approve, or why they will not be able to once they have.
+    fn longest_refusal(&self, request: &PageRequest) -> String {
+        let after_voting = || has_agreed(&request.service.actor.name).to_string();
+        as_sentence(&self.choices.refusal.clone().unwrap_or_else(after_voting))
+    }
+
     /// Names the call for the notice about its decision.
     fn subject(&self) -> String {
         let call = &self.approval.subject;
