@@ -266,6 +266,12 @@ class TestOwnCalls:
         assert result_of_vote(erin, held.id) == 403
         assert result_of_vote(finance.signed_on("fred", "finance"), held.id) == "approved"
 
+    def test_a_users_token_is_known_by_the_id_of_an_earlier_sign_on(self, finance: Finance) -> None:
+        finance.enforce(rule("alice", "bob"))
+        finance.signed_on("alice")
+        held = finance.hold(finance.agent_with_token({"sub": Vendor().subject(Account("alice@example.com"))}))
+        assert finance.results(held.id, "alice", "bob") == [403, "approved"]
+
     def test_an_approver_may_deny_their_own_call(self, finance: Finance) -> None:
         finance.enforce(rule("alice", "bob"))
         held = finance.hold(finance.agent("Alice@example.com"))

@@ -296,6 +296,14 @@ class TestEndingSignIns:
         assert colleague.is_signed_in
         assert "oidc.roles" in standard.refusal(Account("joe@example.com", groups=[]))
 
+    def test_an_address_alone_also_ends_those_in_which_it_is_not_trusted(
+        self, fleet: Fleet, standard: SignOn
+    ) -> None:
+        account = Account("liz@example.com", groups=["support"])
+        browsers = [standard.sign_in(account), standard.sign_in(replace(account, is_verified=False))]
+        fleet.owner.send("DELETE", "sign-ins?name=liz@example.com")
+        assert [browser.is_signed_in for browser in browsers] == [False, False]
+
     def test_a_tokens_sign_in_ends_and_the_token_stays(self, fleet: Fleet) -> None:
         token = add_token(fleet.owner, "pager", "developer", "acme")
         browser = Person.with_token(fleet.flightdeck, token)

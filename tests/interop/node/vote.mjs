@@ -95,6 +95,8 @@ async function vote(alice, bob) {
   await bob.sees(APPROVERS[1], firstCard(bob).locator(".votes"));
   places.push(await topOfSecondCard(bob));
   await looksAt(bob, "two-votes");
+  const votes = firstCard(bob).locator(".votes");
+  assert(await votes.evaluate((it) => it.scrollHeight <= it.clientHeight + 1), "a voter is out of sight");
 
   await bob.taps(bob.button("Deny", `${session}-2`));
   assert.equal((await nextRefund.answer).status, 403);
