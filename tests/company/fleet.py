@@ -16,6 +16,7 @@ import json
 import secrets
 import signal
 import ssl
+import subprocess
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
@@ -29,7 +30,7 @@ from benchmark.processes import reserve_port, wait_for
 from compatibility.admin import COOKIE, Admin
 from compatibility.agent import Agent
 from compatibility.deployment import Site, new_site, wait_until_ready
-from compatibility.postgres import DATABASE, Postgres
+from compatibility.postgres import DATABASE, Postgres, program
 from compatibility.upstream import Upstream, handler_for
 from deploy.machine import ARRESTOR, http, listens, run, variables
 from harness.background import in_background
@@ -213,6 +214,18 @@ class Fleet:
     def sql(self, statements: str) -> list[str]:
         """Returns the rows, with `|` between their columns."""
         return self._postgres.sql(statements, self._database)
+
+    @contextmanager
+    def locked_chains(self, workspace: str) -> Iterator[None]:
+        """Another session holds the locks of the workspace's audit chains, as a long change would."""
+        psql = [str(program("psql")), "--no-psqlrc", "--quiet", "--no-align", "--tuples-only"]
+        lock = f"SELECT 'locked' FROM audit_chains WHERE workspace_id = '{workspace}' FOR UPDATE"
+        pipe = subprocess.PIPE
+        with subprocess.Popen([*psql, self.database_url], stdin=pipe, stdout=pipe, text=True) as session:
+            assert session.stdin and session.stdout
+            print(f"BEGIN; {lock};", file=session.stdin, flush=True)
+            assert session.stdout.readline() == "locked\n"
+            yield
 
 
 def tool_in_background(

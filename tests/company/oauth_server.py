@@ -4,7 +4,6 @@ The same tokens open a model at /v1 and an agent at /agent. It runs in a thread,
 its fields directly.
 """
 
-import json
 import socket
 import threading
 from collections.abc import Awaitable, Callable, Iterator
@@ -25,6 +24,15 @@ from starlette.types import Receive, Scope, Send
 
 from .oauth_provider import SCOPE, Provider
 from .oauth_token_endpoint import TokenEndpoint
+
+RESOURCE_METADATA_PATH = "/.well-known/oauth-protected-resource/mcp"
+ISSUER_METADATA_PATH = "/.well-known/oauth-authorization-server"
+# Where an issuer with the path /tenant may publish its metadata.
+TENANT_METADATA_PATHS = [
+    "/.well-known/oauth-authorization-server/tenant",
+    "/.well-known/openid-configuration/tenant",
+    "/tenant/.well-known/openid-configuration",
+]
 
 CONSENT_PAGE = """<!doctype html>
 <html lang="en">
@@ -52,6 +60,7 @@ class ProtectedServer:
         self.resource_metadata: dict[str, object] = {}
         self.issuer_metadata: dict[str, object] = {"authorization_response_iss_parameter_supported": True}
         self.has_resource_metadata = True
+        self._issuer_metadata_path = ISSUER_METADATA_PATH
 
         self.paths: list[str] = []
         self.authorization_headers: list[str] = []
@@ -63,13 +72,21 @@ class ProtectedServer:
         self._sdk.routes.append(protected("/agent", answer_as_agent))
         self._sdk.routes.append(protected("/agent/.well-known/agent-card.json", show_agent_card))
         routes = [
-            Route("/.well-known/oauth-protected-resource/mcp", self._show_resource_metadata),
-            Route("/.well-known/oauth-authorization-server", self._show_issuer_metadata),
+            Route(RESOURCE_METADATA_PATH, self._show_resource_metadata),
+            Route(ISSUER_METADATA_PATH, self._show_issuer_metadata),
+            *[Route(path, self._show_issuer_metadata) for path in TENANT_METADATA_PATHS],
             Route("/consent", self._ask_for_consent, methods=["GET", "POST"]),
             Route("/token", self.token_endpoint.answer, methods=["POST"]),
             Mount("/", self._sdk),
         ]
         self._app = Starlette(routes=routes, lifespan=lambda _: self._mcp.session_manager.run())
+
+    def move_issuer_to_tenant(self, metadata_path: str) -> None:
+        """Its issuer gets the path /tenant, and has its metadata only at `metadata_path`."""
+        self.provider.issuer = f"{self.origin}/tenant"
+        self.resource_metadata["authorization_servers"] = [self.provider.issuer]
+        self.issuer_metadata["issuer"] = self.provider.issuer
+        self._issuer_metadata_path = metadata_path
 
     def _new_mcp_server(self, verifier: TokenVerifier | None) -> MCPServer[Any]:
         settings = {
@@ -109,18 +126,21 @@ class ProtectedServer:
             answer = await client.request(request.method, url, headers=request.headers.raw, content=body)
         return Response(answer.content, answer.status_code, answer.headers)
 
-    async def _show_changed(self, request: Request, changes: dict[str, object]) -> Response:
-        original = await self._ask_sdk(request)
-        document = json.loads(bytes(original.body)) | changes
+    async def _show_changed(self, path: str, changes: dict[str, object]) -> Response:
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(self._sdk)) as client:
+            original = await client.get(self.origin + path)
+        document = original.json() | changes
         return JSONResponse({name: value for name, value in document.items() if value is not None})
 
     async def _show_resource_metadata(self, request: Request) -> Response:
         if not self.has_resource_metadata:
             return Response(status_code=404)
-        return await self._show_changed(request, self.resource_metadata)
+        return await self._show_changed(RESOURCE_METADATA_PATH, self.resource_metadata)
 
     async def _show_issuer_metadata(self, request: Request) -> Response:
-        return await self._show_changed(request, self.issuer_metadata)
+        if request.url.path != self._issuer_metadata_path:
+            return Response(status_code=404)
+        return await self._show_changed(ISSUER_METADATA_PATH, self.issuer_metadata)
 
     async def _ask_for_consent(self, request: Request) -> Response:
         if request.method == "GET":

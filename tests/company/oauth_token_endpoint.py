@@ -29,8 +29,11 @@ class TokenEndpoint:
         # While this is clear, tokens are issued but the answers are kept back.
         self.may_answer = threading.Event()
         self.may_answer.set()
+        # This is laid over an answer to client credentials. None removes a member.
+        self.answer_changes: dict[str, object] = {}
 
         self.forms: list[dict[str, str]] = []
+        self.queries: list[str] = []
         self.open_requests = 0
         self.most_open_requests = 0
 
@@ -50,6 +53,7 @@ class TokenEndpoint:
         await request.body()
         form = {name: str(value) for name, value in (await request.form()).items()}
         self.forms.append(form)
+        self.queries.append(request.url.query)
         if self.is_down_for_refreshes and form.get("grant_type") == "refresh_token":
             return PlainTextResponse("Back soon", 503)
         if "authorization" in request.headers and "client_secret" in form:
@@ -64,4 +68,5 @@ class TokenEndpoint:
         if form.get("grant_type") != "client_credentials":
             return await self._ask_sdk(request)
         token = self._provider.exchange_client_credentials(client.client_id, form.get("scope", "").split())
-        return JSONResponse(token.model_dump(exclude_none=True))
+        answer = token.model_dump() | self.answer_changes
+        return JSONResponse({name: value for name, value in answer.items() if value is not None})

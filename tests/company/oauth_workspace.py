@@ -15,8 +15,10 @@ from compatibility.admin import Admin, Browser
 from compatibility.agent import code
 from compatibility.postgres import program
 from deploy.machine import ARRESTOR, attempt, http, run
+from receivers.opsgenie import Opsgenie
+from receivers.server import PATHS, Vendors, handler_for
 
-from .fleet import Fleet, wait_until
+from .fleet import Fleet, serve_http, wait_until
 
 # The usual address of a test's servers. A workspace role can name no other on loopback.
 OPEN_TO_WORKSPACE_ROLES = {"outbound": {"allow-cidrs": ["127.0.0.1/32"]}}
@@ -48,6 +50,20 @@ class Workspace:
 
     def attempt_import(self, fields: Mapping[str, object]) -> httpx.Response:
         return self.fleet.owner.attempt("POST", "config/import", {"workspaces": [{"id": self.id, **fields}]})
+
+    def add_opsgenie(self) -> Opsgenie:
+        """It gets an alert when an upstream needs attention, until that is connected."""
+        vendors = Vendors(secrets.token_hex(16), record=lambda _: None)
+        port = serve_http(handler_for(vendors), self.fleet.cleanup)
+        webhook = {
+            "id": "on-call",
+            "format": "opsgenie",
+            "url": f"http://127.0.0.1:{port}{PATHS['opsgenie']}",
+            "token": vendors.opsgenie.key,
+            "events": ["UPSTREAM_NEEDS_ATTENTION", "UPSTREAM_CONNECTED"],
+        }
+        succeeded(self.attempt_import({"webhooks": [webhook]}))
+        return vendors.opsgenie
 
     def run_apply(self, fleet_file: str, *flags: str, **variables: str) -> subprocess.CompletedProcess[str]:
         file = self.fleet.directory / f"{self.id}.yaml"

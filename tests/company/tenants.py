@@ -55,6 +55,14 @@ class Tenant:
         """Returns the answer's code."""
         return code(ask_for_local_call(self.agent.in_session(session), "read", {}, "priced-model"))
 
+    def denied_approval(self) -> str:
+        """Its agent has heard the denial, so it has ended."""
+        agent = self.agent.in_session(f"denied-{secrets.token_hex(4)}")
+        approval = approval_id(agent.tool("refund", amount=40))
+        self.admin.post(f"approvals/{approval}/resolve?action=deny")
+        expect(agent.tool("refund", amount=40), "mcp_approval_denied")
+        return approval
+
     def await_shipping(self) -> None:
         """A gateway ships its events in order, so the last call is listed last."""
         session = f"last-{secrets.token_hex(4)}"

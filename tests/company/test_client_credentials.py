@@ -1,7 +1,9 @@
 """Upstreams of every plane whose tokens come from a client's id and secret."""
 
 import json
+import time
 from collections.abc import Iterator
+from datetime import datetime
 
 import pytest
 from compatibility.agent import code, expect
@@ -145,6 +147,62 @@ def test_tokens_are_renewed_without_a_call(workspace: Workspace, server: Protect
     expect(workspace.look_up(), "ok")
 
 
+def test_a_tokens_life_may_be_a_text(workspace: Workspace, server: ProtectedServer) -> None:
+    server.token_endpoint.answer_changes["expires_in"] = "600"
+    before = time.time()
+
+    succeeded(workspace.put_server(server.url, auth_for(server)))
+
+    expect(workspace.look_up(), "ok")
+    expiry = datetime.fromisoformat(workspace.connection()["expiresAt"]).timestamp()
+    assert before <= expiry - 600 <= time.time()
+
+
+def test_a_tokens_life_may_be_missing(workspace: Workspace, server: ProtectedServer) -> None:
+    server.token_endpoint.answer_changes["expires_in"] = None
+
+    succeeded(workspace.put_server(server.url, auth_for(server)))
+
+    expect(workspace.look_up(), "ok")
+    connection = workspace.connection()
+    assert (connection["state"], connection["expiresAt"]) == ("connected", None)
+    assert len(server.provider.grants) == 1
+
+
+def test_a_disabled_workspace_gets_no_tokens(
+    fleet: Fleet, workspace: Workspace, server: ProtectedServer
+) -> None:
+    server.provider.token_seconds = 1
+    succeeded(workspace.put_server(server.url, auth_for(server)))
+    workspace.wait_for_state("connected")
+
+    fleet.owner.post(f"{workspace.path}/disable")
+    overdue = f"""SELECT id FROM upstream_connections
+        WHERE workspace_id = '{workspace.id}' AND lease IS NULL AND renew_at < now()"""
+    wait_until("its renewal to be overdue", lambda: fleet.sql(overdue))
+    tokens_so_far = len(server.provider.grants)
+
+    # The round that gets another workspace its token would have renewed this one's too.
+    with serve_protected() as other_server, new_workspace(fleet) as other:
+        other_server.provider.add_client("arrestor", SECRET, "client_secret_basic")
+        succeeded(other.put_server(other_server.url, auth_for(other_server)))
+        other.wait_for_state("connected")
+    assert len(server.provider.grants) == tokens_so_far
+
+    server.provider.token_seconds = 3600
+    fleet.owner.post(f"{workspace.path}/enable")
+    workspace.wait_until_calls_pass()
+
+
+def test_auth_may_be_in_camel_case(workspace: Workspace, server: ProtectedServer) -> None:
+    auth = auth_for(server, {"token-url": None, "client-id": None, "client-secret": None})
+    auth |= {"tokenUrl": server.token_url, "clientId": "arrestor", "clientSecret": SECRET}
+
+    succeeded(workspace.put_server(server.url, auth))
+
+    expect(workspace.look_up(), "ok")
+
+
 def test_a_client_that_must_authenticate_in_the_body(workspace: Workspace, server: ProtectedServer) -> None:
     server.provider.add_client("arrestor", SECRET, "client_secret_post")
 
@@ -169,6 +227,16 @@ def test_a_wrong_secret_is_reported_once_and_mended_by_the_right_one(
     expect(workspace.look_up(), "ok")
     assert workspace.unconnected_upstreams() == []
     assert len(workspace.events("UPSTREAM_NEEDS_ATTENTION")) == 1
+
+
+def test_an_alert_closes_once_the_secret_is_corrected(workspace: Workspace, server: ProtectedServer) -> None:
+    alerts = workspace.add_opsgenie()
+    succeeded(workspace.put_server(server.url, auth_for(server, {"client-secret": "a-mistyped-secret"})))
+    wait_until("an alert", lambda: alerts.open_aliases)
+
+    succeeded(workspace.put_server(server.url, auth_for(server)))
+
+    wait_until("the alert to close", lambda: not alerts.open_aliases, seconds=20)
 
 
 @pytest.mark.parametrize("method", ["client_secret_basic", "client_secret_post"])
@@ -234,6 +302,23 @@ def test_an_export_applies_again_without_changes(workspace: Workspace, server: P
     assert len(server.provider.grants) == 3
 
 
+def test_the_query_of_a_token_url_stays_secret(workspace: Workspace, server: ProtectedServer) -> None:
+    auth = auth_for(server, {"token-url": f"{server.token_url}?code=hidden-code"})
+    succeeded(workspace.put_server(server.url, auth))
+    expect(workspace.look_up(), "ok")
+
+    export = workspace.export()
+    assert f"{server.token_url}?***" in export
+    assert workspace.run_apply(export, "--check").returncode == 0
+    assert workspace.run_apply(export).returncode == 0
+    assert workspace.export() == export
+
+    server.provider.revoke_access_tokens()
+    expect(workspace.look_up(), "ok")
+    assert server.token_endpoint.queries == ["code=hidden-code"] * 2
+    assert workspace.places_that_reveal(["hidden-code"]) == []
+
+
 def test_a_check_finds_changed_credentials(workspace: Workspace, server: ProtectedServer) -> None:
     apply_fleet_file(workspace, server)
     applied = variables_for(workspace, server)
@@ -268,6 +353,21 @@ def test_mistakes_in_auth_are_named(workspace: Workspace, server: ProtectedServe
         assert named in message_of(refusal), changes
         assert SECRET not in refusal.text
     assert server.paths == []
+
+
+@pytest.mark.parametrize("way", ["route", "file"])
+def test_a_bare_type_as_auth_is_shown_its_form(
+    workspace: Workspace, server: ProtectedServer, way: str
+) -> None:
+    fields = {"id": "billing", "url": server.url, "auth": "oauth"}
+
+    if way == "route":
+        refusal = workspace.admin.attempt("POST", f"{workspace.path}/mcp-servers", fields)
+    else:
+        refusal = workspace.attempt_import({"mcp-servers": [fields]})
+
+    assert refusal.status_code == 400
+    assert "{type: oauth}" in message_of(refusal)
 
 
 def test_auth_must_suit_its_upstream(workspace: Workspace, server: ProtectedServer) -> None:

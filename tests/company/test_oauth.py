@@ -8,11 +8,12 @@ from compatibility.admin import Browser
 from compatibility.agent import code, expect
 from compatibility.postgres import Postgres
 from deploy.machine import http
+from harness.background import in_background
 
 from .fleet import Fleet, new_fleet, wait_until
 from .oauth_oidc_provider import OidcProvider
 from .oauth_provider import SCOPE
-from .oauth_server import ProtectedServer, serve_protected
+from .oauth_server import TENANT_METADATA_PATHS, ProtectedServer, serve_protected
 from .oauth_workspace import (
     OPEN_TO_WORKSPACE_ROLES,
     SERVER,
@@ -121,6 +122,21 @@ def test_a_revoked_grant_is_reported_once_and_mended_by_reconnecting(
     assert "invalid_grant" in event["data"]["reason"]
 
 
+def test_an_alert_closes_once_the_server_is_reconnected(
+    workspace: Workspace, server: ProtectedServer
+) -> None:
+    alerts = workspace.add_opsgenie()
+    server.provider.gives_refresh_tokens = False
+    server.provider.token_seconds = 1
+    workspace.connect()
+    wait_until("an alert", lambda: alerts.open_aliases)
+
+    server.provider.token_seconds = 3600
+    workspace.connect()
+
+    wait_until("the alert to close", lambda: not alerts.open_aliases, seconds=20)
+
+
 def test_renewal_outlasts_an_outage_of_the_token_endpoint(
     workspace: Workspace, server: ProtectedServer
 ) -> None:
@@ -176,6 +192,40 @@ def test_without_a_refresh_token_a_person_is_needed_at_expiry(
     workspace.wait_for_state("needs_attention")
 
     assert "refresh token" in workspace.connection()["problem"]
+
+
+def test_a_kill_stops_a_call_that_waits_for_a_token(
+    fleet: Fleet, workspace: Workspace, server: ProtectedServer
+) -> None:
+    workspace.connect()
+    agent = fleet.agent(workspace.key)
+    expect(agent.tool("lookup_invoice", "billing", invoice_id="before"), "ok")
+    server.token_endpoint.may_answer.clear()
+    server.provider.revoke_access_tokens()
+    call = in_background(agent.tool, "lookup_invoice", "billing", invoice_id="killed")
+    wait_until("the call to ask for a renewal", lambda: server.provider.refreshes)
+
+    workspace.admin.post(f"sessions/{agent.session}/kill?wait=true")
+    server.token_endpoint.may_answer.set()
+
+    assert "stopped while it waited" in message_of(call.result())
+    assert server.invoices_looked_up == ["before"]
+    wait_until(
+        "the call to be listed as not sent", lambda: workspace.admin.items("calls", "outcome=not_sent")
+    )
+
+
+def test_a_rotated_token_does_not_wait_for_the_audit(
+    fleet: Fleet, workspace: Workspace, server: ProtectedServer
+) -> None:
+    workspace.connect()
+
+    with fleet.locked_chains(workspace.id):
+        server.provider.revoke_access_tokens()
+        # A gateway gets only tokens that have been stored.
+        expect(workspace.look_up(), "ok")
+
+    assert server.provider.refreshes == 1
 
 
 def test_disconnecting_stops_the_calls(workspace: Workspace) -> None:
@@ -356,6 +406,15 @@ def test_without_resource_metadata_the_server_is_its_own_issuer(
 ) -> None:
     server.has_resource_metadata = False
     succeeded(workspace.put_server(server.url, {"type": "oauth", "scopes": [SCOPE]}))
+
+    workspace.connect()
+
+    expect(workspace.look_up(), "ok")
+
+
+@pytest.mark.parametrize("metadata_path", TENANT_METADATA_PATHS)
+def test_an_issuer_may_have_a_path(workspace: Workspace, server: ProtectedServer, metadata_path: str) -> None:
+    server.move_issuer_to_tenant(metadata_path)
 
     workspace.connect()
 

@@ -44,6 +44,8 @@ def workspace(network: Network) -> dict[str, object]:
             provider("http", network.http("plain.company.test")),
             provider("stream", network.stream_url),
             provider("blocked", network.https("blocked.company.test")),
+            provider("blocked-http", network.http("blocked.company.test")),
+            provider("down-http", f"http://plain.company.test:{reserve_port(network.fleet.cleanup)}"),
             provider("misnamed", network.https(NEARBY)),
             provider("nearby", network.http(NEARBY)),
             provider("address", network.http(THIS_MACHINE)),
@@ -300,6 +302,16 @@ def test_a_wrong_password_is_blamed_on_the_proxy(
 def test_a_tunnel_that_the_proxy_refuses_is_blamed_on_it(network: Network, agent: Agent) -> None:
     assert_blames_the_proxy(agent.chat("blocked"))
     network.proxy.wait_for_visit("CONNECT", "blocked.company.test", 403)
+
+
+@pytest.mark.parametrize(("model", "cause"), [("blocked-http", "denies"), ("down-http", "cannot connect")])
+def test_the_proxys_own_page_reaches_no_agent(agent: Agent, model: str, cause: str) -> None:
+    """Such a page can repeat the request's headers, and so a provider's key."""
+    answer = agent.chat(model)
+
+    assert_blames_the_proxy(answer)
+    assert cause in answer.json()["error"]["message"]
+    assert "x-squid-error" not in answer.headers
 
 
 def test_a_proxy_that_is_down_is_not_gone_around(fleet: Fleet, start_gateway: StartGateway) -> None:

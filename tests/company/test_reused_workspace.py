@@ -91,6 +91,19 @@ def verified_export(fleet: Fleet, admin: Admin, query: str = "") -> str:
     return export
 
 
+def event_types(fleet: Fleet, workspace: str) -> list[str]:
+    return [event["type"] for event in fleet.owner.items("audit/events", f"workspace_id={workspace}")]
+
+
+def arguments_of(fleet: Fleet, approval: str) -> object:
+    return fleet.owner.get(f"approvals/{approval}")["arguments"]
+
+
+def wait_until_deleted(fleet: Fleet, approval: str) -> None:
+    path = f"approvals/{approval}"
+    wait_until("the approval to expire", lambda: fleet.owner.attempt("GET", path).status_code == 404)
+
+
 def test_the_tour_finds_a_workspaces_own_past(fleet: Fleet, upstream: ObedientUpstream) -> None:
     """Without this, the other tests would also pass if the tour were blind."""
     tenant = Tenant(fleet, upstream, "kept", {})
@@ -226,6 +239,70 @@ def test_a_checkpoint_that_the_successor_holds_verifies_its_export(fleet: Fleet,
     key = fleet.secrets["ARRESTOR_VERIFY_KEY"]
     report = run(ARRESTOR, "audit", "verify", export, "--checkpoint", held, "--verify-key", key)
     assert "held checkpoints: " in report
+
+
+def test_the_successor_can_neither_expire_nor_erase_the_past(
+    fleet: Fleet, upstream: ObedientUpstream
+) -> None:
+    predecessor = Tenant(fleet, upstream, "spared", {})
+    old_approval = predecessor.denied_approval()
+    predecessor.delete()
+    successor = Tenant(fleet, upstream, "spared", {})
+
+    assert successor.admin.send("DELETE", "workspaces/spared/content").json()["approvals"] == 0
+    own_approval = successor.denied_approval()
+    brief = {"id": "spared", "settings": {"retention.audit": "1s", "retention.content": "1s"}}
+    imported = successor.admin.send("POST", "config/import", {"workspaces": [brief]})
+    assert "`retention.audit` will cut nothing" in imported.text
+    wait_until("its own arguments to expire", lambda: arguments_of(fleet, own_approval) is None)
+    # Only a later sweep can act on this, which shows that the first has ended.
+    successor.admin.configure("spared", {"retention.calls": "1s"})
+    wait_until_deleted(fleet, own_approval)
+
+    assert arguments_of(fleet, old_approval) == {"amount": 40}
+    types = event_types(fleet, "spared")
+    assert types.count("WORKSPACE_CREATED") == 2
+    assert "AUDIT_CUT" not in types
+
+
+def test_the_past_expires_by_its_own_retention(fleet: Fleet, upstream: ObedientUpstream) -> None:
+    predecessor = Tenant(fleet, upstream, "expiring", {})
+    predecessor.admin.send("DELETE", "workspaces/expiring/webhooks/ops")
+    old_approval = predecessor.denied_approval()
+    predecessor.await_shipping()
+    predecessor.admin.configure("expiring", {"retention.audit": "2s", "retention.calls": "2s"})
+    predecessor.delete()
+    # A workspace with a short period of any kind is swept every second.
+    fleet.apply({"id": "expiring", "settings": {"retention.content": "1s"}})
+
+    wait_until_deleted(fleet, old_approval)
+    wait_until("the old records to expire", lambda: "WORKSPACE_DELETED" not in event_types(fleet, "expiring"))
+    assert event_types(fleet, "expiring").count("WORKSPACE_CREATED") == 1
+
+
+def test_deleting_the_successor_does_not_expire_the_past(fleet: Fleet, upstream: ObedientUpstream) -> None:
+    predecessor = Tenant(fleet, upstream, "twice", {})
+    old_approval = predecessor.denied_approval()
+    predecessor.delete()
+    Tenant(fleet, upstream, "twice", {"retention.audit": "1s", "retention.calls": "1s"}).delete()
+
+    # A later approval that expires elsewhere shows that the old one's time has come, and a sweep has run.
+    witness = Tenant(fleet, upstream, "witness", {"retention.calls": "2s"})
+    wait_until_deleted(fleet, witness.denied_approval())
+
+    assert arguments_of(fleet, old_approval) == {"amount": 40}
+    assert event_types(fleet, "twice").count("WORKSPACE_CREATED") == 2
+
+
+def test_the_owner_can_erase_the_past(fleet: Fleet, upstream: ObedientUpstream) -> None:
+    predecessor = Tenant(fleet, upstream, "erased", {})
+    old_approval = predecessor.denied_approval()
+    predecessor.delete()
+    fleet.apply({"id": "erased"})
+
+    assert fleet.owner.send("DELETE", "workspaces/erased/content").json()["approvals"] == 1
+
+    assert arguments_of(fleet, old_approval) is None
 
 
 def test_a_call_that_outlasts_its_workspace_stays_the_predecessors(
