@@ -568,3 +568,36 @@ def test_an_outage_releases_only_an_ordinary_call(finance: Finance) -> None:
     finally:
         for replica in finance.fleet.flightdecks:
             replica.start()
+
+
+def test_the_history_names_and_finds_every_voter(finance: Finance) -> None:
+    finance.enforce(TWO_OF_THREE)
+    held = finance.hold()
+    assert finance.results(held.id, "alice", "bob") == ["pending", "approved"]
+
+    found = finance.owner.items("approvals", "search=user:alice")
+    assert held.id in [approval["id"] for approval in found]
+    page = finance.signed_on("erin", "finance").open(f"/approval?id={held.id}").text
+    assert f"Approved by {user('alice')} and {user('bob')}" in page
+
+
+def test_saving_a_rule_names_the_approvers_who_cannot_vote(finance: Finance) -> None:
+    named = rule("alice", "victor", "not-a-user", "token:release-bot", "token:missing", "group:finance")
+    report = finance.owner.post("config/import", {"workspaces": [{"id": "acme", "policies": [named]}]})
+    unable = re.findall(r"names `(.+?)`, who has no role", "\n".join(report["notes"]))
+    assert sorted(unable) == ["token:missing", user("victor")]
+
+
+def test_a_changed_quorum_voids_the_approvals_under_it_and_no_others(finance: Finance) -> None:
+    finance.enforce(TWO_OF_THREE)
+    held = finance.hold()
+    finance.enforce(TWO_OF_THREE | {"message": "Check the invoice"})
+    assert finance.results(held.id, "alice") == ["pending"]
+
+    changed = {"id": "acme", "policies": [rule("alice", "bob", "dave", quorum=2)]}
+    report = finance.owner.post("config/import", {"workspaces": [changed]})
+    assert any("needed 2 of" in note for note in report["notes"])
+    assert finance.approval(held.id)["voidedBy"] == "rule_changed"
+    assert finance.results(held.id, "bob") == [409]
+    assert approval_id(held.retry()) != held.id
+    assert finance.refunds_sent() == 0

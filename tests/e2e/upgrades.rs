@@ -101,7 +101,7 @@ async fn unknown_settings_and_apis_are_named_and_spoil_nothing() {
 #[tokio::test]
 async fn an_approval_that_cannot_be_enforced_fails_closed() {
     let arrestor = Deployment::start().await;
-    let rule = r#"UPDATE workspaces SET policies = '[{"id": "two", "tools": ["refund"], "action": "require-approval", "quorum": 2}]'
+    let rule = r#"UPDATE workspaces SET policies = '[{"id": "two", "tools": ["refund"], "action": "require-approval", "escalate-after": 2}]'
         WHERE id = 'acme'"#;
     store(&arrestor, rule).await;
     arrestor

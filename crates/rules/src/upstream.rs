@@ -13,7 +13,7 @@ use crate::fleet::{check_id, or_empty, repeated};
 use crate::prices::Price;
 use crate::settings::value::{choice, list};
 use crate::text::{check_expanded, check_pasted};
-use crate::upstream_auth::AuthSpec;
+use crate::upstream_auth::{AuthSpec, read_auth};
 
 /// Headers that frame a request, or that the gateway sets itself.
 const RESERVED_HEADERS: &[&str] = &[
@@ -45,7 +45,11 @@ pub struct UpstreamSpec {
     #[serde(default, alias = "apiKey", skip_serializing_if = "Option::is_none")]
     pub api_key: Option<String>,
     /// How Flightdeck gets and renews its access token. Left out, it stays as it is.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(
+        default,
+        deserialize_with = "read_auth",
+        skip_serializing_if = "Option::is_none"
+    )]
     pub auth: Option<AuthSpec>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub api: Option<Api>,

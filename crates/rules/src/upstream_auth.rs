@@ -1,6 +1,10 @@
 //! How an upstream's access token is got, as a fleet file gives it.
 
+use std::fmt;
+
 use schemars::JsonSchema;
+use serde::de::value::MapAccessDeserializer;
+use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
 
@@ -41,11 +45,7 @@ impl<'de> Deserialize<'de> for AuthType {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(
-    deny_unknown_fields,
-    rename_all = "kebab-case",
-    expecting = "a mapping such as `{type: oauth}`"
-)]
+#[serde(deny_unknown_fields, rename_all = "kebab-case")]
 pub struct AuthSpec {
     #[serde(rename = "type")]
     pub kind: AuthType,
@@ -68,6 +68,34 @@ pub struct AuthSpec {
     /// Names the API as RFC 8707 has it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub resource: Option<String>,
+}
+
+/// Reads an upstream's `auth`. A bare word gets an error that shows the form, which YAML's own does
+/// not. Use it as `deserialize_with`.
+pub(crate) fn read_auth<'de, D: Deserializer<'de>>(input: D) -> Result<Option<AuthSpec>, D::Error> {
+    struct AuthVisitor;
+
+    impl<'de> Visitor<'de> for AuthVisitor {
+        type Value = Option<AuthSpec>;
+
+        fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+            f.write_str("a mapping such as `{type: oauth}`")
+        }
+
+        fn visit_unit<E>(self) -> Result<Self::Value, E> {
+            Ok(None)
+        }
+
+        fn visit_none<E>(self) -> Result<Self::Value, E> {
+            Ok(None)
+        }
+
+        fn visit_map<A: MapAccess<'de>>(self, members: A) -> Result<Self::Value, A::Error> {
+            AuthSpec::deserialize(MapAccessDeserializer::new(members)).map(Some)
+        }
+    }
+
+    input.deserialize_any(AuthVisitor)
 }
 
 /// OAuth itself parts scopes with spaces, so those count as commas do.

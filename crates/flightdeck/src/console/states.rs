@@ -134,8 +134,14 @@ impl Approval {
 
     /// Who decided what, and why. It is empty while the approval is pending.
     pub fn decision(&self) -> String {
+        let voters = Vec::from_iter(self.votes.iter().map(|vote| vote.by.as_str()));
         let by = |verb: &str| {
-            let decision = format!("{verb} by {}", self.decided_by.shown());
+            let deciders = if verb == "Approved" && !voters.is_empty() {
+                voters.join(" and ").shown()
+            } else {
+                self.decided_by.shown()
+            };
+            let decision = format!("{verb} by {deciders}");
             match &self.reason {
                 Some(reason) => {
                     format!("{decision}: {}", reason.replace(['\r', '\n'], " ").shown())

@@ -2,7 +2,6 @@
 
 use arrestor_rules::call::Plane;
 use arrestor_rules::json::Outline;
-use arrestor_rules::quorum::Progress;
 use arrestor_rules::text::visible;
 use askama::Template;
 use axum::http::header::{
@@ -16,7 +15,7 @@ use super::Link;
 use crate::console::text::{CountForPeople as _, TextForPeople as _, as_sentence};
 use crate::error::Error;
 use crate::service::approvals::Outlines;
-use crate::store::approvals::{Approval, Status};
+use crate::store::approvals::{Approval, Status, VoidedBy};
 
 const HEADERS: [(HeaderName, &str); 5] = [
     (CACHE_CONTROL, "no-store"),
@@ -62,12 +61,10 @@ impl Page {
     /// Builds the page that shows an approval, with its arguments as `lay_out` has them.
     pub async fn about(approval: &Approval, link: &Link, lay_out: fn(&str) -> Outline) -> Self {
         let (title, text) = match approval.status {
-            Status::Pending if link.approve && Progress::missing_in(&approval.requirements) > 1 => {
-                (
-                    "Approve this call?",
-                    "It will be sent once, with exactly these arguments, when enough people have agreed.",
-                )
-            }
+            Status::Pending if link.approve && !approval.requirements.is_empty() => (
+                "Approve this call?",
+                "It will be sent once, with exactly these arguments, when enough people have agreed.",
+            ),
             Status::Pending if link.approve => (
                 "Approve this call?",
                 "It will be sent once, with exactly these arguments.",
@@ -85,6 +82,10 @@ impl Page {
             ),
             Status::Denied => ("Denied", "The call will not be sent."),
             Status::TimedOut => ("Timed out", "Nobody decided in time."),
+            Status::Voided if approval.voided_by == Some(VoidedBy::RuleChanged) => (
+                "No longer needed",
+                "Its rule has changed, so the call needs a new approval.",
+            ),
             Status::Voided => (
                 "No longer needed",
                 "The agent was stopped, so the call will not be sent.",

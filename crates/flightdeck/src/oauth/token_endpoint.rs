@@ -82,6 +82,17 @@ pub enum Failure {
     Passing(String),
 }
 
+impl Failure {
+    /// Adds what came of sending the secret in the other place, if that says something else.
+    fn followed_by(mut self, other: &Self) -> Self {
+        let (Self::Refused(message) | Self::Passing(message)) = &mut self;
+        if *message != other.to_string() {
+            *message += &format!("; with the secret sent the other way, {other}");
+        }
+        self
+    }
+}
+
 /// A token endpoint's answer. The library's own type refuses `expires_in` as a text, which Azure's
 /// older endpoint and others send.
 #[derive(Debug, Serialize, Deserialize)]
@@ -186,17 +197,15 @@ impl Client {
         grant: TokenGrant<'_>,
     ) -> Result<Tokens, Failure> {
         let mut outcome = self.send(http, &grant).await;
+        let mut first_rejection = None;
         if self.secret.is_some()
             && outcome
                 .as_ref()
                 .is_err_and(Rejection::may_be_about_the_method)
         {
             self.posts_secret = !self.posts_secret;
-            outcome = match self.send(http, &grant).await {
-                // The first answer is about the place that is known to work, or is the standard's.
-                Err(second) if second.may_be_about_the_method() => outcome,
-                second => second,
-            };
+            first_rejection = outcome.err();
+            outcome = self.send(http, &grant).await;
         }
 
         let shown_token = match grant {
@@ -204,7 +213,13 @@ impl Client {
             TokenGrant::ClientCredentials(_) | TokenGrant::Code { .. } => None,
         };
         let secrets = Vec::from_iter(self.secret.as_deref().into_iter().chain(shown_token));
-        let answer = outcome.map_err(|rejection| rejection.explain(&secrets))?;
+        let answer = outcome.map_err(|last| match first_rejection {
+            // Either answer may only say that the secret was in the wrong place.
+            Some(first) if last.may_be_about_the_method() => {
+                first.explain(&secrets).followed_by(&last.explain(&secrets))
+            }
+            _ => last.explain(&secrets),
+        })?;
         let access_token = answer.access_token.secret().clone();
         if access_token.is_empty() || !access_token.bytes().all(|byte| byte.is_ascii_graphic()) {
             return Err(Failure::Refused(

@@ -27,7 +27,14 @@ impl Service {
         workspace_id: Option<String>,
         paging: &Paging,
     ) -> Result<List<Gateway>> {
-        let workspace_id = self.scope(workspace_id).await?;
+        let own = self
+            .actor
+            .workspace_ids()
+            .and_then(|ids| ids.into_iter().next());
+        let workspace_id = match workspace_id {
+            None if self.actor.spans_workspaces() => own,
+            named => self.scope(named).await?,
+        };
         self.store().gateways(workspace_id.as_deref(), paging).await
     }
 

@@ -60,6 +60,9 @@ fn about_call(event: &Fields) -> Option<String> {
         _ if is_observed => format!("Observed {call}"),
         it if kind::DENIED.is(it) || kind::LOOP.is(it) => format!("Refused {call}"),
         it if kind::APPROVAL_REQUESTED.is(it) => format!("Held {call}, by {}", text(event, "rule")),
+        it if kind::APPROVAL_VOTED.is(it) && event.data["missing"] == 0 => {
+            format!("Agreed to {call}, with the last vote that it needed")
+        }
         it if kind::APPROVAL_VOTED.is(it) => {
             format!(
                 "Agreed to {call}, with {} more to go",

@@ -22,7 +22,7 @@ pub struct Filter {
     pub key_name: Option<String>,
     #[serde(deserialize_with = "optional")]
     pub status: Option<Status>,
-    /// Any part of the tool, the server, the session, the key or who decided, in any letter case.
+    /// Any part of the tool, the server, the session, the key or who decided or voted, in any letter case.
     pub search: Option<String>,
     #[serde(deserialize_with = "optional")]
     pub sort: Option<Sort>,
@@ -119,7 +119,8 @@ impl Store {
         };
         sorted
             .filter(
-                "concat_ws(E'\\n', tool, server_id, session_id, key_name, decided_by) ~ ?",
+                "concat_ws(E'\\n', tool, server_id, session_id, key_name, decided_by,
+                     (SELECT string_agg(vote ->> 'by', E'\\n') FROM jsonb_array_elements(votes) vote)) ~ ?",
                 search_pattern(filter.search.as_deref())?,
             )
             .filter("key_name = ?", filter.key_name)

@@ -7,7 +7,7 @@ use arrestor_rules::audit::{Event, kind};
 use arrestor_rules::call::Plane;
 use arrestor_rules::call::SessionId;
 use arrestor_rules::digest::Digest;
-use arrestor_rules::quorum::Progress;
+use arrestor_rules::quorum::{Progress, Requirement};
 use futures_util::{StreamExt, stream};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -58,6 +58,7 @@ pub enum VoidedBy {
     WorkspaceDisabled,
     DatabaseRestored,
     KeyPaused,
+    RuleChanged,
 }
 
 /// How an outcome came about.
@@ -69,7 +70,7 @@ pub enum Channel {
     Console,
     Link,
     Timeout,
-    /// A kill, a pause, a revocation or a restore voided the approval.
+    /// A kill, a pause, a revocation, a changed rule or a restore voided the approval.
     Containment,
 }
 
@@ -80,6 +81,8 @@ pub enum Void<'a> {
     PausedKey(&'a str),
     /// Those of every caller whose tokens come from the issuer with this id.
     Issuer(&'a str),
+    /// Those that ask for other votes than these, which are all that the rules now have.
+    OtherThan(&'a [Requirement]),
     Workspace,
     Restore,
 }
@@ -92,6 +95,10 @@ impl Void<'_> {
             Self::Key(_) => (VoidedBy::KeyRevoked, "the key was revoked"),
             Self::PausedKey(_) => (VoidedBy::KeyPaused, "the key was paused"),
             Self::Issuer(_) => (VoidedBy::KeyRevoked, "the caller's issuer was removed"),
+            Self::OtherThan(_) => (
+                VoidedBy::RuleChanged,
+                "its rule's approvers or quorum changed",
+            ),
             Self::Workspace => (VoidedBy::WorkspaceDisabled, "the workspace was disabled"),
             Self::Restore => (VoidedBy::DatabaseRestored, "the database was restored"),
         }
@@ -322,18 +329,20 @@ impl Change<'_> {
         let (cause, reason) = void.cause();
         // A replica of the first release could read no list that held a cause which it does not know.
         let known_cause = match cause {
-            VoidedBy::KeyPaused => VoidedBy::KeyRevoked,
+            VoidedBy::KeyPaused | VoidedBy::RuleChanged => VoidedBy::KeyRevoked,
             known => known,
         };
         let mut session_id = None;
         let mut key = None;
         let mut key_name = None;
         let mut issuer_id = None;
+        let mut requirements = None;
         match void {
             Void::Session(id) => session_id = Some(id.as_str()),
             Void::Key(digest) => key = Some(digest.0),
             Void::PausedKey(name) => key_name = Some(name),
             Void::Issuer(id) => issuer_id = Some(id),
+            Void::OtherThan(current) => requirements = Some(json!(current)),
             Void::Workspace | Void::Restore => {}
         }
 
@@ -347,7 +356,11 @@ impl Change<'_> {
                  AND ($3::text IS NULL OR session_id = $3) \
                  AND ($4::bytea IS NULL OR key_digest = $4)
                  AND ($7::text IS NULL OR key_name = $7) \
-                 AND ($8::text IS NULL OR starts_with(key_name, $8 || ':'))"
+                 AND ($8::text IS NULL OR starts_with(key_name, $8 || ':'))
+                 AND ($9::jsonb IS NULL OR EXISTS (
+                     SELECT FROM approval_quorums, jsonb_array_elements(progress) asked
+                     WHERE approval_id = id AND asked - 'missing' - 'waitingFor'
+                         NOT IN (SELECT jsonb_array_elements($9))))"
         ))
         .bind(workspace_id)
         .bind(known_cause)
@@ -357,6 +370,7 @@ impl Change<'_> {
         .bind(reason)
         .bind(key_name)
         .bind(issuer_id)
+        .bind(requirements)
         .fetch_all(&mut *self.sql)
         .await?;
         if voided.is_empty() {

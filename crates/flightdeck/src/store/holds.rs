@@ -55,6 +55,7 @@ impl From<VoidedBy> for HoldState {
             VoidedBy::SessionKilled => Self::SessionKilled,
             VoidedBy::DatabaseRestored => Self::DatabaseRestored,
             VoidedBy::KeyPaused => Self::KeyPaused,
+            VoidedBy::RuleChanged => Self::RuleChanged,
             VoidedBy::KeyRevoked => Self::KeyRevoked,
             VoidedBy::WorkspaceDisabled => Self::WorkspaceDisabled,
         }

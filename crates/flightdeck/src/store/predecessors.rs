@@ -8,13 +8,16 @@ use std::time::Duration;
 
 use arrestor_rules::Time;
 use arrestor_rules::call::SessionId;
+use arrestor_rules::settings::Overrides;
 use chrono::TimeDelta;
+use sqlx::types::Json;
 use sqlx::{AssertSqlSafe, PgExecutor};
 use uuid::Uuid;
 
 use super::Store;
 use super::change::Change;
 use super::projections::projector::try_lock_projections;
+use super::settings::retention_in;
 use crate::error::{Error, Result};
 
 /// The tables that are derived from a workspace's calls, apart from the calls themselves.
@@ -110,6 +113,44 @@ impl Change<'_> {
         Ok(query.bind(workspace_id).fetch_one(&mut *self.sql).await?)
     }
 
+    /// Stores the retention under which a deleted workspace's records expire. If it had a
+    /// predecessor, theirs are mingled, so the longer of each period applies.
+    pub async fn keep_retention(
+        &mut self,
+        workspace_id: &str,
+        mut settings: Overrides,
+    ) -> Result<()> {
+        settings.retain(|key, _| key.starts_with("retention."));
+        let query = sqlx::query_scalar("SELECT settings FROM deleted_workspaces WHERE id = $1");
+        let earlier: Option<Json<Overrides>> = query
+            .bind(workspace_id)
+            .fetch_optional(&mut *self.sql)
+            .await?;
+        if let Some(Json(earlier)) = earlier {
+            let own = retention_in(&settings);
+            let inherited = retention_in(&earlier);
+            for (key, own, inherited) in [
+                ("retention.content", own.content, inherited.content),
+                ("retention.calls", own.calls, inherited.calls),
+                ("retention.audit", own.audit, inherited.audit),
+            ] {
+                if inherited.unwrap_or(Duration::MAX) > own.unwrap_or(Duration::MAX) {
+                    settings.remove(key);
+                    settings.extend(earlier.get(key).map(|period| (key.into(), period.clone())));
+                }
+            }
+        }
+        sqlx::query(
+            "INSERT INTO deleted_workspaces VALUES ($1, $2)
+             ON CONFLICT (id) DO UPDATE SET settings = excluded.settings",
+        )
+        .bind(workspace_id)
+        .bind(Json(settings))
+        .execute(&mut *self.sql)
+        .await?;
+        Ok(())
+    }
+
     /// Whether a deleted workspace with this id had no `retention.audit`.
     pub async fn predecessor_keeps_audit(&mut self, workspace_id: &str) -> Result<bool> {
         let query = sqlx::query_scalar(
@@ -133,7 +174,7 @@ impl Change<'_> {
              DO UPDATE SET started_at = excluded.started_at, positions = excluded.positions",
         )
         .bind(workspace_id)
-        .bind(sqlx::types::Json(positions))
+        .bind(Json(positions))
         .execute(&mut *self.sql)
         .await?;
 

@@ -55,6 +55,7 @@ struct Leased {
     auth: Json<AuthSpec>,
     state: State,
     failures: i32,
+    has_had_token: bool,
     /// `None` if it has no token, or one without a stated end.
     has_expired: Option<bool>,
 }
@@ -126,7 +127,8 @@ impl Store {
         let update = sqlx::query_as(
             "UPDATE upstream_connections
              SET refusals = CASE WHEN renewed_at < now() - interval '10 minutes' THEN 0 ELSE refusals END
-             WHERE lease = $1 RETURNING auth, state, failures, expires_at <= now() AS has_expired",
+             WHERE lease = $1 RETURNING auth, state, failures, connected_at IS NOT NULL AS has_had_token,
+                 expires_at <= now() AS has_expired",
         );
         let found = update.bind(renewal.lease).fetch_optional(&mut *change.sql);
         let Some(leased): Option<Leased> = found.await? else {
@@ -138,7 +140,9 @@ impl Store {
         }
         change.commit().await?;
 
-        if outcome.is_ok() && leased.state == State::NeedsAttention {
+        // A corrected secret starts a new connection, whose first token must close the old alarm.
+        let is_news = leased.state == State::NeedsAttention || !leased.has_had_token;
+        if outcome.is_ok() && is_news {
             let mut change = self.begin_in(&[&upstream.workspace_id]).await?;
             change.record(&upstream.event(kind::UPSTREAM_CONNECTED, None));
             change.commit().await?;

@@ -130,7 +130,7 @@ impl Store {
                 Some("its access token could not be renewed, which is being retried")
             }
             Some(State::NeedsAttention) => Some(
-                "its access token cannot be renewed until an admin mends its connection in the console",
+                "its access token cannot be renewed, and an admin can see why under Connections in the console",
             ),
             Some(State::NotConnected) | None => {
                 Some("an admin has yet to connect it in the console")

@@ -46,7 +46,7 @@ pub struct Notice {
 }
 
 /// The members of `data` that people are shown, as pairs of a label and the member's name.
-const FACTS: [(&str, &str); 9] = [
+const FACTS: [(&str, &str); 10] = [
     ("Target", "serverId"),
     ("Call", "toolName"),
     ("Rule", "rule"),
@@ -54,6 +54,7 @@ const FACTS: [(&str, &str); 9] = [
     ("Code", "code"),
     ("Count", "count"),
     ("By", "actor"),
+    ("Agreed", "voters"),
     ("Votes missing", "missing"),
     ("Expires", "expiresAt"),
 ];
@@ -162,6 +163,9 @@ impl Notice {
             name if kind::APPROVAL_REQUESTED.is(name) => "A call waits for approval".into(),
             name if kind::APPROVAL_VOTED.is(name) => "Someone has agreed to a call".into(),
             name if kind::APPROVAL_GRANTED.is(name) => "A call was approved".into(),
+            name if kind::APPROVAL_DENIED.is(name) && self.text("voidedBy").is_some() => {
+                "An approval was voided".into()
+            }
             name if kind::APPROVAL_DENIED.is(name) => "A call was denied".into(),
             name if kind::APPROVAL_TIMEOUT.is(name) => "Nobody decided on a call in time".into(),
             name if kind::LOOP.is(name) => "An agent is looping".into(),
@@ -194,6 +198,12 @@ impl Notice {
             match self.data.get(member) {
                 None | Some(Value::Null) => {}
                 Some(Value::String(text)) => add(label, text),
+                Some(Value::Array(items)) => {
+                    add(
+                        label,
+                        &Vec::from_iter(items.iter().filter_map(Value::as_str)).join(", "),
+                    );
+                }
                 Some(other) => add(label, &other.to_string()),
             }
         }

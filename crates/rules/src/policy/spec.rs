@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
 
-use crate::quorum::{MAX_QUORUM, read_approvers};
+use crate::quorum::{MAX_QUORUM, Requirement, read_approvers};
 use crate::settings::value::{choice, list, number};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -55,6 +55,14 @@ fn read_quorum<'de, D: Deserializer<'de>>(input: D) -> Result<Option<u32>, D::Er
 }
 
 impl PolicySpec {
+    /// Who must agree to the calls that it holds, if it is enforced and names any.
+    pub fn requirement(&self) -> Option<Requirement> {
+        if self.mode != Mode::Enforce {
+            return None;
+        }
+        Requirement::of(&self.approvers, self.quorum).ok()?
+    }
+
     pub fn needs_votes(&self) -> bool {
         self.quorum.is_some() || !self.approvers.is_empty()
     }

@@ -5,7 +5,7 @@ use serde::Serialize;
 use wildmatch::WildMatch;
 
 use super::condition::ParsedArguments;
-use super::{Facts, Mode, Policy, PolicySpec, Rule};
+use super::{Action, Facts, Mode, Policy, PolicySpec, Rule};
 use crate::Time;
 use crate::call::{Call, Plane};
 use crate::digest::Digest;
@@ -145,7 +145,7 @@ impl Trial {
             evidence.calls.iter().collect()
         };
         let matched = trial.judge(&rule, &samples, evidence.now);
-        trial.warn_if_never_reached(&earlier, &matched, evidence.now);
+        trial.warn_if_never_reached(spec, &earlier, &matched, evidence.now);
         Ok(trial)
     }
 
@@ -184,7 +184,13 @@ impl Trial {
         matched
     }
 
-    fn warn_if_never_reached(&mut self, earlier: &Policy, matched: &[&Sample], now: Time) {
+    fn warn_if_never_reached(
+        &mut self,
+        spec: &PolicySpec,
+        earlier: &Policy,
+        matched: &[&Sample],
+        now: Time,
+    ) {
         if matched.is_empty() {
             return;
         }
@@ -192,7 +198,10 @@ impl Trial {
             let decides = |sample: &&Sample| rule.try_on(sample, now) == Some(Ok(true));
             rule.spec.mode == Mode::Enforce && matched.iter().all(decides)
         };
-        if let Some(rule) = earlier.0.iter().find(decides_all) {
+        // A rule with approvers also applies to the calls that an earlier one holds.
+        let hides_it =
+            |rule: &&Rule| !spec.needs_votes() || rule.spec.action != Action::RequireApproval;
+        if let Some(rule) = earlier.0.iter().find(decides_all).filter(hides_it) {
             self.warnings.push(format!(
                 "The rule `{}` comes first, and decides every call that this one matches.",
                 rule.spec.id
@@ -413,5 +422,15 @@ mod tests {
         let earlier = [spec(json!({ "tools": "payment_*" }))];
         let warnings = run(json!({ "tools": tools }), &earlier).warnings;
         assert!(warnings[0].contains("comes first"), "{warnings:?}");
+
+        let holds = |fields: &[(&str, Value)]| {
+            let mut rule = json!({ "tools": tools, "action": "require-approval" });
+            for (name, value) in fields {
+                rule[name] = value.clone();
+            }
+            rule
+        };
+        let warnings = run(holds(&[("quorum", json!(2))]), &[spec(holds(&[]))]).warnings;
+        assert!(warnings.is_empty(), "{warnings:?}");
     }
 }

@@ -13,9 +13,9 @@ use crate::text::{check_pasted, excerpt};
 const MAX_APPROVERS: usize = 100;
 const FORM: &str = "user:EMAIL, token:NAME or group:NAME";
 
-/// A directory's name for a group has commas, so only a comma before another approver parts two.
-static COMMA_BEFORE_APPROVER: LazyLock<Regex> =
-    LazyLock::new(|| Regex::new(r"(?i),\s*(user:|token:|group:|$)").expect("it is valid"));
+/// A directory's name for a group has commas and spaces, so those part two only before another approver.
+static GAP_BEFORE_APPROVER: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r"(?i)[,\s]+(user:|token:|group:|$)").expect("it is valid"));
 
 /// Reads a list, or a text with commas or line breaks. Use it as `deserialize_with`.
 pub fn read_approvers<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<String>, D::Error> {
@@ -32,7 +32,7 @@ fn approvers_in(value: &Value) -> Result<Vec<String>, String> {
                 excerpt(&item.to_string())
             ));
         };
-        let lines = COMMA_BEFORE_APPROVER.replace_all(text, "\n$1");
+        let lines = GAP_BEFORE_APPROVER.replace_all(text, "\n$1");
         for entry in lines.lines().map(str::trim).filter(|it| !it.is_empty()) {
             let approver = in_plain_form(entry)?;
             if !approvers.contains(&approver) {
@@ -61,7 +61,12 @@ fn in_plain_form(entry: &str) -> Result<String, String> {
         && !name.contains("${")
         && !name.contains(char::is_control);
     match kind.trim().to_lowercase().as_str() {
-        "user" if is_one_name && is_email_address(name) => {
+        "user"
+            if is_one_name
+                && is_email_address(name)
+                && !name.contains('*')
+                && !name.ends_with('.') =>
+        {
             Ok(format!("user:{}", name.to_ascii_lowercase()))
         }
         kind @ ("token" | "group") if is_one_name => Ok(format!("{kind}:{name}")),

@@ -4,6 +4,8 @@ mod approvers;
 #[cfg(test)]
 mod tests;
 
+use std::fmt;
+
 pub use approvers::read_approvers;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -112,6 +114,15 @@ impl Requirement {
     }
 }
 
+impl fmt::Display for Requirement {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.is_open_to_anyone() {
+            return write!(f, "{} of any people", self.quorum);
+        }
+        write!(f, "{} of {}", self.quorum, self.approvers.join(", "))
+    }
+}
+
 fn is_group(approver: &str) -> bool {
     approver.starts_with("group:")
 }
@@ -191,8 +202,9 @@ impl Progress {
         if self.requirement.is_open_to_anyone() {
             return format!("{missing} more of any people who may decide");
         }
-        if self.waiting_for.is_empty() {
-            return format!("{missing} more, but no approver is left");
+        let has_group = self.waiting_for.iter().any(|it| is_group(it));
+        if !has_group && self.waiting_for.len() < missing as usize {
+            return format!("{missing} more, but too few approvers other than its caller are left");
         }
         format!("{missing} more of {}", self.waiting_for.join(", "))
     }

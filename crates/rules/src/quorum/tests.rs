@@ -34,6 +34,7 @@ fn approvers_are_read_as_people_type_them() {
     let expected = ["user:a@example.com", "group:CN=Finance Team,OU=EU"];
     for typed in [
         json!(expected),
+        json!("user:a@example.com group:CN=Finance Team,OU=EU"),
         json!("User: A@Example.com, group:CN=Finance Team,OU=EU,"),
         json!("user:a@example.com\r\ngroup:CN=Finance Team,OU=EU\nuser:A@example.com"),
     ] {
@@ -48,6 +49,10 @@ fn a_rule_that_could_mean_less_than_it_says_is_refused() {
         (json!({ "approvers": [] }), "is empty"),
         (json!({ "approvers": null }), "is empty"),
         (json!({ "approvers": "a@example.com" }), "not user:EMAIL"),
+        (
+            json!({ "approvers": "user:*@example.com" }),
+            "not user:EMAIL",
+        ),
         (json!({ "approvers": "group:a, b" }), "not user:EMAIL"),
         (json!({ "approvers": [{ "group": "a" }] }), "no space"),
         (json!({ "quorum": null }), "`quorum`"),

@@ -51,7 +51,7 @@ impl Card {
         requirements.map(|it| it.requirement.quorum as usize).sum()
     }
 
-    /// What a requirement waits for before anyone has voted.
+    /// The longest that is said of a requirement, which is mostly before anyone has voted.
     fn longest_wait(progress: &Progress) -> String {
         let requirement = progress.requirement.clone();
         let untouched = Progress {
@@ -59,7 +59,11 @@ impl Card {
             waiting_for: requirement.approvers.clone(),
             requirement,
         };
-        untouched.in_words()
+        let texts = [untouched.in_words(), progress.in_words()];
+        texts
+            .into_iter()
+            .max_by_key(String::len)
+            .unwrap_or_default()
     }
 
     /// Why the reader cannot approve, or why they will not be able to once they have.

@@ -40,7 +40,8 @@ pub async fn workspaces(request: PageRequest) -> Page {
 struct Users<'a> {
     request: &'a PageRequest,
     sections: [Section; 2],
-    sign_ins: List<SignIn>,
+    /// By name, so that those of one person are together.
+    sign_ins: Vec<SignIn>,
 }
 
 /// Lists roles, as in `admin in acme, reviewer in globex`.
@@ -76,9 +77,11 @@ pub async fn users(request: PageRequest) -> Page {
         name_label: "Name",
         principals: list(Kind::Token).await?.items,
     };
+    let mut sign_ins = request.service.sign_ins(&Paging::ALL).await?.items;
+    sign_ins.sort_by_key(|sign_in| sign_in.name.to_lowercase());
     Ok(render(&Users {
         request: &request,
         sections: [users, tokens],
-        sign_ins: request.service.sign_ins(&Paging::ALL).await?,
+        sign_ins,
     }))
 }

@@ -1,6 +1,7 @@
 //! Changes to the configuration. An import and a single API call go the same way: each step
 //! compares, writes, and records the difference, and all commit together.
 
+mod approvers;
 mod issuers;
 mod keys;
 mod parts;

@@ -7,6 +7,7 @@ use sqlx::types::Json;
 
 use super::Edit;
 use crate::error::Result;
+use crate::store::approvals::Void;
 
 impl Edit<'_> {
     pub async fn policies(&mut self, workspace_id: &str) -> Result<Vec<PolicySpec>> {
@@ -51,6 +52,16 @@ impl Edit<'_> {
                     format!("policy `{id}` has no `tools` and no `when`, so it matches every call");
                 self.add_note(workspace_id, &note);
             }
+        }
+
+        self.note_changed_quorums(workspace_id, &before, policies);
+        self.note_unable_approvers(workspace_id, policies).await?;
+        if before.iter().any(PolicySpec::needs_votes) {
+            let current = Vec::from_iter(policies.iter().filter_map(PolicySpec::requirement));
+            let outdated = Void::OtherThan(&current);
+            self.change
+                .void_approvals(workspace_id, outdated, &self.actor.name)
+                .await?;
         }
 
         let data = json!({ "from": before, "to": policies });

@@ -1,5 +1,6 @@
 //! Brings an upstream's connection into line with a change of its `auth` or its URL.
 
+use arrestor_rules::audit::kind;
 use arrestor_rules::call::Plane;
 use arrestor_rules::upstream_auth::AuthType;
 use sqlx::types::Json;
@@ -7,7 +8,7 @@ use sqlx::types::Json;
 use super::Edit;
 use crate::error::Result;
 use crate::store::credentials::Credentials;
-use crate::store::upstream_auth::{State, without_query};
+use crate::store::upstream_auth::{State, UpstreamId, without_query};
 
 impl Edit<'_> {
     /// Tokens are for one address and one client, so a change of either drops them.
@@ -26,6 +27,14 @@ impl Edit<'_> {
             return Ok(());
         }
 
+        let gets_token_itself = wanted
+            .auth
+            .as_ref()
+            .is_some_and(|it| it.kind == AuthType::ClientCredentials);
+        if !gets_token_itself {
+            self.record_disconnection(workspace_id, plane, id, "its `auth` or its URL was changed")
+                .await?;
+        }
         let delete = sqlx::query_as(
             "DELETE FROM upstream_connections WHERE workspace_id = $1 AND plane = $2 AND id = $3
              RETURNING confined, issuer",
@@ -68,6 +77,32 @@ impl Edit<'_> {
         .bind(state)
         .execute(&mut *self.change.sql)
         .await?;
+        Ok(())
+    }
+
+    /// Records that an upstream loses its connection, if it has one. That also closes its alarm.
+    pub(super) async fn record_disconnection(
+        &mut self,
+        workspace_id: &str,
+        plane: Plane,
+        id: &str,
+        reason: &str,
+    ) -> Result<()> {
+        let upstream = UpstreamId {
+            workspace_id: workspace_id.into(),
+            plane,
+            id: id.into(),
+        };
+        let query = sqlx::query_scalar(
+            "SELECT EXISTS (SELECT FROM upstream_connections
+                 WHERE workspace_id = $1 AND plane = $2 AND id = $3 AND state <> 'not_connected')",
+        );
+        let query = query.bind(workspace_id).bind(plane.name()).bind(id);
+        let has_connection: bool = query.fetch_one(&mut *self.change.sql).await?;
+        if has_connection {
+            let event = upstream.event(kind::UPSTREAM_DISCONNECTED, Some(reason));
+            self.change.record(&event.by(&self.actor.name));
+        }
         Ok(())
     }
 }

@@ -323,6 +323,8 @@ impl Edit<'_> {
         plane: Plane,
         id: &str,
     ) -> Result<()> {
+        self.record_disconnection(workspace_id, plane, id, "it was deleted")
+            .await?;
         let delete =
             sqlx::query("DELETE FROM upstreams WHERE workspace_id = $1 AND plane = $2 AND id = $3");
         let result = delete

@@ -81,6 +81,8 @@ impl Edit<'_> {
             self.change.refuse_beside_first_release(&what).await?;
         }
 
+        self.note_idle_arguments(workspace_id, spec);
+
         let has_moved = kept.is_none_or(|kept| kept.url != wanted.url);
         let confined = if has_moved {
             Some(self.check_confinement(workspace_id, &wanted.url).await?)
@@ -130,6 +132,25 @@ impl Edit<'_> {
         }
         self.record_difference(kind, workspace_id, data, summary);
         Ok(())
+    }
+
+    /// Points out a `show-arguments` that is likely to show nothing.
+    fn note_idle_arguments(&mut self, workspace_id: &str, spec: &WebhookSpec) {
+        let id = &spec.id;
+        let mut types = chosen_types(&spec.events, spec.format).into_iter();
+        let gets_requests = types.any(|it| kind::APPROVAL_REQUESTED.is(it));
+        if !spec.show_arguments.is_empty() && !gets_requests {
+            let note =
+                format!("webhook `{id}` gets no request for approval, so it shows no arguments");
+            self.add_note(workspace_id, &note);
+        }
+        for name in &spec.show_arguments {
+            if let Some(bare) = name.strip_prefix("args.") {
+                let note =
+                    format!("webhook `{id}` shows `{name}`; what a rule calls so is `{bare}` here");
+                self.add_note(workspace_id, &note);
+            }
+        }
     }
 
     /// Deletes a webhook, together with its delivery log.

@@ -68,16 +68,9 @@ impl Edit<'_> {
             self.publish_disabled(id, false);
         }
 
-        sqlx::query(
-            "WITH deleted AS (DELETE FROM workspaces WHERE id = $1 RETURNING settings)
-             INSERT INTO deleted_workspaces
-             SELECT $1, coalesce(jsonb_object_agg(key, value), '{}') FROM deleted, jsonb_each(settings)
-             WHERE starts_with(key, 'retention.')
-             ON CONFLICT (id) DO UPDATE SET settings = excluded.settings",
-        )
-            .bind(id)
-            .execute(&mut *self.change.sql)
-            .await?;
+        let delete = sqlx::query_scalar("DELETE FROM workspaces WHERE id = $1 RETURNING settings");
+        let Json::<Overrides>(settings) = delete.bind(id).fetch_one(&mut *self.change.sql).await?;
+        self.change.keep_retention(id, settings).await?;
         self.record_difference(kind::WORKSPACE_DELETED, id, json!({}), "- workspace".into());
         Ok(())
     }

@@ -35,6 +35,25 @@ fn sealing_context(id: &ChainId) -> Vec<u8> {
     format!("cut {id}").into_bytes()
 }
 
+/// Which of a chain's records have expired.
+pub struct Expiry {
+    pub older_than: Time,
+    /// Each cut is an event, so it waits until a record is overdue by this much.
+    pub slack: Duration,
+    /// The setting that the cut's event names.
+    pub retention: Duration,
+}
+
+impl Expiry {
+    pub fn after(retention: Duration, now: Time) -> Self {
+        Self {
+            older_than: now - retention,
+            slack: (retention / 20).min(Duration::from_hours(24)),
+            retention,
+        }
+    }
+}
+
 impl Store {
     /// Reads the cuts of one workspace's chains, or of all. One that Flightdeck has not sealed is
     /// left out, so that the records before it show as missing.
@@ -65,17 +84,14 @@ impl Store {
     }
 
     /// Cuts what has expired from a workspace's chains. It returns whether any was cut.
-    pub async fn cut_chains(
-        &self,
-        workspace_id: &str,
-        retention: Duration,
-        now: Time,
-    ) -> Result<bool> {
+    pub async fn cut_chains(&self, workspace_id: &str, expiry: Expiry) -> Result<bool> {
         let lookups = &self.database.lookups;
         let cuts = self.cuts(lookups, Some(workspace_id)).await?;
-        // Each cut is an event, so it waits until a good part has expired.
-        let slack = (retention / 20).min(Duration::from_hours(24));
-        let older_than = now - retention;
+        let Expiry {
+            older_than,
+            slack,
+            retention,
+        } = expiry;
 
         let mut has_cut = false;
         for (id, head) in self.heads(lookups, Some(workspace_id)).await? {

@@ -21,6 +21,7 @@ use sqlx::types::Json;
 use tokio::time::Instant;
 
 use super::Store;
+use super::ledger::cuts::Expiry;
 use super::settings::{retention_in, settings_under};
 use crate::error::{Error, Result};
 
@@ -86,17 +87,24 @@ impl Workspace {
         settings.map(|it| retention_in(it)).unwrap_or_default()
     }
 
-    /// A chain is cut from its start, so no record expires before the predecessor's have.
-    fn audit_period(&self, own: Option<Duration>, now: Time) -> Option<Duration> {
+    /// A chain is cut from its start, so no record expires before a predecessor's have.
+    fn expiry_of_audit(&self, own: Option<Duration>, now: Time) -> Option<Expiry> {
+        let after = |retention| Expiry::after(retention, now);
         let Some(started_at) = self.started_at else {
-            return own;
+            return own.map(after);
         };
-        let inherited = self.retention_of_predecessor().audit?;
-        let since_start = (now - started_at).to_std().unwrap_or_default();
-        if inherited >= since_start {
+        let inherited = after(self.retention_of_predecessor().audit?);
+        if inherited.older_than < started_at {
             return Some(inherited);
         }
-        Some(own.map_or(since_start, |own| own.min(since_start)))
+        match own.map(after) {
+            Some(own) if own.older_than - own.slack > started_at => Some(own),
+            _ => Some(Expiry {
+                older_than: started_at,
+                slack: Duration::ZERO,
+                ..inherited
+            }),
+        }
     }
 
     fn caps_sessions(&self) -> bool {
@@ -227,9 +235,9 @@ impl Store {
                 );
             }
         }
-        let audit_period = workspace.audit_period(retention.audit, now);
+        let audit_expiry = workspace.expiry_of_audit(retention.audit, now);
         // The first release would export a cut chain as a broken one, and takes no projection lock.
-        let waits_for_upgrade = retention.calls.or(audit_period).is_some();
+        let waits_for_upgrade = retention.calls.is_some() || audit_expiry.is_some();
         if waits_for_upgrade && self.keeps_first_format().await? {
             return any_has_more(steps);
         }
@@ -240,8 +248,8 @@ impl Store {
                 steps.push(self.relist_sessions(id).await);
             }
         }
-        if let Some(period) = audit_period {
-            steps.push(self.cut_chains(id, period, now).await);
+        if let Some(expiry) = audit_expiry {
+            steps.push(self.cut_chains(id, expiry).await);
         }
         steps.push(self.delete_cut_records(id).await);
         any_has_more(steps)

@@ -204,10 +204,7 @@ impl<'a> HeldCall<'a> {
             return Err(denial);
         }
         if !self.need.requirements.cover(&ruling.requirements) {
-            return Err(Cause::ApprovalPending.saying(
-                "A rule now asks for other approvers than this approval had. \
-                 Call again with the same arguments to ask them",
-            ));
+            return Err(rule_changed());
         }
         Ok(())
     }
@@ -359,6 +356,7 @@ impl<'a> HeldCall<'a> {
             }
             Reason::Ended(HoldState::DatabaseRestored) => Cause::ApprovalUnavailable
                 .saying("The approval was voided by a database restore; call again for a new one"),
+            Reason::Ended(HoldState::RuleChanged) => rule_changed(),
             Reason::Ended(HoldState::Cancelled) => cancelled(),
             Reason::Ended(_) | Reason::NoVerdict => unavailable(),
         }
@@ -405,6 +403,13 @@ impl<'a> HeldCall<'a> {
     fn cancel_handle(&self) -> Option<Vec<u8>> {
         (self.content.cancel_handle)().map(|handle| handle.0.to_vec())
     }
+}
+
+fn rule_changed() -> Refusal {
+    Cause::ApprovalPending.saying(
+        "A rule now asks for other approvers than this approval had. \
+         Call again with the same arguments to ask them",
+    )
 }
 
 fn cancelled() -> Refusal {
