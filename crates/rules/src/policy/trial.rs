@@ -340,9 +340,12 @@ mod tests {
         }
     }
 
+    /// A rule with these fields. It denies, unless they name another action.
     fn spec(mut fields: Value) -> PolicySpec {
         fields["id"] = "rule".into();
-        fields["action"] = "deny".into();
+        if fields["action"].is_null() {
+            fields["action"] = "deny".into();
+        }
         serde_json::from_value(fields).expect("it is a rule")
     }
 
@@ -422,15 +425,14 @@ mod tests {
         let earlier = [spec(json!({ "tools": "payment_*" }))];
         let warnings = run(json!({ "tools": tools }), &earlier).warnings;
         assert!(warnings[0].contains("comes first"), "{warnings:?}");
+    }
 
-        let holds = |fields: &[(&str, Value)]| {
-            let mut rule = json!({ "tools": tools, "action": "require-approval" });
-            for (name, value) in fields {
-                rule[name] = value.clone();
-            }
-            rule
-        };
-        let warnings = run(holds(&[("quorum", json!(2))]), &[spec(holds(&[]))]).warnings;
+    #[test]
+    fn a_quorum_is_reached_behind_a_rule_that_only_holds() {
+        let tools = "payment_refund";
+        let holds = json!({ "tools": tools, "action": "require-approval" });
+        let needs_two = json!({ "tools": tools, "action": "require-approval", "quorum": 2 });
+        let warnings = run(needs_two, &[spec(holds)]).warnings;
         assert!(warnings.is_empty(), "{warnings:?}");
     }
 }
