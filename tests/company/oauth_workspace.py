@@ -13,16 +13,26 @@ from typing import Any
 import httpx
 from compatibility.admin import Admin, Browser
 from compatibility.agent import code
-from compatibility.postgres import program
+from compatibility.postgres import Postgres, program
 from deploy.machine import ARRESTOR, attempt, http, run
 from receivers.opsgenie import Opsgenie
 from receivers.server import PATHS, Vendors, handler_for
 
-from .fleet import Fleet, serve_http, wait_until
+from .fleet import Fleet, new_fleet, serve_http, wait_until
 
 # The usual address of a test's servers. A workspace role can name no other on loopback.
 OPEN_TO_WORKSPACE_ROLES = {"outbound": {"allow-cidrs": ["127.0.0.1/32"]}}
 SERVER = "mcp-servers/billing"
+
+
+@contextmanager
+def start_open_fleet(postgres: Postgres) -> Iterator[Fleet]:
+    """One Flightdeck and one gateway, in which a workspace role may name the tests' servers."""
+    with new_fleet(postgres) as fleet:
+        fleet.configure(OPEN_TO_WORKSPACE_ROLES)
+        fleet.add_flightdeck().start()
+        fleet.add_gateway().start()
+        yield fleet
 
 
 class Workspace:

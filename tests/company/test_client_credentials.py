@@ -9,16 +9,16 @@ import pytest
 from compatibility.agent import code, expect
 from compatibility.postgres import Postgres
 
-from .fleet import Fleet, new_fleet, wait_until
+from .fleet import Fleet, wait_until
 from .oauth_provider import SCOPE
 from .oauth_server import ProtectedServer, serve_protected
 from .oauth_workspace import (
-    OPEN_TO_WORKSPACE_ROLES,
     SERVER,
     Workspace,
     message_of,
     new_workspace,
     private_origin,
+    start_open_fleet,
     succeeded,
 )
 
@@ -65,10 +65,7 @@ workspaces:
 
 @pytest.fixture(scope="module")
 def fleet(postgres: Postgres) -> Iterator[Fleet]:
-    with new_fleet(postgres) as fleet:
-        fleet.configure(OPEN_TO_WORKSPACE_ROLES)
-        fleet.add_flightdeck().start()
-        fleet.add_gateway().start()
+    with start_open_fleet(postgres) as fleet:
         yield fleet
 
 

@@ -10,17 +10,17 @@ from compatibility.postgres import Postgres
 from deploy.machine import http
 from harness.background import in_background
 
-from .fleet import Fleet, new_fleet, wait_until
+from .fleet import Fleet, wait_until
 from .oauth_oidc_provider import OidcProvider
 from .oauth_provider import SCOPE
 from .oauth_server import TENANT_METADATA_PATHS, ProtectedServer, serve_protected
 from .oauth_workspace import (
-    OPEN_TO_WORKSPACE_ROLES,
     SERVER,
     Workspace,
     message_of,
     new_workspace,
     private_origin,
+    start_open_fleet,
     succeeded,
 )
 
@@ -30,10 +30,7 @@ CLIENT_SECRET = "the-secret-of-a-registered-client"
 
 @pytest.fixture(scope="module")
 def fleet(postgres: Postgres) -> Iterator[Fleet]:
-    with new_fleet(postgres) as fleet:
-        fleet.configure(OPEN_TO_WORKSPACE_ROLES)
-        fleet.add_flightdeck().start()
-        fleet.add_gateway().start()
+    with start_open_fleet(postgres) as fleet:
         yield fleet
 
 

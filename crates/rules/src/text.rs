@@ -19,6 +19,13 @@ pub fn excerpt(text: &str) -> String {
     }
 }
 
+/// The text with its first letter in upper case, if that is an ASCII letter.
+pub fn capitalised(text: &str) -> String {
+    let mut letters = text.chars();
+    let initial = letters.next().map(|letter| letter.to_ascii_uppercase());
+    initial.into_iter().chain(letters).collect()
+}
+
 /// Writes as a JSON escape each character that could hide or reorder another.
 pub fn visible(text: &str) -> String {
     let mut shown = String::with_capacity(text.len());

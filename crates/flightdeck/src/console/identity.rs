@@ -2,6 +2,7 @@
 
 use anyhow::bail;
 use arrestor_rules::roles::Grant;
+use arrestor_rules::settings::as_list;
 use arrestor_rules::text::{excerpt, visible};
 use serde_json::{Map, Value};
 
@@ -67,12 +68,8 @@ impl Identity<'_> {
     }
 
     fn groups(&self) -> Vec<String> {
-        let mut groups = Vec::new();
-        for list in self.group_lists() {
-            let items = list.as_array().map_or(std::slice::from_ref(list), |it| it);
-            groups.extend(items.iter().filter_map(Value::as_str).map(String::from));
-        }
-        groups
+        let items = self.group_lists().flat_map(as_list);
+        items.filter_map(Value::as_str).map(String::from).collect()
     }
 
     /// Whether userinfo may know more than the ID token. Entra ID's never does.

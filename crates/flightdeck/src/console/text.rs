@@ -1,7 +1,7 @@
 //! Writes texts, times and amounts as the pages show them.
 
 use arrestor_rules::Time;
-use arrestor_rules::text::visible;
+use arrestor_rules::text::{capitalised, visible};
 use chrono::{SecondsFormat, Utc};
 
 pub trait TextForPeople {
@@ -110,7 +110,5 @@ impl CountForPeople for usize {
 
 /// Makes a sentence of an error's message, which begins in lower case and has no full stop.
 pub fn as_sentence(message: &str) -> String {
-    let mut letters = message.trim_end_matches('.').chars();
-    let initial = letters.next().map(|letter| letter.to_ascii_uppercase());
-    initial.into_iter().chain(letters).chain(['.']).collect()
+    capitalised(message.trim_end_matches('.')) + "."
 }

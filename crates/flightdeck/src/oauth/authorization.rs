@@ -167,7 +167,8 @@ async fn register(
         .context("registration has failed")?;
     let answer: Value = serde_json::from_slice(response.body()).unwrap_or_default();
     let text = |member: &str| answer[member].as_str().filter(|text| !text.is_empty());
-    let (true, Some(id)) = (response.status().is_success(), text("client_id")) else {
+    let is_registered = response.status().is_success();
+    let Some(id) = text("client_id").filter(|_| is_registered) else {
         let why = text("error_description").or(text("error"));
         let why = excerpt(&visible(why.unwrap_or("it gave no reason")));
         bail!(

@@ -2,7 +2,7 @@
 
 use arrestor_rules::audit::{CallData, Event, kind};
 use arrestor_rules::policy::PolicySpec;
-use arrestor_rules::text::excerpt;
+use arrestor_rules::text::{capitalised, excerpt};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -37,10 +37,7 @@ fn text(event: &Fields, member: &str) -> String {
 
 /// Turns `AUDIT_GAP` into `Audit gap`.
 fn in_words(kind: &str) -> String {
-    let words = kind.to_lowercase().replace('_', " ");
-    let mut letters = words.chars();
-    let initial = letters.next().map(|letter| letter.to_ascii_uppercase());
-    initial.into_iter().chain(letters).collect()
+    capitalised(&kind.to_lowercase().replace('_', " "))
 }
 
 fn about_call(event: &Fields) -> Option<String> {

@@ -9,8 +9,7 @@ use http::{HeaderMap, Method, Uri};
 use serde_json::Value;
 use tokio::time::timeout;
 
-use super::client::McpClient;
-use super::client::Requester;
+use super::client::{McpClient, Requester};
 use super::{Dispatcher, McpCaller};
 use crate::auth::Principal;
 use crate::heavy;

@@ -60,8 +60,8 @@ fn complete_credentials(
         _ => url,
     };
 
-    let has_moved = stored.is_some_and(|stored| !is_same_origin(&stored.url, url));
-    if has_moved && let Some(stored) = stored {
+    let at_other_origin = stored.filter(|stored| !is_same_origin(&stored.url, url));
+    if let Some(stored) = at_other_origin {
         if spec.headers.is_none() && !stored.headers.is_empty() {
             return Err(
                 "moves to another scheme, host or port, so give its `headers` again, or `{}`",
@@ -85,7 +85,7 @@ fn complete_credentials(
         .map(str::trim);
     let stored_auth = stored.and_then(|stored| stored.auth.as_ref());
     let credentials = Credentials {
-        auth: AuthSpec::complete(spec.auth.as_ref(), stored_auth, has_moved)?,
+        auth: AuthSpec::complete(spec.auth.as_ref(), stored_auth, at_other_origin.is_some())?,
         url: url.into(),
         headers: headers.cloned().unwrap_or_default(),
         api_key: api_key.filter(|key| !key.is_empty()).map(Into::into),

@@ -5,8 +5,7 @@ use arrestor_rules::refusal::Refusal;
 use bytes::Bytes;
 use http::Request;
 
-use super::Requester;
-use super::{CancelNotice, HttpClient, Reply, SecondTry};
+use super::{CancelNotice, HttpClient, Reply, Requester, SecondTry};
 use crate::dispatch::flight::{FlightEvent, FlightState};
 use crate::dispatch::relay::{Piece, Source};
 use crate::limits::BufferLease;

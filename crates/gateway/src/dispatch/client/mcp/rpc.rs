@@ -12,8 +12,7 @@ use tokio::time::{Instant, sleep};
 use uuid::Uuid;
 
 use super::McpClient;
-use crate::dispatch::client::Reply;
-use crate::dispatch::client::Requester;
+use crate::dispatch::client::{Reply, Requester};
 use crate::heavy;
 use crate::limits::BufferLease;
 use crate::upstream::jsonrpc::{RpcError, RpcResponse, UpstreamMessage};
