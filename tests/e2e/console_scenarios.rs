@@ -71,6 +71,13 @@ scenarios! {
     captured_content_is_read_on_record_and_erased: "readsAndErasesContent",
 }
 
+// What a person does before the page's script has arrived counts as if it had been there.
+scenarios! {
+    an_early_filter_is_kept_and_checked: "filtersEarly",
+    an_early_edit_overwrites_no_other_admins: "editsEarly",
+    early_typing_and_scrolling_are_kept_while_the_buttons_wait: "connectsEarly",
+}
+
 // Every page fits its screen, keeps markup as text and passes axe-core.
 scenarios! {
     every_empty_page_is_sound: "everyEmptyPage",

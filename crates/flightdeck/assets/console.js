@@ -1,7 +1,7 @@
 // Starts the console's script.
 
 import { act } from "./actions.js";
-import { trackDrafts } from "./drafts.js";
+import { announceEarlyInput, trackDrafts } from "./drafts.js";
 import { startLists } from "./lists.js";
 import { isOwnFormat, keepLive } from "./live.js";
 import { startNotice } from "./notice.js";
@@ -9,14 +9,19 @@ import { guardPresses } from "./presses.js";
 import { startSmallControls } from "./small_controls.js";
 import { startTimes } from "./times.js";
 
+// On a phone, the menu is wider than the screen. One that the person has scrolled stays as it is.
+function showMenuEntry() {
+  const entry = document.querySelector("nav [aria-current=page]");
+  const menu = entry?.parentElement;
+  if (menu?.scrollLeft === 0) menu.scrollLeft = entry.offsetLeft - innerWidth / 3;
+}
+
 function start() {
   document.querySelector("#not-started").remove();
   // The address then names the page's workspace, so a reload cannot land in another.
   const address = document.querySelector("link[rel=canonical]").href;
   history.replaceState(null, "", address + location.hash);
-  // On a phone, the menu is wider than the screen.
-  const entry = document.querySelector("nav [aria-current=page]");
-  entry?.parentElement.scrollTo(entry.offsetLeft - innerWidth / 3, 0);
+  showMenuEntry();
 
   document.addEventListener("submit", (event) => {
     if (!event.target.dataset.action) return;
@@ -35,6 +40,7 @@ function start() {
   startNotice();
   startSmallControls();
   startTimes();
+  announceEarlyInput();
   keepLive();
 }
 

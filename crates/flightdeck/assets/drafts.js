@@ -14,17 +14,30 @@ export function dropDraft(form) {
   drafts.delete(form);
 }
 
-// A field's value as the server gave it.
+function shownValue(field) {
+  return field.type === "checkbox" ? field.checked : field.value;
+}
+
+// A field's value as the server gave it. It is read from a copy that has been reset, because a
+// browser tidies some values, such as times, and that is no change by the person.
 export function givenValue(field) {
-  if (field.type === "checkbox") return field.defaultChecked;
-  if (!field.options) return field.defaultValue;
-  const options = [...field.options];
-  return (options.find((option) => option.defaultSelected) ?? options[0]).value;
+  const copy = field.cloneNode(true);
+  const form = document.createElement("form");
+  form.append(copy);
+  form.reset();
+  return shownValue(copy);
 }
 
 export function isChanged(field) {
-  const value = field.type === "checkbox" ? field.checked : field.value;
-  return value !== givenValue(field);
+  return shownValue(field) !== givenValue(field);
+}
+
+// A page is shown before its script arrives, so a person may have typed already. This tells the
+// listeners, which were not there to hear it.
+export function announceEarlyInput() {
+  for (const field of document.querySelectorAll("input, select, textarea")) {
+    if (isChanged(field)) field.dispatchEvent(new Event("input", { bubbles: true }));
+  }
 }
 
 export function trackDrafts() {
@@ -39,8 +52,10 @@ export function trackDrafts() {
     if (hasDraft(editor) && [...fields].some(isChanged)) event.preventDefault();
   });
 
-  // After Back, a browser restores what was typed last, which is not what the list is filtered by.
-  addEventListener("pageshow", () => {
+  // Back may bring a page back with what was typed last, which is not what its list is filtered by.
+  // A page that has just loaded is left alone, since what is typed there is new.
+  addEventListener("pageshow", ({ persisted }) => {
+    if (!persisted) return;
     for (const form of document.querySelectorAll("form[role=search]")) form.reset();
   });
 }

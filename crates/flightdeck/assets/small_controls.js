@@ -75,6 +75,8 @@ export function startSmallControls() {
     if (target.matches("[data-generate]")) generateSecret(target);
     if (!target.closest("#switcher")) document.querySelector("#switcher").open = false;
   });
+  // A filter that is reset has a valid period again.
+  document.addEventListener("reset", ({ target }) => target.elements.to?.setCustomValidity(""));
   document.addEventListener("input", ({ target }) => {
     if (target.form) checkPeriod(target.form);
     if (target.dataset.fills)

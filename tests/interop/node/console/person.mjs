@@ -28,6 +28,7 @@ export class Person {
     await this.page.getByLabel("Admin token").fill(token);
     await this.button("Sign in").click();
     await this.sees("Going wrong now");
+    await this.waitsForScript();
   }
 
   open(path) {
@@ -58,9 +59,16 @@ export class Person {
     for (const [label, value] of Object.entries(values)) await this.field(label).fill(value);
   }
 
+  // Until a page's script has started, its buttons look disabled. A person sees that, but Playwright does not.
+  waitsForScript() {
+    return this.page.waitForFunction(() => document.readyState === "complete");
+  }
+
   // Playwright's own click waits until the element takes presses and nothing covers it.
-  taps(element) {
-    return this.isPhone ? element.tap() : element.click();
+  async taps(element) {
+    await element.waitFor();
+    await this.waitsForScript();
+    await (this.isPhone ? element.tap() : element.click());
   }
 
   follows(name, rowName) {
@@ -119,8 +127,10 @@ export class Person {
     await eventually(`a notice with ${words}`, async () => hasAll(await this.notice().textContent()));
   }
 
-  waitsUntilReady(button) {
-    return eventually("the button to take presses", () => button.isEnabled());
+  async waitsUntilReady(button) {
+    await button.waitFor();
+    await this.waitsForScript();
+    await eventually("the button to take presses", () => button.isEnabled());
   }
 
   // Scrolls to a button, waits until it takes presses, and returns its middle.
@@ -160,8 +170,10 @@ export class Person {
 
   // Waits until a refresh that starts after this moment has been shown, which the start of the next one proves.
   async waitsForRefresh() {
-    await this.page.waitForRequest(this.page.url());
-    await this.page.waitForRequest(this.page.url());
+    // The address is read each time, because the script rewrites it as it starts.
+    const isRefresh = (request) => request.url() === this.page.url();
+    await this.page.waitForRequest(isRefresh);
+    await this.page.waitForRequest(isRefresh);
   }
 
   // Lets the next matching request reach the server, but keeps its answer from the page until `release` is called.

@@ -10,6 +10,7 @@ import * as onCall from "./on_call.mjs";
 import { Person } from "./person.mjs";
 import { startProxy } from "./proxy.mjs";
 import * as reviewer from "./reviewer.mjs";
+import * as slowStart from "./slow_start.mjs";
 import * as steadyQueue from "./steady_queue.mjs";
 import * as steadySessions from "./steady_sessions.mjs";
 import { startTraffic } from "./traffic.mjs";
@@ -29,7 +30,7 @@ const { values: args } = parseArgs({
 });
 // Calls keep arriving during these. The others count rows, or send traffic of their own.
 const busy = { ...onCall, ...reviewer, ...admin };
-const scenario = { ...busy, ...everyPage, ...steadyQueue, ...steadySessions }[args.scenario];
+const scenario = { ...busy, ...everyPage, ...slowStart, ...steadyQueue, ...steadySessions }[args.scenario];
 assert(scenario, `there is no scenario ${args.scenario}`);
 
 const deployment = new Deployment(args);
