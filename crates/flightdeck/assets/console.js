@@ -1,7 +1,8 @@
 // Starts the console's script.
 
 import { act } from "./actions.js";
-import { announceEarlyInput, trackDrafts } from "./drafts.js";
+import { trackDrafts } from "./drafts.js";
+import { announceEarlyInput } from "./fields.js";
 import { startLists } from "./lists.js";
 import { isOwnFormat, keepLive } from "./live.js";
 import { startNotice } from "./notice.js";

@@ -32,14 +32,6 @@ export function isChanged(field) {
   return shownValue(field) !== givenValue(field);
 }
 
-// A page is shown before its script arrives, so a person may have typed already. This tells the
-// listeners, which were not there to hear it.
-export function announceEarlyInput() {
-  for (const field of document.querySelectorAll("input, select, textarea")) {
-    if (isChanged(field)) field.dispatchEvent(new Event("input", { bubbles: true }));
-  }
-}
-
 export function trackDrafts() {
   document.addEventListener("input", ({ target }) => {
     if (target.form) markDraft(target.form);
@@ -50,12 +42,5 @@ export function trackDrafts() {
     const editor = document.querySelector("#editor");
     const fields = editor?.querySelectorAll("input, select, textarea") ?? [];
     if (hasDraft(editor) && [...fields].some(isChanged)) event.preventDefault();
-  });
-
-  // Back may bring a page back with what was typed last, which is not what its list is filtered by.
-  // A page that has just loaded is left alone, since what is typed there is new.
-  addEventListener("pageshow", ({ persisted }) => {
-    if (!persisted) return;
-    for (const form of document.querySelectorAll("form[role=search]")) form.reset();
   });
 }

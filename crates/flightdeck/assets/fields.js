@@ -23,6 +23,14 @@ export function fieldsOf(form) {
   return [...form.querySelectorAll("input, select, textarea")];
 }
 
+// A page is shown before its script arrives, so a person may have typed already. This tells the
+// listeners, which were not there to hear it.
+export function announceEarlyInput() {
+  for (const field of fieldsOf(document)) {
+    if (isChanged(field)) field.dispatchEvent(new Event("input", { bubbles: true }));
+  }
+}
+
 function sentValue(field) {
   const text = field.value.trim();
   if (field.type === "datetime-local") return new Date(`${text}Z`).toISOString();

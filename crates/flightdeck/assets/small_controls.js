@@ -46,6 +46,15 @@ function checkPeriod({ elements: { from, to } }) {
   to.setCustomValidity(isBackwards ? "This is earlier than the start." : "");
 }
 
+// Back may bring a page back with what was typed last, which is not what its list is filtered by.
+// This is not for a page that has just loaded, since what is typed there is new.
+function resetFilters() {
+  for (const form of document.querySelectorAll("form[role=search]")) {
+    form.reset();
+    checkPeriod(form);
+  }
+}
+
 function generateSecret(button) {
   const bytes = crypto.getRandomValues(new Uint8Array(SIGNING_SECRET_BYTES));
   const field = button.form.elements[button.dataset.generate];
@@ -75,8 +84,9 @@ export function startSmallControls() {
     if (target.matches("[data-generate]")) generateSecret(target);
     if (!target.closest("#switcher")) document.querySelector("#switcher").open = false;
   });
-  // A filter that is reset has a valid period again.
-  document.addEventListener("reset", ({ target }) => target.elements.to?.setCustomValidity(""));
+  addEventListener("pageshow", ({ persisted }) => {
+    if (persisted) resetFilters();
+  });
   document.addEventListener("input", ({ target }) => {
     if (target.form) checkPeriod(target.form);
     if (target.dataset.fills)

@@ -134,14 +134,15 @@ impl Approval {
 
     /// Who decided what, and why. It is empty while the approval is pending.
     pub fn decision(&self) -> String {
+        let decider = self.decided_by.shown();
         let voters = Vec::from_iter(self.votes.iter().map(|vote| vote.by.as_str()));
-        let by = |verb: &str| {
-            let deciders = if verb == "Approved" && !voters.is_empty() {
-                voters.join(" and ").shown()
-            } else {
-                self.decided_by.shown()
-            };
-            let decision = format!("{verb} by {deciders}");
+        let approvers = if voters.is_empty() {
+            decider.clone()
+        } else {
+            voters.join(" and ").shown()
+        };
+        let by = |verb: &str, people: &str| {
+            let decision = format!("{verb} by {people}");
             match &self.reason {
                 Some(reason) => {
                     format!("{decision}: {}", reason.replace(['\r', '\n'], " ").shown())
@@ -156,11 +157,13 @@ impl Approval {
 
         match (self.status, voided) {
             (Status::Pending, _) => String::new(),
-            (_, Some(voided)) if was_granted => format!("{}. Then voided {voided}", by("Approved")),
+            (_, Some(voided)) if was_granted => {
+                format!("{}. Then voided {voided}", by("Approved", &approvers))
+            }
             (_, Some(voided)) => format!("Voided {voided}"),
-            (Status::Approved, None) => by("Approved"),
-            (Status::Denied, None) => by("Denied"),
-            (Status::Voided, None) => by("Voided"),
+            (Status::Approved, None) => by("Approved", &approvers),
+            (Status::Denied, None) => by("Denied", &decider),
+            (Status::Voided, None) => by("Voided", &decider),
             (Status::TimedOut, None) if self.runs_by_default() => {
                 "Timed out, and approved by default".into()
             }

@@ -242,16 +242,9 @@ impl Store {
 
     /// As `erase_old_arguments`, by their time alone.
     pub(super) async fn expire_arguments(&self, workspace_id: &str, before: Time) -> Result<bool> {
-        let update = sqlx::query(AssertSqlSafe(format!(
-            "WITH blanked AS (
-                 UPDATE approvals SET arguments = 'null' WHERE id = ANY (ARRAY(
-                     SELECT id FROM approvals WHERE workspace_id = $1 AND requested_at < $2
-                         AND arguments <> 'null' AND {HAS_ENDED} LIMIT $3))
-                 RETURNING id
-             ), extras AS (
-                 DELETE FROM approval_extras WHERE approval_id = ANY (ARRAY(SELECT id FROM blanked))
-             )
-             SELECT FROM blanked"
+        let update = sqlx::query(blank_arguments_of(&format!(
+            "SELECT id FROM approvals WHERE workspace_id = $1 AND requested_at < $2
+                 AND arguments <> 'null' AND {HAS_ENDED} LIMIT $3"
         )));
         self.take_step(update.bind(workspace_id).bind(before)).await
     }
@@ -264,23 +257,30 @@ impl Store {
         from: Option<Time>,
         before: Option<Time>,
     ) -> Result<bool> {
-        let update = sqlx::query(AssertSqlSafe(format!(
-            "WITH blanked AS (
-                 UPDATE approvals SET arguments = 'null' WHERE id = ANY (ARRAY(
-                     SELECT id FROM approvals own
-                     WHERE workspace_id = $1 AND arguments <> 'null' AND {HAS_ENDED}
-                         AND requested_at <= (SELECT greatest($2, max(erased_at)) FROM erasures
-                             WHERE workspace_id = $1)
-                         AND requested_at <= greatest($2, {ERASED_UNTIL})
-                         AND requested_at >= coalesce($3, '-infinity'::timestamptz)
-                     LIMIT $4))
-                 RETURNING id
-             ), extras AS (
-                 DELETE FROM approval_extras WHERE approval_id = ANY (ARRAY(SELECT id FROM blanked))
-             )
-             SELECT FROM blanked"
+        let update = sqlx::query(blank_arguments_of(&format!(
+            "SELECT id FROM approvals own
+             WHERE workspace_id = $1 AND arguments <> 'null' AND {HAS_ENDED}
+                 AND requested_at <= (SELECT greatest($2, max(erased_at)) FROM erasures
+                     WHERE workspace_id = $1)
+                 AND requested_at <= greatest($2, {ERASED_UNTIL})
+                 AND requested_at >= coalesce($3, '-infinity'::timestamptz)
+             LIMIT $4"
         )));
         self.take_step(update.bind(workspace_id).bind(before).bind(from))
             .await
     }
+}
+
+/// Makes the SQL that blanks the arguments, and deletes the extras, of the approvals whose ids
+/// `selection` returns.
+fn blank_arguments_of(selection: &str) -> AssertSqlSafe<String> {
+    AssertSqlSafe(format!(
+        "WITH blanked AS (
+             UPDATE approvals SET arguments = 'null' WHERE id = ANY (ARRAY({selection}))
+             RETURNING id
+         ), extras AS (
+             DELETE FROM approval_extras WHERE approval_id = ANY (ARRAY(SELECT id FROM blanked))
+         )
+         SELECT FROM blanked"
+    ))
 }

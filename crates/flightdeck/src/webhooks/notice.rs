@@ -199,10 +199,8 @@ impl Notice {
                 None | Some(Value::Null) => {}
                 Some(Value::String(text)) => add(label, text),
                 Some(Value::Array(items)) => {
-                    add(
-                        label,
-                        &Vec::from_iter(items.iter().filter_map(Value::as_str)).join(", "),
-                    );
+                    let texts = Vec::from_iter(items.iter().filter_map(Value::as_str));
+                    add(label, &texts.join(", "));
                 }
                 Some(other) => add(label, &other.to_string()),
             }

@@ -60,8 +60,7 @@ impl Requirement {
         }
         let quorum = quorum.unwrap_or(1);
         let named = approvers.len();
-        let is_closed = named > 0 && !approvers.iter().any(|it| is_group(it));
-        if is_closed && quorum as usize > named {
+        if named > 0 && !can_give(approvers, quorum) {
             return Err(format!(
                 "`quorum` is {quorum}, but `approvers` names only {named}"
             ));
@@ -125,6 +124,11 @@ impl fmt::Display for Requirement {
 
 fn is_group(approver: &str) -> bool {
     approver.starts_with("group:")
+}
+
+/// Whether these approvers can give so many votes. A group may have any number of people.
+fn can_give(approvers: &[String], votes: u32) -> bool {
+    approvers.len() >= votes as usize || approvers.iter().any(|it| is_group(it))
 }
 
 impl Requirements {
@@ -202,8 +206,7 @@ impl Progress {
         if self.requirement.is_open_to_anyone() {
             return format!("{missing} more of any people who may decide");
         }
-        let has_group = self.waiting_for.iter().any(|it| is_group(it));
-        if !has_group && self.waiting_for.len() < missing as usize {
+        if !can_give(&self.waiting_for, missing) {
             return format!("{missing} more, but too few approvers other than its caller are left");
         }
         format!("{missing} more of {}", self.waiting_for.join(", "))
